@@ -1,0 +1,6 @@
+//! The black-box tests: the walstep binary against real servers. One binary, so one link.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod sandbox;

@@ -1,0 +1,170 @@
+//! A Postgres server for one test, made cheaply: `initdb` runs once, and its result is copied.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use walstep::sandbox::{self, Options, Postgres};
+
+use super::{Db, Frozen, Rng};
+
+static BIN: LazyLock<PathBuf> =
+    LazyLock::new(|| sandbox::find_postgres().unwrap_or_else(|error| panic!("{error}")));
+
+/// A server that trusts every login. It derefs to its database `postgres`.
+pub struct Pg {
+    pub server: Postgres,
+    db: Db,
+}
+
+impl Pg {
+    pub fn start() -> Self {
+        Self::with(&[])
+    }
+
+    /// With these lines in `postgresql.conf`.
+    pub fn with(settings: &[(&str, &str)]) -> Self {
+        Self::with_options(settings.iter().fold(Options::default(), |it, (k, v)| it.set(k, v)))
+    }
+
+    pub fn with_options(options: Options) -> Self {
+        let arguments = options.initdb.clone();
+        Self::filled(options, |server| fresh_cluster(server, &arguments))
+    }
+
+    /// A server on the cluster that `fill` puts at `server.data()`.
+    pub fn filled(options: Options, fill: impl FnOnce(&Postgres) -> io::Result<()>) -> Self {
+        let bin = options.bin.clone().or_else(|| Some(BIN.clone()));
+        let server = Options { bin, trust: true, ..options }.start_from(fill);
+        let server = server.unwrap_or_else(|error| panic!("{error}"));
+        Self { db: Db::at(server.url("postgres")), server }
+    }
+
+    /// A running copy of this cluster by `pg_basebackup`. With `-R` it is a standby.
+    pub fn base_backup(&self, arguments: &[&str], options: Options) -> Self {
+        Self::filled(options, |copy| {
+            let mut backup = copy.command("pg_basebackup");
+            backup.args(["--checkpoint=fast", "--no-sync", "-d", self.url()]).args(arguments);
+            backup.arg("-D").arg(copy.data());
+            sandbox::output(backup).map(drop)
+        })
+    }
+
+    pub fn port(&self) -> u16 {
+        self.server.port()
+    }
+
+    /// Creates another database in this cluster.
+    pub fn create_database(&self, name: &str) -> Db {
+        self.sql(&format!("CREATE DATABASE {name}"));
+        Db::at(self.server.url(name))
+    }
+
+    /// Puts these lines first in `pg_hba.conf`, and restarts.
+    pub fn prepend_hba(&mut self, lines: &str) {
+        let old = fs::read_to_string(self.server.data().join("pg_hba.conf")).unwrap();
+        self.server.write("pg_hba.conf", format!("{lines}\n{old}")).unwrap();
+        self.restart();
+    }
+
+    /// A fast shutdown.
+    pub fn stop(&mut self) {
+        self.server.stop().expect("Postgres stops");
+    }
+
+    /// A stop with no checkpoint.
+    pub fn crash(&mut self) {
+        self.server.crash();
+    }
+
+    /// Stops the server if it runs, and starts it on the same port.
+    pub fn restart(&mut self) {
+        self.server.restart().expect("Postgres restarts");
+    }
+
+    /// Freezes the whole server.
+    #[must_use = "dropping it thaws the server"]
+    pub fn freeze(&self) -> Frozen {
+        super::freeze(self.server.pids().unwrap())
+    }
+}
+
+impl std::ops::Deref for Pg {
+    type Target = Db;
+
+    fn deref(&self) -> &Db {
+        &self.db
+    }
+}
+
+impl Drop for Pg {
+    fn drop(&mut self) {
+        super::show_on_failure(&format!("Postgres on {}", self.port()), || self.server.log());
+    }
+}
+
+fn fresh_cluster(server: &Postgres, arguments: &[String]) -> io::Result<()> {
+    let program = server.program("postgres");
+    let mut key = DefaultHasher::new();
+    (&program, fs::metadata(&program)?.modified()?, arguments).hash(&mut key);
+    let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("initdb-{:x}", key.finish()));
+
+    fs::create_dir_all(env!("CARGO_TARGET_TMPDIR"))?;
+    let lock = File::create(cache.with_extension("lock"))?;
+    lock.lock()?;
+    if !cache.exists() {
+        server.initdb(arguments)?;
+        let partial = cache.with_extension("partial");
+        let _ = fs::remove_dir_all(&partial);
+        copy_folder(&server.data(), &partial)?;
+        return fs::rename(partial, cache);
+    }
+    drop(lock);
+    copy_folder(&cache, &server.data())?;
+    renew_system_id(&server.data())
+}
+
+fn copy_folder(from: &Path, to: &Path) -> io::Result<()> {
+    use std::os::unix::fs::DirBuilderExt;
+    fs::DirBuilder::new().mode(0o700).create(to)?;
+    fs::read_dir(from)?.try_for_each(|entry| {
+        let entry = entry?;
+        let to = to.join(entry.file_name());
+        match entry.file_type()?.is_dir() {
+            true => copy_folder(&entry.path(), &to),
+            false => fs::copy(entry.path(), to).map(drop),
+        }
+    })
+}
+
+/// Makes a copy a cluster of its own, since walstep tells clusters apart by their system id.
+///
+/// The id opens `pg_control`, and stands at byte 24 of each WAL segment.
+fn renew_system_id(data: &Path) -> io::Result<()> {
+    let id = (Rng::unseeded().next_u64() >> 1).to_ne_bytes();
+    let path = data.join("global/pg_control");
+    let mut control = fs::read(&path)?;
+    // The checksum follows the fields, whose length depends on the version.
+    let end = (8..512).step_by(4).find(|&end| control[end..end + 4] == crc32c(&control[..end]));
+    let end = end.expect("pg_control has a checksum");
+    control[..8].copy_from_slice(&id);
+    let checksum = crc32c(&control[..end]);
+    control[end..end + 4].copy_from_slice(&checksum);
+    fs::write(path, control)?;
+
+    for entry in fs::read_dir(data.join("pg_wal"))? {
+        let path = entry?.path();
+        if path.is_file() {
+            File::options().write(true).open(path)?.write_all_at(&id, 24)?;
+        }
+    }
+    Ok(())
+}
+
+fn crc32c(bytes: &[u8]) -> [u8; 4] {
+    let shift = |crc: u32, _| (crc >> 1) ^ (0x82F6_3B78 * (crc & 1));
+    (!bytes.iter().fold(!0, |crc, &byte| (0..8).fold(crc ^ u32::from(byte), shift))).to_ne_bytes()
+}

@@ -1,0 +1,132 @@
+//! What the test targets share: real servers, the walstep binary, and a receiver with faults.
+//!
+//! ```ignore
+//! let source = Pg::start();
+//! let rig = Rig::shop(&source);
+//! source.buy(1..=5);
+//! assert_eq!(row_ids(&rig.drain(&[])), [1, 2, 3, 4, 5]);
+//! ```
+//!
+//! Everything here panics on failure, ends what it started when dropped, and prints its logs if
+//! the test is failing.
+
+// Each target uses its own part.
+#![allow(dead_code, unused_imports)]
+
+mod cluster;
+mod db;
+mod json;
+mod receiver;
+mod rig;
+mod rng;
+
+use std::io::Write;
+use std::time::Duration;
+
+pub use cluster::Pg;
+pub use db::{Db, SHOP, Session, lsn};
+pub use json::{Exact, first_sightings, json_lines, row_ids};
+pub use receiver::{Receiver, Reply, Request};
+pub use rig::{BINARY, Done, Rig, Running};
+pub use rng::Rng;
+pub use walstep::sandbox::{self, Folder, Ntfy, Options, free_port};
+
+/// How long a test waits for anything. Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+#[track_caller]
+pub fn wait_for(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for_some(what, PATIENCE, || holds().then_some(()));
+}
+
+#[track_caller]
+pub fn wait_for_some<T>(what: &str, limit: Duration, mut look: impl FnMut() -> Option<T>) -> T {
+    match sandbox::poll(limit, || Ok(look())) {
+        Ok(Some(found)) => found,
+        _ => panic!("not within {limit:?}: {what}"),
+    }
+}
+
+/// Asserts that `text` contains each of `parts`.
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
+    }
+}
+
+/// A real ntfy server, for `let Some(ntfy) = support::ntfy() else { return };`.
+pub fn ntfy() -> Option<Ntfy> {
+    ntfy_with(&[])
+}
+
+/// As [`ntfy`], with settings of `server.yml`.
+pub fn ntfy_with(settings: &[(&str, &str)]) -> Option<Ntfy> {
+    has_ntfy().then(|| Ntfy::start_with(settings).expect("ntfy starts"))
+}
+
+/// Whether ntfy is installed. If not, the calling test is named as [`left_out`].
+pub fn has_ntfy() -> bool {
+    match sandbox::find_ntfy() {
+        Ok(_) => return true,
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => left_out(&error.to_string()),
+        Err(error) => panic!("{error}"),
+    }
+    false
+}
+
+/// Names the calling test as one that this machine cannot run. With `CI=true` that is a failure.
+pub fn left_out(why: &str) {
+    assert!(!std::env::var("CI").is_ok_and(|ci| ci == "true"), "CI must run every test, but {why}");
+    let line = format!("LEFT OUT {}: {why}\n", std::thread::current().name().unwrap_or("a test"));
+    // Unlike `eprintln!`, this is not captured by the test harness.
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
+/// Stops processes, as a hung machine would, until the result is dropped.
+#[must_use = "dropping it thaws the processes"]
+pub fn freeze(pids: impl IntoIterator<Item = u32>) -> Frozen {
+    let stopped = |pid: &u32| sandbox::signal(*pid, libc::SIGSTOP).is_ok();
+    Frozen(pids.into_iter().filter(stopped).collect())
+}
+
+pub struct Frozen(Vec<u32>);
+
+impl Frozen {
+    pub fn thaw(self) {}
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        for pid in &self.0 {
+            let _ = sandbox::signal(*pid, libc::SIGCONT);
+        }
+    }
+}
+
+/// The most memory that a running process has had resident, in units of 2^20 bytes.
+///
+/// Without `/proc`, it is what the process has resident now.
+pub fn peak_megabytes(pid: u32) -> f64 {
+    let kilobytes = match std::fs::read_to_string(format!("/proc/{pid}/status")) {
+        Ok(status) => status.split_once("VmHWM:").expect("the process is running").1.to_owned(),
+        Err(_) => {
+            let mut ps = std::process::Command::new("ps");
+            ps.args(["-o", "rss=", "-p", &pid.to_string()]);
+            sandbox::output(ps).expect("the process is running")
+        }
+    };
+    kilobytes.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
+}
+
+/// Prints the end of a log, if the test is failing.
+fn show_on_failure(title: &str, log: impl FnOnce() -> String) {
+    if std::thread::panicking() {
+        let log = log();
+        let lines: Vec<_> = log.lines().collect();
+        eprintln!("---- {title} ----");
+        for line in &lines[lines.len().saturating_sub(40)..] {
+            eprintln!("{}", line.chars().take(600).collect::<String>());
+        }
+    }
+}
