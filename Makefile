@@ -1,0 +1,73 @@
+# make run        delivers as walstep.env (or CONFIG=path) says; with no such file, gives the demo
+# make test       the format check, clippy and all tests; PG_BIN picks the Postgres
+# make test-all   the tests on each supported Postgres
+# make install    copies the binary to PREFIX/bin
+# make cron       prints the crontab line for this checkout
+
+PREFIX ?= /usr/local
+POSTGRES_VERSIONS ?= 14 15 16 17 18
+
+# cron's PATH has neither rustup's folder nor Homebrew's.
+export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:/usr/local/bin:/opt/homebrew/bin
+# Through `env`, because some makes look for a command in the PATH that they started with.
+CARGO ?= env cargo
+
+BINARY := $(or $(CARGO_TARGET_DIR),target)/release/walstep
+SOURCES := Cargo.toml Cargo.lock $(shell find src sql -type f ! -name '.*' ! -name '*[ ~]*')
+SERVERS := sh tests/support/install-servers
+
+# Only a CONFIG that nobody named may be absent.
+ifeq ($(origin CONFIG),undefined)
+  CONFIG := walstep.env
+  DEMO := $(shell test -e walstep.env || test -L walstep.env || echo yes)
+endif
+# cron's shell leaves the ~ in CONFIG=~/file as it is.
+export CONFIG_FILE := $(if $(filter ~/%,$(firstword $(CONFIG))),$(HOME)$(CONFIG:~/%=/%),$(CONFIG))
+
+.PHONY: run build test test-all install cron
+.SILENT:
+
+run: $(BINARY)
+ifdef DEMO
+	$(SERVERS)
+	exec $(BINARY) demo
+else
+	exec $(BINARY) run --config "$$CONFIG_FILE"
+endif
+
+build: $(BINARY)
+
+# Quiet without a terminal, since cron mails any output. Touched, because cargo may find no work.
+$(BINARY): $(SOURCES)
+	$(CARGO) --version >/dev/null || { echo 'Building needs Rust: https://rustup.rs' >&2; exit 1; }
+	$(CARGO) build --release --locked $$(test -t 2 || echo --quiet)
+	touch $@
+
+test:
+	$(SERVERS)
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) test --locked --no-fail-fast
+
+test-all:
+	$(SERVERS)
+	for version in $(POSTGRES_VERSIONS); do \
+	    echo "== Postgres $$version"; \
+	    bin=$$($(SERVERS) $$version) && PG_BIN=$$bin $(CARGO) test --locked --no-fail-fast \
+	        || failed="$$failed $$version"; \
+	done; \
+	test -z "$$failed" || { echo "Failed on Postgres$$failed" >&2; exit 1; }
+
+install: $(BINARY)
+	bin="$(DESTDIR)$(PREFIX:~/%=$(HOME)/%)/bin"; \
+	mkdir -p "$$bin" && install -m 755 $(BINARY) "$$bin/walstep" \
+	    || { echo 'Try `sudo make install`, or `make install PREFIX=~/.local`' >&2; exit 1; }; \
+	echo "Installed $$bin/walstep"
+
+# A word is quoted if the shell needs that, and % is escaped because cron reads it as a line end.
+cron:
+	quote() { printf '%s\n' "$$1" | sed -e "s/'/'\\\\''/g" -e "\|[^[:alnum:]_./-]|s/.*/'&'/" \
+	    -e "s/%/'\\\\%'/g"; }; \
+	printf '* * * * * cd %s && make -s run CONFIG=%s 2>&1 | logger -t walstep\n' \
+	    "$$(quote "$$PWD")" "$$(quote "$$CONFIG_FILE")"
+	test -f "$$CONFIG_FILE" || echo "Write $$CONFIG_FILE before you add that line." >&2
