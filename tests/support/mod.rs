@@ -19,6 +19,7 @@ mod json;
 mod receiver;
 mod rig;
 mod rng;
+mod usage;
 
 use std::io::Write;
 use std::time::Duration;
@@ -27,8 +28,9 @@ pub use cluster::Pg;
 pub use db::{Db, SHOP, Session, lsn};
 pub use json::{Exact, first_sightings, json_lines, row_ids};
 pub use receiver::{Receiver, Reply, Request};
-pub use rig::{BINARY, Done, Rig, Running};
+pub use rig::{BINARY, Done, Rig, Running, binary};
 pub use rng::Rng;
+pub use usage::Usage;
 pub use walstep::sandbox::{self, Folder, Ntfy, Options, free_port};
 
 /// How long a test waits for anything. Only a failing test waits this long.
@@ -45,6 +47,12 @@ pub fn wait_for_some<T>(what: &str, limit: Duration, mut look: impl FnMut() -> O
         Ok(Some(found)) => found,
         _ => panic!("not within {limit:?}: {what}"),
     }
+}
+
+/// A setting of a run, from the environment.
+pub fn variable<T: std::str::FromStr>(name: &str, default: T) -> T {
+    let Some(text) = std::env::var(name).ok().filter(|it| !it.is_empty()) else { return default };
+    text.parse().unwrap_or_else(|_| panic!("{name} cannot be {text:?}"))
 }
 
 /// Asserts that `text` contains each of `parts`.

@@ -15,6 +15,11 @@ use super::{Db, PATIENCE, SHOP, assert_mentions, json_lines, show_on_failure, wa
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_walstep");
 
+/// The binary under test: the one that `WALSTEP_BIN` names, or else this build's.
+pub fn binary() -> PathBuf {
+    std::path::absolute(std::env::var_os("WALSTEP_BIN").unwrap_or(BINARY.into())).unwrap()
+}
+
 /// A user of walstep: a folder that is both `HOME` and the working directory, and variables.
 pub struct Rig {
     folder: Folder,
@@ -110,7 +115,7 @@ impl Rig {
 
     /// Starts walstep once `adjust` has had its say, on the environment or on stdout for example.
     pub fn start_with(&self, args: &[&str], adjust: impl FnOnce(&mut Command)) -> Running {
-        self.start_program(BINARY, args, adjust)
+        self.start_program(binary(), args, adjust)
     }
 
     /// Starts any program, such as `pgbench` or a shell, in the way that walstep is started.
