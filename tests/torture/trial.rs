@@ -1,0 +1,214 @@
+//! One run, from starting the servers to collecting the evidence.
+//!
+//! Each lane has a thread that strikes it, and one more strikes the two servers, so faults overlap.
+//! Each thread deals its faults from a deck that it shuffles, so that even a short run has them all.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use crate::event::{self, Event};
+use crate::fault::{Fault, Outage, RECOVERY, WAL_SENDER_TIMEOUT, millis};
+use crate::judge::Evidence;
+use crate::lane::Lane;
+use crate::sink::Sink;
+use crate::support::{self, Pg, Rng, lsn};
+use crate::workload::{self, Writer};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Plan {
+    Faults {
+        at_least: u64,
+    },
+    /// A few transactions, and no fault.
+    Calm,
+    /// The same to stdout alone, over a link that makes walstep's ACKs early.
+    ForgedAcks,
+}
+
+pub struct Outcome {
+    pub truth: Vec<Event>,
+    pub sinks: Vec<Evidence>,
+    tally: Tally,
+    took: Duration,
+}
+
+/// What the threads of a run know together.
+#[derive(Default)]
+pub struct Tally {
+    faults: Mutex<BTreeMap<String, u64>>,
+    slowest_recovery: Mutex<Duration>,
+    temporary_exits: AtomicU64,
+    failed: AtomicBool,
+}
+
+impl Tally {
+    pub fn has_failed(&self) -> bool {
+        self.failed.load(SeqCst)
+    }
+
+    pub fn note_temporary_exit(&self) {
+        self.temporary_exits.fetch_add(1, SeqCst);
+    }
+
+    pub fn note_recovery(&self, took: Duration) {
+        let mut slowest = self.slowest_recovery.lock().unwrap();
+        *slowest = took.max(*slowest);
+    }
+
+    fn struck(&self) -> u64 {
+        self.faults.lock().unwrap().values().sum()
+    }
+
+    /// Strikes with the whole deck, and then on until enough have struck in all.
+    fn deal<T: Copy>(
+        &self,
+        deck: &[T],
+        at_least: u64,
+        mut rng: Rng,
+        mut strike: impl FnMut(T, &mut Rng) -> String,
+    ) {
+        let _guard = FailsTheRun(self);
+        let (mut hand, mut dealt) = (Vec::new(), 0);
+        while !self.has_failed() && (dealt < deck.len() || self.struck() < at_least) {
+            if hand.is_empty() {
+                hand.extend(deck);
+            }
+            let name = strike(hand.swap_remove(rng.below(hand.len())), &mut rng);
+            *self.faults.lock().unwrap().entry(name).or_default() += 1;
+            dealt += 1;
+        }
+    }
+}
+
+/// Tells the other threads if this one panics.
+struct FailsTheRun<'a>(&'a Tally);
+
+impl Drop for FailsTheRun<'_> {
+    fn drop(&mut self) {
+        self.0.failed.fetch_or(thread::panicking(), SeqCst);
+    }
+}
+
+pub fn run(seed: u64, plan: Plan) -> Outcome {
+    let (started, tally, mut rng) = (Instant::now(), Tally::default(), Rng::new(seed));
+    let mut source = Pg::with(&[
+        ("wal_sender_timeout", &WAL_SENDER_TIMEOUT.as_millis().to_string()),
+        ("deadlock_timeout", "50ms"),
+        ("max_wal_senders", "20"),
+        ("max_replication_slots", "20"),
+    ]);
+    let mut target = Pg::start();
+    source.sql(workload::SCHEMA);
+
+    let mut sinks = vec![Sink::stdout()];
+    if plan != Plan::ForgedAcks {
+        sinks.extend([Sink::file(), Sink::webhook(), Sink::copy(&target)]);
+        let unsynced = ("cache-startup-queries", "pragma synchronous = off");
+        sinks.extend(support::ntfy_with(&[unsynced]).map(Sink::ntfy));
+    }
+    let mut lanes: Vec<_> = sinks.into_iter().map(|it| Lane::new(&source, it, &tally)).collect();
+    event::start_recording(&source);
+    source.sql(workload::OPENING);
+
+    let mut writer = || Writer::new(source.clone(), Rng::new(rng.next_u64()));
+    let mut writers = [writer(), writer(), writer(), writer()];
+    match plan {
+        Plan::Faults { at_least } => {
+            let servers = [&mut source, &mut target];
+            with_writers(writers, &tally, || strike(&mut lanes, servers, at_least, rng, &tally));
+        }
+        Plan::Calm | Plan::ForgedAcks => {
+            if plan == Plan::ForgedAcks {
+                lanes[0].source_link.forge_acks();
+            }
+            for _ in 0..30 {
+                lanes.iter_mut().for_each(|lane| lane.pass(Duration::ZERO));
+                writers[0].small_transaction();
+            }
+        }
+    }
+
+    let truth = event::truth(&source);
+    let end = truth.last().expect("something was committed").lsn;
+    let sinks = lanes.into_iter().map(|lane| lane.finish(end)).collect();
+    Outcome { truth, sinks, tally, took: started.elapsed() }
+}
+
+fn with_writers(writers: [Writer; 4], tally: &Tally, meanwhile: impl FnOnce()) {
+    let done = &AtomicBool::new(false);
+    thread::scope(|scope| {
+        let _guard = FailsTheRun(tally);
+        for (number, mut writer) in writers.into_iter().enumerate() {
+            scope.spawn(move || {
+                while !done.load(SeqCst) && !tally.has_failed() {
+                    match number {
+                        0 => writer.large_transaction(),
+                        _ => writer.small_transaction(),
+                    }
+                }
+            });
+        }
+        meanwhile();
+        done.store(true, SeqCst);
+    });
+}
+
+fn strike(lanes: &mut [Lane], servers: [&mut Pg; 2], at_least: u64, mut rng: Rng, tally: &Tally) {
+    let positions: Vec<_> = lanes.iter().map(|lane| lane.confirmed.clone()).collect();
+    let outages_are_over = &AtomicBool::new(false);
+    thread::scope(|scope| {
+        for lane in lanes {
+            let rng = Rng::new(rng.next_u64());
+            scope.spawn(move || {
+                let _guard = FailsTheRun(tally);
+                tally.deal(&Fault::all_for(&lane.sink), at_least, rng, |fault, rng| {
+                    lane.pass(millis(rng, 100));
+                    fault.strike(lane, rng);
+                    // Now and then the next fault falls on a walstep that is still recovering.
+                    if !rng.one_in(4) {
+                        lane.recover();
+                    }
+                    format!("{fault:?}")
+                });
+                while !outages_are_over.load(SeqCst) && !tally.has_failed() {
+                    lane.recover();
+                }
+            });
+        }
+
+        let outages = [Outage::Crash, Outage::Restart, Outage::Freeze];
+        let deck: Vec<_> = outages.iter().flat_map(|outage| [(0, *outage), (1, *outage)]).collect();
+        tally.deal(&deck, at_least, rng, |(server, outage), rng| {
+            sleep(millis(rng, 1000));
+            outage.strike(servers[server], rng);
+            // Outages in close succession could keep a lane from ever recovering.
+            let goal = lsn(&servers[0].flushed_lsn());
+            while !tally.has_failed() && positions.iter().any(|it| it.load(SeqCst) < goal) {
+                sleep(Duration::from_millis(30));
+            }
+            format!("{}{outage:?}", ["Source", "Target"][server])
+        });
+        outages_are_over.store(true, SeqCst);
+    });
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { truth, tally, took, .. } = self;
+        for (name, count) in tally.faults.lock().unwrap().iter() {
+            writeln!(out, "{count:6} {name}")?;
+        }
+        let transactions = truth.iter().filter(|event| event.last).count();
+        writeln!(
+            out,
+            "{:6} faults in {took:.0?}, over {transactions} transactions",
+            tally.struck()
+        )?;
+        let (exits, slowest) = (&tally.temporary_exits, tally.slowest_recovery.lock().unwrap());
+        writeln!(out, "{exits:?} exits with 75; slowest recovery {slowest:.1?} of {RECOVERY:?}")
+    }
+}
