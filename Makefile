@@ -1,6 +1,9 @@
 # make run        delivers as walstep.env (or CONFIG=path) says; with no such file, gives the demo
 # make test       the format check, clippy and all tests; PG_BIN picks the Postgres
 # make test-all   the tests on each supported Postgres
+# make torture    strikes FAULTS (1000) faults at every sink, and judges the result; SEED repeats a run
+# make soak       a steady load for MINUTES (60); memory, threads and descriptors must stay flat
+# make bench      the benchmark, as Markdown; ONLY=copy,latency picks rows, and SCALE=0.1 shrinks them
 # make install    copies the binary to PREFIX/bin
 # make cron       prints the crontab line for this checkout
 
@@ -24,7 +27,7 @@ endif
 # cron's shell leaves the ~ in CONFIG=~/file as it is.
 export CONFIG_FILE := $(if $(filter ~/%,$(firstword $(CONFIG))),$(HOME)$(CONFIG:~/%=/%),$(CONFIG))
 
-.PHONY: run build test test-all install cron
+.PHONY: run build test test-all torture soak bench install cron
 .SILENT:
 
 run: $(BINARY)
@@ -57,6 +60,20 @@ test-all:
 	        || failed="$$failed $$version"; \
 	done; \
 	test -z "$$failed" || { echo "Failed on Postgres$$failed" >&2; exit 1; }
+
+torture: $(BINARY)
+	$(SERVERS)
+	WALSTEP_BIN=$(BINARY) SEED=$${SEED:-$$(date +%s)} FAULTS=$${FAULTS:-1000} \
+	    $(CARGO) test --locked --test torture -- --nocapture under_faults
+
+soak: $(BINARY)
+	$(SERVERS)
+	WALSTEP_BIN=$(BINARY) $(CARGO) test --locked --test soak
+
+# Optimised too, since the bare HTTP client and its server are in the benchmark itself.
+bench: $(BINARY)
+	$(SERVERS)
+	WALSTEP_BIN=$(BINARY) $(CARGO) test --locked --release --test bench
 
 install: $(BINARY)
 	bin="$(DESTDIR)$(PREFIX:~/%=$(HOME)/%)/bin"; \

@@ -1,0 +1,128 @@
+//! What walstep takes of the machine, with each sink: under one huge transaction, and when idle.
+
+use std::fs::{self, File};
+use std::process::Stdio;
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use crate::receiver::{Rows, Server};
+use crate::report::{Figure, Line, Target, grouped};
+use crate::stage::{Backlog, Source, scale, seconds_until, server};
+use crate::support::{Pg, Running, Usage};
+
+const SINKS: [&str; 5] = ["stdout", "file", "webhook", "ntfy", "copy"];
+
+/// ntfy takes a request for each row, so it gets only one row in this many.
+const NTFY_STEP: i64 = 1000;
+
+/// One transaction of `rows`, and one of ten times as many.
+pub fn memory(rows: i64) -> Vec<Line> {
+    let [fewer, more] = [rows, rows * 10].map(|rows| {
+        let stage = Stage::new();
+        Backlog { transactions: 1, rows_each: rows }.write(&stage.source.pg);
+        SINKS.map(|sink| stage.deliver(sink, rows))
+    });
+    let mut lines = Vec::new();
+    for ((sink, fewer), more) in SINKS.iter().zip(fewer).zip(more) {
+        let work = |rows| format!("one transaction of {} rows to {sink}", grouped(rows));
+        lines.push(bounded(format!("{}, peak", work(rows)), "MB", fewer.megabytes, 16.0));
+        lines.push(bounded(format!("{}, peak", work(rows * 10)), "MB", more.megabytes, 16.0));
+        lines.push(Line {
+            work: format!("{}, time", work(rows * 10)),
+            walstep: Figure::new("s", [more.seconds]),
+            against: Some(("a tenth of the rows", Figure::new("s", [fewer.seconds]))),
+            target: Some(Target::AtMost(12.0)),
+        });
+    }
+    lines
+}
+
+pub fn idle() -> Vec<Line> {
+    let stage = Stage::new();
+    let all = SINKS.map(|sink| stage.start(sink, &["run"]));
+    stage.source.pg.wait_until("SELECT count(*) = 5 FROM pg_replication_slots WHERE active");
+    sleep(Duration::from_secs(1));
+    let usage = || all.each_ref().map(|it| Usage::of(it.pid()).expect("walstep runs"));
+    let (before, time) = (usage(), Duration::from_secs(20).mul_f64(scale()));
+    sleep(time);
+    let after = usage();
+
+    let megabytes = after.iter().map(|it| it.peak_megabytes).fold(0.0, f64::max);
+    let cpu = before.iter().zip(after).map(|(before, after)| after.cpu - before.cpu).max().unwrap();
+    let work = |what| format!("idle for {time:?}, {what} with the costliest sink");
+    vec![
+        bounded(work("peak memory"), "MB", megabytes, 10.0),
+        bounded(work("CPU"), "ms", cpu.as_secs_f64() * 1e3, 40.0 * scale()),
+    ]
+}
+
+fn bounded(work: String, unit: &'static str, value: f64, bound: f64) -> Line {
+    let (walstep, target) = (Figure::new(unit, [value]), Some(Target::AtMost(bound)));
+    Line { work, walstep, against: None, target }
+}
+
+struct Cost {
+    megabytes: f64,
+    seconds: f64,
+}
+
+/// A source with a slot for each sink, named after it.
+struct Stage {
+    source: Source,
+    target: Pg,
+    receiver: Server,
+}
+
+impl Stage {
+    fn new() -> Self {
+        let (source, target, receiver) = (Source::shop(&[]), server(&[]), Server::start(false));
+        let stage = Self { source, target, receiver };
+        SINKS.iter().for_each(|sink| stage.source.copy_slot(sink));
+        // With its first load behind it, the copy gets its rows from the stream.
+        stage.start("copy", &["run", "--once"]).wait().exits(0);
+        stage
+    }
+
+    fn start(&self, sink: &str, args: &[&str]) -> Running {
+        self.source.rig.start_with(args, |command| {
+            command.args(["--slot", sink, "--sink"]);
+            match sink {
+                "stdout" => command.arg("stdout").stdout(Stdio::piped()),
+                "file" => command.arg("file:rows"),
+                "webhook" => command.arg(self.receiver.url()),
+                "ntfy" => command
+                    .arg(format!("ntfy+{}", self.receiver.url()))
+                    .args(["--message", "{{ after.buyer }}"])
+                    .args(["--when", &format!("after.id % {NTFY_STEP} == 0")]),
+                _ => command.arg(self.target.url()),
+            };
+        })
+    }
+
+    fn deliver(&self, sink: &str, rows: i64) -> Cost {
+        let (started, mut walstep) = (Instant::now(), self.start(sink, &["run", "--once"]));
+        let pipe = (sink == "stdout").then(|| walstep.take_pipe());
+        let reader = pipe.map(|pipe| thread::spawn(|| Rows::read(pipe)));
+        let mut megabytes = 0.0;
+        let seconds = seconds_until(started, || {
+            megabytes = Usage::of(walstep.pid()).map_or(megabytes, |it| it.peak_megabytes);
+            !walstep.is_running()
+        });
+        walstep.wait().exits(0);
+
+        match sink {
+            "stdout" => reader.unwrap().join().unwrap().expect(1..=rows),
+            "file" => {
+                let path = self.source.rig.path("rows");
+                Rows::read(File::open(&path).unwrap()).expect(1..=rows);
+                fs::remove_file(path).unwrap();
+            }
+            "webhook" => self.receiver.take().rows.expect(1..=rows),
+            "ntfy" => {
+                self.receiver.take().rows.expect((1..=rows / NTFY_STEP).map(|n| n * NTFY_STEP))
+            }
+            _ => assert_eq!(self.target.number("SELECT count(*) FROM purchases"), rows),
+        }
+        Cost { megabytes, seconds }
+    }
+}

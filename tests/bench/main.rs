@@ -1,0 +1,67 @@
+//! The benchmark: walstep against what Postgres ships, on servers of its own. It prints Markdown.
+//!
+//! `ONLY=copy,latency` runs the rows whose names start so. `ROUNDS` (3) is how often each contender
+//! runs, and `SCALE` (1) multiplies all sizes, for a trial.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod copy;
+mod footprint;
+mod latency;
+mod receiver;
+mod report;
+mod stage;
+mod stream;
+
+use report::Line;
+use stage::{Backlog, scaled};
+use stream::Cores::{All, One};
+use support::variable;
+
+const METHOD: &str = "\
+- A figure is the median of the rounds, with their range. Contenders take turns, and each must \
+deliver every row. A ratio is walstep's median over the other's.
+- Each contender drains its own copy of one slot. The servers have `fsync=on`, and share the machine.
+- `stdout` and `webhook` are timed from the start of the process to its exit. Both walstep and \
+`pg_recvlogical` write to a file that is not synced. The bare client replays walstep's requests \
+from memory. In a `one-core` row only walstep is pinned.
+- `copy` is timed from starting walstep, or enabling the subscription, until the last row can be \
+read in the target. walstep commits synchronously; the subscription keeps its default, \
+`synchronous_commit=off`.
+- `latency` runs from just before the commit, on a source with `fsync=off`, until the row is read.
+- `memory` runs once. Its ntfy sink gets one row in a thousand, by `--when`, and posts to a stand-in.";
+
+type Row = (&'static str, fn() -> Vec<Line>);
+
+const ROWS: [Row; 13] = [
+    ("stdout-single", || stream::stdout(Backlog::small(100_000), 1, All, Some(1.2))),
+    ("stdout-batch", || stream::stdout(Backlog::small(100_000), 1000, All, Some(1.8))),
+    ("stdout-large", || stream::stdout(Backlog::large(500), 1000, All, Some(1.1))),
+    ("webhook", || stream::webhook(Backlog::small(20_000), All, Some(0.25))),
+    ("copy-small", || copy::follow(Backlog::small(100_000), 1.1)),
+    ("copy-large", || copy::follow(Backlog::large(300), 1.0)),
+    ("copy-pgbench", || copy::pgbench(scaled(40_000), 0.7)),
+    ("copy-load", || copy::first_load(scaled(1_000_000), 0.9)),
+    ("latency", || latency::compare(scaled(1500), [2.0, 4.0])),
+    ("memory", || footprint::memory(scaled(1_000_000))),
+    ("idle", footprint::idle),
+    ("one-core-stdout", || stream::stdout(Backlog::small(100_000), 1, One, None)),
+    ("one-core-webhook", || stream::webhook(Backlog::small(20_000), One, None)),
+];
+
+fn main() {
+    let only = variable("ONLY", String::new());
+    let wanted = |(name, _): &&Row| only.split(',').any(|start| name.starts_with(start));
+    let rows: Vec<_> = ROWS.iter().filter(wanted).collect();
+    assert!(!rows.is_empty(), "ONLY={only} names none of {:?}", ROWS.map(|(name, _)| name));
+
+    println!("{}\n", report::setting());
+    println!("| name | work | walstep | against | ratio | target |\n|---|---|---|---|---|---|");
+    for (name, measure) in rows {
+        for line in measure() {
+            println!("| {name} | {line} |");
+        }
+    }
+    println!("\n{METHOD}");
+}
