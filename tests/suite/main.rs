@@ -3,4 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod copy;
+mod events;
 mod sandbox;
+mod sinks;

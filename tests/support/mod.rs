@@ -17,8 +17,11 @@ mod cluster;
 mod db;
 mod json;
 mod receiver;
+pub mod relay;
 mod rig;
 mod rng;
+pub mod samples;
+pub mod traffic;
 mod usage;
 
 use std::io::Write;

@@ -1,0 +1,95 @@
+//! The Postgres copy. Tables are compared here by their text, without `walstep verify`.
+
+mod apply;
+mod position;
+mod random;
+mod reload;
+mod target;
+mod verify;
+
+use crate::support::samples::USUAL_SETTINGS;
+use crate::support::{Db, Done, Pg, Rig};
+
+/// A source, an empty cluster, and a rig whose sink is that cluster.
+struct Pair {
+    rig: Rig,
+    source: Pg,
+    target: Pg,
+}
+
+impl Pair {
+    /// After `init`, and before the first `run`.
+    #[track_caller]
+    fn new(schema: &str, tables: &[&str]) -> Self {
+        Self::of(Pg::start(), Pg::start(), schema, tables)
+    }
+
+    #[track_caller]
+    fn of(source: Pg, target: Pg, schema: &str, tables: &[&str]) -> Self {
+        let rig = Rig::follow(&source, schema, tables).with_env("WALSTEP_SINK", target.url());
+        Self { rig, source, target }
+    }
+
+    /// After the first load, into tables that walstep made.
+    #[track_caller]
+    fn loaded(schema: &str, tables: &[&str]) -> Self {
+        let pair = Self::new(schema, tables);
+        pair.catch_up();
+        pair
+    }
+
+    /// After the first load of `rows`, into tables that the user made with the same `schema`.
+    #[track_caller]
+    fn with_own_schema(schema: &str, rows: &str, tables: &[&str]) -> Self {
+        let pair = Self::new(&format!("{schema}; {rows}"), tables);
+        pair.target.sql(schema);
+        pair.catch_up();
+        pair
+    }
+
+    #[track_caller]
+    fn catch_up(&self) -> Done {
+        self.rig.ok(&["run", "--once"])
+    }
+
+    /// Commits each statement, catches up, and compares the tables.
+    #[track_caller]
+    fn follows(&self, statements: &[&str], tables: &[&str]) {
+        self.source.each(statements);
+        self.catch_up();
+        println!("after {statements:.300?}");
+        self.assert_equal(tables);
+    }
+
+    /// As [`Self::follows`], and by applying the changes: a reload would hide a wrong result.
+    #[track_caller]
+    fn applies(&self, statements: &[&str], tables: &[&str]) {
+        self.source.each(statements);
+        let log = self.catch_up().stderr;
+        assert!(!log.contains("load"), "{log}");
+        self.assert_equal(tables);
+    }
+
+    #[track_caller]
+    fn assert_equal(&self, tables: &[&str]) {
+        assert_equal(&self.source, &self.target, tables);
+    }
+}
+
+/// Compares the columns that the source has, since a copy keeps those that were dropped.
+#[track_caller]
+fn assert_equal(source: &Db, target: &Db, tables: &[&str]) {
+    let mut sessions = [source, target].map(|db| db.session());
+    sessions.iter_mut().for_each(|session| session.sql(USUAL_SETTINGS));
+    for table in tables {
+        let columns = sessions[0].value(&format!(
+            "SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
+             WHERE attrelid = $n${table}$n$::regclass AND attnum > 0 AND NOT attisdropped"
+        ));
+        let query = format!(r#"SELECT ROW({columns})::text COLLATE "C" FROM {table} ORDER BY 1"#);
+        let [theirs, ours] = sessions.each_mut().map(|session| session.rows(&query));
+        let same = theirs.iter().zip(&ours).take_while(|(a, b)| a == b).count();
+        let [a, b] = [&theirs, &ours].map(|rows| (rows.len(), rows.get(same)));
+        assert!(a == b, "{table}: count and first difference\nsource {a:.500?}\ncopy   {b:.500?}");
+    }
+}

@@ -1,0 +1,169 @@
+//! The copy carries its own position, committed with the rows.
+//!
+//! The ledger has no key, so that a transaction applied twice shows as a row too many.
+
+use std::fs;
+use std::time::Duration;
+
+use super::{Pair, assert_equal};
+use crate::sinks::hint;
+use crate::support::{Options, Pg, Rig};
+
+const LEDGER: &str = "CREATE TABLE ledger (n int); ALTER TABLE ledger REPLICA IDENTITY FULL";
+const ENTRY: &str = "INSERT INTO ledger VALUES (1)";
+const SOMEONE_WAITS: &str = "SELECT count(*) > 0 FROM pg_locks WHERE NOT granted";
+
+#[test]
+fn a_crash_between_the_rows_and_the_position_keeps_neither() {
+    let mut pair = Pair::loaded(LEDGER, &["ledger"]);
+    for (turn, blocked) in ["ledger", "walstep.streams"].into_iter().enumerate() {
+        let running = pair.rig.start(&["run"]);
+        pair.source.sql(ENTRY);
+        pair.target.wait_until(&format!("SELECT count(*) = {} FROM ledger", turn * 2 + 1));
+        let mut blocker = pair.target.session();
+        blocker.sql(&format!("BEGIN; LOCK {blocked} IN SHARE MODE"));
+        pair.source.sql(ENTRY);
+        pair.target.wait_until(SOMEONE_WAITS);
+        running.kill();
+        pair.target.crash();
+        pair.target.restart();
+        pair.applies(&[], &["ledger"]);
+    }
+}
+
+#[test]
+fn what_was_acknowledged_survives_a_crash_of_a_target_that_commits_asynchronously() {
+    let target = Pg::with(&[("synchronous_commit", "off"), ("wal_writer_delay", "10s")]);
+    let mut pair = Pair::of(Pg::start(), target, LEDGER, &["ledger"]);
+    for _ in 0..2 {
+        pair.follows(&[ENTRY], &[]);
+        pair.target.crash();
+        pair.target.restart();
+        pair.assert_equal(&["ledger"]);
+    }
+}
+
+#[test]
+fn a_late_commit_from_an_abandoned_connection_is_not_applied_again() {
+    let pair = Pair::loaded(LEDGER, &["ledger"]);
+    pair.target.sql(
+        "CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NULL; END'
+             SET client_connection_check_interval = 0;
+         CREATE CONSTRAINT TRIGGER stall AFTER INSERT ON ledger INITIALLY DEFERRED
+             FOR EACH ROW EXECUTE FUNCTION stall();
+         ALTER TABLE ledger ENABLE ALWAYS TRIGGER stall",
+    );
+    let mut gate = pair.target.session();
+    gate.sql("SELECT pg_advisory_lock(1)");
+    pair.source.sql(ENTRY);
+    let first = pair.rig.start(&["run"]);
+    pair.target.wait_until(SOMEONE_WAITS);
+    first.kill();
+
+    let second = pair.rig.start(&["run", "--once"]);
+    pair.target.wait_until("SELECT count(*) = 2 FROM pg_locks WHERE NOT granted");
+    drop(gate);
+    second.wait().exits(0);
+    pair.assert_equal(&["ledger"]);
+}
+
+#[test]
+fn a_copy_needs_no_state_folder_even_after_idle_acknowledgements() {
+    let pair = Pair::loaded(LEDGER, &["ledger"]);
+    let running = pair.rig.start(&["run"]);
+    pair.source.each(&[ENTRY, "CREATE TABLE unpublished AS SELECT generate_series(1, 1000)"]);
+    pair.source.wait_for_ack(&pair.source.flushed_lsn());
+    running.kill();
+    fs::remove_dir_all(pair.rig.state("")).unwrap();
+    pair.applies(&[ENTRY], &["ledger"]);
+}
+
+#[test]
+fn a_slot_that_fell_back_repeats_nothing_in_the_copy() {
+    let pair = Pair::loaded(LEDGER, &["ledger"]);
+    pair.source.sql("SELECT pg_copy_logical_replication_slot('walstep', 'earlier')");
+    pair.applies(&[ENTRY, ENTRY], &["ledger"]);
+    pair.source.wait_for_slot("NOT active");
+    pair.source.sql("SELECT pg_drop_replication_slot('walstep')");
+    pair.source.sql("SELECT pg_copy_logical_replication_slot('earlier', 'walstep')");
+    fs::remove_dir_all(pair.rig.state("")).unwrap();
+    pair.applies(&[ENTRY], &["ledger"]);
+}
+
+#[test]
+fn a_copy_restored_from_a_backup_is_a_gap_and_accepting_it_reloads() {
+    let mut pair = Pair::loaded(LEDGER, &["ledger"]);
+    let restored = pair.target.base_backup(&[], Options::default());
+    pair.applies(&[ENTRY], &["ledger"]);
+    pair.rig.set_env("WALSTEP_SINK", restored.url());
+    pair.target = restored;
+
+    let position = hint(&pair.rig.run(&["run", "--once"]).exits(1), "--accept-gap");
+    pair.rig.set_env("WALSTEP_ACCEPT_GAP", position);
+    pair.follows(&[ENTRY], &["ledger"]);
+    pair.applies(&[ENTRY], &["ledger"]);
+}
+
+#[test]
+fn changes_that_another_sink_consumed_are_a_gap_for_the_copy() {
+    let pair = Pair::loaded(LEDGER, &["ledger"]);
+    pair.source.sql(ENTRY);
+    assert_eq!(pair.rig.drain(&[]).len(), 1);
+    pair.rig.run(&["run", "--once"]).exits(1).says(&["--accept-gap"]);
+}
+
+#[test]
+fn two_sources_with_the_same_slot_name_feed_one_copy_each_at_its_own_position() {
+    let pair = Pair::loaded(LEDGER, &["ledger"]);
+    let second = Pg::start();
+    let schema = format!("{LEDGER}; {}", LEDGER.replace("ledger", "other"));
+    let rig = Rig::follow(&second, &schema, &["other"]).with_env("WALSTEP_SINK", pair.target.url());
+    for _ in 0..2 {
+        second.sql("INSERT INTO other VALUES (2)");
+        rig.ok(&["run", "--once"]);
+        assert_equal(&second, &pair.target, &["other"]);
+        pair.applies(&[ENTRY], &["ledger"]);
+    }
+    // A table belongs to the stream that loaded it.
+    rig.ok(&["init", "--table", "ledger"]);
+    rig.run(&["run", "--once"]).exits(1).says(&["ledger"]);
+    pair.assert_equal(&["ledger"]);
+}
+
+#[test]
+fn a_copy_in_the_sources_own_cluster_loads_follows_and_then_falls_quiet() {
+    let source = Pg::start();
+    let target = source.create_database("copy");
+    let rig = Rig::follow(&source, &format!("{LEDGER}; {ENTRY}"), &["ledger"]);
+    let running = rig.start(&["run", "--sink", target.url()]);
+    target.wait_until("SELECT count(*) = 1 FROM ledger");
+    source.each(&[ENTRY, "ALTER TABLE ledger ADD tax int DEFAULT 21", ENTRY]);
+    target.wait_until("SELECT sum(tax) = 63 FROM ledger");
+
+    // Its own commits are WAL to acknowledge, and each acknowledgement could be one more commit.
+    let commits = || source.number("SELECT pg_snapshot_xmax(pg_current_snapshot())");
+    let before = commits();
+    std::thread::sleep(Duration::from_millis(1500));
+    assert!(commits() - before <= 4, "the copy feeds itself");
+    running.stop();
+    rig.ok(&["verify", "--sink", target.url()]);
+}
+
+#[test]
+fn a_restart_of_the_target_and_a_deadlock_there_are_retried() {
+    let schema = "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 0), (2, 0)";
+    let target = Pg::with(&[("deadlock_timeout", "2s")]);
+    let mut pair = Pair::of(Pg::start(), target, schema, &["t"]);
+    let mut running = pair.rig.start(&["run"]);
+    pair.target.wait_until("SELECT count(*) = 2 FROM t");
+    pair.target.restart();
+
+    let mut rival = pair.target.session();
+    rival.sql("SET deadlock_timeout = '10min'; BEGIN; SELECT FROM t WHERE id = 2 FOR UPDATE");
+    pair.source.sql("UPDATE t SET n = 1 WHERE id = 1; UPDATE t SET n = 1 WHERE id = 2");
+    pair.target.wait_until(SOMEONE_WAITS);
+    rival.sql("LOCK t IN SHARE MODE; COMMIT");
+    running.wait_for("both rows", |_| pair.target.value("SELECT sum(n) FROM t") == "2");
+    running.stop().says(&["WARN"]);
+}

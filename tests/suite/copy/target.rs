@@ -1,0 +1,144 @@
+//! What the copy asks of its target, and what it refuses before it writes anything.
+
+use super::Pair;
+use crate::support::{Pg, Rig, SHOP};
+
+const STOCKED: &str = "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)";
+
+fn as_role(pair: &mut Pair, role: &str) {
+    pair.rig.set_env("WALSTEP_SINK", pair.target.url().replace("postgres@", &format!("{role}@")));
+}
+
+#[test]
+fn a_role_that_only_owns_the_database_can_keep_a_copy() {
+    let mut pair = Pair::new(STOCKED, &["t"]);
+    pair.target.sql("CREATE ROLE keeper LOGIN; ALTER DATABASE postgres OWNER TO keeper");
+    as_role(&mut pair, "keeper");
+    pair.follows(&[], &["t"]);
+    pair.applies(&["INSERT INTO t VALUES (2)", "UPDATE t SET id = -id"], &["t"]);
+    pair.follows(&["TRUNCATE t", "INSERT INTO t VALUES (3)", "ALTER TABLE t ADD n int"], &["t"]);
+    pair.rig.ok(&["verify"]);
+}
+
+#[test]
+fn a_role_that_cannot_create_is_told_the_grant() {
+    let mut pair = Pair::new(STOCKED, &["t"]);
+    pair.target.sql("CREATE ROLE keeper LOGIN");
+    as_role(&mut pair, "keeper");
+    pair.rig.run(&["run", "--once"]).exits(1).says(&["GRANT", "CREATE"]).hides(&["--skip"]);
+}
+
+#[test]
+fn foreign_keys_need_a_grant_which_is_named_before_anything_is_written() {
+    let schema = "CREATE TABLE parent (id int PRIMARY KEY);
+                  CREATE TABLE child (id int PRIMARY KEY REFERENCES parent ON DELETE CASCADE)";
+    let rows = "INSERT INTO parent VALUES (1), (2); INSERT INTO child VALUES (1), (2)";
+    let mut pair = Pair::new(&format!("{schema}; {rows}"), &["parent", "child"]);
+    pair.target.sql("CREATE ROLE keeper LOGIN; ALTER DATABASE postgres OWNER TO keeper");
+    pair.target.sql(&format!("SET ROLE keeper; {schema}"));
+    as_role(&mut pair, "keeper");
+
+    let refused = pair.rig.run(&["run", "--once"]).exits(1).says(&["session_replication_role"]);
+    assert_eq!(pair.target.value("SELECT count(*) FROM parent"), "0");
+    let grant = match pair.target.version() {
+        ..15 => "ALTER ROLE keeper SUPERUSER",
+        _ => "GRANT SET ON PARAMETER session_replication_role TO keeper",
+    };
+    assert!(refused.stderr.replace('"', "").contains(grant), "{}", refused.stderr);
+    pair.target.sql(grant);
+    pair.catch_up();
+    pair.applies(&["DELETE FROM parent WHERE id = 1"], &["parent", "child"]);
+}
+
+#[test]
+fn a_target_that_is_the_source_under_another_name_is_refused() {
+    let source = Pg::start();
+    let rig = Rig::follow(&source, STOCKED, &["t"]);
+    let sink = source.url().replace("127.0.0.1", "localhost");
+    for command in [&["run", "--once"][..], &["snapshot", "--table", "t"], &["verify"]] {
+        rig.run(&[command, &["--sink", &sink]].concat()).exits(1).says(&["source"]);
+    }
+    assert_eq!(source.value("SELECT id, to_regnamespace('walstep') FROM t"), "1|");
+}
+
+#[test]
+fn a_clone_of_the_source_is_not_the_source() {
+    let source = Pg::start();
+    source.sql(STOCKED);
+    let clone = source.base_backup(&[], Default::default());
+    let pair = Pair::of(source, clone, "", &["t"]);
+    pair.rig.ok(&["snapshot", "--table", "t"]);
+    pair.applies(&["INSERT INTO t VALUES (2)"], &["t"]);
+}
+
+#[test]
+fn a_publication_that_lacks_an_operation_is_refused() {
+    let pair = Pair::loaded(STOCKED, &["t"]);
+    let all = ["insert", "update", "delete", "truncate"];
+    for lacking in all {
+        let others = all.into_iter().filter(|it| *it != lacking).collect::<Vec<_>>().join(", ");
+        pair.source.sql(&format!("ALTER PUBLICATION walstep SET (publish = '{others}')"));
+        pair.rig.run(&["run", "--once"]).exits(1).says(&["publication", lacking]);
+    }
+}
+
+#[test]
+fn rows_that_it_did_not_load_are_replaced_only_where_snapshot_names_their_table() {
+    let pair = Pair::new(STOCKED, &["t"]);
+    pair.target.sql(&STOCKED.replace("(1)", "(99)"));
+    for command in [&["run", "--once"][..], &["snapshot"], &["verify"], &["run", "--once"]] {
+        pair.rig.run(command).exits(1).says(&["snapshot --table"]);
+        assert_eq!(pair.target.value("TABLE t"), "99", "{command:?}");
+    }
+    pair.rig.ok(&["snapshot", "--table", "t"]);
+    pair.applies(&["INSERT INTO t VALUES (2)"], &["t"]);
+}
+
+#[test]
+fn an_empty_table_is_filled_as_it_stands() {
+    let pair = Pair::new(&format!("{SHOP}; INSERT INTO purchases VALUES (1, 2)"), &["purchases"]);
+    let columns = "seen text NOT NULL DEFAULT 'here', created_at timestamptz, buyer text,
+                   price numeric, quantity bigint, product_id text, id bigint PRIMARY KEY";
+    pair.target.sql(&format!("CREATE TABLE purchases ({columns})"));
+    pair.catch_up();
+    pair.applies(&["INSERT INTO purchases VALUES (2, 3)", "UPDATE purchases SET id = -id"], &[]);
+    assert_eq!(
+        pair.target
+            .rows("SELECT seen, id, product_id, pg_typeof(product_id) FROM purchases ORDER BY 2"),
+        ["here|-2|3|text", "here|-1|2|text"]
+    );
+}
+
+#[test]
+fn a_type_that_the_target_lacks_gets_the_pg_dump_line() {
+    let kind = "CREATE TYPE mood AS ENUM ('ok')";
+    let schema = format!("{kind}; CREATE TABLE t (id int PRIMARY KEY, m mood)");
+    let pair = Pair::new(&schema, &["t"]);
+    pair.rig.run(&["run", "--once"]).exits(1).says(&["mood", "pg_dump --schema-only"]);
+    pair.target.sql(kind);
+    pair.follows(&["INSERT INTO t VALUES (1, 'ok')"], &["t"]);
+
+    let new_label = "ALTER TYPE mood ADD VALUE 'glad'";
+    pair.source.each(&[new_label, "UPDATE t SET m = 'glad'"]);
+    pair.rig.run(&["run", "--once"]).exits(1).says(&["glad"]);
+    pair.target.sql(new_label);
+    pair.applies(&[], &["t"]);
+}
+
+#[test]
+fn a_table_that_was_dropped_from_the_copy_is_loaded_again() {
+    let pair = Pair::loaded(STOCKED, &["t"]);
+    pair.target.sql("DROP TABLE t");
+    pair.follows(&["INSERT INTO t VALUES (2)"], &["t"]);
+    pair.target.sql("DROP TABLE t; CREATE TABLE t (id int PRIMARY KEY)");
+    pair.follows(&["INSERT INTO t VALUES (3)"], &["t"]);
+}
+
+#[test]
+fn settings_that_would_leave_rows_out_are_refused() {
+    let pair = Pair::new(STOCKED, &["t"]);
+    for [flag, value] in [["--when", "true"], ["--dead-letter", "dead"]] {
+        pair.rig.run(&["run", "--once", flag, value]).exits(2).says(&[flag]);
+    }
+    assert_eq!(pair.target.value("SELECT to_regclass('t')"), "");
+}
