@@ -217,3 +217,33 @@ fn routine_work_on_the_source_causes_no_reload() {
     ];
     pair.applies(&routine, &["t"]);
 }
+
+#[test]
+fn a_table_that_was_seen_outside_a_publication_of_all_tables_is_reloaded() {
+    let pair = Pair::loaded(&format!("{T}; CREATE PUBLICATION walstep FOR ALL TABLES"), &[]);
+    pair.follows(&["UPDATE t SET a = 0", "ALTER TABLE t SET UNLOGGED", "UPDATE t SET a = 1"], &[]);
+    assert_eq!(pair.target.value("SELECT DISTINCT a FROM t"), "0");
+    pair.follows(&["ALTER TABLE t SET LOGGED"], &["t"]);
+}
+
+#[test]
+fn a_row_that_enters_a_row_filter_brings_its_large_values() {
+    let pair = Pair::loaded(&format!("{T}; ALTER TABLE t ALTER b SET STORAGE EXTERNAL"), &["t"]);
+    if pair.source.version() >= 15 {
+        pair.source.sql("ALTER PUBLICATION walstep SET TABLE t WHERE (id > 0)");
+    }
+    pair.follows(&["INSERT INTO t VALUES (-3, 30, repeat('x', 9000))"], &[]);
+    // Postgres turns this update into an insert, and still leaves the large value out.
+    pair.follows(&["UPDATE t SET id = 3 WHERE id = -3"], &["t"]);
+}
+
+#[test]
+fn a_running_copy_applies_no_change_to_rows_that_a_rewrite_has_outdated() {
+    let pair = Pair::loaded(T, &["t"]);
+    let mut running = pair.rig.start(&["run"]);
+    pair.source.sql("UPDATE t SET a = 0");
+    pair.target.wait_until("SELECT sum(a) = 0 FROM t");
+    pair.source.sql("ALTER TABLE t ALTER id TYPE int USING id + 100; UPDATE t SET a = id");
+    running.wait_for("the reload", |_| pair.target.value("SELECT sum(a) FROM t") == "203");
+    pair.assert_equal(&["t"]);
+}

@@ -142,3 +142,15 @@ fn settings_that_would_leave_rows_out_are_refused() {
     }
     assert_eq!(pair.target.value("SELECT to_regclass('t')"), "");
 }
+
+#[test]
+fn checks_that_are_still_deferred_do_not_stop_a_truncate() {
+    let schema = "CREATE TABLE t (id int PRIMARY KEY DEFERRABLE);
+                  ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1), (2)";
+    let mut pair = Pair::new(schema, &["t"]);
+    pair.target.sql("CREATE ROLE keeper LOGIN; ALTER DATABASE postgres OWNER TO keeper");
+    as_role(&mut pair, "keeper");
+    pair.catch_up();
+    pair.applies(&["UPDATE t SET id = id + 1; TRUNCATE t; INSERT INTO t VALUES (1), (2)"], &["t"]);
+    pair.applies(&["UPDATE t SET id = id + 1"], &["t"]);
+}

@@ -236,3 +236,20 @@ fn the_outbox_delivers_committed_messages_of_its_prefix_in_their_place() {
     source.sql("SELECT pg_logical_emit_message(true, 'shop', 'not asked for')");
     assert_eq!(rig.drain(&[]), [] as [Value; 0]);
 }
+
+#[test]
+fn a_row_that_enters_a_row_filter_names_the_large_values_that_it_lacks() {
+    let source = Pg::start();
+    let (filter, op) =
+        if source.version() < 15 { ("", "update") } else { ("WHERE (id > 0)", "insert") };
+    let schema = format!(
+        "CREATE TABLE p (id int PRIMARY KEY, manual text);
+         ALTER TABLE p ALTER manual SET STORAGE EXTERNAL;
+         INSERT INTO p VALUES (-1, repeat('x', 3000));
+         CREATE PUBLICATION walstep FOR TABLE p {filter}"
+    );
+    let rig = Rig::follow(&source, &schema, &[]);
+    source.sql("UPDATE p SET id = 1");
+    let events = pick(&rig.drain(&[]), &["op", "after", "unchanged"]);
+    assert_eq!(events, json!([[op, {"id": 1}, ["manual"]]]));
+}
