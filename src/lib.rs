@@ -1,5 +1,20 @@
 //! walstep delivers a PostgreSQL database's committed transactions, in commit order.
 //!
 //! The product is the binary. This library exists for the tests and is not a public API.
+//! Each module uses only those listed after it.
 
 pub mod sandbox;
+
+pub mod watchdog;
+
+pub mod shutdown;
+
+pub mod clock;
+pub mod env;
+pub mod id;
+pub mod units;
+
+pub mod digest;
+pub mod error;
+pub mod lsn;
+pub mod secret;

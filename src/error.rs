@@ -1,0 +1,148 @@
+//! What went wrong, what to type next, and which reaction it calls for.
+
+use std::time::Duration;
+use std::{fmt, io};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// One kind for each way that a caller reacts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// May pass by itself: retry it.
+    Temporary,
+    /// Temporary, but this process is done trying.
+    GaveUp,
+    /// The sink will never take these events, though it may take others.
+    Rejected,
+    /// Needs a person.
+    Fatal,
+    /// Bad arguments or settings.
+    Usage,
+    /// No failure: a signal or a closed pipe ends the run.
+    Stopped,
+}
+
+impl Kind {
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Kind::Stopped => 0,
+            Kind::Rejected | Kind::Fatal => 1,
+            Kind::Usage => 2,
+            Kind::Temporary | Kind::GaveUp => 75,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: Kind,
+    cause: String,
+    fix: Option<String>,
+    sqlstate: Option<String>,
+    retry_after: Option<Duration>,
+}
+
+impl Error {
+    pub fn new(kind: Kind, cause: impl Into<String>) -> Self {
+        let cause = cause.into();
+        Error(Box::new(Details { kind, cause, fix: None, sqlstate: None, retry_after: None }))
+    }
+
+    pub fn temporary(cause: impl Into<String>) -> Self {
+        Error::new(Kind::Temporary, cause)
+    }
+
+    pub fn rejected(cause: impl Into<String>) -> Self {
+        Error::new(Kind::Rejected, cause)
+    }
+
+    pub fn fatal(cause: impl Into<String>) -> Self {
+        Error::new(Kind::Fatal, cause)
+    }
+
+    pub fn usage(cause: impl Into<String>) -> Self {
+        Error::new(Kind::Usage, cause)
+    }
+
+    pub fn stopped() -> Self {
+        Error::new(Kind::Stopped, "stopped")
+    }
+
+    /// A failure of a local file. A full disk may empty; a wrong path or mode stays wrong.
+    pub fn disk(what: impl fmt::Display, error: &io::Error) -> Self {
+        use io::ErrorKind::*;
+        let cause = format!("cannot {what}: {error}");
+        match error.kind() {
+            StorageFull | QuotaExceeded | FileTooLarge => {
+                Error::temporary(cause).fix("Free some space there")
+            }
+            NotFound | PermissionDenied | IsADirectory | NotADirectory | AlreadyExists
+            | ReadOnlyFilesystem | InvalidFilename | InvalidInput => {
+                Error::fatal(cause).fix("Check the path, and that this user may write there")
+            }
+            _ => Error::temporary(cause),
+        }
+    }
+
+    /// Says what to do next, in place of any earlier advice.
+    pub fn fix(mut self, fix: impl Into<String>) -> Self {
+        self.0.fix = Some(fix.into());
+        self
+    }
+
+    /// Says where it happened.
+    pub fn context(mut self, context: impl fmt::Display) -> Self {
+        self.0.cause = format!("{context}: {}", self.0.cause);
+        self
+    }
+
+    pub fn with_kind(mut self, kind: Kind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    pub fn with_sqlstate(mut self, sqlstate: &str) -> Self {
+        self.0.sqlstate = Some(sqlstate.to_owned());
+        self
+    }
+
+    pub fn with_retry_after(mut self, delay: Option<Duration>) -> Self {
+        self.0.retry_after = delay;
+        self
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.0.kind
+    }
+
+    pub fn cause(&self) -> &str {
+        &self.0.cause
+    }
+
+    pub fn advice(&self) -> Option<&str> {
+        self.0.fix.as_deref()
+    }
+
+    /// The server's error code, or "" if this did not come from Postgres.
+    pub fn sqlstate(&self) -> &str {
+        self.0.sqlstate.as_deref().unwrap_or_default()
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.retry_after
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0.fix {
+            Some(fix) => write!(f, "{}. {fix}", self.0.cause.trim_end_matches('.')),
+            None => f.write_str(&self.0.cause),
+        }
+    }
+}
+
+impl std::error::Error for Error {}

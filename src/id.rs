@@ -1,0 +1,72 @@
+//! An event's id: `tag-lsn-seq`, in fixed widths, so that ids with one tag sort as text.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::digest::digest;
+use crate::lsn::Lsn;
+
+/// Names one unbroken history. Ids with different tags cannot be compared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tag(pub u32);
+
+impl Tag {
+    pub fn of(system_id: u64, slot: &str) -> Self {
+        Tag::hash(&format!("{system_id} {slot}"))
+    }
+
+    pub fn after_gap(self, system_id: u64, resumed_at: Lsn) -> Self {
+        Tag::hash(&format!("{} {system_id} {resumed_at}", self.0))
+    }
+
+    fn hash(text: &str) -> Self {
+        Tag((digest(text) >> 32) as u32)
+    }
+}
+
+/// An event's place in the stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Mark {
+    pub lsn: Lsn,
+    pub seq: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Id {
+    pub tag: Tag,
+    pub mark: Mark,
+}
+
+impl Id {
+    pub const WIDTH: usize = 36;
+
+    pub fn text(self) -> [u8; Id::WIDTH] {
+        let mut text = [b'-'; Id::WIDTH];
+        digits::<16>(&mut text[..8], self.tag.0.into());
+        digits::<16>(&mut text[9..25], self.mark.lsn.0);
+        digits::<10>(&mut text[26..], self.mark.seq);
+        text
+    }
+
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        let mut parts = str::from_utf8(text).ok()?.split('-');
+        let tag = Tag(u32::from_str_radix(parts.next()?, 16).ok()?);
+        let lsn = Lsn(u64::from_str_radix(parts.next()?, 16).ok()?);
+        let id = Id { tag, mark: Mark { lsn, seq: parts.next()?.parse().ok()? } };
+        (id.text() == text).then_some(id)
+    }
+}
+
+fn digits<const BASE: u64>(field: &mut [u8], mut number: u64) {
+    for digit in field.iter_mut().rev() {
+        *digit = b"0123456789abcdef"[(number % BASE) as usize];
+        number /= BASE;
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&String::from_utf8_lossy(&self.text()))
+    }
+}

@@ -1,0 +1,161 @@
+//! The bound behind all other bounds.
+//!
+//! The `postgres` crate, a slow HTTP write and a disk sync can each outlast their own timeouts, and
+//! a blocked thread cannot be interrupted. So such a call holds a [`Watch`]; if it shows no progress
+//! within its limit, the watchdog names it and exits 75, for cron to start a fresh process.
+//!
+//! Time is counted in the watchdog's own ticks. A watch therefore costs no clock reading, and a
+//! suspended VM does not wake up to find every call overdue.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use crate::error::{Error, Kind, Result};
+use crate::{shutdown, units};
+
+const TICK: Duration = Duration::from_millis(250);
+
+/// Lets a call's own timeout fire first, since that one can be retried in place.
+pub const GRACE: Duration = Duration::from_secs(2);
+
+/// The limit on one read, write or sync of a local file.
+const DISK: Duration = Duration::from_secs(60);
+
+/// Work that is long by nature may go this many timeouts without progress.
+pub const LONG: u32 = 12;
+
+struct Call {
+    what: &'static str,
+    limit: Duration,
+    waited: Duration,
+    fatal: bool,
+}
+
+type LastWords = Box<dyn Fn(&Error) + Send + Sync>;
+
+static CALLS: Mutex<Vec<Option<Call>>> = Mutex::new(Vec::new());
+static LAST_WORDS: OnceLock<LastWords> = OnceLock::new();
+
+fn calls() -> MutexGuard<'static, Vec<Option<Call>>> {
+    CALLS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A call under watch, until this is dropped.
+#[must_use]
+pub struct Watch(usize);
+
+/// Ends the process if `what` makes no progress for `limit`.
+pub fn watch(what: &'static str, limit: Duration) -> Watch {
+    Watch::new(Call { what, limit, waited: Duration::ZERO, fatal: true })
+}
+
+pub fn watch_disk(what: &'static str) -> Watch {
+    watch(what, DISK)
+}
+
+/// Only warns, once: for a wait that is the user's own doing.
+pub fn warn_after(what: &'static str, limit: Duration) -> Watch {
+    Watch::new(Call { what, limit, waited: Duration::ZERO, fatal: false })
+}
+
+impl Watch {
+    fn new(call: Call) -> Self {
+        let mut calls = calls();
+        let free = calls.iter().position(Option::is_none).unwrap_or_else(|| {
+            calls.push(None);
+            calls.len() - 1
+        });
+        calls[free] = Some(call);
+        Watch(free)
+    }
+
+    pub fn progress(&self) {
+        if let Some(call) = &mut calls()[self.0] {
+            call.waited = Duration::ZERO;
+        }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        calls()[self.0] = None;
+    }
+}
+
+pub fn start() -> Result<()> {
+    spawn("watchdog", || {
+        loop {
+            thread::sleep(TICK);
+            let Some((error, fatal)) = tick() else { continue };
+            if fatal {
+                expire(error);
+            }
+            // Not from this thread: stderr may be the very pipe that is full.
+            let _ = spawn("warning", move || log::warn!("{error}; waiting"));
+        }
+    })
+}
+
+/// Registers what to do with the error, besides logging it, before the watchdog exits.
+pub fn on_expiry(last_words: impl Fn(&Error) + Send + Sync + 'static) {
+    let _ = LAST_WORDS.set(Box::new(last_words));
+}
+
+fn tick() -> Option<(Error, bool)> {
+    let mut calls = calls();
+    calls.iter_mut().flatten().for_each(|call| call.waited += TICK);
+    let late = calls.iter_mut().flatten().find(|call| call.waited > call.limit + TICK)?;
+    let limit = std::mem::replace(&mut late.limit, Duration::MAX - TICK);
+    let cause = format!("{} made no progress for {}", late.what, units::duration(limit));
+    Some((Error::temporary(cause), late.fatal))
+}
+
+fn expire(error: Error) -> ! {
+    let error = error.fix("Exiting, so that the next start finds fresh connections");
+    // The log or the disk may be what is stuck, so they get a second and no more.
+    let (done, finished) = crossbeam_channel::bounded::<()>(0);
+    let _ = spawn("last words", move || {
+        log::error!("{error}");
+        if let Some(last_words) = LAST_WORDS.get() {
+            last_words(&error);
+        }
+        drop(done);
+    });
+    let _ = finished.recv_timeout(Duration::from_secs(1));
+    shutdown::exit_now(Kind::GaveUp.exit_code())
+}
+
+/// Bounds a call that has no timeout of its own and is harmless to leave behind, such as a name
+/// lookup or a login, by running it on a thread that we can stop waiting for.
+pub fn abandon_after<T: Send + 'static>(
+    limit: Duration,
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    const MOST_UNDER_WAY: usize = 16;
+    static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
+
+    if UNDER_WAY.fetch_add(1, Ordering::Relaxed) >= MOST_UNDER_WAY {
+        let cause = format!("{MOST_UNDER_WAY} earlier attempts are still waiting for an answer");
+        return Err(Error::new(Kind::GaveUp, cause));
+    }
+    let (answer, answered) = crossbeam_channel::bounded(1);
+    spawn("abandonable", move || {
+        drop(answer.send(call()));
+        UNDER_WAY.fetch_sub(1, Ordering::Relaxed);
+    })?;
+    answered.recv_timeout(limit).unwrap_or_else(|_| Err(timed_out(limit)))
+}
+
+pub fn timed_out(limit: Duration) -> Error {
+    Error::temporary(format!("timed out after {}", units::duration(limit)))
+}
+
+/// Starts a thread that nobody joins: the process may always exit under it.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    match thread::Builder::new().name(name.to_owned()).spawn(body) {
+        Ok(_) => Ok(()),
+        Err(error) => Err(Error::temporary(format!("cannot start a thread: {error}"))),
+    }
+}
