@@ -5,6 +5,8 @@
 
 pub mod sandbox;
 
+pub mod protocol;
+
 pub mod watchdog;
 
 pub mod shutdown;

@@ -1,0 +1,165 @@
+//! pgoutput, protocol version 1, with text values.
+//!
+//! This only turns bytes into structs; `source::assembler` gives them meaning.
+
+use super::tuple::Tuple;
+use super::{Cursor, malformed, unexpected};
+use crate::error::Result;
+use crate::lsn::Lsn;
+
+pub type Oid = u32;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Message<'a> {
+    /// `commit_lsn` is where the commit record starts. It is never a position to acknowledge.
+    Begin {
+        commit_lsn: Lsn,
+        committed_at: i64,
+        xid: u32,
+    },
+    Commit {
+        end_lsn: Lsn,
+        committed_at: i64,
+    },
+    Origin,
+    Relation(Relation),
+    /// Names a type that is not built in; for a domain, it names the base type.
+    Type {
+        oid: Oid,
+        schema: String,
+        name: String,
+    },
+    Insert {
+        relation: Oid,
+        new: Tuple<'a>,
+    },
+    Update {
+        relation: Oid,
+        old: Option<Old<'a>>,
+        new: Tuple<'a>,
+    },
+    Delete {
+        relation: Oid,
+        old: Old<'a>,
+    },
+    Truncate {
+        relations: Vec<Oid>,
+    },
+    /// From `pg_logical_emit_message`.
+    Emitted {
+        transactional: bool,
+        prefix: &'a [u8],
+        content: &'a [u8],
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Old<'a> {
+    pub tuple: Tuple<'a>,
+    /// If not, only the identity columns mean anything, and the others are sent as null.
+    pub whole: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Relation {
+    pub oid: Oid,
+    pub schema: String,
+    pub name: String,
+    pub identity_full: bool,
+    pub attributes: Vec<Attribute>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Attribute {
+    pub name: String,
+    pub identity: bool,
+    pub type_oid: Oid,
+    pub type_modifier: i32,
+}
+
+impl<'a> Message<'a> {
+    pub fn parse(payload: &'a [u8]) -> Result<Self> {
+        let cursor = &mut Cursor(payload);
+        let message = match cursor.u8()? {
+            b'B' => Message::Begin {
+                commit_lsn: cursor.lsn()?,
+                committed_at: cursor.time()?,
+                xid: cursor.u32()?,
+            },
+            b'C' => {
+                let (_flags, _commit_lsn) = (cursor.u8()?, cursor.lsn()?);
+                Message::Commit { end_lsn: cursor.lsn()?, committed_at: cursor.time()? }
+            }
+            b'O' => {
+                let (_commit_lsn, _name) = (cursor.lsn()?, cursor.terminated()?);
+                Message::Origin
+            }
+            b'R' => Message::Relation(relation(cursor)?),
+            b'Y' => Message::Type {
+                oid: cursor.u32()?,
+                schema: schema(cursor)?,
+                name: cursor.string()?,
+            },
+            b'I' => Message::Insert { relation: cursor.u32()?, new: new(cursor)? },
+            b'U' => {
+                let relation = cursor.u32()?;
+                let old = if cursor.0.starts_with(b"N") { None } else { Some(old(cursor)?) };
+                Message::Update { relation, old, new: new(cursor)? }
+            }
+            b'D' => Message::Delete { relation: cursor.u32()?, old: old(cursor)? },
+            b'T' => {
+                let (count, _options) = (cursor.u32()?, cursor.u8()?);
+                let relations = (0..count).map(|_| cursor.u32()).collect::<Result<_>>()?;
+                Message::Truncate { relations }
+            }
+            b'M' => {
+                let (transactional, _lsn) = (cursor.u8()? & 1 == 1, cursor.lsn()?);
+                let (prefix, content) = (cursor.terminated()?, cursor.counted()?);
+                Message::Emitted { transactional, prefix, content }
+            }
+            tag => return Err(unexpected("pgoutput", tag)),
+        };
+        if !cursor.0.is_empty() {
+            return Err(malformed("a pgoutput message with bytes left over"));
+        }
+        Ok(message)
+    }
+}
+
+fn relation(cursor: &mut Cursor<'_>) -> Result<Relation> {
+    Ok(Relation {
+        oid: cursor.u32()?,
+        schema: schema(cursor)?,
+        name: cursor.string()?,
+        identity_full: cursor.u8()? == b'f',
+        attributes: (0..cursor.u16()?).map(|_| attribute(cursor)).collect::<Result<_>>()?,
+    })
+}
+
+fn attribute(cursor: &mut Cursor<'_>) -> Result<Attribute> {
+    Ok(Attribute {
+        identity: cursor.u8()? & 1 == 1,
+        name: cursor.string()?,
+        type_oid: cursor.u32()?,
+        type_modifier: cursor.u32()? as i32,
+    })
+}
+
+fn schema(cursor: &mut Cursor<'_>) -> Result<String> {
+    let name = cursor.string()?;
+    Ok(if name.is_empty() { "pg_catalog".to_owned() } else { name })
+}
+
+fn new<'a>(cursor: &mut Cursor<'a>) -> Result<Tuple<'a>> {
+    match cursor.u8()? {
+        b'N' => Tuple::parse(cursor),
+        tag => Err(unexpected("place of a new row", tag)),
+    }
+}
+
+fn old<'a>(cursor: &mut Cursor<'a>) -> Result<Old<'a>> {
+    match cursor.u8()? {
+        tag @ (b'K' | b'O') => Ok(Old { tuple: Tuple::parse(cursor)?, whole: tag == b'O' }),
+        tag => Err(unexpected("place of an old row", tag)),
+    }
+}

@@ -1,0 +1,52 @@
+//! What travels inside CopyData once replication has started.
+
+use super::{Cursor, POSTGRES_EPOCH, unexpected};
+use crate::error::Result;
+use crate::lsn::Lsn;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Replication<'a> {
+    /// One pgoutput message. Its own LSN is dropped: row LSNs are neither ids nor an order.
+    Data { sent_at: i64, payload: &'a [u8] },
+    /// Every transaction that committed before `wal_end` has been sent.
+    Keepalive { wal_end: Lsn, reply_requested: bool },
+}
+
+impl<'a> Replication<'a> {
+    pub fn parse(body: &'a [u8]) -> Result<Self> {
+        let mut cursor = Cursor(body);
+        match cursor.u8()? {
+            b'w' => {
+                let (_start, _wal_end, sent_at) = (cursor.lsn()?, cursor.lsn()?, cursor.time()?);
+                Ok(Replication::Data { sent_at, payload: cursor.0 })
+            }
+            b'k' => {
+                let (wal_end, _sent_at) = (cursor.lsn()?, cursor.time()?);
+                Ok(Replication::Keepalive { wal_end, reply_requested: cursor.u8()? != 0 })
+            }
+            tag => Err(unexpected("the replication stream", tag)),
+        }
+    }
+}
+
+/// A whole frame that acknowledges `confirmed`. `now` is in microseconds since the Unix epoch.
+///
+/// The written, flushed and applied positions are all `confirmed`: we never tell the server of a
+/// position that is merely received.
+pub fn status_update(confirmed: Lsn, now: i64, reply_requested: bool) -> Vec<u8> {
+    let mut frame = b"d\0\0\0\x26r".to_vec();
+    for _ in 0..3 {
+        frame.extend(confirmed.0.to_be_bytes());
+    }
+    frame.extend(now.saturating_sub(POSTGRES_EPOCH).to_be_bytes());
+    frame.push(reply_requested.into());
+    frame
+}
+
+/// Where `timeline` ended, according to the history file of a later timeline.
+pub fn end_of_timeline(history: &str, timeline: u32) -> Option<Lsn> {
+    history.lines().find_map(|line| {
+        let mut fields = line.split_whitespace();
+        (fields.next()?.parse() == Ok(timeline)).then(|| fields.next()?.parse().ok())?
+    })
+}

@@ -1,0 +1,57 @@
+//! A row's values, in pgoutput's TupleData layout.
+//!
+//! Rows keep this layout from the socket through the spill file to the sink, so that a value is
+//! copied and never re-encoded. Rows of a snapshot are written into it.
+
+use super::{Cursor, unexpected};
+use crate::error::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cell<'a> {
+    Null,
+    /// A large value that Postgres did not send again.
+    Unchanged,
+    Text(&'a [u8]),
+}
+
+/// Checked when parsed, so that reading its cells cannot fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tuple<'a> {
+    width: u16,
+    cells: &'a [u8],
+}
+
+impl<'a> Tuple<'a> {
+    pub fn parse(cursor: &mut Cursor<'a>) -> Result<Self> {
+        let width = cursor.u16()?;
+        let cells = cursor.0;
+        for _ in 0..width {
+            cell(cursor)?;
+        }
+        Ok(Tuple { width, cells: &cells[..cells.len() - cursor.0.len()] })
+    }
+
+    pub fn width(self) -> usize {
+        self.width.into()
+    }
+
+    pub fn cells(self) -> impl Iterator<Item = Cell<'a>> + Clone {
+        let mut cursor = Cursor(self.cells);
+        (0..self.width).map_while(move |_| cell(&mut cursor).ok())
+    }
+
+    /// The two pieces that, written one after the other, parse as this tuple.
+    pub fn encoded(self) -> ([u8; 2], &'a [u8]) {
+        (self.width.to_be_bytes(), self.cells)
+    }
+}
+
+#[inline]
+fn cell<'a>(cursor: &mut Cursor<'a>) -> Result<Cell<'a>> {
+    match cursor.u8()? {
+        b't' => Ok(Cell::Text(cursor.counted()?)),
+        b'n' => Ok(Cell::Null),
+        b'u' => Ok(Cell::Unchanged),
+        tag => Err(unexpected("a row", tag)),
+    }
+}
