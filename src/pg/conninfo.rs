@@ -1,0 +1,262 @@
+//! Where and how to connect, from a connection string and libpq's variables.
+//!
+//! The replication socket, the SQL connections and the copy all connect through
+//! [`ConnInfo::connect`], so they agree on hosts, passwords and `sslmode`.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use super::tls::{SslMode, Tls};
+use super::{keywords, passfile};
+use crate::env::Env;
+use crate::error::{Error, Kind, Result};
+use crate::secret::Secret;
+
+/// The keywords that we act on, each with the variable that stands in for it.
+const KEYWORDS: [(&str, &str); 17] = [
+    ("host", "PGHOST"),
+    ("hostaddr", "PGHOSTADDR"),
+    ("port", "PGPORT"),
+    ("dbname", "PGDATABASE"),
+    ("user", "PGUSER"),
+    ("password", "PGPASSWORD"),
+    ("passfile", "PGPASSFILE"),
+    ("options", "PGOPTIONS"),
+    ("application_name", "PGAPPNAME"),
+    ("channel_binding", "PGCHANNELBINDING"),
+    ("target_session_attrs", "PGTARGETSESSIONATTRS"),
+    ("sslmode", "PGSSLMODE"),
+    ("sslrootcert", "PGSSLROOTCERT"),
+    ("sslcert", "PGSSLCERT"),
+    ("sslkey", "PGSSLKEY"),
+    ("sslsni", "PGSSLSNI"),
+    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
+];
+
+/// Keywords that promise a check or a choice of server, so that ignoring them would be a lie.
+const UNSUPPORTED: [(&str, &str); 6] = [
+    ("service", "PGSERVICE"),
+    ("require_auth", "PGREQUIREAUTH"),
+    ("requirepeer", "PGREQUIREPEER"),
+    ("sslcrl", "PGSSLCRL"),
+    ("sslcrldir", "PGSSLCRLDIR"),
+    ("sslpassword", ""),
+];
+
+/// What walstep decides for itself, and what consoles add for other drivers.
+const IGNORED: &str = "connect_timeout keepalives keepalives_idle keepalives_interval \
+    keepalives_count tcp_user_timeout client_encoding replication fallback_application_name \
+    gssencmode sslcompression sslnegotiation load_balance_hosts pgbouncer supa schema \
+    connection_limit pool_timeout";
+
+#[derive(Clone, Debug)]
+pub struct ConnInfo {
+    pub servers: Vec<Server>,
+    pub user: String,
+    pub dbname: String,
+    pub options: Option<String>,
+    pub application_name: String,
+    pub channel_binding: Demand,
+    /// Pass over a server that is a standby.
+    pub primary_only: bool,
+    pub tls: Tls,
+    password: Option<Secret>,
+    passfile: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Server {
+    /// A name, an address, or the folder of a Unix socket.
+    pub host: String,
+    pub address: Option<IpAddr>,
+    pub port: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Demand {
+    Disable,
+    Prefer,
+    Require,
+}
+
+impl ConnInfo {
+    pub fn parse(text: &str, env: &Env) -> Result<Self> {
+        let given: HashMap<_, _> =
+            keywords::parse(text).map_err(Error::usage)?.into_iter().collect();
+        refuse_unsupported(&given, env)?;
+        let get = |key: &str| {
+            let variable = KEYWORDS.iter().find(|(name, _)| *name == key).map(|pair| pair.1);
+            let given = given.get(key).map(String::as_str).filter(|value| !value.is_empty());
+            given.or_else(|| env.get(variable?))
+        };
+        let in_home = |name: &str| env.home().map(|home| home.join(name));
+        let user =
+            get("user").or(env.get("USER")).ok_or_else(|| Error::usage("it names no user"))?;
+        Ok(ConnInfo {
+            servers: servers(get("host"), get("hostaddr"), get("port"))?,
+            user: user.to_owned(),
+            dbname: get("dbname").unwrap_or(user).to_owned(),
+            options: get("options").map(str::to_owned),
+            application_name: get("application_name").unwrap_or("walstep").to_owned(),
+            channel_binding: match get("channel_binding") {
+                Some("disable") => Demand::Disable,
+                Some("prefer") | None => Demand::Prefer,
+                Some("require") => Demand::Require,
+                Some(_) => return Err(one_of("channel_binding", "disable, prefer or require")),
+            },
+            primary_only: match get("target_session_attrs") {
+                Some("any") | None => false,
+                Some("primary" | "read-write") => true,
+                Some(_) => {
+                    return Err(one_of("target_session_attrs", "any, primary or read-write"));
+                }
+            },
+            tls: Tls::from_keywords(get, in_home(".postgresql"))?,
+            password: get("password").map(Secret::new),
+            passfile: get("passfile").map(PathBuf::from).or_else(|| in_home(".pgpass")),
+        })
+    }
+
+    /// Tries each server in turn, with and without TLS as `sslmode` orders.
+    pub fn connect<T>(&self, mut attempt: impl FnMut(&Server, Demand) -> Result<T>) -> Result<T> {
+        let mut failure = None;
+        for server in &self.servers {
+            let plan: &[Demand] = match self.tls.mode {
+                _ if server.is_socket() => &[Demand::Disable],
+                SslMode::Disable => &[Demand::Disable],
+                SslMode::Allow => &[Demand::Disable, Demand::Require],
+                SslMode::Prefer => &[Demand::Prefer, Demand::Disable],
+                SslMode::Require | SslMode::VerifyCa | SslMode::VerifyFull => &[Demand::Require],
+            };
+            let mut outcome = attempt(server, plan[0]);
+            // The other way can only help if the handshake or pg_hba.conf was the obstacle.
+            if let (Err(first), Some(&fallback)) = (&outcome, plan.get(1))
+                && first.kind() == Kind::Fatal
+                && matches!(first.sqlstate(), "" | "28000")
+            {
+                outcome = attempt(server, fallback).map_err(|second| match second.sqlstate() {
+                    "" | "28000" if second.kind() == Kind::Fatal => first.clone(),
+                    _ => second,
+                });
+            }
+            match outcome.map_err(|error| error.context(format!("cannot connect to {server}"))) {
+                Err(error) if error.kind() == Kind::Temporary => failure = Some(error),
+                done => return done,
+            }
+        }
+        Err(failure.unwrap_or_else(|| Error::usage("the connection string names no server")))
+    }
+
+    /// The same settings for one of the servers, so that several connections reach the same one.
+    pub fn only(&self, server: &Server) -> Self {
+        ConnInfo { servers: vec![server.clone()], ..self.clone() }
+    }
+
+    /// Read at each login, so that a rotated password file takes effect without a restart.
+    pub fn password(&self, server: &Server) -> Option<Secret> {
+        let find = |host: &str| {
+            let wanted = [host, &server.port.to_string(), &self.dbname, &self.user];
+            passfile::lookup(self.passfile.as_deref()?, wanted)
+        };
+        let localhost = || server.is_socket().then(|| find("localhost"))?;
+        self.password.clone().or_else(|| find(&server.host)).or_else(localhost)
+    }
+
+    /// A URL without the password, for commands that we print.
+    pub fn url(&self) -> String {
+        let encode = |text: &str| {
+            const KEEP: &percent_encoding::AsciiSet =
+                &percent_encoding::NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.');
+            percent_encoding::utf8_percent_encode(text, KEEP).to_string()
+        };
+        let servers: Vec<_> = self
+            .servers
+            .iter()
+            .map(|server| format!("{}:{}", encode(&server.host), server.port))
+            .collect();
+        format!("postgres://{}@{}/{}", encode(&self.user), servers.join(","), encode(&self.dbname))
+    }
+}
+
+/// Names the database and says nothing of the login.
+impl fmt::Display for ConnInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let servers: Vec<_> = self.servers.iter().map(Server::to_string).collect();
+        write!(f, "{}/{}", servers.join(","), self.dbname)
+    }
+}
+
+impl Server {
+    pub fn is_socket(&self) -> bool {
+        self.address.is_none() && self.host.starts_with('/')
+    }
+}
+
+impl fmt::Display for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Server { host, port, .. } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+fn refuse_unsupported(given: &HashMap<String, String>, env: &Env) -> Result<()> {
+    for (key, variable) in UNSUPPORTED {
+        let name =
+            if given.contains_key(key) { Some(key) } else { env.get(variable).map(|_| variable) };
+        if let Some(name) = name {
+            return Err(
+                Error::usage(format!("walstep does not support {name}")).fix("Leave it out")
+            );
+        }
+    }
+    if given.get("gssencmode").map(String::as_str).or(env.get("PGGSSENCMODE")) == Some("require") {
+        return Err(Error::usage("walstep does not support GSSAPI").fix("Use sslmode instead"));
+    }
+    let known = |key: &str| {
+        KEYWORDS.iter().any(|(name, _)| *name == key) || IGNORED.split(' ').any(|name| name == key)
+    };
+    match given.keys().find(|key| !known(key)) {
+        Some(key) => Err(Error::usage(format!("{key:?} is not a connection parameter"))
+            .fix("Check its spelling, or leave it out")),
+        None => Ok(()),
+    }
+}
+
+fn servers(
+    hosts: Option<&str>,
+    addresses: Option<&str>,
+    ports: Option<&str>,
+) -> Result<Vec<Server>> {
+    let [hosts, addresses, ports] = [hosts, addresses, ports]
+        .map(|list| list.map_or(Vec::new(), |list| list.split(',').map(str::trim).collect()));
+    let count = hosts.len().max(addresses.len()).max(1);
+    let fits = |list: &[&str]| list.is_empty() || list.len() == count;
+    if !fits(&hosts) || !fits(&addresses) || !(fits(&ports) || ports.len() == 1) {
+        return Err(Error::usage("its lists of hosts, addresses and ports differ in length"));
+    }
+    (0..count)
+        .map(|index| {
+            let [host, address, port] =
+                [hosts.get(index), addresses.get(index), ports.get(index).or(ports.first())]
+                    .map(|item| item.copied().filter(|item| !item.is_empty()));
+            let port = port.map_or(Some(5432), |port| port.parse().ok().filter(|&port| port > 0));
+            Ok(Server {
+                host: host.or(address).unwrap_or_else(|| default_socket_folder()).to_owned(),
+                address: (address.map(str::parse).transpose())
+                    .map_err(|_| one_of("hostaddr", "an IP address"))?,
+                port: port.ok_or_else(|| one_of("port", "a number from 1 to 65535"))?,
+            })
+        })
+        .collect()
+}
+
+/// libpq has this compiled in: Linux distributions use the first, and Postgres itself the second.
+fn default_socket_folder() -> &'static str {
+    if Path::new("/var/run/postgresql").is_dir() { "/var/run/postgresql" } else { "/tmp" }
+}
+
+pub(super) fn one_of(key: &str, choices: &str) -> Error {
+    Error::usage(format!("{key} must be {choices}"))
+}
