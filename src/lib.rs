@@ -5,6 +5,8 @@
 
 pub mod sandbox;
 
+pub mod state;
+
 pub mod pg;
 
 pub mod protocol;

@@ -1,0 +1,31 @@
+//! A stream's folder: its lock, its position and its status.
+
+pub mod lock;
+pub mod position;
+pub mod record;
+pub mod status;
+
+use std::fs::{DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use crate::error::{Error, Result};
+
+/// Private, since large transactions spill there.
+pub fn create_folder(folder: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(|error| {
+        Error::disk(format!("create the state folder {}", folder.display()), &error)
+            .fix("Choose a folder that this user can write with --state-dir")
+    })
+}
+
+/// The folder that holds a file, which for a bare name is the current one.
+pub fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Makes a file's name survive a power cut.
+pub fn sync_parent(path: &Path) -> io::Result<()> {
+    File::open(parent(path))?.sync_all()
+}

@@ -1,0 +1,159 @@
+//! A small file that is overwritten in place: a checksum, a space, JSON, padding and a newline.
+//!
+//! One write replaces all of it, so `kill -9` leaves the old record or the new one, and needs no
+//! free space, so it works on a full disk. The first write goes by way of a rename, so that a
+//! record that exists is never empty.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::digest::digest;
+use crate::error::{Error, Result};
+use crate::watchdog::watch_disk;
+
+const CHECKSUM: usize = 16;
+
+pub trait Record: Serialize + DeserializeOwned {
+    /// Its name in the stream's folder.
+    const FILE: &'static str;
+    const FORMAT: u32;
+    /// It is padded to a multiple of this. A disk writes 512 bytes whole or not at all.
+    const SIZE: usize;
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Unreadable {
+    Damaged,
+    /// Written by a later release, in this format.
+    Newer(u32),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    record: T,
+}
+
+pub fn encode<T: Record>(record: &T) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(T::SIZE);
+    bytes.resize(CHECKSUM + 1, b' ');
+    let _cannot_fail = serde_json::to_writer(&mut bytes, &Versioned { format: T::FORMAT, record });
+    bytes.resize((bytes.len() + 1).next_multiple_of(T::SIZE) - 1, b' ');
+    bytes.push(b'\n');
+    let checksum = checksum(&bytes[CHECKSUM..]);
+    bytes[..CHECKSUM].copy_from_slice(checksum.as_bytes());
+    bytes
+}
+
+pub fn decode<T: Record>(bytes: &[u8]) -> std::result::Result<T, Unreadable> {
+    let (stored, json) = bytes.split_at_checked(CHECKSUM).ok_or(Unreadable::Damaged)?;
+    if stored != checksum(json).as_bytes() {
+        return Err(Unreadable::Damaged);
+    }
+    match serde_json::from_slice::<Versioned<()>>(json) {
+        Ok(Versioned { format, .. }) if format > T::FORMAT => Err(Unreadable::Newer(format)),
+        _ => serde_json::from_slice(json).map_err(|_| Unreadable::Damaged),
+    }
+}
+
+fn checksum(bytes: &[u8]) -> String {
+    format!("{:016x}", digest(bytes))
+}
+
+/// Gives `None` if there is no such record.
+pub fn read<T: Record>(folder: &Path) -> Result<Option<T>> {
+    let (path, _watch) = (folder.join(T::FILE), watch_disk("reading the state folder"));
+    let mut attempts = 0;
+    loop {
+        let bytes = match fs::read(&path) {
+            Ok(bytes) => bytes,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            Err(error) => return Err(Error::disk(format!("read {}", path.display()), &error)),
+        };
+        attempts += 1;
+        let path = path.display();
+        match decode(&bytes) {
+            Ok(record) => return Ok(Some(record)),
+            // A read that overlaps the running instance's write may see some of each.
+            Err(Unreadable::Damaged) if attempts < 5 => std::thread::yield_now(),
+            Err(Unreadable::Damaged) => {
+                return Err(Error::fatal(format!("{path} is damaged")).fix(format!(
+                    "Remove it with `rm {path}`; walstep then goes on from the slot, and may \
+                     repeat what it delivered last"
+                )));
+            }
+            Err(Unreadable::Newer(format)) => {
+                return Err(Error::fatal(format!(
+                    "{path} has format {format}, from a later walstep"
+                ))
+                .fix("Run that release, or a later one"));
+            }
+        }
+    }
+}
+
+pub fn remove<T: Record>(folder: &Path) -> Result<()> {
+    let path = folder.join(T::FILE);
+    match fs::remove_file(&path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            Err(Error::disk(format!("remove {}", path.display()), &error))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Writes one kind of record. Only the holder of the stream's lock may have one.
+pub struct Writer {
+    folder: PathBuf,
+    /// The open file, and its size.
+    file: Option<(Arc<File>, u64)>,
+}
+
+impl Writer {
+    pub fn new(folder: &Path) -> Self {
+        Writer { folder: folder.to_owned(), file: None }
+    }
+
+    /// Does not sync.
+    pub fn write<T: Record>(&mut self, record: &T) -> Result<()> {
+        let _watch = watch_disk("writing to the state folder");
+        self.overwrite(T::FILE, &encode(record)).map_err(|error| {
+            Error::disk(format!("write {}", self.folder.join(T::FILE).display()), &error)
+        })
+    }
+
+    /// A handle to sync with, which need not keep the writer waiting.
+    pub fn file(&self) -> Option<Arc<File>> {
+        self.file.as_ref().map(|(file, _)| file.clone())
+    }
+
+    fn overwrite(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        if self.file.is_none()
+            && let Ok(file) = File::options().write(true).open(self.folder.join(name))
+        {
+            let size = file.metadata()?.len();
+            self.file = Some((Arc::new(file), size));
+        }
+        match &self.file {
+            Some((file, size)) if *size == bytes.len() as u64 => file.write_all_at(bytes, 0),
+            _ => self.replace(&self.folder.join(name), bytes),
+        }
+    }
+
+    fn replace(&mut self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        let draft = path.with_extension("new");
+        let mut file = File::create(&draft)?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)?;
+        self.file = Some((Arc::new(file), bytes.len() as u64));
+        super::sync_parent(path)
+    }
+}

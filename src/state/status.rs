@@ -1,0 +1,78 @@
+//! What the running instance tells `walstep status`. Nothing depends on it, so it is never synced,
+//! and a failure to write it is no failure of the run.
+
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde::{Deserialize, Serialize};
+
+use super::record::{Record, Writer};
+use crate::error::Error;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    /// Why the sink is being retried.
+    pub sink_error: Option<String>,
+    /// Why the stream is being started again, or why the run ended.
+    pub run_error: Option<String>,
+    /// When the oldest transaction that we hold undelivered was committed.
+    pub waiting_since: Option<i64>,
+    /// The last run caught up and then ended, as it was asked to.
+    pub completed: bool,
+}
+
+impl Record for Status {
+    const FILE: &'static str = "status";
+    const FORMAT: u32 = 1;
+    const SIZE: usize = 4096;
+}
+
+impl Status {
+    pub fn last_error(&self) -> Option<&str> {
+        self.run_error.as_deref().or(self.sink_error.as_deref())
+    }
+}
+
+/// An error's text, cut so that two of them fit the record.
+pub fn summary(error: &Error) -> String {
+    let text = error.to_string();
+    let fits = |(at, letter): &(usize, char)| at + letter.len_utf8() <= 1500;
+    text.char_indices().take_while(fits).map(|(_, letter)| letter).collect()
+}
+
+pub struct StatusFile(Mutex<Inner>);
+
+struct Inner {
+    current: Status,
+    written: Option<Status>,
+    writer: Writer,
+}
+
+impl StatusFile {
+    pub fn new(folder: &Path) -> Self {
+        let writer = Writer::new(folder);
+        StatusFile(Mutex::new(Inner { current: Status::default(), written: None, writer }))
+    }
+
+    /// Cheap enough for every transaction: it reaches the file with the next `update`.
+    pub fn note_waiting(&self, since: Option<i64>) {
+        self.lock().current.waiting_since = since;
+    }
+
+    /// Writes only if something differs from the file.
+    pub fn update(&self, change: impl FnOnce(&mut Status)) -> Status {
+        let Inner { current, written, writer } = &mut *self.lock();
+        change(current);
+        if written.as_ref() != Some(current) {
+            match writer.write(current) {
+                Ok(()) => *written = Some(current.clone()),
+                Err(error) => log::debug!("{error}"),
+            }
+        }
+        current.clone()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Inner> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
