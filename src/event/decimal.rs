@@ -1,0 +1,95 @@
+//! A decimal number that keeps every digit, trailing zeros included.
+
+use std::cmp::Ordering;
+use std::fmt;
+
+#[derive(Clone, Debug)]
+pub struct Decimal {
+    negative: bool,
+    /// With no leading zeros, so none at all for zero.
+    digits: String,
+    /// How many places lie behind the point.
+    scale: usize,
+}
+
+/// Enough for any float, and no way to ask for a gigabyte of zeros.
+const LARGEST_EXPONENT: i32 = 1000;
+
+impl Decimal {
+    /// Reads a number such as `-19.90` or `1.5e-07`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (number, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
+        let exponent: i32 = exponent.parse().ok()?;
+        let unsigned = number.strip_prefix('-').unwrap_or(number);
+        let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
+        let mut digits = [whole, fraction].concat();
+        let sound = !whole.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
+        if !sound || !(-LARGEST_EXPONENT..=LARGEST_EXPONENT).contains(&exponent) {
+            return None;
+        }
+        let scale = fraction.len() as isize - exponent as isize;
+        digits.extend((scale..0).map(|_| '0'));
+        Some(Decimal::new(number.starts_with('-'), &digits, scale.max(0) as usize))
+    }
+
+    fn new(negative: bool, digits: &str, scale: usize) -> Self {
+        let digits = digits.trim_start_matches('0').to_owned();
+        Decimal { negative: negative && !digits.is_empty(), digits, scale }
+    }
+
+    pub fn is_zero(&self) -> bool {
+        self.digits.is_empty()
+    }
+
+    pub fn negated(&self) -> Self {
+        Decimal::new(!self.negative, &self.digits, self.scale)
+    }
+
+    /// Exact, or `None` past 38 digits.
+    pub fn plus(&self, other: &Self) -> Option<Self> {
+        let scale = self.scale.max(other.scale);
+        Some(Decimal::of_units(self.units(scale)?.checked_add(other.units(scale)?)?, scale))
+    }
+
+    /// Exact, or `None` past 38 digits.
+    pub fn times(&self, other: &Self) -> Option<Self> {
+        let units = self.units(self.scale)?.checked_mul(other.units(other.scale)?)?;
+        Some(Decimal::of_units(units, self.scale + other.scale))
+    }
+
+    pub fn compare(&self, other: &Self) -> Ordering {
+        let scale = self.scale.max(other.scale);
+        let (mine, theirs) = (self.digits_at(scale), other.digits_at(scale));
+        let by_size = (mine.len(), &mine).cmp(&(theirs.len(), &theirs));
+        other.negative.cmp(&self.negative).then(if self.negative {
+            by_size.reverse()
+        } else {
+            by_size
+        })
+    }
+
+    fn digits_at(&self, scale: usize) -> String {
+        let zeros = if self.is_zero() { 0 } else { scale - self.scale };
+        self.digits.clone() + &"0".repeat(zeros)
+    }
+
+    fn units(&self, scale: usize) -> Option<i128> {
+        let size: i128 = if self.is_zero() { 0 } else { self.digits_at(scale).parse().ok()? };
+        Some(if self.negative { -size } else { size })
+    }
+
+    fn of_units(units: i128, scale: usize) -> Self {
+        Decimal::new(units < 0, &units.unsigned_abs().to_string(), scale)
+    }
+}
+
+/// As Postgres prints a `numeric`: never with an exponent.
+impl fmt::Display for Decimal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let padded = "0".repeat((self.scale + 1).saturating_sub(self.digits.len())) + &self.digits;
+        let (whole, fraction) = padded.split_at(padded.len() - self.scale);
+        let sign = if self.negative { "-" } else { "" };
+        let point = if fraction.is_empty() { "" } else { "." };
+        write!(f, "{sign}{whole}{point}{fraction}")
+    }
+}

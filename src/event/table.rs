@@ -1,0 +1,69 @@
+//! A table's shape at one point in the stream.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::value::{self, Format};
+use crate::pg::quote;
+use crate::protocol::pgoutput::{Attribute, Oid};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Name {
+    pub schema: String,
+    pub table: String,
+}
+
+impl Name {
+    pub fn sql(&self) -> String {
+        quote::qualified(&self.schema, &self.table)
+    }
+
+    /// The `--table` flag that names this table in a shell.
+    pub fn flag(&self) -> String {
+        format!("--table {}", quote::shell_word(&self.to_string()))
+    }
+}
+
+/// As a person would type it: quoted only where case or an odd letter demands.
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [schema, table] = [&self.schema, &self.table].map(|part| {
+            let plain = part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'))
+                && !part.starts_with(|letter: char| letter.is_ascii_digit());
+            if plain { part.clone() } else { quote::identifier(part) }
+        });
+        write!(f, "{schema}.{table}")
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Table {
+    pub oid: Oid,
+    pub name: Name,
+    /// Whether updates and deletes carry the whole old row.
+    pub identity_full: bool,
+    pub columns: Vec<Column>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Column {
+    pub name: String,
+    pub type_oid: Oid,
+    pub type_modifier: i32,
+    /// Part of the replica identity, or under REPLICA IDENTITY FULL of the primary key.
+    pub key: bool,
+    pub format: Format,
+    /// `"name":`, ready for JSON.
+    pub label: Vec<u8>,
+}
+
+impl Column {
+    pub fn new(attribute: Attribute, format: Format) -> Self {
+        let Attribute { name, identity: key, type_oid, type_modifier } = attribute;
+        let mut label = Vec::new();
+        value::write_string(name.as_bytes(), &mut label);
+        label.push(b':');
+        Column { name, type_oid, type_modifier, key, format, label }
+    }
+}
