@@ -5,6 +5,8 @@
 
 pub mod sandbox;
 
+pub mod source;
+
 pub mod event;
 
 pub mod state;

@@ -1,0 +1,52 @@
+-- Each table of publication $1, as the JSON of a `Definition`.
+-- The view has column lists and row filters only from 15 on, hence the detour through to_jsonb.
+SELECT jsonb_build_object(
+    'oid', c.oid::int8,
+    'schema', n.nspname,
+    'table', c.relname,
+    'columns', ARRAY(
+        SELECT jsonb_build_object(
+            'number', a.attnum, 'name', a.attname, 'version', a.xmin::text,
+            'type_oid', a.atttypid::int8, 'type_modifier', a.atttypmod,
+            'type_name', format_type(a.atttypid, a.atttypmod))
+        FROM pg_attribute a
+        WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
+          AND coalesce(to_jsonb(t) -> 'attnames' ? a.attname, true)
+          -- Generated columns are streamed only on request, which 18 shows in attnames.
+          AND (a.attgenerated = '' OR current_setting('server_version_num')::int >= 180000)
+        ORDER BY a.attnum),
+    'primary_key', coalesce(keys.primary_key, '[]'),
+    'primary_key_deferrable', coalesce(keys.deferrable, false),
+    'identity', coalesce(keys.identity, '[]'),
+    'identity_full', c.relreplident = 'f',
+    'row_filter', to_jsonb(t) -> 'rowfilter',
+    'partitions', CASE WHEN c.relkind = 'p' THEN (
+        SELECT md5(string_agg(part.oid || ':' || part.relfilenode, ' ' ORDER BY part.oid))
+        FROM pg_partition_tree(c.oid) tree JOIN pg_class part ON part.oid = tree.relid) END,
+    -- The catalog rows that tie the publication to this table, an ancestor, or their schemas.
+    'membership', concat_ws(' ', p.oid, p.xmin, (
+        SELECT string_agg(DISTINCT member.objid::text, ' ')
+        FROM (SELECT c.oid UNION SELECT relid FROM pg_partition_ancestors(c.oid)) family (oid)
+        JOIN pg_class relative ON relative.oid = family.oid
+        CROSS JOIN LATERAL (VALUES ('pg_class'::regclass, relative.oid),
+                                   ('pg_namespace'::regclass, relative.relnamespace)) target (class, oid)
+        JOIN pg_depend member ON (member.refclassid, member.refobjid) = (target.class, target.oid)
+        JOIN pg_depend tie ON (tie.classid, tie.objid) = (member.classid, member.objid)
+        WHERE tie.refclassid = 'pg_publication'::regclass AND tie.refobjid = p.oid)),
+    'file', c.relfilenode::int8
+)::text
+FROM pg_publication p
+JOIN pg_publication_tables t USING (pubname)
+JOIN pg_namespace n ON n.nspname = t.schemaname
+JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename
+CROSS JOIN LATERAL (
+    SELECT jsonb_agg(a.attname ORDER BY k.place) FILTER (WHERE i.indisprimary) AS primary_key,
+           bool_or(i.indisprimary AND NOT i.indimmediate) AS deferrable,
+           jsonb_agg(a.attname ORDER BY k.place) FILTER (WHERE CASE c.relreplident
+               WHEN 'd' THEN i.indisprimary AND i.indimmediate WHEN 'i' THEN i.indisreplident END) AS identity
+    FROM pg_index i
+    CROSS JOIN unnest(i.indkey::int2[]) WITH ORDINALITY k (attnum, place)
+    JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = k.attnum
+    WHERE i.indrelid = c.oid AND k.place <= i.indnkeyatts) keys
+WHERE p.pubname = $1
+ORDER BY n.nspname, c.relname

@@ -1,0 +1,120 @@
+//! What the stream does not say about a table: what its types are made of, and its primary key.
+//!
+//! The catalog shows the present, and the stream may be far behind it. Whatever the stream does say
+//! therefore wins, and the catalog only fills in the rest.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use crate::error::Result;
+use crate::event::definition::Definition;
+use crate::event::table::{Column, Name, Table};
+use crate::event::value::Format;
+use crate::pg::client::{Client, field};
+use crate::protocol::pgoutput::{Attribute, Oid, Relation};
+
+pub struct Catalog {
+    pub sql: Client,
+    /// A type's structure never changes while its OID lives.
+    formats: HashMap<Oid, Format>,
+    /// The schema and name that the stream gave for a type.
+    type_names: HashMap<Oid, (String, String)>,
+    visible_xid: Option<u32>,
+}
+
+impl Catalog {
+    pub fn new(sql: Client) -> Self {
+        Catalog { sql, formats: HashMap::new(), type_names: HashMap::new(), visible_xid: None }
+    }
+
+    pub fn note_type(&mut self, oid: Oid, schema: String, name: String) {
+        self.type_names.insert(oid, (schema, name));
+    }
+
+    /// A commit reaches us a moment before other sessions can see it, DDL included. It can take
+    /// longer, if the commit waits for a synchronous standby; we go on after a second regardless,
+    /// since that standby might be us.
+    pub fn await_visibility(&mut self, xid: u32) -> Result<()> {
+        const RUNNING: &str =
+            "SELECT EXISTS (SELECT FROM pg_locks WHERE transactionid::text = $1 AND granted)";
+        let deadline = Instant::now() + Duration::from_secs(1);
+        if self.visible_xid.replace(xid) != Some(xid) {
+            while self.sql.value(RUNNING, &[&xid.to_string()])? && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn table_of_relation(&mut self, relation: Relation) -> Result<Table> {
+        let Relation { oid, schema, name, mut identity_full, mut attributes } = relation;
+        if identity_full || !attributes.iter().any(|attribute| attribute.identity) {
+            let row = self.sql.row(include_str!("../../sql/table_identity.sql"), &[&oid])?;
+            let primary_key: Vec<String> = field(&row, "primary_key")?;
+            let keyed = identity_full && covers(&attributes, &primary_key);
+            attributes.iter_mut().for_each(|a| a.identity = keyed && primary_key.contains(&a.name));
+            // The message describes the root, but each partition's own identity shapes its old rows.
+            identity_full =
+                field::<Option<bool>>(&row, "partitions_full")?.unwrap_or(identity_full);
+        }
+        self.table(oid, Name { schema, table: name }, identity_full, attributes)
+    }
+
+    pub fn table_of_definition(&mut self, definition: &Definition) -> Result<Table> {
+        let Definition { oid, name, identity_full, primary_key, identity, columns, .. } =
+            definition;
+        let key = if *identity_full { primary_key } else { identity };
+        let keyed = !identity_full || key.iter().all(|name| definition.column(name).is_some());
+        let attributes = columns.iter().map(|column| Attribute {
+            name: column.name.clone(),
+            identity: keyed && key.contains(&column.name),
+            type_oid: column.type_oid,
+            type_modifier: column.type_modifier,
+        });
+        self.table(*oid, name.clone(), *identity_full, attributes.collect())
+    }
+
+    fn table(
+        &mut self,
+        oid: Oid,
+        name: Name,
+        identity_full: bool,
+        attributes: Vec<Attribute>,
+    ) -> Result<Table> {
+        let column = |attribute: Attribute| {
+            let format = self.format(attribute.type_oid)?;
+            Ok(Column::new(attribute, format))
+        };
+        let columns = attributes.into_iter().map(column).collect::<Result<_>>()?;
+        Ok(Table { oid, name, identity_full, columns })
+    }
+
+    fn format(&mut self, oid: Oid) -> Result<Format> {
+        if let Some(format) = self.formats.get(&oid) {
+            return Ok(format.clone());
+        }
+        let (schema, name) = self.type_names.get(&oid).cloned().unwrap_or_default();
+        let query = include_str!("../../sql/type_structure.sql");
+        let format = match self.sql.optional_row(query, &[&oid, &schema, &name])? {
+            Some(row) => match (field(&row, "base")?, field(&row, "element")?) {
+                (Some(base), _) => self.format(base)?,
+                (None, Some(element)) => Format::Array {
+                    element: Box::new(self.format(element)?),
+                    delimiter: field::<i8>(&row, "delimiter")? as u8,
+                },
+                (None, None) => Format::of_base_type(field(&row, "oid")?),
+            },
+            // Dropped since. Postgres names an array type by putting `_` before its element's name.
+            None if name.starts_with('_') => {
+                Format::Array { element: Box::new(Format::Text), delimiter: b',' }
+            }
+            None => Format::Text,
+        };
+        self.formats.insert(oid, format.clone());
+        Ok(format)
+    }
+}
+
+fn covers(attributes: &[Attribute], names: &[String]) -> bool {
+    names.iter().all(|name| attributes.iter().any(|attribute| attribute.name == *name))
+}

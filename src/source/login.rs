@@ -1,0 +1,119 @@
+//! The start of a replication connection: trust, certificate, password, md5 or SCRAM.
+
+use std::io;
+use std::time::Instant;
+
+use bytes::BytesMut;
+use postgres_protocol::authentication::md5_hash;
+use postgres_protocol::authentication::sasl::{self, ChannelBinding, ScramSha256};
+use postgres_protocol::message::frontend;
+
+use super::wire::Wire;
+use crate::error::{Error, Result};
+use crate::pg::conninfo::{ConnInfo, Demand, Server};
+use crate::pg::failure;
+use crate::protocol::frame::Report;
+use crate::protocol::{Cursor, malformed, unexpected};
+
+const OK: u32 = 0;
+const CLEARTEXT: u32 = 3;
+const MD5: u32 = 5;
+const SASL: u32 = 10;
+const SASL_CONTINUE: u32 = 11;
+const SASL_FINAL: u32 = 12;
+
+/// Returns once the server has accepted the login.
+pub fn log_in(wire: &mut Wire, info: &ConnInfo, server: &Server) -> Result<()> {
+    let deadline = wire.deadline();
+    let mut parameters = vec![
+        ("user", info.user.as_str()),
+        ("database", &info.dbname),
+        ("replication", "database"),
+        ("application_name", &info.application_name),
+        ("client_encoding", "UTF8"),
+    ];
+    parameters.extend(info.options.as_deref().map(|options| ("options", options)));
+    send(wire, |out| frontend::startup_message(parameters, out))?;
+
+    let password = || info.password(server).ok_or_else(failure::no_password);
+    let (method, data) = request(wire, deadline)?;
+    match method {
+        SASL => scram(wire, deadline, &data, password()?.expose(), info.channel_binding)?,
+        _ if info.channel_binding == Demand::Require => return Err(failure::no_channel_binding()),
+        OK => return Ok(()),
+        CLEARTEXT => {
+            let password = password()?;
+            send(wire, |out| frontend::password_message(password.expose().as_bytes(), out))?;
+        }
+        MD5 => {
+            let salt = Cursor(&data).u32()?.to_be_bytes();
+            let hash = md5_hash(info.user.as_bytes(), password()?.expose().as_bytes(), salt);
+            send(wire, |out| frontend::password_message(hash.as_bytes(), out))?;
+        }
+        _ => return Err(unsupported()),
+    }
+    expect(wire, deadline, OK).map(drop)
+}
+
+fn scram(
+    wire: &mut Wire,
+    deadline: Instant,
+    offer: &[u8],
+    password: &str,
+    demand: Demand,
+) -> Result<()> {
+    let offered = |name: &str| offer.split(|&byte| byte == 0).any(|offer| offer == name.as_bytes());
+    let (mechanism, binding) =
+        match wire.channel_binding.clone().filter(|_| demand != Demand::Disable) {
+            Some(hash) if offered(sasl::SCRAM_SHA_256_PLUS) => {
+                (sasl::SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash))
+            }
+            _ if demand == Demand::Require => return Err(failure::no_channel_binding()),
+            _ if !offered(sasl::SCRAM_SHA_256) => return Err(unsupported()),
+            Some(_) => (sasl::SCRAM_SHA_256, ChannelBinding::unrequested()),
+            None => (sasl::SCRAM_SHA_256, ChannelBinding::unsupported()),
+        };
+    let impostor =
+        |error: io::Error| malformed(format!("a SCRAM answer that does not hold ({error})"));
+    let mut exchange = ScramSha256::new(password.as_bytes(), binding);
+    send(wire, |out| frontend::sasl_initial_response(mechanism, exchange.message(), out))?;
+    exchange.update(&expect(wire, deadline, SASL_CONTINUE)?).map_err(impostor)?;
+    send(wire, |out| frontend::sasl_response(exchange.message(), out))?;
+    exchange.finish(&expect(wire, deadline, SASL_FINAL)?).map_err(impostor)
+}
+
+fn request(wire: &mut Wire, deadline: Instant) -> Result<(u32, Vec<u8>)> {
+    let frame = wire.receive(deadline)?;
+    let mut cursor = Cursor(frame.body);
+    match frame.tag {
+        b'R' => Ok((cursor.u32()?, cursor.0.to_vec())),
+        b'E' => Err(server_error(frame.body)),
+        tag => Err(unexpected("the login", tag)),
+    }
+}
+
+fn expect(wire: &mut Wire, deadline: Instant, step: u32) -> Result<Vec<u8>> {
+    let (found, data) = request(wire, deadline)?;
+    if found == step { Ok(data) } else { Err(malformed("the steps of the login out of order")) }
+}
+
+pub fn send(wire: &mut Wire, write: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
+    let mut message = BytesMut::new();
+    write(&mut message)
+        .map_err(|error| Error::usage(format!("cannot send that to Postgres: {error}")))?;
+    wire.send(&message)
+}
+
+pub fn server_error(body: &[u8]) -> Error {
+    match Report::parse(body) {
+        Ok(report) => {
+            failure::from_server(&report.sqlstate, &report.message, report.detail.as_deref())
+        }
+        Err(error) => error,
+    }
+}
+
+fn unsupported() -> Error {
+    Error::fatal("the server asks for a kind of login that walstep lacks")
+        .fix("Give this role scram-sha-256 or cert in pg_hba.conf")
+}

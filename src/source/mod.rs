@@ -1,0 +1,45 @@
+//! The database that we follow.
+
+pub mod assembler;
+pub mod catalog;
+pub mod link;
+mod login;
+pub mod publication;
+pub mod server;
+pub mod slot;
+pub mod snapshot;
+mod wire;
+
+use std::time::Duration;
+
+use crate::error::Result;
+use crate::pg::client::Client;
+use crate::pg::conninfo::ConnInfo;
+use crate::watchdog::LONG;
+use link::Link;
+
+#[derive(Clone)]
+pub struct Source {
+    pub info: ConnInfo,
+    pub slot: String,
+    pub publication: String,
+    pub timeout: Duration,
+}
+
+impl Source {
+    pub fn sql(&self) -> Result<Client> {
+        Client::connect(&self.info, self.timeout, "a query on the source")
+    }
+
+    /// A replication link, and an ordinary connection to the same server.
+    pub fn connect(&self) -> Result<(Link, Client)> {
+        let link = Link::connect(&self.info, self.timeout)?;
+        let sql = Source { info: self.info.only(&link.server), ..self.clone() }.sql()?;
+        Ok((link, sql))
+    }
+
+    /// How long work that is long by nature may go without progress.
+    pub fn patience(&self) -> Duration {
+        self.timeout * LONG
+    }
+}

@@ -1,0 +1,161 @@
+//! Looking at, creating and dropping replication slots.
+
+use std::time::{Duration, Instant};
+
+use super::Source;
+use super::link::{self, Link};
+use crate::error::{Error, Result};
+use crate::lsn::Lsn;
+use crate::pg::client::{Client, field, parsed};
+use crate::pg::quote;
+use crate::protocol::malformed;
+use crate::{shutdown, units, watchdog};
+
+pub struct Slot {
+    /// The server has removed WAL that the slot needs.
+    pub lost: bool,
+    pub failover: bool,
+    pub active_pid: Option<i32>,
+    /// `None` while the slot is being created.
+    pub confirmed: Option<Lsn>,
+    pub lag_bytes: u64,
+    pub retained_bytes: u64,
+}
+
+/// Slot names are shared by the whole cluster, so one of another database or plugin is an error.
+pub fn find(sql: &mut Client, name: &str) -> Result<Option<Slot>> {
+    let Some(row) = sql.optional_row(include_str!("../../sql/slot.sql"), &[&name])? else {
+        return Ok(None);
+    };
+    if !field::<bool>(&row, "ours")? {
+        let description: String = field(&row, "description")?;
+        return Err(Error::fatal(format!("the name {name} is taken by a {description}"))
+            .fix("Check the database in --source, or choose another name with --slot"));
+    }
+    Ok(Some(Slot {
+        lost: field(&row, "lost")?,
+        failover: field(&row, "failover")?,
+        active_pid: field(&row, "active_pid")?,
+        confirmed: parsed(&row, "confirmed")?,
+        lag_bytes: field::<i64>(&row, "lag_bytes")?.unsigned_abs(),
+        retained_bytes: field::<i64>(&row, "retained_bytes")?.unsigned_abs(),
+    }))
+}
+
+/// The slot, if it can be streamed from.
+pub fn require(sql: &mut Client, name: &str) -> Result<Slot> {
+    match find(sql, name)? {
+        None => Err(Error::fatal(format!("the replication slot {name} does not exist"))
+            .fix("Create it with `walstep init --table NAME`")),
+        Some(Slot { lost: true, .. }) => Err(Error::fatal(format!(
+            "the replication slot {name} is lost: the server has removed WAL that it needs, so \
+             some changes can never be delivered"
+        ))
+        .fix("Replace it with `walstep init`; the next run then says how to accept the gap")),
+        Some(slot) => Ok(slot),
+    }
+}
+
+/// The slot's position, once nobody is reading it. A walsender takes a moment to notice that its
+/// client has gone, which is not worth a warning.
+pub fn await_free(sql: &mut Client, name: &str) -> Result<Lsn> {
+    let deadline = Instant::now() + Duration::from_secs(1);
+    loop {
+        let Slot { active_pid, confirmed, .. } = require(sql, name)?;
+        match (active_pid, confirmed) {
+            (None, Some(confirmed)) => return Ok(confirmed),
+            _ if Instant::now() < deadline => shutdown::sleep(Duration::from_millis(10))?,
+            (pid, _) => {
+                let user =
+                    pid.map_or(String::new(), |pid| format!(" by the server's process {pid}"));
+                return Err(Error::temporary(format!("the slot {name} is in use{user}")).fix(
+                    "Unless that is a lost connection of ours, give each consumer its own --slot",
+                ));
+            }
+        }
+    }
+}
+
+pub fn remove(sql: &mut Client, name: &str) -> Result<()> {
+    let dropped = sql.query("SELECT pg_drop_replication_slot($1)::text", &[&name]);
+    dropped.map(drop).map_err(|error| error.context(format!("cannot drop the slot {name}")))
+}
+
+pub fn create(source: &Source, link: &mut Link, sql: &mut Client, failover: bool) -> Result<Lsn> {
+    // 14 knows only the older syntax, and failover exists only in the newer.
+    let options =
+        if failover { "(SNAPSHOT 'nothing', FAILOVER true)" } else { "NOEXPORT_SNAPSHOT" };
+    let definition = format!("{} LOGICAL pgoutput {options}", quote::identifier(&source.slot));
+    Ok(create_and_wait(source, link, sql, &definition)?.0)
+}
+
+pub fn enable_failover(source: &Source, link: &mut Link, slot: &Slot) -> Result<()> {
+    if slot.active_pid.is_some() {
+        return Err(Error::fatal("the slot cannot be altered while it is in use")
+            .fix("Run `walstep stop`, then this again"));
+    }
+    let command =
+        format!("ALTER_REPLICATION_SLOT {} (FAILOVER true)", quote::identifier(&source.slot));
+    link.run(&command, source.timeout, || Err(watchdog::timed_out(source.timeout))).map(drop)
+}
+
+/// Gives a point in the stream, and the name of a snapshot that shows the database at that point.
+/// The snapshot lasts until the link's next command, and its slot as long as the link.
+pub fn export_snapshot(
+    source: &Source,
+    link: &mut Link,
+    sql: &mut Client,
+) -> Result<(Lsn, String)> {
+    let definition =
+        format!("walstep_snapshot_{} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT", link.pid);
+    create_and_wait(source, link, sql, &definition)
+}
+
+/// The server waits, silently, for every write transaction that is open anywhere in the cluster.
+fn create_and_wait(
+    source: &Source,
+    link: &mut Link,
+    sql: &mut Client,
+    definition: &str,
+) -> Result<(Lsn, String)> {
+    const NAME_THEM_AFTER: Duration = Duration::from_secs(2);
+    let (pid, mut since, mut named) = (link.pid, Instant::now(), false);
+    let mut waiting_for = Vec::new();
+    let command = format!("CREATE_REPLICATION_SLOT {definition}");
+    let answer = link.run(&command, Duration::from_millis(250), || {
+        shutdown::check()?;
+        let blockers: Vec<String> = sql.column(include_str!("../../sql/blockers.sql"), &[&pid])?;
+        let pids: Vec<_> =
+            blockers.iter().map(|text| text.split(',').next().map(str::to_owned)).collect();
+        if pids != waiting_for {
+            (waiting_for, since, named) = (pids, Instant::now(), false);
+        }
+        let blockers =
+            if blockers.is_empty() { "the server".to_owned() } else { blockers.join("; ") };
+        if since.elapsed() > source.patience() {
+            let waited = units::duration(source.patience());
+            return Err(Error::temporary(format!(
+                "creating a slot waited {waited} for {blockers}"
+            ))
+            .fix("Commit or end that transaction"));
+        }
+        if since.elapsed() > NAME_THEM_AFTER.min(source.timeout)
+            && !std::mem::replace(&mut named, true)
+        {
+            log::warn!("creating a slot waits for open write transactions to end: {blockers}");
+        }
+        Ok(())
+    });
+    let row = answer.map_err(|error| {
+        // A waiting walsender does not notice that we have gone, and would finish the slot later.
+        let _ = sql.query("SELECT pg_cancel_backend($1)", &[&pid]);
+        match error.sqlstate() {
+            "53400" => error.fix("Drop an unused slot, or raise max_replication_slots"),
+            _ => error,
+        }
+    })?;
+    match row.as_slice() {
+        [_name, point, snapshot, ..] => Ok((link::parse(point)?, snapshot.clone())),
+        _ => Err(malformed("no position for the new slot")),
+    }
+}

@@ -1,0 +1,195 @@
+//! A blocking socket to Postgres, plain or encrypted, on which every call has a timeout.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustls::pki_types::ServerName;
+use rustls::{ClientConnection, StreamOwned};
+
+use crate::error::{Error, Result};
+use crate::pg::conninfo::{Demand, Server};
+use crate::pg::failure::{self, from_socket};
+use crate::pg::tls::{self, Tls};
+use crate::protocol::frame::{Frame, Frames};
+use crate::protocol::unexpected;
+use crate::watchdog::{self, GRACE, timed_out};
+
+trait Stream: Read + Write + Send {}
+impl<T: Read + Write + Send> Stream for T {}
+
+pub struct Wire {
+    stream: Box<dyn Stream>,
+    /// The socket under `stream`. It is non-blocking; `wait` does the blocking, under a deadline.
+    socket: RawFd,
+    timeout: Duration,
+    pub frames: Frames,
+    /// What SCRAM can bind the login to.
+    pub channel_binding: Option<Vec<u8>>,
+}
+
+impl Wire {
+    pub fn connect(server: &Server, demand: Demand, tls: &Tls, timeout: Duration) -> Result<Self> {
+        let wire = |socket, stream, channel_binding| {
+            Ok(Wire { stream, socket, timeout, frames: Frames::default(), channel_binding })
+        };
+        if server.is_socket() {
+            let path = format!("{}/.s.PGSQL.{}", server.host, server.port);
+            let connect = move || UnixStream::connect(path).map_err(|error| from_socket(&error));
+            let socket = watchdog::abandon_after(timeout, connect)?;
+            socket.set_nonblocking(true).map_err(|error| from_socket(&error))?;
+            return wire(socket.as_raw_fd(), Box::new(socket), None);
+        }
+        let mut socket = connect_tcp(server, timeout)?;
+        // A peer that drips its handshake would outlast the socket's timeouts.
+        let _watch = watchdog::watch("the TLS handshake with the source", timeout * 2 + GRACE);
+        let session = handshake(&mut socket, server, demand, tls)?;
+        socket.set_nonblocking(true).map_err(|error| from_socket(&error))?;
+        let descriptor = socket.as_raw_fd();
+        let Some(session) = session else { return wire(descriptor, Box::new(socket), None) };
+        let certificate = session.peer_certificates().and_then(<[_]>::first);
+        let binding = certificate.and_then(|certificate| tls::channel_binding(certificate));
+        wire(descriptor, Box::new(StreamOwned::new(session, socket)), binding)
+    }
+
+    pub fn send(&mut self, mut bytes: &[u8]) -> Result<()> {
+        let deadline = Instant::now() + self.timeout;
+        loop {
+            let step = if bytes.is_empty() {
+                self.stream.flush().map(|()| 0)
+            } else {
+                self.stream.write(bytes)
+            };
+            match step {
+                Ok(_) if bytes.is_empty() => return Ok(()),
+                Ok(count) => bytes = &bytes[count..],
+                Err(error) if !would_block(&error) => return Err(from_socket(&error)),
+                Err(_) => {
+                    self.wait(libc::POLLOUT, deadline.saturating_duration_since(Instant::now()))
+                }
+            }
+            if Instant::now() > deadline {
+                return Err(timed_out(self.timeout));
+            }
+        }
+    }
+
+    /// Adds what has arrived to `frames`, waiting up to `patience` for anything to arrive.
+    /// Gives the number of bytes.
+    pub fn fill(&mut self, patience: Duration) -> Result<usize> {
+        let mut count = self.read()?;
+        if count == 0 && !patience.is_zero() {
+            self.wait(libc::POLLIN, patience);
+            count = self.read()?;
+        }
+        Ok(count)
+    }
+
+    /// Whether a whole frame came within `patience`.
+    pub fn await_frame(&mut self, patience: Duration) -> Result<bool> {
+        let deadline = Instant::now() + patience;
+        while self.frames.next_tag()?.is_none() {
+            let Some(left) = deadline.checked_duration_since(Instant::now()) else {
+                return Ok(false);
+            };
+            self.fill(left)?;
+        }
+        Ok(true)
+    }
+
+    /// The next frame of an exchange that must be over by `deadline`.
+    pub fn receive(&mut self, deadline: Instant) -> Result<Frame<'_>> {
+        let (left, timeout) = (deadline.saturating_duration_since(Instant::now()), self.timeout);
+        let in_time = !left.is_zero() && self.await_frame(left)?;
+        self.frames.pop()?.filter(|_| in_time).ok_or_else(|| timed_out(timeout))
+    }
+
+    pub fn deadline(&self) -> Instant {
+        Instant::now() + self.timeout
+    }
+
+    /// TLS gives one record at a time, so this reads on until the room is full or nothing is left.
+    fn read(&mut self) -> Result<usize> {
+        let (room, mut count) = (self.frames.room(), 0);
+        while count < room.len() {
+            match self.stream.read(&mut room[count..]) {
+                Ok(more @ 1..) => count += more,
+                // The end or the error will still be there once these bytes have been looked at.
+                _ if count > 0 => break,
+                Ok(_) => return Err(failure::closed()),
+                Err(error) if would_block(&error) => break,
+                Err(error) => return Err(from_socket(&error)),
+            }
+        }
+        self.frames.filled(count);
+        Ok(count)
+    }
+
+    /// Returns early on a signal or an error; the caller's next attempt finds out which.
+    fn wait(&self, events: libc::c_short, patience: Duration) {
+        let mut request = libc::pollfd { fd: self.socket, events, revents: 0 };
+        let millis = patience.as_micros().div_ceil(1000).min(60_000) as libc::c_int;
+        // SAFETY: `request` is one valid `pollfd`, and outlives the call.
+        unsafe { libc::poll(&raw mut request, 1, millis) };
+    }
+}
+
+fn would_block(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+fn connect_tcp(server: &Server, timeout: Duration) -> Result<TcpStream> {
+    let (host, port) = (server.host.clone(), server.port);
+    let addresses: Vec<SocketAddr> = match server.address.or(host.parse().ok()) {
+        Some(address) => vec![SocketAddr::new(address, port)],
+        None => watchdog::abandon_after(timeout, move || {
+            Ok((host, port).to_socket_addrs().map_err(|error| from_socket(&error))?.collect())
+        })?,
+    };
+    let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
+    for address in addresses {
+        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, timeout));
+    }
+    let configure = |socket: TcpStream| {
+        socket.set_nodelay(true)?;
+        socket.set_read_timeout(Some(timeout))?;
+        socket.set_write_timeout(Some(timeout))?;
+        Ok(socket)
+    };
+    outcome.and_then(configure).map_err(|error| from_socket(&error))
+}
+
+fn handshake(
+    socket: &mut TcpStream,
+    server: &Server,
+    demand: Demand,
+    tls: &Tls,
+) -> Result<Option<ClientConnection>> {
+    const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
+    if demand == Demand::Disable {
+        return Ok(None);
+    }
+    // Exactly one byte: anything after it must not be taken for part of the encrypted stream.
+    let mut answer = [0];
+    let asked = socket.write_all(&SSL_REQUEST).and_then(|()| socket.read_exact(&mut answer));
+    asked.map_err(|error| from_socket(&error))?;
+    match answer[0] {
+        b'S' => {}
+        b'N' if demand == Demand::Prefer => return Ok(None),
+        b'N' => return Err(failure::no_tls()),
+        b'E' => return Err(Error::temporary("the server could not start a session")),
+        other => return Err(unexpected("answer to the request for TLS", other)),
+    }
+    let unusable = |cause: String| Error::fatal(format!("cannot use TLS with this host: {cause}"));
+    let name =
+        ServerName::try_from(server.host.clone()).map_err(|error| unusable(error.to_string()))?;
+    let mut session = ClientConnection::new(Arc::new(tls.client_config()?), name)
+        .map_err(|error| unusable(error.to_string()))?;
+    while session.is_handshaking() {
+        session.complete_io(socket).map_err(|error| from_socket(&error))?;
+    }
+    Ok(Some(session))
+}
