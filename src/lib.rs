@@ -5,6 +5,8 @@
 
 pub mod sandbox;
 
+pub mod sink;
+
 pub mod source;
 
 pub mod event;

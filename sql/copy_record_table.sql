@@ -1,0 +1,3 @@
+INSERT INTO walstep.tables VALUES ($1, $2, $3, $4, $5, $6::text::jsonb)
+ON CONFLICT (schema_name, table_name) DO UPDATE
+SET (stream, state, created, definition) = (excluded.stream, excluded.state, excluded.created, excluded.definition)

@@ -1,0 +1,92 @@
+//! A table as the copy's catalog describes it (`sql/copy_shapes.sql`). It may have more columns,
+//! keys and triggers than the source's, since users may create it themselves.
+
+use std::collections::HashMap;
+
+use serde::Deserialize;
+
+use crate::error::{Error, Result};
+use crate::event::definition::Definition;
+use crate::event::table::Name;
+use crate::pg::client::Client;
+
+#[derive(Clone, Deserialize)]
+pub struct Shape {
+    #[serde(flatten)]
+    pub name: Name,
+    pub partitioned: bool,
+    /// In bytes, as of its last vacuum or analyze.
+    pub size: u64,
+    pub columns: Vec<ShapeColumn>,
+    pub keys: Vec<Key>,
+    /// It has triggers, foreign keys or rules that `session_replication_role` turns off.
+    pub fires_usually: bool,
+    /// It has some that are meant to fire for us.
+    pub fires_on_replicas: bool,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct ShapeColumn {
+    pub name: String,
+    pub type_name: String,
+    /// Without its modifier. A cast to `varchar(5)` would cut text; assigning to it refuses.
+    pub bare_type: String,
+    pub not_null: bool,
+    pub generated: bool,
+    pub always_identity: bool,
+    /// Present if the column is indexed.
+    pub equals: Option<String>,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Key {
+    pub constraint: Option<String>,
+    /// At every moment, at most one row has given values in these columns.
+    pub identifies: bool,
+    pub columns: Vec<String>,
+}
+
+impl Shape {
+    pub fn column(&self, name: &str) -> Option<&ShapeColumn> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+
+    /// The table's own rows: those of its partitions, but not those of inheritance children.
+    pub fn rows(&self) -> String {
+        format!("{}{}", if self.partitioned { "" } else { "ONLY " }, self.name.sql())
+    }
+
+    pub fn has_rows(&self, sql: &mut Client) -> Result<bool> {
+        sql.value(&format!("SELECT EXISTS (SELECT FROM {})", self.rows()), &[])
+    }
+
+    /// The source's columns that this table lacks, or that the source has retyped since `loaded`.
+    pub fn outdated_columns<'a>(
+        shape: Option<&'a Shape>,
+        source: &'a Definition,
+        loaded: Option<&'a Definition>,
+    ) -> impl Iterator<Item = &'a crate::event::definition::ColumnDefinition> {
+        source.columns.iter().filter(move |column| {
+            let Some(own) = shape.and_then(|shape| shape.column(&column.name)) else { return true };
+            let before =
+                |loaded: &'a Definition| loaded.column(&column.name).map(|old| &old.type_name);
+            own.type_name != column.type_name
+                && loaded.is_some_and(|loaded| before(loaded) != Some(&column.type_name))
+        })
+    }
+}
+
+/// Those of the named tables that exist.
+pub fn read<'a>(
+    sql: &mut Client,
+    names: impl Iterator<Item = &'a Name>,
+) -> Result<HashMap<Name, Shape>> {
+    let (schemas, tables): (Vec<_>, Vec<_>) = names.map(|name| (&name.schema, &name.table)).unzip();
+    let rows: Vec<String> =
+        sql.column(include_str!("../../../sql/copy_shapes.sql"), &[&schemas, &tables])?;
+    let parse = |json: &String| match serde_json::from_str::<Shape>(json) {
+        Ok(shape) => Ok((shape.name.clone(), shape)),
+        Err(error) => Err(Error::fatal(format!("cannot read the catalog: {error}"))),
+    };
+    rows.iter().map(parse).collect()
+}

@@ -1,0 +1,208 @@
+//! JSON lines in a file, each exactly once.
+//!
+//! A batch is appended and synced before it counts as delivered. A failed write is cut off at once,
+//! and a crash leaves a tail that the next start cuts. The file itself then tells how far it got.
+//! Since it may have been rotated while we were dead, the state folder remembers its inode.
+
+use std::fs::{self, File, Metadata, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::lines::Lines;
+use super::{Courier, Held, Sink, Stream, Survey, file_tail};
+use crate::error::{Error, Result};
+use crate::event::transaction::Transaction;
+use crate::id::Tag;
+use crate::lsn::Lsn;
+use crate::state::record::{self, Record, Writer};
+use crate::state::{parent, sync_parent};
+use crate::watchdog::watch_disk;
+
+/// Bounds the time of any one sync.
+const SYNC_EVERY: usize = 64 << 20;
+
+/// The file that we last wrote to.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LastFile {
+    pub inode: u64,
+}
+
+impl Record for LastFile {
+    const FILE: &'static str = "file";
+    const FORMAT: u32 = 1;
+    const SIZE: usize = 512;
+}
+
+pub struct FileSink {
+    path: PathBuf,
+    state_folder: PathBuf,
+    open: Option<File>,
+    /// The length to go back to, from the start of a write until its sync or its undoing.
+    undo: Option<u64>,
+    /// The tag whose tail has been mended. From then on, our own position is the better one.
+    mended: Option<Tag>,
+    held: Option<Lsn>,
+    lines: Lines,
+}
+
+impl FileSink {
+    pub fn new(path: PathBuf, state_folder: PathBuf) -> Self {
+        FileSink {
+            path,
+            state_folder,
+            open: None,
+            undo: None,
+            mended: None,
+            held: None,
+            lines: Lines::default(),
+        }
+    }
+
+    /// The file that has our name now. The old one may have been renamed or removed.
+    fn follow_rotation(&mut self) -> Result<File> {
+        let _watch = watch_disk("opening the event file");
+        let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
+        let named = fs::metadata(&self.path).map(identity).ok();
+        match self.open.take() {
+            Some(file) if named.is_some() && named == file.metadata().map(identity).ok() => {
+                Ok(file)
+            }
+            rotated => {
+                drop(rotated);
+                let file = open_locked(&self.path, true)?;
+                let inode = file
+                    .metadata()
+                    .and_then(|metadata| sync_parent(&self.path).map(|()| metadata.ino()));
+                let inode = inode.map_err(|error| failed(&self.path, &error))?;
+                Writer::new(&self.state_folder).write(&LastFile { inode })?;
+                Ok(file)
+            }
+        }
+    }
+
+    /// The file that we last wrote to, if it now has another name in the same folder.
+    fn rotated_file(&self) -> Option<PathBuf> {
+        let LastFile { inode } = record::read(&self.state_folder).ok()??;
+        let path = fs::canonicalize(&self.path).unwrap_or_else(|_| self.path.clone());
+        let mut entries = fs::read_dir(parent(&path)).ok()?.flatten();
+        let entry = entries.find(|entry| entry.ino() == inode && entry.path().is_file())?;
+        (Some(entry.file_name().as_os_str()) != path.file_name()).then(|| entry.path())
+    }
+
+    fn undo_failed_write(&mut self) -> Result<()> {
+        if let (Some(file), Some(length)) = (&self.open, self.undo) {
+            let _watch = watch_disk("cutting the event file");
+            let cut = file.metadata().and_then(|now| file.set_len(length.min(now.len())));
+            cut.map_err(|error| failed(&self.path, &error))?;
+        }
+        self.undo = None;
+        Ok(())
+    }
+
+    fn append(&mut self, batch: &[Transaction]) -> Result<()> {
+        let file = self.follow_rotation()?;
+        let (mut file, path) = (&*self.open.insert(file), &self.path);
+        let length = file_tail::end_line(file).map_err(|error| failed(path, &error))?;
+        self.undo = Some(length);
+        let mut unsynced = 0;
+        self.lines.write(batch, |chunk| {
+            for piece in chunk.chunks(SYNC_EVERY) {
+                let _watch = watch_disk("writing the event file");
+                file.write_all(piece).map_err(|error| failed(path, &error))?;
+                unsynced += piece.len();
+                if unsynced >= SYNC_EVERY {
+                    unsynced = 0;
+                    file.sync_data().map_err(|error| failed(path, &error))?;
+                }
+            }
+            Ok(())
+        })?;
+        let _watch = watch_disk("syncing the event file");
+        file.sync_data().map_err(|error| failed(path, &error))?;
+        self.undo = None;
+        Ok(())
+    }
+}
+
+impl Sink for FileSink {
+    fn describe(&self) -> String {
+        format!("the file {}", self.path.display())
+    }
+
+    fn open(&mut self, stream: &Stream) -> Result<Held> {
+        if self.mended != Some(stream.tag) {
+            self.undo_failed_write()?;
+            self.held = match self.rotated_file() {
+                Some(path) if self.mended.is_none() => {
+                    // Failing to open it is no obstacle: it may be anyone's file by now.
+                    let mend = |file| {
+                        file_tail::mend(&file, stream.tag).map_err(|error| failed(&path, &error))
+                    };
+                    open_locked(&path, false).map_or(Ok(None), mend)?
+                }
+                _ => None,
+            };
+            let file = self.follow_rotation()?;
+            let held = file_tail::mend(self.open.insert(file), stream.tag);
+            self.held = self.held.max(held.map_err(|error| failed(&self.path, &error))?);
+            self.mended = Some(stream.tag);
+        }
+        Ok(self.held.map_or(Held::Nothing, Held::AtLeast))
+    }
+
+    fn deliver(&mut self, batch: &[Transaction], _: Lsn, _: &mut dyn Courier) -> Result<()> {
+        self.undo_failed_write()?;
+        if batch.is_empty() {
+            return Ok(());
+        }
+        // If the undoing fails as well, the next attempt starts with it.
+        self.append(batch).inspect_err(|_| drop(self.undo_failed_write()))
+    }
+
+    fn check(&mut self, _: Option<(&Stream, &Survey)>) -> Result<Held> {
+        refuse_special(&self.path)?;
+        check_writable(&self.path).map(|()| Held::Nothing)
+    }
+}
+
+fn open_locked(path: &Path, create: bool) -> Result<File> {
+    refuse_special(path)?;
+    let file = File::options().read(true).append(true).create(create).open(path);
+    let file = file.map_err(|error| failed(path, &error))?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            Err(Error::fatal(format!("another process has locked {}", path.display()))
+                .fix("Give each stream a file of its own"))
+        }
+        // A file system without locks is no reason to stop.
+        Ok(()) | Err(TryLockError::Error(_)) => Ok(file),
+    }
+}
+
+fn refuse_special(path: &Path) -> Result<()> {
+    if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
+        return Err(Error::fatal(format!("{} is not a regular file", path.display()))
+            .fix("Name a file, or use --sink stdout for a pipe or a device"));
+    }
+    Ok(())
+}
+
+/// Whether this user could write to the file, or create it.
+pub fn check_writable(path: &Path) -> Result<()> {
+    let subject = if path.exists() { path } else { parent(path) };
+    let name = std::ffi::CString::new(subject.as_os_str().as_bytes());
+    let name = name.map_err(|error| failed(path, &error.into()))?;
+    // SAFETY: `name` ends in a NUL, and outlives the call.
+    match unsafe { libc::access(name.as_ptr(), libc::W_OK) } {
+        0 => Ok(()),
+        _ => Err(failed(path, &io::Error::last_os_error())),
+    }
+}
+
+fn failed(path: &Path, error: &io::Error) -> Error {
+    Error::disk(format!("write {}", path.display()), error)
+}

@@ -1,0 +1,130 @@
+//! An HTTP URL, whose login, path and query are secrets, and the proxy that leads to it.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+use ureq::Proxy;
+use ureq::http::Uri;
+
+use crate::env::Env;
+use crate::error::{Error, Result};
+use crate::secret::Secret;
+
+#[derive(Clone)]
+pub struct Address {
+    pub secure: bool,
+    /// Host and port, as written.
+    authority: String,
+    /// With no brackets around an IPv6 address.
+    pub host: String,
+    pub port: u16,
+    /// The path and the query.
+    pub path: Secret,
+    /// `user:password`, decoded.
+    login: Option<Secret>,
+}
+
+impl Address {
+    pub fn parse(url: &str) -> Result<Self> {
+        const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+        let malformed = || {
+            Error::usage("the URL is malformed").fix(
+                "It should look like https://host/path; in a password, write / as %2F, ? as %3F and # as %23",
+            )
+        };
+        let (scheme, rest) = url.split_once("://").ok_or_else(malformed)?;
+        let secure = scheme.eq_ignore_ascii_case("https");
+        let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        let (login, authority) = authority.rsplit_once('@').unwrap_or(("", authority));
+        let path = path.split('#').next().unwrap_or_default();
+        let path =
+            format!("/{}", utf8_percent_encode(path.strip_prefix('/').unwrap_or(path), UNSAFE));
+        let uri: Uri = format!("http://{authority}{path}").parse().map_err(|_| malformed())?;
+        let host = uri.host().filter(|host| !host.is_empty()).ok_or_else(malformed)?;
+        if !(secure || scheme.eq_ignore_ascii_case("http"))
+            || (authority != host && uri.port().is_none())
+        {
+            return Err(malformed());
+        }
+        let login = if login.contains(':') || login.is_empty() {
+            login.to_owned()
+        } else {
+            format!("{login}:")
+        };
+        Ok(Address {
+            secure,
+            authority: authority.to_owned(),
+            host: host.trim_matches(['[', ']']).to_owned(),
+            port: uri.port_u16().unwrap_or(if secure { 443 } else { 80 }),
+            path: Secret::new(path),
+            login: (!login.is_empty())
+                .then(|| Secret::new(percent_decode_str(&login).decode_utf8_lossy())),
+        })
+    }
+
+    pub fn uri(&self) -> Result<Uri> {
+        format!("{self}{}", self.path.expose())
+            .parse()
+            .map_err(|_| Error::usage("the URL is malformed"))
+    }
+
+    pub fn basic_authorization(&self) -> Option<Secret> {
+        self.login
+            .as_ref()
+            .map(|login| Secret::new(format!("Basic {}", STANDARD.encode(login.expose()))))
+    }
+
+    /// Each part that a server might quote back to us.
+    pub fn secrets(&self) -> Vec<Secret> {
+        let (path, login) = (self.path.expose(), self.login.as_ref().map_or("", Secret::expose));
+        let parts = path.split(['/', '?', '&', '=']).filter(|part| part.len() >= 3);
+        let parts = [path]
+            .into_iter()
+            .filter(|path| *path != "/")
+            .chain(parts)
+            .chain(login.split(':').skip(1));
+        let spellings = |part: &str| {
+            [Secret::new(part), Secret::new(percent_decode_str(part).decode_utf8_lossy())]
+        };
+        parts.flat_map(spellings).collect()
+    }
+
+    /// As curl chooses it, except that this machine itself is never reached through a proxy.
+    pub fn proxy(&self, env: &Env) -> Result<Option<Proxy>> {
+        let variable = |name: &str| env.get(name).or_else(|| env.get(&name.to_uppercase()));
+        let host = self.host.to_lowercase();
+        let covers = |entry: &str| {
+            let domain = entry.trim().trim_start_matches(['*', '.']).to_lowercase();
+            entry.trim() == "*"
+                || [&host, &self.authority].contains(&&domain)
+                || (!domain.is_empty() && host.ends_with(&format!(".{domain}")))
+        };
+        let local = covers("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        if local || variable("no_proxy").is_some_and(|list| list.split(',').any(covers)) {
+            return Ok(None);
+        }
+        let name = if self.secure { "https_proxy" } else { "http_proxy" };
+        let proxy = variable(name).or_else(|| variable("all_proxy")).map(Proxy::new).transpose();
+        match proxy {
+            Ok(proxy)
+                if proxy.iter().all(|proxy| {
+                    proxy.uri().scheme_str().is_none_or(|s| s.starts_with("http"))
+                }) =>
+            {
+                Ok(proxy)
+            }
+            _ => Err(Error::usage(format!("{name} or all_proxy does not name an HTTP proxy"))
+                .fix("Write it as http://host:port, or list this host in no_proxy")),
+        }
+    }
+}
+
+/// The scheme, host and port alone.
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", if self.secure { "https" } else { "http" }, self.authority)
+    }
+}

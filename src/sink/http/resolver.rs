@@ -1,0 +1,50 @@
+//! Remembers name lookups for a short while.
+//!
+//! Under a timeout, ureq starts a thread to resolve the host of every request, even one that then
+//! uses a pooled connection. Not doing so doubles the request rate.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use ureq::config::Config;
+use ureq::http::Uri;
+use ureq::http::uri::Authority;
+use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
+use ureq::unversioned::transport::NextTimeout;
+
+const LIFETIME: Duration = Duration::from_secs(30);
+
+type Lookup = (Option<Authority>, Instant, ResolvedSocketAddrs);
+
+#[derive(Clone, Debug, Default)]
+pub struct CachingResolver(Arc<Mutex<Option<Lookup>>>);
+
+impl CachingResolver {
+    /// After a failure, the host may have moved.
+    pub fn forget(&self) {
+        *self.last() = None;
+    }
+
+    fn last(&self) -> MutexGuard<'_, Option<Lookup>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Resolver for CachingResolver {
+    fn resolve(
+        &self,
+        uri: &Uri,
+        config: &Config,
+        timeout: NextTimeout,
+    ) -> Result<ResolvedSocketAddrs, ureq::Error> {
+        if let Some((authority, at, addresses)) = &*self.last()
+            && authority.as_ref() == uri.authority()
+            && at.elapsed() < LIFETIME
+        {
+            return Ok(addresses.clone());
+        }
+        let addresses = DefaultResolver::default().resolve(uri, config, timeout)?;
+        *self.last() = Some((uri.authority().cloned(), Instant::now(), addresses.clone()));
+        Ok(addresses)
+    }
+}
