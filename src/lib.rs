@@ -5,6 +5,8 @@
 
 pub mod sandbox;
 
+pub mod pipeline;
+
 pub mod sink;
 
 pub mod source;
