@@ -3,6 +3,8 @@
 //! The product is the binary. This library exists for the tests and is not a public API.
 //! Each module uses only those listed after it.
 
+pub mod cli;
+
 pub mod sandbox;
 
 pub mod pipeline;

@@ -1,0 +1,64 @@
+//! The log: one line for each record, on stderr. Whatever a user's text holds, it stays in its line.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use log::LevelFilter;
+
+use crate::source::snapshot::LIVE;
+use crate::{clock, watchdog};
+
+const BETWEEN_PROGRESS_LINES: Duration = Duration::from_secs(10);
+const ERASE_LINE: &str = "\r\x1b[K";
+
+/// These would log URLs and statements, with the secrets and values in them.
+const SILENCED: [&str; 5] = ["ureq", "ureq_proto", "rustls", "postgres", "tokio_postgres"];
+
+/// `filter` is `RUST_LOG`.
+pub fn start(filter: Option<&str>) {
+    let (terminal, last_progress) = (io::stderr().is_terminal(), Mutex::new(Instant::now()));
+    let mut builder = env_logger::Builder::new();
+    builder.filter_level(LevelFilter::Info).parse_filters(filter.unwrap_or_default());
+    for module in SILENCED {
+        builder.filter_module(module, LevelFilter::Off);
+    }
+    builder.target(env_logger::Target::Pipe(Box::new(Watched))).format(move |out, record| {
+        let text = one_line(&record.args().to_string());
+        if record.target() == LIVE {
+            if terminal {
+                return write!(out, "{ERASE_LINE}{text}");
+            }
+            match last_progress.lock() {
+                Ok(mut at) if at.elapsed() >= BETWEEN_PROGRESS_LINES => *at = Instant::now(),
+                _ => return Ok(()),
+            }
+        }
+        let erase = if terminal { ERASE_LINE } else { "" };
+        writeln!(out, "{erase}{:.0} {:<5} {text}", clock::display(clock::now()), record.level())
+    });
+    let _already_started = builder.try_init();
+}
+
+/// Escapes what would start a new line or steer a terminal.
+pub fn one_line(text: &str) -> String {
+    let mut line = String::with_capacity(text.len());
+    for letter in text.chars() {
+        if letter.is_control() { line.extend(letter.escape_default()) } else { line.push(letter) }
+    }
+    line
+}
+
+/// A log reader that has stopped reading must not stop the stream in silence.
+struct Watched;
+
+impl Write for Watched {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let _watch = watchdog::watch_disk("writing to stderr");
+        io::stderr().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! Arguments, settings and the commands. Only this layer prints.
+
+mod args;
+pub mod config_file;
+mod delivery;
+mod doctor;
+mod drop;
+mod init;
+mod instance;
+mod logging;
+mod run;
+pub mod setting;
+mod settings;
+mod status;
+mod verify;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::ArgMatches;
+
+use crate::env::Env;
+use crate::error::{Kind, Result};
+use crate::pipeline::Goal;
+use crate::{shutdown, watchdog};
+use settings::Settings;
+
+pub fn main() -> ExitCode {
+    let matches = match args::command().try_get_matches() {
+        Ok(matches) => matches,
+        Err(complaint) => return usage(&complaint),
+    };
+    let outcome = matches
+        .subcommand()
+        .map_or(Ok(ExitCode::SUCCESS), |(command, matches)| dispatch(command, matches));
+    outcome.unwrap_or_else(|error| {
+        // The settings may have failed before the log could start.
+        logging::start(None);
+        if error.kind() != Kind::Stopped {
+            log::error!("{error}");
+        }
+        error.kind().exit_code().into()
+    })
+}
+
+fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
+    shutdown::handle_signals()?;
+    watchdog::start()?;
+    if command == "demo" {
+        logging::start(None);
+        return Ok(ExitCode::SUCCESS); // DEMO
+    }
+    let settings = &Settings::gather(matches, environment())?;
+    logging::start(settings.env.get("RUST_LOG"));
+    let tables =
+        || matches.get_many::<String>("table").into_iter().flatten().cloned().collect::<Vec<_>>();
+    match command {
+        "init" => init::run(settings, &tables(), matches.get_flag("insert-only")),
+        "run" if matches.get_flag("once") => run::run(settings, &Goal::CatchUp),
+        "run" => run::run(settings, &Goal::Follow),
+        "snapshot" => run::snapshot(settings, tables()),
+        "verify" => verify::run(settings),
+        "status" => status::run(settings, matches.get_flag("json")),
+        "doctor" => doctor::run(settings),
+        "stop" => instance::stop(settings),
+        _ => drop::run(settings, matches.get_flag("yes")),
+    }
+}
+
+/// libpq takes the user's name and home from the system where the variables are missing.
+fn environment() -> Env {
+    let text = |name: std::ffi::OsString| name.to_string_lossy().into_owned();
+    let mut env: Env = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
+    // SAFETY: the entry and its strings are valid until the next lookup, and no other thread makes one.
+    unsafe {
+        if let Some(account) = libc::getpwuid(libc::geteuid()).as_ref() {
+            env.set_default("USER", &std::ffi::CStr::from_ptr(account.pw_name).to_string_lossy());
+            env.set_default("HOME", &std::ffi::CStr::from_ptr(account.pw_dir).to_string_lossy());
+        }
+    }
+    env
+}
+
+/// clap quotes an argument that it does not expect, and that may be a URL with a password.
+fn usage(complaint: &clap::Error) -> ExitCode {
+    let mut text = complaint.render().to_string();
+    if !complaint.use_stderr() {
+        let _ = io::stdout().write_all(text.as_bytes());
+        return ExitCode::SUCCESS;
+    }
+    let is_word = |argument: &str| {
+        argument.chars().all(|letter| letter.is_ascii_alphabetic() || letter == '-')
+    };
+    for argument in
+        std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned())
+    {
+        if !is_word(&argument) {
+            text = text.replace(&format!("'{argument}'"), "(not shown)");
+        }
+    }
+    let _ = io::stderr().write_all(text.as_bytes());
+    Kind::Usage.exit_code().into()
+}
+
+/// Prints one line of a report. A reader that has gone is no error.
+fn say(line: impl std::fmt::Display) {
+    let _ = writeln!(io::stdout(), "{}", logging::one_line(&line.to_string()));
+}
+
+fn exit_code(good: bool) -> ExitCode {
+    if good { ExitCode::SUCCESS } else { Kind::Fatal.exit_code().into() }
+}

@@ -1,0 +1,129 @@
+//! `status`: puts together the lock, the state folder and one look at the slot.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::settings::Settings;
+use super::{exit_code, say};
+use crate::error::{Kind, Result};
+use crate::lsn::Lsn;
+use crate::source::slot;
+use crate::state::position::Position;
+use crate::state::status::Status;
+use crate::state::{lock, record};
+use crate::{clock, units, watchdog};
+
+/// The JSON is a contract: fields may be added, and never changed.
+#[derive(Serialize)]
+struct Report {
+    healthy: bool,
+    running: bool,
+    pid: Option<i32>,
+    slot: String,
+    sink: Option<String>,
+    confirmed_lsn: Option<Lsn>,
+    lag_bytes: Option<u64>,
+    lag_seconds: f64,
+    retained_bytes: Option<u64>,
+    last_delivery_at: Option<String>,
+    dead_lettered: u64,
+    last_error: Option<String>,
+    problems: Vec<String>,
+}
+
+pub fn run(settings: &Settings, json: bool) -> Result<ExitCode> {
+    let report = gather(settings)?;
+    if json {
+        say(serde_json::to_string(&report)
+            .unwrap_or_default()
+            .replace(|letter: char| letter.is_control(), " "));
+    } else {
+        print(&report);
+    }
+    Ok(exit_code(report.healthy))
+}
+
+fn gather(settings: &Settings) -> Result<Report> {
+    let (source, folder, max_lag) = (settings.source()?, settings.folder()?, settings.max_lag()?);
+    let mut problems = Vec::new();
+    let asked = source.clone();
+    let slot = watchdog::abandon_after(source.timeout + watchdog::GRACE / 2, move || {
+        slot::require(&mut asked.sql()?, &asked.slot)
+    });
+    let mut unless_failed = |error: crate::error::Error| problems.push(error.to_string());
+    let holder = lock::holder(&folder).map_err(&mut unless_failed).ok().flatten();
+    let position = record::read::<Position>(&folder).map_err(&mut unless_failed).ok().flatten();
+    let status = record::read::<Status>(&folder).ok().flatten().unwrap_or_default();
+
+    match (&holder, status.last_error()) {
+        (Some(_), Some(error)) => problems.push(format!("Delivery is failing: {error}")),
+        (None, Some(error)) => {
+            problems.push(format!("It is not running. It stopped because {error}"))
+        }
+        (None, None) if !status.completed => {
+            problems.push("It is not running. Start it with `walstep run`".to_owned())
+        }
+        (_, None) => {}
+    }
+    let slot = slot
+        .map_err(|error| match error.kind() {
+            Kind::Fatal => problems.push(format!("The source cannot be used: {error}")),
+            _ => problems.push(format!("The source is unreachable: {error}")),
+        })
+        .ok();
+    if let Some(lag) = slot.as_ref().map(|slot| slot.lag_bytes).filter(|&lag| lag > max_lag) {
+        problems.push(format!(
+            "{} of WAL is unacknowledged, more than --max-lag ({})",
+            units::size(lag),
+            units::size(max_lag)
+        ));
+    }
+    let tally = position.as_ref().map(|position| position.tally.clone()).unwrap_or_default();
+    let waited = status.waiting_since.map_or(Duration::ZERO, clock::since);
+    Ok(Report {
+        healthy: problems.is_empty(),
+        running: holder.is_some(),
+        pid: holder.map(|holder| holder.pid),
+        slot: source.slot,
+        sink: position.map(|position| position.sink),
+        confirmed_lsn: slot.as_ref().and_then(|slot| slot.confirmed),
+        lag_bytes: slot.as_ref().map(|slot| slot.lag_bytes),
+        lag_seconds: waited.as_millis() as f64 / 1000.0,
+        retained_bytes: slot.as_ref().map(|slot| slot.retained_bytes),
+        last_delivery_at: tally.last_delivery_at.map(|time| format!("{:.6}", clock::display(time))),
+        dead_lettered: tally.dead_lettered,
+        last_error: status.last_error().map(str::to_owned),
+        problems,
+    })
+}
+
+fn print(report: &Report) {
+    let line = |label: &str, text: String| say(format!("{label:<15}{text}"));
+    say(if report.healthy { "healthy" } else { "UNHEALTHY" });
+    report.problems.iter().for_each(|problem| say(format!("  {problem}")));
+    line(
+        "process",
+        report.pid.map_or("not running".to_owned(), |pid| format!("running, pid {pid}")),
+    );
+    line(
+        "slot",
+        report.slot.clone()
+            + &report.confirmed_lsn.map_or(String::new(), |lsn| format!(", confirmed at {lsn}")),
+    );
+    line("sink", report.sink.clone().unwrap_or_else(|| "none yet".to_owned()));
+    if let (Some(lag), Some(retained)) = (report.lag_bytes, report.retained_bytes) {
+        let waited =
+            Some(report.lag_seconds).filter(|&seconds| seconds > 0.0).map(Duration::from_secs_f64);
+        let age = waited.map_or(String::new(), |waited| {
+            format!(", the oldest commit {} ago", units::duration(waited))
+        });
+        line("behind", format!("{} of WAL{age}", units::size(lag)));
+        line("WAL pinned", units::size(retained));
+    }
+    line("last delivery", report.last_delivery_at.clone().unwrap_or_else(|| "none yet".to_owned()));
+    if report.dead_lettered > 0 {
+        line("dead letters", units::count(report.dead_lettered, "event"));
+    }
+}
