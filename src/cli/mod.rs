@@ -3,6 +3,7 @@
 mod args;
 pub mod config_file;
 mod delivery;
+mod demo;
 mod doctor;
 mod drop;
 mod init;
@@ -48,7 +49,7 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
     watchdog::start()?;
     if command == "demo" {
         logging::start(None);
-        return Ok(ExitCode::SUCCESS); // DEMO
+        return demo::run().map(|()| ExitCode::SUCCESS);
     }
     let settings = &Settings::gather(matches, environment())?;
     logging::start(settings.env.get("RUST_LOG"));

@@ -78,12 +78,7 @@ pub fn ntfy_with(settings: &[(&str, &str)]) -> Option<Ntfy> {
 
 /// Whether ntfy is installed. If not, the calling test is named as [`left_out`].
 pub fn has_ntfy() -> bool {
-    match sandbox::find_ntfy() {
-        Ok(_) => return true,
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => left_out(&error.to_string()),
-        Err(error) => panic!("{error}"),
-    }
-    false
+    sandbox::find_ntfy().map_err(|error| left_out(&error.to_string())).is_ok()
 }
 
 /// Names the calling test as one that this machine cannot run. With `CI=true` that is a failure.

@@ -155,6 +155,13 @@ impl Receiver {
         *self.shared.script.lock().unwrap() = Arc::new(script);
     }
 
+    /// Closes the connections that are open now.
+    pub fn hang_up(&self) {
+        for socket in self.shared.sockets.lock().unwrap().values() {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+    }
+
     pub fn port(&self) -> u16 {
         self.port
     }
@@ -217,9 +224,7 @@ impl Drop for Receiver {
     fn drop(&mut self) {
         self.shared.closed.store(true, SeqCst);
         let _ = TcpStream::connect(("127.0.0.1", self.port)); // Wakes the listener.
-        for socket in self.shared.sockets.lock().unwrap().values() {
-            let _ = socket.shutdown(Shutdown::Both);
-        }
+        self.hang_up();
     }
 }
 

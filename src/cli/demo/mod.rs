@@ -1,0 +1,50 @@
+//! `walstep demo`: the tour, on throwaway servers.
+//!
+//! Nothing is staged. The demo runs this same binary as a user would, shows what it logs, and
+//! checks each claim against the servers; one that does not hold is an error.
+
+mod screen;
+mod stage;
+mod steps;
+
+use std::time::Duration;
+
+use self::screen::Screen;
+use self::stage::{Stage, TOPIC, Walstep};
+use crate::error::{Error, Result};
+use crate::shutdown;
+
+pub fn run() -> Result<()> {
+    let screen = Screen::new();
+    screen.title("walstep delivers what Postgres commits, in commit order")?;
+    screen.say("Starting throwaway servers. Nothing that is on this machine is touched.")?;
+    let stage = Stage::set(screen)?;
+    let mut stream = steps::follow_the_shop(&stage)?;
+
+    steps::purchases_in_a_row(&stage, &mut stream)?;
+    steps::overlap_and_rollback(&stage, &mut stream)?;
+    steps::ntfy_hangs(&stage, &mut stream)?;
+    steps::a_copy(&stage)?;
+
+    screen.title("Everything shown held. For your own database:")?;
+    screen.command("walstep init --source postgres://app@db/shop --table purchases")?;
+    screen.command("walstep run  --source postgres://app@db/shop")?;
+    if screen.is_terminal() { stay(&stage, &mut stream) } else { Ok(()) }
+}
+
+/// Goes on delivering whatever the user commits, until Ctrl-C.
+fn stay(stage: &Stage, stream: &mut Walstep) -> Result<()> {
+    let screen = stage.screen;
+    screen.title("The shop is still open. Try it from another terminal:")?;
+    screen.command(&stage.psql_line())?;
+    screen.sql("INSERT INTO purchases (product, quantity) VALUES ('mug', 2);")?;
+    if let Some(ntfy) = &stage.ntfy {
+        screen.say(&format!("The notifications arrive at {}:", ntfy.url(TOPIC)))?;
+        screen.command(&format!("curl -sN '{}/raw?since=all'", ntfy.url(TOPIC)))?;
+    }
+    screen.say("Ctrl-C stops the servers and removes their files.\n")?;
+    while stream.show_news()? {
+        shutdown::sleep(Duration::from_millis(100))?;
+    }
+    Err(Error::fatal("the demo's walstep has stopped").fix("Its last lines are above"))
+}
