@@ -3,6 +3,7 @@
 # make test-all   the tests on each supported Postgres
 # make torture    strikes FAULTS (1000) faults at every sink, and judges the result; SEED repeats a run
 # make soak       a steady load for MINUTES (60); memory, threads and descriptors must stay flat
+# make fuzz       fuzzes each parser for MINUTES (10)
 # make bench      the benchmark, as Markdown; ONLY=copy,latency picks rows, and SCALE=0.1 shrinks them
 # make install    copies the binary to PREFIX/bin
 # make cron       prints the crontab line for this checkout
@@ -27,7 +28,7 @@ endif
 # cron's shell leaves the ~ in CONFIG=~/file as it is.
 export CONFIG_FILE := $(if $(filter ~/%,$(firstword $(CONFIG))),$(HOME)$(CONFIG:~/%=/%),$(CONFIG))
 
-.PHONY: run build test test-all torture soak bench install cron
+.PHONY: run build test test-all torture soak bench fuzz install cron
 .SILENT:
 
 run: $(BINARY)
@@ -74,6 +75,9 @@ soak: $(BINARY)
 bench: $(BINARY)
 	$(SERVERS)
 	WALSTEP_BIN=$(BINARY) $(CARGO) test --locked --release --test bench
+
+fuzz:
+	tests/fuzz/run
 
 install: $(BINARY)
 	bin="$(DESTDIR)$(PREFIX:~/%=$(HOME)/%)/bin"; \

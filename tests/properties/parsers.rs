@@ -1,0 +1,121 @@
+//! What must hold of each parser for any input at all. The property tests and the fuzzer both
+//! feed these functions, which panic if it does not.
+
+use walstep::cli::config_file;
+use walstep::digest::digest;
+use walstep::env::Env;
+use walstep::event::value::{self, Format};
+use walstep::pg::conninfo::ConnInfo;
+use walstep::protocol::frame::{self, Frames, Report};
+use walstep::protocol::pgoutput::Message;
+use walstep::protocol::replication::{self, Replication};
+use walstep::protocol::tuple::Tuple;
+use walstep::protocol::{Cursor, copy_text};
+use walstep::state::position::Position;
+use walstep::state::record;
+
+pub type Parser = fn(&[u8]);
+
+pub const PARSERS: [(&str, Parser); 6] = [
+    ("frames", frames),
+    ("pgoutput", pgoutput),
+    ("values", values),
+    ("conninfo", conninfo),
+    ("config", config),
+    ("position", position),
+];
+
+/// The frames in a stream that arrives in pieces of this size, and whether it ended in an error.
+pub fn read_frames(stream: &[u8], piece: usize) -> (Vec<(u8, Vec<u8>)>, bool) {
+    let (mut frames, mut found) = (Frames::default(), Vec::new());
+    for piece in stream.chunks(piece) {
+        frames.room()[..piece.len()].copy_from_slice(piece);
+        frames.filled(piece.len());
+        loop {
+            match frames.pop() {
+                Ok(Some(frame)) => found.push((frame.tag, frame.body.to_vec())),
+                Ok(None) => break,
+                Err(_) => return (found, true),
+            }
+        }
+        frames.release();
+    }
+    (found, false)
+}
+
+/// How the bytes are cut into reads changes nothing.
+fn frames(input: &[u8]) {
+    let whole = read_frames(input, 1 << 16);
+    assert_eq!(read_frames(input, 1 + input.len() % 7), whole);
+    for (_, body) in &whole.0 {
+        let _ = (Report::parse(body), frame::data_row(body), Replication::parse(body));
+        let _ = replication::end_of_timeline(&String::from_utf8_lossy(body), 1);
+    }
+}
+
+/// A row that parses has all its cells, and survives the spill file and COPY's text.
+fn pgoutput(input: &[u8]) {
+    let Ok(Message::Insert { new: row, .. } | Message::Update { new: row, .. }) =
+        Message::parse(input)
+    else {
+        return;
+    };
+    assert_eq!(row.cells().count(), row.width());
+    let (width, cells) = row.encoded();
+    assert_eq!(Tuple::parse(&mut Cursor(&[&width, cells].concat())).unwrap(), row);
+
+    let (mut line, mut tuple, mut again) = (Vec::new(), Vec::new(), Vec::new());
+    copy_text::write_line(row.cells(), &mut line);
+    copy_text::to_tuple(&line, row.width() as u16, &mut tuple);
+    copy_text::write_line(Tuple::parse(&mut Cursor(&tuple)).unwrap().cells(), &mut again);
+    assert_eq!(again, line);
+}
+
+/// Any text, taken for any type or an array of it, gives one line of valid JSON.
+fn values(input: &[u8]) {
+    let array = |element, delimiter| Format::Array { element: Box::new(element), delimiter };
+    for oid in [16, 22, 25, 114, 1184, 1700] {
+        let format = Format::of_base_type(oid);
+        let nested = array(array(format.clone(), b','), b';');
+        for format in [array(format.clone(), b','), nested, format] {
+            let mut json = Vec::new();
+            value::write(&format, input, &mut json);
+            let json = String::from_utf8(json).unwrap();
+            assert!(!json.contains(['\n', '\r']), "{format:?}: {json}");
+            let valid = serde_json::from_str::<serde::de::IgnoredAny>(&json);
+            assert!(valid.is_ok(), "{format:?}: {json}");
+        }
+    }
+}
+
+/// The URL that we print for a connection string leads to the same database.
+fn conninfo(input: &[u8]) {
+    let env: Env = [("USER", "me")].into_iter().collect();
+    let Ok(info) = ConnInfo::parse(&String::from_utf8_lossy(input), &env) else { return };
+    let again = ConnInfo::parse(&info.url(), &env).unwrap();
+    assert_eq!((again.to_string(), again.user), (info.to_string(), info.user));
+}
+
+/// What was read, written back in quotes, reads the same. A problem names a line that exists.
+fn config(input: &[u8]) {
+    let pairs = |entries: Vec<config_file::Entry>| -> Vec<_> {
+        entries.into_iter().map(|entry| (entry.key, entry.value)).collect()
+    };
+    match config_file::parse(input).map(pairs) {
+        Ok(read) => {
+            let text: String = read.iter().map(|(key, text)| format!("{key}='{text}'\n")).collect();
+            assert_eq!(config_file::parse(text.as_bytes()).map(pairs), Ok(read));
+        }
+        Err((line, _)) => assert!((1..=input.len()).contains(&line)),
+    }
+}
+
+/// Also with the right checksum put in front, or nothing would ever get past it.
+fn position(input: &[u8]) {
+    let sealed = [format!("{:016x}", digest(input)).as_bytes(), input].concat();
+    for bytes in [input, &sealed] {
+        if let Ok(position) = record::decode::<Position>(bytes) {
+            assert_eq!(record::decode(&record::encode(&position)), Ok(position));
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Valid input for each parser: what the property tests cut and mutate, and the fuzzer's seeds.
+
+use walstep::id::{Mark, Tag};
+use walstep::lsn::Lsn;
+use walstep::state::position::{Origin, Position, Tally};
+use walstep::state::record;
+
+const LSN: &[u8] = b"\0\0\0\0\x01\x53\xa7\xc8";
+const TIME: &[u8] = b"\0\x03\0\0\0\0\0\0";
+const OID: &[u8] = b"\0\0\x40\x01";
+const ROW: &[u8] = b"\0\x04t\0\0\0\x017nut\0\0\0\x05a\t\\\nb";
+
+pub fn of(parser: &str) -> Vec<Vec<u8>> {
+    let texts = |texts: &[&str]| texts.iter().map(|text| text.as_bytes().to_vec()).collect();
+    match parser {
+        "frames" => vec![stream()],
+        "pgoutput" => messages(),
+        "values" => texts(&[
+            r#"[0:1][1:2]={{1.50,NULL},{"NULL","a\"b\\"}}"#,
+            r#"{"{t,f}";"{}"}"#,
+            r#"{"0001-01-01 00:00:00.5+00 BC",infinity}"#,
+            "{\n \"a\": [1.10, -1.5e-07, \"x\\\" y\"]}",
+            "-1.5e+20",
+            "1 2 3",
+        ]),
+        "conninfo" => texts(&[
+            "postgres://u%40x:p%2Fw@[::1]:5433,db.example.com/shop?sslmode=verify-full&options=-c%20a",
+            r"host=/tmp,b port = 1,2 user=u password='it\'s' dbname=shop hostaddr=,127.0.0.1",
+            "psql 'postgresql://u:p@h/d?sslrootcert=system&channel_binding=require'",
+        ]),
+        "config" => {
+            let text = "\u{feff}# shop\r\nexport WALSTEP_SLOT = \"shop\"\nWALSTEP_HEADER=A: #1\r\
+                        WALSTEP_HEADER='B: $2'\n\nPGHOST=é\n";
+            vec![text.into(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()]
+        }
+        "position" => {
+            let bytes = record::encode(&position());
+            vec![bytes[16..].trim_ascii().to_vec(), bytes]
+        }
+        other => panic!("no samples for {other}"),
+    }
+}
+
+/// One pgoutput message of each kind.
+pub fn messages() -> Vec<Vec<u8>> {
+    let parts: [&[&[u8]]; 11] = [
+        &[b"B", LSN, TIME, OID],
+        &[b"O", LSN, b"origin\0"],
+        &[b"Y", OID, b"\0mood\0"],
+        &[b"R", OID, b"public\0t\0d\0\x01\x01id\0\0\0\0\x17\xff\xff\xff\xff"],
+        &[b"I", OID, b"N", ROW],
+        &[b"U", OID, b"N", ROW],
+        &[b"U", OID, b"K", ROW, b"N", ROW],
+        &[b"D", OID, b"O", ROW],
+        &[b"T\0\0\0\x02\0", OID, OID],
+        &[b"M\x01", LSN, b"prefix\0\0\0\0\x02hi"],
+        &[b"C\0", LSN, LSN, TIME],
+    ];
+    parts.map(<[_]>::concat).into()
+}
+
+pub fn stream() -> Vec<u8> {
+    let frame =
+        |tag: u8, body: &[u8]| [&[tag], &(body.len() as u32 + 4).to_be_bytes()[..], body].concat();
+    let data = |payload: Vec<u8>| frame(b'd', &[b"w", LSN, LSN, TIME, &payload].concat());
+    let others = [
+        frame(b'd', &[b"k", LSN, TIME, b"\x01"].concat()),
+        frame(b'E', b"SERROR\0C55006\0Min use\0Ddetail\0\0"),
+        frame(b'D', b"\0\x02\xff\xff\xff\xff\0\0\0\x061\t0/30"),
+        frame(b'c', b""),
+    ];
+    messages().into_iter().map(data).chain(others).flatten().collect()
+}
+
+pub fn position() -> Position {
+    Position {
+        origin: Origin { system_id: u64::MAX, database: "shop \"é\"".into(), timeline: 2 },
+        tag: Tag(0x5d41_c0de),
+        sink: "webhook".into(),
+        delivered: Lsn(0x153_a7c8),
+        partial: Some(Mark { lsn: Lsn(0x153_b000), seq: 7 }),
+        tally: Tally { last_delivery_at: Some(1), dead_lettered: 2, rejections_in_a_row: 3 },
+    }
+}
