@@ -13,6 +13,7 @@ CREATE TABLE walstep.tables (
     -- new: to be loaded if it is empty; owed: to be loaded whatever it holds; loaded: following
     state text NOT NULL CHECK (state IN ('new', 'owed', 'loaded')),
     created boolean NOT NULL,   -- by walstep, which then also looks after its keys
+    copy_oid oid,               -- of the table that was loaded, to notice when it is replaced
     definition jsonb,           -- the source's table, as it was at the last load
     PRIMARY KEY (schema_name, table_name)
 );

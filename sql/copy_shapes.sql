@@ -1,5 +1,6 @@
 -- The copy's tables with the schemas $1 and names $2, each as the JSON of a `Shape`.
 SELECT jsonb_build_object(
+    'oid', c.oid::int8,
     'schema', n.nspname,
     'table', c.relname,
     'partitioned', c.relkind = 'p',

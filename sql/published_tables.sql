@@ -21,10 +21,15 @@ SELECT jsonb_build_object(
     'identity_full', c.relreplident = 'f',
     'row_filter', to_jsonb(t) -> 'rowfilter',
     'partitions', CASE WHEN c.relkind = 'p' THEN (
-        SELECT md5(string_agg(part.oid || ':' || part.relfilenode, ' ' ORDER BY part.oid))
-        FROM pg_partition_tree(c.oid) tree JOIN pg_class part ON part.oid = tree.relid) END,
-    -- The catalog rows that tie the publication to this table, an ancestor, or their schemas.
+        SELECT md5(string_agg(concat_ws(':', part.oid, part.relfilenode, attached.xmin), ' ' ORDER BY part.oid))
+        FROM pg_partition_tree(c.oid) tree
+        JOIN pg_class part ON part.oid = tree.relid
+        LEFT JOIN pg_inherits attached ON attached.inhrelid = part.oid AND tree.level > 0) END,
+    -- The catalog rows that tie a partition to its ancestors, and those that tie the publication to
+    -- this table, an ancestor, or their schemas.
     'membership', concat_ws(' ', p.oid, p.xmin, (
+        SELECT string_agg(attached.xmin::text, ' ' ORDER BY attached.inhrelid)
+        FROM pg_partition_ancestors(c.oid) JOIN pg_inherits attached ON attached.inhrelid = relid), (
         SELECT string_agg(DISTINCT member.objid::text, ' ')
         FROM (SELECT c.oid UNION SELECT relid FROM pg_partition_ancestors(c.oid)) family (oid)
         JOIN pg_class relative ON relative.oid = family.oid

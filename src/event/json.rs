@@ -11,7 +11,7 @@ use base64::engine::general_purpose::STANDARD;
 
 use super::table::{Column, Table};
 use super::value::{self, write_string};
-use super::{Cell, Change, Event, filled};
+use super::{Cell, Change, Event, Tuple, filled};
 use crate::clock;
 use crate::lsn::Lsn;
 
@@ -93,7 +93,7 @@ fn write_rows(table: &Table, change: Change<'_>, out: &mut Vec<u8>) {
         |pair: &(&Column, Cell<'_>)| whole || is_key(pair) || (keyless && pair.1 != Cell::Null);
     write_row(before.map(|before| before.filter(sent)), out);
     out.extend_from_slice(br#","after":"#);
-    let unchanged = after.clone().filter(|_| matches!(change, Change::Update { .. }));
+    let unchanged = after.clone().filter(|_| new.is_some_and(Tuple::has_unchanged));
     write_row(after, out);
 
     let mut opening: &[u8] = br#","unchanged":["#;

@@ -8,7 +8,7 @@ use super::definition::Definition;
 use super::spool::Spool;
 use super::table::Table;
 use super::{Change, Commit, Event, Old, Tuple};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::id::{Id, Mark, Tag};
 use crate::lsn::Lsn;
 use crate::pg::client::Pipe;
@@ -48,6 +48,9 @@ impl Transaction {
 pub struct Changes {
     /// Each shape of each table that the changes touch.
     pub tables: Vec<Arc<Table>>,
+    /// Those with an inserted row that lacks a large value. Postgres sends such a row when an
+    /// update brings it into the publication's row filter.
+    pub incomplete: Vec<Arc<Table>>,
     /// A record is the change's seq, kind, kind of old row and table, then its rows.
     spool: Spool,
     last_seq: u64,
@@ -55,7 +58,8 @@ pub struct Changes {
 
 impl Changes {
     pub fn new(spill_folder: Arc<Path>) -> Self {
-        Changes { tables: Vec::new(), spool: Spool::new(spill_folder), last_seq: 0 }
+        let spool = Spool::new(spill_folder);
+        Changes { tables: Vec::new(), incomplete: Vec::new(), spool, last_seq: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -88,6 +92,12 @@ impl Changes {
             }
             head[10..].copy_from_slice(&self.index_of(table).to_be_bytes());
         }
+        if let Change::Insert { table, new } = change
+            && new.has_unchanged()
+            && !self.incomplete.contains(table)
+        {
+            self.incomplete.push(table.clone());
+        }
         let rows = [old.map(|old| old.tuple.encoded()), new.map(Tuple::encoded)];
         let [old, new] = rows.each_ref().map(|row| match row {
             Some((width, cells)) => [width.as_slice(), cells],
@@ -118,7 +128,7 @@ impl Changes {
             (b't', Some(table), _) => Change::Truncate { table },
             (b'r', Some(table), _) => Change::Read { table, new: Tuple::parse(cursor)? },
             (b'm', ..) => Change::Message { prefix: cursor.terminated()?, content: cursor.0 },
-            _ => return Err(crate::error::Error::temporary("the spill file is damaged")),
+            _ => return Err(Error::temporary("the spill file is damaged")),
         };
         Ok((seq, change))
     }

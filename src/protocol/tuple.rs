@@ -19,16 +19,21 @@ pub enum Cell<'a> {
 pub struct Tuple<'a> {
     width: u16,
     cells: &'a [u8],
+    has_unchanged: bool,
 }
 
 impl<'a> Tuple<'a> {
     pub fn parse(cursor: &mut Cursor<'a>) -> Result<Self> {
         let width = cursor.u16()?;
-        let cells = cursor.0;
+        let (cells, mut has_unchanged) = (cursor.0, false);
         for _ in 0..width {
-            cell(cursor)?;
+            has_unchanged |= matches!(cell(cursor)?, Cell::Unchanged);
         }
-        Ok(Tuple { width, cells: &cells[..cells.len() - cursor.0.len()] })
+        Ok(Tuple { width, cells: &cells[..cells.len() - cursor.0.len()], has_unchanged })
+    }
+
+    pub fn has_unchanged(self) -> bool {
+        self.has_unchanged
     }
 
     pub fn width(self) -> usize {

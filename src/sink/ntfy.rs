@@ -14,6 +14,7 @@ use crate::event::transaction::Transaction;
 use crate::id::Id;
 use crate::lsn::Lsn;
 use crate::secret::Secret;
+use crate::shutdown;
 
 /// Topics may be public, so these show no column but the key.
 const TITLE: &str = "{{ op }}{% if table %} {{ schema }}.{{ table }}{% endif %}";
@@ -134,7 +135,7 @@ impl Sink for Ntfy {
                 if courier.has_sent(event.id.mark) {
                     return Ok(());
                 }
-                crate::shutdown::check()?;
+                shutdown::check()?;
                 log::info!("processing {event}");
                 let parcel = Parcel::of(&event, &mut encoder);
                 let body = self

@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::ledger::{Entry, Ledger, State};
+use super::ledger::{Ledger, State};
 use super::script::Script;
 use super::shape::Shape;
 use super::statement::{Form, Plan};
@@ -119,30 +119,24 @@ impl Target {
     }
 }
 
-/// A table that appears in another shape or under another name than it was loaded with is owed a
-/// reload. The mark commits together with the position that passes its ignored changes.
+/// A table is owed a reload if it appears in another shape or under another name than it was loaded
+/// with, or with a row that lacks a value. The mark commits together with the position that passes
+/// its ignored changes.
 fn mark_changed_tables(sql: &mut Client, ledger: &mut Ledger, batch: &[Transaction]) -> Result<()> {
     let mut seen: Vec<&Arc<Table>> = Vec::new();
     for transaction in batch {
         let Body::Changes(changes) = &transaction.body else { continue };
+        for table in &changes.incomplete {
+            ledger.mark_owed(sql, table)?;
+        }
         for table in &changes.tables {
             if seen.iter().any(|known| Arc::ptr_eq(known, table)) {
                 continue;
             }
+            if !ledger.following(&table.name).is_some_and(|loaded| loaded.describes(table)) {
+                ledger.mark_owed(sql, table)?;
+            }
             seen.push(table);
-            if ledger.following(&table.name).is_some_and(|loaded| loaded.describes(table)) {
-                continue;
-            }
-            let concerned = |name: &Name| {
-                ledger
-                    .following(name)
-                    .is_some_and(|loaded| loaded.oid == table.oid || *name == table.name)
-            };
-            let stale: Vec<_> =
-                ledger.tables.clone().into_iter().filter(|(name, _)| concerned(name)).collect();
-            for (name, entry) in stale {
-                ledger.record(sql, &name, Entry { state: State::Owed, ..entry })?;
-            }
         }
     }
     Ok(())

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use crate::error::{Error, Result};
 use crate::event::definition::Definition;
-use crate::event::table::Name;
+use crate::event::table::{Name, Table};
 use crate::lsn::Lsn;
 use crate::pg::client::{Client, field, parsed};
 use crate::pg::quote;
@@ -30,6 +30,7 @@ pub struct Entry {
     pub stream: String,
     pub state: State,
     pub created: bool,
+    pub copy_oid: Option<u32>,
     pub definition: Option<Definition>,
 }
 
@@ -85,7 +86,10 @@ impl Ledger {
                 _ => State::Owed,
             };
             let (stream, created) = (field(&row, "stream")?, field(&row, "created")?);
-            ledger.tables.insert(name, Entry { stream, state, created, definition });
+            ledger.tables.insert(
+                name,
+                Entry { stream, state, created, copy_oid: field(&row, "copy_oid")?, definition },
+            );
         }
         Ok(ledger)
     }
@@ -135,6 +139,19 @@ impl Ledger {
         Ok(())
     }
 
+    /// Stops following whatever was loaded from this table, or under its name.
+    pub fn mark_owed(&mut self, sql: &mut Client, table: &Table) -> Result<()> {
+        let concerned = |name: &Name| {
+            self.following(name)
+                .is_some_and(|loaded| loaded.oid == table.oid || *name == table.name)
+        };
+        let stale = self.tables.iter().filter(|(name, _)| concerned(name));
+        let marks: Vec<_> = stale
+            .map(|(name, entry)| (name.clone(), Entry { state: State::Owed, ..entry.clone() }))
+            .collect();
+        marks.into_iter().try_for_each(|(name, entry)| self.record(sql, &name, entry))
+    }
+
     pub fn record(&mut self, sql: &mut Client, name: &Name, entry: Entry) -> Result<()> {
         let state = match entry.state {
             State::New => "new",
@@ -146,7 +163,15 @@ impl Ledger {
         let record = include_str!("../../../sql/copy_record_table.sql");
         sql.query(
             record,
-            &[&name.schema, &name.table, &entry.stream, &state, &entry.created, &json],
+            &[
+                &name.schema,
+                &name.table,
+                &entry.stream,
+                &state,
+                &entry.created,
+                &entry.copy_oid,
+                &json,
+            ],
         )?;
         self.tables.insert(name.clone(), entry);
         Ok(())

@@ -77,9 +77,14 @@ impl Target {
                 sql.execute(&add_keys(table))
             })?;
         }
-        self.reread(table)?;
-        let entry =
-            Entry { state: State::Loaded, created, definition: Some(table.clone()), ..entry };
+        let copy_oid = self.reread(table)?.map(|shape| shape.oid);
+        let entry = Entry {
+            state: State::Loaded,
+            created,
+            copy_oid,
+            definition: Some(table.clone()),
+            ..entry
+        };
         self.ledger.record(&mut self.sql, name, entry)
     }
 

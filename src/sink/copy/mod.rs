@@ -160,7 +160,10 @@ impl Sink for PgCopy {
     }
 
     fn open(&mut self, stream: &Stream) -> Result<Held> {
-        (self.stream, self.committed, self.target) = (Some(stream.clone()), None, None);
+        if self.stream.replace(stream.clone()).is_none_or(|former| former.origin != stream.origin) {
+            self.target = None;
+        }
+        self.committed = None;
         self.attempt(None, |copy, target| copy.held(target))
     }
 

@@ -66,11 +66,16 @@ impl<'a> Script<'a> {
         if full { self.send() } else { Ok(()) }
     }
 
+    /// A table cannot be truncated while checks on it are deferred. Where triggers are off, there
+    /// are none.
     pub fn truncate(&mut self, tables: &[&'a Shape]) {
         let Some(first) = tables.first() else { return };
         let list = tables.iter().map(|shape| shape.rows()).collect::<Vec<_>>().join(", ");
-        let _cannot_fail = write!(self.text, "TRUNCATE {list};");
-        self.expected.push((&first.name, None));
+        let _cannot_fail = write!(
+            self.text,
+            "SET CONSTRAINTS ALL IMMEDIATE; TRUNCATE {list}; SET CONSTRAINTS ALL DEFERRED;"
+        );
+        self.expected.extend([(&first.name, None); 3]);
     }
 
     pub fn send(&mut self) -> Result<()> {

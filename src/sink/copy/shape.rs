@@ -6,12 +6,13 @@ use std::collections::HashMap;
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
-use crate::event::definition::Definition;
+use crate::event::definition::{ColumnDefinition, Definition};
 use crate::event::table::Name;
 use crate::pg::client::Client;
 
 #[derive(Clone, Deserialize)]
 pub struct Shape {
+    pub oid: u32,
     #[serde(flatten)]
     pub name: Name,
     pub partitioned: bool,
@@ -65,7 +66,7 @@ impl Shape {
         shape: Option<&'a Shape>,
         source: &'a Definition,
         loaded: Option<&'a Definition>,
-    ) -> impl Iterator<Item = &'a crate::event::definition::ColumnDefinition> {
+    ) -> impl Iterator<Item = &'a ColumnDefinition> {
         source.columns.iter().filter(move |column| {
             let Some(own) = shape.and_then(|shape| shape.column(&column.name)) else { return true };
             let before =

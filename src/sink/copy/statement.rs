@@ -6,7 +6,7 @@
 
 use super::shape::{Shape, ShapeColumn};
 use crate::error::{Error, Result};
-use crate::event::table::{Name, Table};
+use crate::event::table::{Column, Name, Table};
 use crate::pg::quote::{self, identifier};
 
 /// How a table of the source maps onto the copy's.
@@ -40,7 +40,7 @@ pub enum Form {
 
 impl<'a> Plan<'a> {
     pub fn new(table: &Table, shape: &'a Shape) -> Result<Self> {
-        let own = |column: &crate::event::table::Column| match shape.column(&column.name) {
+        let own = |column: &Column| match shape.column(&column.name) {
             Some(own) => Ok(Some(own).filter(|own| !own.generated)),
             None => {
                 Err(Error::rejected(format!("{} lacks the column {:?}", table.name, column.name))

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::event::definition::Definition;
 use crate::event::table::Name;
 use crate::pg::quote;
-use crate::sink::Survey;
+use crate::sink::{Reload, Survey};
 
 /// The entries that must change.
 pub type Marks = Vec<(Name, Entry)>;
@@ -26,64 +26,78 @@ pub fn find_marks(copy: &PgCopy, target: &mut Target, survey: &Survey) -> Result
     let known = target.ledger.tables.keys().filter(|name| !names.contains(name));
     target.shapes = shape::read(&mut target.sql, known.chain(names.iter().copied()))?;
 
-    let stream = target.ledger.stream.clone();
-    let slot = &copy.stream()?.slot;
+    // After a gap, all that was ours is owed, also if the stream was then known by another name.
+    let (stream, slot) = (&target.ledger.stream, &copy.stream()?.slot);
     let former = survey.gap.as_ref().map(|origin| ledger::stream_name(origin, slot));
-    let is_ours = |entry: &Entry| entry.stream == stream || Some(&entry.stream) == former.as_ref();
-    let mark = |entry: &Entry, state| Entry { stream: stream.clone(), state, ..entry.clone() };
-
-    let mut marks = Marks::new();
-    // A table that is published no longer keeps its state, as its backlog may still arrive. But one
-    // that has missed changes, in a gap or under another name, must not return as if it had not.
-    for (name, entry) in target.ledger.tables.iter().filter(|(name, _)| !names.contains(name)) {
-        let renamed =
-            |loaded: &Definition| survey.tables.iter().any(|table| table.oid == loaded.oid);
-        if is_ours(entry)
-            && entry.state != State::New
-            && (former.is_some() || entry.definition.iter().any(renamed))
+    let mut entries = target.ledger.tables.clone();
+    if let Some(former) = former {
+        for entry in entries.values_mut().filter(|entry| [stream, &former].contains(&&entry.stream))
         {
-            marks.push((name.clone(), mark(entry, State::Owed)));
+            entry.stream.clone_from(stream);
+            entry.state = if entry.state == State::New { State::New } else { State::Owed };
         }
+    }
+    // A table that is published no longer stays loaded, as its backlog may still arrive. Without
+    // its membership, it will count as outdated if it returns.
+    for (_, entry) in
+        entries.iter_mut().filter(|(name, entry)| entry.stream == *stream && !names.contains(name))
+    {
+        entry.definition.iter_mut().for_each(|loaded| loaded.membership.clear());
     }
     for table in published {
-        let blank =
-            Entry { stream: String::new(), state: State::New, created: false, definition: None };
-        let entry = target.ledger.tables.get(&table.name).cloned().unwrap_or(blank);
-        let shape = target.shapes.get(&table.name);
-        let current = entry.definition.as_ref().is_some_and(|loaded| !table.outdates(loaded))
-            && shape
-                .is_some_and(|shape| table.columns.iter().all(|c| shape.column(&c.name).is_some()));
-        let state = match entry.state {
-            _ if survey.reload.names(&table.name) => State::Owed,
-            State::Owed | State::Loaded if !is_ours(&entry) && shape.is_some() => {
-                return Err(Error::fatal(format!(
-                    "{} is fed by another stream, {}",
-                    table.name, entry.stream
-                ))
-                .fix(format!(
-                    "To replace its rows with this source's: walstep snapshot {}",
-                    table.name.flag()
-                )));
-            }
-            _ if !is_ours(&entry) => State::New,
-            State::Loaded
-                if !current || former.is_some() || survey.reload.includes(&table.name) =>
-            {
-                State::Owed
-            }
-            state => state,
-        };
+        let entry = assess(target, table, entries.remove(&table.name), &survey.reload)?;
         check_triggers(copy, target, &table.name)?;
-        if state == State::New {
+        if entry.state == State::New {
             check_empty(target, &table.name)?;
         }
-        if state != State::Loaded {
+        if entry.state != State::Loaded {
             check_types(copy, target, table, entry.definition.as_ref())?;
         }
-        marks.push((table.name.clone(), mark(&entry, state)));
+        entries.insert(table.name.clone(), entry);
     }
-    marks.retain(|(name, entry)| target.ledger.tables.get(name) != Some(entry));
-    Ok(marks)
+    let changed = |(name, entry): &(Name, Entry)| target.ledger.tables.get(name) != Some(entry);
+    Ok(entries.into_iter().filter(changed).collect())
+}
+
+/// The entry that a published table should have.
+fn assess(
+    target: &mut Target,
+    table: &Definition,
+    entry: Option<Entry>,
+    reload: &Reload,
+) -> Result<Entry> {
+    let (name, stream) = (&table.name, target.ledger.stream.clone());
+    let blank = Entry {
+        stream: stream.clone(),
+        state: State::New,
+        created: false,
+        copy_oid: None,
+        definition: None,
+    };
+    let (entry, shape) = (entry.unwrap_or(blank), target.shapes.get(name));
+    let copy_oid = shape.map(|shape| shape.oid);
+    let state = match (entry.state, shape, &entry.definition) {
+        _ if reload.names(name) => State::Owed,
+        (State::Owed | State::Loaded, Some(_), _) if entry.stream != stream => {
+            return Err(Error::fatal(format!("{name} is fed by another stream, {}", entry.stream))
+                .fix(format!(
+                    "To replace its rows with this source's: walstep snapshot {}",
+                    name.flag()
+                )));
+        }
+        (State::New, ..) | (_, None, _) => State::New,
+        (State::Loaded, Some(shape), Some(loaded))
+            if !reload.includes(name)
+                && !table.outdates(loaded)
+                && table.columns.iter().all(|column| shape.column(&column.name).is_some())
+                // Dumping and restoring the copy also gives a new OID, but keeps the rows.
+                && (entry.copy_oid == copy_oid || shape.has_rows(&mut target.sql)?) =>
+        {
+            State::Loaded
+        }
+        (State::Owed | State::Loaded, ..) => State::Owed,
+    };
+    Ok(Entry { stream, state, copy_oid, ..entry })
 }
 
 /// Writes nothing if nothing has changed.
