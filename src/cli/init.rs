@@ -23,7 +23,7 @@ pub fn run(settings: &Settings, tables: &[String], insert_only: bool) -> Result<
             return Err(Error::fatal("a failover slot needs PostgreSQL 17 or later")
                 .fix("Leave out --failover"));
         }
-        let (mut link, mut sql) = source.connect()?;
+        let (mut link, mut sql) = source.connect().map_err(|error| facts.advise_on_login(error))?;
         let existing = slot::find(&mut sql, &source.slot)?;
         publish(
             &source,

@@ -244,7 +244,8 @@ fn configure(info: &ConnInfo, server: &Server, tls: Demand, timeout: Duration) -
         .user(&info.user)
         .dbname(&info.dbname)
         .application_name(&info.application_name)
-        .connect_timeout(timeout)
+        // For each address, so that one that never answers leaves time for the next.
+        .connect_timeout(timeout / 2)
         .keepalives_idle(Duration::from_secs(30))
         .keepalives_interval(Duration::from_secs(10))
         .keepalives_retries(3)

@@ -34,7 +34,7 @@ use crate::sink::http::Endpoint;
 use crate::sink::{Sink, SinkKind};
 use crate::source::{Source, slot};
 use crate::state::position::PositionFile;
-use crate::state::status::{self, StatusFile};
+use crate::state::status::{self, Status, StatusFile};
 use crate::{shutdown, units, watchdog};
 use session::Session;
 
@@ -97,10 +97,9 @@ pub fn run(options: Options, sink: Box<dyn Sink>, goal: &Goal) -> Result<Vec<Com
     monitor::summarize(&shared);
     match &outcome {
         Ok(_) => {
-            shared.status.update(|status| {
-                *status = status::Status { completed: true, ..Default::default() }
-            });
-            if *goal == Goal::CatchUp {
+            let completed = *goal == Goal::CatchUp;
+            shared.status.update(|status| *status = Status { completed, ..Status::default() });
+            if completed {
                 monitor::ping(&shared);
             }
         }

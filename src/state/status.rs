@@ -17,7 +17,7 @@ pub struct Status {
     pub run_error: Option<String>,
     /// When the oldest transaction that we hold undelivered was committed.
     pub waiting_since: Option<i64>,
-    /// The last run caught up and then ended, as it was asked to.
+    /// The last run was a `--once` that ended well.
     pub completed: bool,
 }
 
