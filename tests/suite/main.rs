@@ -7,3 +7,4 @@ mod copy;
 mod events;
 mod sandbox;
 mod sinks;
+mod stream;

@@ -1,0 +1,142 @@
+//! The saved position: what it spares a restart from repeating, and when it must not be believed.
+
+use std::time::Duration;
+
+use super::{notifying, texts};
+use crate::support::{Options, Pg, Receiver, Reply, Rig, Rng, SHOP, first_sightings, row_ids};
+
+#[test]
+fn kill_nine_loses_nothing_and_repeats_at_most_the_call_in_flight() {
+    const KILLS: usize = 10;
+    let (source, mut dice) = (Pg::start(), Rng::from_env(1));
+    let receiver = Receiver::start(|_| {
+        std::thread::sleep(Duration::from_millis(2));
+        Reply::OK
+    });
+    let rig = notifying(Rig::shop(&source), &receiver);
+    source.buy(1..=400);
+    for _ in 0..KILLS {
+        let walstep = rig.start(&["run"]);
+        receiver.wait_for_requests((receiver.count() + 1 + dice.below(20)).min(400));
+        walstep.kill();
+    }
+    rig.ok(&["run", "--once"]);
+    assert_eq!(first_sightings(&receiver.messages()), texts(1..=400));
+    assert!(receiver.count() <= 400 + KILLS, "{} requests", receiver.count());
+}
+
+#[test]
+fn a_slot_that_falls_back_in_a_crash_repeats_nothing() {
+    let mut source = Pg::start();
+    let rig = Rig::shop(&source);
+    source.buy(1..=20);
+    let events = rig.drain(&[]);
+    source.crash();
+    source.restart();
+    assert!(!source.confirmed(events[19]["lsn"].as_str().unwrap()), "the slot fell back");
+    source.buy(21..=22);
+    assert_eq!(row_ids(&rig.drain(&[])), [21, 22]);
+}
+
+#[test]
+fn a_running_stream_rides_out_a_restart_a_crash_and_a_killed_walsender() {
+    let mut source = Pg::start();
+    let rig = Rig::shop(&source);
+    let mut walstep = rig.start(&["run"]);
+    let kill_walsender = |source: &mut Pg| drop(source.slot("pg_terminate_backend(active_pid)"));
+    let crash = |source: &mut Pg| {
+        source.crash();
+        source.restart();
+    };
+    let blows: [fn(&mut Pg); 4] = [|_| {}, Pg::restart, crash, kill_walsender];
+    for (blow, id) in blows.into_iter().zip(1..) {
+        blow(&mut source);
+        source.buy(id..=id);
+        walstep.wait_for_events(id as usize);
+    }
+    assert_eq!(row_ids(&walstep.stop().says(&[" WARN "]).events()), [1, 2, 3, 4]);
+}
+
+#[test]
+fn a_recreated_slot_does_not_hide_the_changes_that_it_missed() {
+    let source = Pg::start();
+    let rig = Rig::shop(&source);
+    source.buy(1..=1);
+    rig.drain(&[]);
+    source.sql("SELECT pg_drop_replication_slot('walstep')");
+    source.buy(2..=2);
+    source.sql("SELECT pg_create_logical_replication_slot('walstep', 'pgoutput')");
+    source.buy(3..=3);
+    assert_eq!(rig.run(&["run", "--once"]).exits(1).says(&["--accept-gap"]).stdout, "");
+}
+
+#[test]
+fn a_position_from_another_cluster_is_not_used() {
+    let (source, other) = (Pg::start(), Pg::start());
+    let _others_rig = Rig::shop(&other);
+    let rig = Rig::shop(&source);
+    source.buy(1..=5);
+    rig.drain(&[]);
+    // The position now lies within the other's backlog, where only its origin gives it away.
+    other.buy(1..=500);
+    let refusal = rig.run(&["run", "--once", "--source", other.url()]).exits(1);
+    assert_eq!(refusal.says(&["cluster"]).stdout, "");
+}
+
+#[test]
+fn a_position_past_the_fork_of_a_timeline_is_not_used() {
+    let source = Pg::start();
+    source.sql(SHOP);
+    let fork = source.base_backup(&["-R"], Options::default());
+    fork.sql("SELECT pg_promote()");
+    let _forks_rig = Rig::follow(&fork, "", &["purchases"]);
+    let rig = Rig::follow(
+        &source,
+        "CREATE TABLE noise AS SELECT generate_series(1, 9000)",
+        &["purchases"],
+    );
+    source.buy(1..=5);
+    rig.drain(&[]);
+    fork.buy_many(1..=20, 1000);
+    let refusal = rig.run(&["run", "--once", "--source", fork.url()]).exits(1);
+    assert_eq!(refusal.says(&["timeline"]).stdout, "");
+}
+
+#[test]
+fn a_record_with_one_bit_wrong_stops_the_run_and_names_its_folder() {
+    let source = Pg::start();
+    let rig = Rig::shop(&source);
+    source.buy(1..=1);
+    rig.drain(&[]);
+    let mut record = std::fs::read(rig.state("position")).unwrap();
+    record[40] ^= 1;
+    std::fs::write(rig.state("position"), record).unwrap();
+    source.buy(2..=2);
+    let refusal = rig.run(&["run", "--once"]).exits(1).says(&[".local/state/walstep/walstep"]);
+    assert_eq!(refusal.stdout, "");
+}
+
+#[test]
+fn a_forgotten_sink_consumes_nothing() {
+    let (source, receiver) = (Pg::start(), Receiver::ok());
+    let mut rig = notifying(Rig::shop(&source), &receiver);
+    source.buy(1..=1);
+    rig.ok(&["run", "--once"]);
+    source.buy(2..=2);
+    rig.unset_env("WALSTEP_SINK");
+    assert_eq!(rig.run(&["run", "--once"]).exits(2).says(&["--sink"]).stdout, "");
+    assert_eq!(row_ids(&rig.drain(&[])), [2], "stdout is still there when it is named");
+}
+
+#[test]
+fn the_state_folder_is_the_flags_else_under_xdg_state_home() {
+    let source = Pg::start();
+    let mut rig = Rig::shop(&source);
+    rig.set_env("XDG_STATE_HOME", rig.path("xdg"));
+    source.buy(1..=1);
+    rig.drain(&[]);
+    assert!(rig.path("xdg/walstep/walstep/position").exists());
+    source.buy(2..=2);
+    assert_eq!(row_ids(&rig.drain(&["--state-dir", "named"])), [2], "with none, trust the slot");
+    assert!(rig.path("named/walstep/position").exists());
+}
