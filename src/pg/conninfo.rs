@@ -36,12 +36,15 @@ const KEYWORDS: [(&str, &str); 17] = [
 ];
 
 /// Keywords that promise a check or a choice of server, so that ignoring them would be a lie.
-const UNSUPPORTED: [(&str, &str); 6] = [
+const UNSUPPORTED: [(&str, &str); 9] = [
     ("service", "PGSERVICE"),
     ("require_auth", "PGREQUIREAUTH"),
     ("requirepeer", "PGREQUIREPEER"),
     ("sslcrl", "PGSSLCRL"),
     ("sslcrldir", "PGSSLCRLDIR"),
+    ("requiressl", "PGREQUIRESSL"),
+    ("sslcertmode", "PGSSLCERTMODE"),
+    ("ssl_max_protocol_version", "PGSSLMAXPROTOCOLVERSION"),
     ("sslpassword", ""),
 ];
 
@@ -49,7 +52,7 @@ const UNSUPPORTED: [(&str, &str); 6] = [
 const IGNORED: &str = "connect_timeout keepalives keepalives_idle keepalives_interval \
     keepalives_count tcp_user_timeout client_encoding replication fallback_application_name \
     gssencmode sslcompression sslnegotiation load_balance_hosts pgbouncer supa schema \
-    connection_limit pool_timeout";
+    connection_limit pool_timeout uselibpqcompat";
 
 #[derive(Clone, Debug)]
 pub struct ConnInfo {
@@ -92,8 +95,9 @@ impl ConnInfo {
             given.or_else(|| env.get(variable?))
         };
         let in_home = |name: &str| env.home().map(|home| home.join(name));
-        let user =
-            get("user").or(env.get("USER")).ok_or_else(|| Error::usage("it names no user"))?;
+        let user = get("user")
+            .or(env.get("USER"))
+            .ok_or_else(|| Error::usage("it names no user").fix("Add one"))?;
         Ok(ConnInfo {
             servers: servers(get("host"), get("hostaddr"), get("port"))?,
             user: user.to_owned(),
@@ -121,7 +125,7 @@ impl ConnInfo {
 
     /// Tries each server in turn, with and without TLS as `sslmode` orders.
     pub fn connect<T>(&self, mut attempt: impl FnMut(&Server, Demand) -> Result<T>) -> Result<T> {
-        let mut failure = None;
+        let mut failure: Option<Error> = None;
         for server in &self.servers {
             let plan: &[Demand] = match self.tls.mode {
                 _ if server.is_socket() => &[Demand::Disable],
@@ -142,11 +146,20 @@ impl ConnInfo {
                 });
             }
             match outcome.map_err(|error| error.context(format!("cannot connect to {server}"))) {
-                Err(error) if error.kind() == Kind::Temporary => failure = Some(error),
+                Err(error) if error.kind() == Kind::Temporary => {
+                    failure = Some(match failure {
+                        Some(earlier) => error.context(format!("{}; next", earlier.cause())),
+                        None => error,
+                    });
+                }
                 done => return done,
             }
         }
-        Err(failure.unwrap_or_else(|| Error::usage("the connection string names no server")))
+        Err(match failure {
+            Some(error) if error.advice().is_some() || !error.sqlstate().is_empty() => error,
+            Some(error) => error.fix("Check the host and the port, and that the server is up"),
+            None => Error::usage("the connection string names no server"),
+        })
     }
 
     /// The same settings for one of the servers, so that several connections reach the same one.
@@ -218,8 +231,10 @@ fn refuse_unsupported(given: &HashMap<String, String>, env: &Env) -> Result<()> 
         KEYWORDS.iter().any(|(name, _)| *name == key) || IGNORED.split(' ').any(|name| name == key)
     };
     match given.keys().find(|key| !known(key)) {
-        Some(key) => Err(Error::usage(format!("{key:?} is not a connection parameter"))
-            .fix("Check its spelling, or leave it out")),
+        Some(key) => {
+            Err(Error::usage(format!("{key:?} is no connection parameter that walstep knows"))
+                .fix("Check its spelling, or leave it out"))
+        }
         None => Ok(()),
     }
 }
@@ -234,7 +249,8 @@ fn servers(
     let count = hosts.len().max(addresses.len()).max(1);
     let fits = |list: &[&str]| list.is_empty() || list.len() == count;
     if !fits(&hosts) || !fits(&addresses) || !(fits(&ports) || ports.len() == 1) {
-        return Err(Error::usage("its lists of hosts, addresses and ports differ in length"));
+        return Err(Error::usage("its lists of hosts, addresses and ports differ in length")
+            .fix("Give one port, or one for each host"));
     }
     (0..count)
         .map(|index| {

@@ -27,6 +27,9 @@ pub fn from_server(sqlstate: &str, message: &str, detail: Option<&str>) -> Error
     let error = Error::new(kind, cause).with_sqlstate(sqlstate);
     match sqlstate {
         "28P01" => error.fix(PASSWORD),
+        "28000" if message.contains("certificate") => {
+            error.fix("Name this role's certificate and key with sslcert=FILE and sslkey=FILE")
+        }
         "28000" => error.fix("Check the role's name, sslmode, and the server's pg_hba.conf"),
         "3D000" => error.fix("Check the database's name in the connection string"),
         "42501" => error.fix("Grant that to walstep's role; `walstep doctor` prints the SQL"),
@@ -48,8 +51,21 @@ pub fn from_socket(error: &io::Error) -> Error {
                 .fix("Connect by the name in the certificate, or use sslmode=verify-ca")
         }
         (Some(rustls::Error::InvalidCertificate(problem)), _) => {
-            Error::fatal(format!("the server's certificate is not trusted: {problem}"))
-                .fix("Check that it is in date, and that sslrootcert names the CA that signed it")
+            let (problem, fix) = match problem {
+                CertificateError::Expired => ("has expired".into(), "Renew it on the server"),
+                CertificateError::NotValidYet => {
+                    ("is not valid yet".into(), "Check this machine's clock")
+                }
+                CertificateError::UnknownIssuer => (
+                    "does not lead to a trusted root".into(),
+                    "Name the CA that signed it with sslrootcert=FILE, and check that the CA is in date",
+                ),
+                other => (
+                    format!("cannot be used ({other})"),
+                    "Give the server a key of RSA with 2048 bits or more, P-256, P-384 or Ed25519",
+                ),
+            };
+            Error::fatal(format!("the server's certificate {problem}")).fix(fix)
         }
         (
             Some(error @ (rustls::Error::AlertReceived(_) | rustls::Error::PeerIncompatible(_))),

@@ -67,7 +67,11 @@ impl Tls {
             key: get("sslkey").map(PathBuf::from),
             folder,
             server_name_indication: get("sslsni") != Some("0"),
-            only_tls13: get("ssl_min_protocol_version") == Some("TLSv1.3"),
+            only_tls13: match get("ssl_min_protocol_version").map(str::to_lowercase).as_deref() {
+                None | Some("tlsv1" | "tlsv1.1" | "tlsv1.2") => false,
+                Some("tlsv1.3") => true,
+                Some(_) => return Err(one_of("ssl_min_protocol_version", "TLSv1.2 or TLSv1.3")),
+            },
         })
     }
 
@@ -75,7 +79,12 @@ impl Tls {
     pub fn client_config(&self) -> Result<ClientConfig> {
         let provider = provider();
         let algorithms = provider.signature_verification_algorithms;
-        let verifier = Verifier::new(self.roots()?, self.mode == SslMode::VerifyFull, algorithms);
+        let (roots, revoked) = (self.roots()?, self.file(&None, "root.crl"));
+        if let Some(path) = revoked.filter(|path| roots.is_some() && path.exists()) {
+            return Err(Error::fatal(format!("walstep cannot check {}", path.display()))
+                .fix("To go without revocation lists, move that file away"));
+        }
+        let verifier = Verifier::new(roots, self.mode == SslMode::VerifyFull, algorithms);
         let versions: &[_] =
             if self.only_tls13 { &[&rustls::version::TLS13] } else { rustls::DEFAULT_VERSIONS };
         let builder = ClientConfig::builder_with_provider(provider.clone())

@@ -1,8 +1,8 @@
 //! Judges a server's certificate as libpq does.
 //!
 //! rustls follows the web's rules. The certificates that Postgres's manual teaches people to make
-//! break them: X.509 v1, self-signed with `CA:TRUE`, the host in the common name. So where rustls
-//! refuses a chain, we still accept a certificate in date that a trusted root is, or signed itself.
+//! break them: X.509 v1, self-signed with `CA:TRUE`, the host in the common name. So we follow a
+//! plain chain ourselves, and leave to rustls any other, such as one with name constraints.
 //! Whatever the mode, the server must prove that it holds the certificate's key.
 
 use std::net::IpAddr;
@@ -17,7 +17,9 @@ use x509_cert::Certificate;
 use x509_cert::der::oid::db::{rfc4519, rfc5280};
 use x509_cert::der::{Any, Decode, Encode};
 use x509_cert::ext::pkix::name::GeneralName;
-use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, NameConstraints, SubjectAltName};
+use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage, SubjectAltName};
+
+const MOST_INTERMEDIATES: u8 = 6;
 
 #[derive(Debug)]
 pub struct Verifier {
@@ -36,29 +38,51 @@ impl Verifier {
         Verifier { roots, check_name, algorithms }
     }
 
-    fn vouches_for(&self, root: &Certificate, leaf: &Certificate) -> bool {
-        let (issuer, subject) = (&root.tbs_certificate, &leaf.tbs_certificate);
-        let may_sign = match issuer.get::<BasicConstraints>() {
-            Ok(Some((_, constraints))) => constraints.ca,
-            Ok(None) => issuer.extensions.is_none(),
-            Err(_) => false,
-        };
-        let for_servers = subject.get::<ExtendedKeyUsage>().is_ok_and(|usage| {
-            usage.is_none_or(|(_, usage)| usage.0.contains(&rfc5280::ID_KP_SERVER_AUTH))
-        });
-        let unconstrained = matches!(issuer.get::<NameConstraints>(), Ok(None));
-        let signed = || {
-            let signature = leaf.signature.raw_bytes();
-            subject
-                .to_der()
-                .is_ok_and(|body| signed_by(root, self.algorithms.all, &body, signature))
-        };
-        root == leaf
-            || (may_sign
-                && for_servers
-                && unconstrained
-                && subject.issuer == issuer.subject
-                && signed())
+    /// Whether signatures lead from the certificate to a root. Only a root may be X.509 v1 and sign.
+    fn by_plain_rules(
+        &self,
+        leaf: &Certificate,
+        intermediates: &[CertificateDer<'_>],
+        roots: &[&CertificateDer<'_>],
+        now: UnixTime,
+    ) -> bool {
+        let roots: Vec<_> = roots.iter().flat_map(|root| parse(root)).collect();
+        let intermediates: Vec<_> = intermediates.iter().flat_map(parse).collect();
+        let mut subject = leaf;
+        for below in 0..=MOST_INTERMEDIATES {
+            let issued = |issuer: &&Certificate| {
+                issuer.tbs_certificate.subject == subject.tbs_certificate.issuer
+                    && check_dates(issuer, now).is_ok()
+                    && is_plain(issuer)
+                    && is_plain(subject)
+                    && subject.tbs_certificate.to_der().is_ok_and(|body| {
+                        signed_by(issuer, self.algorithms.all, &body, subject.signature.raw_bytes())
+                    })
+            };
+            if roots.iter().any(|root| may_sign(root, below).unwrap_or(true) && issued(&root)) {
+                return true;
+            }
+            match intermediates.iter().filter(|ca| may_sign(ca, below) == Some(true)).find(issued) {
+                Some(issuer) => subject = issuer,
+                None => break,
+            }
+        }
+        false
+    }
+
+    fn by_web_rules(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        roots: &[&CertificateDer<'_>],
+        now: UnixTime,
+    ) -> bool {
+        let (mut store, algorithms) = (RootCertStore::empty(), self.algorithms.all);
+        store.add_parsable_certificates(roots.iter().map(|&root| root.clone()));
+        ParsedCertificate::try_from(leaf).is_ok_and(|leaf| {
+            verify_server_cert_signed_by_trust_anchor(&leaf, &store, intermediates, now, algorithms)
+                .is_ok()
+        })
     }
 
     fn verify_handshake(
@@ -88,25 +112,20 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         let Some(roots) = &self.roots else { return Ok(ServerCertVerified::assertion()) };
         let leaf = parse(end_entity)?;
-        let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(roots.iter().cloned());
-        let by_web_rules = ParsedCertificate::try_from(end_entity).and_then(|parsed| {
-            let algorithms = self.algorithms.all;
-            verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                &store,
-                intermediates,
-                now,
-                algorithms,
-            )
-        });
-        if by_web_rules.is_err() {
-            check_dates(&leaf, now)?;
-            if !roots.iter().flat_map(parse).any(|root| self.vouches_for(&root, &leaf)) {
-                return Err(CertificateError::UnknownIssuer.into());
-            }
+        check_dates(&leaf, now)?;
+        // rustls asks nothing of a root. libpq wants it in date, and not marked as no CA.
+        let is_fit = |root: Certificate| {
+            check_dates(&root, now).is_ok() && may_sign(&root, 0).unwrap_or(true)
+        };
+        let issuers: Vec<_> =
+            roots.iter().filter(|root| parse(root).map_or(true, is_fit)).collect();
+        let plain = roots.iter().any(|root| root.as_ref() == end_entity.as_ref())
+            || self.by_plain_rules(&leaf, intermediates, &issuers, now);
+        if !plain && !self.by_web_rules(end_entity, intermediates, &issuers, now) {
+            return Err(CertificateError::UnknownIssuer.into());
         }
-        if self.check_name && !is_named(&leaf, &server_name.to_str()) {
+        // rustls holds only the alternative names to a CA's constraints, so only they count there.
+        if self.check_name && !is_named(&leaf, &server_name.to_str(), plain) {
             return Err(CertificateError::NotValidForName.into());
         }
         Ok(ServerCertVerified::assertion())
@@ -157,6 +176,35 @@ fn signed_by(
     })
 }
 
+/// Whether it is a CA that may have so many intermediates below it; `None` if it does not say.
+fn may_sign(certificate: &Certificate, below: u8) -> Option<bool> {
+    let subject = &certificate.tbs_certificate;
+    match (subject.get::<BasicConstraints>(), subject.get::<KeyUsage>()) {
+        (_, Ok(Some((_, usage)))) if !usage.key_cert_sign() => Some(false),
+        (Ok(found), Ok(_)) => found.map(|(_, constraints)| {
+            constraints.ca && constraints.path_len_constraint.is_none_or(|most| below <= most)
+        }),
+        _ => Some(false),
+    }
+}
+
+/// Whether it may vouch for a server, and carries no restriction that we would overlook.
+fn is_plain(certificate: &Certificate) -> bool {
+    let subject = &certificate.tbs_certificate;
+    let for_servers = subject.get::<ExtendedKeyUsage>().is_ok_and(|usage| {
+        usage.is_none_or(|(_, usage)| usage.0.contains(&rfc5280::ID_KP_SERVER_AUTH))
+    });
+    for_servers
+        && subject.extensions.iter().flatten().all(|extension| match extension.extn_id {
+            rfc5280::ID_CE_NAME_CONSTRAINTS => false,
+            rfc5280::ID_CE_BASIC_CONSTRAINTS
+            | rfc5280::ID_CE_KEY_USAGE
+            | rfc5280::ID_CE_EXT_KEY_USAGE
+            | rfc5280::ID_CE_SUBJECT_ALT_NAME => true,
+            _ => !extension.critical,
+        })
+}
+
 fn check_dates(certificate: &Certificate, now: UnixTime) -> Result<(), CertificateError> {
     let validity = certificate.tbs_certificate.validity;
     if now.as_secs() < validity.not_before.to_unix_duration().as_secs() {
@@ -169,7 +217,7 @@ fn check_dates(certificate: &Certificate, now: UnixTime) -> Result<(), Certifica
 }
 
 /// The common name counts only if there is no alternative name of the host's own kind.
-fn is_named(certificate: &Certificate, host: &str) -> bool {
+fn is_named(certificate: &Certificate, host: &str, by_common_name: bool) -> bool {
     let subject = &certificate.tbs_certificate;
     let Ok(extension) = subject.get::<SubjectAltName>() else { return false };
     let names = extension.map_or(Vec::new(), |(_, names)| names.0);
@@ -191,7 +239,8 @@ fn is_named(certificate: &Certificate, host: &str) -> bool {
     let common_name = attributes.find(|attribute| attribute.oid == rfc4519::CN);
     let common_name = common_name.and_then(|name| str::from_utf8(name.value.value()).ok());
     names.iter().any(matches)
-        || (!names.iter().any(of_own_kind)
+        || (by_common_name
+            && !names.iter().any(of_own_kind)
             && common_name.is_some_and(|name| name_matches(name, host)))
 }
 
