@@ -2,9 +2,15 @@
 SELECT current_setting('wal_level') AS wal_level,
        current_setting('max_slot_wal_keep_size') = '-1' AS unlimited_wal,
        current_setting('synchronous_standby_names') AS synchronous_standbys,
-       current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) AS free_slots,
-       current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_stat_replication) AS free_senders,
+       -- A physical standby's sender is connected to no database.
+       (SELECT string_agg(DISTINCT quote_ident(r.application_name), ', ')
+        FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid)
+        WHERE a.datid IS NULL) AS standbys,
+       coalesce(current_setting('synchronized_standby_slots', true), '') = '' AS outruns_standbys,
+       current_setting('max_replication_slots')::int8 AS max_replication_slots,
+       (SELECT count(*) FROM pg_replication_slots) AS slots,
+       current_setting('max_wal_senders')::int8 AS max_wal_senders,
+       (SELECT count(*) FROM pg_stat_replication) AS senders,
        current_user::text AS role,
-       -- A provider shows in the role that it gives its customers.
-       ARRAY(SELECT rolname::text FROM pg_roles
-             WHERE rolname IN ('rds_superuser', 'cloudsqlsuperuser', 'neon_superuser')) AS provider_roles
+       current_setting('rds.logical_replication', true) IS NOT NULL AS rds,
+       current_setting('cloudsql.logical_decoding', true) IS NOT NULL AS cloud_sql

@@ -18,7 +18,7 @@ pub type Problem = (usize, String);
 pub fn parse(bytes: &[u8]) -> Result<Vec<Entry>, Problem> {
     let text = decode(bytes).replace("\r\r\n", "\n").replace("\r\n", "\n");
     let mut entries: Vec<Entry> = Vec::new();
-    for (text, line) in text.split(['\n', '\r']).zip(1..) {
+    for (text, line) in text.split(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}']).zip(1..) {
         let Some((key, value)) = parse_line(text).map_err(|problem| (line, problem))? else {
             continue;
         };

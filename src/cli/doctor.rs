@@ -49,7 +49,7 @@ fn show<T>(level: &str, subject: &str, outcome: Result<T>) -> Option<T> {
             say(format!("{level}  {subject}: {}", error.cause()));
             say(format!(
                 "      fix: {}",
-                error.advice().unwrap_or("Check the address, and that the server is up")
+                error.advice().unwrap_or("Mend that, then run `walstep doctor` again")
             ));
         }
     }
@@ -61,6 +61,7 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
     let findings = &mut Findings::default();
     if let Some(path) = &settings.config {
         findings.want("config file", check_private(path));
+        findings.want("values in the config file", settings.check_comments());
     }
     let saved = findings
         .need(&format!("state folder {}", options.folder.display()), read_state(&options.folder))
@@ -113,6 +114,9 @@ fn examine_source(options: &Options, findings: &mut Findings) -> Option<(Link, C
         if !running {
             findings.need("no other reader", slot::await_free(&mut sql, &source.slot));
         }
+        if slot.failover {
+            findings.want("failover", facts.check_standbys_keep_up());
+        }
         let lag = format!(
             "{} of WAL is unacknowledged, more than --max-lag",
             units::size(slot.lag_bytes)
@@ -135,7 +139,7 @@ fn examine_source(options: &Options, findings: &mut Findings) -> Option<(Link, C
     );
     if publication.needs_identity {
         let names: Vec<Name> = tables.iter().map(|table| table.name.clone()).collect();
-        findings.need("replica identities", publication::check_identities(&mut sql, name, &names));
+        findings.want("replica identities", publication::check_identities(&mut sql, name, &names));
     }
     let readable = tables.iter().try_for_each(|table| snapshot::lock(source, &mut sql, table));
     match options.sink {
@@ -173,12 +177,14 @@ fn read_state(folder: &Path) -> Result<Option<Position>> {
     let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     let elsewhere =
         |error: Error| error.fix("Mend that, or choose another folder with --state-dir");
-    check_writable(&nearest.join("position")).map_err(elsewhere)?;
-    if !nearest.is_dir() || free_bytes(nearest).is_some_and(|free| free < SOME_ROOM) {
-        return Err(elsewhere(Error::fatal(format!(
-            "{} is not a folder, or its disk is full",
-            nearest.display()
-        ))));
+    if !nearest.is_dir() {
+        return Err(elsewhere(Error::fatal(format!("{} is not a folder", nearest.display()))));
+    }
+    for name in ["lock", "position"] {
+        check_writable(&nearest.join(name)).map_err(elsewhere)?;
+    }
+    if free_bytes(nearest).is_some_and(|free| free < SOME_ROOM) {
+        return Err(Error::fatal("its disk is full").fix("Free some space there"));
     }
     record::read(folder)
 }

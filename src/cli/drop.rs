@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use super::settings::Settings;
 use super::{instance, say};
 use crate::error::{Error, Result};
+use crate::pg::quote;
 use crate::pipeline::retry::Retry;
 use crate::sink::file::LastFile;
 use crate::source::{publication, slot};
@@ -26,8 +27,16 @@ pub fn run(settings: &Settings, confirmed: bool) -> Result<ExitCode> {
     Retry::new(settings.retry_for(true)?).run(|| {
         let sql = &mut source.sql()?;
         if slot::find(sql, &source.slot)?.is_some() {
-            slot::remove(sql, &source.slot)?;
+            slot::remove(sql, &source.slot).map_err(|error| match error.sqlstate() {
+                "55006" => {
+                    error.fix("Stop whatever reads it, such as a walstep on another machine")
+                }
+                _ => error,
+            })?;
             say(format!("Dropped the slot {}.", source.slot));
+        } else {
+            // With a mistyped source, the real slot lives on, and keeps WAL.
+            say(format!("There is no slot {} on {}.", source.slot, source.info));
         }
         record::remove::<Position>(&folder)?;
         record::remove::<Status>(&folder)?;
@@ -36,7 +45,13 @@ pub fn run(settings: &Settings, confirmed: bool) -> Result<ExitCode> {
         let name = &source.publication;
         match publication::find(sql, name)? {
             Some(found) if found.was_created_for(&source.slot) => {
-                publication::remove(sql, name)?;
+                publication::remove(sql, name).map_err(|error| match error.sqlstate() {
+                    "42501" => error.fix(format!(
+                        "As its owner: DROP PUBLICATION {};",
+                        quote::identifier(name)
+                    )),
+                    _ => error,
+                })?;
                 say(format!("Dropped the publication {name}."));
             }
             Some(_) => {

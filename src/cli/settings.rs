@@ -21,6 +21,7 @@ use crate::source::Source;
 use crate::units;
 
 const LARGEST_FILE: u64 = 1 << 20;
+const NO_COMMENTS: &str = "A # is part of the value, so give a comment a line of its own";
 
 pub struct Settings {
     values: HashMap<&'static str, Value>,
@@ -33,6 +34,8 @@ struct Value {
     texts: Vec<String>,
     /// Such as "--slot" or "WALSTEP_SLOT (walstep.env, line 3)".
     origin: String,
+    /// It comes from the file, and has a `#` after a blank.
+    has_comment: bool,
 }
 
 impl Settings {
@@ -49,6 +52,7 @@ impl Settings {
                 return Some(Value {
                     texts: flags.cloned().collect(),
                     origin: format!("--{}", setting.name),
+                    has_comment: false,
                 });
             }
             if let Some(text) = env.get(&variable) {
@@ -57,7 +61,7 @@ impl Settings {
                 } else {
                     vec![text.to_owned()]
                 };
-                return Some(Value { texts, origin: variable });
+                return Some(Value { texts, origin: variable, has_comment: false });
             }
             let lines: Vec<_> = entries
                 .iter()
@@ -68,7 +72,9 @@ impl Settings {
                 config.as_ref()?.display(),
                 lines.first()?.line
             );
-            Some(Value { texts: lines.iter().map(|entry| entry.value.clone()).collect(), origin })
+            let texts: Vec<_> = lines.iter().map(|entry| entry.value.clone()).collect();
+            let has_comment = texts.iter().any(|text| text.contains(" #") || text.contains("\t#"));
+            Some(Value { texts, origin, has_comment })
         };
         let values =
             SETTINGS.iter().filter_map(|setting| Some((setting.name, find(setting)?))).collect();
@@ -91,9 +97,18 @@ impl Settings {
 
     /// Says in an error which setting it is about, and where that was set.
     pub fn blame(&self, name: &str, error: Error) -> Error {
-        error.context(
-            self.values.get(name).map_or(format!("--{name}"), |value| value.origin.clone()),
-        )
+        let Some(value) = self.values.get(name) else { return error.context(format!("--{name}")) };
+        let error = error.context(&value.origin);
+        if value.has_comment { error.fix(NO_COMMENTS) } else { error }
+    }
+
+    /// For `doctor`, since a path or a prefix takes in a comment without any error.
+    pub fn check_comments(&self) -> Result<()> {
+        let mut plain = SETTINGS.iter().filter(|setting| setting.value_name != "TEXT");
+        match plain.find(|it| self.values.get(it.name).is_some_and(|value| value.has_comment)) {
+            Some(it) => Err(self.blame(it.name, Error::usage("it seems to end in a comment"))),
+            None => Ok(()),
+        }
     }
 
     /// Not for secrets: its error quotes the value.

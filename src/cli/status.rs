@@ -31,6 +31,8 @@ struct Report {
     dead_lettered: u64,
     last_error: Option<String>,
     problems: Vec<String>,
+    #[serde(skip)]
+    since_delivery: Option<Duration>,
 }
 
 pub fn run(settings: &Settings, json: bool) -> Result<ExitCode> {
@@ -59,9 +61,7 @@ fn gather(settings: &Settings) -> Result<Report> {
 
     match (&holder, status.last_error()) {
         (Some(_), Some(error)) => problems.push(format!("Delivery is failing: {error}")),
-        (None, Some(error)) => {
-            problems.push(format!("It is not running. It stopped because {error}"))
-        }
+        (None, Some(error)) => problems.push(format!("It is not running. Its last error: {error}")),
         (None, None) if !status.completed => {
             problems.push("It is not running. Start it with `walstep run`".to_owned())
         }
@@ -96,6 +96,7 @@ fn gather(settings: &Settings) -> Result<Report> {
         dead_lettered: tally.dead_lettered,
         last_error: status.last_error().map(str::to_owned),
         problems,
+        since_delivery: tally.last_delivery_at.map(clock::since),
     })
 }
 
@@ -122,7 +123,8 @@ fn print(report: &Report) {
         line("behind", format!("{} of WAL{age}", units::size(lag)));
         line("WAL pinned", units::size(retained));
     }
-    line("last delivery", report.last_delivery_at.clone().unwrap_or_else(|| "none yet".to_owned()));
+    let ago = |span| format!("{} ago", units::duration(span));
+    line("last delivery", report.since_delivery.map_or("none yet".to_owned(), ago));
     if report.dead_lettered > 0 {
         line("dead letters", units::count(report.dead_lettered, "event"));
     }

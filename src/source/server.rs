@@ -8,50 +8,61 @@ pub struct Facts {
     wal_level: String,
     unlimited_wal: bool,
     synchronous_standbys: String,
+    /// The names of the physical standbys that are connected, quoted as that setting takes them.
+    standbys: Option<String>,
+    /// Whether logical slots may run ahead of every standby.
+    outruns_standbys: bool,
     application_name: String,
-    free_slots: i64,
-    free_senders: i64,
+    slots: Room,
+    senders: Room,
     role: String,
     provider: Option<Provider>,
 }
 
-/// Those that have no superuser, and their own way to the same ends.
+struct Room {
+    setting: &'static str,
+    used: i64,
+    most: i64,
+}
+
+/// Those that document a setting of their own in place of `wal_level`, by which they are known.
 #[derive(Clone, Copy)]
 enum Provider {
     Rds,
     CloudSql,
-    Neon,
 }
 
 impl Facts {
     pub fn read(sql: &mut Client, application_name: &str) -> Result<Self> {
         let row = sql.row(include_str!("../../sql/server_settings.sql"), &[])?;
-        let provider =
-            field::<Vec<String>>(&row, "provider_roles")?.first().map(|role| match role.as_str() {
-                "rds_superuser" => Provider::Rds,
-                "cloudsqlsuperuser" => Provider::CloudSql,
-                _ => Provider::Neon,
-            });
+        let room = |setting, used| -> Result<Room> {
+            Ok(Room { setting, used: field(&row, used)?, most: field(&row, setting)? })
+        };
+        let (rds, cloud_sql): (bool, bool) = (field(&row, "rds")?, field(&row, "cloud_sql")?);
         Ok(Facts {
             wal_level: field(&row, "wal_level")?,
             unlimited_wal: field(&row, "unlimited_wal")?,
             synchronous_standbys: field(&row, "synchronous_standbys")?,
+            standbys: field(&row, "standbys")?,
+            outruns_standbys: field(&row, "outruns_standbys")?,
             application_name: application_name.to_owned(),
-            free_slots: field(&row, "free_slots")?,
-            free_senders: field(&row, "free_senders")?,
+            slots: room("max_replication_slots", "slots")?,
+            senders: room("max_wal_senders", "senders")?,
             role: field(&row, "role")?,
-            provider,
+            provider: rds.then_some(Provider::Rds).or(cloud_sql.then_some(Provider::CloudSql)),
         })
     }
 
     pub fn check_wal_level(&self) -> Result<()> {
         let fix = match self.provider {
-            None => "ALTER SYSTEM SET wal_level = logical; then restart the server",
+            None => {
+                "ALTER SYSTEM SET wal_level = logical; then restart the server. On a managed \
+                 server, turn on logical replication in its console"
+            }
             Some(Provider::Rds) => {
-                "Set rds.logical_replication to 1 in the parameter group, then reboot the instance"
+                "Set rds.logical_replication to 1 in the parameter group, then restart the server"
             }
             Some(Provider::CloudSql) => "Set the database flag cloudsql.logical_decoding to on",
-            Some(Provider::Neon) => "Enable logical replication in the project's settings",
         };
         unless(
             self.wal_level == "logical",
@@ -68,27 +79,53 @@ impl Facts {
         )
     }
 
+    /// The fix names only standbys that exist, since commits would wait forever for any other.
     pub fn check_synchronous_standby(&self) -> Result<()> {
         let list = &self.synchronous_standbys;
-        let mut names = list.split([',', '(', ')']).map(|name| name.trim().trim_matches('"'));
+        let names = || list.split([',', '(', ')']).map(|name| name.trim().trim_matches('"'));
+        let set = |list: &str| {
+            let list = quote::literal(list);
+            format!("ALTER SYSTEM SET synchronous_standby_names = {list}; SELECT pg_reload_conf();")
+        };
+        let fix = if names().any(|name| name == "*") {
+            match &self.standbys {
+                Some(standbys) => {
+                    let named = list.replace("\"*\"", "*").replace('*', standbys);
+                    format!("Name the real standbys: {}", set(&named))
+                }
+                None => format!("No standby is connected. If none should be: {}", set("")),
+            }
+        } else if names().any(|name| name.eq_ignore_ascii_case(&self.application_name)) {
+            "Give walstep another name, with application_name in --source".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::fatal(format!(
+            "synchronous_standby_names is '{list}', so walstep can become a synchronous standby, and commits would wait for its sink"
+        ))
+        .fix(fix))
+    }
+
+    /// For a failover slot.
+    pub fn check_standbys_keep_up(&self) -> Result<()> {
         unless(
-            !names.any(|name| name == "*" || name.eq_ignore_ascii_case(&self.application_name)),
-            format!(
-                "synchronous_standby_names is '{list}', so walstep can become a synchronous standby, and commits would wait for its sink"
-            ),
-            "Name the real standbys: ALTER SYSTEM SET synchronous_standby_names = 'standby1'; SELECT pg_reload_conf();",
+            !self.outruns_standbys,
+            "synchronized_standby_slots is empty, so walstep can get ahead of the standby, and a promotion then ends in a gap",
+            "Set it to the name of the standby's physical slot, and reload the server",
         )
     }
 
     /// A snapshot takes one more slot and one more sender for a moment.
     pub fn check_room(&self) -> Result<()> {
+        let full = || [&self.slots, &self.senders].into_iter().filter(|it| it.used >= it.most);
+        let names: Vec<_> = full().map(|it| format!("{} ({})", it.setting, it.most)).collect();
+        let raise: String = full()
+            .map(|it| format!("ALTER SYSTEM SET {} = {}; ", it.setting, it.used + 10))
+            .collect();
         unless(
-            self.free_slots > 0 && self.free_senders > 0,
-            format!(
-                "{} replication slots and {} senders are free; init and snapshots need one of each",
-                self.free_slots, self.free_senders
-            ),
-            "Drop an unused slot, or raise max_replication_slots and max_wal_senders with ALTER SYSTEM and restart",
+            names.is_empty(),
+            format!("no room is left in {}; init and snapshots need some", names.join(" or ")),
+            &format!("Drop an unused slot, or: {raise}then restart the server"),
         )
     }
 
