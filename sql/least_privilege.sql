@@ -1,0 +1,39 @@
+-- Makes a role that can do what walstep needs on a source and no more, and the publication, which
+-- that role may not make. Run it as a superuser, in the source's database:
+--
+--   psql -v tables='purchases, shop.orders' -f sql/least_privilege.sql -c '\password walstep'
+--
+-- Then run `walstep init` as the new role, with no --table. `-v role=NAME` and
+-- `-v publication=NAME` replace the name walstep. On any error, nothing is changed.
+\set ON_ERROR_STOP on
+\if :{?role} \else \set role walstep \endif
+\if :{?publication} \else \set publication walstep \endif
+\if :{?tables} \else
+    DO $$ BEGIN RAISE 'no table is named' USING HINT = 'Add -v tables=''first, second'''; END $$;
+\endif
+
+BEGIN;
+CREATE ROLE :"role" LOGIN;
+GRANT CONNECT ON DATABASE :"DBNAME" TO :"role";
+
+SELECT current_setting('rds.logical_replication', true) IS NOT NULL AS rds \gset
+\if :rds
+    GRANT rds_replication TO :"role";
+\else
+    ALTER ROLE :"role" REPLICATION;
+\endif
+
+CREATE PUBLICATION :"publication" FOR TABLE :tables WITH (publish_via_partition_root);
+
+-- Only snapshots and a copy read the tables; the stream does not. The EXPLAIN deletes nothing, but
+-- fails where publishing a table with no key would make the application's DELETE fail.
+\out /dev/null
+SELECT format('GRANT USAGE ON SCHEMA %s TO %I', c.relnamespace::regnamespace, :'role'),
+       format('GRANT SELECT ON %s TO %I', c.oid::regclass, :'role'),
+       format('EXPLAIN DELETE FROM %s', c.oid::regclass)
+FROM pg_publication p
+JOIN pg_publication_rel r ON r.prpubid = p.oid
+JOIN pg_class c ON c.oid = r.prrelid
+WHERE p.pubname = :'publication' \gexec
+\out
+COMMIT;
