@@ -35,6 +35,14 @@ impl Pg {
         Self::filled(options, |server| fresh_cluster(server, &arguments))
     }
 
+    /// As if it were the cluster that has this system id.
+    pub fn with_system_id(id: u64) -> Self {
+        Self::filled(Options::default(), |server| {
+            fresh_cluster(server, &[])?;
+            set_system_id(&server.data(), id)
+        })
+    }
+
     /// A server on the cluster that `fill` puts at `server.data()`.
     pub fn filled(options: Options, fill: impl FnOnce(&Postgres) -> io::Result<()>) -> Self {
         let bin = options.bin.clone().or_else(|| Some(BIN.clone()));
@@ -124,7 +132,7 @@ fn fresh_cluster(server: &Postgres, arguments: &[String]) -> io::Result<()> {
     }
     drop(lock);
     copy_folder(&cache, &server.data())?;
-    renew_system_id(&server.data())
+    set_system_id(&server.data(), Rng::unseeded().next_u64() >> 1)
 }
 
 fn copy_folder(from: &Path, to: &Path) -> io::Result<()> {
@@ -143,8 +151,8 @@ fn copy_folder(from: &Path, to: &Path) -> io::Result<()> {
 /// Makes a copy a cluster of its own, since walstep tells clusters apart by their system id.
 ///
 /// The id opens `pg_control`, and stands at byte 24 of each WAL segment.
-fn renew_system_id(data: &Path) -> io::Result<()> {
-    let id = (Rng::unseeded().next_u64() >> 1).to_ne_bytes();
+fn set_system_id(data: &Path, id: u64) -> io::Result<()> {
+    let id = id.to_ne_bytes();
     let path = data.join("global/pg_control");
     let mut control = fs::read(&path)?;
     // The checksum follows the fields, whose length depends on the version.

@@ -1,0 +1,118 @@
+//! Promotions. The stream goes on only where the new primary has the slot and all that we delivered.
+
+use super::Streams;
+use crate::support::{Options, Pg, Rig, SHOP, row_ids, wait_for};
+
+fn promote(standby: &Pg) {
+    assert_eq!(standby.value("SELECT pg_promote(true, 90)"), "t");
+}
+
+#[test]
+fn a_promoted_standby_that_lacks_the_slot_is_a_gap() {
+    let mut primary = Pg::start();
+    let mut streams = Streams::of(&primary);
+    let standby = primary.base_backup(&["-R"], Options::default());
+    streams.go_on(&primary, 2, &[2]);
+    primary.wait_until("SELECT count(*) = 1 FROM pg_stat_replication WHERE state = 'streaming'");
+    primary.stop();
+    promote(&standby);
+    standby.buy(3..=3);
+
+    streams.point_at(standby.url());
+    streams.refuse("does not exist");
+    streams.init();
+    streams.accept_gap("the slot is ahead");
+    streams.go_on(&standby, 4, &[4]);
+
+    primary.restart();
+    streams.point_at(primary.url());
+    streams.refuse("timeline 2 is no ancestor");
+}
+
+#[test]
+fn a_timeline_that_forked_before_our_position_is_a_gap() {
+    let primary = Pg::start();
+    let mut streams = Streams::of(&primary);
+    let standby = primary.base_backup(&["-R"], Options::default());
+    promote(&standby);
+    streams.point_at(standby.url());
+    streams.init();
+
+    // The new timeline has a slot behind our position and WAL beyond it, so only its history tells.
+    streams.point_at(primary.url());
+
+    primary.sql("SELECT pg_logical_emit_message(true, '', repeat('x', 100000))");
+    streams.go_on(&primary, 2, &[2]);
+    standby.sql("SELECT pg_switch_wal()");
+    streams.point_at(standby.url());
+    streams.accept_gap("forked before that");
+    streams.go_on(&standby, 3, &[3]);
+}
+
+#[test]
+fn a_new_timeline_that_keeps_the_slot_is_no_gap() {
+    let mut source = Pg::start();
+    let streams = Streams::of(&source);
+    let tag = streams.go_on(&source, 2, &[2]);
+    source.buy(3..=3);
+    source.server.write("standby.signal", "").unwrap();
+    source.restart();
+    promote(&source);
+    assert_eq!(streams.go_on(&source, 4, &[3, 4]), tag);
+    assert_eq!(streams.go_on(&source, 5, &[5]), tag);
+}
+
+#[test]
+fn a_failover_slot_carries_a_running_stream_over_a_promotion_from_17_on() {
+    let (mut primary, target) = (Pg::with(&[("hot_standby_feedback", "on")]), Pg::start());
+    primary.sql(SHOP);
+    if primary.version() < 17 {
+        let done = Rig::new(&primary).run(&["init", "--table", "purchases", "--failover"]);
+        done.exits(1).says(&["PostgreSQL 17"]);
+        return assert_eq!(primary.slot("count(*)"), "0");
+    }
+    let standby = primary.base_backup(&["-R", "-C", "-S", "standby"], Options::default());
+    let (first, second) = (primary.port(), standby.port());
+    let both = format!(
+        "host=127.0.0.1,127.0.0.1 port={first},{second} user=postgres target_session_attrs=primary"
+    );
+    let events = Rig::bare().with_env("WALSTEP_SOURCE", &both);
+    let copy = Rig::bare().with_env("WALSTEP_SOURCE", &both).with_env("WALSTEP_SLOT", "copy");
+    events.ok(&["init", "--table", "purchases"]);
+    events.ok(&["init", "--failover"]).prints(&["a failover slot"]);
+    copy.ok(&["init", "--table", "purchases", "--failover"]);
+    events.ok(&["doctor"]).prints(&["warn  failover", "synchronized_standby_slots"]);
+    primary.each(&[
+        "ALTER SYSTEM SET synchronized_standby_slots = 'standby'",
+        "SELECT pg_reload_conf()",
+    ]);
+    primary.wait_until("SELECT current_setting('synchronized_standby_slots') = 'standby'");
+    events.ok(&["doctor"]).prints(&["ok    failover"]);
+
+    let (mut printing, copying) =
+        (events.start(&["run"]), copy.start(&["run", "--sink", target.url()]));
+    primary.buy(1..=3);
+    // The standby keeps a slot only once the primary's has passed what the standby may have pruned.
+    let mut syncing = standby.session();
+    wait_for("both slots are on the standby", || {
+        primary.sql("SELECT pg_log_standby_snapshot(), pg_current_xact_id()");
+        let _may_lag = syncing.try_rows("SELECT pg_sync_replication_slots()");
+        syncing.value("SELECT count(*) FROM pg_replication_slots WHERE NOT temporary") == "2"
+    });
+    primary.buy(4..=6);
+    printing.wait_for_events(6);
+    primary.crash();
+    promote(&standby);
+    standby.buy(7..=9);
+
+    let delivered = printing.wait_for_events(9);
+    assert_eq!(row_ids(&delivered), (1..=9).collect::<Vec<_>>());
+    assert_eq!(
+        delivered[0]["id"].as_str().unwrap()[..8],
+        delivered[8]["id"].as_str().unwrap()[..8]
+    );
+    target.wait_until("SELECT count(*) = 9 FROM purchases");
+    assert_eq!(target.digest("purchases"), standby.digest("purchases"));
+    printing.stop();
+    copying.stop();
+}

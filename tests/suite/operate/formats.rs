@@ -1,0 +1,139 @@
+//! What version 1 of each stored format looks like, in `tests/fixtures/v1`, and that we go on from it.
+//!
+//! Users have such files, so the fixtures never change. A new format gets a new folder.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use walstep::event::definition::Definition;
+use walstep::sink::file::LastFile;
+use walstep::state::lock::Note;
+use walstep::state::record;
+
+use super::status;
+use crate::support::{Pg, Receiver, Reply, Rig, SHOP, assert_mentions, json_lines, lsn, row_ids};
+
+/// Of the cluster that the fixtures come from. Their positions lie in its WAL's fifth segment.
+const SYSTEM_ID: u64 = 7_000_000_000_000_000_001;
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v1").join(name)
+}
+
+fn text(name: &str) -> String {
+    fs::read_to_string(fixture(name)).unwrap()
+}
+
+/// That cluster, with a slot behind the fixtures' positions and WAL beyond them. Purchase 99 lies in
+/// between, and so counts as delivered. The state folder is the slot's fixture, if it has one.
+fn resumed(slot: &str) -> (Pg, Rig) {
+    let source = Pg::with_system_id(SYSTEM_ID);
+    source.sql(&format!("{SHOP}; {}", text("publication.sql")));
+    let rig = Rig::new(&source)
+        .with_env("WALSTEP_SLOT", slot)
+        .with_env("WALSTEP_PUBLICATION", "walstep")
+        .with_env("WALSTEP_STATE_DIR", ".");
+    rig.ok(&["init"]);
+    source.buy(99..=99);
+    while lsn(&source.flushed_lsn()) < lsn("0/6000000") {
+        source.sql("SELECT pg_logical_emit_message(true, '', ''), pg_switch_wal()");
+    }
+    fs::create_dir(rig.path(slot)).unwrap();
+    for file in fs::read_dir(fixture(slot)).into_iter().flatten().flatten() {
+        fs::copy(file.path(), rig.path(slot).join(file.file_name())).unwrap();
+    }
+    (source, rig)
+}
+
+#[test]
+fn an_event_file_with_a_torn_tail_is_mended_and_continued_with_or_without_its_state() {
+    for with_state in [true, false] {
+        let (source, rig) = resumed("walstep");
+        if !with_state {
+            fs::remove_dir_all(rig.path("walstep")).unwrap();
+        }
+        rig.write("events", text("events.jsonl"));
+        source.buy(7..=7);
+        rig.ok(&["run", "--once", "--sink", "file:events"]).says(&["cutting"]);
+        let events = json_lines(&rig.read("events"));
+        assert_eq!(row_ids(&events), [1, 2, 3, 7]);
+        let ids: Vec<_> = events.iter().map(|event| event["id"].as_str().unwrap()).collect();
+        assert!(ids.is_sorted() && ids[0][..8] == ids[3][..8], "{ids:?}");
+    }
+}
+
+#[test]
+fn a_position_a_status_and_dead_letters_are_read_and_continued() {
+    let (source, rig) = resumed("hooks");
+    let before = status(&rig, &[]);
+    assert!(before["sink"] == "webhook" && before["dead_lettered"] == 1, "{before}");
+    assert!(before["last_delivery_at"].is_string() && before["lag_seconds"].is_number());
+    assert_mentions(before["last_error"].as_str().unwrap(), &["503"]);
+    rig.run(&["run", "--once"]).exits(2).says(&["webhook"]);
+
+    rig.write("dead", text("dead-letters.jsonl"));
+    source.buy(7..=7);
+    let receiver = Receiver::start(|_| Reply::Status(422));
+    rig.ok(&["run", "--once", "--sink", &receiver.url(), "--dead-letter", "dead"]);
+    let letters = json_lines(&rig.read("dead"));
+    assert_eq!(row_ids(&letters), [1, 7]);
+    assert_eq!(letters[0]["id"].as_str().unwrap()[..8], letters[1]["id"].as_str().unwrap()[..8]);
+    for field in letters[0].as_object().unwrap().keys() {
+        assert!(letters[1].get(field).is_some(), "{field}");
+    }
+    assert_eq!(status(&rig, &[])["dead_lettered"], 2);
+}
+
+#[test]
+fn the_fields_that_no_command_shows_are_read_too() {
+    use walstep::state::position::Position;
+    let position: Position = record::read(&fixture("hooks")).unwrap().unwrap();
+    let partial = position.partial.unwrap();
+    assert!(partial.seq == 1 && partial.lsn > position.delivered);
+    let file: LastFile = record::read(&fixture("walstep")).unwrap().unwrap();
+    assert_mentions(&text("walstep/file"), &[&format!(r#""inode":{}}}"#, file.inode)]);
+    assert_eq!(serde_json::from_str::<Note>(&text("walstep/lock")).unwrap().command, "run");
+}
+
+#[test]
+fn a_copy_keeps_its_position_and_its_tables() {
+    let (source, rig) = resumed("copy");
+    let target = Pg::start();
+    target.sql(&text("copy.sql"));
+    let stored = target.value("SELECT definition FROM walstep.tables");
+    assert_eq!(serde_json::from_str::<Definition>(&stored).unwrap().columns.len(), 6);
+    let position = target.value("SELECT lsn FROM walstep.streams");
+
+    // Rows in a table that it did not know as its own would stop the run.
+    source.buy(7..=7);
+    rig.ok(&["run", "--once", "--sink", target.url()]).says(&[&format!("at {position}")]);
+    assert_eq!(target.value("SELECT buyer FROM purchases WHERE id = 7"), "buyer 7");
+    assert_eq!(target.value(&format!("SELECT lsn > '{position}' FROM walstep.streams")), "t");
+
+    target.sql("UPDATE walstep.streams SET format = 1000");
+    let done = rig.run(&["run", "--once", "--sink", target.url()]);
+    done.exits(1).says(&["format 1000", "later walstep"]);
+}
+
+#[test]
+fn drop_knows_a_publication_by_its_comment() {
+    let (source, rig) = resumed("walstep");
+    rig.ok(&["drop", "--yes"]);
+    assert_eq!(source.number("SELECT count(*) FROM pg_publication"), 0);
+}
+
+#[test]
+fn a_position_from_a_later_release_is_refused_and_left_alone() {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Later {}
+    impl record::Record for Later {
+        const FILE: &'static str = "position";
+        const FORMAT: u32 = 1000;
+        const SIZE: usize = 512;
+    }
+    let rig = Rig::bare().with_env("WALSTEP_SOURCE", "host=/nowhere");
+    fs::create_dir_all(rig.state("")).unwrap();
+    fs::write(rig.state("position"), record::encode(&Later {})).unwrap();
+    rig.run(&["run", "--once"]).exits(1).says(&["format 1000", "later walstep"]);
+    assert_eq!(fs::read(rig.state("position")).unwrap(), record::encode(&Later {}));
+}
