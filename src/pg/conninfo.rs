@@ -157,6 +157,9 @@ impl ConnInfo {
         }
         Err(match failure {
             Some(error) if error.advice().is_some() || !error.sqlstate().is_empty() => error,
+            Some(error) if self.servers.iter().all(Server::is_socket) => error.fix(
+                "That is a Unix socket: check that the server is up, or name it as postgres://user@host/database",
+            ),
             Some(error) => error.fix("Check the host and the port, and that the server is up"),
             None => Error::usage("the connection string names no server"),
         })
@@ -250,7 +253,7 @@ fn servers(
     let fits = |list: &[&str]| list.is_empty() || list.len() == count;
     if !fits(&hosts) || !fits(&addresses) || !(fits(&ports) || ports.len() == 1) {
         return Err(Error::usage("its lists of hosts, addresses and ports differ in length")
-            .fix("Give one port, or one for each host"));
+            .fix("Give one for each host; a single port serves all"));
     }
     (0..count)
         .map(|index| {

@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 
 use super::psql;
-use crate::support::{self, Options, Pg, Rig, free_port, row_ids, wait_for};
+use crate::support::{self, Options, Pg, Receiver, Rig, free_port, row_ids, wait_for};
 
 pub const PASSWORD: &str = "p@:/#%? ñ'\\";
 pub const ENCODED: &str = "p%40%3A%2F%23%25%3F%20%C3%B1%27%5C";
@@ -147,7 +147,10 @@ fn a_string_works_as_a_console_or_another_driver_prints_it() {
 
 #[test]
 fn a_string_that_cannot_be_honoured_is_refused_without_showing_its_password() {
-    let rig = Rig::bare();
+    let bystander = Receiver::ok();
+    let rig = Rig::bare()
+        .with_env("PGHOST", "127.0.0.1")
+        .with_env("PGPORT", bystander.port().to_string());
     for (text, cause) in [
         ("postgres://u:hunter2/x@localhost/db", "%2F"),
         ("postgres://u:hunter2%@localhost/db", "%25"),
@@ -160,7 +163,7 @@ fn a_string_that_cannot_be_honoured_is_refused_without_showing_its_password() {
         ("postgres://u:hunter2@localhost/db?sslcrl=revoked.pem", "does not support sslcrl"),
         ("service=shop password=hunter2", "does not support service"),
         ("host=localhost password='hunter2", "closing quote"),
-        ("host=localhost,localhost port=1,2,3 password=hunter2", "one for each host"),
+        ("host=localhost,localhost hostaddr=127.0.0.1 password=hunter2", "one for each host"),
         ("PGPASSWORD=hunter2 psql -h localhost", "postgres://user:password@host"),
         ("mysql://u:hunter2@localhost/db", "postgres://user:password@host"),
     ] {

@@ -12,7 +12,7 @@ fn problems(rig: &Rig, args: &[&str]) -> String {
     status(rig, args)["problems"].to_string()
 }
 
-/// It takes a minute, and its name has it start early.
+/// It takes a minute, nearly all of it idle.
 #[test]
 fn a_minute_ends_in_a_ping_only_where_it_was_healthy() {
     let (source, monitor) = (Pg::start(), Receiver::ok());
@@ -178,7 +178,7 @@ fn no_secret_reaches_a_log_an_error_the_status_or_the_state_folder() {
         sinks.push(format!("http://u:s3cr3t-login@127.0.0.1:{port}/s3cr3t-path?key=s3cr3t-query"));
         sinks.push(format!("ntfy+http://127.0.0.1:{port}/s3cr3t-topic"));
     }
-    sinks.extend(["htp://localhost/s3cr3t", "ntfy+http://localhost/s3cr3t!"].map(String::from));
+    sinks.extend(["htp", "ntfy+http"].map(|scheme| format!("{scheme}://127.0.0.1:{dead}/s3cr3t!")));
     for sink in &sinks {
         let done = rig.run(&["run", "--once", "--sink", sink]).hides(&["s3cr3t", KEY]);
         assert_ne!(done.code, Some(0), "{sink}");
