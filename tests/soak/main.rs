@@ -6,11 +6,14 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use support::{Ntfy, Pg, Receiver, Rig, Running, SHOP, Session, Usage, json_lines, variable};
+use support::{
+    Pg, Receiver, Reply, Rig, Running, SHOP, Session, Topics, Usage, json_lines, variable,
+};
 
 const PACE: Duration = Duration::from_millis(100);
 const SAMPLES: u32 = 120;
@@ -27,7 +30,12 @@ struct Watched {
 fn main() {
     let length = Duration::from_secs_f64(variable("MINUTES", 60.0) * 60.0);
     let (source, target, receiver) = (Pg::start(), Pg::start(), Receiver::ok());
-    let ntfy = Ntfy::start().expect("ntfy starts");
+    let ntfy = Arc::new(Topics::start());
+    let publisher = ntfy.clone();
+    let before_ntfy = Receiver::start(move |request| {
+        publisher.publish(request);
+        Reply::OK
+    });
     source.sql(SHOP);
     let rig = Rig::new(&source).with_env("WALSTEP_MESSAGE", "{{ op }} {{ key.id }}");
     let watch = |(sink, address): (&'static str, &str)| {
@@ -39,7 +47,7 @@ fn main() {
         ("stdout", "stdout"),
         ("file", "file:events"),
         ("webhook", &receiver.url()),
-        ("ntfy", &ntfy.sink("soak")),
+        ("ntfy", &before_ntfy.as_ntfy()),
         ("copy", target.url()),
     ]
     .map(watch);
@@ -66,8 +74,7 @@ fn main() {
         let name = |it: &Value| format!("{} {}", it["op"].as_str().unwrap(), it["key"]["id"]);
         events.iter().map(name).collect()
     };
-    let notes = ntfy.read("soak").unwrap();
-    let notes = notes.iter().map(|note| note["message"].as_str().unwrap().to_owned()).collect();
+    let notes = ntfy.messages();
     let file = json_lines(&rig.read("events"));
     let logs = [changes(all[0].walstep.events()), changes(file), changes(receiver.events()), notes];
     for (Watched { sink, .. }, arrived) in all.iter().zip(logs) {

@@ -21,6 +21,7 @@ pub mod relay;
 mod rig;
 mod rng;
 pub mod samples;
+mod topics;
 pub mod traffic;
 mod usage;
 
@@ -33,6 +34,7 @@ pub use json::{Exact, first_sightings, json_lines, row_ids};
 pub use receiver::{Receiver, Reply, Request};
 pub use rig::{BINARY, Done, Rig, Running, binary};
 pub use rng::Rng;
+pub use topics::Topics;
 pub use usage::Usage;
 pub use walstep::sandbox::{self, Folder, Ntfy, Options, free_port};
 

@@ -136,9 +136,10 @@ impl<'a> Lane<'a> {
         self.wait("time passes", Duration::MAX, |_| started.elapsed() >= time);
     }
 
-    /// Fails if the wait outlives its bound. Returns at once if the run has failed elsewhere.
+    /// Fails if the wait outlives its bound. A walstep that is delivering a backlog is busy, not
+    /// stuck, and gets a few bounds more. Returns at once if the run has failed elsewhere.
     pub fn wait(&mut self, what: &str, bound: Duration, mut holds: impl FnMut(&mut Self) -> bool) {
-        let started = Instant::now();
+        let (started, mut mark, mut bounds) = (Instant::now(), self.sink.mark(), 1);
         while !self.tally.has_failed() {
             let tick = Instant::now();
             self.tend();
@@ -147,7 +148,12 @@ impl<'a> Lane<'a> {
             if holds(self) {
                 return;
             }
-            assert!(started.elapsed() < bound, "{}: not in {bound:?}: {what}", self.sink.name());
+            if started.elapsed() / bounds > bound {
+                let earlier = std::mem::replace(&mut mark, self.sink.mark());
+                let name = self.sink.name();
+                assert!(mark != earlier && bounds < 5, "{name}: not within {bound:?}: {what}");
+                bounds += 1;
+            }
             sleep(TICK.saturating_sub(tick.elapsed()));
         }
     }

@@ -35,8 +35,8 @@ pub struct Trap {
 #[derive(Default)]
 struct State {
     trap: Mutex<Option<Trap>>,
-    /// Silenced connections that the client has not given up yet.
-    silenced: AtomicU64,
+    /// Set from a silence until the client gives that connection up: closes it, or opens another.
+    left_waiting: AtomicBool,
     bytes_to_client: AtomicU64,
     down: AtomicBool,
     forges_acks: AtomicBool,
@@ -58,6 +58,7 @@ impl Link {
                 if state.closed.load(SeqCst) {
                     return;
                 }
+                state.left_waiting.store(false, SeqCst);
                 let state = state.clone();
                 thread::spawn(move || state.join(&client, server_port));
             }
@@ -78,7 +79,7 @@ impl Link {
     }
 
     pub fn client_is_left_waiting(&self) -> bool {
-        self.state.silenced.load(SeqCst) > 0
+        self.state.left_waiting.load(SeqCst)
     }
 
     pub fn bytes_to_client(&self) -> u64 {
@@ -119,7 +120,7 @@ impl State {
             let _ = self.pump(client, server, Toward::Server, silent);
             let _ = server.shutdown(Shutdown::Both);
         });
-        self.silenced.fetch_sub(silent.load(SeqCst).into(), SeqCst);
+        self.left_waiting.fetch_and(!silent.load(SeqCst), SeqCst);
         Ok(())
     }
 
@@ -169,7 +170,7 @@ impl State {
         }
         if matches!(trap.harm, Harm::Silence) {
             silent.store(true, SeqCst);
-            self.silenced.fetch_add(1, SeqCst);
+            self.left_waiting.store(true, SeqCst);
         }
         laid.take().map(|trap| trap.harm)
     }

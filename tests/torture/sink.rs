@@ -15,15 +15,13 @@ use serde_json::Value;
 use crate::event::{self, Event, Row};
 use crate::judge::{Arrival, Holdings, Tables};
 use crate::link::Link;
-use crate::support::{Db, Folder, Ntfy, PATIENCE, Pg, Receiver, Reply, Request, Session};
-
-const TOPIC: &str = "torture";
+use crate::support::{Db, Folder, Pg, Receiver, Reply, Request, Session, Topics};
 
 pub enum Sink {
     Stdout(Pipe),
     File(Files),
     Webhook(Endpoint),
-    Ntfy(Endpoint, Ntfy),
+    Ntfy(Endpoint, Arc<Topics>),
     Copy(Link, Probe),
 }
 
@@ -40,15 +38,15 @@ impl Sink {
         Self::Webhook(Endpoint::start(Request::events))
     }
 
-    /// Passes each request on to the real server, whose topic is read back at the end.
-    pub fn ntfy(server: Ntfy) -> Self {
-        let config = ureq::Agent::config_builder().proxy(None).timeout_global(Some(PATIENCE));
-        let (agent, url) = (config.build().new_agent(), server.url(""));
+    /// Passes each request on to a real server, which is read back at the end.
+    pub fn ntfy() -> Self {
+        let topics = Arc::new(Topics::start());
+        let publisher = topics.clone();
         let forward = move |request: &Request| {
-            agent.post(&url).send(&request.body).unwrap().body_mut().read_to_vec().unwrap();
-            vec![serde_json::from_str(&request.message()).unwrap()]
+            publisher.publish(request);
+            vec![parse(request.message().as_bytes())]
         };
-        Self::Ntfy(Endpoint::start(forward), server)
+        Self::Ntfy(Endpoint::start(forward), topics)
     }
 
     pub fn copy(target: &Pg) -> Self {
@@ -81,7 +79,7 @@ impl Sink {
             Self::File(files) => run.arg(format!("--sink=file:{}", files.current().display())),
             Self::Webhook(_) => run.arg(format!("--sink=http://{address}/hook")),
             Self::Ntfy(..) => run
-                .arg(format!("--sink=ntfy+http://{address}/{TOPIC}"))
+                .arg(format!("--sink=ntfy+http://{address}/torture"))
                 .args(["--message", event::TEMPLATE]),
             Self::Copy(..) => run.arg(format!("--sink=postgres://postgres@{address}/postgres")),
         };
@@ -107,13 +105,9 @@ impl Sink {
             }
             Self::File(files) => files.arrivals(),
             Self::Webhook(endpoint) => endpoint.arrivals.lock().unwrap().clone(),
-            Self::Ntfy(_, server) => {
-                let notes = server.read(TOPIC).unwrap();
-                let texts = notes.iter().map(|note| note["message"].as_str().unwrap());
-                (1..)
-                    .zip(texts)
-                    .map(|(mark, text)| arrival(mark, &parse(text.as_bytes())))
-                    .collect()
+            Self::Ntfy(_, topics) => {
+                let events = topics.messages().into_iter().map(|text| parse(text.as_bytes()));
+                (1..).zip(events).map(|(mark, json)| arrival(mark, &json)).collect()
             }
             Self::Copy(_, target) => return Holdings::Tables(tables(&target.db)),
         };

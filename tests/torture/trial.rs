@@ -107,8 +107,7 @@ pub fn run(seed: u64, plan: Plan) -> Outcome {
     let mut sinks = vec![Sink::stdout()];
     if plan != Plan::ForgedAcks {
         sinks.extend([Sink::file(), Sink::webhook(), Sink::copy(&target)]);
-        let unsynced = ("cache-startup-queries", "pragma synchronous = off");
-        sinks.extend(support::ntfy_with(&[unsynced]).map(Sink::ntfy));
+        sinks.extend(support::has_ntfy().then(Sink::ntfy));
     }
     let mut lanes: Vec<_> = sinks.into_iter().map(|it| Lane::new(&source, it, &tally)).collect();
     event::start_recording(&source);

@@ -48,8 +48,8 @@ impl Writer {
     }
 
     pub fn large_transaction(&mut self) {
-        let undone = format!("SAVEPOINT s; {}; ROLLBACK TO s", self.entries(10, 1500));
-        let steps = [self.entries(50, 1500), undone, self.entries(50, 1500), self.change()];
+        let undone = format!("SAVEPOINT s; {}; ROLLBACK TO s", self.entries(5, 3000));
+        let steps = [self.entries(25, 3000), undone, self.entries(25, 3000), self.change()];
         self.perform(&steps, 4000);
     }
 
