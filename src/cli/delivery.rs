@@ -23,6 +23,11 @@ use crate::units;
 
 pub fn build(settings: &Settings, retry_for: Option<Duration>) -> Result<(Options, Box<dyn Sink>)> {
     let (source, kind) = (settings.source()?, sink_kind(settings)?);
+    if settings.text("when").is_some() && kind == SinkKind::Copy {
+        let error = Error::usage("a copy must receive every change")
+            .fix("Use a row filter in the publication instead");
+        return Err(settings.blame("when", error));
+    }
     if let Some(stray) = SETTINGS
         .iter()
         .find(|setting| settings.is_flag(setting.name) && !setting.sinks.contains(&kind))
@@ -35,11 +40,6 @@ pub fn build(settings: &Settings, retry_for: Option<Duration>) -> Result<(Option
         .fix("Check --sink, or leave it out"));
     }
     let for_events = |name| settings.text(name).filter(|_| kind != SinkKind::Copy);
-    if settings.text("when").is_some() && kind == SinkKind::Copy {
-        let error = Error::usage("a copy must receive every change")
-            .fix("Use a row filter in the publication instead");
-        return Err(settings.blame("when", error));
-    }
     let ca_file = settings.text("ca-file").map(|text| settings.path(text));
     let http =
         http::Options { timeout: source.timeout, ca_file: ca_file.as_deref(), env: &settings.env };

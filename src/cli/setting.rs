@@ -18,6 +18,7 @@ pub enum Group {
     Stream,
     Setup,
     Delivery,
+    Events,
     Notification,
     Request,
     Health,
@@ -29,6 +30,7 @@ impl Group {
             Group::Stream => "Stream",
             Group::Setup => "Options",
             Group::Delivery => "Delivery",
+            Group::Events => "Events (for every sink but a copy)",
             Group::Notification => "ntfy (all but the token are Jinja templates over the event)",
             Group::Request => "Webhook",
             Group::Health => "Health",
@@ -44,10 +46,6 @@ impl Setting {
     pub fn repeats(&self) -> bool {
         self.name == "header"
     }
-
-    const fn only(self, sinks: &'static [SinkKind]) -> Self {
-        Setting { sinks, ..self }
-    }
 }
 
 const fn setting(
@@ -59,12 +57,11 @@ const fn setting(
     let sinks: &[SinkKind] = match group {
         Group::Notification => &[Ntfy],
         Group::Request => &[Webhook],
+        Group::Events => &[Stdout, File, Ntfy, Webhook],
         _ => &[Stdout, File, Ntfy, Webhook, Copy],
     };
     Setting { name, value_name, help, group, sinks }
 }
-
-const EVENT_SINKS: &[SinkKind] = &[Stdout, File, Ntfy, Webhook];
 
 #[rustfmt::skip]
 pub const SETTINGS: [Setting; 26] = {
@@ -79,12 +76,12 @@ pub const SETTINGS: [Setting; 26] = {
         setting(Setup, "failover", "BOOL", "Keep the slot on standbys too (PostgreSQL 17 and later)"),
         setting(Delivery, "sink", "SINK", "stdout, file:PATH, https://…, ntfy+https://host/topic or postgres://…"),
         setting(Delivery, "batch", "N", "Waiting transactions to deliver at once [default: 1; file, copy: 1000]"),
-        setting(Delivery, "when", "EXPR", "Deliver only events for which this Jinja expression holds"),
-        setting(Delivery, "outbox", "PREFIX", "Also deliver pg_logical_emit_message messages with this prefix").only(EVENT_SINKS),
         setting(Delivery, "skip", "LSN", "Pass over the transaction with this lsn"),
         setting(Delivery, "accept-gap", "LSN", "Go on although changes were lost; the error prints the LSN"),
-        setting(Delivery, "dead-letter", "FILE", "Append rejected events to this file, and go on").only(EVENT_SINKS),
         setting(Delivery, "ca-file", "FILE", "Extra root certificates for HTTPS"),
+        setting(Events, "when", "EXPR", "Deliver only events for which this Jinja expression holds"),
+        setting(Events, "outbox", "PREFIX", "Also deliver pg_logical_emit_message messages with this prefix"),
+        setting(Events, "dead-letter", "FILE", "Append rejected events to this file, and go on"),
         setting(Notification, "title", "TEXT", "[default: the operation and the table]"),
         setting(Notification, "message", "TEXT", "[default: the operation, the table and the key]"),
         setting(Notification, "tags", "TEXT", "Separated by commas"),

@@ -13,7 +13,8 @@ use super::progress::Progress;
 use super::session::{Connection, Session};
 use super::worker::Task;
 use crate::error::{Error, Kind, Result};
-use crate::event::transaction::{Body, Transaction};
+use crate::event::Commit;
+use crate::event::transaction::{Body, Changes, Transaction};
 use crate::id::Tag;
 use crate::lsn::Lsn;
 use crate::protocol::replication::Replication;
@@ -49,6 +50,15 @@ pub enum Until {
     Snapshot(Lsn),
 }
 
+impl Until {
+    fn end(self) -> Option<Lsn> {
+        match self {
+            Until::Stopped => None,
+            Until::Past(end) | Until::Snapshot(end) => Some(end),
+        }
+    }
+}
+
 #[derive(PartialEq, Eq)]
 pub enum End {
     Reached,
@@ -73,6 +83,7 @@ pub struct Reader<'a> {
     beyond: bool,
     /// It has described a table since the last survey.
     described: bool,
+    /// When the latest transaction was committed, and whether it was sent long after that.
     committed_at: i64,
     behind: bool,
     heard_at: Instant,
@@ -163,12 +174,7 @@ impl<'a> Reader<'a> {
     }
 
     fn has_reached(&self) -> bool {
-        match self.until {
-            Until::Stopped => false,
-            Until::Past(end) | Until::Snapshot(end) => {
-                self.beyond || self.progress.received() >= end
-            }
-        }
+        self.beyond || self.until.end().is_some_and(|end| self.progress.received() >= end)
     }
 
     /// Gives false when there is no whole message left to take.
@@ -192,7 +198,7 @@ impl<'a> Reader<'a> {
         };
         match step {
             Step::Began { commit_lsn, committed_at } => {
-                self.beyond = matches!(self.until, Until::Past(end) | Until::Snapshot(end) if commit_lsn >= end);
+                self.beyond = self.until.end().is_some_and(|end| commit_lsn >= end);
                 self.committed_at = committed_at;
                 if !self.beyond {
                     self.progress.begin();
@@ -206,15 +212,7 @@ impl<'a> Reader<'a> {
             Step::Committed { end_lsn, commit, changes } => {
                 self.progress.commit(end_lsn, !changes.is_empty());
                 if !changes.is_empty() {
-                    self.add_to_batch(
-                        changes.size(),
-                        Transaction {
-                            tag: self.tag,
-                            lsn: end_lsn,
-                            commit: Some(commit),
-                            body: Body::Changes(changes),
-                        },
-                    )?;
+                    self.add_to_batch(end_lsn, commit, changes)?;
                 }
             }
         }
@@ -222,12 +220,13 @@ impl<'a> Reader<'a> {
         Ok(true)
     }
 
-    fn add_to_batch(&mut self, size: u64, transaction: Transaction) -> Result<()> {
+    fn add_to_batch(&mut self, lsn: Lsn, commit: Commit, changes: Changes) -> Result<()> {
         if self.batch.is_empty() {
             self.batch_since = Instant::now();
         }
-        self.batch.push(transaction);
-        self.batch_size += size;
+        self.batch_size += changes.size();
+        let body = Body::Changes(changes);
+        self.batch.push(Transaction { tag: self.tag, lsn, commit: Some(commit), body });
         let full = self.batch.len() >= self.session.shared.options.batch
             || self.batch_size > LARGEST_BATCH;
         if full { self.deliver_batch() } else { Ok(()) }

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::digest::digest;
 use crate::error::{Error, Result};
+use crate::pg::quote;
 use crate::watchdog::watch_disk;
 
 const CHECKSUM: usize = 16;
@@ -78,7 +79,7 @@ pub fn read<T: Record>(folder: &Path) -> Result<Option<T>> {
             Err(error) => return Err(Error::disk(format!("read {}", path.display()), &error)),
         };
         attempts += 1;
-        let path = path.display();
+        let path = quote::shell_word(&path.to_string_lossy());
         match decode(&bytes) {
             Ok(record) => return Ok(Some(record)),
             // A read that overlaps the running instance's write may see some of each.
