@@ -170,18 +170,20 @@ impl<'a> Plan<'a> {
         if self.keyed {
             return join(finders.filter_map(|finder| equal("t", finder)), " AND ");
         }
-        // A row's text matches nulls, works for types that lack equality, and tells 1.0 from 1.00.
-        let stored =
-            join(finders.clone().map(|(_, own)| format!("s.{}", identifier(&own.name))), ", ");
-        let wanted = join(
-            finders.clone().map(|(index, own)| format!("given.k{index}::{}", own.type_name)),
-            ", ",
-        );
+        // As a row's text, a value matches null, needs no equality, and tells 1.0 from 1.00.
+        let same = finders.clone().map(|(index, own)| {
+            let name = identifier(&own.name);
+            format!(" AND ROW(s.{name})::text = ROW(given.k{index}::{})::text", own.type_name)
+        });
+        let same: String = same.collect();
         let probe = finders
             .filter(|(index, _)| Some(*index) == probe)
             .find_map(|finder| equal("s", finder));
+        // IS TRUE keeps the planner from reordering the columns. The first is usually short and
+        // usually differs, whereas the planner takes a text, however large, to be the cheapest.
         format!(
-            "(t.tableoid, t.ctid) = (SELECT s.tableoid, s.ctid FROM {} s WHERE {} AND ROW({stored})::text = ROW({wanted})::text LIMIT 1)",
+            "(t.tableoid, t.ctid) = (SELECT s.tableoid, s.ctid FROM {} s \
+             WHERE {} AND (true{same}) IS TRUE LIMIT 1)",
             self.shape.rows(),
             probe.as_deref().unwrap_or("true"),
         )
