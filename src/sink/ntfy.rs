@@ -82,8 +82,10 @@ impl Ntfy {
         let mut endpoint = Endpoint::new(address, options)?;
         endpoint.hide(Secret::new(topic));
         if let Some(token) = token {
+            let bearer = Secret::new(format!("Bearer {}", token.expose()));
             endpoint
-                .add_header("authorization", &Secret::new(format!("Bearer {}", token.expose())))?;
+                .add_header("authorization", &bearer)
+                .map_err(|error| error.context("--token"))?;
         }
         if let Some(constant) = texts.priority.filter(|text| !text.contains('{')) {
             priority(constant).map_err(|error| error.with_kind(Kind::Usage))?;

@@ -46,7 +46,8 @@ impl Webhook {
                 return Err(Error::usage(format!("walstep sets the header {name} itself"))
                     .fix("Leave it out"));
             }
-            endpoint.add_header(&name, &Secret::new(value.trim()))?;
+            let added = endpoint.add_header(&name, &Secret::new(value.trim()));
+            added.map_err(|error| error.context("--header"))?;
         }
         let room = (max_body as usize).saturating_sub(OPENING.len() + CLOSING.len() - 1);
         Ok(Webhook { endpoint, signer: secret.map(signer).transpose()?, room })

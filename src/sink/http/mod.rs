@@ -85,7 +85,7 @@ impl Endpoint {
         let parsed =
             HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value.expose()).ok());
         let (name, text) = parsed.filter(|_| value.expose().is_ascii()).ok_or_else(|| {
-            Error::usage("a header or token has a character that HTTP does not allow there")
+            Error::usage("it has a character that HTTP does not allow there")
                 .fix("Use printable ASCII, and no space in a header's name")
         })?;
         if name == header::AUTHORIZATION {
@@ -160,7 +160,8 @@ impl Endpoint {
             }
             400 | 413 | 422 => Error::rejected(cause),
             300..400 => Error::fatal(cause).fix("walstep follows no redirect: give the final URL"),
-            401 | 403 | 407 => Error::fatal(cause).fix("Check the token, the login or the headers"),
+            401 | 403 | 407 => Error::fatal(cause)
+                .fix("Check the login in the URL, and --token, --secret or --header"),
             _ => Error::fatal(cause).fix("Check the URL"),
         })
     }
