@@ -44,6 +44,14 @@ SELECT jsonb_build_object(
         WHERE i.indrelid = ANY (family.oids) AND (i.indisunique OR i.indisexclusion)
           AND (i.indrelid = c.oid OR NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = i.indexrelid))
         ORDER BY i.indexrelid),
+    'referrers', ARRAY(
+        SELECT coalesce(pg_partition_root(conrelid)::oid, conrelid)::int8
+        FROM pg_constraint WHERE contype = 'f' AND confrelid = ANY (family.oids)),
+    -- Whether a check or a trigger can be waiting for the commit, in this session.
+    'defers', EXISTS (
+        SELECT FROM pg_trigger
+        WHERE tgrelid = ANY (family.oids) AND tgdeferrable AND tgenabled IN (
+            'A', CASE current_setting('session_replication_role') WHEN 'replica' THEN 'R' ELSE 'O' END::"char")),
     'fires_usually', coalesce(actions.usually, false),
     'fires_on_replicas', coalesce(actions.on_replicas, false)
 )::text

@@ -70,7 +70,8 @@ impl Target {
             }
         }
         let started = Instant::now();
-        self.fill(snapshot, table, existed.as_ref())?;
+        let altered = if existed.is_some() { self.reread(table)? } else { None };
+        self.fill(snapshot, table, altered.as_ref())?;
         if rekey {
             // Building an index afterwards is faster than keeping it up row by row.
             self.sql.with_limit(self.limit + started.elapsed() * 10, |sql| {
@@ -140,6 +141,14 @@ fn alterations(
                 .iter()
                 .map(|name| format!("DROP CONSTRAINT {}", quote::identifier(name))),
         );
+    }
+    // A generated column that appears in the stream is no longer generated at the source.
+    for column in shape.columns.iter().filter(|column| column.generated) {
+        let was_absent = loaded.is_some_and(|old| old.column(&column.name).is_none());
+        if was_absent && table.column(&column.name).is_some() {
+            actions
+                .push(format!("ALTER COLUMN {} DROP EXPRESSION", quote::identifier(&column.name)));
+        }
     }
     for column in Shape::outdated_columns(Some(shape), table, loaded) {
         let (name, kind) = (quote::identifier(&column.name), &column.type_name);

@@ -66,16 +66,19 @@ impl<'a> Script<'a> {
         if full { self.send() } else { Ok(()) }
     }
 
-    /// A table cannot be truncated while checks on it are deferred. Where triggers are off, there
-    /// are none.
+    /// Postgres refuses to truncate a table while checks on it are deferred, or without the tables
+    /// that refer to it, which may not be ours. There, a DELETE does the same work.
     pub fn truncate(&mut self, tables: &[&'a Shape]) {
         let Some(first) = tables.first() else { return };
-        let list = tables.iter().map(|shape| shape.rows()).collect::<Vec<_>>().join(", ");
-        let _cannot_fail = write!(
-            self.text,
-            "SET CONSTRAINTS ALL IMMEDIATE; TRUNCATE {list}; SET CONSTRAINTS ALL DEFERRED;"
-        );
-        self.expected.extend([(&first.name, None); 3]);
+        let is_among = |oid: &u32| tables.iter().any(|shape| shape.oid == *oid);
+        let allows = |shape: &&Shape| !shape.defers && shape.referrers.iter().all(is_among);
+        let rows = tables.iter().map(|shape| shape.rows());
+        let statements: Vec<_> = match tables.iter().all(allows) {
+            true => vec![format!("TRUNCATE {};", rows.collect::<Vec<_>>().join(", "))],
+            false => rows.map(|rows| format!("DELETE FROM {rows};")).collect(),
+        };
+        self.expected.extend(statements.iter().map(|_| (&first.name, None)));
+        self.text.extend(statements);
     }
 
     pub fn send(&mut self) -> Result<()> {

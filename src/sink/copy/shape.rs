@@ -20,6 +20,10 @@ pub struct Shape {
     pub size: u64,
     pub columns: Vec<ShapeColumn>,
     pub keys: Vec<Key>,
+    /// The tables whose foreign keys point to it.
+    pub referrers: Vec<u32>,
+    /// Our changes to it can leave checks or triggers waiting for the commit.
+    pub defers: bool,
     /// It has triggers, foreign keys or rules that `session_replication_role` turns off.
     pub fires_usually: bool,
     /// It has some that are meant to fire for us.

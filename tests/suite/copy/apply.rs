@@ -156,6 +156,7 @@ fn identity_and_generated_columns_follow_and_sequences_do_not() {
     let renumber = ["UPDATE t SET id = DEFAULT WHERE id = 1", "UPDATE bare SET id = DEFAULT"];
     pair.applies(&renumber, &["t", "bare"]);
     assert_eq!(pair.target.value("SELECT is_called FROM t_id_seq"), "f");
+    pair.follows(&["ALTER TABLE t ALTER twice DROP EXPRESSION", "UPDATE t SET twice = 0"], &["t"]);
 }
 
 #[test]
@@ -179,6 +180,15 @@ fn triggers_and_cascades_do_not_fire_a_second_time() {
     pair.rig.ok(&["snapshot", "--table", "parent"]);
     pair.assert_equal(&tables);
     pair.follows(&["TRUNCATE parent CASCADE", "INSERT INTO parent VALUES (9)"], &tables);
+}
+
+#[test]
+fn a_truncate_is_not_stopped_by_a_foreign_key_from_a_table_that_is_not_copied() {
+    let schema = "CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE private (id int REFERENCES t)";
+    let pair = Pair::with_own_schema(schema, "INSERT INTO t VALUES (1)", &["t"]);
+    pair.target.sql("INSERT INTO private VALUES (1)");
+    pair.applies(&["TRUNCATE t CASCADE", "INSERT INTO t VALUES (2)"], &["t"]);
+    assert_eq!(pair.target.value("TABLE private"), "1");
 }
 
 #[test]

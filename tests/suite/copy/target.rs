@@ -144,13 +144,18 @@ fn settings_that_would_leave_rows_out_are_refused() {
 }
 
 #[test]
-fn checks_that_are_still_deferred_do_not_stop_a_truncate() {
-    let schema = "CREATE TABLE t (id int PRIMARY KEY DEFERRABLE);
-                  ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1), (2)";
-    let mut pair = Pair::new(schema, &["t"]);
+fn a_truncate_neither_trips_over_deferred_checks_nor_hastens_them() {
+    let schema = "CREATE TABLE t (id int PRIMARY KEY DEFERRABLE INITIALLY DEFERRED);
+                  ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1), (2);
+                  CREATE TABLE other (id int PRIMARY KEY)";
+    let mut pair = Pair::new(schema, &["t", "other"]);
     pair.target.sql("CREATE ROLE keeper LOGIN; ALTER DATABASE postgres OWNER TO keeper");
     as_role(&mut pair, "keeper");
     pair.catch_up();
-    pair.applies(&["UPDATE t SET id = id + 1; TRUNCATE t; INSERT INTO t VALUES (1), (2)"], &["t"]);
-    pair.applies(&["UPDATE t SET id = id + 1"], &["t"]);
+    let changes = [
+        "UPDATE t SET id = id + 1",
+        "TRUNCATE t",
+        "INSERT INTO t VALUES (1), (1); TRUNCATE other; DELETE FROM t WHERE ctid = '(0,1)'",
+    ];
+    pair.applies(&changes, &["t"]);
 }
