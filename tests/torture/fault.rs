@@ -154,14 +154,14 @@ fn spring(lane: &mut Lane, side: Side, trap: Trap) {
     });
 }
 
-/// Leaves no room at all, or too little for a spill, or enough for the start of a line.
+/// Leaves no room at all, or enough for the start of a line, or for part of a large transaction.
 fn fill_disk(lane: &mut Lane, rng: &mut Rng, outage: Duration) {
     let used = if let Sink::File(files) = &lane.sink { files.size() } else { 0 };
     let room = rng.below(LARGE as usize / 2) as u64;
-    let (limit, lasts_until_spill) =
-        *rng.pick(&[(0, false), (used + room % 2000, false), (room, true)]);
+    let (limit, awaits_large) =
+        *rng.pick(&[(0, false), (used + room % 2000, false), (used + room, true)]);
     lane.limit_file_size(limit);
-    if lasts_until_spill {
+    if awaits_large {
         lane.await_burst(LARGE);
     }
     lane.pass(outage);

@@ -109,14 +109,15 @@ impl<'a> Lane<'a> {
         assert_eq!(result, 0, "prlimit: {}", std::io::Error::last_os_error());
     }
 
-    /// Waits until the source has sent this much more, which takes a large transaction.
+    /// Waits until the source has sent this much more, which takes a large transaction. None may
+    /// come for a while, or walstep may be in no state to read it, so this does not wait long.
     pub fn await_burst(&mut self, bytes: u64) {
-        let goal = self.source_link.bytes_to_client() + bytes;
-        self.wait("a large transaction is sent", RECOVERY, |lane| {
+        let (started, goal) = (Instant::now(), self.source_link.bytes_to_client() + bytes);
+        self.wait("a large transaction is sent", Duration::MAX, |lane| {
             // Many glances to a tick, or the transaction would be delivered before we knew.
             (0..TICK.as_millis()).any(|_| {
                 sleep(Duration::from_millis(1));
-                lane.source_link.bytes_to_client() >= goal
+                lane.source_link.bytes_to_client() >= goal || started.elapsed().as_secs() >= 5
             })
         });
     }
