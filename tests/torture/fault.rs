@@ -17,8 +17,8 @@ pub const WAL_SENDER_TIMEOUT: Duration = Duration::from_secs(2);
 const SLACK: Duration = Duration::from_secs(10);
 
 /// From the end of a fault until all before it is acknowledged. The longest back-off is 30 s,
-/// and another fault may strike a server meanwhile.
-pub const RECOVERY: Duration = Duration::from_secs(60);
+/// and the attempt after it may meet a fault that has struck a server.
+pub const RECOVERY: Duration = Duration::from_secs(75);
 
 /// The time that a fast shutdown may wait for walstep, which holds a hand-over's link for 10 s.
 const SHUTDOWN: Duration = Duration::from_secs(10).saturating_add(SLACK);

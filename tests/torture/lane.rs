@@ -4,8 +4,6 @@
 //! slot is confirmed against what the sink holds. Any exit that no fault asked for is a failure.
 
 use std::os::unix::process::CommandExt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -16,16 +14,21 @@ use crate::sink::{Probe, Sink};
 use crate::support::{Done, Pg, Rig, Running, lsn};
 use crate::trial::Tally;
 
-const TICK: Duration = Duration::from_millis(30);
+pub const TICK: Duration = Duration::from_millis(30);
+
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub confirmed: u64,
+    pub wal_end: u64,
+}
 
 pub struct Lane<'a> {
     /// First, so that it stops before its folder goes.
     walstep: Option<Running>,
     pub sink: Sink,
     pub source_link: Link,
-    /// The slot's confirmed position, and the end of the source's WAL, when last seen.
-    pub confirmed: Arc<AtomicU64>,
-    flushed: Option<u64>,
+    /// The end of the source's WAL at the last look; `None` if it was away.
+    wal_end: Option<u64>,
     /// Whether a fault has asked the present walstep to leave with exit 0.
     dismissed: bool,
     looks: Vec<Look>,
@@ -46,8 +49,7 @@ impl<'a> Lane<'a> {
             walstep: None,
             sink,
             source_link,
-            confirmed: Arc::default(),
-            flushed: None,
+            wal_end: None,
             dismissed: false,
             looks: Vec::new(),
             source: Probe::new(source),
@@ -126,10 +128,15 @@ impl<'a> Lane<'a> {
     pub fn recover(&mut self) {
         let (started, mut goal) = (Instant::now(), None);
         self.wait("delivery resumes", RECOVERY, |lane| {
-            goal = goal.or(lane.flushed);
-            goal.is_some_and(|goal| lane.confirmed.load(SeqCst) >= goal)
+            goal = goal.or(lane.wal_end);
+            goal.is_some_and(|goal| lane.was_seen_at(goal))
         });
         self.tally.note_recovery(started.elapsed());
+    }
+
+    /// A copy is not seen before its first load, wherever its slot may be.
+    fn was_seen_at(&self, position: u64) -> bool {
+        self.looks.last().is_some_and(|look| look.confirmed >= position)
     }
 
     pub fn pass(&mut self, time: Duration) {
@@ -173,9 +180,10 @@ impl<'a> Lane<'a> {
             self.sink.name()
         ));
         let row = row.as_ref().and_then(|row| row.split_once('|'));
-        self.flushed = row.map(|(_, flushed)| lsn(flushed));
-        let Some(confirmed) = row.map(|(confirmed, _)| lsn(confirmed)) else { return };
-        self.confirmed.store(confirmed, SeqCst);
+        let slot = row.map(|(slot, end)| Slot { confirmed: lsn(slot), wal_end: lsn(end) });
+        self.wal_end = slot.map(|slot| slot.wal_end);
+        let Some(slot @ Slot { confirmed, .. }) = slot else { return };
+        self.tally.note_slot(self.sink.name(), slot);
         if self.looks.last().is_none_or(|look| look.confirmed != confirmed) {
             self.looks.extend(self.sink.mark().map(|mark| Look { confirmed, mark }));
         }
@@ -183,9 +191,7 @@ impl<'a> Lane<'a> {
 
     /// Lets walstep deliver through `end`, stops it, and gives what was seen.
     pub fn finish(mut self, end: u64) -> Evidence {
-        self.wait("the last transaction is acknowledged", RECOVERY, |lane| {
-            lane.looks.last().is_some_and(|look| look.confirmed >= end)
-        });
+        self.wait("the last transaction is acknowledged", RECOVERY, |lane| lane.was_seen_at(end));
         self.end(libc::SIGTERM);
         Evidence { sink: self.sink.name(), holdings: self.sink.holdings(), looks: self.looks }
     }

@@ -230,6 +230,10 @@ impl Endpoint {
         let (status, arrivals) = (Arc::new(AtomicU16::new(200)), Arc::new(Mutex::new(Vec::new())));
         let shared = (status.clone(), arrivals.clone());
         let receiver = Receiver::start(move |request| {
+            // A request that was cut within its head reads as one with no body.
+            if request.body.is_empty() {
+                return Reply::Drop;
+            }
             let (status, mut arrivals) = (shared.0.load(SeqCst), shared.1.lock().unwrap());
             if status == 200 {
                 for event in accept(request) {

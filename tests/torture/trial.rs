@@ -13,10 +13,14 @@ use std::time::{Duration, Instant};
 use crate::event::{self, Event};
 use crate::fault::{Fault, Outage, RECOVERY, WAL_SENDER_TIMEOUT, millis};
 use crate::judge::Evidence;
-use crate::lane::Lane;
+use crate::lane::{Lane, Slot, TICK};
 use crate::sink::Sink;
 use crate::support::{self, Pg, Rng, lsn};
 use crate::workload::{self, Writer};
+
+/// The writers wait for a lane that is this much WAL behind, some ten seconds of their work.
+/// Otherwise a slow machine would see a backlog that only grows.
+const LARGEST_LAG: u64 = 400 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Plan {
@@ -40,6 +44,8 @@ pub struct Outcome {
 #[derive(Default)]
 pub struct Tally {
     faults: Mutex<BTreeMap<String, u64>>,
+    /// Each lane's, when last seen.
+    slots: Mutex<BTreeMap<&'static str, Slot>>,
     slowest_recovery: Mutex<Duration>,
     temporary_exits: AtomicU64,
     failed: AtomicBool,
@@ -57,6 +63,14 @@ impl Tally {
     pub fn note_recovery(&self, took: Duration) {
         let mut slowest = self.slowest_recovery.lock().unwrap();
         *slowest = took.max(*slowest);
+    }
+
+    pub fn note_slot(&self, lane: &'static str, slot: Slot) {
+        self.slots.lock().unwrap().insert(lane, slot);
+    }
+
+    fn any_slot(&self, holds: impl FnMut(&Slot) -> bool) -> bool {
+        self.slots.lock().unwrap().values().any(holds)
     }
 
     fn struck(&self) -> u64 {
@@ -80,6 +94,10 @@ impl Tally {
             let name = strike(hand.swap_remove(rng.below(hand.len())), &mut rng);
             *self.faults.lock().unwrap().entry(name).or_default() += 1;
             dealt += 1;
+            let struck = self.struck();
+            if struck.is_multiple_of(100) {
+                println!("{struck} faults so far");
+            }
         }
     }
 }
@@ -144,7 +162,9 @@ fn with_writers(writers: [Writer; 4], tally: &Tally, meanwhile: impl FnOnce()) {
         for (number, mut writer) in writers.into_iter().enumerate() {
             scope.spawn(move || {
                 while !done.load(SeqCst) && !tally.has_failed() {
+                    let swamped = tally.any_slot(|it| it.wal_end > it.confirmed + LARGEST_LAG);
                     match number {
+                        _ if swamped => sleep(TICK),
                         0 => writer.large_transaction(),
                         _ => writer.small_transaction(),
                     }
@@ -157,8 +177,7 @@ fn with_writers(writers: [Writer; 4], tally: &Tally, meanwhile: impl FnOnce()) {
 }
 
 fn strike(lanes: &mut [Lane], servers: [&mut Pg; 2], at_least: u64, mut rng: Rng, tally: &Tally) {
-    let positions: Vec<_> = lanes.iter().map(|lane| lane.confirmed.clone()).collect();
-    let outages_are_over = &AtomicBool::new(false);
+    let dealers = &AtomicU64::new(lanes.len() as u64 + 1);
     thread::scope(|scope| {
         for lane in lanes {
             let rng = Rng::new(rng.next_u64());
@@ -173,7 +192,8 @@ fn strike(lanes: &mut [Lane], servers: [&mut Pg; 2], at_least: u64, mut rng: Rng
                     }
                     format!("{fault:?}")
                 });
-                while !outages_are_over.load(SeqCst) && !tally.has_failed() {
+                dealers.fetch_sub(1, SeqCst);
+                while dealers.load(SeqCst) > 0 && !tally.has_failed() {
                     lane.recover();
                 }
             });
@@ -186,12 +206,12 @@ fn strike(lanes: &mut [Lane], servers: [&mut Pg; 2], at_least: u64, mut rng: Rng
             outage.strike(servers[server], rng);
             // Outages in close succession could keep a lane from ever recovering.
             let goal = lsn(&servers[0].flushed_lsn());
-            while !tally.has_failed() && positions.iter().any(|it| it.load(SeqCst) < goal) {
-                sleep(Duration::from_millis(30));
+            while !tally.has_failed() && tally.any_slot(|it| it.confirmed < goal) {
+                sleep(TICK);
             }
             format!("{}{outage:?}", ["Source", "Target"][server])
         });
-        outages_are_over.store(true, SeqCst);
+        dealers.fetch_sub(1, SeqCst);
     });
 }
 
