@@ -7,6 +7,7 @@ use std::io::{BufRead, Write};
 use std::time::Duration;
 
 use postgres::config::{ChannelBinding, SslMode};
+use postgres::fallible_iterator::FallibleIterator;
 use postgres::types::{FromSqlOwned, ToSql};
 use postgres::{CancelToken, Config, NoTls, Row, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -86,6 +87,13 @@ impl Client {
         let result = work(self)?;
         self.set_limit(self.limit)?;
         Ok(result)
+    }
+
+    /// Fails if the server has ended the session. It sends nothing, and listens for a moment.
+    pub fn check_open(&mut self) -> Result<()> {
+        let moment = Duration::from_millis(1);
+        self.call(|client| client.notifications().timeout_iter(moment).next().map(drop))?;
+        if self.inner()?.is_closed() { Err(failure::closed()) } else { Ok(()) }
     }
 
     pub fn execute(&mut self, script: &str) -> Result<()> {

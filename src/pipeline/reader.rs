@@ -32,6 +32,7 @@ const LARGEST_BATCH: u64 = 2 << 20;
 const OLDEST_BATCH: Duration = Duration::from_millis(100);
 /// A server that shuts down waits for its clients, so after this long we leave.
 const LONGEST_HAND_OVER: Duration = Duration::from_secs(10);
+const BETWEEN_CHECKS: Duration = Duration::from_secs(3);
 const BETWEEN_SURVEYS: Duration = Duration::from_secs(60);
 
 /// A walsender with a backlog makes a system call for each message, and wakes us for each if we
@@ -88,6 +89,7 @@ pub struct Reader<'a> {
     behind: bool,
     heard_at: Instant,
     advanced_at: Option<Instant>,
+    checked_at: Instant,
     surveyed_at: Instant,
 }
 
@@ -116,6 +118,7 @@ impl<'a> Reader<'a> {
             behind: false,
             heard_at: now,
             advanced_at: None,
+            checked_at: now,
             surveyed_at: now,
             session,
             until,
@@ -238,14 +241,15 @@ impl<'a> Reader<'a> {
         };
         shutdown::check()?;
         self.link.iter_mut().for_each(Link::release_memory);
-        if self.described {
+        if self.described || self.heard_at - self.surveyed_at > BETWEEN_SURVEYS {
             self.survey()?;
         }
         self.batch_size = 0;
         let batch = take(&mut self.batch);
         self.hand_over(Task::Deliver { batch, through })?;
         self.session.note_progress(self.until);
-        self.report_if_due(self.heard_at, false)
+        self.report_if_due(self.heard_at, false)?;
+        self.notice_shutdown(self.heard_at)
     }
 
     /// With no batch waiting: idle positions, surveys, reports, and the limit on silence.
@@ -299,6 +303,16 @@ impl<'a> Reader<'a> {
             }
             _ => Ok(()),
         }
+    }
+
+    /// A server that shuts down waits until we have taken its whole backlog, however slow the sink,
+    /// and says nothing of it on the link. But it ends ordinary sessions at once.
+    fn notice_shutdown(&mut self, now: Instant) -> Result<()> {
+        if now - self.checked_at < BETWEEN_CHECKS {
+            return Ok(());
+        }
+        self.checked_at = now;
+        self.catalog.sql.check_open().map_err(|error| error.context("the source"))
     }
 
     fn survey(&mut self) -> Result<()> {

@@ -89,6 +89,22 @@ fn the_limit_on_silence_grows_until_a_slow_decoding_fits_in_it() {
 }
 
 #[test]
+fn a_slow_sink_with_a_long_backlog_lets_the_source_shut_down() {
+    let receiver = Receiver::start(|_| {
+        std::thread::sleep(Duration::from_millis(500));
+        Reply::OK
+    });
+    let mut source = Pg::start();
+    let rig = notifying(Rig::shop(&source), &receiver);
+    source.buy(1..=200);
+    let _walstep = rig.start(&["run"]);
+    receiver.wait_for_requests(1);
+
+    source.server.stop_within(Duration::from_secs(40)).expect("walstep lets go of the link");
+    assert!(receiver.requests().len() < 200);
+}
+
+#[test]
 fn a_hanging_sink_is_called_again_after_five_seconds_and_lets_the_source_shut_down() {
     let (mut source, receiver) = (Pg::start(), Receiver::start(|_| Reply::Hang));
     let rig = notifying(Rig::shop(&source), &receiver);
