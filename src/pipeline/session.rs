@@ -4,7 +4,7 @@
 //! stream up to that point, and deliver its rows with that point as their position. Each stretch of
 //! streaming has its own link, so nothing has to be kept alive in between.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
@@ -280,6 +280,14 @@ impl Session {
                     if shutdown::overdue(self.shared.options.source.timeout + watchdog::GRACE) =>
                 {
                     return Err(Error::stopped());
+                }
+                Err(RecvTimeoutError::Timeout) if shutdown::requested() => {
+                    static SAID: Once = Once::new();
+                    SAID.call_once(|| {
+                        log::info!(
+                            "stopping after the call in flight; signal again to exit at once"
+                        )
+                    });
                 }
                 Err(RecvTimeoutError::Timeout) => {}
             }

@@ -37,7 +37,6 @@ impl Link {
             let mut wire = Wire::connect(server, demand, &info.tls, timeout)?;
             login::log_in(&mut wire, info, server)?;
             answer(&mut wire)?;
-            let [system_id, timeline, flushed, database] = ask(&mut wire, "IDENTIFY_SYSTEM")?;
             let [_] = ask(&mut wire, PIN_SETTINGS)?;
             let [version, pid, sender_timeout, standby, _] =
                 ask(&mut wire, include_str!("../../sql/prepare_link.sql"))?;
@@ -47,6 +46,8 @@ impl Link {
             if info.primary_only && standby == "t" {
                 return Err(failure::standby());
             }
+            // Only now: asked earlier, a standby that is then promoted would give its old timeline.
+            let [system_id, timeline, flushed, database] = ask(&mut wire, "IDENTIFY_SYSTEM")?;
             let sender_timeout = Duration::from_millis(parse(&sender_timeout)?);
             Ok(Link {
                 wire,
