@@ -22,7 +22,7 @@ pub enum Sink {
     File(Files),
     Webhook(Endpoint),
     Ntfy(Endpoint, Arc<Topics>),
-    Copy(Link, Probe),
+    Copy(Link, Box<Probe>),
 }
 
 impl Sink {
@@ -50,7 +50,7 @@ impl Sink {
     }
 
     pub fn copy(target: &Pg) -> Self {
-        Self::Copy(Link::to(target.port()), Probe::new(target))
+        Self::Copy(Link::to(target.port()), Probe::new(target).into())
     }
 
     pub fn name(&self) -> &'static str {
