@@ -64,7 +64,7 @@ fn a_new_timeline_that_keeps_the_slot_is_no_gap() {
 
 #[test]
 fn a_failover_slot_carries_a_running_stream_over_a_promotion_from_17_on() {
-    let (mut primary, target) = (Pg::with(&[("hot_standby_feedback", "on")]), Pg::start());
+    let mut primary = Pg::with(&[("hot_standby_feedback", "on"), ("autovacuum", "off")]);
     primary.sql(SHOP);
     if primary.version() < 17 {
         let done = Rig::new(&primary).run(&["init", "--table", "purchases", "--failover"]);
@@ -72,15 +72,27 @@ fn a_failover_slot_carries_a_running_stream_over_a_promotion_from_17_on() {
         return assert_eq!(primary.slot("count(*)"), "0");
     }
     let standby = primary.base_backup(&["-R", "-C", "-S", "standby"], Options::default());
+    let target = Pg::start();
     let (first, second) = (primary.port(), standby.port());
     let both = format!(
         "host=127.0.0.1,127.0.0.1 port={first},{second} user=postgres target_session_attrs=primary"
     );
     let events = Rig::bare().with_env("WALSTEP_SOURCE", &both);
-    let copy = Rig::bare().with_env("WALSTEP_SOURCE", &both).with_env("WALSTEP_SLOT", "copy");
+    let copy = Rig::bare()
+        .with_env("WALSTEP_SOURCE", &both)
+        .with_env("WALSTEP_SLOT", "copy")
+        .with_env("WALSTEP_PUBLICATION", "walstep");
     events.ok(&["init", "--table", "purchases"]);
     events.ok(&["init", "--failover"]).prints(&["a failover slot"]);
-    copy.ok(&["init", "--table", "purchases", "--failover"]);
+    copy.ok(&["init", "--failover"]);
+    // A standby takes on a slot only once that has caught up with its own horizon.
+    wait_for("both slots are on the standby", || {
+        primary.sql("SELECT pg_log_standby_snapshot()");
+        events.drain(&[]);
+        copy.ok(&["run", "--once", "--sink", target.url()]);
+        let _may_lag = standby.session().try_rows("SELECT pg_sync_replication_slots()");
+        standby.number("SELECT count(*) FROM pg_replication_slots WHERE NOT temporary") == 2
+    });
     events.ok(&["doctor"]).prints(&["warn  failover", "synchronized_standby_slots"]);
     primary.each(&[
         "ALTER SYSTEM SET synchronized_standby_slots = 'standby'",
@@ -91,16 +103,9 @@ fn a_failover_slot_carries_a_running_stream_over_a_promotion_from_17_on() {
 
     let (mut printing, copying) =
         (events.start(&["run"]), copy.start(&["run", "--sink", target.url()]));
-    primary.buy(1..=3);
-    // The standby keeps a slot only once the primary's has passed what the standby may have pruned.
-    let mut syncing = standby.session();
-    wait_for("both slots are on the standby", || {
-        primary.sql("SELECT pg_log_standby_snapshot(), pg_current_xact_id()");
-        let _may_lag = syncing.try_rows("SELECT pg_sync_replication_slots()");
-        syncing.value("SELECT count(*) FROM pg_replication_slots WHERE NOT temporary") == "2"
-    });
-    primary.buy(4..=6);
+    primary.buy(1..=6);
     printing.wait_for_events(6);
+    target.wait_until("SELECT count(*) = 6 FROM purchases");
     primary.crash();
     promote(&standby);
     standby.buy(7..=9);

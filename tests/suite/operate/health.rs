@@ -231,7 +231,7 @@ fn a_damaged_position_is_never_guessed_at_and_its_fix_loses_nothing() {
     for damaged in [&altered, &whole[..100], "", &"\0".repeat(512)] {
         fs::write(&path, damaged).unwrap();
         let done =
-            rig.run(&["run", "--once"]).exits(1).says(&["my state/walstep/position is damaged"]);
+            rig.run(&["run", "--once"]).exits(1).says(&["my state/walstep/position", "is damaged"]);
         assert_eq!(done.stdout, "");
     }
     assert_mentions(&problems(&rig, &[]), &["is damaged"]);
