@@ -116,4 +116,5 @@ pub fn no_channel_binding() -> Error {
 
 pub fn standby() -> Error {
     Error::temporary("the server is a standby, and target_session_attrs asks for a primary")
+        .fix("Promote it, or name the primary too")
 }
