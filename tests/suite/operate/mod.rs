@@ -34,7 +34,21 @@ fn status(rig: &Rig, args: &[&str]) -> Value {
 /// The psql that came with the server, in the rig's home and with its variables.
 fn psql(rig: &Rig, server: &Pg, args: &[&str]) -> Done {
     let args = [&["-XwAtq", "-v", "ON_ERROR_STOP=1"], args].concat();
-    rig.start_program(server.server.program("psql"), &args, |_| {}).wait()
+    // psql 14 ignores HOME, and would read the files of whoever runs the tests.
+    let rehome = |command: &mut std::process::Command| {
+        for (name, file) in [
+            ("PGPASSFILE", ".pgpass"),
+            ("PGSSLROOTCERT", ".postgresql/root.crt"),
+            ("PGSSLCRL", ".postgresql/root.crl"),
+            ("PGSSLCERT", ".postgresql/postgresql.crt"),
+            ("PGSSLKEY", ".postgresql/postgresql.key"),
+        ] {
+            if command.get_envs().all(|(set, _)| set != name) {
+                command.env(name, rig.path(file));
+            }
+        }
+    };
+    rig.start_program(server.server.program("psql"), &args, rehome).wait()
 }
 
 /// Two streams of `purchases` from one source: events on the slot `walstep`, and a copy on `copy`.
