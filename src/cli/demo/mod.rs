@@ -27,8 +27,11 @@ pub fn run() -> Result<()> {
     steps::a_copy(&stage)?;
 
     screen.title("Everything shown held. For your own database:")?;
-    screen.command("walstep init --source postgres://app@db/shop --table purchases")?;
-    screen.command("walstep run  --source postgres://app@db/shop")?;
+    // By the name that this run was given, since `make run` puts nothing on the PATH.
+    let walstep = std::env::args_os().next().unwrap_or_else(|| "walstep".into());
+    let (walstep, source) = (walstep.display(), "--source postgres://app@db/shop");
+    screen.command(&format!("{walstep} init {source} --table purchases"))?;
+    screen.command(&format!("{walstep} run  {source}"))?;
     if screen.is_terminal() { stay(&stage, &mut stream) } else { Ok(()) }
 }
 
