@@ -10,6 +10,9 @@ mod verify;
 use crate::support::samples::USUAL_SETTINGS;
 use crate::support::{Db, Done, Pg, Rig};
 
+/// What the log says of each table that is loaded.
+const LOADED: &str = "INFO  read ";
+
 /// A source, an empty cluster, and a rig whose sink is that cluster.
 struct Pair {
     rig: Rig,
@@ -34,7 +37,7 @@ impl Pair {
     #[track_caller]
     fn loaded(schema: &str, tables: &[&str]) -> Self {
         let pair = Self::new(schema, tables);
-        pair.catch_up();
+        pair.catch_up().says(&[LOADED]);
         pair
     }
 
@@ -66,7 +69,7 @@ impl Pair {
     fn applies(&self, statements: &[&str], tables: &[&str]) {
         self.source.each(statements);
         let log = self.catch_up().stderr;
-        assert!(!log.contains("load"), "{log}");
+        assert!(!log.contains(LOADED), "{log}");
         self.assert_equal(tables);
     }
 
