@@ -267,6 +267,8 @@ impl Session {
     ) -> Result<Reply> {
         let gone = || Error::fatal("the worker thread has ended");
         self.jobs.send(Job { task, holding_locks: self.holding_locks }).map_err(|_| gone())?;
+        // The worker may need this very core, and the channel would spin before it gave way.
+        std::thread::yield_now();
         loop {
             let patience = waiting(Instant::now())?.clamp(Duration::from_millis(1), TICK);
             match self.replies.recv_timeout(patience) {

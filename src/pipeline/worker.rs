@@ -53,6 +53,7 @@ pub fn spawn(sink: Box<dyn Sink>, shared: Arc<Shared>) -> Result<(Sender<Job>, R
     let clerk = Clerk::new(shared);
     let mut worker = Worker { sink, clerk };
     watchdog::spawn("worker", move || {
+        never_preempt();
         for job in incoming {
             worker.clerk.begin(job.holding_locks);
             let outcome = worker.perform(job.task);
@@ -64,6 +65,18 @@ pub fn spawn(sink: Box<dyn Sink>, shared: Arc<Shared>) -> Result<(Sender<Job>, R
         }
     })?;
     Ok((jobs, replies))
+}
+
+/// The channel wakes its receiver before it writes the job. If the two threads share a core, a
+/// worker that took it over at once could only spin, which costs a quarter of the rate.
+fn never_preempt() {
+    #[cfg(target_os = "linux")]
+    // SAFETY: both calls concern only this thread, and the parameter outlives them.
+    unsafe {
+        if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+        }
+    }
 }
 
 struct Worker {
