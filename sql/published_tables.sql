@@ -1,5 +1,13 @@
 -- Each table of publication $1, as the JSON of a `Definition`.
 -- The view has column lists and row filters only from 15 on, hence the detour through to_jsonb.
+WITH ties AS MATERIALIZED (
+    -- The catalog rows that tie the publication to a table or a schema, by its class and oid.
+    -- Gathered once, since searching for each table's takes the square of their number.
+    SELECT jsonb_object_agg(member.refclassid || ' ' || member.refobjid, member.objid::text) AS rows
+    FROM pg_publication p
+    JOIN pg_depend tie ON (tie.refclassid, tie.refobjid) = ('pg_publication'::regclass, p.oid)
+    JOIN pg_depend member ON (member.classid, member.objid) = (tie.classid, tie.objid)
+    WHERE p.pubname = $1)
 SELECT jsonb_build_object(
     'oid', c.oid::int8,
     'schema', n.nspname,
@@ -30,14 +38,11 @@ SELECT jsonb_build_object(
     'membership', concat_ws(' ', p.oid, p.xmin, (
         SELECT string_agg(attached.xmin::text, ' ' ORDER BY attached.inhrelid)
         FROM pg_partition_ancestors(c.oid) JOIN pg_inherits attached ON attached.inhrelid = relid), (
-        SELECT string_agg(DISTINCT member.objid::text, ' ')
+        SELECT string_agg(DISTINCT (SELECT rows FROM ties) ->> (class::oid || ' ' || target.oid), ' ')
         FROM (SELECT c.oid UNION SELECT relid FROM pg_partition_ancestors(c.oid)) family (oid)
         JOIN pg_class relative ON relative.oid = family.oid
         CROSS JOIN LATERAL (VALUES ('pg_class'::regclass, relative.oid),
-                                   ('pg_namespace'::regclass, relative.relnamespace)) target (class, oid)
-        JOIN pg_depend member ON (member.refclassid, member.refobjid) = (target.class, target.oid)
-        JOIN pg_depend tie ON (tie.classid, tie.objid) = (member.classid, member.objid)
-        WHERE tie.refclassid = 'pg_publication'::regclass AND tie.refobjid = p.oid)),
+                                   ('pg_namespace'::regclass, relative.relnamespace)) target (class, oid))),
     'file', c.relfilenode::int8
 )::text
 FROM pg_publication p

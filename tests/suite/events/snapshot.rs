@@ -135,6 +135,19 @@ fn a_table_that_is_not_published_is_refused() {
 }
 
 #[test]
+fn the_catalog_of_thousands_of_published_tables_can_be_read() {
+    let source = Pg::start();
+    let rig = stocked(&source, 2);
+    source.sql(
+        "DO $$ BEGIN FOR n IN 1..3000 LOOP
+             EXECUTE format('CREATE TABLE t%s (); ALTER PUBLICATION walstep ADD TABLE t%1$s', n);
+         END LOOP; END $$",
+    );
+    let done = rig.ok(&["snapshot", "--table", "purchases", "--retry-for", "1s"]);
+    assert_eq!(row_ids(&json_lines(&done.stdout)), [1, 2]);
+}
+
+#[test]
 fn rows_that_a_policy_hides_are_an_error() {
     let source = Pg::start();
     let mut rig = stocked(&source, 2);
