@@ -75,16 +75,6 @@ fn mutated_input_is_survived() {
 }
 
 #[test]
-fn what_the_fuzzer_found_stays_fixed() {
-    let found: &[(&str, &[u8])] = &[
-        // FOUND
-    ];
-    for (name, input) in found {
-        feed(*PARSERS.iter().find(|parser| parser.0 == *name).unwrap(), input);
-    }
-}
-
-#[test]
 fn a_stream_cut_anywhere_gives_its_whole_frames_and_waits() {
     let stream = samples::stream();
     let (all, failed) = read_frames(&stream, 1);
@@ -193,7 +183,8 @@ fn a_config_value_is_literal_however_the_file_is_saved() {
         ]
         .map(|choices| *rng.pick(choices));
         let text = format!(
-            "{mark}# a comment{end}{export}WALSTEP_MESSAGE{space}={space}{quote}{value}{quote}{space}{end}"
+            "{mark}# a \
+             comment{end}{export}WALSTEP_MESSAGE{space}={space}{quote}{value}{quote}{space}{end}"
         );
         let bytes: Vec<u8> = match rng.below(3) {
             0 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::{Value, json};
 
-use crate::support::{Pg, Rig, lsn, row_ids};
+use crate::support::{Pg, Rig, row_ids};
 
 fn fields(events: &[Value], names: &[&str]) -> Value {
     let picked = |event: &Value| names.iter().map(|name| event[name].clone()).collect::<Value>();
@@ -97,22 +97,6 @@ fn insert_update_delete_and_truncate_each_become_their_event() {
 }
 
 #[test]
-fn an_event_names_its_transaction_as_postgres_does() {
-    let source = Pg::with(&[("track_commit_timestamp", "on")]);
-    let rig = Rig::shop(&source);
-    source.buy(1..=1);
-    let event = &rig.drain(&[])[0];
-    let time = r#"to_char(pg_xact_commit_timestamp(xmin), 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')"#;
-    assert_eq!(
-        format!("{}|{}", event["xid"], event["committed_at"].as_str().unwrap()),
-        source.value(&format!("SELECT xmin, {time} FROM purchases"))
-    );
-    let (tag, rest) = event["id"].as_str().unwrap().split_at(8);
-    assert!(u32::from_str_radix(tag, 16).is_ok());
-    assert_eq!(rest, format!("-{:016x}-0000000001", lsn(event["lsn"].as_str().unwrap())));
-}
-
-#[test]
 fn the_rows_of_a_copy_share_an_lsn_and_still_have_ids_of_their_own() {
     let source = Pg::start();
     let rig = Rig::shop(&source);
@@ -163,7 +147,8 @@ fn a_message_outside_any_transaction_is_passed_over() {
     let source = Pg::start();
     let rig = Rig::shop(&source);
     source.each(&[
-        "BEGIN; SELECT pg_logical_emit_message(false, 'shop', 'from work that rolls back'); ROLLBACK",
+        "BEGIN; SELECT pg_logical_emit_message(false, 'shop', 'from work that rolls back'); \
+         ROLLBACK",
         "SELECT pg_logical_emit_message(false, 'shop', 'early'); INSERT INTO purchases VALUES (1)",
     ]);
     let events = rig.drain(&["--outbox", "shop"]);

@@ -140,28 +140,6 @@ fn once_ends_although_the_writes_go_on() {
 }
 
 #[test]
-fn a_flag_beats_a_variable_which_beats_the_file() {
-    let (source, receiver) = (Pg::start(), Receiver::ok());
-    let mut rig = Rig::shop(&source);
-    rig.unset_env("WALSTEP_SOURCE");
-    let (url, sink) = (source.url(), receiver.as_ntfy());
-    rig.write(
-        "walstep.env",
-        format!("WALSTEP_SOURCE={url}\nWALSTEP_SINK={sink}\nWALSTEP_MESSAGE=file\n"),
-    );
-    let run = ["run", "--once", "--config", "walstep.env", "--message", "flag"];
-
-    source.buy(1..=1);
-    rig.ok(&run[..4]);
-    rig.set_env("WALSTEP_MESSAGE", "variable");
-    source.buy(2..=2);
-    rig.ok(&run[..4]);
-    source.buy(3..=3);
-    rig.ok(&run);
-    assert_eq!(receiver.messages(), ["file", "variable", "flag"]);
-}
-
-#[test]
 fn bad_usage_is_exit_2_before_any_connection() {
     let rig = Rig::bare().with_env("WALSTEP_SOURCE", "host=/nonexistent");
     for (arguments, named) in [

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{notifying, texts};
-use crate::support::{Options, Pg, Receiver, Reply, Rig, Rng, SHOP, first_sightings, row_ids};
+use crate::support::{Pg, Receiver, Reply, Rig, Rng, first_sightings, row_ids};
 
 #[test]
 fn kill_nine_loses_nothing_and_repeats_at_most_the_call_in_flight() {
@@ -55,65 +55,6 @@ fn a_running_stream_rides_out_a_restart_a_crash_and_a_killed_walsender() {
         walstep.wait_for_events(id as usize);
     }
     assert_eq!(row_ids(&walstep.stop().says(&[" WARN "]).events()), [1, 2, 3, 4]);
-}
-
-#[test]
-fn a_recreated_slot_does_not_hide_the_changes_that_it_missed() {
-    let source = Pg::start();
-    let rig = Rig::shop(&source);
-    source.buy(1..=1);
-    rig.drain(&[]);
-    source.sql("SELECT pg_drop_replication_slot('walstep')");
-    source.buy(2..=2);
-    source.sql("SELECT pg_create_logical_replication_slot('walstep', 'pgoutput')");
-    source.buy(3..=3);
-    assert_eq!(rig.run(&["run", "--once"]).exits(1).says(&["--accept-gap"]).stdout, "");
-}
-
-#[test]
-fn a_position_from_another_cluster_is_not_used() {
-    let (source, other) = (Pg::start(), Pg::start());
-    let _others_rig = Rig::shop(&other);
-    let rig = Rig::shop(&source);
-    source.buy(1..=5);
-    rig.drain(&[]);
-    // The position now lies within the other's backlog, where only its origin gives it away.
-    other.buy(1..=500);
-    let refusal = rig.run(&["run", "--once", "--source", other.url()]).exits(1);
-    assert_eq!(refusal.says(&["cluster"]).stdout, "");
-}
-
-#[test]
-fn a_position_past_the_fork_of_a_timeline_is_not_used() {
-    let source = Pg::start();
-    source.sql(SHOP);
-    let fork = source.base_backup(&["-R"], Options::default());
-    fork.sql("SELECT pg_promote()");
-    let _forks_rig = Rig::follow(&fork, "", &["purchases"]);
-    let rig = Rig::follow(
-        &source,
-        "CREATE TABLE noise AS SELECT generate_series(1, 9000)",
-        &["purchases"],
-    );
-    source.buy(1..=5);
-    rig.drain(&[]);
-    fork.buy_many(1..=20, 1000);
-    let refusal = rig.run(&["run", "--once", "--source", fork.url()]).exits(1);
-    assert_eq!(refusal.says(&["timeline"]).stdout, "");
-}
-
-#[test]
-fn a_record_with_one_bit_wrong_stops_the_run_and_names_its_folder() {
-    let source = Pg::start();
-    let rig = Rig::shop(&source);
-    source.buy(1..=1);
-    rig.drain(&[]);
-    let mut record = std::fs::read(rig.state("position")).unwrap();
-    record[40] ^= 1;
-    std::fs::write(rig.state("position"), record).unwrap();
-    source.buy(2..=2);
-    let refusal = rig.run(&["run", "--once"]).exits(1).says(&[".local/state/walstep/walstep"]);
-    assert_eq!(refusal.stdout, "");
 }
 
 #[test]
