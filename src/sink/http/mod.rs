@@ -222,7 +222,10 @@ impl Endpoint {
         };
         watchdog::abandon_after(self.timeout, move || Ok(reach()))
             .and_then(|reached| reached.map_err(|error| self.transport_failure(&error)))
-            .map_err(|error| error.context(&self.address))
+            .map_err(|error| match error.advice() {
+                Some(_) => error,
+                None => error.fix("Check the URL's host and port, and that its server is up"),
+            })
     }
 }
 
