@@ -1,8 +1,8 @@
 //! The bound behind all other bounds.
 //!
 //! The `postgres` crate, a slow HTTP write and a disk sync can each outlast their own timeouts, and
-//! a blocked thread cannot be interrupted. So such a call holds a [`Watch`]; if it shows no progress
-//! within its limit, the watchdog names it and exits 75, for cron to start a fresh process.
+//! a blocked thread cannot be interrupted. So such a call holds a [`Watch`]; if it shows no
+//! progress within its limit, the watchdog names it and exits 75, for cron to start afresh.
 //!
 //! Time is counted in the watchdog's own ticks. A watch therefore costs no clock reading, and a
 //! suspended VM does not wake up to find every call overdue.

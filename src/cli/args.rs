@@ -5,8 +5,9 @@ use clap::{Arg, ArgAction, Command};
 use super::setting::Group::{self, Delivery, Events, Health, Notification, Request, Setup, Stream};
 use super::setting::{SETTINGS, Setting};
 
-const ABOUT: &str = "Delivers every transaction that a PostgreSQL database commits, in commit order, to ntfy, a\n\
-    webhook, a file or another Postgres.";
+const ABOUT: &str = "\
+Delivers every transaction that a PostgreSQL database commits, in commit order, to ntfy, a
+webhook, a file or another Postgres.";
 
 const OVERVIEW: &str = "\
 Examples:

@@ -79,20 +79,20 @@ fn parse_line(line: &str) -> Result<Option<(&str, &str)>, String> {
 }
 
 fn unquote(value: &str) -> Result<&str, String> {
-    match value.chars().next() {
-        Some('“' | '”' | '‘' | '’' | '„') if value.ends_with(['“', '”', '‘', '’']) => {
-            Err("the value stands in typographic quotes. Use \" or ', around it all if it should keep them".to_owned())
+    const TYPOGRAPHIC: [char; 5] = ['“', '”', '‘', '’', '„'];
+    if value.starts_with(TYPOGRAPHIC) && value.ends_with(TYPOGRAPHIC) {
+        let fix = "Use \" or ', around it all if it should keep them";
+        return Err(format!("the value stands in typographic quotes. {fix}"));
+    }
+    let Some(quote @ ('"' | '\'')) = value.chars().next() else { return Ok(value) };
+    match (value[1..].strip_suffix(quote), value[1..].split_once(quote)) {
+        (Some(inner), _) => Ok(inner),
+        (None, None) => Err(format!("the value lacks its closing {quote}")),
+        (None, Some((_, rest))) if rest.trim_start().starts_with('#') => {
+            Err("a comment follows the value. Give it a line of its own".to_owned())
         }
-        Some(quote @ ('"' | '\'')) => match (value[1..].strip_suffix(quote), value[1..].split_once(quote)) {
-            (Some(inner), _) => Ok(inner),
-            (None, None) => Err(format!("the value lacks its closing {quote}")),
-            (None, Some((_, rest))) if rest.trim_start().starts_with('#') => {
-                Err("a comment follows the value. Give it a line of its own".to_owned())
-            }
-            // Such as: "Order" {{ after.id }}
-            (None, Some(_)) => Ok(value),
-        },
-        _ => Ok(value),
+        // Such as: "Order" {{ after.id }}
+        (None, Some(_)) => Ok(value),
     }
 }
 

@@ -91,8 +91,10 @@ pub fn sink_kind(settings: &Settings) -> Result<SinkKind> {
         Some((scheme, _)) if scheme == "ntfy+http" || scheme == "ntfy+https" => SinkKind::Ntfy,
         Some((scheme, _)) if scheme == "postgres" || scheme == "postgresql" => SinkKind::Copy,
         _ => {
-            let error = Error::usage("this is no kind of sink")
-                .fix("Use stdout, file:PATH, https://host/path, ntfy+https://host/topic or postgres://user@host/database");
+            let error = Error::usage("this is no kind of sink").fix(
+                "Use stdout, file:PATH, https://host/path, ntfy+https://host/topic or \
+                 postgres://user@host/database",
+            );
             return Err(settings.blame("sink", error));
         }
     })

@@ -84,7 +84,8 @@ fn publish(
         ));
         if has_slot {
             log::warn!(
-                "the slot is older than the publication; if these tables were written in between, `walstep run` will say how to recover"
+                "the slot is older than the publication; if these tables were written in \
+                 between, `walstep run` will say how to recover"
             );
         }
         return Ok(());
@@ -122,7 +123,8 @@ fn advise(error: Error, source: &Source) -> Error {
     match error.sqlstate() {
         "42501" => error.fix(format!(
             "Publishing takes the tables' owner, with CREATE on the database. As that role: \
-             CREATE PUBLICATION {} FOR TABLE … WITH (publish_via_partition_root); then run `walstep init` with no --table",
+             CREATE PUBLICATION {} FOR TABLE … WITH (publish_via_partition_root); then run \
+             `walstep init` with no --table",
             quote::identifier(&source.publication)
         )),
         "57014" => error.fix("Another session may hold a lock on the table"),
@@ -162,7 +164,8 @@ fn provide_slot(
     let point =
         slot::create(source, link, sql, failover || existing.is_some_and(|lost| lost.failover))?;
     say(format!(
-        "Created the slot {name} at {point}. It keeps WAL from now on, until `walstep run` delivers it or `walstep drop` removes it."
+        "Created the slot {name} at {point}. It keeps WAL from now on, until `walstep run` \
+         delivers it or `walstep drop` removes it."
     ));
     Ok(())
 }

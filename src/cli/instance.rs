@@ -52,7 +52,8 @@ pub fn take_over(folder: &Path, command: &str, source: &Source) -> Result<Lock> 
             }
             Claim::Theirs(holder, _) => {
                 log::info!(
-                    "asking the running instance (process {}) to stop; start it again afterwards, unless cron does",
+                    "asking the running instance (process {}) to stop; start it again \
+                     afterwards, unless cron does",
                     holder.pid
                 );
                 end(folder, &holder, source.timeout)?;

@@ -1,4 +1,4 @@
-//! The log: one line for each record, on stderr. Whatever a user's text holds, it stays in its line.
+//! The log: one line for each record, on stderr. No text of a user's can break out of its line.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::Mutex;

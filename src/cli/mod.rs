@@ -72,7 +72,7 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
 fn environment() -> Env {
     let text = |name: std::ffi::OsString| name.to_string_lossy().into_owned();
     let mut env: Env = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
-    // SAFETY: the entry and its strings are valid until the next lookup, and no other thread makes one.
+    // SAFETY: the entry and its strings last until the next lookup, which no other thread makes.
     unsafe {
         if let Some(account) = libc::getpwuid(libc::geteuid()).as_ref() {
             env.set_default("USER", &std::ffi::CStr::from_ptr(account.pw_name).to_string_lossy());

@@ -56,7 +56,7 @@ fn pursue(
     goal: &Goal,
 ) -> Result<Vec<Comparison>> {
     delivery::refuse_forgotten_sink(settings, record::read(&options.folder)?.as_ref())?;
-    // The worker may outlive a stop that could not wait for it, so the lock goes only with the process.
+    // The worker may outlive a stop that could not wait for it, so the lock ends with the process.
     std::mem::forget(lock);
     pipeline::run(options, sink, goal)
 }

@@ -186,8 +186,10 @@ impl Settings {
                     .map_err(|error| error.context("the PG* variables"))?
             }
             (None, None) => {
-                return Err(Error::usage("no database is named")
-                    .fix("Give --source postgres://user@host/database or --config FILE, or try `walstep demo`"));
+                return Err(Error::usage("no database is named").fix(
+                    "Give --source postgres://user@host/database or --config FILE, or try \
+                     `walstep demo`",
+                ));
             }
         };
         let publication = self.parse("publication", |name| match name.len() {

@@ -88,7 +88,7 @@ fn write_rows(table: &Table, change: Change<'_>, out: &mut Vec<u8>) {
     }
     out.extend_from_slice(br#","before":"#);
     let whole = old.is_some_and(|old| old.whole);
-    // A partition may have a key that its root lacks. The columns that it sent are then all we know.
+    // A partition may have a key that its root lacks. What it sent is then all that we know.
     let sent =
         |pair: &(&Column, Cell<'_>)| whole || is_key(pair) || (keyless && pair.1 != Cell::Null);
     write_row(before.map(|before| before.filter(sent)), out);

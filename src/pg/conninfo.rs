@@ -158,7 +158,8 @@ impl ConnInfo {
         Err(match failure {
             Some(error) if error.advice().is_some() || !error.sqlstate().is_empty() => error,
             Some(error) if self.servers.iter().all(Server::is_socket) => error.fix(
-                "That is a Unix socket: check that the server is up, or name it as postgres://user@host/database",
+                "That is a Unix socket: check that the server is up, or name it as \
+                 postgres://user@host/database",
             ),
             Some(error) => error.fix("Check the host and the port, and that the server is up"),
             None => Error::usage("the connection string names no server"),

@@ -58,7 +58,8 @@ pub fn from_socket(error: &io::Error) -> Error {
                 }
                 CertificateError::UnknownIssuer => (
                     "does not lead to a trusted root".into(),
-                    "Name the CA that signed it with sslrootcert=FILE, and check that the CA is in date",
+                    "Name the CA that signed it with sslrootcert=FILE, and check that the CA \
+                     is in date",
                 ),
                 other => (
                     format!("cannot be used ({other})"),

@@ -78,7 +78,8 @@ fn decode(text: &str) -> Result<String, &'static str> {
 }
 
 fn pairs(mut text: &str) -> Result<Keywords, &'static str> {
-    const NEITHER: &str = "it is neither a URL nor key=value pairs. Write it as postgres://user:password@host:5432/database";
+    const NEITHER: &str = "it is neither a URL nor key=value pairs. Write it as \
+         postgres://user:password@host:5432/database";
     let mut keywords = Vec::new();
     while !text.is_empty() {
         let (key, rest) = text.split_once('=').ok_or(NEITHER)?;

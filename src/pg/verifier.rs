@@ -38,7 +38,7 @@ impl Verifier {
         Verifier { roots, check_name, algorithms }
     }
 
-    /// Whether signatures lead from the certificate to a root. Only a root may be X.509 v1 and sign.
+    /// Whether signatures lead from the certificate to a root. Only a root may sign as X.509 v1.
     fn by_plain_rules(
         &self,
         leaf: &Certificate,

@@ -53,8 +53,8 @@ pub fn resume(
         let cause = format!("changes may have been lost: {whose} is {lsn}, and {cause}");
         if accepted != Some(slot) {
             return Err(Error::fatal(cause).fix(format!(
-                "Check --source and --slot. To go on from the slot regardless, and to reload a copy, \
-                 add --accept-gap {slot}"
+                "Check --source and --slot. To go on from the slot regardless, and to reload \
+                 a copy, add --accept-gap {slot}"
             )));
         }
         log::warn!("{cause}; going on from the slot, as --accept-gap says");
@@ -99,7 +99,8 @@ pub fn find_gap(
         }
         _ if *slot > position => {
             format!(
-                "the slot is ahead of that, at {slot}: it was recreated, or something else has read it"
+                "the slot is ahead of that, at {slot}: it was recreated, or something else \
+                 has read it"
             )
         }
         _ => return None,

@@ -54,7 +54,8 @@ impl Monitor {
         if lag > limit && self.lagging_for.is_multiple_of(MINUTES_BETWEEN_WARNINGS) {
             let (lag, limit) = (units::size(lag), units::size(limit));
             log::warn!(
-                "{lag} of WAL is unacknowledged, more than --max-lag ({limit}); the source must keep it all"
+                "{lag} of WAL is unacknowledged, more than --max-lag ({limit}); the source must \
+                 keep it all"
             );
         } else if lag <= limit && self.lagging_for > 0 {
             log::info!("the lag is back under --max-lag");

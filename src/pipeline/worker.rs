@@ -1,6 +1,6 @@
 //! The thread that owns the sink. It takes one job at a time, and replies when the job is over.
 //!
-//! Retrying, `--when`, `--skip` and dead letters live here and in its [`Clerk`], once for all sinks.
+//! Retrying, `--when`, `--skip` and dead letters exist once for all sinks: here and in [`Clerk`].
 
 use std::slice;
 use std::sync::Arc;

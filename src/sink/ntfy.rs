@@ -75,8 +75,10 @@ impl Ntfy {
         let (root, topic) = path.rsplit_once('/').unwrap_or_default();
         let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
         if !(1..=64).contains(&topic.len()) || !topic.bytes().all(allowed) {
-            return Err(Error::usage("the ntfy URL does not end in a topic")
-                .fix("Write ntfy+https://host/topic, with up to 64 letters, digits, - and _ in the topic"));
+            return Err(Error::usage("the ntfy URL does not end in a topic").fix(
+                "Write ntfy+https://host/topic, with up to 64 letters, digits, - and _ in \
+                 the topic",
+            ));
         }
         address.path = Secret::new(format!("{root}/"));
         let mut endpoint = Endpoint::new(address, options)?;

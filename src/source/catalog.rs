@@ -53,7 +53,7 @@ impl Catalog {
             let primary_key: Vec<String> = field(&row, "primary_key")?;
             let keyed = identity_full && covers(&attributes, &primary_key);
             attributes.iter_mut().for_each(|a| a.identity = keyed && primary_key.contains(&a.name));
-            // The message describes the root, but each partition's own identity shapes its old rows.
+            // The message describes the root, but a partition's own identity shapes its old rows.
             identity_full =
                 field::<Option<bool>>(&row, "partitions_full")?.unwrap_or(identity_full);
         }

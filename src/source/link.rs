@@ -108,7 +108,8 @@ impl Link {
         messages: bool,
     ) -> Result<()> {
         let command = format!(
-            "START_REPLICATION SLOT {} LOGICAL {from} (proto_version '1', publication_names {}, messages '{messages}')",
+            "START_REPLICATION SLOT {} LOGICAL {from} (proto_version '1', publication_names {}, \
+             messages '{messages}')",
             quote::identifier(slot),
             quote::literal(&quote::identifier(publication)),
         );

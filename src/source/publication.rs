@@ -59,7 +59,8 @@ pub fn create(
     let (name, comment) = (quote::identifier(name), quote::literal(&signature(slot)));
     let publish = if insert_only { "insert" } else { "insert, update, delete, truncate" };
     sql.execute(&format!(
-        "CREATE PUBLICATION {name} FOR TABLE {} WITH (publish = '{publish}', publish_via_partition_root = true);
+        "CREATE PUBLICATION {name} FOR TABLE {} WITH (publish = '{publish}', \
+         publish_via_partition_root = true);
          COMMENT ON PUBLICATION {name} IS {comment}",
         list(tables)
     ))
@@ -111,7 +112,8 @@ pub fn check_identities(sql: &mut Client, publication: &str, tables: &[Name]) ->
             .map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;"))
             .collect();
         return Err(Error::fatal(format!(
-            "{} has no usable replica identity, so UPDATE and DELETE fail on it while it is published",
+            "{} has no usable replica identity, so UPDATE and DELETE fail on it while it is \
+             published",
             keyless.join(", ")
         ))
         .fix(format!("Add a primary key that is not deferrable, or run: {}", fixes.join(" "))));
@@ -120,11 +122,14 @@ pub fn check_identities(sql: &mut Client, publication: &str, tables: &[Name]) ->
     let generated: Vec<String> = sql.column(query, &[&names, &publication])?;
     if !generated.is_empty() {
         return Err(Error::fatal(format!(
-            "the replica identity of {} has a generated column, so UPDATE and DELETE fail on it while it is published",
+            "the replica identity of {} has a generated column, so UPDATE and DELETE fail on it \
+             while it is published",
             generated.join(", ")
         ))
-        .fix("Choose other columns with ALTER TABLE … REPLICA IDENTITY USING INDEX, or create the \
-              publication yourself WITH (publish_generated_columns = stored)"));
+        .fix(
+            "Choose other columns with ALTER TABLE … REPLICA IDENTITY USING INDEX, or create the \
+             publication yourself WITH (publish_generated_columns = stored)",
+        ));
     }
     Ok(())
 }

@@ -74,8 +74,10 @@ impl Facts {
     pub fn check_wal_limit(&self) -> Result<()> {
         unless(
             !self.unlimited_wal,
-            "max_slot_wal_keep_size is unlimited, so if walstep stops for long, WAL fills the server's disk",
-            "Set what the disk can spare: ALTER SYSTEM SET max_slot_wal_keep_size = '10GB'; SELECT pg_reload_conf();",
+            "max_slot_wal_keep_size is unlimited, so if walstep stops for long, WAL fills the \
+             server's disk",
+            "Set what the disk can spare: ALTER SYSTEM SET max_slot_wal_keep_size = '10GB'; \
+             SELECT pg_reload_conf();",
         )
     }
 
@@ -101,7 +103,8 @@ impl Facts {
             return Ok(());
         };
         Err(Error::fatal(format!(
-            "synchronous_standby_names is '{list}', so walstep can become a synchronous standby, and commits would wait for its sink"
+            "synchronous_standby_names is '{list}', so walstep can become a synchronous \
+             standby, and commits would wait for its sink"
         ))
         .fix(fix))
     }
@@ -110,7 +113,8 @@ impl Facts {
     pub fn check_standbys_keep_up(&self) -> Result<()> {
         unless(
             !self.outruns_standbys,
-            "synchronized_standby_slots is empty, so walstep can get ahead of the standby, and a promotion then ends in a gap",
+            "synchronized_standby_slots is empty, so walstep can get ahead of the standby, and \
+             a promotion then ends in a gap",
             "Set it to the name of the standby's physical slot, and reload the server",
         )
     }

@@ -107,7 +107,8 @@ impl TableReader for Reader {
             // Past the first rows, look at the clock only now and then.
             if (rows < 10_000 || rows % 256 == 0) && shown.elapsed() > Duration::from_millis(250) {
                 shown = Instant::now();
-                log::info!(target: LIVE, "reading {}: {} so far", table.name, units::count(rows, "row"));
+                let rows = units::count(rows, "row");
+                log::info!(target: LIVE, "reading {}: {rows} so far", table.name);
             }
             Ok(())
         };

@@ -22,7 +22,8 @@ use support::variable;
 const METHOD: &str = "\
 - A figure is the median of the rounds, with their range. Contenders take turns, and each must \
 deliver every row. A ratio is walstep's median over the other's.
-- Each contender drains its own copy of one slot. The servers have `fsync=on`, and share the machine.
+- Each contender drains its own copy of one slot. The servers have `fsync=on`, and share the \
+machine.
 - `stdout` and `webhook` are timed from the start of the process to its exit. Both walstep and \
 `pg_recvlogical` write to a file that is not synced. The bare client replays walstep's requests \
 from memory. In a `one-core` row only walstep is pinned.
@@ -30,7 +31,8 @@ from memory. In a `one-core` row only walstep is pinned.
 read in the target. walstep commits synchronously; the subscription keeps its default, \
 `synchronous_commit=off`.
 - `latency` runs from just before the commit, on a source with `fsync=off`, until the row is read.
-- `memory` runs once. Its ntfy sink gets one row in a thousand, by `--when`, and posts to a stand-in.";
+- `memory` runs once. Its ntfy sink gets one row in a thousand, by `--when`, and posts to a \
+stand-in.";
 
 type Row = (&'static str, fn() -> Vec<Line>);
 

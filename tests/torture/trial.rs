@@ -1,7 +1,8 @@
 //! One run, from starting the servers to collecting the evidence.
 //!
 //! Each lane has a thread that strikes it, and one more strikes the two servers, so faults overlap.
-//! Each thread deals its faults from a deck that it shuffles, so that even a short run has them all.
+//! Each thread deals its faults from a deck that it shuffles, so that even a short run has them
+//! all.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -268,8 +268,10 @@ impl<'a> Lane<'a> {
             finders.iter().map(|&index| before.as_ref().unwrap_or(&after)[index]).collect();
         if (found.is_empty() && !self.table.identity_full) || found.contains(&Cell::Unchanged) {
             let name = &self.table.name;
-            return Err(Error::rejected(format!("the source does not say which row of {name} changed")).fix(format!(
-                "Give {name} and its partitions the same replica identity, then run `walstep snapshot {}`",
+            let cause = format!("the source does not say which row of {name} changed");
+            return Err(Error::rejected(cause).fix(format!(
+                "Give {name} and its partitions the same replica identity, then run \
+                 `walstep snapshot {}`",
                 name.flag()
             )));
         }

@@ -98,11 +98,15 @@ impl PgCopy {
         destination: Option<Lsn>,
         work: impl FnOnce(&Self, &mut Target) -> Result<T>,
     ) -> Result<T> {
-        let outcome = self.target.take().map_or_else(|| self.connect(true), Ok).and_then(|mut target| {
+        let target = self.target.take().map_or_else(|| self.connect(true), Ok);
+        let outcome = target.and_then(|mut target| {
             let found = target.ledger.position.map(|(_, lsn)| lsn);
-            if self.committed.is_some() && found != self.committed && (found.is_none() || found != destination) {
-                return Err(Error::new(Kind::GaveUp, "its position is not where we left it")
-                    .fix("It may have been restored from a backup. The next run goes on from its position, or reports the gap"));
+            let arrived = found.is_some() && found == destination;
+            if self.committed.is_some() && found != self.committed && !arrived {
+                return Err(Error::new(Kind::GaveUp, "its position is not where we left it").fix(
+                    "It may have been restored from a backup. The next run goes on from its \
+                     position, or reports the gap",
+                ));
             }
             let result = work(self, &mut target)?;
             self.committed = target.ledger.position.map(|(_, lsn)| lsn);

@@ -113,8 +113,8 @@ impl<'a> Plan<'a> {
         (sql, names.len())
     }
 
-    /// An identity column that is GENERATED ALWAYS cannot be in SET. In the rare case that its value
-    /// does change, the row is deleted and inserted again.
+    /// An identity column that is GENERATED ALWAYS cannot be in SET. In the rare case that its
+    /// value does change, the row is deleted and inserted again.
     fn update(
         &self,
         values: &[(usize, &ShapeColumn)],
@@ -147,7 +147,9 @@ impl<'a> Plan<'a> {
                 None => format!("t.{}", identifier(&own.name)),
             });
         format!(
-            "WITH kept AS ({}), gone AS (DELETE FROM {rows} t USING {given} WHERE {found} AND NOT ({same}) RETURNING {}), \
+            "WITH kept AS ({}), \
+             gone AS (DELETE FROM {rows} t USING {given} WHERE {found} AND NOT ({same}) \
+                      RETURNING {}), \
              back AS (INSERT INTO {} OVERRIDING SYSTEM VALUE TABLE gone RETURNING 1) \
              SELECT FROM kept UNION ALL SELECT FROM back",
             in_place(&format!("{found} AND {same}"), " RETURNING 1"),

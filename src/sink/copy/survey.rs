@@ -18,8 +18,11 @@ pub type Marks = Vec<(Name, Entry)>;
 
 pub fn find_marks(copy: &PgCopy, target: &mut Target, survey: &Survey) -> Result<Marks> {
     if !survey.all_operations {
-        return Err(Error::fatal("the publication leaves out some of insert, update, delete and truncate")
-            .fix("On the source: ALTER PUBLICATION … SET (publish = 'insert, update, delete, truncate');"));
+        let cause = "the publication leaves out some of insert, update, delete and truncate";
+        return Err(Error::fatal(cause).fix(
+            "On the source: ALTER PUBLICATION … \
+             SET (publish = 'insert, update, delete, truncate');",
+        ));
     }
     let published = survey.tables.iter().filter(|table| !ledger::is_own_table(&table.name));
     let names: HashSet<_> = published.clone().map(|table| &table.name).collect();

@@ -32,7 +32,8 @@ impl Address {
         const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
         let malformed = || {
             Error::usage("the URL is malformed").fix(
-                "It should look like https://host/path; in a password, write / as %2F, ? as %3F and # as %23",
+                "It should look like https://host/path; in a password, write / as %2F, ? as %3F \
+                 and # as %23",
             )
         };
         let (scheme, rest) = url.split_once("://").ok_or_else(malformed)?;

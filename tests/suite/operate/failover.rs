@@ -1,4 +1,5 @@
-//! Promotions. The stream goes on only where the new primary has the slot and all that we delivered.
+//! Promotions. The stream goes on only where the new primary has the slot and all that we
+//! delivered.
 
 use super::Streams;
 use crate::support::{Options, Pg, Rig, SHOP, row_ids, wait_for};

@@ -1,4 +1,5 @@
-//! What version 1 of each stored format looks like, in `tests/fixtures/v1`, and that we go on from it.
+//! What version 1 of each stored format looks like, in `tests/fixtures/v1`, and that we go on from
+//! it.
 //!
 //! Users have such files, so the fixtures never change. A new format gets a new folder.
 
@@ -24,8 +25,8 @@ fn text(name: &str) -> String {
     fs::read_to_string(fixture(name)).unwrap()
 }
 
-/// That cluster, with a slot behind the fixtures' positions and WAL beyond them. Purchase 99 lies in
-/// between, and so counts as delivered. The state folder is the slot's fixture, if it has one.
+/// That cluster, with a slot behind the fixtures' positions and WAL beyond them. Purchase 99 lies
+/// in between, and so counts as delivered. The state folder is the slot's fixture, if it has one.
 fn resumed(slot: &str) -> (Pg, Rig) {
     let source = Pg::with_system_id(SYSTEM_ID);
     source.sql(&format!("{SHOP}; {}", text("publication.sql")));

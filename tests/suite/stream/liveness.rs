@@ -228,7 +228,8 @@ fn a_roles_own_timeouts_kill_neither_slot_creation_nor_a_snapshot() {
     let mut blocker = source.session();
     blocker.sql("BEGIN; SELECT txid_current()");
     let snapshot = rig.start(&["snapshot"]);
-    let held = "SELECT bool_or(now() - query_start > '600ms') FROM pg_stat_activity WHERE usename = 'hasty'";
+    let held = "SELECT bool_or(now() - query_start > '600ms') FROM pg_stat_activity WHERE \
+         usename = 'hasty'";
     source.wait_until(held);
     blocker.sql("COMMIT");
     gate.wait_for_requests(1);
