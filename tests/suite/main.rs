@@ -5,6 +5,7 @@ mod support;
 
 mod copy;
 mod events;
+mod manual;
 mod operate;
 mod sandbox;
 mod sinks;
