@@ -188,6 +188,8 @@ impl Session {
         )?;
         if gap.is_some() {
             self.ask(stream(tag))?;
+        } else if let Some(saved) = &saved {
+            self.notice_new_sink(saved, &held)?;
         }
         // A copy takes note of a gap before we forget it, and of a request by marking its tables.
         self.requested = Some(match self.look(&mut sql, from, gap.clone(), requested.clone())? {
@@ -212,6 +214,22 @@ impl Session {
             );
         }
         Ok(Connection { link, catalog: Catalog::new(sql), from, tag })
+    }
+
+    /// A stream is consumed once, so what a new sink takes, the former one never gets.
+    fn notice_new_sink(&self, saved: &Position, held: &Held) -> Result<()> {
+        if self.goal == Goal::Verify && matches!(held, Held::Nothing) {
+            let cause = format!("this stream has gone to another sink, not to {}", self.sink);
+            return Err(Error::usage(cause)
+                .fix("Check --sink and --slot. A new copy is started by `walstep run`"));
+        }
+        if saved.sink != self.shared.options.sink.name() {
+            log::warn!(
+                "this stream last went to a {} sink, which will not get what is delivered now",
+                saved.sink
+            );
+        }
+        Ok(())
     }
 
     fn resolve_request(&self, sql: &mut Client) -> Result<Reload> {

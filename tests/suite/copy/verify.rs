@@ -2,7 +2,7 @@
 
 use super::Pair;
 use crate::support::traffic::while_writing;
-use crate::support::{Done, assert_mentions};
+use crate::support::{Done, Pg, Rig, assert_mentions, row_ids};
 
 const SCHEMA: &str = "CREATE TABLE stock (id int PRIMARY KEY, n numeric, note text);
     INSERT INTO stock SELECT id, 1.0, '' FROM generate_series(1001, 6000) id;
@@ -69,4 +69,16 @@ fn verify_ignores_the_order_of_rows_and_the_copys_own_columns() {
     pair.target.sql("UPDATE stock SET n = n WHERE id % 2 = 0; ALTER TABLE stock ADD own serial");
     pair.rig.ok(&["verify"]);
     pair.rig.run(&["verify", "--sink", "stdout"]).exits(2);
+}
+
+#[test]
+fn verify_consumes_no_stream_that_goes_to_another_sink() {
+    let (source, target) = (Pg::start(), Pg::start());
+    let rig = Rig::shop(&source);
+    rig.drain(&[]);
+    source.buy(1..=1);
+    rig.run(&["verify", "--sink", target.url()]).exits(2).says(&["another sink"]);
+    assert_eq!(target.value("SELECT to_regclass('purchases') IS NULL"), "t");
+    assert_eq!(row_ids(&rig.drain(&[])), [1]);
+    rig.ok(&["run", "--once", "--sink", target.url()]).says(&["WARN", "last went to a stdout"]);
 }

@@ -252,6 +252,7 @@ fn the_least_privileged_role_can_stream_and_take_snapshots_and_touch_nothing() {
     rig.drain(&[]);
     rig.ok(&["status"]);
     let target = Pg::start();
+    rig.ok(&["run", "--once", "--sink", target.url()]);
     rig.ok(&["verify", "--sink", target.url()]);
     assert_eq!(target.digest("purchases"), source.digest("purchases"));
     for forbidden in ["DELETE FROM purchases", "TABLE keyless", "DROP PUBLICATION walstep"] {
