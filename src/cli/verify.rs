@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use super::settings::Settings;
 use super::{delivery, exit_code, run, say};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::pg::quote;
 use crate::pipeline::Goal;
 use crate::sink::SinkKind;
@@ -16,7 +16,11 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
         return Err(Error::usage("verify compares a Postgres copy with its source")
             .fix("Name the copy with --sink postgres://…"));
     }
-    let comparisons = run::interrupt_for(settings, "verify", &Goal::Verify)?;
+    let comparisons = match run::interrupt_for(settings, "verify", &Goal::Verify) {
+        // Exit 0 would say that the tables are equal.
+        Err(error) if error.kind() == Kind::Stopped => return Ok(Kind::GaveUp.exit_code().into()),
+        outcome => outcome?,
+    };
     let config = settings
         .config
         .iter()

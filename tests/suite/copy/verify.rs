@@ -82,3 +82,14 @@ fn verify_consumes_no_stream_that_goes_to_another_sink() {
     assert_eq!(row_ids(&rig.drain(&[])), [1]);
     rig.ok(&["run", "--once", "--sink", target.url()]).says(&["WARN", "last went to a stdout"]);
 }
+
+#[test]
+fn a_verify_that_is_stopped_gives_no_all_clear() {
+    let pair = Pair::loaded(SCHEMA, &["stock"]);
+    let mut writer = pair.source.session();
+    writer.sql("BEGIN; DELETE FROM stock");
+    let verifying = pair.rig.start(&["verify"]);
+    pair.source.wait_until("SELECT count(*) = 1 FROM pg_replication_slots WHERE temporary");
+    pair.rig.ok(&["stop"]);
+    verifying.wait().exits(75).says(&["before it had finished"]);
+}
