@@ -15,6 +15,10 @@ use super::{Cell, Change, Event, Tuple, filled};
 use crate::clock;
 use crate::lsn::Lsn;
 
+/// Every field that an event can have.
+pub const FIELDS: &str = "id op schema table key before after unchanged prefix content \
+                          content_base64 lsn xid committed_at seq last";
+
 pub const START: &[u8] = br#"{"id":""#;
 pub const END_OF_LAST: &[u8] = br#","last":true}"#;
 pub const END_OF_OTHER: &[u8] = br#","last":false}"#;

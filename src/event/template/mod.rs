@@ -13,7 +13,7 @@ use minijinja::machinery::{self, CodeGenerator, Instruction, Instructions, Vm};
 use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
 
 use super::Event;
-use super::json::Encoder;
+use super::json::{self, Encoder};
 use crate::error::{Error, Result};
 
 /// An event, as templates see it.
@@ -54,7 +54,9 @@ impl Template {
         let mut generator = CodeGenerator::new(name, source);
         let tree = machinery::parse(source, name, Default::default(), Default::default());
         generator.compile_stmt(&tree.map_err(|error| invalid(name, &describe(&error)))?);
-        Template::finish(name, generator)
+        let template = Template::finish(name, generator)?;
+        template.check_names().unwrap_or_else(|error| log::warn!("{error}"));
+        Ok(template)
     }
 
     /// Compiles a bare expression, which may also stand in `{{ … }}`.
@@ -64,7 +66,9 @@ impl Template {
         let mut generator = CodeGenerator::new(name, source);
         let tree = machinery::parse_expr(source);
         generator.compile_expr(&tree.map_err(|error| invalid(name, &describe(&error)))?);
-        Template::finish(name, generator)
+        let template = Template::finish(name, generator)?;
+        // A condition on an unknown name never holds, and would drop every event in silence.
+        template.check_names().map(|()| template)
     }
 
     fn finish(name: &'static str, generator: CodeGenerator<'static>) -> Result<Self> {
@@ -85,6 +89,21 @@ impl Template {
         }
         operators::redirect(&mut instructions);
         Ok(Template { name, instructions })
+    }
+
+    fn check_names(&self) -> Result<()> {
+        let all = || (0..).map_while(|index| self.instructions.get(index));
+        let is_known = |name: &str| {
+            json::FIELDS.split(' ').chain(["null", "loop", "caller"]).any(|known| known == name)
+                || all().any(|it| matches!(it, Instruction::StoreLocal(local) if *local == name))
+        };
+        all().try_for_each(|instruction| match instruction {
+            Instruction::Lookup(name) if !is_known(name) => {
+                Err(Error::usage(format!("{} uses {name}, which no event has", self.name))
+                    .fix(format!("A column is after.{name}, and a text is '{name}'")))
+            }
+            _ => Ok(()),
+        })
     }
 
     pub fn render(&self, context: &Context) -> Result<String> {

@@ -91,6 +91,7 @@ pub fn install(environment: &mut Environment<'static>) {
             environment.add_test(name, move |a: &Value, b: &Value| compare(a, b, symbol));
         }
     }
+    environment.add_test("null", is_missing);
     environment.add_test("number", |value: &Value| as_decimal(value).is_some());
     environment.add_filter("tojson", |value: &Value| to_json(value));
     environment.add_filter("string", |value: &Value| to_text(value));

@@ -76,12 +76,15 @@ fn a_template_prints_numbers_as_postgres_does() {
 }
 
 #[test]
-fn an_expression_that_does_not_parse_is_refused_before_anything_is_consumed() {
+fn an_expression_that_cannot_work_is_refused_before_anything_is_consumed() {
     let source = Pg::start();
     let rig = Rig::shop(&source);
     source.buy(1..=1);
     rig.run(&["run", "--once", "--when", "after.id >"]).exits(2).says(&["--when"]);
-    assert_eq!(row_ids(&rig.drain(&[])), [1]);
+    for (slip, fix) in [("quantity < 5", "after.quantity"), ("op == insert", "'insert'")] {
+        rig.run(&["run", "--once", "--when", slip]).exits(2).says(&["--when", fix]);
+    }
+    assert_eq!(row_ids(&rig.drain(&["--when", "before == null and before is null"])), [1]);
 }
 
 #[test]
