@@ -1,15 +1,17 @@
 //! `drop`: removes what `init` and `run` made. The position goes after the slot, so that a crash in
 //! between can never make the stream repeat itself.
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use super::settings::Settings;
 use super::{instance, say};
 use crate::error::{Error, Result};
+use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::pipeline::retry::Retry;
 use crate::sink::file::LastFile;
-use crate::source::{publication, slot};
+use crate::source::{Source, publication, slot};
 use crate::state::position::Position;
 use crate::state::record;
 use crate::state::status::Status;
@@ -35,7 +37,7 @@ pub fn run(settings: &Settings, confirmed: bool) -> Result<ExitCode> {
             })?;
             say(format!("Dropped the slot {}.", source.slot));
         } else {
-            // With a mistyped source, the real slot lives on, and keeps WAL.
+            refuse_other_source(sql, &source, &folder)?;
             say(format!("There is no slot {} on {}.", source.slot, source.info));
         }
         record::remove::<Position>(&folder)?;
@@ -61,4 +63,22 @@ pub fn run(settings: &Settings, confirmed: bool) -> Result<ExitCode> {
         }
         Ok(ExitCode::SUCCESS)
     })
+}
+
+/// With a mistyped source, the real slot lives on, and still needs its position.
+fn refuse_other_source(sql: &mut Client, source: &Source, folder: &Path) -> Result<()> {
+    let Ok(Some(Position { origin, .. })) = record::read(folder) else { return Ok(()) };
+    let query =
+        "SELECT system_identifier = $1 AND current_database() = $2 FROM pg_control_system()";
+    if sql.value(query, &[&(origin.system_id as i64), &origin.database])? {
+        return Ok(());
+    }
+    Err(Error::fatal(format!(
+        "there is no slot {} on {}, and the saved position is of another cluster or database",
+        source.slot, source.info
+    ))
+    .fix(format!(
+        "Check --source. If the former one is gone, `rm -r {}` and run this again",
+        quote::shell_word(&folder.to_string_lossy())
+    )))
 }

@@ -262,6 +262,18 @@ fn stop_returns_once_the_run_has_acknowledged_and_gone() {
 }
 
 #[test]
+fn drop_on_the_wrong_server_keeps_the_streams_position() {
+    let (source, other) = (Pg::start(), Pg::start());
+    let rig = Rig::shop(&source);
+    rig.drain(&[]);
+    rig.run(&["drop", "--yes", "--source", other.url()]).exits(1).says(&["--source", "rm -r"]);
+    assert!(rig.state("position").exists());
+    source.sql("SELECT pg_drop_replication_slot('walstep')");
+    rig.ok(&["drop", "--yes"]);
+    assert!(!rig.state("position").exists());
+}
+
+#[test]
 fn drop_removes_what_init_made_and_a_new_stream_starts_afresh() {
     let source = Pg::start();
     let rig = Rig::shop(&source);
