@@ -20,6 +20,7 @@ use crate::sink::{Held, Reload, Sink, SinkKind, Stream, Survey};
 use crate::source::link::Link;
 use crate::source::{Source, publication, server, slot, snapshot};
 use crate::state::position::Position;
+use crate::state::status::Status;
 use crate::state::{lock, record};
 use crate::units;
 
@@ -66,6 +67,13 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
     let saved = findings
         .need(&format!("state folder {}", options.folder.display()), read_state(&options.folder))
         .flatten();
+    if let Ok(Some(status)) = record::read::<Status>(&options.folder)
+        && let Some(error) = status.last_error()
+    {
+        // Some faults show only in a delivery, such as a row that the sink refuses.
+        let fix = "Unless that is mended already, do as it says";
+        findings.want("the last run", Err(Error::fatal(error).fix(fix)));
+    }
     if let Some(path) = &options.dead_letter {
         findings.need("dead-letter file", check_writable(path));
     }

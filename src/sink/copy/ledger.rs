@@ -40,7 +40,8 @@ pub struct Ledger {
     pub position: Option<(u32, Lsn)>,
     /// Those of other streams too.
     pub tables: HashMap<Name, Entry>,
-    exists: bool,
+    /// Whether its own tables have been created.
+    pub exists: bool,
 }
 
 /// How a stream is known in the copy.

@@ -10,6 +10,7 @@ use super::{PgCopy, Target};
 use crate::error::{Error, Result};
 use crate::event::definition::Definition;
 use crate::event::table::Name;
+use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::sink::{Reload, Survey};
 
@@ -28,6 +29,11 @@ pub fn find_marks(copy: &PgCopy, target: &mut Target, survey: &Survey) -> Result
     let names: HashSet<_> = published.clone().map(|table| &table.name).collect();
     let known = target.ledger.tables.keys().filter(|name| !names.contains(name));
     target.shapes = shape::read(&mut target.sql, known.chain(names.iter().copied()))?;
+
+    let absent = names.iter().filter(|name| !target.shapes.contains_key(name));
+    let schemas = absent.map(|name| name.schema.as_str());
+    let schemas = schemas.chain((!target.ledger.exists).then_some("walstep"));
+    check_grants(&mut target.sql, &schemas.collect::<Vec<_>>())?;
 
     // After a gap, all that was ours is owed, also if the stream was then known by another name.
     let (stream, slot) = (&target.ledger.stream, &copy.stream()?.slot);
@@ -122,6 +128,18 @@ pub fn commit_marks(
         ledger.record(sql, &name, entry)?;
     }
     sql.execute("COMMIT")
+}
+
+fn check_grants(sql: &mut Client, schemas: &[&str]) -> Result<()> {
+    if schemas.is_empty() {
+        return Ok(());
+    }
+    let query = include_str!("../../../sql/copy_missing_grants.sql");
+    match sql.column::<String>(query, &[&schemas])?.join(" ") {
+        grants if grants.is_empty() => Ok(()),
+        grants => Err(Error::fatal("this role may not create its tables")
+            .fix(format!("As the database's owner: {grants}"))),
+    }
 }
 
 pub fn check_empty(target: &mut Target, name: &Name) -> Result<()> {

@@ -23,9 +23,15 @@ fn a_role_that_only_owns_the_database_can_keep_a_copy() {
 #[test]
 fn a_role_that_cannot_create_is_told_the_grant() {
     let mut pair = Pair::new(STOCKED, &["t"]);
-    pair.target.sql("CREATE ROLE keeper LOGIN");
+    pair.target.sql("CREATE ROLE keeper LOGIN; REVOKE CREATE ON SCHEMA public FROM PUBLIC");
     as_role(&mut pair, "keeper");
-    pair.rig.run(&["run", "--once"]).exits(1).says(&["GRANT", "CREATE"]).hides(&["--skip"]);
+    let grants = "GRANT CREATE ON DATABASE postgres TO keeper; \
+                  GRANT USAGE, CREATE ON SCHEMA public TO keeper;";
+    pair.rig.run(&["doctor"]).exits(1).prints(&[grants]);
+    pair.rig.run(&["run", "--once"]).exits(1).says(&[grants]).hides(&["--skip"]);
+    pair.target.sql(grants);
+    pair.rig.ok(&["doctor"]).prints(&["warn  the last run", "may not create"]);
+    pair.follows(&[], &["t"]);
 }
 
 #[test]
