@@ -4,7 +4,8 @@
 --   psql -v tables='purchases, shop.orders' -f sql/least_privilege.sql -c '\password walstep'
 --
 -- Then run `walstep init` as the new role, with no --table. `-v role=NAME` and
--- `-v publication=NAME` replace the name walstep. On any error, nothing is changed.
+-- `-v publication=NAME` replace the name walstep; for a second stream, run this again with another
+-- publication. On any error, nothing is changed.
 \set ON_ERROR_STOP on
 \if :{?role} \else \set role walstep \endif
 \if :{?publication} \else \set publication walstep \endif
@@ -13,7 +14,7 @@
 \endif
 
 BEGIN;
-CREATE ROLE :"role" LOGIN;
+SELECT format('CREATE ROLE %I LOGIN', :'role') WHERE to_regrole(quote_ident(:'role')) IS NULL \gexec
 GRANT CONNECT ON DATABASE :"DBNAME" TO :"role";
 
 SELECT current_setting('rds.logical_replication', true) IS NOT NULL AS rds \gset

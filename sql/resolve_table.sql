@@ -3,7 +3,7 @@ WITH path AS MATERIALIZED (
     SELECT pg_catalog.set_config('search_path', reset_val, true)
     FROM pg_catalog.pg_settings WHERE name = 'search_path')
 SELECT n.nspname::pg_catalog.text AS schema, c.relname::pg_catalog.text AS "table",
-       c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AS publishable
+       c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AND c.oid >= 16384 AS publishable
 FROM (SELECT pg_catalog.to_regclass($1)::pg_catalog.oid AS oid FROM path OFFSET 0) found
 JOIN pg_catalog.pg_class c ON c.oid = found.oid
 JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace

@@ -143,7 +143,7 @@ fn examine_source(options: &Options, findings: &mut Findings) -> Option<(Link, C
         || Error::fatal("the publication has none").fix("Add one with `walstep init --table NAME`");
     findings.want(
         &units::count(tables.len() as u64, "published table"),
-        tables.first().map(drop).ok_or_else(none),
+        if tables.is_empty() && options.outbox.is_none() { Err(none()) } else { Ok(()) },
     );
     if publication.needs_identity {
         let names: Vec<Name> = tables.iter().map(|table| table.name.clone()).collect();

@@ -109,6 +109,14 @@ fn publish(
         match publication::add(sql, name, table) {
             // A partitioned table, in a publication that lists its partitions.
             Err(error) if error.sqlstate() == "42710" => {}
+            Err(error) if error.sqlstate() == "42501" => {
+                let (table, user) = (table[0].sql(), quote::identifier(&source.info.user));
+                return Err(error.fix(format!(
+                    "As the owner of both: ALTER PUBLICATION {} ADD TABLE ONLY {table}; \
+                     GRANT SELECT ON {table} TO {user};",
+                    quote::identifier(name)
+                )));
+            }
             Err(error) => return Err(advise(error, source)),
             Ok(()) => say(format!("Added {} to the publication {name}.", list(table))),
         }

@@ -95,8 +95,8 @@ pub fn resolve(sql: &mut Client, typed: &str) -> Result<Name> {
     let row = row.ok_or_else(|| Error::fatal(format!("there is no table {typed}")).fix(HOW))?;
     let name = Name { schema: field(&row, "schema")?, table: field(&row, "table")? };
     if !field::<bool>(&row, "publishable")? {
-        return Err(Error::fatal(format!("{name} is not a table whose changes reach the WAL"))
-            .fix("Name an ordinary or partitioned table that is not UNLOGGED"));
+        return Err(Error::fatal(format!("{name} is not a table that can be published"))
+            .fix("Name an ordinary or partitioned table of your own that is not UNLOGGED"));
     }
     Ok(name)
 }

@@ -21,7 +21,8 @@ pub fn find_marks(copy: &PgCopy, target: &mut Target, survey: &Survey) -> Result
     if !survey.all_operations {
         let cause = "the publication leaves out some of insert, update, delete and truncate";
         return Err(Error::fatal(cause).fix(
-            "On the source: ALTER PUBLICATION … \
+            "On the source, give each table a primary key or REPLICA IDENTITY FULL, without \
+             which your UPDATE and DELETE would fail. Then: ALTER PUBLICATION … \
              SET (publish = 'insert, update, delete, truncate');",
         ));
     }
@@ -90,7 +91,8 @@ fn assess(
         (State::Owed | State::Loaded, Some(_), _) if entry.stream != stream => {
             return Err(Error::fatal(format!("{name} is fed by another stream, {}", entry.stream))
                 .fix(format!(
-                    "To replace its rows with this source's: walstep snapshot {}",
+                    "Check --source and --slot. To replace its rows with this source's: \
+                     walstep snapshot {}",
                     name.flag()
                 )));
         }

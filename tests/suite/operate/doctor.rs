@@ -246,6 +246,12 @@ fn the_least_privileged_role_can_stream_and_take_snapshots_and_touch_nothing() {
 
     rig.ok(&["init"]);
     rig.ok(&["doctor"]).prints(&["0 failures, 0 warnings"]);
+    let second = ["-v", "publication=second", "-v", "tables=purchases", "-f", SCRIPT];
+    psql(&rig, &source, &[&["-d", source.url()], &second[..]].concat()).exits(0);
+    source.sql("CREATE TABLE later (id int PRIMARY KEY)");
+    let refusal = rig.run(&["init", "--table", "later"]).exits(1).stderr;
+    source.sql(refusal.split_once("owner of both: ").expect(&refusal).1);
+    rig.ok(&["doctor"]).prints(&["3 published tables", "0 failures, 0 warnings"]);
     source.buy(1..=1);
     assert_eq!(row_ids(&rig.drain(&[])), [1]);
     assert_eq!(row_ids(&rig.ok(&["snapshot", "--table", r#""Shop".notes"#]).events()), [7]);
