@@ -118,6 +118,7 @@ fn flag(setting: &Setting) -> Arg {
         .long(setting.name)
         .value_name(setting.value_name)
         .help(setting.help)
+        .allow_hyphen_values(setting.value_name == "TEXT")
         .action(if setting.repeats() { ArgAction::Append } else { ArgAction::Set });
     match setting.group {
         Setup => flag.num_args(0..=1).default_missing_value("true"),

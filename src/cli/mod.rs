@@ -55,7 +55,7 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
     logging::start(settings.env.get("RUST_LOG"));
     let tables =
         || matches.get_many::<String>("table").into_iter().flatten().cloned().collect::<Vec<_>>();
-    match command {
+    let outcome = match command {
         "init" => init::run(settings, &tables(), matches.get_flag("insert-only")),
         "run" if matches.get_flag("once") => run::run(settings, &Goal::CatchUp),
         "run" => run::run(settings, &Goal::Follow),
@@ -65,7 +65,8 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         "doctor" => doctor::run(settings),
         "stop" => instance::stop(settings),
         _ => drop::run(settings, matches.get_flag("yes")),
-    }
+    };
+    outcome.map_err(|error| settings.explain(error))
 }
 
 /// libpq takes the user's name and home from the system where the variables are missing.
@@ -90,7 +91,8 @@ fn usage(complaint: &clap::Error) -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let is_word = |argument: &str| {
-        argument.chars().all(|letter| letter.is_ascii_alphabetic() || letter == '-')
+        let joins = |letter| letter == '-' || (letter == '_' && argument.starts_with("--"));
+        argument.chars().all(|letter| letter.is_ascii_alphabetic() || joins(letter))
     };
     for argument in
         std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned())

@@ -102,6 +102,32 @@ impl Settings {
         if value.has_comment { error.fix(NO_COMMENTS) } else { error }
     }
 
+    /// Completes an error from below, which knows neither where a setting was made nor which flags
+    /// a command that it suggests needs.
+    pub fn explain(&self, error: Error) -> Error {
+        let is_subject = |name: &&&str| error.cause().starts_with(&format!("--{name} "));
+        let error = match self.values.keys().find(is_subject) {
+            Some(name) if !self.is_flag(name) => self.blame(name, error),
+            _ => error,
+        };
+        match (error.advice(), self.reminder()) {
+            (Some(advice), Some(reminder)) if advice.contains("`walstep ") => {
+                let fix = format!("{advice}. {reminder}");
+                error.fix(fix)
+            }
+            _ => error,
+        }
+    }
+
+    /// Without these flags, a suggested command would act on another stream.
+    pub fn reminder(&self) -> Option<String> {
+        let given = ["source", "slot", "publication", "state-dir", "sink"];
+        let given = given.into_iter().filter(|name| self.is_flag(name));
+        let flags = self.config.iter().map(|_| "config").chain(given);
+        let flags = flags.map(|name| format!("--{name}")).collect::<Vec<_>>().join(", ");
+        (!flags.is_empty()).then(|| format!("Give that command the same {flags}"))
+    }
+
     /// For `doctor`, since a path or a prefix takes in a comment without any error.
     pub fn check_comments(&self) -> Result<()> {
         let mut plain = SETTINGS.iter().filter(|setting| setting.value_name != "TEXT");
@@ -151,7 +177,8 @@ impl Settings {
     /// `None` is forever.
     pub fn retry_for(&self, command_ends: bool) -> Result<Option<Duration>> {
         let parse = |text: &str| {
-            if text == "forever" { Ok(None) } else { units::parse_duration(text).map(Some) }
+            let span = units::parse_duration(text).map_err(|cause| format!("{cause}, or forever"));
+            if text == "forever" { Ok(None) } else { span.map(Some) }
         };
         Ok(self
             .parse("retry-for", parse)?
@@ -225,12 +252,12 @@ fn read_file(path: &Path) -> Result<Vec<Entry>> {
     File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)).map_err(
         |error| {
             Error::usage(format!("cannot read the config file {}: {error}", path.display()))
-                .fix("Check the path in --config")
+                .fix("Check the path in --config or WALSTEP_CONFIG")
         },
     )?;
     if bytes.len() as u64 > LARGEST_FILE {
         return Err(Error::usage(format!("{} is too large to be a config file", path.display()))
-            .fix("Check the path in --config"));
+            .fix("Check the path in --config or WALSTEP_CONFIG"));
     }
     config_file::parse(&bytes).map_err(|(line, problem)| {
         Error::usage(format!("{}, line {line}: {problem}", path.display()))

@@ -5,7 +5,6 @@ use std::process::ExitCode;
 use super::settings::Settings;
 use super::{delivery, exit_code, run, say};
 use crate::error::{Error, Kind, Result};
-use crate::pg::quote;
 use crate::pipeline::Goal;
 use crate::sink::SinkKind;
 use crate::sink::copy::compare::Comparison;
@@ -21,20 +20,15 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
         Err(error) if error.kind() == Kind::Stopped => return Ok(Kind::GaveUp.exit_code().into()),
         outcome => outcome?,
     };
-    let config = settings
-        .config
-        .iter()
-        .map(|path| format!(" --config {}", quote::shell_word(&path.to_string_lossy())));
-    let command = format!("walstep snapshot{}", config.collect::<String>());
     let differing: Vec<_> = comparisons.iter().filter(|table| !table.equal).collect();
-    differing.iter().for_each(|table| report(table, &command));
+    differing.iter().for_each(|table| report(table, settings));
     let rows = comparisons.iter().filter(|table| table.equal).map(|table| table.source_rows).sum();
     let equal = count((comparisons.len() - differing.len()) as u64, "table");
     say(format!("{equal} equal ({}), {} different", count(rows, "row"), differing.len()));
     Ok(exit_code(differing.is_empty()))
 }
 
-fn report(table: &Comparison, command: &str) {
+fn report(table: &Comparison, settings: &Settings) {
     let Comparison { name, source_rows, copy_rows, .. } = table;
     say(format!(
         "{name} differs: {} in the source, {copy_rows} in the copy",
@@ -55,5 +49,6 @@ fn report(table: &Comparison, command: &str) {
             rows.examples.join("), (")
         ));
     }
-    say(format!("  to repair it: {command} {}", name.flag()));
+    say(format!("  to repair it: walstep snapshot {}", name.flag()));
+    settings.reminder().into_iter().for_each(|reminder| say(format!("  {reminder}.")));
 }

@@ -91,8 +91,8 @@ fn assess(
         (State::Owed | State::Loaded, Some(_), _) if entry.stream != stream => {
             return Err(Error::fatal(format!("{name} is fed by another stream, {}", entry.stream))
                 .fix(format!(
-                    "Check --source and --slot. To replace its rows with this source's: \
-                     walstep snapshot {}",
+                    "Check --source and --slot. To replace its rows with this source's, run \
+                     `walstep snapshot {}`",
                     name.flag()
                 )));
         }
@@ -146,10 +146,10 @@ fn check_grants(sql: &mut Client, schemas: &[&str]) -> Result<()> {
 
 pub fn check_empty(target: &mut Target, name: &Name) -> Result<()> {
     match target.shapes.get(name) {
-        Some(shape) if shape.has_rows(&mut target.sql)? => Err(Error::fatal(format!(
-            "{name} holds rows that walstep did not load"
-        ))
-        .fix(format!("To replace them with the source's: walstep snapshot {}", name.flag()))),
+        Some(shape) if shape.has_rows(&mut target.sql)? => {
+            Err(Error::fatal(format!("{name} holds rows that walstep did not load"))
+                .fix(format!("To replace them, run `walstep snapshot {}`", name.flag())))
+        }
         _ => Ok(()),
     }
 }

@@ -118,3 +118,12 @@ fn the_example_works_as_it_stands_and_with_every_setting_turned_on() {
     let posts = receiver.requests().into_iter().filter(|it| it.method == "POST");
     assert_eq!(posts.map(|it| it.message()).collect::<Vec<_>>(), ["buyer 2 bought 3 for $19.90"]);
 }
+
+#[test]
+fn an_error_names_the_line_of_its_setting_and_the_flags_that_its_fix_needs() {
+    let source = Pg::start();
+    let rig = Rig::new(&source);
+    rig.write("shop.env", "\nWALSTEP_WHEN=after.id >");
+    rig.run(&["run", "--config", "shop.env"]).exits(2).says(&["WALSTEP_WHEN (shop.env, line 2)"]);
+    rig.run(&["run", "--slot", "other"]).exits(1).says(&["`walstep init`", "the same --slot"]);
+}
