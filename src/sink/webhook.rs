@@ -111,7 +111,7 @@ impl Sink for Webhook {
 }
 
 fn signer(secret: &Secret) -> Result<Hmac<Sha256>> {
-    let encoded = secret.expose().strip_prefix("whsec_").unwrap_or(secret.expose());
+    let encoded = secret.expose().strip_prefix("whsec_").unwrap_or_default();
     let key =
         STANDARD_NO_PAD.decode(encoded.trim_end_matches('=')).ok().filter(|key| !key.is_empty());
     key.and_then(|key| Hmac::new_from_slice(&key).ok()).ok_or_else(|| {

@@ -252,6 +252,7 @@ fn a_secret_or_a_header_that_cannot_work_is_refused_without_being_shown() {
     source.buy(1..=1);
     let cases = [
         ["--secret", "whsec_hush!"],
+        ["--secret", "hush"],
         ["--header", "Bearer hush"],
         ["--header", "X-A: hush\r\nX-B: 1"],
     ];
