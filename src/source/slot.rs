@@ -45,8 +45,10 @@ pub fn find(sql: &mut Client, name: &str) -> Result<Option<Slot>> {
 /// The slot, if it can be streamed from.
 pub fn require(sql: &mut Client, name: &str) -> Result<Slot> {
     match find(sql, name)? {
-        None => Err(Error::fatal(format!("the replication slot {name} does not exist"))
-            .fix("Create it with `walstep init`, and for a new stream add --table NAME")),
+        None => Err(Error::fatal(format!("the replication slot {name} does not exist")).fix(
+            "Create it with `walstep init --table NAME`, or with no --table if the publication \
+                  exists",
+        )),
         Some(Slot { lost: true, .. }) => Err(Error::fatal(format!(
             "the replication slot {name} is lost: the server has removed WAL that it needs, so \
              some changes can never be delivered"

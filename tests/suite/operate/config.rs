@@ -125,5 +125,5 @@ fn an_error_names_the_line_of_its_setting_and_the_flags_that_its_fix_needs() {
     let rig = Rig::new(&source);
     rig.write("shop.env", "\nWALSTEP_WHEN=after.id >");
     rig.run(&["run", "--config", "shop.env"]).exits(2).says(&["WALSTEP_WHEN (shop.env, line 2)"]);
-    rig.run(&["run", "--slot", "other"]).exits(1).says(&["`walstep init`", "the same --slot"]);
+    rig.run(&["run", "--slot", "other"]).exits(1).says(&["`walstep init", "the same --slot"]);
 }

@@ -212,6 +212,7 @@ fn rows_flow_over_both_versions_of_tls_with_an_rsa_certificate_from_openssl() {
     door.refuses(&modern, "the server refused TLS");
 
     let sink = source.replace("/postgres?", "/copy?");
+    door.rig.ok(&["run", "--once", "--source", &source, "--sink", &sink]);
     door.rig.ok(&["verify", "--source", &source, "--sink", &sink]);
     let copy = support::Db::at(door.server.server.url("copy"));
     assert_eq!(copy.digest("purchases"), door.server.digest("purchases"));
