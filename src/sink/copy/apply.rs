@@ -276,17 +276,17 @@ impl<'a> Lane<'a> {
             )));
         }
         let pairs = || finders.iter().copied().zip(&found);
-        let probe = pairs()
-            .find(|&(index, cell)| !keyed && *cell != Cell::Null && self.plan.is_indexed(index));
-        let probe = probe.map(|(index, _)| index);
+        let probes = pairs()
+            .filter(|&(index, cell)| !keyed && *cell != Cell::Null && self.plan.is_indexed(index));
+        let probes = probes.map(|(index, _)| index).collect();
         let form = match new {
-            None => Form::Delete { probe },
+            None => Form::Delete { probes },
             Some(_) => Form::Update {
                 unchanged: (0..after.len())
                     .filter(|&index| after[index] == Cell::Unchanged)
                     .collect(),
                 moves: pairs().any(|(index, cell)| after[index] != *cell),
-                probe,
+                probes,
             },
         };
         Ok((form, found))

@@ -30,11 +30,11 @@ pub enum Form {
     Update {
         unchanged: Vec<usize>,
         moves: bool,
-        probe: Option<usize>,
+        probes: Vec<usize>,
     },
-    /// For a search, `probe` is a finder that is indexed and not null.
+    /// For a search, `probes` are the finders that are indexed and not null.
     Delete {
-        probe: Option<usize>,
+        probes: Vec<usize>,
     },
 }
 
@@ -99,15 +99,15 @@ impl<'a> Plan<'a> {
                 self.destination(),
                 join(values.iter().map(value), ", ")
             ),
-            Form::Delete { probe } => {
+            Form::Delete { probes } => {
                 format!(
                     "DELETE FROM {} t USING {given} WHERE {}",
                     self.shape.rows(),
-                    self.found(*probe)
+                    self.found(probes)
                 )
             }
-            Form::Update { moves, probe, .. } => {
-                self.update(&values, *moves, &given, &self.found(*probe))
+            Form::Update { moves, probes, .. } => {
+                self.update(&values, *moves, &given, &self.found(probes))
             }
         };
         (sql, names.len())
@@ -159,35 +159,36 @@ impl<'a> Plan<'a> {
     }
 
     /// The condition that `t` is the old row.
-    fn found(&self, probe: Option<usize>) -> String {
+    fn found(&self, probes: &[usize]) -> String {
         let finders = self.finders.iter().filter_map(|&index| Some((index, self.columns[index]?)));
-        let equal = |alias: &str, (index, own): (usize, &ShapeColumn)| {
-            let equals = own.equals.as_deref()?;
-            Some(format!(
-                "{alias}.{} {equals} given.k{index}::{}",
-                identifier(&own.name),
-                own.bare_type
-            ))
+        let equal = |alias: &str, own: &ShapeColumn, value: &str| {
+            let (name, equals) = (identifier(&own.name), own.equals.as_deref()?);
+            Some(format!("{alias}.{name} {equals} {value}::{}", own.bare_type))
         };
         if self.keyed {
-            return join(finders.filter_map(|finder| equal("t", finder)), " AND ");
+            let tests =
+                finders.filter_map(|(index, own)| equal("t", own, &format!("given.k{index}")));
+            return join(tests, " AND ");
         }
-        // As a row's text, a value matches null, needs no equality, and tells 1.0 from 1.00.
-        let same = finders.clone().map(|(index, own)| {
-            let name = identifier(&own.name);
-            format!(" AND ROW(s.{name})::text = ROW(given.k{index}::{})::text", own.type_name)
-        });
-        let same: String = same.collect();
-        let probe = finders
-            .filter(|(index, _)| Some(*index) == probe)
-            .find_map(|finder| equal("s", finder));
+        // A search is for one row, and takes its values past `given`. If it depended on that, the
+        // server would search again for each row of `t`.
+        let (mut indexed, mut same) = (String::new(), String::new());
+        for (number, (index, own)) in (1..).zip(finders) {
+            let (name, value) = (identifier(&own.name), format!("(${number}::text[])[1]"));
+            let probe = equal("s", own, &value).filter(|_| probes.contains(&index));
+            indexed.extend(probe.map(|probe| probe + " AND "));
+            // As a row's text, a value matches null, needs no equality, and tells 1.0 from 1.00.
+            same += &format!(
+                " AND ROW(s.{name})::text = (SELECT ROW({value}::{})::text)",
+                own.type_name
+            );
+        }
         // IS TRUE keeps the planner from reordering the columns. The first is usually short and
         // usually differs, whereas the planner takes a text, however large, to be the cheapest.
         format!(
             "(t.tableoid, t.ctid) = (SELECT s.tableoid, s.ctid FROM {} s \
-             WHERE {} AND (true{same}) IS TRUE LIMIT 1)",
+             WHERE {indexed}(true{same}) IS TRUE LIMIT 1)",
             self.shape.rows(),
-            probe.as_deref().unwrap_or("true"),
         )
     }
 }

@@ -294,3 +294,26 @@ fn a_missing_row_or_a_taken_key_stops_the_run_with_the_repair() {
         pair.follows(&[], &["purchases"]);
     }
 }
+
+#[test]
+fn with_no_key_a_row_is_searched_for_once_and_by_any_index() {
+    let schema = "CREATE TABLE t (tenant int, id int); ALTER TABLE t REPLICA IDENTITY FULL";
+    let rows = "INSERT INTO t SELECT 1, generate_series(1, 3000)";
+    let pair = Pair::with_own_schema(schema, rows, &["t"]);
+    // A trigger sees what our own transaction has read, with no wait for the statistics.
+    pair.target.sql(
+        "CREATE TABLE reads (n bigint);
+         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             INSERT INTO public.reads SELECT seq_tup_read + coalesce(idx_tup_fetch, 0)
+             FROM pg_stat_xact_user_tables WHERE relname = 't';
+             RETURN NULL; END $$;
+         CREATE TRIGGER note AFTER UPDATE OR DELETE ON t EXECUTE FUNCTION note();
+         ALTER TABLE t ENABLE ALWAYS TRIGGER note",
+    );
+    let most_read = || pair.target.number("DELETE FROM reads RETURNING n");
+    pair.applies(&["UPDATE t SET id = 0 WHERE id = 3000"], &["t"]);
+    assert!(most_read() < 3010);
+    pair.target.sql("CREATE INDEX ON t (tenant, id); ANALYZE t");
+    pair.applies(&["DELETE FROM t WHERE id = 2999"], &["t"]);
+    assert!(most_read() < 10);
+}
