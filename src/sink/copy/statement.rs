@@ -50,8 +50,12 @@ impl<'a> Plan<'a> {
         let columns: Vec<_> = table.columns.iter().map(own).collect::<Result<_>>()?;
         let usable = (0..columns.len()).filter(|&index| columns[index].is_some());
         let key: Vec<_> = usable.clone().filter(|&index| table.columns[index].key).collect();
-        let in_key = |name: &String| key.iter().any(|&index| table.columns[index].name == *name);
-        let keyed = shape.keys.iter().any(|own| own.identifies && own.columns.iter().all(in_key));
+        // A temporal key is unique, but its index offers no equality to find a row by.
+        let finds = |name: &String| {
+            let mut key = key.iter().filter_map(|&index| columns[index]);
+            key.any(|own| own.name == *name && own.equals.is_some())
+        };
+        let keyed = shape.keys.iter().any(|own| own.identifies && own.columns.iter().all(finds));
         let finders = if table.identity_full && !keyed { usable.collect() } else { key };
         Ok(Plan { shape, columns, finders, keyed, updates_commute: keyed && shape.keys.len() == 1 })
     }

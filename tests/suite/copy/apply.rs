@@ -317,3 +317,19 @@ fn with_no_key_a_row_is_searched_for_once_and_by_any_index() {
     pair.applies(&["DELETE FROM t WHERE id = 2999"], &["t"]);
     assert!(most_read() < 10);
 }
+
+#[test]
+fn a_key_with_no_equality_is_searched_for() {
+    let (source, target) = (Pg::start(), Pg::start());
+    // Before 18, the nearest thing is a key that no index backs on the copy.
+    let key = if source.version() >= 18 { "id, span WITHOUT OVERLAPS" } else { "id, span" };
+    let schema =
+        format!("CREATE TABLE t (id int4range, span int4range, n int, PRIMARY KEY ({key}))");
+    target.sql(&schema);
+    if source.version() < 18 {
+        target.sql("ALTER TABLE t DROP CONSTRAINT t_pkey");
+    }
+    let pair = Pair::of(source, target, &schema, &["t"]);
+    pair.follows(&["INSERT INTO t VALUES ('[1,2)', '[1,5)', 0), ('[1,2)', '[5,9)', 0)"], &["t"]);
+    pair.applies(&["UPDATE t SET n = 1 WHERE span @> 6", "DELETE FROM t WHERE n = 0"], &["t"]);
+}
