@@ -241,15 +241,14 @@ impl<'a> Reader<'a> {
         };
         shutdown::check()?;
         self.link.iter_mut().for_each(Link::release_memory);
-        if self.described || self.heard_at - self.surveyed_at > BETWEEN_SURVEYS {
-            self.survey()?;
-        }
+        self.survey_if_due(self.described)?;
         self.batch_size = 0;
         let batch = take(&mut self.batch);
         self.hand_over(Task::Deliver { batch, through })?;
         self.session.note_progress(self.until);
-        self.report_if_due(self.heard_at, false)?;
-        self.notice_shutdown(self.heard_at)
+        let now = Instant::now();
+        self.report_if_due(now, false)?;
+        self.notice_shutdown(now)
     }
 
     /// With no batch waiting: idle positions, surveys, reports, and the limit on silence.
@@ -261,9 +260,7 @@ impl<'a> Reader<'a> {
                 self.session.note_progress(self.until);
             }
         }
-        if now - self.surveyed_at > BETWEEN_SURVEYS {
-            self.survey()?;
-        }
+        self.survey_if_due(false)?;
         let silence = now.saturating_duration_since(self.heard_at);
         if silence > self.silence_limit() {
             self.session.silences += 1;
@@ -315,7 +312,10 @@ impl<'a> Reader<'a> {
         self.catalog.sql.check_open().map_err(|error| error.context("the source"))
     }
 
-    fn survey(&mut self) -> Result<()> {
+    fn survey_if_due(&mut self, urgent: bool) -> Result<()> {
+        if !urgent && self.surveyed_at.elapsed() < BETWEEN_SURVEYS {
+            return Ok(());
+        }
         (self.described, self.surveyed_at) = (false, Instant::now());
         let position = self.progress.confirmable();
         let survey = self.session.look(&mut self.catalog.sql, position, None, Reload::Nothing)?;
@@ -346,7 +346,8 @@ impl<'a> Reader<'a> {
             Ok(feedback.due_in(confirmable, now))
         })?;
         reply.delivered.into_iter().for_each(|through| self.progress.delivered(through));
-        self.heard_at = Instant::now();
+        // We were not listening meanwhile. But a silence from before still counts.
+        self.heard_at += started.elapsed();
         reply.outcome.map(drop)
     }
 

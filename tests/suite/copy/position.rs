@@ -167,3 +167,19 @@ fn a_restart_of_the_target_and_a_deadlock_there_are_retried() {
     running.wait_for("both rows", |_| pair.target.value("SELECT sum(n) FROM t") == "2");
     running.stop().says(&["WARN"]);
 }
+
+#[test]
+fn a_frozen_source_is_given_up_although_the_copy_is_surveyed_each_minute() {
+    let source = Pg::with(&[("wal_sender_timeout", "62s")]);
+    let pair = Pair::of(source, Pg::start(), "CREATE TABLE t (id int PRIMARY KEY)", &["t"]);
+    pair.catch_up();
+    let mut walstep = pair.rig.start(&["run"]);
+    pair.source
+        .wait_until("SELECT count(*) = 1 FROM pg_stat_replication WHERE state = 'streaming'");
+    let pid = pair.source.number("SELECT pid FROM pg_stat_replication");
+    let frozen = crate::support::freeze([pid as _]);
+    walstep.wait_for_log("has been silent");
+    frozen.thaw();
+    pair.source.sql("INSERT INTO t VALUES (1)");
+    pair.target.wait_until("SELECT count(*) = 1 FROM t");
+}
