@@ -4,7 +4,7 @@ SELECT jsonb_build_object(
     'schema', n.nspname,
     'table', c.relname,
     'partitioned', c.relkind = 'p',
-    'size', (SELECT sum(relpages::int8) FROM pg_class WHERE oid = ANY (family.oids)) * 8192,
+    'size', (SELECT sum(greatest(relpages, 0)::int8) FROM pg_class WHERE oid = ANY (family.oids)) * 8192,
     'columns', ARRAY(
         SELECT jsonb_build_object(
             'name', a.attname,

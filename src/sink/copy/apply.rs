@@ -175,7 +175,7 @@ impl<'a> Applier<'a> {
             }
             (Some(_), None) => {
                 return Err(Error::rejected(format!("{} has been dropped", table.name))
-                    .fix("The next run loads it again"));
+                    .fix("The next run loads it again, if it is still published"));
             }
         };
         self.lanes.insert(table.oid, lane);

@@ -56,6 +56,10 @@ impl Shape {
         self.columns.iter().find(|column| column.name == name)
     }
 
+    pub fn has_columns_of(&self, table: &Definition) -> bool {
+        table.columns.iter().all(|column| self.column(&column.name).is_some())
+    }
+
     /// The table's own rows: those of its partitions, but not those of inheritance children.
     pub fn rows(&self) -> String {
         format!("{}{}", if self.partitioned { "" } else { "ONLY " }, self.name.sql())

@@ -47,12 +47,19 @@ pub fn find_marks(copy: &PgCopy, target: &mut Target, survey: &Survey) -> Result
             entry.state = if entry.state == State::New { State::New } else { State::Owed };
         }
     }
-    // A table that is published no longer stays loaded, as its backlog may still arrive. Without
-    // its membership, it will count as outdated if it returns.
-    for (_, entry) in
-        entries.iter_mut().filter(|(name, entry)| entry.stream == *stream && !names.contains(name))
-    {
-        entry.definition.iter_mut().for_each(|loaded| loaded.membership.clear());
+    // A table that is published no longer stays loaded, as its backlog may still arrive, unless the
+    // copy could not take that. Without its membership, it will count as outdated if it returns.
+    for (name, entry) in &mut entries {
+        if let Some(loaded) = &mut entry.definition
+            && entry.stream == *stream
+            && !names.contains(name)
+        {
+            loaded.membership.clear();
+            let fits = target.shapes.get(name).is_some_and(|shape| shape.has_columns_of(loaded));
+            if entry.state == State::Loaded && !fits {
+                entry.state = State::Owed;
+            }
+        }
     }
     for table in published {
         let entry = assess(target, table, entries.remove(&table.name), &survey.reload)?;
@@ -100,7 +107,7 @@ fn assess(
         (State::Loaded, Some(shape), Some(loaded))
             if !reload.includes(name)
                 && !table.outdates(loaded)
-                && table.columns.iter().all(|column| shape.column(&column.name).is_some())
+                && shape.has_columns_of(table)
                 // Dumping and restoring the copy also gives a new OID, but keeps the rows.
                 && (entry.copy_oid == copy_oid || shape.has_rows(&mut target.sql)?) =>
         {

@@ -165,3 +165,21 @@ fn a_truncate_neither_trips_over_deferred_checks_nor_hastens_them() {
     ];
     pair.applies(&changes, &["t"]);
 }
+
+#[test]
+fn a_table_that_is_dropped_on_both_sides_holds_up_no_backlog() {
+    let pair = Pair::loaded(&format!("{STOCKED}; CREATE TABLE old (LIKE t)"), &["t"]);
+    pair.source.sql("ALTER PUBLICATION walstep ADD TABLE old");
+    pair.catch_up();
+    pair.target.sql("DROP TABLE old");
+    pair.applies(&["INSERT INTO old VALUES (1); UPDATE t SET id = 2", "DROP TABLE old"], &["t"]);
+}
+
+#[test]
+fn an_empty_partitioned_table_may_be_analyzed() {
+    let schema = "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id);
+                  CREATE TABLE rest PARTITION OF t DEFAULT";
+    let pair = Pair::with_own_schema(schema, "", &["t"]);
+    pair.target.sql("ANALYZE t");
+    pair.applies(&["INSERT INTO t VALUES (1)"], &["t"]);
+}
