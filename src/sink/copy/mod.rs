@@ -39,8 +39,8 @@ pub struct PgCopy {
     /// For the commands that our errors suggest.
     source_url: String,
     timeout: Duration,
-    /// How often in a row the server has cancelled a statement for taking too long. Each time
-    /// doubles the limit: a slow statement must get through in the end.
+    /// How often in a row the server has ended a statement, or a pause between two, for taking too
+    /// long. Each time doubles the limit: slow work must get through in the end.
     overruns: u32,
     stream: Option<Stream>,
     published: Vec<Name>,
@@ -115,7 +115,7 @@ impl PgCopy {
         });
         self.overruns = match &outcome {
             Ok(_) => 0,
-            Err(error) => self.overruns + u32::from(error.sqlstate() == "57014"),
+            Err(error) => self.overruns + u32::from(matches!(error.sqlstate(), "57014" | "25P03")),
         };
         outcome.map_err(|error| self.explain(error))
     }

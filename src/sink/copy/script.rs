@@ -63,7 +63,8 @@ impl<'a> Script<'a> {
             self.searched += plan.shape.size.max(1 << 20);
         }
         let full = self.expected.len() >= MOST_STATEMENTS || self.searched >= MOST_SEARCHED;
-        if full { self.send() } else { Ok(()) }
+        // A trigger can take any time, so its statement gets the deadline to itself.
+        if full || plan.shape.fires_on_replicas { self.send() } else { Ok(()) }
     }
 
     /// Postgres refuses to truncate a table while checks on it are deferred, or without the tables

@@ -183,3 +183,17 @@ fn an_empty_partitioned_table_may_be_analyzed() {
     pair.target.sql("ANALYZE t");
     pair.applies(&["INSERT INTO t VALUES (1)"], &["t"]);
 }
+
+#[test]
+fn slow_triggers_do_not_add_up_to_a_hang() {
+    let pair = Pair::loaded(STOCKED, &["t"]);
+    pair.target.sql(
+        "CREATE FUNCTION nap() RETURNS trigger LANGUAGE plpgsql
+             AS $$ BEGIN PERFORM pg_sleep(0.04); RETURN NEW; END $$;
+         CREATE TRIGGER nap BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION nap();
+         ALTER TABLE t ENABLE REPLICA TRIGGER nap",
+    );
+    pair.source.sql("INSERT INTO t SELECT generate_series(2, 200)");
+    pair.rig.ok(&["run", "--once", "--timeout", "400ms"]);
+    pair.assert_equal(&["t"]);
+}
