@@ -32,6 +32,7 @@ pub fn from_server(sqlstate: &str, message: &str, detail: Option<&str>) -> Error
         }
         "28000" => error.fix("Check the role's name, sslmode, and the server's pg_hba.conf"),
         "3D000" => error.fix("Check the database's name in the connection string"),
+        "53200" => error.fix("If this lasts, raise the server's max_locks_per_transaction"),
         "42501" => error.fix("GRANT that privilege to walstep's role"),
         _ => error,
     }

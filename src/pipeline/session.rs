@@ -29,6 +29,8 @@ use crate::state::position::{Origin, Position};
 use crate::{shutdown, watchdog};
 
 const TICK: Duration = Duration::from_millis(100);
+/// A load keeps several locks for each table until it commits, and a server has a few thousand.
+const MOST_LOADED: usize = 250;
 
 pub struct Session {
     pub shared: Arc<Shared>,
@@ -99,7 +101,9 @@ impl Session {
     fn step(&mut self) -> Result<Option<Vec<Comparison>>> {
         let connection = self.connect()?;
         let wanted = match self.requested.clone() {
-            _ if !self.owed.is_empty() => Reload::Named(self.owed.clone()),
+            _ if !self.owed.is_empty() => {
+                Reload::Named(self.owed.iter().take(MOST_LOADED).cloned().collect())
+            }
             _ if self.goal == Goal::Verify => Reload::All,
             requested => requested.unwrap_or(Reload::Nothing),
         };

@@ -197,3 +197,16 @@ fn slow_triggers_do_not_add_up_to_a_hang() {
     pair.rig.ok(&["run", "--once", "--timeout", "400ms"]);
     pair.assert_equal(&["t"]);
 }
+
+#[test]
+fn many_tables_are_loaded_in_several_transactions() {
+    let pair = Pair::new(STOCKED, &["t"]);
+    pair.source.sql(
+        "DO $$ BEGIN FOR n IN 1..300 LOOP
+             EXECUTE format('CREATE TABLE t%s AS TABLE t', n);
+             EXECUTE format('ALTER PUBLICATION walstep ADD TABLE t%s', n);
+         END LOOP; END $$",
+    );
+    pair.follows(&[], &["t", "t1", "t99", "t300"]);
+    assert_eq!(pair.target.value("SELECT count(DISTINCT xmin::text) FROM walstep.tables"), "2");
+}
