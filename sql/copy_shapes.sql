@@ -45,8 +45,12 @@ SELECT jsonb_build_object(
           AND (i.indrelid = c.oid OR NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = i.indexrelid))
         ORDER BY i.indexrelid),
     'referrers', ARRAY(
+        -- By way of pg_depend, since confrelid has no index.
         SELECT coalesce(pg_partition_root(conrelid)::oid, conrelid)::int8
-        FROM pg_constraint WHERE contype = 'f' AND confrelid = ANY (family.oids)),
+        FROM pg_constraint
+        WHERE contype = 'f' AND confrelid = ANY (family.oids) AND oid = ANY (ARRAY(
+            SELECT objid FROM pg_depend
+            WHERE refclassid = 'pg_class'::regclass AND refobjid = ANY (family.oids)))),
     -- Whether a check or a trigger can be waiting for the commit, in this session.
     'defers', EXISTS (
         SELECT FROM pg_trigger

@@ -19,7 +19,7 @@ SELECT jsonb_build_object(
             'type_name', format_type(a.atttypid, a.atttypmod))
         FROM pg_attribute a
         WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
-          AND coalesce(to_jsonb(t) -> 'attnames' ? a.attname, true)
+          AND coalesce(listed -> 'attnames' ? a.attname, true)
           -- Generated columns are streamed only on request, which 18 shows in attnames.
           AND (a.attgenerated = '' OR current_setting('server_version_num')::int >= 180000)
         ORDER BY a.attnum),
@@ -27,7 +27,7 @@ SELECT jsonb_build_object(
     'primary_key_deferrable', coalesce(keys.deferrable, false),
     'identity', coalesce(keys.identity, '[]'),
     'identity_full', c.relreplident = 'f',
-    'row_filter', to_jsonb(t) -> 'rowfilter',
+    'row_filter', listed -> 'rowfilter',
     'partitions', CASE WHEN c.relkind = 'p' THEN (
         SELECT md5(string_agg(concat_ws(':', part.oid, part.relfilenode, attached.xmin), ' ' ORDER BY part.oid))
         FROM pg_partition_tree(c.oid) tree
@@ -49,6 +49,8 @@ FROM pg_publication p
 JOIN pg_publication_tables t USING (pubname)
 JOIN pg_namespace n ON n.nspname = t.schemaname
 JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename
+-- OFFSET keeps this from being computed again for each column.
+CROSS JOIN LATERAL (SELECT to_jsonb(t) OFFSET 0) once (listed)
 CROSS JOIN LATERAL (
     SELECT jsonb_agg(a.attname ORDER BY k.place) FILTER (WHERE i.indisprimary) AS primary_key,
            bool_or(i.indisprimary AND NOT i.indimmediate) AS deferrable,

@@ -44,7 +44,14 @@ pub fn require(sql: &mut Client, name: &str) -> Result<Publication> {
 }
 
 pub fn tables(sql: &mut Client, name: &str) -> Result<Vec<Definition>> {
-    let rows: Vec<String> = sql.column(include_str!("../../sql/published_tables.sql"), &[&name])?;
+    let rows = sql.column::<String>(include_str!("../../sql/published_tables.sql"), &[&name]);
+    let rows = rows.map_err(|error| match error.sqlstate() {
+        "57014" => error.context("cannot list the published tables").fix(
+            "Another session may hold an exclusive lock on one. If they are very many, raise \
+             --timeout",
+        ),
+        _ => error,
+    })?;
     let unreadable = |error| Error::fatal(format!("cannot read the source's catalog: {error}"));
     rows.iter().map(|json| serde_json::from_str(json).map_err(unreadable)).collect()
 }
