@@ -30,8 +30,9 @@ pub struct Clerk {
     pub delivered: Option<Lsn>,
     /// Retries end sooner than `--retry-for` says, because a snapshot is open.
     pub impatient: bool,
-    /// One transaction is being delivered by itself, so a rejection is surely its own.
-    pub alone: bool,
+    patience: Duration,
+    /// This transaction is being delivered by itself, so a failure is surely its own.
+    pub alone: Option<Lsn>,
     retry: Retry,
     /// The status shows an error of ours.
     failing: bool,
@@ -49,7 +50,8 @@ impl Clerk {
             shared,
             delivered: None,
             impatient: false,
-            alone: false,
+            patience: SNAPSHOT_PATIENCE,
+            alone: None,
             retry: Retry::new(None),
             failing: false,
             sent: None,
@@ -60,9 +62,19 @@ impl Clerk {
 
     pub fn begin(&mut self, holding_locks: bool) {
         let limit = self.shared.options.retry_for;
-        self.impatient = holding_locks && limit.is_none_or(|limit| limit > SNAPSHOT_PATIENCE);
-        self.retry = Retry::new(if self.impatient { Some(SNAPSHOT_PATIENCE) } else { limit });
+        self.impatient = holding_locks && limit.is_none_or(|limit| limit > self.patience);
+        self.retry = Retry::new(if self.impatient { Some(self.patience) } else { limit });
         (self.delivered, self.sent, self.undecided) = (None, None, None);
+        self.alone = None;
+    }
+
+    /// Ends only this snapshot, for the locks' sake, and not the run. A sink that took some of it
+    /// is not down but slow, perhaps by a rate limit, and must get through in the end.
+    pub fn abandon_snapshot(&mut self, error: Error) -> Error {
+        if self.sent.is_some() {
+            self.patience *= 2;
+        }
+        error.with_kind(Kind::Temporary).context("the snapshot must be taken again")
     }
 
     pub fn retry<T>(&mut self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
@@ -77,8 +89,12 @@ impl Clerk {
         }
     }
 
-    pub fn wait_out(&mut self, error: Error) -> Result<()> {
+    pub fn wait_out(&mut self, mut error: Error) -> Result<()> {
         if error.kind() == Kind::Temporary {
+            // A receiver may fail on this one for ever, and `--skip` needs its position.
+            if let Some(lsn) = self.alone {
+                error = error.context(format!("the transaction {lsn}"));
+            }
             self.failing = true;
             self.shared.status.update(|status| status.sink_error = Some(status::summary(&error)));
         }
@@ -169,7 +185,8 @@ impl Clerk {
     /// Dead-letters the parcel, or gives the error back if that is not allowed.
     fn reject(&mut self, parcel: &Parcel, error: Error) -> Result<()> {
         let shared = self.shared.clone();
-        let Some(path) = shared.options.dead_letter.as_ref().filter(|_| self.alone) else {
+        let Some(path) = shared.options.dead_letter.as_ref().filter(|_| self.alone.is_some())
+        else {
             return Err(error);
         };
         if self.tally(|tally| tally.rejections_in_a_row)? + 1 >= MOST_REJECTIONS {

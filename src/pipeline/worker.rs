@@ -95,9 +95,8 @@ impl Worker {
             }
             Task::Compare(snapshot) => sink.compare(&snapshot).map(Outcome::Compared),
         };
-        // Giving up early, for the locks' sake, ends only this snapshot and not the run.
         outcome.map_err(|error| match error.kind() {
-            Kind::GaveUp if self.clerk.impatient => error.with_kind(Kind::Temporary),
+            Kind::GaveUp if self.clerk.impatient => self.clerk.abandon_snapshot(error),
             _ => error,
         })
     }
@@ -127,7 +126,7 @@ impl Worker {
     fn deliver_together(&mut self, batch: &[Transaction], through: Lsn) -> Result<()> {
         let Worker { sink, clerk } = self;
         let shared = clerk.shared.clone();
-        clerk.alone = batch.len() == 1;
+        clerk.alone = if let [only] = batch { Some(only.lsn) } else { None };
         // A snapshot's rows can be read only once. If that fails, it is taken anew.
         let replayable = !matches!(batch, [Transaction { body: Body::Snapshot(_), .. }]);
         let delivered = loop {

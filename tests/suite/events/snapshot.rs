@@ -220,6 +220,20 @@ fn a_snapshot_gives_up_its_locks_while_the_sink_is_down_and_is_taken_again() {
 }
 
 #[test]
+fn a_snapshot_gets_through_a_rate_limit_in_the_end() {
+    let source = Pg::start();
+    let rig = stocked(&source, 2);
+    let receiver = Receiver::start(|it| match it.number {
+        1 | 3 => Reply::with_header(429, "Retry-After: 11"),
+        _ => Reply::OK,
+    });
+    let sink = receiver.url();
+    let done = rig.ok(&["snapshot", "--sink", &sink, "--max-body", "300", "--retry-for", "5m"]);
+    assert_eq!(row_ids(&receiver.events()), [1, 1, 2]);
+    done.says(&["taken again", "the transaction 0/"]);
+}
+
+#[test]
 fn a_killed_snapshot_leaves_no_slot_and_no_rows_in_a_file() {
     let source = Pg::start();
     let rig = stocked(&source, 100_000);
