@@ -246,9 +246,9 @@ impl<'a> Reader<'a> {
         let batch = take(&mut self.batch);
         self.hand_over(Task::Deliver { batch, through })?;
         self.session.note_progress(self.until);
-        let now = Instant::now();
-        self.report_if_due(now, false)?;
-        self.notice_shutdown(now)
+        self.heard_at = Instant::now();
+        self.report_if_due(self.heard_at, false)?;
+        self.notice_shutdown(self.heard_at)
     }
 
     /// With no batch waiting: idle positions, surveys, reports, and the limit on silence.
