@@ -7,6 +7,7 @@ use std::io::{self, Read};
 use std::net::TcpStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use rustls::pki_types::{CertificateDer, ServerName};
@@ -26,6 +27,8 @@ use resolver::CachingResolver;
 
 /// A reply is read this far, so that its connection can be used again, and no further.
 const LONGEST_REPLY: u64 = 64 << 10;
+/// More than a socket takes at once.
+const LARGE_BODY: usize = 128 << 10;
 const LONGEST_QUOTE: usize = 200;
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 
@@ -43,6 +46,8 @@ pub struct Endpoint {
     agent: Agent,
     resolver: CachingResolver,
     timeout: Duration,
+    /// The last request got no answer.
+    unanswered: AtomicBool,
 }
 
 impl Endpoint {
@@ -58,6 +63,7 @@ impl Endpoint {
             .unversioned_rustls_crypto_provider(tls::provider());
         let config = Agent::config_builder()
             .timeout_global(Some(options.timeout))
+            .timeout_await_100(Some(options.timeout / 5))
             // Following one would turn the POST into a GET, and its 200 into a false delivery.
             .max_redirects(0)
             .http_status_as_error(false)
@@ -72,6 +78,7 @@ impl Endpoint {
             agent: Agent::with_parts(config.build(), DefaultConnector::default(), resolver.clone()),
             resolver,
             timeout: options.timeout,
+            unanswered: AtomicBool::new(false),
             address,
         };
         if let Some(login) = endpoint.address.basic_authorization() {
@@ -109,6 +116,10 @@ impl Endpoint {
         let mut request = self.request(Method::POST, body);
         let headers = request.headers_mut();
         headers.entry(header::CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
+        // A server that refuses a body and hangs up breaks our write, and its 413 is never read.
+        if body.len() > LARGE_BODY && self.unanswered.load(Relaxed) {
+            headers.insert(header::EXPECT, HeaderValue::from_static("100-continue"));
+        }
         for (name, value) in extra {
             headers.extend(
                 HeaderValue::try_from(value).map(|value| (HeaderName::from_static(name), value)),
@@ -131,7 +142,9 @@ impl Endpoint {
 
     fn call(&self, request: Request<impl AsSendBody>) -> Result<()> {
         let _watch = watchdog::watch("an HTTP request", self.timeout * 2 + GRACE);
-        let outcome = match self.agent.run(request) {
+        let answer = self.agent.run(request);
+        self.unanswered.store(answer.is_err(), Relaxed);
+        let outcome = match answer {
             Ok(response) => self.judge(response),
             Err(error) => {
                 self.resolver.forget();

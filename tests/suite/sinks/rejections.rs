@@ -153,3 +153,20 @@ fn a_dead_letter_starts_on_a_line_of_its_own_after_a_torn_one() {
     rig.ok(&WITH_DEAD_LETTERS);
     assert_eq!(row_ids(&json_lines(rig.read("dead").lines().last().unwrap())), [1]);
 }
+
+#[test]
+fn a_413_that_comes_before_the_body_is_sent_is_a_rejection() {
+    use std::io::{Read, Write};
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let sink = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut socket in listener.incoming().flatten().take(20) {
+            let _ = socket.read(&mut [0; 4096]);
+            let _ = socket.write_all(b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n");
+        }
+    });
+    let source = Pg::start();
+    let rig = Rig::shop(&source);
+    source.sql("INSERT INTO purchases (id, buyer) VALUES (1, repeat('x', 12000000))");
+    rig.run(&["run", "--once", "--sink", &sink]).exits(1).says(&["413", "--skip"]);
+}
