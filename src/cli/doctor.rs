@@ -145,8 +145,9 @@ fn examine_source(options: &Options, findings: &mut Findings) -> Option<(Link, C
         &units::count(tables.len() as u64, "published table"),
         if tables.is_empty() && options.outbox.is_none() { Err(none()) } else { Ok(()) },
     );
+    let names: Vec<Name> = tables.iter().map(|table| table.name.clone()).collect();
+    findings.want("partitions", publication::check_partitions(&mut sql, &names));
     if publication.needs_identity {
-        let names: Vec<Name> = tables.iter().map(|table| table.name.clone()).collect();
         findings.want("replica identities", publication::check_identities(&mut sql, name, &names));
     }
     let readable = tables.iter().try_for_each(|table| snapshot::lock(source, &mut sql, table));

@@ -58,6 +58,7 @@ fn publish(
             tables.push(table);
         }
     }
+    publication::check_partitions(sql, &tables).unwrap_or_else(|risk| log::warn!("{risk}"));
     let list = |tables: &[Name]| tables.iter().map(Name::to_string).collect::<Vec<_>>().join(", ");
     let Some(existing) = publication::find(sql, name)? else {
         if tables.is_empty() {

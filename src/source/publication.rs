@@ -140,3 +140,16 @@ pub fn check_identities(sql: &mut Client, publication: &str, tables: &[Name]) ->
     }
     Ok(())
 }
+
+/// Postgres refuses to publish such a table, but takes it as a partition without a word.
+pub fn check_partitions(sql: &mut Client, tables: &[Name]) -> Result<()> {
+    let names: Vec<String> = tables.iter().map(Name::sql).collect();
+    let query = include_str!("../../sql/unlogged_partitions.sql");
+    match sql.column::<String>(query, &[&names])?.join(", ") {
+        list if list.is_empty() => Ok(()),
+        list => Err(Error::fatal(format!(
+            "changes to the unlogged or foreign partition {list} are never delivered"
+        ))
+        .fix("Run ALTER TABLE … SET LOGGED on it, or detach it")),
+    }
+}

@@ -266,3 +266,17 @@ fn the_least_privileged_role_can_stream_and_take_snapshots_and_touch_nothing() {
     }
     rig.ok(&["drop", "--yes"]).prints(&["Dropped the slot", "Kept the publication"]);
 }
+
+#[test]
+fn a_partition_whose_changes_skip_the_wal_gets_a_warning() {
+    let source = Pg::start();
+    source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id);
+         CREATE UNLOGGED TABLE rest PARTITION OF t DEFAULT",
+    );
+    let rig = Rig::new(&source);
+    rig.ok(&["init", "--table", "t"]).says(&["public.rest", "SET LOGGED"]);
+    rig.ok(&["doctor"]).prints(&["warn  partitions", "public.rest"]);
+    source.sql("ALTER TABLE rest SET LOGGED");
+    rig.ok(&["doctor"]).prints(&["ok    partitions"]);
+}
