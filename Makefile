@@ -16,6 +16,9 @@ export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:/usr/local/bin:/op
 # Through `env`, because some makes look for a command in the PATH that they started with.
 CARGO ?= env cargo
 
+# Many tests spend their time waiting out a bound, so more of them run at once than there are cores.
+test test-all: export RUST_TEST_THREADS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 2)
+
 BINARY := $(or $(CARGO_TARGET_DIR),target)/release/walstep
 SOURCES := Cargo.toml Cargo.lock $(shell find src sql -type f ! -name '.*' ! -name '*[ ~]*')
 SERVERS := sh tests/support/install-servers
