@@ -59,7 +59,6 @@ fn publish(
         }
     }
     publication::check_partitions(sql, &tables).unwrap_or_else(|risk| log::warn!("{risk}"));
-    let list = |tables: &[Name]| tables.iter().map(Name::to_string).collect::<Vec<_>>().join(", ");
     let Some(existing) = publication::find(sql, name)? else {
         if tables.is_empty() {
             return Err(Error::usage(format!(
@@ -81,7 +80,7 @@ fn publish(
         say(format!(
             "Created the publication {name} for {}{}.",
             if insert_only { "inserts into " } else { "" },
-            list(&tables)
+            tables.iter().map(Name::to_string).collect::<Vec<_>>().join(", ")
         ));
         if has_slot {
             log::warn!(
@@ -106,20 +105,19 @@ fn publish(
     if tables.is_empty() {
         say(format!("Kept the publication {name} as it is."));
     }
-    for table in tables.chunks(1) {
-        match publication::add(sql, name, table) {
+    for table in &tables {
+        let addition = publication::addition(name, table);
+        match sql.execute(&addition) {
             // A partitioned table, in a publication that lists its partitions.
             Err(error) if error.sqlstate() == "42710" => {}
             Err(error) if error.sqlstate() == "42501" => {
-                let (table, user) = (table[0].sql(), quote::identifier(&source.info.user));
+                let (table, user) = (table.sql(), quote::identifier(&source.info.user));
                 return Err(error.fix(format!(
-                    "As the owner of both: ALTER PUBLICATION {} ADD TABLE ONLY {table}; \
-                     GRANT SELECT ON {table} TO {user};",
-                    quote::identifier(name)
+                    "As the owner of both: {addition}; GRANT SELECT ON {table} TO {user};"
                 )));
             }
             Err(error) => return Err(advise(error, source)),
-            Ok(()) => say(format!("Added {} to the publication {name}.", list(table))),
+            Ok(()) => say(format!("Added {table} to the publication {name}.")),
         }
     }
     if !existing.all_operations && !insert_only {

@@ -69,16 +69,13 @@ pub fn create(
         "CREATE PUBLICATION {name} FOR TABLE {} WITH (publish = '{publish}', \
          publish_via_partition_root = true);
          COMMENT ON PUBLICATION {name} IS {comment}",
-        list(tables)
+        tables.iter().map(only).collect::<Vec<_>>().join(", ")
     ))
 }
 
-pub fn add(sql: &mut Client, name: &str, tables: &[Name]) -> Result<()> {
-    sql.execute(&format!(
-        "ALTER PUBLICATION {} ADD TABLE {}",
-        quote::identifier(name),
-        list(tables)
-    ))
+/// The statement that adds a table, for us to run or to hand to a role that may.
+pub fn addition(name: &str, table: &Name) -> String {
+    format!("ALTER PUBLICATION {} ADD TABLE {}", quote::identifier(name), only(table))
 }
 
 pub fn remove(sql: &mut Client, name: &str) -> Result<()> {
@@ -87,8 +84,8 @@ pub fn remove(sql: &mut Client, name: &str) -> Result<()> {
 
 /// ONLY keeps out the children of an inheritance parent, whose identities nobody has checked.
 /// Partitions come along regardless.
-fn list(tables: &[Name]) -> String {
-    tables.iter().map(|table| format!("ONLY {}", table.sql())).collect::<Vec<_>>().join(", ")
+fn only(table: &Name) -> String {
+    format!("ONLY {}", table.sql())
 }
 
 /// Reads a table's name as SQL does.
