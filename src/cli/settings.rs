@@ -176,9 +176,9 @@ impl Settings {
 
     /// `None` is forever.
     pub fn retry_for(&self, command_ends: bool) -> Result<Option<Duration>> {
-        let parse = |text: &str| {
-            let span = units::parse_duration(text).map_err(|cause| format!("{cause}, or forever"));
-            if text == "forever" { Ok(None) } else { span.map(Some) }
+        let parse = |text: &str| match text {
+            "forever" => Ok(None),
+            _ => units::parse_duration(text).map(Some).map_err(|why| format!("{why}, or forever")),
         };
         Ok(self
             .parse("retry-for", parse)?
