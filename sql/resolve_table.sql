@@ -1,4 +1,5 @@
 -- The table that a person means by $1, under the search path that their own SQL would have.
+-- An OID below 16384 is the system's own, and Postgres publishes no such table.
 WITH path AS MATERIALIZED (
     SELECT pg_catalog.set_config('search_path', reset_val, true)
     FROM pg_catalog.pg_settings WHERE name = 'search_path')
