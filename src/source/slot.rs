@@ -47,7 +47,7 @@ pub fn require(sql: &mut Client, name: &str) -> Result<Slot> {
     match find(sql, name)? {
         None => Err(Error::fatal(format!("the replication slot {name} does not exist")).fix(
             "Create it with `walstep init --table NAME`, or with no --table if the publication \
-                  exists",
+             exists",
         )),
         Some(Slot { lost: true, .. }) => Err(Error::fatal(format!(
             "the replication slot {name} is lost: the server has removed WAL that it needs, so \

@@ -183,8 +183,8 @@ fn a_config_value_is_literal_however_the_file_is_saved() {
         ]
         .map(|choices| *rng.pick(choices));
         let text = format!(
-            "{mark}# a \
-             comment{end}{export}WALSTEP_MESSAGE{space}={space}{quote}{value}{quote}{space}{end}"
+            "{mark}# a comment{end}\
+             {export}WALSTEP_MESSAGE{space}={space}{quote}{value}{quote}{space}{end}"
         );
         let bytes: Vec<u8> = match rng.below(3) {
             0 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),

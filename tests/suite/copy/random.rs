@@ -87,8 +87,8 @@ fn row_change(rng: &mut Rng) -> String {
     let some = format!("WHERE id BETWEEN {id} AND {}", id + rng.below(8));
     match rng.below(100) {
         0..35 => format!(
-            "INSERT INTO {table} (id, n, big) SELECT id, nullif(id % 3, 0), repeat('x', id % \
-             2 * 3000)
+            "INSERT INTO {table} (id, n, big) \
+             SELECT id, nullif(id % 3, 0), repeat('x', id % 2 * 3000)
              FROM generate_series({id}, {id} + {other} / 4) id ON CONFLICT DO NOTHING"
         ),
         35..55 => format!("UPDATE {table} SET n = coalesce(n, 0) + 1 {some}"),

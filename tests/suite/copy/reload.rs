@@ -36,8 +36,8 @@ fn a_change_of_columns_is_followed_with_or_without_an_event() {
         &["ALTER TABLE t ALTER b TYPE varchar(9)", "UPDATE t SET b = 'too long' WHERE id = 1"],
         &["ALTER TABLE t DROP tax, ADD tax int DEFAULT 7"],
         &["ALTER TABLE t RENAME b TO c", "UPDATE t SET c = 'renamed' WHERE id = 2"],
-        &["ALTER TABLE t RENAME a TO x; ALTER TABLE t RENAME tax TO a; ALTER TABLE t RENAME \
-             x TO tax"],
+        &["ALTER TABLE t RENAME a TO x; ALTER TABLE t RENAME tax TO a; \
+           ALTER TABLE t RENAME x TO tax"],
         &["ALTER TABLE t ALTER tax DROP NOT NULL", "UPDATE t SET tax = NULL"],
         &[
             "ALTER TABLE t ADD brief int",

@@ -92,8 +92,8 @@ fn identity_full_gives_the_old_row_and_keeps_the_primary_key() {
         "CREATE TABLE p (id int, stock int, manual text, PRIMARY KEY (id) INCLUDE (stock));
                   ALTER TABLE p ALTER manual SET STORAGE EXTERNAL, REPLICA IDENTITY FULL;
                   CREATE TABLE keyless (n int); ALTER TABLE keyless REPLICA IDENTITY FULL;
-                  INSERT INTO p VALUES (1, NULL, repeat('x', 3000)); INSERT INTO keyless \
-                  VALUES (1)";
+                  INSERT INTO p VALUES (1, NULL, repeat('x', 3000)); \
+                  INSERT INTO keyless VALUES (1)";
     let rig = Rig::follow(&source, schema, &["p", "keyless"]);
     source.sql("UPDATE p SET id = 2; DELETE FROM p; UPDATE keyless SET n = NULL");
     let row = |id| json!({"id": id, "stock": null, "manual": "x".repeat(3000)});

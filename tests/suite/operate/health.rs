@@ -211,8 +211,8 @@ fn a_full_state_folder_stops_the_run_and_loses_nothing() {
 
     // Only a transaction that spills needs room once the records exist.
     source.sql(
-        "INSERT INTO purchases (id, buyer) SELECT id, repeat('x', 1000) FROM \
-         generate_series(2, 2000) id",
+        "INSERT INTO purchases (id, buyer) \
+         SELECT id, repeat('x', 1000) FROM generate_series(2, 2000) id",
     );
     with_room(16).prints(&["Free some space", "exit 75"]);
     assert_eq!(receiver.row_ids(), [1]);
