@@ -3,6 +3,8 @@
 use std::time::Duration;
 use std::{fmt, io};
 
+pub use postgres::error::SqlState;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// One kind for each way that a caller reacts.
@@ -41,7 +43,7 @@ struct Details {
     kind: Kind,
     cause: String,
     fix: Option<String>,
-    sqlstate: Option<String>,
+    sqlstate: Option<SqlState>,
     retry_after: Option<Duration>,
 }
 
@@ -104,8 +106,8 @@ impl Error {
         self
     }
 
-    pub fn with_sqlstate(mut self, sqlstate: &str) -> Self {
-        self.0.sqlstate = Some(sqlstate.to_owned());
+    pub fn with_sqlstate(mut self, sqlstate: SqlState) -> Self {
+        self.0.sqlstate = Some(sqlstate);
         self
     }
 
@@ -126,9 +128,9 @@ impl Error {
         self.0.fix.as_deref()
     }
 
-    /// The server's error code, or "" if this did not come from Postgres.
-    pub fn sqlstate(&self) -> &str {
-        self.0.sqlstate.as_deref().unwrap_or_default()
+    /// The server's error code, if this came from Postgres.
+    pub fn sqlstate(&self) -> Option<&SqlState> {
+        self.0.sqlstate.as_ref()
     }
 
     pub fn retry_after(&self) -> Option<Duration> {

@@ -7,6 +7,14 @@ use serde::{Deserialize, Serialize};
 use crate::digest::digest;
 use crate::lsn::Lsn;
 
+/// The history that an LSN belongs to. Elsewhere the same number means nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub system_id: u64,
+    pub database: String,
+    pub timeline: u32,
+}
+
 /// Names one unbroken history. Ids with different tags cannot be compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tag(pub u32);

@@ -5,21 +5,31 @@
 
 pub mod cli;
 
-pub mod sandbox;
+pub mod demo;
+
+pub mod config;
 
 pub mod pipeline;
 
+pub mod copy;
+
 pub mod sink;
+
+pub mod format;
 
 pub mod source;
 
-pub mod event;
-
 pub mod state;
+
+pub mod model;
 
 pub mod pg;
 
+pub mod net;
+
 pub mod protocol;
+
+pub mod retry;
 
 pub mod watchdog;
 

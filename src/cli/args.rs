@@ -2,8 +2,10 @@
 
 use clap::{Arg, ArgAction, Command};
 
-use super::setting::Group::{self, Delivery, Events, Health, Notification, Request, Setup, Stream};
-use super::setting::{SETTINGS, Setting};
+use crate::config::setting::Group::{
+    self, Delivery, Events, Health, Notification, Request, Setup, Stream,
+};
+use crate::config::setting::{SETTINGS, Setting};
 
 const ABOUT: &str = "\
 Delivers every transaction that a PostgreSQL database commits, in commit order, to ntfy, a

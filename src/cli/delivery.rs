@@ -3,16 +3,16 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::setting::SETTINGS;
-use super::settings::Settings;
+use crate::config::setting::SETTINGS;
+use crate::config::values::Settings;
+use crate::copy::PgCopy;
 use crate::error::{Error, Kind, Result};
-use crate::event::template::Template;
+use crate::format::template::Template;
+use crate::net::http::address::Address;
+use crate::net::http::{self, Endpoint};
 use crate::pg::conninfo::ConnInfo;
 use crate::pipeline::Options;
-use crate::sink::copy::PgCopy;
 use crate::sink::file::FileSink;
-use crate::sink::http::address::Address;
-use crate::sink::http::{self, Endpoint};
 use crate::sink::ntfy::{Ntfy, Texts};
 use crate::sink::stdout::Stdout;
 use crate::sink::webhook::Webhook;

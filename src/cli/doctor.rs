@@ -6,17 +6,17 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::ExitCode;
 
-use super::settings::Settings;
 use super::{delivery, exit_code, say};
-use crate::error::{Error, Result};
-use crate::event::table::Name;
+use crate::config::values::Settings;
+use crate::error::{Error, Result, SqlState};
 use crate::id::Tag;
 use crate::lsn::Lsn;
+use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::pipeline::{Options, continuity};
 use crate::sink::file::check_writable;
-use crate::sink::{Held, Reload, Sink, SinkKind, Stream, Survey};
+use crate::sink::{Reload, Sink, SinkKind, SourceTables, Stored, Stream};
 use crate::source::link::Link;
 use crate::source::{Source, publication, server, slot, snapshot};
 use crate::state::position::Position;
@@ -112,7 +112,7 @@ fn examine_source(options: &Options, findings: &mut Findings) -> Option<(Link, C
         .map_err(|error| facts.advise_on_login(error))
     {
         // The running instance may have the last sender.
-        Err(error) if running && error.sqlstate() == "53300" => None,
+        Err(error) if running && error.sqlstate() == Some(&SqlState::TOO_MANY_CONNECTIONS) => None,
         outcome => findings.need("replication login", outcome),
     };
 
@@ -168,12 +168,12 @@ fn examine_stream(
     let Source { slot, publication, .. } = &options.source;
     let tag = saved.map_or_else(|| Tag::of(link.origin.system_id, slot), |saved| saved.tag);
     let stream = Stream { origin: link.origin.clone(), slot: slot.clone(), tag };
-    let survey = Survey::of(&mut sql, publication, confirmed, None, Reload::Nothing);
+    let survey = SourceTables::of(&mut sql, publication, confirmed, None, Reload::Nothing);
     let held = findings
         .need(&sink.describe(), survey.and_then(|survey| sink.check(Some((&stream, &survey)))));
     // A running instance has passed this check, and moves the positions while we read them.
     if lock::holder(&options.folder).is_ok_and(|holder| holder.is_none()) {
-        let held = held.unwrap_or(Held::Nothing);
+        let held = held.unwrap_or(Stored::Nothing);
         findings.need(
             "no gap",
             continuity::resume(&mut link, confirmed, tag, saved, &held, options.accept_gap),

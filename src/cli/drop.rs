@@ -4,12 +4,12 @@
 use std::path::Path;
 use std::process::ExitCode;
 
-use super::settings::Settings;
 use super::{instance, say};
-use crate::error::{Error, Result};
+use crate::config::values::Settings;
+use crate::error::{Error, Result, SqlState};
 use crate::pg::client::Client;
 use crate::pg::quote;
-use crate::pipeline::retry::Retry;
+use crate::retry::Retry;
 use crate::sink::file::LastFile;
 use crate::source::{Source, publication, slot};
 use crate::state::position::Position;
@@ -30,7 +30,7 @@ pub fn run(settings: &Settings, confirmed: bool) -> Result<ExitCode> {
         let sql = &mut source.sql()?;
         if slot::find(sql, &source.slot)?.is_some() {
             slot::remove(sql, &source.slot).map_err(|error| match error.sqlstate() {
-                "55006" => {
+                Some(&SqlState::OBJECT_IN_USE) => {
                     error.fix("Stop whatever reads it, such as a walstep on another machine")
                 }
                 _ => error,
@@ -48,7 +48,7 @@ pub fn run(settings: &Settings, confirmed: bool) -> Result<ExitCode> {
         match publication::find(sql, name)? {
             Some(found) if found.was_created_for(&source.slot) => {
                 publication::remove(sql, name).map_err(|error| match error.sqlstate() {
-                    "42501" => error.fix(format!(
+                    Some(&SqlState::INSUFFICIENT_PRIVILEGE) => error.fix(format!(
                         "As its owner: DROP PUBLICATION {};",
                         quote::identifier(name)
                     )),

@@ -4,12 +4,12 @@
 use std::process::ExitCode;
 
 use super::say;
-use super::settings::Settings;
-use crate::error::{Error, Result};
-use crate::event::table::Name;
+use crate::config::values::Settings;
+use crate::error::{Error, Result, SqlState};
+use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::pg::quote;
-use crate::pipeline::retry::Retry;
+use crate::retry::Retry;
 use crate::source::link::Link;
 use crate::source::{Source, publication, server, slot};
 
@@ -109,8 +109,8 @@ fn publish(
         let addition = publication::addition(name, table);
         match sql.execute(&addition) {
             // A partitioned table, in a publication that lists its partitions.
-            Err(error) if error.sqlstate() == "42710" => {}
-            Err(error) if error.sqlstate() == "42501" => {
+            Err(error) if error.sqlstate() == Some(&SqlState::DUPLICATE_OBJECT) => {}
+            Err(error) if error.sqlstate() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
                 let (table, user) = (table.sql(), quote::identifier(&source.info.user));
                 return Err(error.fix(format!(
                     "As the owner of both: {addition}; GRANT SELECT ON {table} TO {user};"
@@ -128,13 +128,15 @@ fn publish(
 
 fn advise(error: Error, source: &Source) -> Error {
     match error.sqlstate() {
-        "42501" => error.fix(format!(
+        Some(&SqlState::INSUFFICIENT_PRIVILEGE) => error.fix(format!(
             "Publishing takes the tables' owner, with CREATE on the database. As that role: \
              CREATE PUBLICATION {} FOR TABLE … WITH (publish_via_partition_root); then run \
              `walstep init` with no --table",
             quote::identifier(&source.publication)
         )),
-        "57014" => error.fix("Another session may hold a lock on the table"),
+        Some(&SqlState::QUERY_CANCELED) => {
+            error.fix("Another session may hold a lock on the table")
+        }
         _ => error,
     }
 }

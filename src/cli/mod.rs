@@ -1,17 +1,13 @@
 //! Arguments, settings and the commands. Only this layer prints.
 
 mod args;
-pub mod config_file;
 mod delivery;
-mod demo;
 mod doctor;
 mod drop;
 mod init;
 mod instance;
 mod logging;
 mod run;
-pub mod setting;
-mod settings;
 mod status;
 mod verify;
 
@@ -20,11 +16,11 @@ use std::process::ExitCode;
 
 use clap::ArgMatches;
 
+use crate::config::values::Settings;
 use crate::env::Env;
 use crate::error::{Kind, Result};
 use crate::pipeline::Goal;
-use crate::{shutdown, watchdog};
-use settings::Settings;
+use crate::{demo, shutdown, watchdog};
 
 pub fn main() -> ExitCode {
     let matches = match args::command().try_get_matches() {

@@ -5,11 +5,11 @@ use std::process::ExitCode;
 
 use super::delivery;
 use super::instance::{self, Claim};
-use super::settings::Settings;
+use crate::config::values::Settings;
+use crate::copy::verify::Comparison;
 use crate::error::{Kind, Result};
 use crate::pipeline::{self, Goal, Options};
 use crate::sink::Sink;
-use crate::sink::copy::compare::Comparison;
 use crate::state::lock::Lock;
 use crate::state::record;
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::settings::Settings;
 use super::{exit_code, say};
+use crate::config::values::Settings;
 use crate::error::{Kind, Result};
 use crate::lsn::Lsn;
 use crate::source::slot;

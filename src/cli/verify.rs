@@ -2,12 +2,12 @@
 
 use std::process::ExitCode;
 
-use super::settings::Settings;
 use super::{delivery, exit_code, run, say};
+use crate::config::values::Settings;
+use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::Goal;
 use crate::sink::SinkKind;
-use crate::sink::copy::compare::Comparison;
 use crate::units::count;
 
 pub fn run(settings: &Settings) -> Result<ExitCode> {

@@ -8,10 +8,11 @@ use std::fmt;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
+use super::keywords::{self, one_of};
+use super::passfile;
 use super::tls::{SslMode, Tls};
-use super::{keywords, passfile};
 use crate::env::Env;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, SqlState};
 use crate::secret::Secret;
 
 /// The keywords that we act on, each with the variable that stands in for it.
@@ -138,10 +139,17 @@ impl ConnInfo {
             // The other way can only help if the handshake or pg_hba.conf was the obstacle.
             if let (Err(first), Some(&fallback)) = (&outcome, plan.get(1))
                 && first.kind() == Kind::Fatal
-                && matches!(first.sqlstate(), "" | "28000")
+                && matches!(
+                    first.sqlstate(),
+                    None | Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION)
+                )
             {
                 outcome = attempt(server, fallback).map_err(|second| match second.sqlstate() {
-                    "" | "28000" if second.kind() == Kind::Fatal => first.clone(),
+                    None | Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION)
+                        if second.kind() == Kind::Fatal =>
+                    {
+                        first.clone()
+                    }
                     _ => second,
                 });
             }
@@ -156,7 +164,7 @@ impl ConnInfo {
             }
         }
         Err(match failure {
-            Some(error) if error.advice().is_some() || !error.sqlstate().is_empty() => error,
+            Some(error) if error.advice().is_some() || error.sqlstate().is_some() => error,
             Some(error) if self.servers.iter().all(Server::is_socket) => error.fix(
                 "That is a Unix socket: check that the server is up, or name it as \
                  postgres://user@host/database",
@@ -275,8 +283,4 @@ fn servers(
 /// libpq has this compiled in: Linux distributions use the first, and Postgres itself the second.
 fn default_socket_folder() -> &'static str {
     if Path::new("/var/run/postgresql").is_dir() { "/var/run/postgresql" } else { "/tmp" }
-}
-
-pub(super) fn one_of(key: &str, choices: &str) -> Error {
-    Error::usage(format!("{key} must be {choices}"))
 }

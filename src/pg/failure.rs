@@ -5,7 +5,7 @@ use std::io;
 
 use rustls::CertificateError;
 
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, SqlState};
 
 /// An error that the server reported.
 pub fn from_server(sqlstate: &str, message: &str, detail: Option<&str>) -> Error {
@@ -24,7 +24,7 @@ pub fn from_server(sqlstate: &str, message: &str, detail: Option<&str>) -> Error
         }
         None => format!("{message} (SQLSTATE {sqlstate})"),
     };
-    let error = Error::new(kind, cause).with_sqlstate(sqlstate);
+    let error = Error::new(kind, cause).with_sqlstate(SqlState::from_code(sqlstate));
     match sqlstate {
         "28P01" => error.fix(PASSWORD),
         "28000" if message.contains("certificate") => {

@@ -4,6 +4,8 @@
 
 use percent_encoding::percent_decode_str;
 
+use crate::error::Error;
+
 pub type Keywords = Vec<(String, String)>;
 
 pub fn parse(text: &str) -> Result<Keywords, &'static str> {
@@ -107,4 +109,8 @@ fn value(text: &str) -> Result<(String, &str), &'static str> {
         }
     }
     Ok((value, letters.as_str()))
+}
+
+pub fn one_of(key: &str, choices: &str) -> Error {
+    Error::usage(format!("{key} must be {choices}"))
 }

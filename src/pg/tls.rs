@@ -12,9 +12,10 @@ use sha2::{Digest, Sha256, Sha384, Sha512};
 use x509_cert::der::Decode;
 use x509_cert::der::oid::db::rfc5912 as oids;
 
-use super::conninfo::one_of;
+use super::keywords::one_of;
 use super::verifier::Verifier;
 use crate::error::{Error, Result};
+use crate::net::tls::{provider, read_certificates, system_roots};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SslMode {
@@ -134,30 +135,6 @@ impl Tls {
     fn file(&self, named: &Option<PathBuf>, default: &str) -> Option<PathBuf> {
         named.clone().or_else(|| Some(self.folder.as_ref()?.join(default)))
     }
-}
-
-#[allow(
-    deprecated,
-    reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone"
-)]
-pub fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
-}
-
-pub fn system_roots() -> Vec<CertificateDer<'static>> {
-    rustls_native_certs::load_native_certs().certs
-}
-
-pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let found = CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect::<std::result::Result<Vec<_>, _>>);
-    let cause = match found {
-        Ok(certificates) if !certificates.is_empty() => return Ok(certificates),
-        Ok(_) => "it holds none".to_owned(),
-        Err(error) => error.to_string(),
-    };
-    Err(Error::fatal(format!("cannot read certificates from {}: {cause}", path.display()))
-        .fix("Name a readable PEM file"))
 }
 
 /// SCRAM's `tls-server-end-point`: the certificate's hash, by its own signature's hash function.

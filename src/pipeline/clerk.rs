@@ -6,14 +6,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::retry::Retry;
 use super::{Shared, dead_letter};
 use crate::error::{Error, Kind, Result};
-use crate::event::json::Encoder;
-use crate::event::template::{Context, Template};
-use crate::event::transaction::{Body, Changes, Transaction};
+use crate::format::json::Encoder;
+use crate::format::template::{Context, Template};
 use crate::id::Mark;
 use crate::lsn::Lsn;
+use crate::model::transaction::{Body, Changes, Transaction};
+use crate::retry::Retry;
 use crate::sink::{Courier, Parcel};
 use crate::state::position::Tally;
 use crate::state::status;

@@ -4,11 +4,12 @@
 //! word, and it cannot know that our position comes from another history.
 
 use crate::error::{Error, Result};
+use crate::id::Origin;
 use crate::id::Tag;
 use crate::lsn::Lsn;
-use crate::sink::Held;
+use crate::sink::Stored;
 use crate::source::link::Link;
-use crate::state::position::{Origin, Position};
+use crate::state::position::Position;
 
 /// Where a stream goes on.
 #[derive(Debug)]
@@ -32,19 +33,19 @@ pub fn resume(
     slot: Lsn,
     tag: Tag,
     saved: Option<&Position>,
-    held: &Held,
+    held: &Stored,
     accepted: Option<Lsn>,
 ) -> Result<Resume> {
     let origin = link.origin.clone();
     let facts = Facts { origin: &origin, flushed: link.flushed, slot };
     let saved = saved.map(|saved| ("the saved position", &saved.origin, saved.delivered));
     let (own, from) = match held {
-        Held::Nothing => (None, saved.map_or(slot, |(.., lsn)| lsn)),
-        Held::AtLeast(lsn) => {
+        Stored::Nothing => (None, saved.map_or(slot, |(.., lsn)| lsn)),
+        Stored::AtLeast(lsn) => {
             let from = saved.map_or(slot, |(.., lsn)| lsn).max(*lsn);
             (Some(("the file's last transaction", &origin, from)), from)
         }
-        Held::Exactly(origin, lsn) => (Some(("the copy's position", origin, *lsn)), *lsn),
+        Stored::Exactly(origin, lsn) => (Some(("the copy's position", origin, *lsn)), *lsn),
     };
     for (whose, known, lsn) in saved.into_iter().chain(own) {
         let comparable = known.system_id == origin.system_id;

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use crate::error::{Error, Result};
-use crate::event::value::write_string;
+use crate::format::value::write_string;
 use crate::sink::{Parcel, file_tail};
 use crate::state::sync_parent;
 use crate::watchdog::watch_disk;

@@ -9,7 +9,6 @@
 //! The calling thread runs a [`session`], which connects, streams and takes snapshots until its
 //! goal is met. Two more threads only watch: the [`monitor`] and the watchdog.
 
-pub mod backoff;
 mod clerk;
 pub mod continuity;
 mod dead_letter;
@@ -17,7 +16,6 @@ mod feedback;
 mod monitor;
 pub mod progress;
 mod reader;
-pub mod retry;
 mod session;
 mod worker;
 
@@ -26,11 +24,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
-use crate::event::template::Template;
+use crate::format::template::Template;
 use crate::lsn::Lsn;
-use crate::sink::copy::compare::Comparison;
-use crate::sink::http::Endpoint;
+use crate::net::http::Endpoint;
 use crate::sink::{Sink, SinkKind};
 use crate::source::{Source, slot};
 use crate::state::position::PositionFile;

@@ -11,21 +11,22 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
 use super::continuity::{self, Resume};
 use super::reader::{End, Reader, Until};
-use super::retry::Retry;
 use super::worker::{self, Job, Outcome, Reply, Task};
 use super::{Goal, Shared};
+use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
-use crate::event::table::Name;
-use crate::event::transaction::{Body, Transaction};
+use crate::id::Origin;
 use crate::id::Tag;
 use crate::lsn::Lsn;
+use crate::model::table::Name;
+use crate::model::transaction::{Body, Transaction};
 use crate::pg::client::Client;
-use crate::sink::copy::compare::Comparison;
-use crate::sink::{Held, Reload, Sink, SinkKind, Stream, Survey};
+use crate::retry::Retry;
+use crate::sink::{Reload, Sink, SinkKind, SourceTables, Stored, Stream};
 use crate::source::catalog::Catalog;
 use crate::source::link::Link;
 use crate::source::{publication, slot, snapshot};
-use crate::state::position::{Origin, Position};
+use crate::state::position::Position;
 use crate::{shutdown, watchdog};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -180,7 +181,7 @@ impl Session {
             .map_or_else(|| Tag::of(origin.system_id, &source.slot), |saved| saved.tag);
         let held = match self.ask(stream(tag))? {
             Outcome::Opened(held) => held,
-            Outcome::Done | Outcome::Compared(_) => Held::Nothing,
+            Outcome::Done | Outcome::Compared(_) => Stored::Nothing,
         };
         let Resume { from, tag, gap } = continuity::resume(
             &mut link,
@@ -221,8 +222,8 @@ impl Session {
     }
 
     /// A stream is consumed once, so what a new sink takes, the former one never gets.
-    fn notice_new_sink(&self, saved: &Position, held: &Held) -> Result<()> {
-        if self.goal == Goal::Verify && matches!(held, Held::Nothing) {
+    fn notice_new_sink(&self, saved: &Position, held: &Stored) -> Result<()> {
+        if self.goal == Goal::Verify && matches!(held, Stored::Nothing) {
             let cause = format!("this stream has gone to another sink, not to {}", self.sink);
             return Err(Error::usage(cause)
                 .fix("Check --sink and --slot. A new copy is started by `walstep run`"));
@@ -255,9 +256,9 @@ impl Session {
         position: Lsn,
         gap: Option<Origin>,
         reload: Reload,
-    ) -> Result<Option<Survey>> {
+    ) -> Result<Option<SourceTables>> {
         let options = &self.shared.options;
-        let survey = || Survey::of(sql, &options.source.publication, position, gap, reload);
+        let survey = || SourceTables::of(sql, &options.source.publication, position, gap, reload);
         (options.sink == SinkKind::Copy).then(survey).transpose()
     }
 

@@ -9,12 +9,12 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::Shared;
 use super::clerk::Clerk;
+use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
-use crate::event::table::Name;
-use crate::event::transaction::{Body, Snapshot, Transaction};
 use crate::lsn::Lsn;
-use crate::sink::copy::compare::Comparison;
-use crate::sink::{Held, Sink, Stream, Survey};
+use crate::model::table::Name;
+use crate::model::transaction::{Body, Snapshot, Transaction};
+use crate::sink::{Sink, SourceTables, Stored, Stream};
 use crate::{units, watchdog};
 
 pub struct Job {
@@ -25,7 +25,7 @@ pub struct Job {
 
 pub enum Task {
     Open(Stream),
-    Survey(Survey),
+    Survey(SourceTables),
     /// With no transactions, this only moves the position.
     Deliver {
         batch: Vec<Transaction>,
@@ -36,7 +36,7 @@ pub enum Task {
 
 pub enum Outcome {
     Done,
-    Opened(Held),
+    Opened(Stored),
     Compared(Vec<Comparison>),
 }
 

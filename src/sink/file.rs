@@ -13,11 +13,11 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::lines::Lines;
-use super::{Courier, Held, Sink, Stream, Survey, file_tail};
+use super::{Courier, Sink, SourceTables, Stored, Stream, file_tail};
 use crate::error::{Error, Result};
-use crate::event::transaction::Transaction;
 use crate::id::Tag;
 use crate::lsn::Lsn;
+use crate::model::transaction::Transaction;
 use crate::state::record::{self, Record, Writer};
 use crate::state::{parent, sync_parent};
 use crate::watchdog::watch_disk;
@@ -133,7 +133,7 @@ impl Sink for FileSink {
         format!("the file {}", self.path.display())
     }
 
-    fn open(&mut self, stream: &Stream) -> Result<Held> {
+    fn open(&mut self, stream: &Stream) -> Result<Stored> {
         if self.mended != Some(stream.tag) {
             self.undo_failed_write()?;
             self.held = match self.rotated_file() {
@@ -151,7 +151,7 @@ impl Sink for FileSink {
             self.held = self.held.max(held.map_err(|error| failed(&self.path, &error))?);
             self.mended = Some(stream.tag);
         }
-        Ok(self.held.map_or(Held::Nothing, Held::AtLeast))
+        Ok(self.held.map_or(Stored::Nothing, Stored::AtLeast))
     }
 
     fn deliver(&mut self, batch: &[Transaction], _: Lsn, _: &mut dyn Courier) -> Result<()> {
@@ -163,9 +163,9 @@ impl Sink for FileSink {
         self.append(batch).inspect_err(|_| drop(self.undo_failed_write()))
     }
 
-    fn check(&mut self, _: Option<(&Stream, &Survey)>) -> Result<Held> {
+    fn check(&mut self, _: Option<(&Stream, &SourceTables)>) -> Result<Stored> {
         refuse_special(&self.path)?;
-        check_writable(&self.path).map(|()| Held::Nothing)
+        check_writable(&self.path).map(|()| Stored::Nothing)
     }
 }
 

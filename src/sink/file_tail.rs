@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 
-use crate::event::json::{END_OF_LAST, END_OF_OTHER, START};
+use crate::format::json::{END_OF_LAST, END_OF_OTHER, START};
 use crate::id::{Id, Mark, Tag};
 use crate::lsn::Lsn;
 use crate::watchdog::watch_disk;

@@ -1,8 +1,8 @@
 //! Events as JSON lines, for stdout and files.
 
 use crate::error::Result;
-use crate::event::json::Encoder;
-use crate::event::transaction::Transaction;
+use crate::format::json::Encoder;
+use crate::model::transaction::Transaction;
 
 /// A pipe holds this much.
 const CHUNK: usize = 64 << 10;

@@ -3,35 +3,31 @@
 //! A sink makes one attempt and classifies its failure. Retrying, skipping and dead letters are
 //! the worker's, and no sink knows of pgoutput or the slot's state.
 
-pub mod copy;
 pub mod file;
 pub mod file_tail;
-pub mod http;
 mod lines;
 pub mod ntfy;
 pub mod stdout;
 pub mod webhook;
 
+pub use crate::copy::source_tables::{Reload, SourceTables};
+use crate::copy::{PgCopy, verify::Comparison};
 use crate::error::{Error, Result};
-use crate::event::Event;
-use crate::event::definition::Definition;
-use crate::event::json::Encoder;
-use crate::event::table::Name;
-use crate::event::transaction::{Snapshot, Transaction};
+use crate::format::json::Encoder;
+use crate::id::Origin;
 use crate::id::{Id, Mark, Tag};
 use crate::lsn::Lsn;
-use crate::pg::client::Client;
-use crate::source::publication;
-use crate::state::position::Origin;
-use copy::compare::Comparison;
+use crate::model::Event;
+use crate::model::table::Name;
+use crate::model::transaction::{Snapshot, Transaction};
 
 pub trait Sink: Send {
     /// For logs. It holds nothing secret.
     fn describe(&self) -> String;
 
     /// Called on every connect to the source, before anything is delivered.
-    fn open(&mut self, _stream: &Stream) -> Result<Held> {
-        Ok(Held::Nothing)
+    fn open(&mut self, _stream: &Stream) -> Result<Stored> {
+        Ok(Stored::Nothing)
     }
 
     /// Delivers whole transactions, in order. Nothing else lies between them and `through`.
@@ -44,12 +40,12 @@ pub trait Sink: Send {
 
     /// For `doctor`: finds what would stop a run, and neither changes nor delivers anything.
     /// The source's facts are missing if it could not be reached.
-    fn check(&mut self, _source: Option<(&Stream, &Survey)>) -> Result<Held> {
-        Ok(Held::Nothing)
+    fn check(&mut self, _source: Option<(&Stream, &SourceTables)>) -> Result<Stored> {
+        Ok(Stored::Nothing)
     }
 
     /// Tells a copy what the source's catalog shows now, so that it can find what to load.
-    fn survey(&mut self, _survey: &Survey) -> Result<()> {
+    fn survey(&mut self, _survey: &SourceTables) -> Result<()> {
         Ok(())
     }
 
@@ -95,59 +91,12 @@ pub struct Stream {
 
 /// What a sink itself knows of its place in the stream.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Held {
+pub enum Stored {
     Nothing,
     /// It has the transactions up to here, and the stream may rightly be further on.
     AtLeast(Lsn),
     /// It has recorded every position that was acknowledged for it, and this is the last.
     Exactly(Origin, Lsn),
-}
-
-pub struct Survey {
-    pub tables: Vec<Definition>,
-    pub all_operations: bool,
-    /// Where the stream stands, for a copy that has no position yet.
-    pub position: Lsn,
-    /// Changes were lost in this history, and the user has accepted that.
-    pub gap: Option<Origin>,
-    pub reload: Reload,
-}
-
-impl Survey {
-    pub fn of(
-        sql: &mut Client,
-        publication: &str,
-        position: Lsn,
-        gap: Option<Origin>,
-        reload: Reload,
-    ) -> Result<Self> {
-        let all_operations = publication::require(sql, publication)?.all_operations;
-        Ok(Survey {
-            tables: publication::tables(sql, publication)?,
-            all_operations,
-            position,
-            gap,
-            reload,
-        })
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Reload {
-    Nothing,
-    All,
-    /// Naming a table also allows replacing rows that we did not load.
-    Named(Vec<Name>),
-}
-
-impl Reload {
-    pub fn includes(&self, table: &Name) -> bool {
-        *self == Reload::All || self.names(table)
-    }
-
-    pub fn names(&self, table: &Name) -> bool {
-        matches!(self, Reload::Named(names) if names.contains(table))
-    }
 }
 
 /// The worker's service to a sink that delivers in several requests, each of which is final.
@@ -190,5 +139,29 @@ impl Parcel {
             (None, _) => *self = later,
             (Some(_), None) => {}
         }
+    }
+}
+
+impl Sink for PgCopy {
+    fn describe(&self) -> String {
+        self.describe()
+    }
+    fn open(&mut self, stream: &Stream) -> Result<Stored> {
+        self.open(stream)
+    }
+    fn survey(&mut self, tables: &SourceTables) -> Result<()> {
+        self.reconcile(tables)
+    }
+    fn owed(&self) -> Vec<Name> {
+        self.stale_tables()
+    }
+    fn deliver(&mut self, batch: &[Transaction], through: Lsn, _: &mut dyn Courier) -> Result<()> {
+        self.deliver(batch, through)
+    }
+    fn compare(&mut self, snapshot: &Snapshot) -> Result<Vec<Comparison>> {
+        self.compare(snapshot)
+    }
+    fn check(&mut self, source: Option<(&Stream, &SourceTables)>) -> Result<Stored> {
+        self.check(source)
     }
 }

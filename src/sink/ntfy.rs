@@ -4,15 +4,15 @@
 
 use serde::Serialize;
 
-use super::http::address::Address;
-use super::http::{Endpoint, Options};
-use super::{Courier, Held, Parcel, Sink, Stream, Survey};
+use super::{Courier, Parcel, Sink, SourceTables, Stored, Stream};
 use crate::error::{Error, Kind, Result};
-use crate::event::json::Encoder;
-use crate::event::template::{Context, Template};
-use crate::event::transaction::Transaction;
+use crate::format::json::Encoder;
+use crate::format::template::{Context, Template};
 use crate::id::Id;
 use crate::lsn::Lsn;
+use crate::model::transaction::Transaction;
+use crate::net::http::address::Address;
+use crate::net::http::{Endpoint, Options};
 use crate::secret::Secret;
 use crate::shutdown;
 
@@ -153,8 +153,8 @@ impl Sink for Ntfy {
         })
     }
 
-    fn check(&mut self, _: Option<(&Stream, &Survey)>) -> Result<Held> {
-        self.endpoint.probe().map(|()| Held::Nothing)
+    fn check(&mut self, _: Option<(&Stream, &SourceTables)>) -> Result<Stored> {
+        self.endpoint.probe().map(|()| Stored::Nothing)
     }
 }
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::lines::Lines;
 use super::{Courier, Sink};
 use crate::error::{Error, Result};
-use crate::event::transaction::Transaction;
 use crate::lsn::Lsn;
+use crate::model::transaction::Transaction;
 use crate::watchdog;
 
 pub struct Stdout {

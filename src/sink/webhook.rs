@@ -7,14 +7,14 @@ use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::http::Endpoint;
-use super::{Courier, Held, Parcel, Sink, Stream, Survey};
+use super::{Courier, Parcel, Sink, SourceTables, Stored, Stream};
 use crate::clock;
 use crate::digest::digest;
 use crate::error::{Error, Result};
-use crate::event::json::Encoder;
-use crate::event::transaction::Transaction;
+use crate::format::json::Encoder;
 use crate::lsn::Lsn;
+use crate::model::transaction::Transaction;
+use crate::net::http::Endpoint;
 use crate::secret::Secret;
 
 const OPENING: &[u8] = br#"{"events":["#;
@@ -105,8 +105,8 @@ impl Sink for Webhook {
         self.send(whole, courier)
     }
 
-    fn check(&mut self, _: Option<(&Stream, &Survey)>) -> Result<Held> {
-        self.endpoint.probe().map(|()| Held::Nothing)
+    fn check(&mut self, _: Option<(&Stream, &SourceTables)>) -> Result<Stored> {
+        self.endpoint.probe().map(|()| Stored::Nothing)
     }
 }
 

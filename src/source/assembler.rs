@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use super::catalog::Catalog;
 use crate::error::Result;
-use crate::event::table::Table;
-use crate::event::transaction::Changes;
-use crate::event::{Change, Commit, Old};
 use crate::lsn::Lsn;
+use crate::model::table::Table;
+use crate::model::transaction::Changes;
+use crate::model::{Change, Commit, Old};
 use crate::protocol::malformed;
 use crate::protocol::pgoutput::{Message, Oid};
 

@@ -7,16 +7,16 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use crate::error::Result;
-use crate::event::definition::Definition;
-use crate::event::table::{Column, Name, Table};
-use crate::event::value::Format;
+use crate::model::definition::Definition;
+use crate::model::table::ValueType;
+use crate::model::table::{Column, Name, Table};
 use crate::pg::client::{Client, field};
 use crate::protocol::pgoutput::{Attribute, Oid, Relation};
 
 pub struct Catalog {
     pub sql: Client,
     /// A type's structure never changes while its OID lives.
-    formats: HashMap<Oid, Format>,
+    formats: HashMap<Oid, ValueType>,
     /// The schema and name that the stream gave for a type.
     type_names: HashMap<Oid, (String, String)>,
     visible_xid: Option<u32>,
@@ -89,7 +89,7 @@ impl Catalog {
         Ok(Table { oid, name, identity_full, columns })
     }
 
-    fn format(&mut self, oid: Oid) -> Result<Format> {
+    fn format(&mut self, oid: Oid) -> Result<ValueType> {
         if let Some(format) = self.formats.get(&oid) {
             return Ok(format.clone());
         }
@@ -98,17 +98,17 @@ impl Catalog {
         let format = match self.sql.optional_row(query, &[&oid, &schema, &name])? {
             Some(row) => match (field(&row, "base")?, field(&row, "element")?) {
                 (Some(base), _) => self.format(base)?,
-                (None, Some(element)) => Format::Array {
+                (None, Some(element)) => ValueType::Array {
                     element: Box::new(self.format(element)?),
                     delimiter: field::<i8>(&row, "delimiter")? as u8,
                 },
-                (None, None) => Format::of_base_type(field(&row, "oid")?),
+                (None, None) => ValueType::of_base_type(field(&row, "oid")?),
             },
             // Dropped since. Postgres names an array type by putting `_` before its element's name.
             None if name.starts_with('_') => {
-                Format::Array { element: Box::new(Format::Text), delimiter: b',' }
+                ValueType::Array { element: Box::new(ValueType::Text), delimiter: b',' }
             }
-            None => Format::Text,
+            None => ValueType::Text,
         };
         self.formats.insert(oid, format.clone());
         Ok(format)

@@ -9,7 +9,8 @@ use postgres_protocol::message::frontend;
 use super::login::{self, server_error};
 use super::wire::Wire;
 use crate::clock;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, SqlState};
+use crate::id::Origin;
 use crate::lsn::Lsn;
 use crate::pg::client::{Client, PIN_SETTINGS};
 use crate::pg::conninfo::{ConnInfo, Server};
@@ -17,7 +18,6 @@ use crate::pg::{failure, quote};
 use crate::protocol::frame::{self, Report};
 use crate::protocol::replication::{self, Replication};
 use crate::protocol::{malformed, unexpected};
-use crate::state::position::Origin;
 
 pub struct Link {
     wire: Wire,
@@ -160,7 +160,10 @@ fn aside(tag: u8, body: &[u8]) -> Result<()> {
         exist. Drop the slot with SELECT pg_drop_replication_slot(…), then run `walstep init`";
     match tag {
         b'E' => Err(match server_error(body) {
-            error if error.sqlstate() == "42704" && error.cause().contains("publication") => {
+            error
+                if error.sqlstate() == Some(&SqlState::UNDEFINED_OBJECT)
+                    && error.cause().contains("publication") =>
+            {
                 error.fix(RECREATE)
             }
             error if error.kind() == Kind::Fatal => error.fix("Run `walstep doctor`"),
@@ -209,13 +212,15 @@ pub(super) fn parse<T: std::str::FromStr>(field: &str) -> Result<T> {
 
 fn advise_on_login(error: Error, user: &str) -> Error {
     match error.sqlstate() {
-        "42601" | "08P01" => error.fix(
+        Some(&SqlState::SYNTAX_ERROR) | Some(&SqlState::PROTOCOL_VIOLATION) => error.fix(
             "A pooler seems to be in the way, and replication cannot pass one. Connect directly to \
              the database's own host and port",
         ),
-        "42501" => error
+        Some(&SqlState::INSUFFICIENT_PRIVILEGE) => error
             .fix(format!("As a superuser: ALTER ROLE {} REPLICATION;", quote::identifier(user))),
-        "53300" => error.fix("If this lasts, raise max_wal_senders or max_connections"),
+        Some(&SqlState::TOO_MANY_CONNECTIONS) => {
+            error.fix("If this lasts, raise max_wal_senders or max_connections")
+        }
         _ => error,
     }
 }

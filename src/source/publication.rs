@@ -1,8 +1,8 @@
 //! The publication, and the tables in it.
 
-use crate::error::{Error, Result};
-use crate::event::definition::Definition;
-use crate::event::table::Name;
+use crate::error::{Error, Result, SqlState};
+use crate::model::definition::Definition;
+use crate::model::table::Name;
 use crate::pg::client::{Client, field};
 use crate::pg::quote;
 
@@ -46,7 +46,7 @@ pub fn require(sql: &mut Client, name: &str) -> Result<Publication> {
 pub fn tables(sql: &mut Client, name: &str) -> Result<Vec<Definition>> {
     let rows = sql.column::<String>(include_str!("../../sql/published_tables.sql"), &[&name]);
     let rows = rows.map_err(|error| match error.sqlstate() {
-        "57014" => error.context("cannot list the published tables").fix(
+        Some(&SqlState::QUERY_CANCELED) => error.context("cannot list the published tables").fix(
             "Another session may hold an exclusive lock on one. If they are very many, raise \
              --timeout",
         ),
@@ -93,7 +93,9 @@ pub fn resolve(sql: &mut Client, typed: &str) -> Result<Name> {
     const HOW: &str = "Name it as in SQL: --table shop.orders, or --table '\"Odd Name\"'";
     let row = sql.optional_row(include_str!("../../sql/resolve_table.sql"), &[&typed]);
     let row = row.or_else(|error| match error.sqlstate() {
-        "42601" | "42602" | "0A000" => Ok(None),
+        Some(&SqlState::SYNTAX_ERROR)
+        | Some(&SqlState::INVALID_NAME)
+        | Some(&SqlState::FEATURE_NOT_SUPPORTED) => Ok(None),
         _ => Err(error),
     })?;
     let row = row.ok_or_else(|| Error::fatal(format!("there is no table {typed}")).fix(HOW))?;

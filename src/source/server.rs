@@ -1,6 +1,6 @@
 //! Whether a server's settings suit logical replication, each finding with its fix.
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, SqlState};
 use crate::pg::client::{Client, field};
 use crate::pg::quote;
 
@@ -135,7 +135,7 @@ impl Facts {
 
     pub fn advise_on_login(&self, error: Error) -> Error {
         match (error.sqlstate(), self.provider) {
-            ("42501", Some(Provider::Rds)) => {
+            (Some(&SqlState::INSUFFICIENT_PRIVILEGE), Some(Provider::Rds)) => {
                 error.fix(format!("GRANT rds_replication TO {};", quote::identifier(&self.role)))
             }
             _ => error,

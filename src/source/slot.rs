@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Source;
 use super::link::{self, Link};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, SqlState};
 use crate::lsn::Lsn;
 use crate::pg::client::{Client, field, parsed};
 use crate::pg::quote;
@@ -152,7 +152,9 @@ fn create_and_wait(
         // A waiting walsender does not notice that we have gone, and would finish the slot later.
         let _ = sql.query("SELECT pg_cancel_backend($1)", &[&pid]);
         match error.sqlstate() {
-            "53400" => error.fix("Drop an unused slot, or raise max_replication_slots"),
+            Some(&SqlState::CONFIGURATION_LIMIT_EXCEEDED) => {
+                error.fix("Drop an unused slot, or raise max_replication_slots")
+            }
             _ => error,
         }
     })?;

@@ -10,14 +10,14 @@ use std::time::{Duration, Instant};
 
 use super::catalog::Catalog;
 use super::{Source, publication, slot};
-use crate::error::{Error, Kind, Result};
-use crate::event::definition::Definition;
-use crate::event::table::Name;
-use crate::event::transaction::{Snapshot, TableReader};
+use crate::error::{Error, Kind, Result, SqlState};
+use crate::id::Origin;
 use crate::lsn::Lsn;
+use crate::model::definition::Definition;
+use crate::model::table::Name;
+use crate::model::transaction::{Snapshot, TableReader};
 use crate::pg::client::{Client, Pipe};
 use crate::pg::quote;
-use crate::state::position::Origin;
 use crate::{shutdown, units};
 
 /// The log target of lines that each replace the one before.
@@ -44,7 +44,7 @@ pub fn take(source: &Source, wanted: impl Fn(&Name) -> bool) -> Result<(Origin, 
     let definitions = describe(&mut past)?;
     for definition in &definitions {
         lock(source, &mut past, definition).map_err(|error| match error.sqlstate() {
-            "42P01" | "42703" => changed(),
+            Some(&SqlState::UNDEFINED_TABLE) | Some(&SqlState::UNDEFINED_COLUMN) => changed(),
             _ => error,
         })?;
     }
@@ -82,14 +82,16 @@ fn query(table: &Definition) -> String {
 fn unreadable(error: Error, table: &Name, user: &str) -> Error {
     let (error, user) = (error.context(format!("cannot read {table}")), quote::identifier(user));
     match error.sqlstate() {
-        "42501" if error.cause().contains("row-level") => {
+        Some(&SqlState::INSUFFICIENT_PRIVILEGE) if error.cause().contains("row-level") => {
             error.fix(format!("As a superuser: ALTER ROLE {user} BYPASSRLS;"))
         }
-        "42501" => error.fix(format!(
+        Some(&SqlState::INSUFFICIENT_PRIVILEGE) => error.fix(format!(
             "As its owner: GRANT USAGE ON SCHEMA {} TO {user}; GRANT SELECT ON {table} TO {user};",
             quote::identifier(&table.schema)
         )),
-        "57014" => error.fix("Another session may hold an exclusive lock on it"),
+        Some(&SqlState::QUERY_CANCELED) => {
+            error.fix("Another session may hold an exclusive lock on it")
+        }
         _ => error,
     }
 }

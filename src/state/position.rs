@@ -11,17 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::record::{self, Record, Writer};
 use crate::error::{Error, Kind, Result};
-use crate::id::{Mark, Tag};
+use crate::id::{Mark, Origin, Tag};
 use crate::lsn::Lsn;
 use crate::watchdog::watch_disk;
-
-/// The history that an LSN belongs to. Elsewhere the same number means nothing.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Origin {
-    pub system_id: u64,
-    pub database: String,
-    pub timeline: u32,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {

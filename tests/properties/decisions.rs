@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use walstep::event::decimal::Decimal;
+use walstep::format::decimal::Decimal;
 use walstep::id::{Id, Mark, Tag};
 use walstep::lsn::Lsn;
-use walstep::pipeline::backoff::Backoff;
 use walstep::pipeline::progress::Progress;
+use walstep::retry::backoff::Backoff;
 
 use crate::rng::Rng;
 

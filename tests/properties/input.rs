@@ -3,9 +3,10 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use walstep::cli::config_file;
+use walstep::config::env_file;
 use walstep::env::Env;
-use walstep::event::value::{self, Format};
+use walstep::format::value;
+use walstep::model::table::ValueType;
 use walstep::pg::conninfo::ConnInfo;
 use walstep::protocol::pgoutput::Message;
 use walstep::state::position::Position;
@@ -141,7 +142,7 @@ fn array_elements_come_back_as_they_were_quoted() {
         let (text, mut json) =
             (format!("{{{}}}", quoted.collect::<Vec<_>>().join(",")), Vec::new());
         value::write(
-            &Format::Array { element: Box::new(Format::Text), delimiter: b',' },
+            &ValueType::Array { element: Box::new(ValueType::Text), delimiter: b',' },
             text.as_bytes(),
             &mut json,
         );
@@ -191,7 +192,7 @@ fn a_config_value_is_literal_however_the_file_is_saved() {
             1 => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
             _ => text.clone().into(),
         };
-        let entry = config_file::Entry { line: 2, key: "WALSTEP_MESSAGE".into(), value };
-        assert_eq!(config_file::parse(&bytes), Ok(vec![entry]), "{text:?}");
+        let entry = env_file::Entry { line: 2, key: "WALSTEP_MESSAGE".into(), value };
+        assert_eq!(env_file::parse(&bytes), Ok(vec![entry]), "{text:?}");
     }
 }

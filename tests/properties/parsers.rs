@@ -1,10 +1,11 @@
 //! What must hold of each parser for any input at all. The property tests and the fuzzer both
 //! feed these functions, which panic if it does not.
 
-use walstep::cli::config_file;
+use walstep::config::env_file;
 use walstep::digest::digest;
 use walstep::env::Env;
-use walstep::event::value::{self, Format};
+use walstep::format::value;
+use walstep::model::table::ValueType;
 use walstep::pg::conninfo::ConnInfo;
 use walstep::protocol::frame::{self, Frames, Report};
 use walstep::protocol::pgoutput::Message;
@@ -73,9 +74,9 @@ fn pgoutput(input: &[u8]) {
 
 /// Any text, taken for any type or an array of it, gives one line of valid JSON.
 fn values(input: &[u8]) {
-    let array = |element, delimiter| Format::Array { element: Box::new(element), delimiter };
+    let array = |element, delimiter| ValueType::Array { element: Box::new(element), delimiter };
     for oid in [16, 22, 25, 114, 1184, 1700] {
-        let format = Format::of_base_type(oid);
+        let format = ValueType::of_base_type(oid);
         let nested = array(array(format.clone(), b','), b';');
         for format in [array(format.clone(), b','), nested, format] {
             let mut json = Vec::new();
@@ -98,13 +99,13 @@ fn conninfo(input: &[u8]) {
 
 /// What was read, written back in quotes, reads the same. A problem names a line that exists.
 fn config(input: &[u8]) {
-    let pairs = |entries: Vec<config_file::Entry>| -> Vec<_> {
+    let pairs = |entries: Vec<env_file::Entry>| -> Vec<_> {
         entries.into_iter().map(|entry| (entry.key, entry.value)).collect()
     };
-    match config_file::parse(input).map(pairs) {
+    match env_file::parse(input).map(pairs) {
         Ok(read) => {
             let text: String = read.iter().map(|(key, text)| format!("{key}='{text}'\n")).collect();
-            assert_eq!(config_file::parse(text.as_bytes()).map(pairs), Ok(read));
+            assert_eq!(env_file::parse(text.as_bytes()).map(pairs), Ok(read));
         }
         Err((line, _)) => assert!((1..=input.len()).contains(&line)),
     }

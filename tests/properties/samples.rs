@@ -1,8 +1,9 @@
 //! Valid input for each parser: what the property tests cut and mutate, and the fuzzer's seeds.
 
+use walstep::id::Origin;
 use walstep::id::{Mark, Tag};
 use walstep::lsn::Lsn;
-use walstep::state::position::{Origin, Position, Tally};
+use walstep::state::position::{Position, Tally};
 use walstep::state::record;
 
 const LSN: &[u8] = b"\0\0\0\0\x01\x53\xa7\xc8";

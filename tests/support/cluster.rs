@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use walstep::sandbox::{self, Options, Postgres};
+use walstep::demo::sandbox::{self, Options, Postgres};
 
 use super::{Db, Frozen, Rng};
 

@@ -36,7 +36,7 @@ pub use rig::{BINARY, Done, Rig, Running, binary};
 pub use rng::Rng;
 pub use topics::Topics;
 pub use usage::Usage;
-pub use walstep::sandbox::{self, Folder, Ntfy, Options, free_port};
+pub use walstep::demo::sandbox::{self, Folder, Ntfy, Options, free_port};
 
 /// How long a test waits for anything. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);

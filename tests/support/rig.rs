@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use serde_json::Value;
-use walstep::sandbox::{Folder, Process};
+use walstep::demo::sandbox::{Folder, Process};
 
 use super::{Db, PATIENCE, SHOP, assert_mentions, json_lines, show_on_failure, wait_for};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use walstep::cli::setting::SETTINGS;
+use walstep::config::setting::SETTINGS;
 
 use crate::support::{Pg, Receiver, Rig, json_lines, row_ids};
 

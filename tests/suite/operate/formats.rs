@@ -6,7 +6,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use walstep::event::definition::Definition;
+use walstep::model::definition::Definition;
 use walstep::sink::file::LastFile;
 use walstep::state::lock::Note;
 use walstep::state::record;

@@ -1,0 +1,5 @@
+//! Flags, variables and the config file.
+
+pub mod env_file;
+pub mod setting;
+pub mod values;

@@ -1,0 +1,214 @@
+//! The SQL that applies changes to one table. Nothing here talks to the server.
+//!
+//! A statement takes its rows as one text array for each column, so the same prepared statement
+//! serves one row or a thousand. The arrays are first the columns that find the old row, `k0…`,
+//! then the values to write, `v0…`.
+
+use super::target_table::{TargetColumn, TargetTable};
+use crate::error::{Error, Result};
+use crate::model::table::{Column, Name, Table};
+use crate::pg::quote::{self, identifier};
+
+/// How a table of the source maps onto the copy's.
+pub struct Plan<'a> {
+    pub shape: &'a TargetTable,
+    /// For each column of the source, the copy's, unless the copy generates it.
+    columns: Vec<Option<&'a TargetColumn>>,
+    /// The source's columns by which an old row is found.
+    pub finders: Vec<usize>,
+    /// Whether a unique index finds it. If not, we search for one row with the same text.
+    pub keyed: bool,
+    /// Whether updates of different rows can be applied at once. With a second unique index they
+    /// cannot: one row may take a value that another has only just given up.
+    pub updates_commute: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Form {
+    Insert,
+    /// `unchanged` columns are left alone. `moves` says that the key changes.
+    Update {
+        unchanged: Vec<usize>,
+        moves: bool,
+        probes: Vec<usize>,
+    },
+    /// For a search, `probes` are the finders that are indexed and not null.
+    Delete {
+        probes: Vec<usize>,
+    },
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(table: &Table, shape: &'a TargetTable) -> Result<Self> {
+        let own = |column: &Column| match shape.column(&column.name) {
+            Some(own) => Ok(Some(own).filter(|own| !own.generated)),
+            None => {
+                Err(Error::rejected(format!("{} lacks the column {:?}", table.name, column.name))
+                    .fix("The next run adds it, and reloads the table"))
+            }
+        };
+        let columns: Vec<_> = table.columns.iter().map(own).collect::<Result<_>>()?;
+        let usable = (0..columns.len()).filter(|&index| columns[index].is_some());
+        let key: Vec<_> = usable.clone().filter(|&index| table.columns[index].key).collect();
+        // A temporal key is unique, but its index offers no equality to find a row by.
+        let finds = |name: &String| {
+            let mut key = key.iter().filter_map(|&index| columns[index]);
+            key.any(|own| own.name == *name && own.equals.is_some())
+        };
+        let keyed = shape.keys.iter().any(|own| own.identifies && own.columns.iter().all(finds));
+        let finders = if table.identity_full && !keyed { usable.collect() } else { key };
+        Ok(Plan { shape, columns, finders, keyed, updates_commute: keyed && shape.keys.len() == 1 })
+    }
+
+    pub fn is_indexed(&self, column: usize) -> bool {
+        self.columns[column].is_some_and(|own| own.equals.is_some())
+    }
+
+    pub fn writes(&self, form: &Form, column: usize) -> bool {
+        self.columns[column].is_some()
+            && match form {
+                Form::Insert => true,
+                Form::Update { unchanged, .. } => !unchanged.contains(&column),
+                Form::Delete { .. } => false,
+            }
+    }
+
+    fn values(&self, form: &Form) -> Vec<(usize, &'a TargetColumn)> {
+        let written = (0..self.columns.len()).filter(|&index| self.writes(form, index));
+        written.filter_map(|index| Some((index, self.columns[index]?))).collect()
+    }
+
+    /// The table and columns for a COPY of inserted rows.
+    pub fn destination(&self) -> String {
+        with_columns(&self.shape.name, self.columns.iter().flatten().map(|own| &own.name))
+    }
+
+    /// The statement, and the number of arrays that it takes.
+    pub fn statement(&self, form: &Form) -> (String, usize) {
+        let values = self.values(form);
+        let finders =
+            self.finders.iter().filter(|_| *form != Form::Insert).map(|index| format!("k{index}"));
+        let names: Vec<_> =
+            finders.chain(values.iter().map(|(index, _)| format!("v{index}"))).collect();
+        let arrays = join((1..=names.len()).map(|number| format!("${number}::text[]")), ", ");
+        // With no column at all there is no array, and such rows are sent one at a time.
+        let given = if names.is_empty() {
+            "(SELECT) given".to_owned()
+        } else {
+            format!("unnest({arrays}) given ({})", names.join(", "))
+        };
+        let sql = match form {
+            Form::Insert => format!(
+                "INSERT INTO {} OVERRIDING SYSTEM VALUE SELECT {} FROM {given}",
+                self.destination(),
+                join(values.iter().map(value), ", ")
+            ),
+            Form::Delete { probes } => {
+                format!(
+                    "DELETE FROM {} t USING {given} WHERE {}",
+                    self.shape.rows(),
+                    self.found(probes)
+                )
+            }
+            Form::Update { moves, probes, .. } => {
+                self.update(&values, *moves, &given, &self.found(probes))
+            }
+        };
+        (sql, names.len())
+    }
+
+    /// An identity column that is GENERATED ALWAYS cannot be in SET. In the rare case that its
+    /// value does change, the row is deleted and inserted again.
+    fn update(
+        &self,
+        values: &[(usize, &TargetColumn)],
+        moves: bool,
+        given: &str,
+        found: &str,
+    ) -> String {
+        let rows = self.shape.rows();
+        let (fixed, free): (Vec<(usize, &TargetColumn)>, Vec<_>) =
+            values.iter().copied().partition(|(_, own)| own.always_identity);
+        let set = join(
+            free.iter().map(|pair| format!("{} = {}", identifier(&pair.1.name), value(pair))),
+            ", ",
+        );
+        let in_place = |condition: &str, returning: &str| match set.as_str() {
+            "" => format!("SELECT 1 FROM {rows} t, {given} WHERE {condition}"),
+            _ => format!("UPDATE {rows} t SET {set} FROM {given} WHERE {condition}{returning}"),
+        };
+        if fixed.iter().all(|(index, _)| self.keyed && !moves && self.finders.contains(index)) {
+            return in_place(found, "");
+        }
+        let same = join(
+            fixed.iter().map(|pair| format!("t.{} = {}", identifier(&pair.1.name), value(pair))),
+            " AND ",
+        );
+        let stored = self.shape.columns.iter().filter(|own| !own.generated);
+        let new_row =
+            stored.clone().map(|own| match values.iter().find(|pair| pair.1.name == own.name) {
+                Some(pair) => format!("{} AS {}", value(pair), identifier(&own.name)),
+                None => format!("t.{}", identifier(&own.name)),
+            });
+        format!(
+            "WITH kept AS ({}), \
+             gone AS (DELETE FROM {rows} t USING {given} WHERE {found} AND NOT ({same}) \
+                      RETURNING {}), \
+             back AS (INSERT INTO {} OVERRIDING SYSTEM VALUE TABLE gone RETURNING 1) \
+             SELECT FROM kept UNION ALL SELECT FROM back",
+            in_place(&format!("{found} AND {same}"), " RETURNING 1"),
+            join(new_row, ", "),
+            with_columns(&self.shape.name, stored.map(|own| &own.name)),
+        )
+    }
+
+    /// The condition that `t` is the old row.
+    fn found(&self, probes: &[usize]) -> String {
+        let finders = self.finders.iter().filter_map(|&index| Some((index, self.columns[index]?)));
+        let equal = |alias: &str, own: &TargetColumn, value: &str| {
+            let (name, equals) = (identifier(&own.name), own.equals.as_deref()?);
+            Some(format!("{alias}.{name} {equals} {value}::{}", own.bare_type))
+        };
+        if self.keyed {
+            let tests =
+                finders.filter_map(|(index, own)| equal("t", own, &format!("given.k{index}")));
+            return join(tests, " AND ");
+        }
+        // A search is for one row, and takes its values past `given`. If it depended on that, the
+        // server would search again for each row of `t`.
+        let (mut indexed, mut same) = (String::new(), String::new());
+        for (number, (index, own)) in (1..).zip(finders) {
+            let (name, value) = (identifier(&own.name), format!("(${number}::text[])[1]"));
+            let probe = equal("s", own, &value).filter(|_| probes.contains(&index));
+            indexed.extend(probe.map(|probe| probe + " AND "));
+            // As a row's text, a value matches null, needs no equality, and tells 1.0 from 1.00.
+            same += &format!(
+                " AND ROW(s.{name})::text = (SELECT ROW({value}::{})::text)",
+                own.type_name
+            );
+        }
+        // IS TRUE keeps the planner from reordering the columns. The first is usually short and
+        // usually differs, whereas the planner takes a text, however large, to be the cheapest.
+        format!(
+            "(t.tableoid, t.ctid) = (SELECT s.tableoid, s.ctid FROM {} s \
+             WHERE {indexed}(true{same}) IS TRUE LIMIT 1)",
+            self.shape.rows(),
+        )
+    }
+}
+
+fn value((index, own): &(usize, &TargetColumn)) -> String {
+    format!("given.v{index}::{}", own.bare_type)
+}
+
+fn join(parts: impl Iterator<Item = String>, separator: &str) -> String {
+    parts.collect::<Vec<_>>().join(separator)
+}
+
+/// `table (a, b)`, as INSERT and COPY take it.
+pub fn with_columns<'a>(table: &Name, columns: impl Iterator<Item = &'a String>) -> String {
+    match quote::identifiers(columns) {
+        list if list.is_empty() => table.sql(),
+        list => format!("{} ({list})", table.sql()),
+    }
+}

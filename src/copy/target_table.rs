@@ -1,0 +1,101 @@
+//! A table as the copy's catalog describes it (`sql/copy_target_tables.sql`). It may have more columns,
+//! keys and triggers than the source's, since users may create it themselves.
+
+use std::collections::HashMap;
+
+use serde::Deserialize;
+
+use crate::error::{Error, Result};
+use crate::model::definition::{ColumnDefinition, Definition};
+use crate::model::table::Name;
+use crate::pg::client::Client;
+
+#[derive(Clone, Deserialize)]
+pub struct TargetTable {
+    pub oid: u32,
+    #[serde(flatten)]
+    pub name: Name,
+    pub partitioned: bool,
+    /// In bytes, as of its last vacuum or analyze.
+    pub size: u64,
+    pub columns: Vec<TargetColumn>,
+    pub keys: Vec<Key>,
+    /// The tables whose foreign keys point to it.
+    pub referrers: Vec<u32>,
+    /// Our changes to it can leave checks or triggers waiting for the commit.
+    pub defers: bool,
+    /// It has triggers, foreign keys or rules that `session_replication_role` turns off.
+    pub fires_usually: bool,
+    /// It has some that are meant to fire for us.
+    pub fires_on_replicas: bool,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct TargetColumn {
+    pub name: String,
+    pub type_name: String,
+    /// Without its modifier. A cast to `varchar(5)` would cut text; assigning to it refuses.
+    pub bare_type: String,
+    pub not_null: bool,
+    pub generated: bool,
+    pub always_identity: bool,
+    /// Present if the column is indexed.
+    pub equals: Option<String>,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Key {
+    pub constraint: Option<String>,
+    /// At every moment, at most one row has given values in these columns.
+    pub identifies: bool,
+    pub columns: Vec<String>,
+}
+
+impl TargetTable {
+    pub fn column(&self, name: &str) -> Option<&TargetColumn> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+
+    pub fn has_columns_of(&self, table: &Definition) -> bool {
+        table.columns.iter().all(|column| self.column(&column.name).is_some())
+    }
+
+    /// The table's own rows: those of its partitions, but not those of inheritance children.
+    pub fn rows(&self) -> String {
+        format!("{}{}", if self.partitioned { "" } else { "ONLY " }, self.name.sql())
+    }
+
+    pub fn has_rows(&self, sql: &mut Client) -> Result<bool> {
+        sql.value(&format!("SELECT EXISTS (SELECT FROM {})", self.rows()), &[])
+    }
+
+    /// The source's columns that this table lacks, or that the source has retyped since `loaded`.
+    pub fn outdated_columns<'a>(
+        shape: Option<&'a TargetTable>,
+        source: &'a Definition,
+        loaded: Option<&'a Definition>,
+    ) -> impl Iterator<Item = &'a ColumnDefinition> {
+        source.columns.iter().filter(move |column| {
+            let Some(own) = shape.and_then(|shape| shape.column(&column.name)) else { return true };
+            let before =
+                |loaded: &'a Definition| loaded.column(&column.name).map(|old| &old.type_name);
+            own.type_name != column.type_name
+                && loaded.is_some_and(|loaded| before(loaded) != Some(&column.type_name))
+        })
+    }
+}
+
+/// Those of the named tables that exist.
+pub fn read<'a>(
+    sql: &mut Client,
+    names: impl Iterator<Item = &'a Name>,
+) -> Result<HashMap<Name, TargetTable>> {
+    let (schemas, tables): (Vec<_>, Vec<_>) = names.map(|name| (&name.schema, &name.table)).unzip();
+    let rows: Vec<String> =
+        sql.column(include_str!("../../sql/copy_target_tables.sql"), &[&schemas, &tables])?;
+    let parse = |json: &String| match serde_json::from_str::<TargetTable>(json) {
+        Ok(shape) => Ok((shape.name.clone(), shape)),
+        Err(error) => Err(Error::fatal(format!("cannot read the catalog: {error}"))),
+    };
+    rows.iter().map(parse).collect()
+}

@@ -1,0 +1,166 @@
+//! What the demo plays on: its servers, and walstep as a child process.
+//!
+//! A child gets none of the user's environment, so no setting can lead it to a real database.
+
+use std::io::{self, BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, TryRecvError};
+use postgres::{Client, SimpleQueryMessage};
+
+use super::screen::Screen;
+use crate::demo::sandbox::{self, Folder, Ntfy, Options, Postgres, Process};
+use crate::error::{Error, Result};
+use crate::shutdown;
+
+pub const SHOP: &str = "shop";
+pub const TOPIC: &str = "sales";
+
+/// The bound on each of the demo's waits.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Servers {
+    pub screen: Screen,
+    pub postgres: Postgres,
+    pub ntfy: Option<Ntfy>,
+    state: Folder,
+}
+
+impl Servers {
+    /// Starts the servers and loads the shop.
+    pub fn set(screen: Screen) -> Result<Self> {
+        // The socket is in a private folder, so psql needs no password there.
+        let options = Options { initdb: vec!["--auth-local=trust".into()], ..Options::default() };
+        let postgres = options.set("max_slot_wal_keep_size", "1GB").start().map_err(failed)?;
+        shutdown::check()?;
+        let ntfy = match sandbox::find_ntfy() {
+            Err(error) => {
+                screen.say(&format!("Showing the events on stdout instead of ntfy: {error}."))?;
+                None
+            }
+            Ok(_) => Some(Ntfy::start().map_err(failed)?),
+        };
+        let servers = Self { screen, postgres, ntfy, state: Folder::new().map_err(failed)? };
+        servers.connect("postgres")?.ask(&format!("CREATE DATABASE {SHOP}"))?;
+        servers.connect(SHOP)?.ask(include_str!("../../sql/demo_shop.sql"))?;
+        Ok(servers)
+    }
+
+    pub fn connect(&self, database: &str) -> Result<Session> {
+        self.postgres.connect(database).map(Session).map_err(failed)
+    }
+
+    pub fn psql_line(&self) -> String {
+        let (psql, folder) = (self.postgres.program("psql"), self.postgres.folder());
+        let (psql, folder) = (shell_word(&psql.to_string_lossy()), folder.to_string_lossy());
+        format!("{psql} -h {} -p {} -U postgres {SHOP}", shell_word(&folder), self.postgres.port())
+    }
+
+    /// Shows a walstep command and starts it on the shop. `copy` names a database to be its sink.
+    pub fn start(&self, arguments: &[&str], copy: Option<&str>) -> Result<Walstep> {
+        let words: Vec<_> = arguments.iter().map(|word| shell_word(word)).collect();
+        let sink = copy.map(|name| format!(" --sink postgres://…/{name}")).unwrap_or_default();
+        self.screen.command(&format!("walstep {}{sink}", words.join(" ")))?;
+
+        let mut command = Command::new(std::env::current_exe().map_err(failed)?);
+        // The URLs hold a password, and other users can read arguments but not variables.
+        command.args(arguments).env_clear().env("WALSTEP_SOURCE", self.postgres.url(SHOP));
+        command.envs(copy.map(|name| ("WALSTEP_SINK", self.postgres.url(name))));
+        command.env("HOME", self.state.path()).env("WALSTEP_STATE_DIR", self.state.path());
+        Walstep::spawn(command, self.screen).map_err(failed)
+    }
+}
+
+/// A connection to the demo's Postgres.
+pub struct Session(Client);
+
+impl Session {
+    /// Runs SQL, and gives the first value of its answer, if it has one.
+    pub fn ask(&mut self, sql: &str) -> Result<String> {
+        let answer = self.0.simple_query(sql).map_err(|error| {
+            let cause = error.as_db_error().map_or(error.to_string(), ToString::to_string);
+            Error::fatal(format!("the demo's Postgres failed: {cause}"))
+        })?;
+        let value = answer.iter().find_map(|message| match message {
+            SimpleQueryMessage::Row(row) => row.get(0),
+            _ => None,
+        });
+        Ok(value.unwrap_or_default().to_owned())
+    }
+}
+
+/// A running walstep, whose stdout and stderr are shown as they are read.
+pub struct Walstep {
+    process: Process,
+    news: Receiver<String>,
+    screen: Screen,
+    /// What has been shown. A step clears it when it begins.
+    pub lines: Vec<String>,
+}
+
+impl Walstep {
+    fn spawn(mut command: Command, screen: Screen) -> io::Result<Self> {
+        let (reader, writer) = io::pipe()?;
+        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        let process = Process::spawn(&mut command, libc::SIGKILL)?;
+        let (send, news) = crossbeam_channel::bounded(10_000);
+        let mut lines = BufReader::new(reader).lines().map_while(io::Result::ok);
+        std::thread::spawn(move || lines.try_for_each(|line| send.send(line)));
+        Ok(Self { process, news, screen, lines: Vec::new() })
+    }
+
+    /// Shows what it has printed since the last look. False once it has ended.
+    pub fn show_news(&mut self) -> Result<bool> {
+        loop {
+            shutdown::check()?;
+            match self.news.try_recv() {
+                Ok(line) => {
+                    self.screen.log(&line)?;
+                    self.lines.push(line);
+                }
+                Err(reason) => return Ok(reason == TryRecvError::Empty),
+            }
+        }
+    }
+
+    /// Shows its output until `holds` is true of the lines so far.
+    pub fn until(
+        &mut self,
+        what: &str,
+        mut holds: impl FnMut(&[String]) -> Result<bool>,
+    ) -> Result<()> {
+        let start = Instant::now();
+        loop {
+            let running = self.show_news()?;
+            if holds(&self.lines)? {
+                return Ok(());
+            }
+            if !running || start.elapsed() > PATIENCE {
+                return self.screen.check(false, what);
+            }
+            shutdown::sleep(Duration::from_millis(20))?;
+        }
+    }
+
+    /// Shows its output to the end, which must be exit 0.
+    pub fn finish(mut self) -> Result<()> {
+        let start = Instant::now();
+        while self.show_news()? && start.elapsed() < PATIENCE {
+            shutdown::sleep(Duration::from_millis(20))?;
+        }
+        match self.process.wait(Duration::from_secs(5)).map_err(failed)? {
+            status if status.success() => Ok(()),
+            status => self.screen.check(false, &format!("exit 0 from that command ({status})")),
+        }
+    }
+}
+
+pub fn failed(error: io::Error) -> Error {
+    Error::fatal(format!("the demo cannot go on: {error}"))
+}
+
+fn shell_word(word: &str) -> String {
+    let plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "+-./:@_".contains(c));
+    if plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}

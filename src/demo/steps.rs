@@ -1,0 +1,180 @@
+//! The demo's four steps. Each does something to the shop, shows what walstep makes of it, and
+//! checks the outcome at the far end.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use super::servers::{SHOP, Servers, Session, TOPIC, Walstep, failed};
+use crate::demo::sandbox;
+use crate::error::Result;
+
+const MESSAGE: &str = "{{ after.product }} sold";
+const COPY: &str = "shop_copy";
+
+/// Sets walstep up on the table `purchases`, and leaves it running.
+pub fn follow_the_shop(servers: &Servers) -> Result<Walstep> {
+    let mut shop = servers.connect(SHOP)?;
+    let (version, port) = (shop.ask("SHOW server_version")?, servers.postgres.port());
+    let version = version.split(' ').next().unwrap_or_default();
+    servers.screen.say(&format!("Postgres {version} has a small shop on port {port}."))?;
+
+    servers.start(&["init", "--table", "purchases"], None)?.finish()?;
+    let mut stream = match &servers.ntfy {
+        Some(ntfy) => {
+            servers.start(&["run", "--sink", &ntfy.sink(TOPIC), "--message", MESSAGE], None)
+        }
+        None => servers.start(&["run"], None),
+    }?;
+    let streaming = "SELECT active FROM pg_replication_slots WHERE slot_name = 'walstep'";
+    stream.until("walstep connects", |_| Ok(shop.ask(streaming)? == "t"))?;
+    Ok(stream)
+}
+
+pub fn purchases_in_a_row(servers: &Servers, stream: &mut Walstep) -> Result<()> {
+    let products = ["teapot", "mug", "kettle", "spoon", "tray"];
+    begin(servers, stream, "1. Five purchases in a row")?;
+    let mut shop = servers.connect(SHOP)?;
+    for product in products {
+        show(servers, &mut shop, "", &buy(product))?;
+    }
+    let arrived = arrivals(servers, stream, products.len())?;
+
+    if servers.ntfy.is_some() {
+        let ids = logged(&stream.lines, "notified");
+        let turns = ids.iter().flat_map(|id| [("processing", *id), ("notified", *id)]);
+        let in_turn = turns.eq(stream.lines.iter().filter_map(|line| turn(line)));
+        let claim = "each was notified before the next was begun, in WAL order";
+        servers.screen.check(in_turn && ids.is_sorted(), claim)?;
+    }
+    servers.screen.check(arrived == products, "they arrived in the order of their commits")
+}
+
+pub fn overlap_and_rollback(servers: &Servers, stream: &mut Walstep) -> Result<()> {
+    begin(servers, stream, "2. Transactions overlap, and one rolls back")?;
+    let mut sessions = [servers.connect(SHOP)?, servers.connect(SHOP)?, servers.connect(SHOP)?];
+    let start = |product| format!("BEGIN; {}", buy(product));
+    for (n, sql) in [
+        (0, start("kettle").as_str()),
+        (1, &start("mug")),
+        (2, &start("tray")),
+        (2, "ROLLBACK;"),
+        (1, "COMMIT;"),
+        (0, "COMMIT;"),
+    ] {
+        show(servers, &mut sessions[n], ["A: ", "B: ", "C: "][n], sql)?;
+    }
+    let arrived = arrivals(servers, stream, 2)?;
+    let claim = "B committed first, so it arrived first, and C never arrived";
+    servers.screen.check(arrived == ["mug", "kettle"], claim)
+}
+
+pub fn ntfy_hangs(servers: &Servers, stream: &mut Walstep) -> Result<()> {
+    let screen = servers.screen;
+    begin(servers, stream, "3. ntfy hangs")?;
+    let Some(ntfy) = servers.ntfy.as_ref().and_then(sandbox::Ntfy::pid) else {
+        return screen.say("Left out: this step needs ntfy.");
+    };
+    let mut shop = servers.connect(SHOP)?;
+    screen.say("Freezing the ntfy process. A call to it is given 5 seconds.")?;
+    sandbox::signal(ntfy, libc::SIGSTOP).map_err(failed)?;
+    show(servers, &mut shop, "", &buy("spoon"))?;
+    show(servers, &mut shop, "", &buy("teapot"))?;
+
+    let warned = |lines: &[String]| Ok(lines.iter().any(|line| line.contains(" WARN ")));
+    stream.until("the call times out", warned)?;
+    let begun = logged(&stream.lines, "processing");
+    let first = begun.first().copied().unwrap_or_default();
+    let held = begun.iter().all(|id| *id == first) && !acknowledged(&mut shop, first)?;
+    screen.check(held, "the call timed out, and nothing was acknowledged to Postgres")?;
+
+    screen.say("Thawing it.")?;
+    sandbox::signal(ntfy, libc::SIGCONT).map_err(failed)?;
+    let arrived = arrivals(servers, stream, 2)?;
+    stream.until("both are acknowledged", |lines| {
+        acknowledged(&mut shop, logged(lines, "notified").last().unwrap_or(&""))
+    })?;
+    screen.check(arrived == ["spoon", "teapot"], "both arrived in order, and are acknowledged now")
+}
+
+pub fn a_copy(servers: &Servers) -> Result<()> {
+    let screen = servers.screen;
+    screen.step("4. A copy of the stock, in an empty database")?;
+    let mut shop = servers.connect(SHOP)?;
+    shop.ask(&format!("CREATE DATABASE {COPY}"))?;
+    servers.start(&["init", "--slot", "copy", "--table", "products"], None)?.finish()?;
+    let catch_up = || servers.start(&["run", "--slot", "copy", "--once"], Some(COPY))?.finish();
+    let stock = || servers.connect(COPY)?.ask("SELECT stock FROM products WHERE name = 'teapot'");
+
+    catch_up()?;
+    screen.check(stock()? == "6", "the table is created and loaded: the copy has 6 teapots")?;
+    for left in [5, 4] {
+        let sale = format!("UPDATE products SET stock = {left} WHERE name = 'teapot';");
+        show(servers, &mut shop, "", &sale)?;
+    }
+    catch_up()?;
+    screen.check(stock()? == "4", "stock went 5, then 4, in the source, and the copy ends at 4")
+}
+
+fn begin(servers: &Servers, stream: &mut Walstep, title: &str) -> Result<()> {
+    stream.show_news()?;
+    stream.lines.clear();
+    servers.screen.step(title)
+}
+
+fn buy(product: &str) -> String {
+    format!("INSERT INTO purchases (product) VALUES ('{product}');")
+}
+
+fn show(servers: &Servers, session: &mut Session, name: &str, sql: &str) -> Result<()> {
+    servers.screen.sql(&format!("{name}{sql}"))?;
+    session.ask(sql).map(drop)
+}
+
+/// Waits for this step's `count` deliveries, and gives their products as the far end has them.
+fn arrivals(servers: &Servers, stream: &mut Walstep, count: usize) -> Result<Vec<String>> {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let what = format!("{count} purchases are delivered");
+    let Some(ntfy) = &servers.ntfy else {
+        let events = |lines: &[String]| -> Vec<Value> {
+            lines.iter().filter_map(|line| serde_json::from_str(line).ok()).collect()
+        };
+        stream.until(&what, |lines| Ok(events(lines).len() >= count))?;
+        return Ok(events(&stream.lines).iter().map(|it| text(&it["after"]["product"])).collect());
+    };
+    stream.until(&what, |lines| Ok(logged(lines, "notified").len() >= count))?;
+
+    // Ids sort in delivery order, so the step's notifications are those from its first id on.
+    let first = logged(&stream.lines, "processing").first().copied().unwrap_or_default();
+    let mut notes = ntfy.read(TOPIC).map_err(failed)?;
+    notes.retain(|note| note["sequence_id"].as_str().is_some_and(|id| id >= first));
+    let messages: Vec<_> = notes.iter().map(|note| text(&note["message"])).collect();
+    servers.screen.say(&format!("Read back from ntfy: {}", messages.join(", ")))?;
+
+    let mut seen = HashSet::new();
+    notes.retain(|note| seen.insert(text(&note["sequence_id"])));
+    if notes.len() < messages.len() {
+        servers
+            .screen
+            .say("The call that timed out got through late. Its repeat has the same id.")?;
+    }
+    Ok(notes.iter().map(|note| text(&note["message"]).replace(" sold", "")).collect())
+}
+
+/// The verb and the event's id, in a log line such as `<time> INFO notified <id> …`.
+fn turn(line: &str) -> Option<(&str, &str)> {
+    let mut words = line.split_whitespace().skip(2);
+    words.next().filter(|verb| ["processing", "notified"].contains(verb)).zip(words.next())
+}
+
+fn logged<'a>(lines: &'a [String], verb: &str) -> Vec<&'a str> {
+    let turns = lines.iter().filter_map(|line| turn(line));
+    turns.filter(|turn| turn.0 == verb).map(|turn| turn.1).collect()
+}
+
+/// Whether the slot has moved past an event, whose id has its position in the middle.
+fn acknowledged(shop: &mut Session, id: &str) -> Result<bool> {
+    let position = id.split('-').nth(1).and_then(|hex| u64::from_str_radix(hex, 16).ok());
+    let confirmed = shop.ask(include_str!("../../sql/demo_confirmed.sql"))?;
+    Ok(confirmed.parse::<u64>().ok() >= position)
+}

@@ -1,0 +1,7 @@
+//! The ways to write an event down. No sockets, files, threads or clock.
+
+pub mod array;
+pub mod decimal;
+pub mod json;
+pub mod template;
+pub mod value;

@@ -1,0 +1,91 @@
+//! What the stream is made of: transactions, their changes, and the tables that those belong to.
+
+pub mod definition;
+mod spill;
+pub mod table;
+pub mod transaction;
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::id::Id;
+pub use crate::protocol::pgoutput::Old;
+pub use crate::protocol::tuple::{Cell, Tuple};
+use table::Table;
+
+#[derive(Clone, Copy)]
+pub struct Event<'a> {
+    pub id: Id,
+    /// Whether no later event of this transaction will be delivered.
+    pub last: bool,
+    /// A snapshot has none.
+    pub commit: Option<Commit>,
+    pub change: Change<'a>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Commit {
+    pub xid: u32,
+    pub time: i64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Change<'a> {
+    Insert { table: &'a Arc<Table>, new: Tuple<'a> },
+    Update { table: &'a Arc<Table>, old: Option<Old<'a>>, new: Tuple<'a> },
+    Delete { table: &'a Arc<Table>, old: Old<'a> },
+    Truncate { table: &'a Arc<Table> },
+    Read { table: &'a Arc<Table>, new: Tuple<'a> },
+    Message { prefix: &'a [u8], content: &'a [u8] },
+}
+
+impl<'a> Change<'a> {
+    pub fn op(self) -> &'static str {
+        match self {
+            Change::Insert { .. } => "insert",
+            Change::Update { .. } => "update",
+            Change::Delete { .. } => "delete",
+            Change::Truncate { .. } => "truncate",
+            Change::Read { .. } => "read",
+            Change::Message { .. } => "message",
+        }
+    }
+
+    pub fn table(self) -> Option<&'a Arc<Table>> {
+        match self {
+            Change::Insert { table, .. }
+            | Change::Update { table, .. }
+            | Change::Delete { table, .. }
+            | Change::Truncate { table }
+            | Change::Read { table, .. } => Some(table),
+            Change::Message { .. } => None,
+        }
+    }
+
+    /// The old row and the new one, where there are any.
+    pub fn rows(self) -> (Option<Old<'a>>, Option<Tuple<'a>>) {
+        match self {
+            Change::Insert { new, .. } | Change::Read { new, .. } => (None, Some(new)),
+            Change::Update { old, new, .. } => (old, Some(new)),
+            Change::Delete { old, .. } => (Some(old), None),
+            Change::Truncate { .. } | Change::Message { .. } => (None, None),
+        }
+    }
+}
+
+/// The new row's cells, with unchanged values taken from the old row where that holds them.
+pub fn filled<'a>(new: Tuple<'a>, old: Option<Old<'a>>) -> impl Iterator<Item = Cell<'a>> + Clone {
+    let mut old = old.map(|old| old.tuple.cells());
+    new.cells().map(move |cell| match (cell, old.as_mut().and_then(Iterator::next)) {
+        (Cell::Unchanged, Some(held @ Cell::Text(_))) => held,
+        _ => cell,
+    })
+}
+
+/// For logs: the id, the operation and the table, and no value.
+impl fmt::Display for Event<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.id, self.change.op())?;
+        self.change.table().map_or(Ok(()), |table| write!(f, " {}", table.name))
+    }
+}

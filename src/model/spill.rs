@@ -1,0 +1,106 @@
+//! A list of records that takes bounded memory, and can be read any number of times.
+//!
+//! Past a small limit, records go to an unlinked file. A crash leaves nothing behind, and loses
+//! nothing: the server still has every transaction that we have not acknowledged.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Seek, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::protocol::Cursor;
+use crate::watchdog::watch_disk;
+
+const IN_MEMORY: usize = 1 << 20;
+
+pub struct Spill {
+    folder: Arc<Path>,
+    /// The earlier records, and their size.
+    spilled: Option<(File, u64)>,
+    /// The later records. Each stands behind its 32-bit length.
+    recent: Vec<u8>,
+}
+
+impl Spill {
+    pub fn new(folder: Arc<Path>) -> Self {
+        Spill { folder, spilled: None, recent: Vec::new() }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.spilled.as_ref().map_or(0, |(_, size)| *size) + self.recent.len() as u64
+    }
+
+    /// Adds one record, given in parts. After an error the spill is of no use.
+    pub fn push(&mut self, parts: &[&[u8]]) -> Result<()> {
+        let length: usize = parts.iter().map(|part| part.len()).sum();
+        let prefix = (length as u32).to_be_bytes();
+        if self.recent.len() + length < IN_MEMORY {
+            self.recent.reserve(prefix.len() + length);
+            self.recent.extend_from_slice(&prefix);
+            parts.iter().for_each(|part| self.recent.extend_from_slice(part));
+            return Ok(());
+        }
+        self.write_out(&prefix, parts).map_err(|error| {
+            Error::disk(format!("spill a transaction to {}", self.folder.display()), &error)
+        })
+    }
+
+    fn write_out(&mut self, prefix: &[u8], parts: &[&[u8]]) -> io::Result<()> {
+        let watch = watch_disk("writing the spill file");
+        let (file, size) = match &mut self.spilled {
+            Some(spilled) => spilled,
+            none => none.insert((unlinked_file(&self.folder)?, 0)),
+        };
+        let all = [self.recent.as_slice(), prefix].into_iter().chain(parts.iter().copied());
+        for piece in all.flat_map(|part| part.chunks(IN_MEMORY)) {
+            file.write_all(piece)?;
+            *size += piece.len() as u64;
+            watch.progress();
+        }
+        self.recent.clear();
+        Ok(())
+    }
+
+    pub fn for_each(&self, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        if let Some((file, size)) = &self.spilled {
+            let unreadable = |error| Error::disk("read the spill file", &error);
+            let (mut reader, mut record) =
+                (BufReader::with_capacity(64 << 10, Watched(file)), Vec::new());
+            reader.get_mut().0.rewind().map_err(unreadable)?;
+            let mut left = *size;
+            while left > 0 {
+                let mut prefix = [0; 4];
+                reader.read_exact(&mut prefix).map_err(unreadable)?;
+                record.resize(u32::from_be_bytes(prefix) as usize, 0);
+                reader.read_exact(&mut record).map_err(unreadable)?;
+                left = left.saturating_sub((prefix.len() + record.len()) as u64);
+                visit(&record)?;
+            }
+        }
+        let mut cursor = Cursor(&self.recent);
+        while !cursor.0.is_empty() {
+            visit(cursor.counted()?)?;
+        }
+        Ok(())
+    }
+}
+
+struct Watched<'a>(&'a File);
+
+impl Read for Watched<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let _watch = watch_disk("reading the spill file");
+        let piece = buffer.len().min(IN_MEMORY);
+        self.0.read(&mut buffer[..piece])
+    }
+}
+
+/// One name serves, since the reader and the worker never run at once. A crash between the two
+/// steps leaves an empty file, which the next spill takes over.
+fn unlinked_file(folder: &Path) -> io::Result<File> {
+    let path = folder.join("spill");
+    let file = File::options().read(true).write(true).create(true).truncate(true).open(&path)?;
+    fs::remove_file(&path)?;
+    Ok(file)
+}

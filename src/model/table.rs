@@ -1,0 +1,98 @@
+//! A table's shape at one point in the stream.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::pg::quote;
+use crate::protocol::pgoutput::{Attribute, Oid};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Name {
+    pub schema: String,
+    pub table: String,
+}
+
+impl Name {
+    pub fn sql(&self) -> String {
+        quote::qualified(&self.schema, &self.table)
+    }
+
+    /// The `--table` flag that names this table in a shell.
+    pub fn flag(&self) -> String {
+        format!("--table {}", quote::shell_word(&self.to_string()))
+    }
+}
+
+/// As a person would type it: quoted only where case or an odd letter demands.
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [schema, table] = [&self.schema, &self.table].map(|part| {
+            let plain = part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'))
+                && !part.starts_with(|letter: char| letter.is_ascii_digit());
+            if plain { part.clone() } else { quote::identifier(part) }
+        });
+        write!(f, "{schema}.{table}")
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Table {
+    pub oid: Oid,
+    pub name: Name,
+    /// Whether updates and deletes carry the whole old row.
+    pub identity_full: bool,
+    pub columns: Vec<Column>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Column {
+    pub name: String,
+    pub type_oid: Oid,
+    pub type_modifier: i32,
+    /// Part of the replica identity, or under REPLICA IDENTITY FULL of the primary key.
+    pub key: bool,
+    pub format: ValueType,
+    /// `"name":`, ready for JSON.
+    pub label: Vec<u8>,
+}
+
+impl Column {
+    pub fn new(attribute: Attribute, format: ValueType) -> Self {
+        let Attribute { name, identity: key, type_oid, type_modifier } = attribute;
+        let mut label = serde_json::to_vec(&name).unwrap_or_default();
+        label.push(b':');
+        Column { name, type_oid, type_modifier, key, format, label }
+    }
+}
+
+/// What a column's type is made of, as far as writing its values depends on that.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ValueType {
+    Text,
+    Boolean,
+    Number,
+    Timestamp,
+    Json,
+    Array {
+        element: Box<ValueType>,
+        delimiter: u8,
+    },
+    /// `int2vector` and `oidvector`: arrays that print with spaces and no braces.
+    Vector(Box<ValueType>),
+}
+
+impl ValueType {
+    /// For a type that is neither a domain nor an ordinary array. These OIDs never change.
+    pub fn of_base_type(oid: Oid) -> Self {
+        match oid {
+            16 => ValueType::Boolean,
+            20 | 21 | 23 | 700 | 701 | 1700 => ValueType::Number,
+            1114 | 1184 => ValueType::Timestamp,
+            114 | 3802 => ValueType::Json,
+            22 => ValueType::Vector(Box::new(ValueType::Number)),
+            30 => ValueType::Vector(Box::new(ValueType::Text)),
+            _ => ValueType::Text,
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! A committed transaction, or a snapshot standing in for one, as a sequence of events.
+
+use std::cell::RefCell;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::definition::Definition;
+use super::spill::Spill;
+use super::table::Table;
+use super::{Change, Commit, Event, Old, Tuple};
+use crate::error::{Error, Result};
+use crate::id::{Id, Mark, Tag};
+use crate::lsn::Lsn;
+use crate::pg::client::Pipe;
+use crate::protocol::{Cursor, copy_text, malformed};
+
+pub struct Transaction {
+    pub tag: Tag,
+    /// The end of the commit record, or the snapshot's point.
+    pub lsn: Lsn,
+    pub commit: Option<Commit>,
+    pub body: Body,
+}
+
+pub enum Body {
+    Changes(Changes),
+    Snapshot(Snapshot),
+}
+
+impl Transaction {
+    /// Visits the events in order. Changes can be replayed; a snapshot that failed is taken anew.
+    pub fn for_each(&self, mut visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
+        let mut visit = |seq: u64, last: bool, change: Change<'_>| {
+            let id = Id { tag: self.tag, mark: Mark { lsn: self.lsn, seq } };
+            visit(Event { id, last, commit: self.commit, change })
+        };
+        match &self.body {
+            Body::Changes(changes) => changes.spill.for_each(|record| {
+                let (seq, change) = changes.decode(record)?;
+                visit(seq, seq == changes.last_seq, change)
+            }),
+            Body::Snapshot(snapshot) => snapshot.for_each(visit),
+        }
+    }
+}
+
+/// The changes of a transaction, in bounded memory.
+pub struct Changes {
+    /// Each shape of each table that the changes touch.
+    pub tables: Vec<Arc<Table>>,
+    /// Those with an inserted row that lacks a large value. Postgres sends such a row when an
+    /// update brings it into the publication's row filter.
+    pub incomplete: Vec<Arc<Table>>,
+    /// A record is the change's seq, kind, kind of old row and table, then its rows.
+    spill: Spill,
+    last_seq: u64,
+}
+
+impl Changes {
+    pub fn new(spill_folder: Arc<Path>) -> Self {
+        let spill = Spill::new(spill_folder);
+        Changes { tables: Vec::new(), incomplete: Vec::new(), spill, last_seq: 0 }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.last_seq == 0
+    }
+
+    pub fn size(&self) -> u64 {
+        self.spill.size()
+    }
+
+    pub fn push(&mut self, change: Change<'_>) -> Result<()> {
+        self.push_as(self.last_seq + 1, change)
+    }
+
+    /// Adds a change under the number that it had before others were left out.
+    pub fn push_as(&mut self, seq: u64, change: Change<'_>) -> Result<()> {
+        self.last_seq = seq;
+        let (old, new) = change.rows();
+        let mut head = [0; 14];
+        head[..8].copy_from_slice(&seq.to_be_bytes());
+        head[8] = change.op().as_bytes()[0];
+        head[9] = old.map_or(b'-', |old| if old.whole { b'O' } else { b'K' });
+        if let Change::Message { prefix, content } = change {
+            return self.spill.push(&[&head, prefix, b"\0", content]);
+        }
+        if let Some(table) = change.table() {
+            let rows = old.map(|old| old.tuple).into_iter().chain(new);
+            if rows.map(Tuple::width).any(|width| width != table.columns.len()) {
+                return Err(malformed(format!("a row that does not fit {}", table.name)));
+            }
+            head[10..].copy_from_slice(&self.index_of(table).to_be_bytes());
+        }
+        if let Change::Insert { table, new } = change
+            && new.has_unchanged()
+            && !self.incomplete.contains(table)
+        {
+            self.incomplete.push(table.clone());
+        }
+        let rows = [old.map(|old| old.tuple.encoded()), new.map(Tuple::encoded)];
+        let [old, new] = rows.each_ref().map(|row| match row {
+            Some((width, cells)) => [width.as_slice(), cells],
+            None => [&[][..]; 2],
+        });
+        self.spill.push(&[&head, old[0], old[1], new[0], new[1]])
+    }
+
+    fn index_of(&mut self, table: &Arc<Table>) -> u32 {
+        let known = self.tables.iter().rposition(|known| Arc::ptr_eq(known, table));
+        known.unwrap_or_else(|| {
+            self.tables.push(table.clone());
+            self.tables.len() - 1
+        }) as u32
+    }
+
+    fn decode<'a>(&'a self, record: &'a [u8]) -> Result<(u64, Change<'a>)> {
+        let cursor = &mut Cursor(record);
+        let (seq, kind, old, index) = (cursor.u64()?, cursor.u8()?, cursor.u8()?, cursor.u32()?);
+        let old = match old {
+            b'-' => None,
+            _ => Some(Old { tuple: Tuple::parse(cursor)?, whole: old == b'O' }),
+        };
+        let change = match (kind, self.tables.get(index as usize), old) {
+            (b'i', Some(table), _) => Change::Insert { table, new: Tuple::parse(cursor)? },
+            (b'u', Some(table), _) => Change::Update { table, old, new: Tuple::parse(cursor)? },
+            (b'd', Some(table), Some(old)) => Change::Delete { table, old },
+            (b't', Some(table), _) => Change::Truncate { table },
+            (b'r', Some(table), _) => Change::Read { table, new: Tuple::parse(cursor)? },
+            (b'm', ..) => Change::Message { prefix: cursor.terminated()?, content: cursor.0 },
+            _ => return Err(Error::temporary("the spill file is damaged")),
+        };
+        Ok((seq, change))
+    }
+}
+
+/// The source's side of a snapshot: an open transaction that holds the tables' locks.
+pub trait TableReader: Send {
+    /// Gives each row to `consume` as a line of COPY text.
+    fn read(&mut self, definition: &Definition, consume: Pipe<'_>) -> Result<()>;
+}
+
+/// The rows of some tables at one point. They are read as they are delivered, and never stored.
+pub struct Snapshot {
+    pub tables: Vec<(Definition, Arc<Table>)>,
+    reader: RefCell<Box<dyn TableReader>>,
+}
+
+impl Snapshot {
+    pub fn new(tables: Vec<(Definition, Arc<Table>)>, reader: Box<dyn TableReader>) -> Self {
+        Snapshot { tables, reader: RefCell::new(reader) }
+    }
+
+    pub fn read(&self, definition: &Definition, consume: Pipe<'_>) -> Result<()> {
+        self.reader.borrow_mut().read(definition, consume)
+    }
+
+    /// Holds each row back until the next one arrives, since only then is it known not to be last.
+    fn for_each(&self, mut visit: impl FnMut(u64, bool, Change<'_>) -> Result<()>) -> Result<()> {
+        let (mut held, mut row, mut seq) = (None, Vec::new(), 0);
+        let mut release = |held: Option<&Arc<Table>>, row: &[u8], last: bool| {
+            let Some(table) = held else { return Ok(()) };
+            seq += 1;
+            visit(seq, last, Change::Read { table, new: Tuple::parse(&mut Cursor(row))? })
+        };
+        for (definition, table) in &self.tables {
+            self.read(definition, &mut |line| {
+                release(held.replace(table), &row, false)?;
+                row.clear();
+                copy_text::to_tuple(line, table.columns.len() as u16, &mut row);
+                Ok(())
+            })?;
+        }
+        release(held, &row, true)
+    }
+}

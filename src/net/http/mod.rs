@@ -1,0 +1,253 @@
+//! One HTTP endpoint, for ntfy, webhooks and the ping: bounded requests, and what a reply means.
+
+pub mod address;
+mod resolver;
+
+use std::io::{self, Read};
+use std::net::TcpStream;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use rustls::pki_types::{CertificateDer, ServerName};
+use ureq::http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Uri, header};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::unversioned::transport::DefaultConnector;
+use ureq::{Agent, AsSendBody, Body};
+
+use crate::clock;
+use crate::env::Env;
+use crate::error::{Error, Result};
+use crate::net::tls;
+use crate::secret::Secret;
+use crate::watchdog::{self, GRACE, timed_out};
+use address::Address;
+use resolver::CachingResolver;
+
+/// A reply is read this far, so that its connection can be used again, and no further.
+const LONGEST_REPLY: u64 = 64 << 10;
+/// More than a socket takes at once.
+const LARGE_BODY: usize = 128 << 10;
+const LONGEST_QUOTE: usize = 200;
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
+
+pub struct Options<'a> {
+    pub timeout: Duration,
+    pub ca_file: Option<&'a Path>,
+    pub env: &'a Env,
+}
+
+pub struct Endpoint {
+    pub address: Address,
+    uri: Uri,
+    headers: HeaderMap,
+    secrets: Vec<Secret>,
+    agent: Agent,
+    resolver: CachingResolver,
+    timeout: Duration,
+    /// The last request got no answer.
+    unanswered: AtomicBool,
+}
+
+impl Endpoint {
+    pub fn new(address: Address, options: &Options<'_>) -> Result<Self> {
+        let mut roots = options.ca_file.map_or(Ok(Vec::new()), tls::read_certificates)?;
+        let proxy = address.proxy(options.env)?;
+        if address.secure || proxy.is_some() {
+            roots.extend(tls::system_roots());
+        }
+        let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::Specific(Arc::new(roots)))
+            .unversioned_rustls_crypto_provider(tls::provider());
+        let config = Agent::config_builder()
+            .timeout_global(Some(options.timeout))
+            .timeout_await_100(Some(options.timeout / 5))
+            // Following one would turn the POST into a GET, and its 200 into a false delivery.
+            .max_redirects(0)
+            .http_status_as_error(false)
+            .proxy(proxy)
+            .tls_config(tls.build())
+            .user_agent(concat!("walstep/", env!("CARGO_PKG_VERSION")));
+        let resolver = CachingResolver::default();
+        let mut endpoint = Endpoint {
+            uri: address.uri()?,
+            headers: HeaderMap::new(),
+            secrets: address.secrets(),
+            agent: Agent::with_parts(config.build(), DefaultConnector::default(), resolver.clone()),
+            resolver,
+            timeout: options.timeout,
+            unanswered: AtomicBool::new(false),
+            address,
+        };
+        if let Some(login) = endpoint.address.basic_authorization() {
+            endpoint.add_header("authorization", &login)?;
+        }
+        Ok(endpoint)
+    }
+
+    /// Sends this with every request.
+    pub fn add_header(&mut self, name: &str, value: &Secret) -> Result<()> {
+        let parsed =
+            HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value.expose()).ok());
+        let (name, text) = parsed.filter(|_| value.expose().is_ascii()).ok_or_else(|| {
+            Error::usage("it has a character that HTTP does not allow there")
+                .fix("Use printable ASCII, and no space in a header's name")
+        })?;
+        if name == header::AUTHORIZATION {
+            self.headers.remove(&name);
+        }
+        self.headers.append(name, text);
+        value
+            .expose()
+            .split(' ')
+            .filter(|word| word.len() >= 4)
+            .for_each(|word| self.hide(Secret::new(word)));
+        Ok(())
+    }
+
+    /// Keeps this out of the replies that we quote.
+    pub fn hide(&mut self, secret: Secret) {
+        self.secrets.push(secret);
+    }
+
+    pub fn post_json(&self, body: &[u8], extra: &[(&'static str, String)]) -> Result<()> {
+        let mut request = self.request(Method::POST, body);
+        let headers = request.headers_mut();
+        headers.entry(header::CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
+        // A server that refuses a body and hangs up breaks our write, and its 413 is never read.
+        if body.len() > LARGE_BODY && self.unanswered.load(Relaxed) {
+            headers.insert(header::EXPECT, HeaderValue::from_static("100-continue"));
+        }
+        for (name, value) in extra {
+            headers.extend(
+                HeaderValue::try_from(value).map(|value| (HeaderName::from_static(name), value)),
+            );
+        }
+        self.call(request)
+    }
+
+    pub fn get(&self) -> Result<()> {
+        self.call(self.request(Method::GET, ()))
+    }
+
+    fn request<B>(&self, method: Method, body: B) -> Request<B> {
+        let mut request = Request::new(body);
+        *request.method_mut() = method;
+        *request.uri_mut() = self.uri.clone();
+        *request.headers_mut() = self.headers.clone();
+        request
+    }
+
+    fn call(&self, request: Request<impl AsSendBody>) -> Result<()> {
+        let _watch = watchdog::watch("an HTTP request", self.timeout * 2 + GRACE);
+        let answer = self.agent.run(request);
+        self.unanswered.store(answer.is_err(), Relaxed);
+        let outcome = match answer {
+            Ok(response) => self.judge(response),
+            Err(error) => {
+                self.resolver.forget();
+                Err(self.transport_failure(&error))
+            }
+        };
+        outcome.map_err(|error| error.context(&self.address))
+    }
+
+    /// The status alone decides. A body that is endless, slow or cut short changes nothing.
+    fn judge(&self, mut response: Response<Body>) -> Result<()> {
+        let (status, mut body) = (response.status(), Vec::new());
+        let _ = response.body_mut().as_reader().take(LONGEST_REPLY).read_to_end(&mut body);
+        if status.is_success() {
+            return Ok(());
+        }
+        let quote = self.redact(&String::from_utf8_lossy(&body));
+        let quote = quote.split_whitespace().collect::<Vec<_>>().join(" ");
+        let cause = match quote.chars().take(LONGEST_QUOTE).collect::<String>() {
+            quote if quote.is_empty() => format!("answered {status}"),
+            quote => format!("answered {status}: {quote}"),
+        };
+        Err(match status.as_u16() {
+            408 | 425 | 429 | 500.. => {
+                Error::temporary(cause).with_retry_after(retry_after(&response))
+            }
+            400 | 413 | 422 => Error::rejected(cause),
+            300..400 => Error::fatal(cause).fix("walstep follows no redirect: give the final URL"),
+            401 | 403 | 407 => Error::fatal(cause)
+                .fix("Check the login in the URL, and --token, --secret or --header"),
+            _ => Error::fatal(cause).fix("Check the URL"),
+        })
+    }
+
+    fn transport_failure(&self, error: &ureq::Error) -> Error {
+        let tls_error = match error {
+            ureq::Error::Timeout(_) => return timed_out(self.timeout),
+            ureq::Error::Rustls(error) => Some(error),
+            ureq::Error::Io(error) => error.get_ref().and_then(|inner| inner.downcast_ref()),
+            _ => None,
+        };
+        match (tls_error, error) {
+            (Some(error @ rustls::Error::InvalidCertificate(_)), _) => {
+                Error::fatal(error.to_string())
+                    .fix("Check the host's name, and name a private CA with --ca-file")
+            }
+            (
+                Some(
+                    error @ (rustls::Error::InvalidMessage(_) | rustls::Error::PeerIncompatible(_)),
+                ),
+                _,
+            ) => Error::fatal(format!("no TLS handshake: {error}"))
+                .fix("Check that this port speaks HTTPS"),
+            (_, ureq::Error::Io(error)) => Error::temporary(self.redact(&error.to_string())),
+            _ => Error::temporary(self.redact(&error.to_string())),
+        }
+    }
+
+    fn redact(&self, text: &str) -> String {
+        self.secrets.iter().fold(text.to_owned(), |text, secret| secret.redact(&text))
+    }
+
+    /// Connects, and checks the certificate, without making a request. With a proxy, it can only
+    /// check that the proxy is there.
+    pub fn probe(&self) -> Result<()> {
+        let Address { host, port, secure, .. } = self.address.clone();
+        let (host, port, secure) = match self.agent.config().proxy() {
+            Some(proxy) => (proxy.host().to_owned(), proxy.port(), false),
+            None => (host, port, secure),
+        };
+        let mut roots = rustls::RootCertStore::empty();
+        if let RootCerts::Specific(certificates) = self.agent.config().tls_config().root_certs() {
+            roots.add_parsable_certificates(
+                certificates.iter().map(|root| CertificateDer::from(root.der())),
+            );
+        }
+        let reach = move || -> std::result::Result<(), ureq::Error> {
+            let mut socket = TcpStream::connect((host.as_str(), port))?;
+            if secure {
+                let config = rustls::ClientConfig::builder_with_provider(tls::provider());
+                let config =
+                    config.with_safe_default_protocol_versions()?.with_root_certificates(roots);
+                let name = ServerName::try_from(host).map_err(io::Error::other)?;
+                rustls::ClientConnection::new(Arc::new(config.with_no_client_auth()), name)?
+                    .complete_io(&mut socket)?;
+            }
+            Ok(())
+        };
+        watchdog::abandon_after(self.timeout, move || Ok(reach()))
+            .and_then(|reached| reached.map_err(|error| self.transport_failure(&error)))
+            .map_err(|error| match error.advice() {
+                Some(_) => error,
+                None => error.fix("Check the URL's host and port, and that its server is up"),
+            })
+    }
+}
+
+/// Either a number of seconds or a date.
+fn retry_after(response: &Response<Body>) -> Option<Duration> {
+    let text = response.headers().get(header::RETRY_AFTER)?.to_str().ok()?.trim();
+    let delay = text.parse().ok().map(Duration::from_secs).or_else(|| {
+        let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
+        Some(Duration::from_micros((date.as_microsecond() - clock::now()).try_into().ok()?))
+    });
+    delay.map(|delay| delay.min(LONGEST_RETRY_AFTER))
+}

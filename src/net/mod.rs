@@ -1,0 +1,4 @@
+//! TLS, and the bounded HTTP client.
+
+pub mod http;
+pub mod tls;
