@@ -36,7 +36,7 @@ export CONFIG_FILE := $(if $(filter ~/%,$(firstword $(CONFIG))),$(HOME)$(CONFIG:
 
 run: $(BINARY)
 ifdef DEMO
-	$(SERVERS)
+	$(SERVERS) demo
 	exec $(BINARY) demo
 else
 	exec $(BINARY) run --config "$$CONFIG_FILE"

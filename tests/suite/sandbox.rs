@@ -2,7 +2,7 @@
 
 use std::net::TcpStream;
 
-use crate::support::{self, Db, Options, Pg, SHOP};
+use crate::support::{self, Db, Options, Pg, PgBouncer, SHOP};
 
 #[test]
 fn a_server_keeps_its_port_and_its_commits_through_a_crash() {
@@ -48,4 +48,14 @@ fn ntfy_keeps_its_messages_through_a_restart() {
     agent.post(ntfy.url("sales")).send("hello").unwrap();
     ntfy.restart().unwrap();
     assert_eq!(ntfy.read("sales").unwrap()[0]["message"], "hello");
+}
+
+#[test]
+fn pgbouncer_shares_one_session_among_its_clients_also_after_a_restart() {
+    let target = Pg::start();
+    let pool_of_one = [("default_pool_size", "1")];
+    let Some(mut pooler) = PgBouncer::in_front_of(&target, &pool_of_one) else { return };
+    pooler.server.restart().unwrap();
+    pooler.session("postgres").sql("SET work_mem = '7MB'");
+    assert_eq!(pooler.session("postgres").value("SHOW work_mem"), "7MB");
 }

@@ -16,7 +16,9 @@
 mod cluster;
 mod db;
 mod json;
+mod pgbouncer;
 mod receiver;
+mod redis;
 pub mod relay;
 mod rig;
 mod rng;
@@ -28,9 +30,11 @@ mod usage;
 use std::io::Write;
 use std::time::Duration;
 
+pub use self::redis::Redis;
 pub use cluster::Pg;
 pub use db::{Db, SHOP, Session, lsn};
 pub use json::{Exact, first_sightings, json_lines, row_ids};
+pub use pgbouncer::PgBouncer;
 pub use receiver::{Receiver, Reply, Request};
 pub use rig::{BINARY, Done, Rig, Running, binary};
 pub use rng::Rng;
@@ -81,6 +85,15 @@ pub fn ntfy_with(settings: &[(&str, &str)]) -> Option<Ntfy> {
 /// Whether ntfy is installed. If not, the calling test is named as [`left_out`].
 pub fn has_ntfy() -> bool {
     sandbox::find_ntfy().map_err(|error| left_out(&error.to_string())).is_ok()
+}
+
+/// A real server of `program`. If that is not installed, the calling test is named as [`left_out`].
+pub fn server(
+    program: sandbox::Program,
+    configure: impl Fn(&std::path::Path, u16) -> std::io::Result<String>,
+) -> Option<sandbox::Server> {
+    sandbox::find_server(program.name).map_err(|error| left_out(&error.to_string())).ok()?;
+    Some(sandbox::Server::start(program, configure).unwrap_or_else(|error| panic!("{error}")))
 }
 
 /// Names the calling test as one that this machine cannot run. With `CI=true` that is a failure.

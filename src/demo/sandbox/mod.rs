@@ -1,7 +1,7 @@
-//! Throwaway Postgres and ntfy servers, for the demo, the tests and the benchmark.
+//! Throwaway servers, for the demo, the tests and the benchmark.
 //!
-//! Each server has a folder and a loopback port of its own, and neither reads the machine's
-//! configuration, so a server that is already there is never touched. Both go when the value is
+//! Each server has a folder and a loopback port of its own, and none reads the machine's
+//! configuration, so a server that is already there is never touched. Each goes when the value is
 //! dropped, or soon after this process dies without dropping it. Every wait here is bounded.
 //!
 //! Nothing is installed here: a missing program is an error that says what to install.
@@ -11,6 +11,7 @@ mod ntfy;
 mod postgres;
 mod process;
 mod programs;
+mod server;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -21,7 +22,8 @@ pub use self::folder::Folder;
 pub use self::ntfy::Ntfy;
 pub use self::postgres::{Options, Postgres};
 pub use self::process::{Process, output, signal};
-pub use self::programs::{find_ntfy, find_postgres};
+pub use self::programs::{find_ntfy, find_postgres, find_server};
+pub use self::server::{Program, Server};
 
 /// The bound on starting or stopping a server. Generous, for a small and busy machine.
 const PATIENCE: Duration = Duration::from_secs(90);

@@ -214,7 +214,7 @@ impl Postgres {
 }
 
 /// Makes the server's user the owner of a file, or of a folder with all in it.
-fn give_to_server(path: &Path) -> io::Result<()> {
+pub(super) fn give_to_server(path: &Path) -> io::Result<()> {
     let Some((uid, gid)) = server_user() else { return Ok(()) };
     if fs::symlink_metadata(path)?.is_dir() {
         fs::read_dir(path)?.try_for_each(|entry| give_to_server(&entry?.path()))?;

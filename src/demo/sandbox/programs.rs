@@ -1,4 +1,4 @@
-//! Finds the Postgres and ntfy programs, and says what to install where there are none.
+//! Finds the servers' programs, and says what to install where there are none.
 //!
 //! A candidate counts only once it has run: that weeds out a Postgres that is too old or that the
 //! server's user cannot read, a folder of client tools, and the unrelated program called `ntfy`.
@@ -21,7 +21,8 @@ const VERSIONED: [(&str, &str); 5] = [
 ];
 
 /// Where programs live that cron's `PATH` leaves out.
-const USUAL: [&str; 3] = ["/usr/local/bin", "/opt/homebrew/bin", "/home/linuxbrew/.linuxbrew/bin"];
+const USUAL: [&str; 4] =
+    ["/usr/local/bin", "/usr/sbin", "/opt/homebrew/bin", "/home/linuxbrew/.linuxbrew/bin"];
 
 /// The folder that holds `postgres` and `initdb`. `PG_BIN` names it outright.
 pub fn find_postgres() -> io::Result<PathBuf> {
@@ -63,6 +64,21 @@ pub fn find_ntfy() -> io::Result<PathBuf> {
              https://docs.ntfy.sh/install/ describes, or set NTFY_BIN to the program"
                 .into(),
         )
+    })
+}
+
+/// A program that the servers' user can run. `name` is also that of its Debian package.
+pub fn find_server(name: &str) -> io::Result<PathBuf> {
+    let runs = |program: &PathBuf| {
+        let mut command = unprivileged(program);
+        command.arg("--version");
+        program.is_file() && output(command).is_ok()
+    };
+    let mut programs = search_path().chain(installed(name)).map(|folder| folder.join(name));
+    programs.find(runs).ok_or_else(|| {
+        missing(format!(
+            "no {name} was found. Install it with `apt-get install {name}` or Homebrew"
+        ))
     })
 }
 
