@@ -1,4 +1,4 @@
--- The copy's tables with the schemas $1 and names $2, each as the JSON of a `Shape`.
+-- The copy's tables with the schemas $1 and names $2, each as the JSON of a `TargetTable`.
 SELECT jsonb_build_object(
     'oid', c.oid::int8,
     'schema', n.nspname,
@@ -10,6 +10,12 @@ SELECT jsonb_build_object(
             'name', a.attname,
             'type_name', format_type(a.atttypid, a.atttypmod),
             'bare_type', format_type(a.atttypid, -1),
+            'base_type', CASE WHEN kind.typtype = 'd' THEN (
+                WITH RECURSIVE chain (oid, below) AS (
+                    SELECT kind.oid, kind.typbasetype
+                    UNION ALL
+                    SELECT t.oid, t.typbasetype FROM chain JOIN pg_type t ON t.oid = chain.below)
+                SELECT format_type(oid, -1) FROM chain WHERE below = 0) END,
             'not_null', a.attnotnull AND a.attidentity = '',
             'generated', a.attgenerated <> '',
             'always_identity', a.attidentity = 'a',
@@ -26,6 +32,7 @@ SELECT jsonb_build_object(
                 WHERE i.indrelid = c.oid AND k.attnum = a.attnum
                 ORDER BY i.indisunique DESC LIMIT 1))
         FROM pg_attribute a
+        JOIN pg_type kind ON kind.oid = a.atttypid
         WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
         ORDER BY a.attnum),
     -- Every index that can refuse a row, those that only a partition has included.

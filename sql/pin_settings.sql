@@ -1,6 +1,6 @@
--- Run first on every connection, so that no setting of the role or the database changes the text of
--- a value, hides a row or ends a long read. Settings that this version lacks are passed over.
-SELECT pg_catalog.count(pg_catalog.set_config(name, value, false))
+-- What every connection sets first, so that no setting of the role or the database changes the text
+-- of a value, hides a row or ends a long read. Settings that this version lacks are passed over.
+SELECT name, value
 FROM (VALUES
     ('search_path', ''),
     ('standard_conforming_strings', 'on'),
@@ -16,6 +16,7 @@ FROM (VALUES
     ('row_security', 'off'),
     ('client_min_messages', 'warning'),
     ('default_transaction_isolation', 'read committed'),
+    ('default_transaction_read_only', 'off'),
     ('jit', 'off'),
     ('statement_timeout', '0'),
     ('lock_timeout', '0'),

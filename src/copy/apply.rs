@@ -8,17 +8,16 @@
 //!   updates to one row only the last matters;
 //! - anything else is a run of one, and so is each change to a table with triggers that do fire.
 //!
-//! Statements travel together in a script, and each must touch exactly the rows that it should.
+//! Statements travel together, and each must touch exactly the rows that it should.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
 use std::sync::Arc;
 
-use super::script::Script;
+use super::queue::{Queue, Run};
 use super::state::{CopyState, State};
-use super::statement::{Form, Plan};
+use super::statement::{Form, Mapping};
+use super::target::{Target, refusal};
 use super::target_table::TargetTable;
-use super::{Target, refusal};
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
 use crate::model::table::{Name, Table};
@@ -39,27 +38,19 @@ pub struct Failure {
     pub row_by_row: bool,
 }
 
-/// Changes of one form, as lines of COPY text: first the finders, then the values.
-pub struct Run {
-    pub form: Form,
-    pub text: Vec<u8>,
-    pub rows: Vec<Range<usize>>,
-    /// For updates, the place in `rows` of each key.
-    places: HashMap<Vec<u8>, usize>,
-}
-
-struct Lane<'a> {
+/// Gathers one table's changes.
+struct TableWriter<'a> {
     table: Arc<Table>,
-    plan: Plan<'a>,
+    mapping: Mapping<'a>,
     run: Option<Run>,
 }
 
 struct Applier<'a> {
-    ledger: &'a CopyState,
-    shapes: &'a HashMap<Name, TargetTable>,
-    script: Script<'a>,
+    state: &'a CopyState,
+    tables: &'a HashMap<Name, TargetTable>,
+    queue: Queue<'a>,
     /// `None` for a table whose changes are ignored.
-    lanes: BTreeMap<Oid, Option<Lane<'a>>>,
+    writers: BTreeMap<Oid, Option<TableWriter<'a>>>,
     /// Tables that one TRUNCATE must cover, as foreign keys may link them.
     truncated: Vec<&'a TargetTable>,
     gathered: usize,
@@ -72,22 +63,23 @@ impl Target {
         through: Lsn,
         failure: &mut Failure,
     ) -> Result<()> {
-        let Target { sql, ledger, shapes, prepared, .. } = self;
-        if ledger.position.is_some_and(|(_, lsn)| lsn >= through) {
+        let Target { sql, state, tables, .. } = self;
+        if state.position.is_some_and(|(_, lsn)| lsn >= through) {
             return Ok(());
         }
-        ledger.begin(sql, through)?;
-        mark_changed_tables(sql, ledger, batch)?;
-        let script = Script::new(sql, prepared);
+        state.begin(sql, through, include_str!("../../sql/copy_apply_settings.sql"))?;
+        mark_changed_tables(sql, state, batch)?;
+        let queue = Queue::new(sql);
         let mut applier = Applier {
-            ledger,
-            shapes,
-            script,
-            lanes: BTreeMap::new(),
+            state,
+            tables,
+            queue,
+            writers: BTreeMap::new(),
             truncated: Vec::new(),
             gathered: 0,
         };
-        let (suspect, mut count) = (failure.after, 0);
+        let suspect = failure.after;
+        let mut count = 0;
         for transaction in batch {
             transaction.for_each(|event| {
                 applier.add(event.change)?;
@@ -103,42 +95,43 @@ impl Target {
                             error
                         }
                     };
-                    applier.end_runs().and_then(|()| applier.script.send()).map_err(blame)?;
+                    applier.end_runs().and_then(|()| applier.queue.send()).map_err(blame)?;
                     failure.after = count;
                 }
                 Ok(())
             })?;
         }
         applier.end_runs()?;
-        applier.script.send()?;
-        let last_table = applier.lanes.into_values().flatten().next_back().map(|lane| lane.table);
-        sql.execute("COMMIT").map_err(|error| match last_table {
+        applier.queue.send()?;
+        let last_table =
+            applier.writers.into_values().flatten().next_back().map(|writer| writer.table);
+        applier.queue.commit().map_err(|error| match last_table {
             Some(table) => refusal(error, &table.name),
             None => error,
         })
     }
 }
 
-/// A table is owed a reload if it appears in another shape or under another name than it was loaded
-/// with, or with a row that lacks a value. The mark commits together with the position that passes
+/// A table needs a reload if it appears with other columns or under another name than it was loaded
+/// with, or with a row that lacks a value. Its state commits together with the position that passes
 /// its ignored changes.
 fn mark_changed_tables(
     sql: &mut Client,
-    ledger: &mut CopyState,
+    state: &mut CopyState,
     batch: &[Transaction],
 ) -> Result<()> {
     let mut seen: Vec<&Arc<Table>> = Vec::new();
     for transaction in batch {
         let Body::Changes(changes) = &transaction.body else { continue };
         for table in &changes.incomplete {
-            ledger.mark_owed(sql, table)?;
+            state.mark_stale(sql, table)?;
         }
         for table in &changes.tables {
             if seen.iter().any(|known| Arc::ptr_eq(known, table)) {
                 continue;
             }
-            if !ledger.following(&table.name).is_some_and(|loaded| loaded.describes(table)) {
-                ledger.mark_owed(sql, table)?;
+            if !state.following(&table.name).is_some_and(|loaded| loaded.describes(table)) {
+                state.mark_stale(sql, table)?;
             }
             seen.push(table);
         }
@@ -153,36 +146,39 @@ impl<'a> Applier<'a> {
             return self.truncate(&table.name);
         }
         self.end_truncate();
-        self.prepare_lane(table)?;
-        let ordered =
-            self.lanes[&table.oid].as_ref().is_some_and(|lane| lane.plan.shape.fires_on_replicas);
+        self.prepare_writer(table)?;
+        let ordered = self.writers[&table.oid]
+            .as_ref()
+            .is_some_and(|writer| writer.mapping.target.fires_on_replicas);
         if ordered {
             self.end_runs()?;
         }
-        let Some(Some(lane)) = self.lanes.get_mut(&table.oid) else { return Ok(()) };
-        let (size, may_grow) = lane.add(change, &mut self.script)?;
+        let Some(Some(writer)) = self.writers.get_mut(&table.oid) else { return Ok(()) };
+        let (size, may_grow) = writer.add(change, &mut self.queue)?;
         self.gathered += size;
-        if ordered || !may_grow { lane.end_run(&mut self.script) } else { Ok(()) }
+        if ordered || !may_grow { writer.end_run(&mut self.queue) } else { Ok(()) }
     }
 
-    fn prepare_lane(&mut self, table: &Arc<Table>) -> Result<()> {
-        match self.lanes.get_mut(&table.oid) {
+    fn prepare_writer(&mut self, table: &Arc<Table>) -> Result<()> {
+        match self.writers.get_mut(&table.oid) {
             Some(None) => return Ok(()),
-            Some(Some(lane)) if Arc::ptr_eq(&lane.table, table) => return Ok(()),
-            Some(Some(lane)) => lane.end_run(&mut self.script)?,
+            Some(Some(writer)) if Arc::ptr_eq(&writer.table, table) => return Ok(()),
+            Some(Some(writer)) => writer.end_run(&mut self.queue)?,
             None => {}
         }
-        let lane = match (self.ledger.following(&table.name), self.shapes.get(&table.name)) {
+        let writer = match (self.state.following(&table.name), self.tables.get(&table.name)) {
             (None, _) => None,
-            (Some(_), Some(shape)) => {
-                Some(Lane { table: table.clone(), plan: Plan::new(table, shape)?, run: None })
-            }
+            (Some(_), Some(target)) => Some(TableWriter {
+                table: table.clone(),
+                mapping: Mapping::new(table, target)?,
+                run: None,
+            }),
             (Some(_), None) => {
                 return Err(Error::rejected(format!("{} has been dropped", table.name))
                     .fix("The next run loads it again, if it is still published"));
             }
         };
-        self.lanes.insert(table.oid, lane);
+        self.writers.insert(table.oid, writer);
         Ok(())
     }
 
@@ -191,11 +187,11 @@ impl<'a> Applier<'a> {
         if self.truncated.is_empty() {
             self.end_runs()?;
         }
-        if self.ledger.own(name).is_some_and(|entry| entry.state != State::New) {
+        if self.state.own(name).is_some_and(|entry| entry.state != State::New) {
             self.truncated.extend(
-                self.shapes
+                self.tables
                     .get(name)
-                    .filter(|shape| !self.truncated.iter().any(|known| known.name == shape.name)),
+                    .filter(|target| !self.truncated.iter().any(|known| known.name == target.name)),
             );
         }
         Ok(())
@@ -203,20 +199,20 @@ impl<'a> Applier<'a> {
 
     fn end_truncate(&mut self) {
         if !self.truncated.is_empty() {
-            self.script.truncate(&std::mem::take(&mut self.truncated));
+            self.queue.truncate(&std::mem::take(&mut self.truncated));
         }
     }
 
     fn end_runs(&mut self) -> Result<()> {
         self.end_truncate();
         self.gathered = 0;
-        self.lanes.values_mut().flatten().try_for_each(|lane| lane.end_run(&mut self.script))
+        self.writers.values_mut().flatten().try_for_each(|writer| writer.end_run(&mut self.queue))
     }
 }
 
-impl<'a> Lane<'a> {
+impl<'a> TableWriter<'a> {
     /// Gives the bytes that it added, and whether more changes may join the run.
-    fn add(&mut self, change: Change<'_>, script: &mut Script<'a>) -> Result<(usize, bool)> {
+    fn add(&mut self, change: Change<'_>, queue: &mut Queue<'a>) -> Result<(usize, bool)> {
         let (old, new) = change.rows();
         let new = new.map(|new| filled(new, old));
         let (form, finders) = match change {
@@ -224,7 +220,7 @@ impl<'a> Lane<'a> {
             _ => (Form::Insert, Vec::new()),
         };
         if self.run.as_ref().is_some_and(|run| run.form != form) {
-            self.end_run(script)?;
+            self.end_run(queue)?;
         }
         let run = self.run.get_or_insert_with(|| Run {
             form,
@@ -236,7 +232,7 @@ impl<'a> Lane<'a> {
             .into_iter()
             .flatten()
             .enumerate()
-            .filter(|(index, _)| self.plan.writes(&run.form, *index));
+            .filter(|(index, _)| self.mapping.writes(&run.form, *index));
         let start = run.text.len();
         copy_text::write_line(
             finders.iter().copied().chain(values.map(|(_, cell)| cell)),
@@ -256,15 +252,15 @@ impl<'a> Lane<'a> {
         }
         let may_grow = match run.form {
             Form::Insert => !self.table.columns.is_empty(),
-            Form::Update { moves, .. } => self.plan.updates_commute && !moves,
-            Form::Delete { .. } => self.plan.keyed,
+            Form::Update { moves, .. } => self.mapping.updates_commute && !moves,
+            Form::Delete { .. } => self.mapping.keyed,
         };
         Ok((run.text.len() - start, may_grow))
     }
 
     /// The form of an update or a delete, and the values that find its row.
     fn find<'c>(&self, change: Change<'c>) -> Result<(Form, Vec<Cell<'c>>)> {
-        let Plan { finders, keyed, .. } = &self.plan;
+        let Mapping { finders, keyed, .. } = &self.mapping;
         let (old, new) = change.rows();
         let after: Vec<_> = new.into_iter().flat_map(|new| filled(new, old)).collect();
         let before: Option<Vec<_>> = old.map(|old| old.tuple.cells().collect());
@@ -280,8 +276,9 @@ impl<'a> Lane<'a> {
             )));
         }
         let pairs = || finders.iter().copied().zip(&found);
-        let probes = pairs()
-            .filter(|&(index, cell)| !keyed && *cell != Cell::Null && self.plan.is_indexed(index));
+        let probes = pairs().filter(|&(index, cell)| {
+            !keyed && *cell != Cell::Null && self.mapping.is_indexed(index)
+        });
         let probes = probes.map(|(index, _)| index).collect();
         let form = match new {
             None => Form::Delete { probes },
@@ -296,14 +293,15 @@ impl<'a> Lane<'a> {
         Ok((form, found))
     }
 
-    fn end_run(&mut self, script: &mut Script<'a>) -> Result<()> {
-        self.run.take().map_or(Ok(()), |run| script.add(&self.plan, &run))
+    fn end_run(&mut self, queue: &mut Queue<'a>) -> Result<()> {
+        self.run.take().map_or(Ok(()), |run| queue.add(&self.mapping, &run))
     }
 }
 
 /// Such as "cannot update public.products (id)=(7)".
 fn describe(change: Change<'_>) -> String {
-    let (Some(table), (old, new)) = (change.table(), change.rows()) else { return String::new() };
+    let Some(table) = change.table() else { return String::new() };
+    let (old, new) = change.rows();
     let keyless = !table.columns.iter().any(|column| column.key);
     let cells = old.map(|old| old.tuple).or(new).into_iter().flat_map(|row| row.cells());
     let key = table.columns.iter().zip(cells).filter(|(column, _)| column.key || keyless);

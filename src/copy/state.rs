@@ -25,13 +25,26 @@ pub enum State {
     Loaded,
 }
 
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub stream: String,
     pub state: State,
     pub created: bool,
     pub copy_oid: Option<u32>,
     pub definition: Option<Definition>,
+}
+
+impl Entry {
+    pub fn new(stream: &str) -> Self {
+        let stream = stream.to_owned();
+        Entry { stream, state: State::New, created: false, copy_oid: None, definition: None }
+    }
+
+    pub fn stop_following(&mut self) {
+        if self.state == State::Loaded {
+            self.state = State::Stale;
+        }
+    }
 }
 
 pub struct CopyState {
@@ -58,9 +71,9 @@ impl CopyState {
     /// With `settle`, first waits for any write transaction of this stream to end.
     pub fn read(sql: &mut Client, stream: String, settle: bool) -> Result<Self> {
         let exists = sql.value("SELECT to_regclass('walstep.streams') IS NOT NULL", &[])?;
-        let mut ledger = CopyState { stream, position: None, tables: HashMap::new(), exists };
+        let mut read = CopyState { stream, position: None, tables: HashMap::new(), exists };
         if !exists {
-            return Ok(ledger);
+            return Ok(read);
         }
         let format: Option<i32> = sql.value("SELECT max(format) FROM walstep.streams", &[])?;
         if let Some(format) = format.filter(|&format| format > FORMAT) {
@@ -73,8 +86,8 @@ impl CopyState {
         let query = format!(
             "SELECT timeline::text, lsn::text FROM walstep.streams WHERE stream = $1 {lock}"
         );
-        if let Some(row) = sql.optional_row(&query, &[&ledger.stream])? {
-            ledger.position = parsed(&row, "timeline")?.zip(parsed(&row, "lsn")?);
+        if let Some(row) = sql.optional_row(&query, &[&read.stream])? {
+            read.position = parsed(&row, "timeline")?.zip(parsed(&row, "lsn")?);
         }
         for row in sql.query("SELECT *, definition::text AS json FROM walstep.tables", &[])? {
             let name =
@@ -86,13 +99,14 @@ impl CopyState {
                 "loaded" if definition.is_some() => State::Loaded,
                 _ => State::Stale,
             };
-            let (stream, created) = (field(&row, "stream")?, field(&row, "created")?);
-            ledger.tables.insert(
+            let stream = field(&row, "stream")?;
+            let created = field(&row, "created")?;
+            read.tables.insert(
                 name,
                 Entry { stream, state, created, copy_oid: field(&row, "copy_oid")?, definition },
             );
         }
-        Ok(ledger)
+        Ok(read)
     }
 
     /// This stream's entry for a table.
@@ -105,24 +119,25 @@ impl CopyState {
         self.own(name).filter(|entry| entry.state == State::Loaded)?.definition.as_ref()
     }
 
-    /// Begins a transaction that takes the copy to `to`.
-    pub fn begin(&mut self, sql: &mut Client, to: Lsn) -> Result<()> {
+    /// Begins a transaction that takes the copy to `to`, under these further settings.
+    pub fn begin(&mut self, sql: &mut Client, to: Lsn, settings: &str) -> Result<()> {
         let Some((_, from)) = &mut self.position else { return Err(moved()) };
-        let counts = sql.counts(&format!(
-            "BEGIN; SET CONSTRAINTS ALL DEFERRED;
-             UPDATE walstep.streams SET lsn = '{to}' WHERE stream = {} AND lsn = '{from}'",
-            quote::literal(&self.stream)
+        // This form of literal does not depend on a setting.
+        let stream = quote::literal(&self.stream.replace('\\', r"\\"));
+        let count = sql.begin_with(&format!(
+            "{settings}
+             UPDATE walstep.streams SET lsn = '{to}' WHERE stream = E{stream} AND lsn = '{from}'"
         ))?;
         *from = to;
-        if counts.last() == Some(&1) { Ok(()) } else { Err(moved()) }
+        if count == 1 { Ok(()) } else { Err(moved()) }
     }
 
     /// Begins a transaction that puts the copy at this position, creating the schema if need be.
     pub fn begin_at(&mut self, sql: &mut Client, timeline: u32, lsn: Lsn) -> Result<()> {
         if self.position.is_some() {
-            self.begin(sql, lsn)?;
+            self.begin(sql, lsn, "")?;
         } else {
-            sql.execute("BEGIN")?;
+            sql.begin()?;
         }
         if !self.exists {
             create_schema(sql, "walstep")?;
@@ -136,21 +151,22 @@ impl CopyState {
         }
         let record = include_str!("../../sql/copy_record_stream.sql");
         sql.query(record, &[&self.stream, &FORMAT, &i64::from(timeline), &lsn.to_string()])?;
-        (self.position, self.exists) = (Some((timeline, lsn)), true);
+        self.position = Some((timeline, lsn));
+        self.exists = true;
         Ok(())
     }
 
     /// Stops following whatever was loaded from this table, or under its name.
-    pub fn mark_owed(&mut self, sql: &mut Client, table: &Table) -> Result<()> {
+    pub fn mark_stale(&mut self, sql: &mut Client, table: &Table) -> Result<()> {
         let concerned = |name: &Name| {
             self.following(name)
                 .is_some_and(|loaded| loaded.oid == table.oid || *name == table.name)
         };
         let stale = self.tables.iter().filter(|(name, _)| concerned(name));
-        let marks: Vec<_> = stale
+        let entries: Vec<_> = stale
             .map(|(name, entry)| (name.clone(), Entry { state: State::Stale, ..entry.clone() }))
             .collect();
-        marks.into_iter().try_for_each(|(name, entry)| self.record(sql, &name, entry))
+        entries.into_iter().try_for_each(|(name, entry)| self.record(sql, &name, entry))
     }
 
     pub fn record(&mut self, sql: &mut Client, name: &Name, entry: Entry) -> Result<()> {

@@ -10,14 +10,16 @@ use crate::model::table::{Column, Name, Table};
 use crate::pg::quote::{self, identifier};
 
 /// How a table of the source maps onto the copy's.
-pub struct Plan<'a> {
-    pub shape: &'a TargetTable,
+pub struct Mapping<'a> {
+    pub target: &'a TargetTable,
     /// For each column of the source, the copy's, unless the copy generates it.
     columns: Vec<Option<&'a TargetColumn>>,
     /// The source's columns by which an old row is found.
     pub finders: Vec<usize>,
     /// Whether a unique index finds it. If not, we search for one row with the same text.
     pub keyed: bool,
+    /// Whether the source sends whole old rows.
+    whole_rows: bool,
     /// Whether updates of different rows can be applied at once. With a second unique index they
     /// cannot: one row may take a value that another has only just given up.
     pub updates_commute: bool,
@@ -38,9 +40,9 @@ pub enum Form {
     },
 }
 
-impl<'a> Plan<'a> {
-    pub fn new(table: &Table, shape: &'a TargetTable) -> Result<Self> {
-        let own = |column: &Column| match shape.column(&column.name) {
+impl<'a> Mapping<'a> {
+    pub fn new(table: &Table, target: &'a TargetTable) -> Result<Self> {
+        let own = |column: &Column| match target.column(&column.name) {
             Some(own) => Ok(Some(own).filter(|own| !own.generated)),
             None => {
                 Err(Error::rejected(format!("{} lacks the column {:?}", table.name, column.name))
@@ -55,9 +57,16 @@ impl<'a> Plan<'a> {
             let mut key = key.iter().filter_map(|&index| columns[index]);
             key.any(|own| own.name == *name && own.equals.is_some())
         };
-        let keyed = shape.keys.iter().any(|own| own.identifies && own.columns.iter().all(finds));
+        let keyed = target.keys.iter().any(|own| own.identifies && own.columns.iter().all(finds));
         let finders = if table.identity_full && !keyed { usable.collect() } else { key };
-        Ok(Plan { shape, columns, finders, keyed, updates_commute: keyed && shape.keys.len() == 1 })
+        Ok(Mapping {
+            target,
+            columns,
+            finders,
+            keyed,
+            whole_rows: table.identity_full,
+            updates_commute: keyed && target.keys.len() == 1,
+        })
     }
 
     pub fn is_indexed(&self, column: usize) -> bool {
@@ -80,7 +89,7 @@ impl<'a> Plan<'a> {
 
     /// The table and columns for a COPY of inserted rows.
     pub fn destination(&self) -> String {
-        with_columns(&self.shape.name, self.columns.iter().flatten().map(|own| &own.name))
+        with_columns(&self.target.name, self.columns.iter().flatten().map(|own| &own.name))
     }
 
     /// The statement, and the number of arrays that it takes.
@@ -90,12 +99,13 @@ impl<'a> Plan<'a> {
             self.finders.iter().filter(|_| *form != Form::Insert).map(|index| format!("k{index}"));
         let names: Vec<_> =
             finders.chain(values.iter().map(|(index, _)| format!("v{index}"))).collect();
-        let arrays = join((1..=names.len()).map(|number| format!("${number}::text[]")), ", ");
+        let unnest = |number| format!("pg_catalog.unnest(${number}::text[])");
+        let arrays = join((1..=names.len()).map(unnest), ", ");
         // With no column at all there is no array, and such rows are sent one at a time.
         let given = if names.is_empty() {
             "(SELECT) given".to_owned()
         } else {
-            format!("unnest({arrays}) given ({})", names.join(", "))
+            format!("ROWS FROM ({arrays}) given ({})", names.join(", "))
         };
         let sql = match form {
             Form::Insert => format!(
@@ -106,7 +116,7 @@ impl<'a> Plan<'a> {
             Form::Delete { probes } => {
                 format!(
                     "DELETE FROM {} t USING {given} WHERE {}",
-                    self.shape.rows(),
+                    self.target.rows(),
                     self.found(probes)
                 )
             }
@@ -126,7 +136,7 @@ impl<'a> Plan<'a> {
         given: &str,
         found: &str,
     ) -> String {
-        let rows = self.shape.rows();
+        let rows = self.target.rows();
         let (fixed, free): (Vec<(usize, &TargetColumn)>, Vec<_>) =
             values.iter().copied().partition(|(_, own)| own.always_identity);
         let set = join(
@@ -144,7 +154,7 @@ impl<'a> Plan<'a> {
             fixed.iter().map(|pair| format!("t.{} = {}", identifier(&pair.1.name), value(pair))),
             " AND ",
         );
-        let stored = self.shape.columns.iter().filter(|own| !own.generated);
+        let stored = self.target.columns.iter().filter(|own| !own.generated);
         let new_row =
             stored.clone().map(|own| match values.iter().find(|pair| pair.1.name == own.name) {
                 Some(pair) => format!("{} AS {}", value(pair), identifier(&own.name)),
@@ -158,7 +168,7 @@ impl<'a> Plan<'a> {
              SELECT FROM kept UNION ALL SELECT FROM back",
             in_place(&format!("{found} AND {same}"), " RETURNING 1"),
             join(new_row, ", "),
-            with_columns(&self.shape.name, stored.map(|own| &own.name)),
+            with_columns(&self.target.name, stored.map(|own| &own.name)),
         )
     }
 
@@ -166,8 +176,11 @@ impl<'a> Plan<'a> {
     fn found(&self, probes: &[usize]) -> String {
         let finders = self.finders.iter().filter_map(|&index| Some((index, self.columns[index]?)));
         let equal = |alias: &str, own: &TargetColumn, value: &str| {
-            let (name, equals) = (identifier(&own.name), own.equals.as_deref()?);
-            Some(format!("{alias}.{name} {equals} {value}::{}", own.bare_type))
+            let name = identifier(&own.name);
+            let equals = own.equals.as_deref()?;
+            // An enum's equality does not take a domain over it.
+            let kind = own.base_type.as_ref().unwrap_or(&own.bare_type);
+            Some(format!("{alias}.{name}::{kind} {equals} {value}::{kind}"))
         };
         if self.keyed {
             let tests =
@@ -176,9 +189,11 @@ impl<'a> Plan<'a> {
         }
         // A search is for one row, and takes its values past `given`. If it depended on that, the
         // server would search again for each row of `t`.
-        let (mut indexed, mut same) = (String::new(), String::new());
+        let mut indexed = String::new();
+        let mut same = String::new();
         for (number, (index, own)) in (1..).zip(finders) {
-            let (name, value) = (identifier(&own.name), format!("(${number}::text[])[1]"));
+            let name = identifier(&own.name);
+            let value = format!("(${number}::text[])[1]");
             let probe = equal("s", own, &value).filter(|_| probes.contains(&index));
             indexed.extend(probe.map(|probe| probe + " AND "));
             // As a row's text, a value matches null, needs no equality, and tells 1.0 from 1.00.
@@ -189,11 +204,16 @@ impl<'a> Plan<'a> {
         }
         // IS TRUE keeps the planner from reordering the columns. The first is usually short and
         // usually differs, whereas the planner takes a text, however large, to be the cheapest.
-        format!(
-            "(t.tableoid, t.ctid) = (SELECT s.tableoid, s.ctid FROM {} s \
-             WHERE {indexed}(true{same}) IS TRUE LIMIT 1)",
-            self.shape.rows(),
-        )
+        let search = format!(
+            "SELECT s.tableoid, s.ctid FROM {} s WHERE {indexed}(true{same}) IS TRUE",
+            self.target.rows()
+        );
+        // Rows that are equal in all columns can stand for each other. Rows that are equal in what
+        // we know of their key cannot, so a second match must show in the count.
+        match self.whole_rows {
+            true => format!("(t.tableoid, t.ctid) = ({search} LIMIT 1)"),
+            false => format!("(t.tableoid, t.ctid) IN ({search} LIMIT 2)"),
+        }
     }
 }
 

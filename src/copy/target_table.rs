@@ -1,7 +1,7 @@
 //! A table as the copy's catalog describes it (`sql/copy_target_tables.sql`). It may have more columns,
 //! keys and triggers than the source's, since users may create it themselves.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
 
@@ -9,6 +9,10 @@ use crate::error::{Error, Result};
 use crate::model::definition::{ColumnDefinition, Definition};
 use crate::model::table::Name;
 use crate::pg::client::Client;
+use crate::shutdown;
+
+/// A transaction keeps several locks for each table that it touches, and a server has a few thousand.
+pub const MOST_LOCKED: usize = 250;
 
 #[derive(Clone, Deserialize)]
 pub struct TargetTable {
@@ -30,12 +34,14 @@ pub struct TargetTable {
     pub fires_on_replicas: bool,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub struct TargetColumn {
     pub name: String,
     pub type_name: String,
     /// Without its modifier. A cast to `varchar(5)` would cut text; assigning to it refuses.
     pub bare_type: String,
+    /// For a domain, the type that it comes down to.
+    pub base_type: Option<String>,
     pub not_null: bool,
     pub generated: bool,
     pub always_identity: bool,
@@ -65,24 +71,35 @@ impl TargetTable {
         format!("{}{}", if self.partitioned { "" } else { "ONLY " }, self.name.sql())
     }
 
-    pub fn has_rows(&self, sql: &mut Client) -> Result<bool> {
-        sql.value(&format!("SELECT EXISTS (SELECT FROM {})", self.rows()), &[])
-    }
-
     /// The source's columns that this table lacks, or that the source has retyped since `loaded`.
     pub fn outdated_columns<'a>(
-        shape: Option<&'a TargetTable>,
+        existing: Option<&'a TargetTable>,
         source: &'a Definition,
         loaded: Option<&'a Definition>,
     ) -> impl Iterator<Item = &'a ColumnDefinition> {
         source.columns.iter().filter(move |column| {
-            let Some(own) = shape.and_then(|shape| shape.column(&column.name)) else { return true };
+            let Some(own) = existing.and_then(|existing| existing.column(&column.name)) else {
+                return true;
+            };
             let before =
                 |loaded: &'a Definition| loaded.column(&column.name).map(|old| &old.type_name);
             own.type_name != column.type_name
                 && loaded.is_some_and(|loaded| before(loaded) != Some(&column.type_name))
         })
     }
+}
+
+/// Those of the tables that are not empty.
+pub fn with_rows(sql: &mut Client, tables: &[&TargetTable]) -> Result<HashSet<Name>> {
+    let mut occupied = HashSet::new();
+    for some in tables.chunks(MOST_LOCKED) {
+        shutdown::check()?;
+        let probe = |table: &&TargetTable| format!("SELECT FROM {} LIMIT 1;", table.rows());
+        let counts = sql.counts(&some.iter().map(probe).collect::<String>())?;
+        let found = some.iter().zip(counts).filter(|(_, count)| *count > 0);
+        occupied.extend(found.map(|(table, _)| table.name.clone()));
+    }
+    Ok(occupied)
 }
 
 /// Those of the named tables that exist.
@@ -94,7 +111,7 @@ pub fn read<'a>(
     let rows: Vec<String> =
         sql.column(include_str!("../../sql/copy_target_tables.sql"), &[&schemas, &tables])?;
     let parse = |json: &String| match serde_json::from_str::<TargetTable>(json) {
-        Ok(shape) => Ok((shape.name.clone(), shape)),
+        Ok(existing) => Ok((existing.name.clone(), existing)),
         Err(error) => Err(Error::fatal(format!("cannot read the catalog: {error}"))),
     };
     rows.iter().map(parse).collect()

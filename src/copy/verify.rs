@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use super::Target;
+use super::target::Target;
 use crate::digest::digest;
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
@@ -71,8 +71,10 @@ impl Target {
         };
         let bucket_of = |key: &[u8]| digest(key) as usize % BUCKETS;
 
-        let (mut buckets, mut sizes) = (vec![Balance::default(); BUCKETS], vec![0_u32; BUCKETS]);
-        let (mut source_rows, mut copy_rows) = (0, 0);
+        let mut buckets = vec![Balance::default(); BUCKETS];
+        let mut sizes = vec![0_u32; BUCKETS];
+        let mut source_rows = 0;
+        let mut copy_rows = 0;
         self.read_both(snapshot, definition, |sign, row| {
             let bucket = bucket_of(&key_of(row));
             buckets[bucket].add(sign, row);
@@ -80,14 +82,17 @@ impl Target {
             *(if sign > 0 { &mut source_rows } else { &mut copy_rows }) += 1;
         })?;
 
-        let (mut chosen, mut room, mut exhaustive) = (vec![false; BUCKETS], 2 * MOST_KEYS, true);
+        let mut chosen = vec![false; BUCKETS];
+        let mut room = 2 * MOST_KEYS;
+        let mut exhaustive = true;
         for bucket in (0..BUCKETS).filter(|&bucket| buckets[bucket] != Balance::default()) {
             chosen[bucket] = room > 0;
             exhaustive &= room > 0;
             room = room.saturating_sub(sizes[bucket].into());
         }
         drop((buckets, sizes));
-        let (equal, mut keys) = (!chosen.contains(&true), HashMap::new());
+        let equal = !chosen.contains(&true);
+        let mut keys = HashMap::new();
         if !equal {
             self.read_both(snapshot, definition, |sign, row| {
                 let key = key_of(row);
@@ -118,13 +123,12 @@ impl Target {
             .iter()
             .filter(|column| column.key || keyless)
             .map(|column| column.name.clone());
-        let (name, key) = (table.name.clone(), key.collect());
         Ok(Comparison {
-            name,
+            name: table.name.clone(),
             source_rows,
             copy_rows,
             equal,
-            key,
+            key: key.collect(),
             missing,
             extra,
             changed,
@@ -139,11 +143,11 @@ impl Target {
         table: &Definition,
         mut visit: impl FnMut(i64, &[u8]),
     ) -> Result<()> {
-        let shape = self.shapes.get(&table.name);
-        let shape =
-            shape.ok_or_else(|| Error::temporary(format!("{} is not loaded yet", table.name)))?;
+        let existing = self.tables.get(&table.name);
+        let existing = existing
+            .ok_or_else(|| Error::temporary(format!("{} is not loaded yet", table.name)))?;
         let columns = quote::identifiers(table.columns.iter().map(|column| &column.name));
-        let query = format!("SELECT {columns} FROM {}", shape.rows());
+        let query = format!("SELECT {columns} FROM {}", existing.rows());
         let mut side = |sign: i64, row: &[u8]| {
             visit(sign, row);
             shutdown::check()

@@ -28,7 +28,7 @@ pub struct Definition {
     pub file: Oid,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ColumnDefinition {
     pub number: i16,
     pub name: String,

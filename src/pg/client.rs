@@ -2,22 +2,36 @@
 //!
 //! The crate has no deadlines. A living server enforces `statement_timeout`, which gives an error
 //! that can be retried; the watchdog covers a server that has stopped answering.
+//!
+//! A pooled client leaves nothing in its session, which a pooler may lend to another client after
+//! each transaction. It pins its settings in each transaction, and names no statement.
 
 use std::io::{BufRead, Write};
 use std::time::Duration;
 
+use bytes::BytesMut;
 use postgres::config::{ChannelBinding, SslMode};
 use postgres::fallible_iterator::FallibleIterator;
-use postgres::types::{FromSqlOwned, ToSql};
+use postgres::types::{FromSqlOwned, ToSql, Type};
 use postgres::{CancelToken, Config, NoTls, Row, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::conninfo::{ConnInfo, Demand, Server};
 use super::failure;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::watchdog::{self, GRACE, Watch};
 
-pub const PIN_SETTINGS: &str = include_str!("../../sql/pin_settings.sql");
+pub const PIN_SETTINGS: &str = concat!(
+    "SELECT pg_catalog.count(pg_catalog.set_config(name, value, false)) FROM (",
+    include_str!("../../sql/pin_settings.sql"),
+    ") pinned;"
+);
+
+const PIN_SETTINGS_LOCALLY: &str = concat!(
+    "SELECT pg_catalog.count(pg_catalog.set_config(name, value, true)) FROM (",
+    include_str!("../../sql/pin_settings.sql"),
+    ") pinned;"
+);
 
 pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
@@ -25,7 +39,7 @@ pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 pub type Pipe<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 pub struct Client {
-    /// Taken only by `drop`.
+    /// Taken only by `close`.
     inner: Option<postgres::Client>,
     tls: Option<MakeRustlsConnect>,
     /// How the watchdog names a call, such as "a query on the source".
@@ -35,34 +49,150 @@ pub struct Client {
     pub version: i32,
     /// Whether the database stores bytes of no declared encoding.
     pub sql_ascii: bool,
+    pooled: bool,
+    /// The statements that begin a transaction.
+    opening: String,
+    in_transaction: bool,
 }
 
 impl Client {
     pub fn connect(info: &ConnInfo, timeout: Duration, what: &'static str) -> Result<Self> {
+        Client::open(info, timeout, what, false)
+    }
+
+    /// For a server that may be behind a pooler. Transactions must go through [`Self::begin`] and
+    /// [`Self::commit`], and any call outside of one gets its own.
+    pub fn connect_pooled(info: &ConnInfo, timeout: Duration, what: &'static str) -> Result<Self> {
+        Client::open(info, timeout, what, true)
+    }
+
+    fn open(info: &ConnInfo, timeout: Duration, what: &'static str, pooled: bool) -> Result<Self> {
         info.connect(|server, demand| {
             let tls = (demand != Demand::Disable).then(|| info.tls.client_config()).transpose()?;
             let tls = tls.map(MakeRustlsConnect::new);
-            let (config, connector) = (configure(info, server, demand, timeout), tls.clone());
+            let config = configure(info, server, demand, timeout);
+            let connector = tls.clone();
             let (inner, facts) = watchdog::abandon_after(timeout, move || {
-                log_in(&config, connector).map_err(|error| failure::from_client(&error))
+                log_in(&config, connector, pooled).map_err(|error| failure::from_client(&error))
             })?;
-            let (version, sql_ascii) = (field(&facts, "version")?, field(&facts, "sql_ascii")?);
-            let mut client =
-                Client { inner: Some(inner), tls, what, limit: timeout, version, sql_ascii };
-            if info.primary_only && field(&facts, "standby")? {
+            let standby = field(&facts, "standby")?;
+            if info.primary_only && standby {
                 return Err(failure::standby());
             }
+            // A role or a database may default to read-only. A standby would refuse to be asked.
+            let access = if standby { "" } else { "READ WRITE" };
+            let settings = if pooled { PIN_SETTINGS_LOCALLY } else { "" };
+            let mut client = Client {
+                inner: Some(inner),
+                tls,
+                what,
+                limit: timeout,
+                version: field(&facts, "version")?,
+                sql_ascii: field(&facts, "sql_ascii")?,
+                pooled,
+                opening: format!("BEGIN ISOLATION LEVEL READ COMMITTED {access}; {settings}"),
+                in_transaction: false,
+            };
             client.set_limit(timeout)?;
             Ok(client)
         })
     }
 
+    /// Runs these statements at the start of each later transaction.
+    pub fn add_settings(&mut self, statements: &str) {
+        self.opening.push_str(statements);
+    }
+
+    /// Adds a setting unless the server refuses it, and gives whether it was added.
+    pub fn try_setting(&mut self, statement: &str) -> Result<bool> {
+        let accepted = self.transaction(|sql| sql.attempt(statement))?.is_ok();
+        if accepted {
+            self.add_settings(statement);
+        }
+        Ok(accepted)
+    }
+
+    pub fn begin(&mut self) -> Result<()> {
+        self.begin_with("").map(drop)
+    }
+
+    /// Begins, and runs `script` in the same round trip. The server parses it before our settings
+    /// take effect. Gives the rows that the last statement touched.
+    pub fn begin_with(&mut self, script: &str) -> Result<u64> {
+        self.in_transaction = true;
+        let limit = millis(self.limit);
+        let script = format!("{} SET LOCAL statement_timeout = {limit}; {script}", self.opening);
+        Ok(self.counts(&script)?.pop().unwrap_or(0))
+    }
+
+    pub fn commit(&mut self) -> Result<()> {
+        self.commit_after("")
+    }
+
+    /// Runs `script`, and commits in the same round trip.
+    pub fn commit_after(&mut self, script: &str) -> Result<()> {
+        let committed = self.execute(&format!("{script} COMMIT"));
+        self.in_transaction = false;
+        committed
+    }
+
+    /// Runs `work` in the open transaction, or else in one of its own.
+    pub fn transaction<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if self.in_transaction {
+            return work(self);
+        }
+        let outcome = self.begin().and_then(|()| work(self));
+        match &outcome {
+            Ok(_) => self.commit()?,
+            // Only an error of the server's shows that it still answers.
+            Err(error) if error.sqlstate().is_some() => {
+                let _reported_by_the_next_call = self.execute("ROLLBACK");
+                self.in_transaction = false;
+            }
+            Err(_) => self.close(),
+        }
+        outcome
+    }
+
+    /// Runs a script in the open transaction. If the server refuses it for good, it is undone, the
+    /// transaction goes on, and the inner result says why.
+    pub fn attempt(&mut self, script: &str) -> Result<Result<()>> {
+        match self.execute(&format!("SAVEPOINT attempt; {script}\n; RELEASE attempt")) {
+            Err(error) if error.kind() == Kind::Fatal && error.sqlstate().is_some() => {
+                let undone = self.execute("ROLLBACK TO attempt; RELEASE attempt");
+                // A script that does not parse has not even made its savepoint.
+                if undone.is_ok() { Ok(Err(error)) } else { Err(error) }
+            }
+            outcome => outcome.map(Ok),
+        }
+    }
+
+    /// Runs work in the open transaction under the `search_path` that any other client of this role
+    /// has, since the user's triggers, checks and index functions may rely on it.
+    pub fn with_own_search_path<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        self.execute("SET LOCAL search_path TO DEFAULT")?;
+        let result = work(self)?;
+        self.execute("SET LOCAL search_path = ''")?;
+        Ok(result)
+    }
+
     /// Bounds each later statement. A rollback would undo this, so one that follows it must be
     /// the end of the connection.
     pub fn set_limit(&mut self, limit: Duration) -> Result<()> {
-        self.execute(&format!("SET statement_timeout = {}", millis(limit)))?;
+        self.set_statement_timeout(millis(limit))?;
         self.limit = limit;
         Ok(())
+    }
+
+    fn set_statement_timeout(&mut self, millis: u128) -> Result<()> {
+        match (self.pooled, self.in_transaction) {
+            (false, _) => self.execute(&format!("SET statement_timeout = {millis}")),
+            (true, true) => self.execute(&format!("SET LOCAL statement_timeout = {millis}")),
+            (true, false) => Ok(()),
+        }
     }
 
     /// Runs work that is long by nature, under a longer limit.
@@ -83,10 +213,12 @@ impl Client {
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        self.execute("SET statement_timeout = 0")?;
-        let result = work(self)?;
-        self.set_limit(self.limit)?;
-        Ok(result)
+        self.scoped(|sql| {
+            sql.set_statement_timeout(0)?;
+            let result = work(sql)?;
+            sql.set_limit(sql.limit)?;
+            Ok(result)
+        })
     }
 
     /// Fails if the server has ended the session. It sends nothing, and listens for a moment.
@@ -111,24 +243,30 @@ impl Client {
     }
 
     pub fn query(&mut self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
-        self.call(|client| client.query(sql, params))
+        if !self.pooled {
+            return self.call(|client| client.query(sql, params));
+        }
+        // Given the types, the crate needs no named statement, and only one round trip.
+        let typed: Vec<_> = params.iter().map(|&param| (param, type_of(param))).collect();
+        self.call(|client| client.query_typed(sql, &typed))
     }
 
     pub fn row(&mut self, sql: &str, params: Params<'_>) -> Result<Row> {
-        self.call(|client| client.query_one(sql, params))
+        self.optional_row(sql, params)?.ok_or_else(|| Error::fatal("a query gave no row"))
     }
 
     pub fn optional_row(&mut self, sql: &str, params: Params<'_>) -> Result<Option<Row>> {
-        self.call(|client| client.query_opt(sql, params))
+        let mut rows = self.query(sql, params)?;
+        if rows.len() > 1 { Err(Error::fatal("a query gave several rows")) } else { Ok(rows.pop()) }
     }
 
     /// The first column of every row.
     pub fn column<T: FromSqlOwned>(&mut self, sql: &str, params: Params<'_>) -> Result<Vec<T>> {
-        self.call(|client| client.query(sql, params)?.iter().map(|row| row.try_get(0)).collect())
+        self.query(sql, params)?.iter().map(first_field).collect()
     }
 
     pub fn value<T: FromSqlOwned>(&mut self, sql: &str, params: Params<'_>) -> Result<T> {
-        self.call(|client| client.query_one(sql, params)?.try_get(0))
+        first_field(&self.row(sql, params)?)
     }
 
     /// Runs `COPY table FROM STDIN` on the lines that `produce` writes. Gives their count.
@@ -137,8 +275,13 @@ impl Client {
         table: &str,
         produce: impl FnOnce(Pipe<'_>) -> Result<()>,
     ) -> Result<u64> {
-        let (sql, watch) =
-            (format!("COPY {table} FROM STDIN{}", self.copy_options()), self.watch());
+        if self.needs_transaction() {
+            self.begin()?;
+            let count = self.copy_in(table, produce)?;
+            return self.commit().map(|()| count);
+        }
+        let sql = format!("COPY {table} FROM STDIN{}", self.copy_options());
+        let watch = self.watch();
         let mut writer =
             self.inner()?.copy_in(&sql).map_err(|error| failure::from_client(&error))?;
         // The writer keeps whatever it is given, so a large value goes in pieces.
@@ -153,9 +296,15 @@ impl Client {
 
     /// Gives each line of `COPY (query) TO STDOUT` to `consume`, whose own time is not counted.
     pub fn copy_out(&mut self, query: &str, consume: Pipe<'_>) -> Result<()> {
+        if self.needs_transaction() {
+            return self.transaction(|sql| sql.copy_out(query, consume));
+        }
         let sql = format!("COPY ({query}) TO STDOUT{}", self.copy_options());
-        let (what, limit, cancel) = (self.what, self.limit + GRACE, self.inner()?.cancel_token());
-        let (tls, watch) = (self.tls.clone(), self.watch());
+        let what = self.what;
+        let limit = self.limit + GRACE;
+        let cancel = self.inner()?.cancel_token();
+        let tls = self.tls.clone();
+        let watch = self.watch();
         let mut reader =
             self.inner()?.copy_out(&sql).map_err(|error| failure::from_client(&error))?;
         drop(watch);
@@ -185,8 +334,19 @@ impl Client {
         &mut self,
         call: impl FnOnce(&mut postgres::Client) -> std::result::Result<T, postgres::Error>,
     ) -> Result<T> {
-        let _watch = self.watch();
-        call(self.inner()?).map_err(|error| failure::from_client(&error))
+        self.scoped(|sql| {
+            let _watch = sql.watch();
+            call(sql.inner()?).map_err(|error| failure::from_client(&error))
+        })
+    }
+
+    /// Runs work under our settings.
+    fn scoped<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if self.needs_transaction() { self.transaction(work) } else { work(self) }
+    }
+
+    fn needs_transaction(&self) -> bool {
+        self.pooled && !self.in_transaction
     }
 
     fn watch(&self) -> Watch {
@@ -196,14 +356,38 @@ impl Client {
     fn inner(&mut self) -> Result<&mut postgres::Client> {
         self.inner.as_mut().ok_or_else(failure::closed)
     }
-}
 
-impl Drop for Client {
     /// Closing waits for the server's outstanding answers, and nothing depends on them.
-    fn drop(&mut self) {
+    fn close(&mut self) {
         let inner = self.inner.take();
         let _ = watchdog::abandon_after(GRACE, move || Ok(inner.map(postgres::Client::close)));
     }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+fn type_of(param: &(dyn ToSql + Sync)) -> Type {
+    let types = [
+        Type::TEXT,
+        Type::TEXT_ARRAY,
+        Type::BOOL,
+        Type::INT2,
+        Type::INT4,
+        Type::INT8,
+        Type::INT8_ARRAY,
+        Type::OID,
+        Type::OID_ARRAY,
+    ];
+    let fits = |kind: &Type| param.to_sql_checked(kind, &mut BytesMut::new()).is_ok();
+    types.into_iter().find(fits).unwrap_or(Type::UNKNOWN)
+}
+
+fn first_field<T: FromSqlOwned>(row: &Row) -> Result<T> {
+    row.try_get(0).map_err(|error| failure::from_client(&error))
 }
 
 pub fn field<T: FromSqlOwned>(row: &Row, name: &str) -> Result<T> {
@@ -225,13 +409,16 @@ pub fn millis(span: Duration) -> u128 {
 fn log_in(
     config: &Config,
     tls: Option<MakeRustlsConnect>,
+    pooled: bool,
 ) -> std::result::Result<(postgres::Client, Row), postgres::Error> {
     let mut client = match tls {
         Some(tls) => config.connect(tls)?,
         None => config.connect(NoTls)?,
     };
-    client.batch_execute(PIN_SETTINGS)?;
-    let facts = client.query_one(include_str!("../../sql/server_facts.sql"), &[])?;
+    if !pooled {
+        client.batch_execute(PIN_SETTINGS)?;
+    }
+    let facts = client.query_typed_one(include_str!("../../sql/server_facts.sql"), &[])?;
     Ok((client, facts))
 }
 

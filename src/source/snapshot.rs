@@ -43,6 +43,7 @@ pub fn take(source: &Source, wanted: impl Fn(&Name) -> bool) -> Result<(Origin, 
     let changed = || Error::temporary("a table was altered while its snapshot was being taken");
     let definitions = describe(&mut past)?;
     for definition in &definitions {
+        shutdown::check()?;
         lock(source, &mut past, definition).map_err(|error| match error.sqlstate() {
             Some(&SqlState::UNDEFINED_TABLE) | Some(&SqlState::UNDEFINED_COLUMN) => changed(),
             _ => error,
@@ -80,7 +81,8 @@ fn query(table: &Definition) -> String {
 }
 
 fn unreadable(error: Error, table: &Name, user: &str) -> Error {
-    let (error, user) = (error.context(format!("cannot read {table}")), quote::identifier(user));
+    let error = error.context(format!("cannot read {table}"));
+    let user = quote::identifier(user);
     match error.sqlstate() {
         Some(&SqlState::INSUFFICIENT_PRIVILEGE) if error.cause().contains("row-level") => {
             error.fix(format!("As a superuser: ALTER ROLE {user} BYPASSRLS;"))
@@ -100,8 +102,11 @@ struct Reader(Client);
 
 impl TableReader for Reader {
     fn read(&mut self, table: &Definition, consume: Pipe<'_>) -> Result<()> {
-        let (started, mut rows) = (Instant::now(), 0);
-        let (mut shown, mut consumer_failed) = (started, false);
+        shutdown::check()?;
+        let started = Instant::now();
+        let mut rows = 0;
+        let mut shown = started;
+        let mut consumer_failed = false;
         let mut each = |line: &[u8]| {
             shutdown::check()?;
             consume(line).inspect_err(|_| consumer_failed = true)?;
@@ -122,7 +127,8 @@ impl TableReader for Reader {
             )),
             Err(error) => Err(error),
             Ok(()) => {
-                let (rows, took) = (units::count(rows, "row"), units::duration(started.elapsed()));
+                let rows = units::count(rows, "row");
+                let took = units::duration(started.elapsed());
                 log::info!("read {rows} of {} in {took}", table.name);
                 Ok(())
             }

@@ -134,7 +134,7 @@ fn a_table_that_left_the_publication_and_came_back_is_reloaded() {
 }
 
 #[test]
-fn a_table_that_was_renamed_swapped_or_made_anew_is_reloaded() {
+fn under_all_tables_one_that_was_renamed_swapped_or_made_anew_is_followed() {
     let schema = format!(
         "{T}; CREATE TABLE u (LIKE t INCLUDING ALL); INSERT INTO u VALUES (7, 7);
                           CREATE PUBLICATION walstep FOR ALL TABLES"
@@ -146,8 +146,20 @@ fn a_table_that_was_renamed_swapped_or_made_anew_is_reloaded() {
     pair.follows(&[swap, "INSERT INTO t VALUES (8, 8)", swap], &["t", "u"]);
     let (away, back) = ("ALTER TABLE t RENAME TO x", "ALTER TABLE x RENAME TO t");
     pair.follows(&[away, "INSERT INTO x VALUES (9, 9)", back], &["t", "u"]);
-    pair.follows(&["DROP TABLE t", &T.replace("10", "11")], &["t", "u"]);
+    // The new table has the old one's columns and sends no event, so only the catalog tells.
+    let empty = T.split(';').next().unwrap();
+    pair.follows(&["DROP TABLE t", empty], &["t", "u"]);
+    pair.applies(&["INSERT INTO t VALUES (1, 11)"], &["t", "u"]);
     pair.follows(&["ALTER TABLE u RENAME TO v", "DELETE FROM v WHERE id = 1"], &["t", "v"]);
+}
+
+#[test]
+fn a_table_made_anew_outside_a_list_of_tables_is_reloaded_once_it_is_added() {
+    let pair = Pair::loaded(T, &["t"]);
+    pair.source.each(&["DROP TABLE t", &T.replace("10", "11")]);
+    pair.rig.ok(&["init", "--table", "t"]);
+    pair.follows(&[], &["t"]);
+    pair.applies(&["UPDATE t SET a = a + 1"], &["t"]);
 }
 
 #[test]
@@ -215,6 +227,10 @@ fn routine_work_on_the_source_causes_no_reload() {
         "UPDATE t SET a = 0",
     ];
     pair.applies(&routine, &["t"]);
+    // A new file alone is no sign of other rows, nor is an altered column alone.
+    pair.rig.ok(&["snapshot"]);
+    pair.applies(&["VACUUM FULL t", "CLUSTER t USING t_pkey", "UPDATE t SET a = 1"], &["t"]);
+    pair.applies(&["TRUNCATE t", "INSERT INTO t VALUES (3, 30)"], &["t"]);
 }
 
 #[test]

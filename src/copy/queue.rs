@@ -1,11 +1,14 @@
 //! Sends runs of changes to the copy, many statements to a round trip, and checks their counts.
+//!
+//! Statements are prepared for one transaction, since the next may be in another session of a pool.
+//! After an error the connection is closed amid the transaction, which makes a pooler discard it.
 
 use std::collections::HashMap;
 use std::fmt::Write;
+use std::ops::Range;
 
-use super::apply::Run;
-use super::refusal;
-use super::statement::{Form, Plan};
+use super::statement::{Form, Mapping};
+use super::target::refusal;
 use super::target_table::TargetTable;
 use crate::error::{Error, Result};
 use crate::model::table::Name;
@@ -16,42 +19,54 @@ use crate::protocol::copy_text;
 /// From this many inserted rows on, or bytes, COPY wins back its three round trips.
 const COPY_FROM_ROWS: usize = 64;
 const COPY_FROM_BYTES: usize = 64 << 10;
-/// A script runs under one deadline, so its work is limited: in statements, and in the bytes of
-/// tables that it may have to search.
+/// What is sent together runs under one deadline, so its work is limited: in statements, and in the
+/// bytes of tables that it may have to search.
 const MOST_STATEMENTS: usize = 256;
 const MOST_SEARCHED: u64 = 32 << 20;
 const MOST_PREPARED: usize = 512;
 
-/// The statements that this connection has prepared, each with its number.
-#[derive(Default)]
-pub struct Prepared(HashMap<String, usize>);
+/// Changes of one form, as lines of COPY text: first the finders, then the values.
+pub struct Run {
+    pub form: Form,
+    pub text: Vec<u8>,
+    pub rows: Vec<Range<usize>>,
+    /// For updates, the place in `rows` of each key.
+    pub places: HashMap<Vec<u8>, usize>,
+}
 
-pub struct Script<'a> {
+pub struct Queue<'a> {
     sql: &'a mut Client,
-    prepared: &'a mut Prepared,
+    /// The statements that are prepared, each with its number.
+    prepared: HashMap<String, usize>,
     text: String,
     /// For each statement, its table and the number of rows that it must touch.
     expected: Vec<(&'a Name, Option<u64>)>,
     searched: u64,
 }
 
-impl<'a> Script<'a> {
-    pub fn new(sql: &'a mut Client, prepared: &'a mut Prepared) -> Self {
-        Script { sql, prepared, text: String::new(), expected: Vec::new(), searched: 0 }
+impl<'a> Queue<'a> {
+    pub fn new(sql: &'a mut Client) -> Self {
+        Queue {
+            sql,
+            prepared: HashMap::new(),
+            text: String::new(),
+            expected: Vec::new(),
+            searched: 0,
+        }
     }
 
-    pub fn add(&mut self, plan: &Plan<'a>, run: &Run) -> Result<()> {
-        let name = &plan.shape.name;
+    pub fn add(&mut self, mapping: &Mapping<'a>, run: &Run) -> Result<()> {
+        let name = &mapping.target.name;
         if run.form == Form::Insert
             && (run.rows.len() >= COPY_FROM_ROWS || run.text.len() >= COPY_FROM_BYTES)
         {
             self.send()?;
-            let copied = self.sql.copy_in(&plan.destination(), |write| write(&run.text));
+            let copied = self.sql.copy_in(&mapping.destination(), |write| write(&run.text));
             return copied.map(drop).map_err(|error| refusal(error, name));
         }
-        let (statement, width) = plan.statement(&run.form);
+        let (statement, width) = mapping.statement(&run.form);
         let number = self.prepare(statement, name);
-        let _cannot_fail = write!(self.text, "EXECUTE walstep_{number}");
+        let _cannot_fail = write!(self.text, "EXECUTE walstep_change_{number}");
         for (index, array) in arrays(run, width).iter().enumerate() {
             self.text.push(if index == 0 { '(' } else { ',' });
             quote::push_literal(&mut self.text, array);
@@ -59,21 +74,22 @@ impl<'a> Script<'a> {
         self.text.push_str(if width == 0 { ";" } else { ");" });
         // A trigger of the user's may well swallow an insert.
         self.expected.push((name, (run.form != Form::Insert).then_some(run.rows.len() as u64)));
-        if run.form != Form::Insert && !plan.keyed {
-            self.searched += plan.shape.size.max(1 << 20);
+        if run.form != Form::Insert && !mapping.keyed {
+            self.searched += mapping.target.size.max(1 << 20);
         }
         let full = self.expected.len() >= MOST_STATEMENTS || self.searched >= MOST_SEARCHED;
         // A trigger can take any time, so its statement gets the deadline to itself.
-        if full || plan.shape.fires_on_replicas { self.send() } else { Ok(()) }
+        if full || mapping.target.fires_on_replicas { self.send() } else { Ok(()) }
     }
 
     /// Postgres refuses to truncate a table while checks on it are deferred, or without the tables
     /// that refer to it, which may not be ours. There, a DELETE does the same work.
     pub fn truncate(&mut self, tables: &[&'a TargetTable]) {
         let Some(first) = tables.first() else { return };
-        let is_among = |oid: &u32| tables.iter().any(|shape| shape.oid == *oid);
-        let allows = |shape: &&TargetTable| !shape.defers && shape.referrers.iter().all(is_among);
-        let rows = tables.iter().map(|shape| shape.rows());
+        let is_among = |oid: &u32| tables.iter().any(|target| target.oid == *oid);
+        let allows =
+            |target: &&TargetTable| !target.defers && target.referrers.iter().all(is_among);
+        let rows = tables.iter().map(|target| target.rows());
         let statements: Vec<_> = match tables.iter().all(allows) {
             true => vec![format!("TRUNCATE {};", rows.collect::<Vec<_>>().join(", "))],
             false => rows.map(|rows| format!("DELETE FROM {rows};")).collect(),
@@ -83,7 +99,8 @@ impl<'a> Script<'a> {
     }
 
     pub fn send(&mut self) -> Result<()> {
-        let (text, expected) = (std::mem::take(&mut self.text), std::mem::take(&mut self.expected));
+        let text = std::mem::take(&mut self.text);
+        let expected = std::mem::take(&mut self.expected);
         let Some(&(last, _)) = expected.last() else { return Ok(()) };
         self.searched = 0;
         let counts = self.sql.counts(&text).map_err(|error| refusal(error, last))?;
@@ -92,32 +109,52 @@ impl<'a> Script<'a> {
             .zip(counts)
             .find(|((_, rows), count)| rows.is_some_and(|rows| rows != *count))
         {
+            Some(((name, rows), count)) if Some(count) > *rows => Err(Error::rejected(
+                "several rows match what the source sends of the key",
+            )
+            .fix(format!(
+                "Give {name} a replica identity with no generated column, then run \
+                     `walstep snapshot {}`",
+                name.flag()
+            ))),
             Some(((name, _), _)) => Err(Error::rejected("the row is not there")
                 .fix(format!("Reload the table with `walstep snapshot {}`", name.flag()))),
             None => Ok(()),
         }
     }
 
+    /// Ends the transaction, once all has been sent.
+    pub fn commit(mut self) -> Result<()> {
+        let deallocations = self.deallocate();
+        self.sql.commit_after(&deallocations)
+    }
+
+    fn deallocate(&mut self) -> String {
+        let numbers = self.prepared.drain().map(|(_, number)| number);
+        numbers.map(|number| format!("DEALLOCATE walstep_change_{number};")).collect()
+    }
+
     fn prepare(&mut self, statement: String, table: &'a Name) -> usize {
-        if let Some(&number) = self.prepared.0.get(&statement) {
+        if let Some(&number) = self.prepared.get(&statement) {
             return number;
         }
-        if self.prepared.0.len() == MOST_PREPARED {
-            self.prepared.0.clear();
-            self.text.push_str("DEALLOCATE ALL;");
-            self.expected.push((table, None));
+        if self.prepared.len() == MOST_PREPARED {
+            let deallocations = self.deallocate();
+            self.text.push_str(&deallocations);
+            self.expected.extend([(table, None); MOST_PREPARED]);
         }
-        let number = self.prepared.0.len();
-        let _cannot_fail = write!(self.text, "PREPARE walstep_{number} AS {statement};");
+        let number = self.prepared.len();
+        let _cannot_fail = write!(self.text, "PREPARE walstep_change_{number} AS {statement};");
         self.expected.push((table, None));
-        self.prepared.0.insert(statement, number);
+        self.prepared.insert(statement, number);
         number
     }
 }
 
 /// Turns the run's rows into the text of one array for each of its columns.
 fn arrays(run: &Run, width: usize) -> Vec<Vec<u8>> {
-    let (mut arrays, mut value) = (vec![Vec::new(); width], Vec::new());
+    let mut arrays = vec![Vec::new(); width];
+    let mut value = Vec::new();
     for (index, row) in run.rows.iter().enumerate() {
         for (array, field) in arrays.iter_mut().zip(copy_text::fields(&run.text[row.clone()])) {
             array.push(if index == 0 { b'{' } else { b',' });
