@@ -1,25 +1,52 @@
 //! The request to stop. The first signal lets the call in flight end; the second exits at once.
 
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, Result};
+use nix::sys::signal::{SigHandler, Signal, signal};
+
+use crate::error::{Error, Kind, Result};
 
 static REQUESTED_AT: OnceLock<Instant> = OnceLock::new();
 static SLEEPERS: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
+/// The exit code after a second signal.
+static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
 
 pub fn handle_signals() -> Result<()> {
     // A file size limit should fail the write, as a full disk does, and not kill the process.
-    // SAFETY: ignoring a signal installs no handler.
-    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    ignore(Signal::SIGXFSZ);
+    let under_nohup = ignore(Signal::SIGHUP);
     ctrlc::set_handler(|| {
         if REQUESTED_AT.set(Instant::now()).is_err() {
-            exit_now(0);
+            exit_now(EXIT_CODE.load(Ordering::Relaxed));
         }
         let _no_sleeper_is_between_check_and_wait = SLEEPERS.0.lock();
         SLEEPERS.1.notify_all();
     })
-    .map_err(|error| Error::temporary(format!("cannot handle signals: {error}")))
+    .map_err(|error| Error::temporary(format!("cannot handle signals: {error}")))?;
+    if under_nohup {
+        ignore(Signal::SIGHUP);
+    }
+    Ok(())
+}
+
+/// Gives whether the signal was ignored already.
+fn ignore(which: Signal) -> bool {
+    // SAFETY: ignoring a signal installs no handler, and the earlier handler is never called.
+    matches!(unsafe { signal(which, SigHandler::SigIgn) }, Ok(SigHandler::SigIgn))
+}
+
+/// Runs a command whose exit 0 says that its work is done. If a signal stops it, it exits 75.
+pub fn must_finish<T>(command: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    EXIT_CODE.store(Kind::GaveUp.exit_code(), Ordering::Relaxed);
+    work().map_err(|error| match error.kind() {
+        Kind::Stopped if requested() => {
+            let cause = format!("`walstep {command}` was stopped before it had finished");
+            Error::new(Kind::GaveUp, cause).fix("Run it again")
+        }
+        _ => error,
+    })
 }
 
 pub fn requested() -> bool {
@@ -45,6 +72,6 @@ pub fn sleep(span: Duration) -> Result<()> {
 /// Exits without waiting for any thread or buffer. Always safe: nothing undelivered is ever
 /// acknowledged.
 pub fn exit_now(code: u8) -> ! {
-    // SAFETY: `_exit` has no preconditions.
-    unsafe { libc::_exit(code.into()) }
+    // SAFETY: `_exit` has no preconditions. `nix` has no wrapper for it.
+    unsafe { nix::libc::_exit(code.into()) }
 }

@@ -10,12 +10,14 @@ use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::retry::Retry;
+use crate::shutdown;
 use crate::source::link::Link;
 use crate::source::{Source, publication, server, slot};
 
 pub fn run(settings: &Settings, tables: &[String], insert_only: bool) -> Result<ExitCode> {
-    let (source, failover) = (settings.source()?, settings.failover()?);
-    Retry::new(settings.retry_for(true)?).run(|| {
+    let source = settings.source()?;
+    let failover = settings.failover()?;
+    let attempt = || {
         let mut sql = source.sql()?;
         let facts = server::Facts::read(&mut sql, &source.info.application_name)?;
         facts.check_wal_level()?;
@@ -40,7 +42,8 @@ pub fn run(settings: &Settings, tables: &[String], insert_only: bool) -> Result<
             log::warn!("{risk}");
         }
         Ok(ExitCode::SUCCESS)
-    })
+    };
+    shutdown::must_finish("init", || Retry::new(settings.retry_for(true)?).run(attempt))
 }
 
 fn publish(
@@ -111,7 +114,8 @@ fn publish(
             // A partitioned table, in a publication that lists its partitions.
             Err(error) if error.sqlstate() == Some(&SqlState::DUPLICATE_OBJECT) => {}
             Err(error) if error.sqlstate() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
-                let (table, user) = (table.sql(), quote::identifier(&source.info.user));
+                let table = table.sql();
+                let user = quote::identifier(&source.info.user);
                 return Err(error.fix(format!(
                     "As the owner of both: {addition}; GRANT SELECT ON {table} TO {user};"
                 )));

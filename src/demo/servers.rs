@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, TryRecvError};
 use postgres::{Client, SimpleQueryMessage};
 
+use nix::sys::signal::Signal;
+
 use super::screen::Screen;
 use crate::demo::sandbox::{self, Folder, Ntfy, Options, Postgres, Process};
 use crate::error::{Error, Result};
@@ -103,7 +105,7 @@ impl Walstep {
     fn spawn(mut command: Command, screen: Screen) -> io::Result<Self> {
         let (reader, writer) = io::pipe()?;
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
-        let process = Process::spawn(&mut command, libc::SIGKILL)?;
+        let process = Process::spawn(&mut command, Signal::SIGKILL)?;
         let (send, news) = crossbeam_channel::bounded(10_000);
         let mut lines = BufReader::new(reader).lines().map_while(io::Result::ok);
         std::thread::spawn(move || lines.try_for_each(|line| send.send(line)));

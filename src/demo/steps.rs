@@ -5,6 +5,8 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
+use nix::sys::signal::Signal;
+
 use super::servers::{SHOP, Servers, Session, TOPIC, Walstep, failed};
 use crate::demo::sandbox;
 use crate::error::Result;
@@ -77,7 +79,7 @@ pub fn ntfy_hangs(servers: &Servers, stream: &mut Walstep) -> Result<()> {
     };
     let mut shop = servers.connect(SHOP)?;
     screen.say("Freezing the ntfy process. A call to it is given 5 seconds.")?;
-    sandbox::signal(ntfy, libc::SIGSTOP).map_err(failed)?;
+    sandbox::signal(ntfy, Signal::SIGSTOP).map_err(failed)?;
     show(servers, &mut shop, "", &buy("spoon"))?;
     show(servers, &mut shop, "", &buy("teapot"))?;
 
@@ -89,7 +91,7 @@ pub fn ntfy_hangs(servers: &Servers, stream: &mut Walstep) -> Result<()> {
     screen.check(held, "the call timed out, and nothing was acknowledged to Postgres")?;
 
     screen.say("Thawing it.")?;
-    sandbox::signal(ntfy, libc::SIGCONT).map_err(failed)?;
+    sandbox::signal(ntfy, Signal::SIGCONT).map_err(failed)?;
     let arrived = arrivals(servers, stream, 2)?;
     stream.until("both are acknowledged", |lines| {
         acknowledged(&mut shop, logged(lines, "notified").last().unwrap_or(&""))

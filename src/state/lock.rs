@@ -4,22 +4,37 @@
 //! at without being taken, so `status` never makes a starting `run` leave; and the kernel names its
 //! holder, so `stop` never signals a stale pid. The holder must not open the file a second time,
 //! since closing any handle releases the lock.
+//!
+//! A lock on a file ends for all others when that file is deleted. So the holder also keeps a name
+//! that is in no folder, which turns newcomers away, and it puts the file back within a moment.
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
-use std::time::Duration;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::net::UnixDatagram;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc::{F_UNLCK, F_WRLCK, flock};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
+use crate::{shutdown, watchdog};
 
 const FILE: &str = "lock";
+const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
+
+static RESTORATIONS: AtomicU32 = AtomicU32::new(0);
 
 pub struct Lock {
-    _held: File,
+    _file: Arc<Mutex<File>>,
+    _name: Option<UnixDatagram>,
 }
 
 /// What the holder writes in the lock file about itself.
@@ -32,38 +47,117 @@ pub struct Note {
 
 pub struct Holder {
     /// Not positive if the holder runs in another container.
-    pub pid: libc::pid_t,
+    pub pid: i32,
 }
 
 /// Gives `None` if another process has the lock.
 pub fn try_take(folder: &Path, command: &str, source: &str) -> Result<Option<Lock>> {
-    super::create_folder(folder)?;
-    let path = folder.join(FILE);
-    let failed = |error| Error::disk(format!("lock {}", path.display()), &error);
-    let file =
-        File::options().write(true).create(true).truncate(false).open(&path).map_err(failed)?;
-    match control(&file, libc::F_SETLK) {
-        Ok(_) => {}
-        Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
+    let note = Note { pid: std::process::id(), command: command.into(), source: source.into() };
+    let deadline = Instant::now() + BETWEEN_LOOKS * 20;
+    let name = loop {
+        match take_name(folder, source) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            // Where there are no such names, the file has to do.
+            name => break name.ok(),
+        }
+        if holder(folder)?.is_some() {
             return Ok(None);
         }
-        Err(error) => return Err(failed(error)),
-    }
-    let note = Note { pid: std::process::id(), command: command.into(), source: source.into() };
-    let note = serde_json::to_vec(&note).unwrap_or_default();
-    // The lock works without its note, so a full disk need not stop us here.
-    let _ = file.write_all_at(&note, 0).and_then(|()| file.set_len(note.len() as u64));
-    Ok(Some(Lock { _held: file }))
+        if Instant::now() > deadline {
+            let cause = format!("{} was deleted, and its walstep still runs", folder.display());
+            return Err(Error::temporary(cause).fix("End that process"));
+        }
+        shutdown::sleep(Duration::from_millis(10))?;
+    };
+    let Some(file) = take_file(folder, &note)? else { return Ok(None) };
+    let file = Arc::new(Mutex::new(file));
+    keep_in_place(&file, folder.to_owned(), note)?;
+    Ok(Some(Lock { _file: file, _name: name }))
+}
+
+/// Changes each time that the folder has been made anew, after which open files are not in it.
+pub fn restorations() -> u32 {
+    RESTORATIONS.load(Ordering::Relaxed)
 }
 
 pub fn holder(folder: &Path) -> Result<Option<Holder>> {
     let path = folder.join(FILE);
-    match File::open(&path).and_then(|file| control(&file, libc::F_GETLK)) {
-        Ok(found) if found.l_type == libc::F_UNLCK as libc::c_short => Ok(None),
-        Ok(found) => Ok(Some(Holder { pid: found.l_pid })),
+    let mut found = whole_file();
+    match File::open(&path).and_then(|file| Ok(fcntl(file, FcntlArg::F_GETLK(&mut found))?)) {
+        Ok(_) => Ok((found.l_type != F_UNLCK as i16).then_some(Holder { pid: found.l_pid })),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(Error::disk(format!("read {}", path.display()), &error)),
     }
+}
+
+fn take_file(folder: &Path, note: &Note) -> Result<Option<File>> {
+    super::create_folder(folder)?;
+    let path = folder.join(FILE);
+    let failed = |error| Error::disk(format!("lock {}", path.display()), &error);
+    let file = File::options().write(true).create(true).truncate(false).mode(0o600).open(&path);
+    let file = file.map_err(failed)?;
+    match fcntl(&file, FcntlArg::F_SETLK(&whole_file())) {
+        Ok(_) => {}
+        Err(Errno::EAGAIN | Errno::EACCES) => return Ok(None),
+        Err(error) => return Err(failed(error.into())),
+    }
+    let note = serde_json::to_vec(note).unwrap_or_default();
+    // The lock works without its note, so a full disk need not stop us here.
+    let _ = file.write_all_at(&note, 0).and_then(|()| file.set_len(note.len() as u64));
+    Ok(Some(file))
+}
+
+/// An abstract socket's name, which lasts exactly as long as its process.
+#[cfg(target_os = "linux")]
+fn take_name(folder: &Path, source: &str) -> io::Result<UnixDatagram> {
+    use std::os::linux::net::SocketAddrExt;
+    let stream = format!("{} {source}", std::path::absolute(folder)?.display());
+    let name = format!("walstep-{:016x}", crate::digest::digest(stream.as_bytes()));
+    UnixDatagram::bind_addr(&std::os::unix::net::SocketAddr::from_abstract_name(name)?)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn take_name(_folder: &Path, _source: &str) -> io::Result<UnixDatagram> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// Starts a thread that takes the lock again whenever its file is deleted or replaced.
+fn keep_in_place(file: &Arc<Mutex<File>>, folder: PathBuf, note: Note) -> Result<()> {
+    let held = Arc::downgrade(file);
+    watchdog::spawn("lock", move || {
+        loop {
+            std::thread::sleep(BETWEEN_LOOKS);
+            let Some(file) = held.upgrade() else { return };
+            let mut file = file.lock().unwrap_or_else(PoisonError::into_inner);
+            if !is_displaced(&file, &folder.join(FILE)) {
+                continue;
+            }
+            match take_file(&folder, &note) {
+                Ok(Some(anew)) => {
+                    *file = anew;
+                    RESTORATIONS.fetch_add(1, Ordering::Relaxed);
+                    log::warn!("the lock in {} was deleted; made it anew", folder.display());
+                }
+                Ok(None) => {
+                    log::error!("another process has taken over {}; exiting", folder.display());
+                    shutdown::exit_now(Kind::GaveUp.exit_code());
+                }
+                Err(error) => log::debug!("{error}"),
+            }
+        }
+    })
+}
+
+fn is_displaced(file: &File, path: &Path) -> bool {
+    match (file.metadata(), fs::metadata(path)) {
+        (Ok(held), Ok(named)) => (held.dev(), held.ino()) != (named.dev(), named.ino()),
+        (_, Err(error)) => error.kind() == io::ErrorKind::NotFound,
+        (Err(_), Ok(_)) => true,
+    }
+}
+
+fn whole_file() -> flock {
+    flock { l_type: F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 }
 }
 
 impl Holder {
@@ -72,7 +166,7 @@ impl Holder {
         (0..20).find_map(|attempt| {
             std::thread::sleep(Duration::from_millis(attempt));
             let note: Note = serde_json::from_slice(&fs::read(folder.join(FILE)).ok()?).ok()?;
-            (note.pid as libc::pid_t == self.pid).then_some(note)
+            (note.pid as i32 == self.pid).then_some(note)
         })
     }
 
@@ -85,24 +179,9 @@ impl Holder {
         if self.pid <= 0 {
             return refused("its process is not visible from here".to_owned());
         }
-        // SAFETY: `kill` touches no memory, and a positive pid names a single process.
-        let failure =
-            (unsafe { libc::kill(self.pid, libc::SIGTERM) } != 0).then(io::Error::last_os_error);
-        match failure {
-            Some(error) if error.raw_os_error() != Some(libc::ESRCH) => refused(error.to_string()),
-            _ => Ok(()),
+        match kill(Pid::from_raw(self.pid), Signal::SIGTERM) {
+            Ok(()) | Err(Errno::ESRCH) => Ok(()),
+            Err(error) => refused(error.desc().to_owned()),
         }
-    }
-}
-
-/// Takes or asks about a write lock on the whole file.
-fn control(file: &File, command: libc::c_int) -> io::Result<libc::flock> {
-    // SAFETY: `flock` holds only integers, and zeros mean "from the start to the end".
-    let mut request: libc::flock = unsafe { std::mem::zeroed() };
-    request.l_type = libc::F_WRLCK as libc::c_short;
-    // SAFETY: the descriptor is open, and both commands take a pointer to a `flock`.
-    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut request) } {
-        -1 => Err(io::Error::last_os_error()),
-        _ => Ok(request),
     }
 }

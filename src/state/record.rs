@@ -115,11 +115,13 @@ pub struct Writer {
     folder: PathBuf,
     /// The open file, and its size.
     file: Option<(Arc<File>, u64)>,
+    /// How often the folder had been made anew when that file was opened.
+    restorations: u32,
 }
 
 impl Writer {
     pub fn new(folder: &Path) -> Self {
-        Writer { folder: folder.to_owned(), file: None }
+        Writer { folder: folder.to_owned(), file: None, restorations: 0 }
     }
 
     /// Does not sync.
@@ -136,6 +138,10 @@ impl Writer {
     }
 
     fn overwrite(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let restorations = super::lock::restorations();
+        if std::mem::replace(&mut self.restorations, restorations) != restorations {
+            self.file = None;
+        }
         if self.file.is_none()
             && let Ok(file) = File::options().write(true).open(self.folder.join(name))
         {

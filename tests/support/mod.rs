@@ -31,6 +31,8 @@ use std::io::Write;
 use std::time::Duration;
 
 pub use self::redis::Redis;
+use nix::sys::signal::Signal;
+
 pub use cluster::Pg;
 pub use db::{Db, SHOP, Session, lsn};
 pub use json::{Exact, first_sightings, json_lines, row_ids};
@@ -107,7 +109,7 @@ pub fn left_out(why: &str) {
 /// Stops processes, as a hung machine would, until the result is dropped.
 #[must_use = "dropping it thaws the processes"]
 pub fn freeze(pids: impl IntoIterator<Item = u32>) -> Frozen {
-    let stopped = |pid: &u32| sandbox::signal(*pid, libc::SIGSTOP).is_ok();
+    let stopped = |pid: &u32| sandbox::signal(*pid, Signal::SIGSTOP).is_ok();
     Frozen(pids.into_iter().filter(stopped).collect())
 }
 
@@ -120,7 +122,7 @@ impl Frozen {
 impl Drop for Frozen {
     fn drop(&mut self) {
         for pid in &self.0 {
-            let _ = sandbox::signal(*pid, libc::SIGCONT);
+            let _ = sandbox::signal(*pid, Signal::SIGCONT);
         }
     }
 }

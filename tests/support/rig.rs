@@ -8,6 +8,7 @@ use std::process::{ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use serde_json::Value;
 use walstep::demo::sandbox::{Folder, Process};
 
@@ -135,7 +136,7 @@ impl Rig {
         command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
         adjust(&mut command);
         fs::write(stderr.with_extension("title"), &title).unwrap();
-        let process = Process::spawn(&mut command, libc::SIGKILL).unwrap();
+        let process = Process::spawn(&mut command, Signal::SIGKILL).unwrap();
         Running { process, title, stdout, stderr }
     }
 }
@@ -214,7 +215,7 @@ impl Running {
     }
 
     pub fn signal(&mut self, number: libc::c_int) {
-        self.process.signal(number).unwrap();
+        self.process.signal(Signal::try_from(number).unwrap()).unwrap();
     }
 
     /// `kill -9`.

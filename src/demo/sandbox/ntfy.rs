@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use nix::sys::signal::Signal;
+
 use super::process::bare;
 use super::{Folder, Process, find_ntfy, free_port, until_port_is_ours};
 
@@ -91,7 +93,7 @@ impl Ntfy {
         serve.arg(format!("--listen-http=127.0.0.1:{}", self.port));
         let ready = |_| self.get("v1/health", Duration::from_secs(2)).is_ok();
         let log = self.folder.join("log");
-        self.process = Some(Process::serve(&mut serve, libc::SIGKILL, &log, ready)?);
+        self.process = Some(Process::serve(&mut serve, Signal::SIGKILL, &log, ready)?);
         Ok(())
     }
 

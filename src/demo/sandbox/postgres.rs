@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
+
 use super::process::{server_user, unprivileged};
 use super::{Folder, PATIENCE, Process, find_postgres, free_port, output, until_port_is_ours};
 
@@ -164,7 +166,7 @@ impl Postgres {
     /// A fast shutdown that fails, and becomes a crash, if it takes longer than `limit`.
     pub fn stop_within(&mut self, limit: Duration) -> io::Result<()> {
         let Some(mut postmaster) = self.process.take() else { return Ok(()) };
-        postmaster.signal(libc::SIGINT)?;
+        postmaster.signal(Signal::SIGINT)?;
         postmaster.wait(limit).map(drop)
     }
 
@@ -208,7 +210,7 @@ impl Postgres {
                 && matches!(lines.get(7), Some(&("ready" | "standby")))
         };
         let log = self.folder.join("log");
-        self.process = Some(Process::serve(&mut postgres, libc::SIGQUIT, &log, ready)?);
+        self.process = Some(Process::serve(&mut postgres, Signal::SIGQUIT, &log, ready)?);
         Ok(())
     }
 }

@@ -8,25 +8,28 @@ use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, geteuid};
+
 use super::{PATIENCE, poll};
 
 /// A child in its own process group, which a Ctrl-C on our terminal does not reach.
 pub struct Process {
     child: Child,
-    last_signal: libc::c_int,
+    last_signal: Signal,
     /// Present until the child is reaped, after which its pid may be another's.
     sweeper: Option<Sweeper>,
 }
 
 impl Process {
     /// `last_signal` is the one that ends the child at once, and leaves nothing behind.
-    pub fn spawn(command: &mut Command, last_signal: libc::c_int) -> io::Result<Self> {
+    pub fn spawn(command: &mut Command, last_signal: Signal) -> io::Result<Self> {
         let child = command.process_group(0).spawn().map_err(|error| {
             let program = command.get_program().display();
             io::Error::new(error.kind(), format!("cannot run {program}: {error}"))
         })?;
         let mut process = Self { child, last_signal, sweeper: None };
-        let script = format!("kill -{last_signal} $1; kill -CONT $1");
+        let script = format!("kill -{} $1; kill -CONT $1", last_signal as i32);
         process.sweeper = Some(Sweeper::new(&script, process.pid().to_string().as_ref())?);
         Ok(process)
     }
@@ -49,10 +52,10 @@ impl Process {
     }
 
     /// Does nothing once the child has ended.
-    pub fn signal(&mut self, number: libc::c_int) -> io::Result<()> {
+    pub fn signal(&mut self, which: Signal) -> io::Result<()> {
         match self.exit_status()? {
             Some(_) => Ok(()),
-            None => signal(self.pid(), number),
+            None => signal(self.pid(), which),
         }
     }
 
@@ -66,7 +69,7 @@ impl Process {
     /// Starts a server that writes to `log`, and waits until `ready` holds for its pid.
     pub(super) fn serve(
         command: &mut Command,
-        last_signal: libc::c_int,
+        last_signal: Signal,
         log: &Path,
         ready: impl Fn(u32) -> bool,
     ) -> io::Result<Self> {
@@ -91,9 +94,9 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        for number in [self.last_signal, libc::SIGKILL] {
+        for which in [self.last_signal, Signal::SIGKILL] {
             // A frozen child acts on a signal only once it is continued.
-            let _ = self.signal(number).and_then(|()| self.signal(libc::SIGCONT));
+            let _ = self.signal(which).and_then(|()| self.signal(Signal::SIGCONT));
             if self.wait(Duration::from_secs(15)).is_ok() {
                 return;
             }
@@ -126,7 +129,7 @@ pub fn output(mut command: Command) -> io::Result<String> {
     let program = command.get_program().display().to_string();
     let (mut reader, writer) = io::pipe()?;
     command.stdout(writer.try_clone()?).stderr(writer);
-    let mut process = Process::spawn(&mut command, libc::SIGTERM)?;
+    let mut process = Process::spawn(&mut command, Signal::SIGTERM)?;
     drop(command); // It holds the pipe's writing end.
 
     let (send, printed) = std::sync::mpsc::channel();
@@ -144,14 +147,10 @@ pub fn output(mut command: Command) -> io::Result<String> {
     }
 }
 
-pub fn signal(pid: u32, number: libc::c_int) -> io::Result<()> {
+pub fn signal(pid: u32, which: Signal) -> io::Result<()> {
     // Zero and negative numbers would name whole groups of processes.
     let pid = i32::try_from(pid).ok().filter(|pid| *pid > 0).ok_or(io::ErrorKind::InvalidInput)?;
-    // SAFETY: kill takes no pointers.
-    match unsafe { libc::kill(pid, number) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    Ok(kill(Pid::from_raw(pid), which)?)
 }
 
 /// A command that inherits nothing from the user: no `PG*` or `NTFY_*` setting, and no locale.
@@ -172,8 +171,7 @@ pub(super) fn unprivileged(program: impl AsRef<OsStr>) -> Command {
 }
 
 pub(super) fn own_uid() -> u32 {
-    // SAFETY: geteuid takes no arguments and cannot fail.
-    unsafe { libc::geteuid() }
+    geteuid().as_raw()
 }
 
 /// Postgres refuses to run as root, so root's servers belong to `nobody`: its uid and gid.

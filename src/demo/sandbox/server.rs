@@ -7,6 +7,8 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use nix::sys::signal::Signal;
+
 use super::postgres::give_to_server;
 use super::process::unprivileged;
 use super::{Folder, Process, find_server, free_port, until_port_is_ours};
@@ -84,7 +86,7 @@ impl Server {
         let starts = || self.log().matches(self.program.ready).count();
         let earlier = starts();
         let log = self.folder.join("log");
-        let process = Process::serve(&mut command, libc::SIGKILL, &log, |_| starts() > earlier)?;
+        let process = Process::serve(&mut command, Signal::SIGKILL, &log, |_| starts() > earlier)?;
         self.process = Some(process);
         Ok(())
     }
