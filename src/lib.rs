@@ -35,6 +35,8 @@ pub mod watchdog;
 
 pub mod shutdown;
 
+pub mod memory;
+
 pub mod clock;
 pub mod env;
 pub mod id;

@@ -17,7 +17,7 @@ use postgres::{CancelToken, Config, NoTls, Row, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::conninfo::{ConnInfo, Demand, Server};
-use super::failure;
+use super::{failure, login};
 use crate::error::{Error, Kind, Result};
 use crate::watchdog::{self, GRACE, Watch};
 
@@ -74,7 +74,8 @@ impl Client {
             let connector = tls.clone();
             let (inner, facts) = watchdog::abandon_after(timeout, move || {
                 log_in(&config, connector, pooled).map_err(|error| failure::from_client(&error))
-            })?;
+            })
+            .map_err(|error| login::explain(error, info, server, demand, timeout))?;
             let standby = field(&facts, "standby")?;
             if info.primary_only && standby {
                 return Err(failure::standby());

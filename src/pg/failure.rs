@@ -6,35 +6,62 @@ use std::io;
 use rustls::CertificateError;
 
 use crate::error::{Error, Kind, SqlState};
+use crate::protocol::frame::Report;
 
-/// An error that the server reported.
-pub fn from_server(sqlstate: &str, message: &str, detail: Option<&str>) -> Error {
-    let kind = match (sqlstate.get(..2), sqlstate) {
-        // A protocol violation is also how a pooler refuses a login or a startup parameter.
-        (_, "08P01") => Kind::Fatal,
-        // Connections, rollbacks such as deadlock, resources, shutdown or cancel, the server's I/O.
-        (Some("08" | "40" | "53" | "57"), _) | (_, "58030") => Kind::Temporary,
-        // In use, lock timeout, idle or transaction timeout, a standby that may yet be promoted.
-        (_, "55006" | "55P03" | "25P03" | "25P04" | "25006") => Kind::Temporary,
-        _ => Kind::Fatal,
-    };
-    let cause = match detail {
-        Some(detail) => {
-            format!("{message} ({}; SQLSTATE {sqlstate})", detail.trim_end_matches('.'))
-        }
-        None => format!("{message} (SQLSTATE {sqlstate})"),
-    };
-    let error = Error::new(kind, cause).with_sqlstate(SqlState::from_code(sqlstate));
+/// An error that the server reported. Its hint is part of the cause, so no later advice hides it.
+pub fn from_report(report: &Report) -> Error {
+    let Report { sqlstate: code, message, detail, hint, .. } = report;
+    let sentence = |text: &str| format!("{}; ", text.trim_end_matches('.'));
+    let detail = detail.as_deref().map(sentence).unwrap_or_default();
+    let hint = hint.as_deref().map(|hint| format!("hint: {}", sentence(hint))).unwrap_or_default();
+    let cause = format!("{message} ({detail}{hint}SQLSTATE {code})");
+    let sqlstate = SqlState::from_code(code);
+    let error = Error::new(kind(&sqlstate), cause).with_sqlstate(sqlstate.clone());
     match sqlstate {
-        "28P01" => error.fix(PASSWORD),
-        "28000" if message.contains("certificate") => {
-            error.fix("Name this role's certificate and key with sslcert=FILE and sslkey=FILE")
+        SqlState::INVALID_PASSWORD => error.fix(PASSWORD),
+        SqlState::INVALID_AUTHORIZATION_SPECIFICATION => error.fix(
+            "Check the role's name, sslmode, and the server's pg_hba.conf. If that asks for a \
+             certificate, name it and its key with sslcert=FILE and sslkey=FILE",
+        ),
+        SqlState::INVALID_CATALOG_NAME => {
+            error.fix("Check the database's name in the connection string")
         }
-        "28000" => error.fix("Check the role's name, sslmode, and the server's pg_hba.conf"),
-        "3D000" => error.fix("Check the database's name in the connection string"),
-        "53200" => error.fix("If this lasts, raise the server's max_locks_per_transaction"),
-        "42501" => error.fix("GRANT that privilege to walstep's role"),
+        SqlState::OUT_OF_MEMORY => {
+            error.fix("If this lasts, raise the server's max_locks_per_transaction")
+        }
+        SqlState::INSUFFICIENT_PRIVILEGE => error.fix("GRANT that privilege to walstep's role"),
         _ => error,
+    }
+}
+
+/// The body of an ErrorResponse.
+pub fn from_frame(body: &[u8]) -> Error {
+    Report::parse(body).map_or_else(|error| error, |report| from_report(&report))
+}
+
+fn kind(sqlstate: &SqlState) -> Kind {
+    /// A class is the first two letters of a code.
+    const TEMPORARY_CLASSES: [SqlState; 4] = [
+        SqlState::CONNECTION_EXCEPTION,
+        SqlState::TRANSACTION_ROLLBACK,
+        SqlState::INSUFFICIENT_RESOURCES,
+        SqlState::OPERATOR_INTERVENTION,
+    ];
+    /// From 17 on. The crate has no name for it.
+    const TRANSACTION_TIMEOUT: &str = "25P04";
+    let in_class = |class: &SqlState| class.code().get(..2) == sqlstate.code().get(..2);
+    match *sqlstate {
+        // This is also how a pooler refuses a login or a startup parameter.
+        SqlState::PROTOCOL_VIOLATION => Kind::Fatal,
+        SqlState::IO_ERROR
+        | SqlState::OBJECT_IN_USE
+        | SqlState::LOCK_NOT_AVAILABLE
+        | SqlState::IDLE_IN_TRANSACTION_SESSION_TIMEOUT
+        // A standby may yet be promoted.
+        | SqlState::READ_ONLY_SQL_TRANSACTION => Kind::Temporary,
+        _ if sqlstate.code() == TRANSACTION_TIMEOUT => Kind::Temporary,
+        _ if TEMPORARY_CLASSES.iter().any(in_class) => Kind::Temporary,
+        _ => Kind::Fatal,
     }
 }
 
@@ -80,21 +107,24 @@ pub fn from_socket(error: &io::Error) -> Error {
     }
 }
 
-/// An error of the `postgres` crate, which tells some of its kinds apart only in their text.
+/// An error of the `postgres` crate.
 pub fn from_client(error: &postgres::Error) -> Error {
     if let Some(report) = error.as_db_error() {
-        return from_server(report.code().code(), report.message(), report.detail());
+        return from_report(&Report {
+            sqlstate: report.code().code().to_owned(),
+            message: report.message().to_owned(),
+            detail: report.detail().map(str::to_owned),
+            hint: report.hint().map(str::to_owned),
+            file: report.file().map(str::to_owned),
+        });
     }
-    if let Some(error) = error.source().and_then(|source| source.downcast_ref::<io::Error>()) {
-        return from_socket(error);
-    }
-    let cause = error.source().map_or(error.to_string(), |source| format!("{error}: {source}"));
-    match () {
-        () if error.is_closed() => closed(),
-        () if cause.contains("password missing") => no_password(),
-        () if cause.contains("does not support TLS") => no_tls(),
-        () if cause.contains("channel binding") => no_channel_binding(),
-        () => Error::fatal(cause),
+    match error.source() {
+        _ if error.is_closed() => closed(),
+        Some(source) => match source.downcast_ref::<io::Error>() {
+            Some(error) => from_socket(error),
+            None => Error::fatal(format!("{error}: {source}")),
+        },
+        None => Error::fatal(error.to_string()),
     }
 }
 

@@ -11,7 +11,8 @@ pub type Keywords = Vec<(String, String)>;
 pub fn parse(text: &str) -> Result<Keywords, &'static str> {
     let text = unwrap_pasted(text);
     let keywords = match text.split_once("://") {
-        Some(("postgres" | "postgresql", rest)) => url(rest)?,
+        Some(("postgres" | "postgresql", rest)) => url(rest, Driver::Libpq)?,
+        Some(("jdbc:postgres" | "jdbc:postgresql", rest)) => url(rest, Driver::Jdbc)?,
         _ if text.is_empty() => Vec::new(),
         _ if text.chars().all(|letter| letter.is_alphanumeric() || "_-".contains(letter)) => {
             vec![("dbname".to_owned(), text.to_owned())]
@@ -24,19 +25,25 @@ pub fn parse(text: &str) -> Result<Keywords, &'static str> {
     Ok(keywords)
 }
 
-/// Consoles hand out `psql 'postgresql://…'` and `jdbc:postgresql://…`.
+/// Consoles hand out `psql 'postgresql://…'`.
 fn unwrap_pasted(text: &str) -> &str {
     let text = text.trim();
     let text = text.strip_prefix("psql ").map_or(text, str::trim_start);
     let unquoted = ['\'', '"'].iter().find_map(|&q| text.strip_prefix(q)?.strip_suffix(q));
-    let text = unquoted.unwrap_or(text);
-    text.strip_prefix("jdbc:").unwrap_or(text)
+    unquoted.unwrap_or(text)
 }
 
 const UNESCAPED: &str =
     "the URL is malformed; in a password, write / as %2F, @ as %40, ? as %3F and % as %25";
 
-fn url(rest: &str) -> Result<Keywords, &'static str> {
+/// Whose URL it is. They differ in what `ssl=true` means.
+#[derive(Clone, Copy, PartialEq)]
+enum Driver {
+    Libpq,
+    Jdbc,
+}
+
+fn url(rest: &str, driver: Driver) -> Result<Keywords, &'static str> {
     let authority = &rest[..rest.find('/').unwrap_or(rest.len())];
     let (login, rest) =
         authority.rfind('@').map_or(("", rest), |at| (&rest[..at], &rest[at + 1..]));
@@ -48,16 +55,21 @@ fn url(rest: &str) -> Result<Keywords, &'static str> {
     }
     let (hosts, ports): (Vec<_>, Vec<_>) =
         servers.split(',').map(host_and_port).collect::<Result<_, _>>()?;
-    let (host, port) = (hosts.join(","), ports.join(","));
+    let host = hosts.join(",");
+    let port = ports.join(",");
 
     let mut encoded = vec![("user", user), ("password", password), ("dbname", dbname)];
     encoded.extend([("host", host.as_str()), ("port", port.as_str())]);
     encoded.retain(|(_, value)| !value.is_empty());
     for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
-        encoded.push(match parameter.split_once('=').ok_or(UNESCAPED)? {
-            ("ssl", "true") => ("sslmode", "require"),
-            pair => pair,
-        });
+        match parameter.split_once('=').ok_or(UNESCAPED)? {
+            // It goes first, so that an `sslmode` anywhere in the URL overrides it, as in JDBC.
+            ("ssl", "true") if driver == Driver::Jdbc => {
+                encoded.insert(0, ("sslmode", "verify-full"))
+            }
+            ("ssl", "true") => encoded.push(("sslmode", "require")),
+            pair => encoded.push(pair),
+        }
     }
     encoded.into_iter().map(|(key, value)| Ok((decode(key)?, decode(value)?))).collect()
 }
@@ -98,7 +110,8 @@ fn pairs(mut text: &str) -> Result<Keywords, &'static str> {
 
 fn value(text: &str) -> Result<(String, &str), &'static str> {
     let quoted = text.starts_with('\'');
-    let (mut letters, mut value) = (text[usize::from(quoted)..].chars(), String::new());
+    let mut letters = text[usize::from(quoted)..].chars();
+    let mut value = String::new();
     loop {
         match letters.next() {
             Some('\\') => value.extend(letters.next()),

@@ -1,10 +1,13 @@
 //! Reaching a Postgres server as psql would. Shared by the source and the copy.
 
 pub mod client;
+pub mod connection;
 pub mod conninfo;
 pub mod failure;
 mod keywords;
+pub mod login;
 mod passfile;
 pub mod quote;
 pub mod tls;
 mod verifier;
+pub mod wire;

@@ -31,7 +31,8 @@ fn find(text: &str, wanted: [&str; 4]) -> Option<Secret> {
 
 /// The first field, unescaped, and what follows its colon.
 fn field(line: &str) -> (String, Option<&str>) {
-    let (mut letters, mut field) = (line.chars(), String::new());
+    let mut letters = line.chars();
+    let mut field = String::new();
     while let Some(letter) = letters.next() {
         match letter {
             ':' => return (field, Some(letters.as_str())),

@@ -80,7 +80,8 @@ impl Tls {
     pub fn client_config(&self) -> Result<ClientConfig> {
         let provider = provider();
         let algorithms = provider.signature_verification_algorithms;
-        let (roots, revoked) = (self.roots()?, self.file(&None, "root.crl"));
+        let roots = self.roots()?;
+        let revoked = self.file(&None, "root.crl");
         if let Some(path) = revoked.filter(|path| roots.is_some() && path.exists()) {
             return Err(Error::fatal(format!("walstep cannot check {}", path.display()))
                 .fix("To go without revocation lists, move that file away"));

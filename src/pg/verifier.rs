@@ -77,7 +77,8 @@ impl Verifier {
         roots: &[&CertificateDer<'_>],
         now: UnixTime,
     ) -> bool {
-        let (mut store, algorithms) = (RootCertStore::empty(), self.algorithms.all);
+        let mut store = RootCertStore::empty();
+        let algorithms = self.algorithms.all;
         store.add_parsable_certificates(roots.iter().map(|&root| root.clone()));
         ParsedCertificate::try_from(leaf).is_ok_and(|leaf| {
             verify_server_cert_signed_by_trust_anchor(&leaf, &store, intermediates, now, algorithms)

@@ -2,6 +2,7 @@
 //!
 //! Bytes stay in the buffer until their frame is whole, so a read that times out or is interrupted
 //! loses nothing. The buffer grows with the bytes that arrive, never with the length a peer claims.
+//! Of a frame that memory cannot hold, only the start is kept, and the stream goes on behind it.
 
 use super::{Cursor, malformed};
 use crate::error::Result;
@@ -11,27 +12,50 @@ const HEADER: usize = 5;
 const LARGEST: usize = 1 << 30;
 /// The room offered to each read.
 const READ: usize = 128 << 10;
+/// Once so much of a frame has arrived, room is sought for all of it.
+const LARGE: usize = 1 << 20;
+/// What is kept of a frame that finds no room: enough to tell what it was.
+const START: usize = 4096;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Frame<'a> {
     pub tag: u8,
     pub body: &'a [u8],
+    /// How many bytes are missing from the end of `body`, for want of memory.
+    pub dropped: usize,
 }
 
-#[derive(Default)]
+/// Says whether memory has room, given the bytes that are held and those that are wanted besides.
+pub type HasRoom = fn(usize, usize) -> bool;
+
 pub struct Frames {
     buffer: Vec<u8>,
     start: usize,
     end: usize,
+    has_room: HasRoom,
+    /// How many bytes the next frame loses, and how many of those have yet to arrive.
+    dropped: usize,
+    dropping: usize,
+}
+
+impl Default for Frames {
+    fn default() -> Self {
+        Frames::new(|_, _| true)
+    }
 }
 
 impl Frames {
+    pub fn new(has_room: HasRoom) -> Self {
+        Frames { buffer: Vec::new(), start: 0, end: 0, has_room, dropped: 0, dropping: 0 }
+    }
+
     /// The next whole frame, or `None` if more bytes are needed.
     pub fn pop(&mut self) -> Result<Option<Frame<'_>>> {
         let Some(size) = self.ready()? else { return Ok(None) };
         let frame = &self.buffer[self.start..self.start + size];
         self.start += size;
-        Ok(Some(Frame { tag: frame[0], body: &frame[HEADER..] }))
+        let dropped = std::mem::take(&mut self.dropped);
+        Ok(Some(Frame { tag: frame[0], body: &frame[HEADER..], dropped }))
     }
 
     /// The tag of the next frame, if all of that frame is here.
@@ -41,18 +65,29 @@ impl Frames {
 
     /// The size of the next frame, if all of it is here.
     fn ready(&self) -> Result<Option<usize>> {
+        Ok(self.claimed()?.filter(|&size| size <= self.end - self.start && self.dropping == 0))
+    }
+
+    /// The size of the next frame, if its header is here.
+    fn claimed(&self) -> Result<Option<usize>> {
         let unread = &self.buffer[self.start..self.end];
         let Some(&[_, a, b, c, d]) = unread.first_chunk() else { return Ok(None) };
         let length = u32::from_be_bytes([a, b, c, d]) as usize;
         if !(4..=LARGEST + 4).contains(&length) {
             return Err(malformed(format!("a frame that claims {length} bytes")));
         }
-        Ok((unread.len() > length).then_some(length + 1))
+        Ok(Some(length + 1))
     }
 
     /// Room for the next read. Report what it brought to [`Frames::filled`].
     pub fn room(&mut self) -> &mut [u8] {
         self.compact();
+        if self.end > LARGE
+            && let Ok(Some(size)) = self.claimed()
+            && size > self.end
+        {
+            self.reserve_or_cut(size);
+        }
         if self.buffer.len() < self.end + READ {
             self.buffer.resize(self.end + READ, 0);
         }
@@ -60,7 +95,27 @@ impl Frames {
     }
 
     pub fn filled(&mut self, count: usize) {
-        self.end += count;
+        let dropped = count.min(self.dropping);
+        if dropped > 0 {
+            self.buffer.copy_within(self.end + dropped..self.end + count, self.end);
+            self.dropping -= dropped;
+        }
+        self.end += count - dropped;
+    }
+
+    /// The buffer holds the first part of a frame of this size, and nothing else.
+    fn reserve_or_cut(&mut self, size: usize) {
+        let held = self.buffer.capacity();
+        let wanted = size + READ;
+        let fits = wanted <= held
+            || (self.has_room)(held, wanted - held)
+                && self.buffer.try_reserve_exact(wanted - self.buffer.len()).is_ok();
+        if !fits {
+            self.dropped = size - START;
+            self.dropping = size - self.end;
+            self.end = START;
+            self.buffer[1..HEADER].copy_from_slice(&(START as u32 - 1).to_be_bytes());
+        }
     }
 
     /// Gives back the memory that a large frame took.
@@ -75,7 +130,8 @@ impl Frames {
     fn compact(&mut self) {
         if self.start > 0 {
             self.buffer.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
+            self.end -= self.start;
+            self.start = 0;
         }
     }
 }
@@ -86,17 +142,23 @@ pub struct Report {
     pub sqlstate: String,
     pub message: String,
     pub detail: Option<String>,
+    pub hint: Option<String>,
+    /// The file of the server's source code that raised it, which no locale changes.
+    pub file: Option<String>,
 }
 
 impl Report {
     pub fn parse(body: &[u8]) -> Result<Self> {
-        let (mut cursor, mut report) = (Cursor(body), Report::default());
+        let mut cursor = Cursor(body);
+        let mut report = Report::default();
         loop {
             match cursor.u8()? {
                 0 => return Ok(report),
                 b'C' => report.sqlstate = cursor.string()?,
                 b'M' => report.message = cursor.string()?,
                 b'D' => report.detail = Some(cursor.string()?),
+                b'H' => report.hint = Some(cursor.string()?),
+                b'F' => report.file = Some(cursor.string()?),
                 _ => drop(cursor.terminated()?),
             }
         }
@@ -112,4 +174,28 @@ pub fn data_row(body: &[u8]) -> Result<Vec<String>> {
             length => Ok(String::from_utf8_lossy(cursor.bytes(length as usize)?).into_owned()),
         })
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_without_room_loses_its_end_and_the_next_one_is_whole() {
+        let frame = |size: usize, byte| {
+            [&b"d"[..], &(size as u32 + 4).to_be_bytes(), &vec![byte; size]].concat()
+        };
+        let stream = [frame(2 << 20, 1), frame(9 << 20, 2), frame(3, 3)].concat();
+        let mut frames = Frames::new(|held, more| held + more < 4 << 20);
+        let mut found = Vec::new();
+        for piece in stream.chunks(100_003) {
+            frames.room()[..piece.len()].copy_from_slice(piece);
+            frames.filled(piece.len());
+            while let Some(Frame { body, dropped, .. }) = frames.pop().unwrap() {
+                assert!(body.iter().all(|byte| *byte == body[0]));
+                found.push((body[0], body.len() + dropped, dropped > 0));
+            }
+        }
+        assert_eq!(found, [(1, 2 << 20, false), (2, 9 << 20, true), (3, 3, false)]);
+    }
 }

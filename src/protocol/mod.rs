@@ -2,6 +2,7 @@
 //!
 //! Every parser borrows from its input, never trusts a length, and answers bad input with an error.
 
+pub mod charset;
 pub mod copy_text;
 pub mod frame;
 pub mod pgoutput;

@@ -87,11 +87,13 @@ impl<'a> Message<'a> {
                 xid: cursor.u32()?,
             },
             b'C' => {
-                let (_flags, _commit_lsn) = (cursor.u8()?, cursor.lsn()?);
+                let _flags = cursor.u8()?;
+                let _commit_lsn = cursor.lsn()?;
                 Message::Commit { end_lsn: cursor.lsn()?, committed_at: cursor.time()? }
             }
             b'O' => {
-                let (_commit_lsn, _name) = (cursor.lsn()?, cursor.terminated()?);
+                let _commit_lsn = cursor.lsn()?;
+                let _name = cursor.terminated()?;
                 Message::Origin
             }
             b'R' => Message::Relation(relation(cursor)?),
@@ -108,13 +110,16 @@ impl<'a> Message<'a> {
             }
             b'D' => Message::Delete { relation: cursor.u32()?, old: old(cursor)? },
             b'T' => {
-                let (count, _options) = (cursor.u32()?, cursor.u8()?);
+                let count = cursor.u32()?;
+                let _options = cursor.u8()?;
                 let relations = (0..count).map(|_| cursor.u32()).collect::<Result<_>>()?;
                 Message::Truncate { relations }
             }
             b'M' => {
-                let (transactional, _lsn) = (cursor.u8()? & 1 == 1, cursor.lsn()?);
-                let (prefix, content) = (cursor.terminated()?, cursor.counted()?);
+                let transactional = cursor.u8()? & 1 == 1;
+                let _lsn = cursor.lsn()?;
+                let prefix = cursor.terminated()?;
+                let content = cursor.counted()?;
                 Message::Emitted { transactional, prefix, content }
             }
             tag => return Err(unexpected("pgoutput", tag)),

@@ -17,11 +17,14 @@ impl<'a> Replication<'a> {
         let mut cursor = Cursor(body);
         match cursor.u8()? {
             b'w' => {
-                let (_start, _wal_end, sent_at) = (cursor.lsn()?, cursor.lsn()?, cursor.time()?);
+                let _start = cursor.lsn()?;
+                let _wal_end = cursor.lsn()?;
+                let sent_at = cursor.time()?;
                 Ok(Replication::Data { sent_at, payload: cursor.0 })
             }
             b'k' => {
-                let (wal_end, _sent_at) = (cursor.lsn()?, cursor.time()?);
+                let wal_end = cursor.lsn()?;
+                let _sent_at = cursor.time()?;
                 Ok(Replication::Keepalive { wal_end, reply_requested: cursor.u8()? != 0 })
             }
             tag => Err(unexpected("the replication stream", tag)),

@@ -25,7 +25,8 @@ pub struct Tuple<'a> {
 impl<'a> Tuple<'a> {
     pub fn parse(cursor: &mut Cursor<'a>) -> Result<Self> {
         let width = cursor.u16()?;
-        let (cells, mut has_unchanged) = (cursor.0, false);
+        let cells = cursor.0;
+        let mut has_unchanged = false;
         for _ in 0..width {
             has_unchanged |= matches!(cell(cursor)?, Cell::Unchanged);
         }

@@ -4,27 +4,30 @@
 
 use std::time::Duration;
 
-use postgres_protocol::message::frontend;
-
-use super::login::{self, server_error};
-use super::wire::Wire;
-use crate::clock;
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::id::Origin;
 use crate::lsn::Lsn;
-use crate::pg::client::{Client, PIN_SETTINGS};
+use crate::pg::client::Client;
+use crate::pg::connection::{Connection, Conversion, prepare_to_decode};
 use crate::pg::conninfo::{ConnInfo, Server};
+use crate::pg::login::Mode;
 use crate::pg::{failure, quote};
-use crate::protocol::frame::{self, Report};
+use crate::protocol::frame::{Frame, Report};
 use crate::protocol::replication::{self, Replication};
 use crate::protocol::{malformed, unexpected};
+use crate::{clock, memory};
 
 pub struct Link {
-    wire: Wire,
+    connection: Connection,
+    conversion: Conversion,
+    /// The latest message, if its text is ours to convert.
+    decoded: Vec<u8>,
     pub server: Server,
     pub origin: Origin,
     /// The end of the server's durable WAL when we connected.
     pub flushed: Lsn,
+    /// A standby's WAL ends where its replay has got to, and so may yet grow to any position.
+    pub standby: bool,
     /// The walsender's process id.
     pub pid: i32,
     /// `wal_sender_timeout`, unless that is off.
@@ -34,12 +37,10 @@ pub struct Link {
 impl Link {
     pub fn connect(info: &ConnInfo, timeout: Duration) -> Result<Self> {
         let connected = info.connect(|server, demand| {
-            let mut wire = Wire::connect(server, demand, &info.tls, timeout)?;
-            login::log_in(&mut wire, info, server)?;
-            answer(&mut wire)?;
-            let [_] = ask(&mut wire, PIN_SETTINGS)?;
-            let [version, pid, sender_timeout, standby, _] =
-                ask(&mut wire, include_str!("../../sql/prepare_link.sql"))?;
+            let mut connection =
+                Connection::open(info, server, demand, timeout, Mode::Replication)?;
+            let [version, pid, sender_timeout, standby] =
+                connection.ask(include_str!("../../sql/prepare_link.sql"))?;
             if parse::<u32>(&version)? < 140_000 {
                 return Err(Error::fatal("the server is too old").fix("Use PostgreSQL 14 or later"));
             }
@@ -47,10 +48,12 @@ impl Link {
                 return Err(failure::standby());
             }
             // Only now: asked earlier, a standby that is then promoted would give its old timeline.
-            let [system_id, timeline, flushed, database] = ask(&mut wire, "IDENTIFY_SYSTEM")?;
+            let [system_id, timeline, flushed, database] = connection.ask("IDENTIFY_SYSTEM")?;
             let sender_timeout = Duration::from_millis(parse(&sender_timeout)?);
             Ok(Link {
-                wire,
+                connection,
+                conversion: Conversion::Server,
+                decoded: Vec::new(),
                 server: server.clone(),
                 origin: Origin {
                     system_id: parse(&system_id)?,
@@ -58,6 +61,7 @@ impl Link {
                     timeline: parse(&timeline)?,
                 },
                 flushed: parse(&flushed)?,
+                standby: standby == "t",
                 pid: parse(&pid)?,
                 sender_timeout: Some(sender_timeout).filter(|span| !span.is_zero()),
             })
@@ -71,7 +75,7 @@ impl Link {
             return Ok(None);
         }
         let [_, history] =
-            ask(&mut self.wire, &format!("TIMELINE_HISTORY {}", self.origin.timeline))?;
+            self.connection.ask(&format!("TIMELINE_HISTORY {}", self.origin.timeline))?;
         Ok(replication::end_of_timeline(&history, timeline))
     }
 
@@ -92,11 +96,11 @@ impl Link {
         tick: Duration,
         mut waiting: impl FnMut() -> Result<()>,
     ) -> Result<Vec<String>> {
-        login::send(&mut self.wire, |out| frontend::query(command, out))?;
-        while !self.wire.await_frame(tick)? {
+        self.connection.send(command.as_bytes())?;
+        while !self.connection.wire.await_frame(tick)? {
             waiting()?;
         }
-        answer(&mut self.wire)
+        self.connection.answer()
     }
 
     /// Starts the stream. Transactions that committed before `from` are not sent.
@@ -113,12 +117,21 @@ impl Link {
             quote::identifier(slot),
             quote::literal(&quote::identifier(publication)),
         );
-        login::send(&mut self.wire, |out| frontend::query(&command, out))?;
-        let deadline = self.wire.deadline();
+        self.conversion = self.connection.conversion()?;
+        if !matches!(self.conversion, Conversion::Server) {
+            let [] = self.connection.ask("SET client_encoding = 'SQL_ASCII'")?;
+        }
+        let encoded = match &self.conversion {
+            Conversion::Client(charset) => charset.encode(&command),
+            Conversion::Server | Conversion::Nobody => None,
+        };
+        self.connection.send(encoded.as_deref().unwrap_or(command.as_bytes()))?;
+        let deadline = self.connection.wire.deadline();
         loop {
-            let frame = self.wire.receive(deadline)?;
+            let frame = self.connection.wire.receive(deadline)?;
             match frame.tag {
                 b'W' => return Ok(()),
+                b'E' => return Err(refer_to_doctor(failure::from_frame(frame.body))),
                 tag => aside(tag, frame.body)?,
             }
         }
@@ -126,57 +139,59 @@ impl Link {
 
     /// The next message among those already read. Never touches the socket.
     pub fn pop(&mut self) -> Result<Option<Replication<'_>>> {
-        while let Some(tag) = self.wire.frames.next_tag()? {
-            if tag == b'd' {
-                break;
-            }
-            self.wire.frames.pop()?.map_or(Ok(()), |frame| aside(frame.tag, frame.body))?;
+        let frames = &mut self.connection.wire.frames;
+        while frames.next_tag()?.is_some_and(|tag| tag != b'd') {
+            frames.pop()?.map_or(Ok(()), |frame| aside(frame.tag, frame.body))?;
         }
-        self.wire.frames.pop()?.map(|frame| Replication::parse(frame.body)).transpose()
+        let Some(Frame { body, dropped, .. }) = frames.pop()? else { return Ok(None) };
+        let too_large = || memory::too_large("a row", body.len() + dropped);
+        match (Replication::parse(body)?, &self.conversion) {
+            _ if dropped > 0 => Err(too_large()),
+            (Replication::Data { sent_at, payload }, Conversion::Client(charset)) => {
+                prepare_to_decode(payload, &mut self.decoded).ok_or_else(too_large)?;
+                charset.decode_message(payload, &mut self.decoded)?;
+                Ok(Some(Replication::Data { sent_at, payload: &self.decoded }))
+            }
+            (message, _) => Ok(Some(message)),
+        }
     }
 
     /// Reads the socket, waiting up to `patience`. Gives the number of bytes.
     pub fn fill(&mut self, patience: Duration) -> Result<usize> {
-        self.wire.fill(patience)
+        self.connection.wire.fill(patience)
     }
 
     pub fn release_memory(&mut self) {
-        self.wire.frames.release();
+        self.connection.wire.frames.release();
+        self.decoded.clear();
+        self.decoded.shrink_to(memory::LARGE);
     }
 
     pub fn report(&mut self, confirmed: Lsn, reply_requested: bool) -> Result<()> {
-        self.wire.send(&replication::status_update(confirmed, clock::now(), reply_requested))
+        self.connection.wire.send(&replication::status_update(
+            confirmed,
+            clock::now(),
+            reply_requested,
+        ))
     }
 
     /// Asks the walsender to exit once it has read all that we sent before.
     pub fn say_goodbye(&mut self) -> Result<()> {
-        self.wire.send(b"X\0\0\0\x04")
+        self.connection.wire.send(b"X\0\0\0\x04")
     }
 }
 
 /// A frame of the stream that carries no data.
 fn aside(tag: u8, body: &[u8]) -> Result<()> {
-    const RECREATE: &str = "A slot cannot decode changes from a time when its publication did not \
-        exist. Drop the slot with SELECT pg_drop_replication_slot(…), then run `walstep init`";
     match tag {
-        b'E' => Err(match server_error(body) {
-            error
-                if error.sqlstate() == Some(&SqlState::UNDEFINED_OBJECT)
-                    && error.cause().contains("publication") =>
-            {
-                error.fix(RECREATE)
+        b'E' => Err(match failure::from_frame(body) {
+            // Once the stream has started, the publication is all that is looked up by its name.
+            error if error.sqlstate() == Some(&SqlState::UNDEFINED_OBJECT) => {
+                missing_publication(error)
             }
-            error if error.kind() == Kind::Fatal => error.fix("Run `walstep doctor`"),
-            error => error,
+            error => refer_to_doctor(error),
         }),
-        b'N' => match Report::parse(body)? {
-            // From 18 on, a missing publication is only a warning, and the change is dropped.
-            report if report.sqlstate == "55000" => Err(server_error(body).fix(RECREATE)),
-            report => {
-                log::warn!("the source warns: {}", report.message);
-                Ok(())
-            }
-        },
+        b'N' => warning(&Report::parse(body)?),
         b'S' => Ok(()),
         b'c' | b'C' => {
             Err(Error::temporary("the server ended the stream; it may be shutting down"))
@@ -185,25 +200,39 @@ fn aside(tag: u8, body: &[u8]) -> Result<()> {
     }
 }
 
-/// The first `N` fields of a command's one row.
-fn ask<const N: usize>(wire: &mut Wire, command: &str) -> Result<[String; N]> {
-    login::send(wire, |out| frontend::query(command, out))?;
-    answer(wire)?.first_chunk().cloned().ok_or_else(|| malformed("an answer with too few fields"))
-}
-
-/// Reads until the server is ready for a command. Gives the last row.
-fn answer(wire: &mut Wire) -> Result<Vec<String>> {
-    let (deadline, mut row) = (wire.deadline(), Vec::new());
-    loop {
-        let frame = wire.receive(deadline)?;
-        match frame.tag {
-            b'Z' => return Ok(row),
-            b'D' => row = frame::data_row(frame.body)?,
-            b'E' => return Err(server_error(frame.body)),
-            b'T' | b'C' | b'S' | b'K' | b'N' => {}
-            tag => return Err(unexpected("the answer to a command", tag)),
+/// Two of the server's warnings mean that changes do not arrive. They share a code, so they are
+/// told apart by the part of the server that raised them.
+fn warning(report: &Report) -> Result<()> {
+    let error = failure::from_report(report);
+    let of_slots = report.file.as_deref() == Some("slot.c");
+    match error.sqlstate() {
+        Some(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE | &SqlState::INVALID_PARAMETER_VALUE)
+            if of_slots =>
+        {
+            Err(Error::temporary(format!("the source waits for a standby: {}", report.message))
+                .fix(AWAITED_STANDBY))
+        }
+        // From 18 on, a missing publication is only a warning, and the change is dropped.
+        Some(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE) => Err(missing_publication(error)),
+        _ => {
+            log::warn!("the source warns: {}", error.cause());
+            Ok(())
         }
     }
+}
+
+pub(super) const AWAITED_STANDBY: &str = "Nothing is lost. Start that standby, or take its slot \
+    out of synchronized_standby_slots and reload the server";
+
+fn missing_publication(error: Error) -> Error {
+    error.fix(
+        "A slot cannot decode changes from a time when its publication did not exist. Drop the \
+         slot with SELECT pg_drop_replication_slot(…), then run `walstep init`",
+    )
+}
+
+fn refer_to_doctor(error: Error) -> Error {
+    if error.kind() == Kind::Fatal { error.fix("Run `walstep doctor`") } else { error }
 }
 
 pub(super) fn parse<T: std::str::FromStr>(field: &str) -> Result<T> {

@@ -3,12 +3,11 @@
 pub mod assembler;
 pub mod catalog;
 pub mod link;
-mod login;
 pub mod publication;
+pub mod rows;
 pub mod server;
 pub mod slot;
 pub mod snapshot;
-mod wire;
 
 use std::time::Duration;
 

@@ -63,7 +63,8 @@ pub fn create(
     tables: &[Name],
     insert_only: bool,
 ) -> Result<()> {
-    let (name, comment) = (quote::identifier(name), quote::literal(&signature(slot)));
+    let name = quote::identifier(name);
+    let comment = quote::literal(&signature(slot));
     let publish = if insert_only { "insert" } else { "insert, update, delete, truncate" };
     sql.execute(&format!(
         "CREATE PUBLICATION {name} FOR TABLE {} WITH (publish = '{publish}', \

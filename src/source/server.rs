@@ -38,7 +38,8 @@ impl Facts {
         let room = |setting, used| -> Result<Room> {
             Ok(Room { setting, used: field(&row, used)?, most: field(&row, setting)? })
         };
-        let (rds, cloud_sql): (bool, bool) = (field(&row, "rds")?, field(&row, "cloud_sql")?);
+        let rds: bool = field(&row, "rds")?;
+        let cloud_sql: bool = field(&row, "cloud_sql")?;
         Ok(Facts {
             wal_level: field(&row, "wal_level")?,
             unlimited_wal: field(&row, "unlimited_wal")?,

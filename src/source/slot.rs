@@ -12,14 +12,47 @@ use crate::protocol::malformed;
 use crate::{shutdown, units, watchdog};
 
 pub struct Slot {
-    /// The server has removed WAL that the slot needs.
+    /// The server has given the slot up, and it can never be read again.
     pub lost: bool,
+    /// The server's word for why, from 17 on.
+    invalidation_reason: Option<String>,
+    /// The slots of the standbys that this one must wait for, and that nothing is reading.
+    awaited_standbys: Option<String>,
     pub failover: bool,
     pub active_pid: Option<i32>,
     /// `None` while the slot is being created.
     pub confirmed: Option<Lsn>,
     pub lag_bytes: u64,
     pub retained_bytes: u64,
+}
+
+impl Slot {
+    pub fn why_lost(&self) -> String {
+        let cause = match self.invalidation_reason.as_deref() {
+            None | Some("wal_removed") => "the server has removed WAL that it needs",
+            Some("rows_removed") => {
+                "the primary has removed catalog rows that it needs, which hot_standby_feedback \
+                 prevents"
+            }
+            Some("wal_level_insufficient") => "the primary's wal_level fell below logical",
+            Some("idle_timeout") => "it went unused for longer than idle_replication_slot_timeout",
+            Some(_) => "the server has invalidated it",
+        };
+        match &self.invalidation_reason {
+            Some(reason) => format!("{cause} (invalidation_reason {reason})"),
+            None => cause.to_owned(),
+        }
+    }
+
+    /// A failover slot sends nothing that the standbys in `synchronized_standby_slots` lack.
+    pub fn check_standbys(&self) -> Result<()> {
+        let Some(slots) = &self.awaited_standbys else { return Ok(()) };
+        Err(Error::temporary(format!(
+            "the source holds changes back for a standby that is not connected: \
+             synchronized_standby_slots names {slots}"
+        ))
+        .fix(link::AWAITED_STANDBY))
+    }
 }
 
 /// Slot names are shared by the whole cluster, so one of another database or plugin is an error.
@@ -34,6 +67,8 @@ pub fn find(sql: &mut Client, name: &str) -> Result<Option<Slot>> {
     }
     Ok(Some(Slot {
         lost: field(&row, "lost")?,
+        invalidation_reason: field(&row, "invalidation_reason")?,
+        awaited_standbys: field(&row, "awaited_standbys")?,
         failover: field(&row, "failover")?,
         active_pid: field(&row, "active_pid")?,
         confirmed: parsed(&row, "confirmed")?,
@@ -49,9 +84,9 @@ pub fn require(sql: &mut Client, name: &str) -> Result<Slot> {
             "Create it with `walstep init --table NAME`, or with no --table if the publication \
              exists",
         )),
-        Some(Slot { lost: true, .. }) => Err(Error::fatal(format!(
-            "the replication slot {name} is lost: the server has removed WAL that it needs, so \
-             some changes can never be delivered"
+        Some(slot) if slot.lost => Err(Error::fatal(format!(
+            "the replication slot {name} is lost: {}, so some changes can never be delivered",
+            slot.why_lost()
         ))
         .fix("Replace it with `walstep init`; the next run then says how to accept the gap")),
         Some(slot) => Ok(slot),
@@ -121,7 +156,9 @@ fn create_and_wait(
     definition: &str,
 ) -> Result<(Lsn, String)> {
     const NAME_THEM_AFTER: Duration = Duration::from_secs(2);
-    let (pid, mut since, mut named) = (link.pid, Instant::now(), false);
+    let pid = link.pid;
+    let mut since = Instant::now();
+    let mut named = false;
     let mut waiting_for = Vec::new();
     let command = format!("CREATE_REPLICATION_SLOT {definition}");
     let answer = link.run(&command, Duration::from_millis(250), || {
@@ -130,7 +167,9 @@ fn create_and_wait(
         let pids: Vec<_> =
             blockers.iter().map(|text| text.split(',').next().map(str::to_owned)).collect();
         if pids != waiting_for {
-            (waiting_for, since, named) = (pids, Instant::now(), false);
+            waiting_for = pids;
+            since = Instant::now();
+            named = false;
         }
         let blockers =
             if blockers.is_empty() { "the server".to_owned() } else { blockers.join("; ") };

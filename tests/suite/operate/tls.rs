@@ -54,6 +54,14 @@ fn each_sslmode_encrypts_or_not_as_in_psql() {
         door.refuses(&mode(verifying), "root.crt does not exist");
     }
 
+    door.opens(&door.local("ssl=true"));
+    let jdbc = |query: &str| format!("jdbc:{}", door.local(query));
+    door.refuses_walstep(&jdbc("ssl=true"), "root.crt does not exist");
+    door.opens_for_walstep(&jdbc("ssl=true&sslrootcert=ca.pem"));
+    door.opens_for_walstep(&jdbc("sslmode=require&ssl=true"));
+    let by_address = format!("jdbc:{}", door.url("127.0.0.1", "ssl=true&sslrootcert=ca.pem"));
+    door.refuses_walstep(&by_address, "not for this host name");
+
     door.admit("hostnossl all cdc all scram-sha-256");
     for text in [mode("disable"), mode("allow"), mode("prefer")] {
         door.opens(&text);

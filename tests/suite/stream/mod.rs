@@ -2,6 +2,7 @@
 
 mod ack;
 mod demo;
+mod encodings;
 mod init;
 mod liveness;
 mod login;
@@ -11,6 +12,7 @@ mod order;
 mod process;
 mod restart;
 mod retry;
+mod surroundings;
 mod tap;
 
 use std::ops::RangeInclusive;

@@ -1,18 +1,17 @@
-//! The start of a replication connection: trust, certificate, password, md5 or SCRAM.
+//! The start of a session on our own socket: trust, certificate, password, md5 or SCRAM.
 
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use postgres_protocol::authentication::md5_hash;
 use postgres_protocol::authentication::sasl::{self, ChannelBinding, ScramSha256};
 use postgres_protocol::message::frontend;
 
+use super::conninfo::{ConnInfo, Demand, Server};
+use super::failure;
 use super::wire::Wire;
-use crate::error::{Error, Result};
-use crate::pg::conninfo::{ConnInfo, Demand, Server};
-use crate::pg::failure;
-use crate::protocol::frame::Report;
+use crate::error::{Error, Kind, Result};
 use crate::protocol::{Cursor, malformed, unexpected};
 
 const OK: u32 = 0;
@@ -22,16 +21,49 @@ const SASL: u32 = 10;
 const SASL_CONTINUE: u32 = 11;
 const SASL_FINAL: u32 = 12;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Sql,
+    Replication,
+}
+
 /// Returns once the server has accepted the login.
-pub fn log_in(wire: &mut Wire, info: &ConnInfo, server: &Server) -> Result<()> {
+pub fn log_in(
+    info: &ConnInfo,
+    server: &Server,
+    demand: Demand,
+    timeout: Duration,
+    mode: Mode,
+) -> Result<Wire> {
+    let mut wire = Wire::connect(server, demand, &info.tls, timeout)?;
+    authenticate(&mut wire, info, server, mode)?;
+    Ok(wire)
+}
+
+/// The `postgres` crate tells a missing password, missing TLS and an unbound channel apart only in
+/// its text. So where its login fails for no cause that has a type, ours is tried, and says why.
+pub fn explain(
+    error: Error,
+    info: &ConnInfo,
+    server: &Server,
+    demand: Demand,
+    timeout: Duration,
+) -> Error {
+    if error.kind() != Kind::Fatal || error.sqlstate().is_some() || error.advice().is_some() {
+        return error;
+    }
+    log_in(info, server, demand, timeout, Mode::Sql).err().unwrap_or(error)
+}
+
+fn authenticate(wire: &mut Wire, info: &ConnInfo, server: &Server, mode: Mode) -> Result<()> {
     let deadline = wire.deadline();
     let mut parameters = vec![
         ("user", info.user.as_str()),
         ("database", &info.dbname),
-        ("replication", "database"),
         ("application_name", &info.application_name),
         ("client_encoding", "UTF8"),
     ];
+    parameters.extend((mode == Mode::Replication).then_some(("replication", "database")));
     parameters.extend(info.options.as_deref().map(|options| ("options", options)));
     send(wire, |out| frontend::startup_message(parameters, out))?;
 
@@ -87,7 +119,7 @@ fn request(wire: &mut Wire, deadline: Instant) -> Result<(u32, Vec<u8>)> {
     let mut cursor = Cursor(frame.body);
     match frame.tag {
         b'R' => Ok((cursor.u32()?, cursor.0.to_vec())),
-        b'E' => Err(server_error(frame.body)),
+        b'E' => Err(failure::from_frame(frame.body)),
         tag => Err(unexpected("the login", tag)),
     }
 }
@@ -97,20 +129,11 @@ fn expect(wire: &mut Wire, deadline: Instant, step: u32) -> Result<Vec<u8>> {
     if found == step { Ok(data) } else { Err(malformed("the steps of the login out of order")) }
 }
 
-pub fn send(wire: &mut Wire, write: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
+fn send(wire: &mut Wire, write: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
     let mut message = BytesMut::new();
     write(&mut message)
         .map_err(|error| Error::usage(format!("cannot send that to Postgres: {error}")))?;
     wire.send(&message)
-}
-
-pub fn server_error(body: &[u8]) -> Error {
-    match Report::parse(body) {
-        Ok(report) => {
-            failure::from_server(&report.sqlstate, &report.message, report.detail.as_deref())
-        }
-        Err(error) => error,
-    }
 }
 
 fn unsupported() -> Error {

@@ -2,30 +2,51 @@
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConnection, StreamOwned};
 
+use super::conninfo::{Demand, Server};
+use super::failure::{self, from_socket};
+use super::tls::{self, Tls};
 use crate::error::{Error, Result};
-use crate::pg::conninfo::{Demand, Server};
-use crate::pg::failure::{self, from_socket};
-use crate::pg::tls::{self, Tls};
+use crate::memory;
 use crate::protocol::frame::{Frame, Frames};
 use crate::protocol::unexpected;
 use crate::watchdog::{self, GRACE, timed_out};
 
-trait Stream: Read + Write + Send {}
-impl<T: Read + Write + Send> Stream for T {}
+trait Stream: Read + Write + Send {
+    fn socket(&self) -> BorrowedFd<'_>;
+}
+
+impl Stream for UnixStream {
+    fn socket(&self) -> BorrowedFd<'_> {
+        self.as_fd()
+    }
+}
+
+impl Stream for TcpStream {
+    fn socket(&self) -> BorrowedFd<'_> {
+        self.as_fd()
+    }
+}
+
+impl Stream for StreamOwned<ClientConnection, TcpStream> {
+    fn socket(&self) -> BorrowedFd<'_> {
+        self.sock.as_fd()
+    }
+}
 
 pub struct Wire {
+    /// Its socket is non-blocking; `wait` does the blocking, under a deadline.
     stream: Box<dyn Stream>,
-    /// The socket under `stream`. It is non-blocking; `wait` does the blocking, under a deadline.
-    socket: RawFd,
-    timeout: Duration,
+    /// The bound on one exchange.
+    pub timeout: Duration,
     pub frames: Frames,
     /// What SCRAM can bind the login to.
     pub channel_binding: Option<Vec<u8>>,
@@ -33,26 +54,25 @@ pub struct Wire {
 
 impl Wire {
     pub fn connect(server: &Server, demand: Demand, tls: &Tls, timeout: Duration) -> Result<Self> {
-        let wire = |socket, stream, channel_binding| {
-            Ok(Wire { stream, socket, timeout, frames: Frames::default(), channel_binding })
+        let wire = |stream, channel_binding| {
+            Ok(Wire { stream, timeout, frames: Frames::new(memory::has_room), channel_binding })
         };
         if server.is_socket() {
             let path = format!("{}/.s.PGSQL.{}", server.host, server.port);
             let connect = move || UnixStream::connect(path).map_err(|error| from_socket(&error));
             let socket = watchdog::abandon_after(timeout, connect)?;
             socket.set_nonblocking(true).map_err(|error| from_socket(&error))?;
-            return wire(socket.as_raw_fd(), Box::new(socket), None);
+            return wire(Box::new(socket), None);
         }
         let mut socket = connect_tcp(server, timeout)?;
         // A peer that drips its handshake would outlast the socket's timeouts.
-        let _watch = watchdog::watch("the TLS handshake with the source", timeout * 2 + GRACE);
+        let _watch = watchdog::watch("the TLS handshake with Postgres", timeout * 2 + GRACE);
         let session = handshake(&mut socket, server, demand, tls)?;
         socket.set_nonblocking(true).map_err(|error| from_socket(&error))?;
-        let descriptor = socket.as_raw_fd();
-        let Some(session) = session else { return wire(descriptor, Box::new(socket), None) };
+        let Some(session) = session else { return wire(Box::new(socket), None) };
         let certificate = session.peer_certificates().and_then(<[_]>::first);
         let binding = certificate.and_then(|certificate| tls::channel_binding(certificate));
-        wire(descriptor, Box::new(StreamOwned::new(session, socket)), binding)
+        wire(Box::new(StreamOwned::new(session, socket)), binding)
     }
 
     pub fn send(&mut self, mut bytes: &[u8]) -> Result<()> {
@@ -67,9 +87,8 @@ impl Wire {
                 Ok(_) if bytes.is_empty() => return Ok(()),
                 Ok(count) => bytes = &bytes[count..],
                 Err(error) if !would_block(&error) => return Err(from_socket(&error)),
-                Err(_) => {
-                    self.wait(libc::POLLOUT, deadline.saturating_duration_since(Instant::now()))
-                }
+                Err(_) => self
+                    .wait(PollFlags::POLLOUT, deadline.saturating_duration_since(Instant::now())),
             }
             if Instant::now() > deadline {
                 return Err(timed_out(self.timeout));
@@ -82,7 +101,7 @@ impl Wire {
     pub fn fill(&mut self, patience: Duration) -> Result<usize> {
         let mut count = self.read()?;
         if count == 0 && !patience.is_zero() {
-            self.wait(libc::POLLIN, patience);
+            self.wait(PollFlags::POLLIN, patience);
             count = self.read()?;
         }
         Ok(count)
@@ -102,9 +121,9 @@ impl Wire {
 
     /// The next frame of an exchange that must be over by `deadline`.
     pub fn receive(&mut self, deadline: Instant) -> Result<Frame<'_>> {
-        let (left, timeout) = (deadline.saturating_duration_since(Instant::now()), self.timeout);
+        let left = deadline.saturating_duration_since(Instant::now());
         let in_time = !left.is_zero() && self.await_frame(left)?;
-        self.frames.pop()?.filter(|_| in_time).ok_or_else(|| timed_out(timeout))
+        self.frames.pop()?.filter(|_| in_time).ok_or_else(|| timed_out(self.timeout))
     }
 
     pub fn deadline(&self) -> Instant {
@@ -113,7 +132,8 @@ impl Wire {
 
     /// TLS gives one record at a time, so this reads on until the room is full or nothing is left.
     fn read(&mut self) -> Result<usize> {
-        let (room, mut count) = (self.frames.room(), 0);
+        let room = self.frames.room();
+        let mut count = 0;
         while count < room.len() {
             match self.stream.read(&mut room[count..]) {
                 Ok(more @ 1..) => count += more,
@@ -129,11 +149,9 @@ impl Wire {
     }
 
     /// Returns early on a signal or an error; the caller's next attempt finds out which.
-    fn wait(&self, events: libc::c_short, patience: Duration) {
-        let mut request = libc::pollfd { fd: self.socket, events, revents: 0 };
-        let millis = patience.as_micros().div_ceil(1000).min(60_000) as libc::c_int;
-        // SAFETY: `request` is one valid `pollfd`, and outlives the call.
-        unsafe { libc::poll(&raw mut request, 1, millis) };
+    fn wait(&self, events: PollFlags, patience: Duration) {
+        let millis = u16::try_from(patience.as_micros().div_ceil(1000)).unwrap_or(u16::MAX);
+        let _ = poll(&mut [PollFd::new(self.stream.socket(), events)], PollTimeout::from(millis));
     }
 }
 
@@ -142,7 +160,7 @@ fn would_block(error: &io::Error) -> bool {
 }
 
 fn connect_tcp(server: &Server, timeout: Duration) -> Result<TcpStream> {
-    let (host, port) = (server.host.clone(), server.port);
+    let Server { host, port, .. } = server.clone();
     let addresses: Vec<SocketAddr> = match server.address.or(host.parse().ok()) {
         Some(address) => vec![SocketAddr::new(address, port)],
         None => watchdog::abandon_after(timeout, move || {

@@ -1,0 +1,64 @@
+//! Whether memory can hold something large.
+//!
+//! Rust aborts when an allocation fails, and cron would then start a process that aborts on the
+//! same row. So work on a large row asks here first, and a refusal is an ordinary rejection.
+
+use std::fs;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use crate::error::Error;
+use crate::units;
+
+/// Anything smaller is not worth asking about.
+pub const LARGE: usize = 1 << 20;
+/// Left free for all else that the process allocates meanwhile.
+pub const MARGIN: usize = 16 << 20;
+
+/// A container's limit never fails an allocation: the kernel kills the process instead.
+static CONTAINER: LazyLock<usize> = LazyLock::new(|| {
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    container_limit(Path::new("/sys/fs/cgroup"), &groups).unwrap_or(usize::MAX)
+});
+
+/// Whether `more` bytes can be allocated beside the `held` ones that the caller has already.
+pub fn has_room(held: usize, more: usize) -> bool {
+    let mut probe = Vec::<u8>::new();
+    let more = more.saturating_add(MARGIN);
+    let allocated =
+        held.saturating_add(more) <= *CONTAINER && probe.try_reserve_exact(more).is_ok();
+    // Otherwise the optimizer removes an allocation that nothing uses.
+    std::hint::black_box(&mut probe);
+    allocated
+}
+
+/// The rejection of `what`, such as "a row of public.orders".
+pub fn too_large(what: impl std::fmt::Display, size: usize) -> Error {
+    let size = units::size(size as u64);
+    Error::rejected(format!("{what} has {size}, and this process has too little memory for it"))
+        .fix("Give walstep more memory")
+}
+
+/// The least `memory.max` of this process's control group and of those above it.
+fn container_limit(root: &Path, groups: &str) -> Option<usize> {
+    let own = Path::new(groups.lines().find_map(|line| line.strip_prefix("0::/"))?);
+    let limit = |group| fs::read_to_string(root.join(group).join("memory.max")).ok();
+    own.ancestors().filter_map(|group| limit(group)?.trim().parse().ok()).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_least_limit_among_the_enclosing_groups_counts() {
+        let root = tempfile::tempdir().unwrap();
+        for (group, limit) in [("", "9000\n"), ("a", "700\n"), ("a/b", "max\n"), ("c", "5\n")] {
+            fs::create_dir_all(root.path().join(group)).unwrap();
+            fs::write(root.path().join(group).join("memory.max"), limit).unwrap();
+        }
+        assert_eq!(container_limit(root.path(), "1:cpu:/c\n0::/a/b\n"), Some(700));
+        assert_eq!(container_limit(root.path(), "0::/\n"), Some(9000));
+        assert_eq!(container_limit(root.path(), ""), None);
+    }
+}

@@ -1,0 +1,187 @@
+//! A session on our own socket, with simple queries and `COPY TO`.
+//!
+//! It serves where the `postgres` crate cannot: for replication, and for reading rows of any size,
+//! since the crate aborts the process on one that memory cannot hold.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::client::PIN_SETTINGS;
+use super::conninfo::{ConnInfo, Demand, Server};
+use super::failure;
+use super::login::{self, Mode};
+use super::wire::Wire;
+use crate::error::{Error, Result, SqlState};
+use crate::protocol::charset::Charset;
+use crate::protocol::frame::{self, Frame};
+use crate::protocol::{Cursor, malformed, unexpected};
+use crate::watchdog::timed_out;
+use crate::{memory, shutdown};
+
+/// How soon a wait notices a request to stop.
+const TICK: Duration = Duration::from_millis(250);
+
+pub struct Connection {
+    pub wire: Wire,
+    /// The database's, as `server_encoding` names it.
+    encoding: String,
+}
+
+/// Who turns the database's text into UTF-8.
+#[derive(Clone)]
+pub enum Conversion {
+    Server,
+    /// The bytes are taken as they are stored.
+    Nobody,
+    Client(Arc<Charset>),
+}
+
+impl Connection {
+    pub fn open(
+        info: &ConnInfo,
+        server: &Server,
+        demand: Demand,
+        timeout: Duration,
+        mode: Mode,
+    ) -> Result<Self> {
+        let wire = login::log_in(info, server, demand, timeout, mode)?;
+        let mut connection = Connection { wire, encoding: String::new() };
+        connection.answer()?;
+        let [_] = connection.ask(PIN_SETTINGS)?;
+        Ok(connection)
+    }
+
+    /// The first `N` fields of a command's last row.
+    pub fn ask<const N: usize>(&mut self, command: &str) -> Result<[String; N]> {
+        self.send(command.as_bytes())?;
+        let row = self.answer()?;
+        row.first_chunk().cloned().ok_or_else(|| malformed("an answer with too few fields"))
+    }
+
+    /// Sends a command, which is in the session's `client_encoding`.
+    pub fn send(&mut self, command: &[u8]) -> Result<()> {
+        if command.contains(&0) {
+            return Err(Error::usage("cannot send a NUL to Postgres"));
+        }
+        let length = (command.len() as u32 + 5).to_be_bytes();
+        self.wire.send(&[b"Q", &length[..], command, b"\0"].concat())
+    }
+
+    /// Reads until the server is ready for a command. Gives the last row.
+    pub fn answer(&mut self) -> Result<Vec<String>> {
+        let deadline = self.wire.deadline();
+        let mut outcome = Ok(Vec::new());
+        loop {
+            let frame = match self.wire.receive(deadline) {
+                Ok(frame) => frame,
+                // A server that ends the session says why first.
+                Err(error) => return outcome.and(Err(error)),
+            };
+            match frame.tag {
+                b'Z' => return outcome,
+                b'D' => outcome = frame::data_row(frame.body),
+                b'E' => outcome = Err(failure::from_frame(frame.body)),
+                b'S' => {
+                    let mut parameter = Cursor(frame.body);
+                    if parameter.terminated()? == b"server_encoding" {
+                        self.encoding = parameter.string()?;
+                    }
+                }
+                b'T' | b'C' | b'K' | b'N' => {}
+                tag => return Err(unexpected("the answer to a command", tag)),
+            }
+        }
+    }
+
+    /// The server converts unless the encoding has bytes on which it would fail. Call this outside
+    /// any transaction.
+    pub fn conversion(&mut self) -> Result<Conversion> {
+        static KNOWN: Mutex<BTreeMap<String, Conversion>> = Mutex::new(BTreeMap::new());
+        let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        match (self.encoding.as_str(), known().get(&self.encoding)) {
+            ("UTF8", _) => return Ok(Conversion::Server),
+            ("SQL_ASCII", _) => return Ok(Conversion::Nobody),
+            (_, Some(conversion)) => return Ok(conversion.clone()),
+            (_, None) => {}
+        }
+        let charset = match self.ask(include_str!("../../sql/charset.sql")) {
+            Ok([pairs]) => Charset::parse(&pairs)?,
+            Err(error) => {
+                return match error.sqlstate() {
+                    // This role may not use PL/pgSQL. All ordinary text still passes.
+                    Some(&SqlState::INSUFFICIENT_PRIVILEGE | &SqlState::UNDEFINED_OBJECT) => {
+                        Ok(Conversion::Server)
+                    }
+                    _ => Err(error),
+                };
+            }
+        };
+        let conversion = match charset.is_complete() {
+            true => Conversion::Server,
+            false => Conversion::Client(Arc::new(charset)),
+        };
+        known().insert(self.encoding.clone(), conversion.clone());
+        Ok(conversion)
+    }
+
+    /// Gives each line of `COPY (query) TO STDOUT` to `consume`, whose own time is not counted
+    /// against `patience`. After an error the connection is of no use.
+    pub fn copy_out(
+        &mut self,
+        query: &str,
+        conversion: &Conversion,
+        patience: Duration,
+        mut consume: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let options = match conversion {
+            Conversion::Server => "",
+            Conversion::Nobody | Conversion::Client(_) => " (ENCODING 'SQL_ASCII')",
+        };
+        self.send(format!("COPY ({query}) TO STDOUT{options}").as_bytes())?;
+        let mut decoded = Vec::new();
+        loop {
+            let Some(Frame { tag, body, dropped }) = self.wire.frames.pop()? else {
+                self.await_bytes(patience)?;
+                continue;
+            };
+            let too_large = || memory::too_large("a row", body.len() + dropped);
+            match (tag, conversion) {
+                (b'd', _) if dropped > 0 => return Err(too_large()),
+                (b'd', Conversion::Client(charset)) => {
+                    prepare_to_decode(body, &mut decoded).ok_or_else(too_large)?;
+                    charset.decode(body, &mut decoded);
+                    consume(&decoded)?;
+                }
+                (b'd', _) => consume(body)?,
+                (b'c', _) => return self.answer().map(drop),
+                (b'E', _) => return Err(failure::from_frame(body)),
+                (b'H' | b'N' | b'S', _) => {}
+                _ => return Err(unexpected("the rows of a table", tag)),
+            }
+        }
+    }
+
+    fn await_bytes(&mut self, patience: Duration) -> Result<()> {
+        let started = Instant::now();
+        self.wire.frames.release();
+        while self.wire.fill(TICK)? == 0 {
+            shutdown::check()?;
+            if started.elapsed() > patience {
+                return Err(timed_out(patience));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Empties `decoded` and makes room in it for `text`, if memory allows.
+pub fn prepare_to_decode(text: &[u8], decoded: &mut Vec<u8>) -> Option<()> {
+    decoded.clear();
+    decoded.shrink_to(memory::LARGE);
+    if text.len() > memory::LARGE {
+        let size = Charset::decoded_size(text);
+        memory::has_room(text.len(), size).then(|| decoded.reserve_exact(size))?;
+    }
+    Some(())
+}

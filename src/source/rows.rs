@@ -1,0 +1,128 @@
+//! Reads tables as they stood in an exported snapshot, and holds their locks meanwhile.
+
+use std::time::{Duration, Instant};
+
+use super::Source;
+use crate::error::{Error, Kind, Result, SqlState};
+use crate::model::definition::Definition;
+use crate::model::transaction::TableReader;
+use crate::pg::client::{self, Client, Pipe};
+use crate::pg::connection::{Connection, Conversion};
+use crate::pg::login::Mode;
+use crate::pg::quote;
+use crate::watchdog::GRACE;
+use crate::{shutdown, units};
+
+/// The log target of lines that each replace the one before.
+pub const LIVE: &str = "walstep::live";
+
+pub struct Rows {
+    source: Source,
+    connection: Connection,
+    conversion: Conversion,
+}
+
+impl Rows {
+    /// `source` names the one server that has exported the snapshot.
+    pub fn open(source: &Source, snapshot: &str) -> Result<Self> {
+        let Source { info, timeout, .. } = source;
+        let mut connection = info.connect(|server, demand| {
+            Connection::open(info, server, demand, *timeout, Mode::Sql)
+        })?;
+        let conversion = connection.conversion()?;
+        // The server's own timeout comes first, since its error says more than ours.
+        connection.wire.timeout += GRACE;
+        let [] = connection.ask(&format!(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}; \
+             SET LOCAL statement_timeout = {}",
+            quote::literal(snapshot),
+            client::millis(*timeout),
+        ))?;
+        Ok(Rows { source: source.clone(), connection, conversion })
+    }
+
+    /// Planning the query takes its locks, on partitions too, and checks that we may read every row.
+    pub fn lock(&mut self, table: &Definition) -> Result<()> {
+        shutdown::check()?;
+        let locked = self.connection.ask(&format!("{} LIMIT 0", query(table)));
+        locked.map(|[]| ()).map_err(|error| unreadable(error, table, &self.source))
+    }
+}
+
+impl TableReader for Rows {
+    fn read(&mut self, table: &Definition, consume: Pipe<'_>) -> Result<()> {
+        shutdown::check()?;
+        let started = Instant::now();
+        let mut shown = started;
+        let mut rows = 0;
+        let mut consumer_failed = false;
+        let each = |line: &[u8]| {
+            shutdown::check()?;
+            consume(line).inspect_err(|_| consumer_failed = true)?;
+            rows += 1;
+            // Past the first rows, look at the clock only now and then.
+            if (rows < 10_000 || rows % 256 == 0) && shown.elapsed() > Duration::from_millis(250) {
+                shown = Instant::now();
+                let rows = units::count(rows, "row");
+                log::info!(target: LIVE, "reading {}: {rows} so far", table.name);
+            }
+            Ok(())
+        };
+        // Only lack of progress bounds the reading.
+        let read = self.connection.ask("SET LOCAL statement_timeout = 0").and_then(|[]| {
+            self.connection.copy_out(&query(table), &self.conversion, self.source.patience(), each)
+        });
+        match read {
+            // Without its SQLSTATE, so that a copy does not take it for an error of the target's.
+            Err(error) if !consumer_failed && error.kind() != Kind::Stopped => Err(Error::new(
+                error.kind(),
+                format!("cannot read {} from the source: {error}", table.name),
+            )),
+            Err(error) => Err(error),
+            Ok(()) => {
+                let took = units::duration(started.elapsed());
+                log::info!("read {} of {} in {took}", units::count(rows, "row"), table.name);
+                Ok(())
+            }
+        }
+    }
+}
+
+/// Whether a snapshot could read every row of the table.
+pub fn check_readable(source: &Source, sql: &mut Client, table: &Definition) -> Result<()> {
+    let planned = sql.execute(&format!("{} LIMIT 0", query(table)));
+    planned.map_err(|error| unreadable(error, table, source))
+}
+
+/// Reads what the stream would: the published columns, the row filter, and no inheritance children.
+fn query(table: &Definition) -> String {
+    format!(
+        "SELECT {} FROM {}{} WHERE {}",
+        quote::identifiers(table.columns.iter().map(|column| &column.name)),
+        if table.partitions.is_some() { "" } else { "ONLY " },
+        table.name.sql(),
+        table.row_filter.as_deref().unwrap_or("true"),
+    )
+}
+
+fn unreadable(error: Error, table: &Definition, source: &Source) -> Error {
+    let name = &table.name;
+    let user = quote::identifier(&source.info.user);
+    let error = error.context(format!("cannot read {name}"));
+    // A policy and a missing grant share one code. The failed session cannot be asked any more.
+    let has_policy =
+        || source.sql()?.value(include_str!("../../sql/hidden_by_policy.sql"), &[&table.oid]);
+    match error.sqlstate() {
+        Some(&SqlState::INSUFFICIENT_PRIVILEGE) if has_policy().unwrap_or(false) => {
+            error.fix(format!("As a superuser: ALTER ROLE {user} BYPASSRLS;"))
+        }
+        Some(&SqlState::INSUFFICIENT_PRIVILEGE) => error.fix(format!(
+            "As its owner: GRANT USAGE ON SCHEMA {} TO {user}; GRANT SELECT ON {name} TO {user};",
+            quote::identifier(&name.schema)
+        )),
+        Some(&SqlState::QUERY_CANCELED) => {
+            error.fix("Another session may hold an exclusive lock on it")
+        }
+        _ => error,
+    }
+}
