@@ -9,5 +9,4 @@ pub mod login;
 mod passfile;
 pub mod quote;
 pub mod tls;
-mod verifier;
 pub mod wire;

@@ -13,9 +13,9 @@ use x509_cert::der::Decode;
 use x509_cert::der::oid::db::rfc5912 as oids;
 
 use super::keywords::one_of;
-use super::verifier::Verifier;
 use crate::error::{Error, Result};
 use crate::net::tls::{provider, read_certificates, system_roots};
+use crate::net::verifier::Verifier;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SslMode {

@@ -80,7 +80,8 @@ impl Address {
 
     /// Each part that a server might quote back to us.
     pub fn secrets(&self) -> Vec<Secret> {
-        let (path, login) = (self.path.expose(), self.login.as_ref().map_or("", Secret::expose));
+        let path = self.path.expose();
+        let login = self.login.as_ref().map_or("", Secret::expose);
         let parts = path.split(['/', '?', '&', '=']).filter(|part| part.len() >= 3);
         let parts = [path]
             .into_iter()

@@ -2,6 +2,8 @@
 
 pub mod address;
 mod resolver;
+mod transport;
+mod trust;
 
 use std::io::{self, Read};
 use std::net::TcpStream;
@@ -10,20 +12,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
 use ureq::http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Uri, header};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use ureq::unversioned::transport::DefaultConnector;
+use ureq::unversioned::transport::{ConnectProxyConnector, Connector};
 use ureq::{Agent, AsSendBody, Body};
 
 use crate::clock;
 use crate::env::Env;
 use crate::error::{Error, Result};
-use crate::net::tls;
 use crate::secret::Secret;
-use crate::watchdog::{self, GRACE, timed_out};
+use crate::watchdog::{self, timed_out};
 use address::Address;
 use resolver::CachingResolver;
+use transport::Dialer;
 
 /// A reply is read this far, so that its connection can be used again, and no further.
 const LONGEST_REPLY: u64 = 64 << 10;
@@ -33,6 +35,7 @@ const LONGEST_QUOTE: usize = 200;
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 
 pub struct Options<'a> {
+    /// How long a request may make no progress, and how long its answer may take.
     pub timeout: Duration,
     pub ca_file: Option<&'a Path>,
     pub env: &'a Env,
@@ -44,6 +47,7 @@ pub struct Endpoint {
     headers: HeaderMap,
     secrets: Vec<Secret>,
     agent: Agent,
+    tls: Arc<ClientConfig>,
     resolver: CachingResolver,
     timeout: Duration,
     /// The last request got no answer.
@@ -52,30 +56,27 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn new(address: Address, options: &Options<'_>) -> Result<Self> {
-        let mut roots = options.ca_file.map_or(Ok(Vec::new()), tls::read_certificates)?;
         let proxy = address.proxy(options.env)?;
-        if address.secure || proxy.is_some() {
-            roots.extend(tls::system_roots());
-        }
-        let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::Specific(Arc::new(roots)))
-            .unversioned_rustls_crypto_provider(tls::provider());
+        let tls =
+            Arc::new(trust::client_config(options.ca_file, address.secure || proxy.is_some())?);
+        let dialer = Dialer { tls: tls.clone(), timeout: options.timeout };
+        let connector = ().chain(ConnectProxyConnector::default()).chain(dialer);
         let config = Agent::config_builder()
-            .timeout_global(Some(options.timeout))
+            .timeout_resolve(Some(options.timeout))
+            .timeout_connect(Some(options.timeout))
             .timeout_await_100(Some(options.timeout / 5))
             // Following one would turn the POST into a GET, and its 200 into a false delivery.
             .max_redirects(0)
             .http_status_as_error(false)
             .proxy(proxy)
-            .tls_config(tls.build())
             .user_agent(concat!("walstep/", env!("CARGO_PKG_VERSION")));
         let resolver = CachingResolver::default();
         let mut endpoint = Endpoint {
             uri: address.uri()?,
             headers: HeaderMap::new(),
             secrets: address.secrets(),
-            agent: Agent::with_parts(config.build(), DefaultConnector::default(), resolver.clone()),
+            agent: Agent::with_parts(config.build(), connector, resolver.clone()),
+            tls,
             resolver,
             timeout: options.timeout,
             unanswered: AtomicBool::new(false),
@@ -141,7 +142,6 @@ impl Endpoint {
     }
 
     fn call(&self, request: Request<impl AsSendBody>) -> Result<()> {
-        let _watch = watchdog::watch("an HTTP request", self.timeout * 2 + GRACE);
         let answer = self.agent.run(request);
         self.unanswered.store(answer.is_err(), Relaxed);
         let outcome = match answer {
@@ -156,7 +156,8 @@ impl Endpoint {
 
     /// The status alone decides. A body that is endless, slow or cut short changes nothing.
     fn judge(&self, mut response: Response<Body>) -> Result<()> {
-        let (status, mut body) = (response.status(), Vec::new());
+        let status = response.status();
+        let mut body = Vec::new();
         let _ = response.body_mut().as_reader().take(LONGEST_REPLY).read_to_end(&mut body);
         if status.is_success() {
             return Ok(());
@@ -182,15 +183,17 @@ impl Endpoint {
     fn transport_failure(&self, error: &ureq::Error) -> Error {
         let tls_error = match error {
             ureq::Error::Timeout(_) => return timed_out(self.timeout),
-            ureq::Error::Rustls(error) => Some(error),
             ureq::Error::Io(error) => error.get_ref().and_then(|inner| inner.downcast_ref()),
             _ => None,
         };
         match (tls_error, error) {
-            (Some(error @ rustls::Error::InvalidCertificate(_)), _) => {
-                Error::fatal(error.to_string())
-                    .fix("Check the host's name, and name a private CA with --ca-file")
-            }
+            (Some(error @ rustls::Error::InvalidCertificate(_)), _) => Error::fatal(
+                error.to_string(),
+            )
+            .fix(
+                "Check the host's name, and name a private CA or a self-signed certificate with \
+                     --ca-file",
+            ),
             (
                 Some(
                     error @ (rustls::Error::InvalidMessage(_) | rustls::Error::PeerIncompatible(_)),
@@ -215,21 +218,12 @@ impl Endpoint {
             Some(proxy) => (proxy.host().to_owned(), proxy.port(), false),
             None => (host, port, secure),
         };
-        let mut roots = rustls::RootCertStore::empty();
-        if let RootCerts::Specific(certificates) = self.agent.config().tls_config().root_certs() {
-            roots.add_parsable_certificates(
-                certificates.iter().map(|root| CertificateDer::from(root.der())),
-            );
-        }
+        let tls = self.tls.clone();
         let reach = move || -> std::result::Result<(), ureq::Error> {
             let mut socket = TcpStream::connect((host.as_str(), port))?;
             if secure {
-                let config = rustls::ClientConfig::builder_with_provider(tls::provider());
-                let config =
-                    config.with_safe_default_protocol_versions()?.with_root_certificates(roots);
                 let name = ServerName::try_from(host).map_err(io::Error::other)?;
-                rustls::ClientConnection::new(Arc::new(config.with_no_client_auth()), name)?
-                    .complete_io(&mut socket)?;
+                rustls::ClientConnection::new(tls, name)?.complete_io(&mut socket)?;
             }
             Ok(())
         };

@@ -1,0 +1,223 @@
+//! The connection under ureq: TCP that is bounded by lack of progress, and TLS by our own rules.
+//!
+//! Progress is the peer taking our bytes. What it sends is none, so an answer that drips is given
+//! up as soon as one that hangs. ureq's own timeouts count from the start of a phase, and cannot
+//! see that the kernel is still sending megabytes that it accepted long ago.
+
+use std::fmt;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, recv};
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, ClientConnection, StreamOwned};
+use ureq::unversioned::transport::{
+    Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport, TransportAdapter,
+};
+use ureq::{Error, Timeout};
+
+use crate::shutdown;
+use crate::watchdog::{self, GRACE};
+
+/// How long one read or write blocks before we look at the progress.
+const SLICE: Duration = Duration::from_millis(100);
+
+nix::ioctl_read_bad!(read_send_queue, nix::libc::TIOCOUTQ, nix::libc::c_int);
+
+/// Opens the socket, unless a proxy's tunnel comes first, and adds TLS where the URL asks for it.
+#[derive(Debug)]
+pub struct Dialer {
+    pub tls: Arc<ClientConfig>,
+    pub timeout: Duration,
+}
+
+impl<Tunnel: Transport> Connector<Tunnel> for Dialer {
+    type Out = Box<dyn Transport>;
+
+    fn connect(
+        &self,
+        details: &ConnectionDetails<'_>,
+        tunnel: Option<Tunnel>,
+    ) -> Result<Option<Self::Out>, Error> {
+        let config = details.config;
+        let buffers = || LazyBuffers::new(config.input_buffer_size(), config.output_buffer_size());
+        let plain = match tunnel {
+            Some(tunnel) => tunnel.boxed(),
+            None => Socket::open(&details.addrs, self.timeout, buffers())?.boxed(),
+        };
+        if !details.needs_tls() {
+            return Ok(Some(plain));
+        }
+        let host = details.uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        let mut stream = StreamOwned::new(
+            ClientConnection::new(self.tls.clone(), name).map_err(io::Error::other)?,
+            TransportAdapter::new(plain, details.current_time.clone()),
+        );
+        stream.conn.complete_io(&mut stream.sock)?;
+        Ok(Some(Tls { stream, buffers: buffers() }.boxed()))
+    }
+}
+
+#[derive(Debug)]
+struct Socket {
+    stream: TcpStream,
+    buffers: LazyBuffers,
+    timeout: Duration,
+    /// When the request began, and when the peer last took any of it.
+    began: Instant,
+    moved: Instant,
+    /// The next write begins a new request.
+    is_answered: bool,
+}
+
+impl Socket {
+    /// Each address gets its share of the time, so that a silent one leaves some for the next.
+    fn open(
+        addresses: &[SocketAddr],
+        timeout: Duration,
+        buffers: LazyBuffers,
+    ) -> Result<Self, Error> {
+        let share = (timeout / addresses.len().clamp(1, 4) as u32).max(SLICE);
+        let mut failure = Error::HostNotFound;
+        for address in addresses {
+            let _watch = watchdog::watch("an HTTP request", share + GRACE);
+            match TcpStream::connect_timeout(address, share) {
+                Ok(stream) => {
+                    stream.set_nodelay(true)?;
+                    stream.set_read_timeout(Some(SLICE))?;
+                    stream.set_write_timeout(Some(SLICE))?;
+                    let now = Instant::now();
+                    return Ok(Socket {
+                        stream,
+                        buffers,
+                        timeout,
+                        began: now,
+                        moved: now,
+                        is_answered: true,
+                    });
+                }
+                Err(error) if error.kind() == ErrorKind::TimedOut => {
+                    failure = Error::Timeout(Timeout::Connect);
+                }
+                Err(error) => failure = error.into(),
+            }
+        }
+        Err(failure)
+    }
+
+    /// Repeats a read or a write until it is done, or the peer has taken nothing for `patience`.
+    fn wait(
+        &mut self,
+        bound: NextTimeout,
+        patience: impl Fn(&Self) -> Duration,
+        mut attempt: impl FnMut(&mut Self) -> io::Result<usize>,
+    ) -> Result<usize, Error> {
+        let started = Instant::now();
+        let mut unsent = None;
+        loop {
+            if started.elapsed() >= *bound.after {
+                return Err(Error::Timeout(bound.reason));
+            }
+            if self.moved.elapsed() > patience(self) || shutdown::overdue(self.timeout) {
+                return Err(Error::Timeout(Timeout::Global));
+            }
+            let _watch = watchdog::watch("an HTTP request", self.timeout + GRACE);
+            match attempt(self) {
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+                done => return Ok(done?),
+            }
+            let earlier = std::mem::replace(&mut unsent, self.unsent());
+            if unsent < earlier {
+                self.moved = Instant::now();
+            }
+        }
+    }
+
+    /// The bytes that the kernel has accepted and the peer has yet to take.
+    fn unsent(&self) -> Option<i32> {
+        let mut count = 0;
+        // SAFETY: the descriptor is open, and this request writes one `int`.
+        unsafe { read_send_queue(self.stream.as_raw_fd(), &mut count) }.ok().map(|_| count)
+    }
+}
+
+impl Transport for Socket {
+    fn buffers(&mut self) -> &mut dyn Buffers {
+        &mut self.buffers
+    }
+
+    fn transmit_output(&mut self, amount: usize, bound: NextTimeout) -> Result<(), Error> {
+        if std::mem::take(&mut self.is_answered) {
+            self.began = Instant::now();
+            self.moved = self.began;
+        }
+        let mut sent = 0;
+        while sent < amount {
+            let write = |it: &mut Self| it.stream.write(&it.buffers.output()[sent..amount]);
+            sent += self.wait(bound, |it| it.timeout, write)?;
+            self.moved = Instant::now();
+        }
+        Ok(())
+    }
+
+    fn await_input(&mut self, bound: NextTimeout) -> Result<bool, Error> {
+        // A buffer on the way, such as a proxy's, may still hold the end of the request. The slower
+        // the link, the longer that takes to arrive, so the time spent on sending is allowed again.
+        let patience = |it: &Self| it.timeout + (it.moved - it.began);
+        let count =
+            self.wait(bound, patience, |it| it.stream.read(it.buffers.input_append_buf()))?;
+        self.buffers.input_appended(count);
+        self.is_answered = true;
+        Ok(count > 0)
+    }
+
+    /// Between requests, anything to read means that the peer has hung up or is out of step.
+    fn is_open(&mut self) -> bool {
+        let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
+        recv(self.stream.as_raw_fd(), &mut [0], flags) == Err(Errno::EAGAIN)
+    }
+}
+
+struct Tls {
+    stream: StreamOwned<ClientConnection, TransportAdapter>,
+    buffers: LazyBuffers,
+}
+
+impl fmt::Debug for Tls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Tls")
+    }
+}
+
+impl Transport for Tls {
+    fn buffers(&mut self) -> &mut dyn Buffers {
+        &mut self.buffers
+    }
+
+    fn transmit_output(&mut self, amount: usize, bound: NextTimeout) -> Result<(), Error> {
+        self.stream.sock.set_timeout(bound);
+        self.stream.write_all(&self.buffers.output()[..amount])?;
+        Ok(self.stream.flush()?)
+    }
+
+    fn await_input(&mut self, bound: NextTimeout) -> Result<bool, Error> {
+        self.stream.sock.set_timeout(bound);
+        let count = self.stream.read(self.buffers.input_append_buf())?;
+        self.buffers.input_appended(count);
+        Ok(count > 0)
+    }
+
+    fn is_open(&mut self) -> bool {
+        self.stream.sock.get_mut().is_open()
+    }
+
+    fn is_tls(&self) -> bool {
+        true
+    }
+}
