@@ -44,7 +44,8 @@ fn list<'a>(text: &'a [u8], delimiter: u8, depth: usize, emit: Emit<'_>) -> Opti
 }
 
 fn quoted<'a>(text: &'a [u8], emit: Emit<'_>) -> Option<&'a [u8]> {
-    let (mut bytes, mut element) = (text.iter(), Vec::new());
+    let mut bytes = text.iter();
+    let mut element = Vec::new();
     loop {
         match bytes.next()? {
             b'"' => break,

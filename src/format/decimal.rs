@@ -15,6 +15,9 @@ pub struct Decimal {
 /// Enough for any float, and no way to ask for a gigabyte of zeros.
 const LARGEST_EXPONENT: i32 = 1000;
 
+/// Postgres's own limit on the places behind the point.
+const LARGEST_SCALE: usize = 16_383;
+
 impl Decimal {
     /// Reads a number such as `-19.90` or `1.5e-07`.
     pub fn parse(text: &str) -> Option<Self> {
@@ -54,12 +57,48 @@ impl Decimal {
     /// Exact, or `None` past 38 digits.
     pub fn times(&self, other: &Self) -> Option<Self> {
         let units = self.units(self.scale)?.checked_mul(other.units(other.scale)?)?;
-        Some(Decimal::of_units(units, self.scale + other.scale))
+        let scale = self.scale + other.scale;
+        (scale <= LARGEST_SCALE).then(|| Decimal::of_units(units, scale))
+    }
+
+    /// To so many places behind the point, or before it if negative. Halves go away from zero.
+    pub fn rounded(&self, places: i16) -> Self {
+        let scale = places.max(0).unsigned_abs().into();
+        let Ok(dropped @ 1..) = usize::try_from(self.scale as isize - isize::from(places)) else {
+            return Decimal::new(self.negative, &self.digits_at(scale), scale);
+        };
+        // The zeros in front give the carry a place, and make sure that there are digits to drop.
+        let padded = "0".repeat(dropped + 1) + &self.digits;
+        let (kept, rest) = padded.split_at(padded.len() - dropped);
+        let mut digits = kept.to_owned();
+        if rest >= "5" {
+            digits.truncate(kept.trim_end_matches('9').len());
+            let raised = digits.pop().map_or('1', |digit| char::from(digit as u8 + 1));
+            digits.push(raised);
+            digits += &"0".repeat(kept.len() - digits.len());
+        }
+        digits += &"0".repeat(places.min(0).unsigned_abs().into());
+        Decimal::new(self.negative, &digits, scale)
+    }
+
+    /// Without its fraction.
+    pub fn truncated(&self) -> Self {
+        Decimal::new(self.negative, &self.digits[..self.digits.len().saturating_sub(self.scale)], 0)
+    }
+
+    pub fn abs(&self) -> Self {
+        Decimal::new(false, &self.digits, self.scale)
+    }
+
+    /// About how many bytes it prints as.
+    pub fn size(&self) -> usize {
+        self.digits.len().max(self.scale)
     }
 
     pub fn compare(&self, other: &Self) -> Ordering {
         let scale = self.scale.max(other.scale);
-        let (mine, theirs) = (self.digits_at(scale), other.digits_at(scale));
+        let mine = self.digits_at(scale);
+        let theirs = other.digits_at(scale);
         let by_size = (mine.len(), &mine).cmp(&(theirs.len(), &theirs));
         other.negative.cmp(&self.negative).then(if self.negative {
             by_size.reverse()

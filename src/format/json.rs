@@ -9,11 +9,12 @@ use std::io::Write;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
+use super::row::{self, Row};
 use super::value::{self, write_string};
 use crate::clock;
 use crate::lsn::Lsn;
-use crate::model::table::{Column, Table};
-use crate::model::{Cell, Change, Event, Tuple, filled};
+use crate::model::table::Table;
+use crate::model::{Change, Event};
 
 /// Every field that an event can have.
 pub const FIELDS: &str = "id op schema table key before after unchanged prefix content \
@@ -32,6 +33,7 @@ pub struct Encoder {
 
 impl Encoder {
     pub fn write(&mut self, event: &Event<'_>, out: &mut Vec<u8>) {
+        let start = out.len();
         let id = event.id.text();
         out.extend_from_slice(START);
         out.extend_from_slice(&id);
@@ -47,6 +49,7 @@ impl Encoder {
             write_message(prefix, content, out);
         }
         out.extend_from_slice(self.shared(event));
+        escape_controls(out, start);
         let seq = &id[id.len() - 10..];
         out.extend(seq.iter().skip_while(|&&digit| digit == b'0'));
         out.extend_from_slice(if event.last { END_OF_LAST } else { END_OF_OTHER });
@@ -72,57 +75,58 @@ impl Encoder {
     }
 }
 
-fn write_rows(table: &Table, change: Change<'_>, out: &mut Vec<u8>) {
-    let (old, new) = change.rows();
-    let columns = table.columns.iter();
-    let after = new.map(|new| columns.clone().zip(filled(new, old)));
-    let before = old.map(|old| columns.clone().zip(old.tuple.cells()));
-    let keyless = !columns.clone().any(|column| column.key);
-    let is_key = |(column, _): &(&Column, Cell<'_>)| column.key;
+/// Escapes DEL and the C1 controls in the JSON from `start` on. JSON allows them in a string, but a
+/// terminal that shows the string would obey them.
+pub fn escape_controls(json: &mut Vec<u8>, start: usize) {
+    // With no early exit, this check compiles to vector instructions.
+    if !json[start..].iter().fold(false, |any, &byte| any | (byte == 0x7f) | (byte == 0xc2)) {
+        return;
+    }
+    let is_control = |pair: &[u8]| matches!(pair, [_, 0x7f] | [0xc2, 0x80..0xa0]);
+    let Some(first) = json[start..].windows(2).position(is_control) else { return };
+    for byte in json.split_off(start + first + 1) {
+        if is_control(&[json[json.len() - 1], byte]) {
+            json.pop_if(|lead| *lead == 0xc2);
+            let _cannot_fail = write!(json, "\\u{byte:04x}");
+        } else {
+            json.push(byte);
+        }
+    }
+}
 
+fn write_rows(table: &Table, change: Change<'_>, out: &mut Vec<u8>) {
     out.extend_from_slice(br#"","schema":"#);
     write_string(table.name.schema.as_bytes(), out);
     out.extend_from_slice(br#","table":"#);
     write_string(table.name.table.as_bytes(), out);
     out.extend_from_slice(br#","key":"#);
-    match (after.clone(), before.clone()) {
-        _ if keyless => out.extend_from_slice(b"null"),
-        (Some(after), _) => write_row(Some(after.filter(is_key)), out),
-        (None, before) => write_row(before.map(|before| before.filter(is_key)), out),
-    }
+    write_row(row::key(change), out);
     out.extend_from_slice(br#","before":"#);
-    let whole = old.is_some_and(|old| old.whole);
-    // A partition may have a key that its root lacks. What it sent is then all that we know.
-    let sent =
-        |pair: &(&Column, Cell<'_>)| whole || is_key(pair) || (keyless && pair.1 != Cell::Null);
-    write_row(before.map(|before| before.filter(sent)), out);
+    write_row(row::before(change), out);
     out.extend_from_slice(br#","after":"#);
-    let unchanged = after.clone().filter(|_| new.is_some_and(Tuple::has_unchanged));
-    write_row(after, out);
-
-    let mut opening: &[u8] = br#","unchanged":["#;
-    for (column, _) in unchanged.into_iter().flatten().filter(|(_, cell)| *cell == Cell::Unchanged)
-    {
-        out.extend_from_slice(std::mem::replace(&mut opening, b","));
-        write_string(column.name.as_bytes(), out);
-    }
-    if opening == b"," {
+    write_row(row::after(change), out);
+    if let Some(columns) = row::unchanged(change) {
+        out.extend_from_slice(br#","unchanged":"#);
+        for (place, column) in columns.iter().enumerate() {
+            out.push(if place == 0 { b'[' } else { b',' });
+            write_string(column.name.as_bytes(), out);
+        }
         out.push(b']');
     }
 }
 
-fn write_row<'a>(row: Option<impl Iterator<Item = (&'a Column, Cell<'a>)>>, out: &mut Vec<u8>) {
+fn write_row<'a>(row: Option<impl Row<'a>>, out: &mut Vec<u8>) {
     let Some(row) = row else { return out.extend_from_slice(b"null") };
     out.push(b'{');
     let start = out.len();
-    for (column, cell) in row.filter(|(_, cell)| *cell != Cell::Unchanged) {
+    for (column, text) in row {
         if out.len() > start {
             out.push(b',');
         }
         out.extend_from_slice(&column.label);
-        match cell {
-            Cell::Text(text) => value::write(&column.format, text, out),
-            Cell::Null | Cell::Unchanged => out.extend_from_slice(b"null"),
+        match text {
+            Some(text) => value::write(&column.format, text, out),
+            None => out.extend_from_slice(b"null"),
         }
     }
     out.push(b'}');

@@ -3,5 +3,6 @@
 pub mod array;
 pub mod decimal;
 pub mod json;
+pub mod row;
 pub mod template;
 pub mod value;

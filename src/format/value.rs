@@ -88,7 +88,9 @@ fn write_timestamp(text: &[u8], out: &mut Vec<u8>) -> Option<()> {
 fn write_json(text: &[u8], out: &mut Vec<u8>) -> Option<()> {
     let text = utf8(text);
     serde_json::from_str::<serde::de::IgnoredAny>(&text).ok()?;
-    let (mut in_string, mut escaped) = (false, false);
+    let mut in_string = false;
+    let mut escaped = false;
+    out.reserve(text.len());
     out.extend(text.bytes().filter(|&byte| {
         in_string ^= byte == b'"' && !escaped;
         escaped = byte == b'\\' && !escaped;

@@ -8,3 +8,4 @@ mod decisions;
 mod input;
 mod parsers;
 mod samples;
+mod templates;

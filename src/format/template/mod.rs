@@ -1,134 +1,312 @@
 //! Jinja templates and conditions over an event.
 //!
 //! minijinja knows integers and floats, so by itself it would print `19.90` as `19.9`, round a long
-//! number, and hold that null is less than 5. We keep decimals as exact objects ([`data`]) and
-//! point each operator of the compiled template at our own version of it ([`operators`]).
+//! number, and hold that null is less than 5. It also builds whatever the data asks for. So we keep
+//! decimals as exact objects ([`number`]), and point each operator and filter of the compiled
+//! template ([`rewrite`]) at a version that is exact and keeps to a [`budget`].
+//!
+//! Whatever an event holds, a template gives a result or a rejection, in bounded time and memory.
 
-mod data;
+mod budget;
+mod check;
+mod context;
+mod document;
+mod filters;
+mod formats;
+mod number;
 mod operators;
+mod print;
+mod rewrite;
+mod uses;
 
-use std::sync::LazyLock;
+use std::error::Error as _;
+use std::sync::{Arc, LazyLock};
 
 use minijinja::machinery::{self, CodeGenerator, Instruction, Instructions, Vm};
-use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
+use minijinja::value::Rest;
+use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
+use serde::de::IgnoredAny;
 
-use super::json::{self, Encoder};
+use super::json;
 use crate::error::{Error, Result};
-use crate::model::Event;
+pub use budget::HEADROOM;
+pub use context::Context;
+use context::Named;
+use uses::Members;
+pub use uses::Uses;
 
-/// An event, as templates see it.
-pub struct Context(Value);
+/// An error may quote a value.
+const LONGEST_CAUSE: usize = 300;
 
-impl Context {
-    pub fn of(event: &Event<'_>) -> Self {
-        let mut json = Vec::new();
-        Encoder::default().write(event, &mut json);
-        Context::from_json(&String::from_utf8_lossy(&json))
+/// A lookup counts as reading so many bytes, which allows an event some 16,000 of them.
+const COST_OF_A_LOOKUP: usize = 32 << 10;
+
+static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
+    let mut environment = Environment::new();
+    environment.set_undefined_behavior(UndefinedBehavior::Chainable);
+    environment.set_formatter(print::emit);
+    // No loop over a user's data may hold up the stream for long.
+    environment.set_fuel(Some(10_000_000));
+    operators::install(&mut environment);
+    filters::install(&mut environment);
+    formats::install(&mut environment);
+    rewrite::install(&mut environment);
+    environment
+});
+
+/// The user's own functions, each of which gives a row or nothing.
+pub trait Lookups: Send + Sync {
+    fn has(&self, name: &str) -> bool;
+
+    /// Gives the row as JSON. `xid` is the transaction whose work it must see.
+    fn call(
+        &self,
+        name: &str,
+        arguments: Vec<Argument>,
+        xid: Option<u32>,
+    ) -> Result<Option<String>>;
+}
+
+/// An argument of a lookup.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Argument {
+    Null,
+    /// A text or a number, as it prints.
+    Text(String),
+    /// A list or a map.
+    Json(String),
+}
+
+/// What one run of a template stands for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Subject {
+    #[default]
+    Event,
+    Transaction,
+    Digest,
+}
+
+impl Subject {
+    fn has(self, variable: &str) -> bool {
+        let variables = match self {
+            Subject::Event => json::FIELDS,
+            Subject::Transaction => "events count id lsn xid committed_at",
+            Subject::Digest => "count summary",
+        };
+        variables.split(' ').any(|known| known == variable)
     }
 
-    pub fn from_json(json: &str) -> Self {
-        Context(data::from_json(json, 0))
+    fn lacks(self, setting: &str, variable: &str) -> Error {
+        let (noun, fix) = match self {
+            Subject::Event if Subject::Transaction.has(variable) => (
+                "event",
+                format!("A column is after.{variable}, and --per transaction gives {variable}"),
+            ),
+            Subject::Event => {
+                ("event", format!("A column is after.{variable}, and a text is '{variable}'"))
+            }
+            Subject::Transaction => {
+                ("transaction", "Its events are in events, as in events[0].after".into())
+            }
+            Subject::Digest => ("digest", "It has count and summary".into()),
+        };
+        Error::usage(format!("{setting} uses {variable}, which no {noun} has")).fix(fix)
+    }
+}
+
+/// The variables and functions that a template may use.
+#[derive(Clone, Default)]
+pub struct Scope {
+    pub subject: Subject,
+    pub lookups: Option<Arc<dyn Lookups>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    Text,
+    Json,
+    Condition,
+}
+
+impl Scope {
+    /// Compiles text with `{{ … }}` in it. Templates are compiled once and live for the whole run.
+    pub fn text(&self, name: &'static str, source: &str) -> Result<Template> {
+        self.compile(name, source, Form::Text)
+    }
+
+    /// Compiles a template that must give JSON. What it inserts is escaped as inside a string.
+    pub fn json(&self, name: &'static str, source: &str) -> Result<Template> {
+        self.compile(name, source, Form::Json)
+    }
+
+    /// Compiles a bare expression, which may also stand in `{{ … }}`.
+    pub fn condition(&self, name: &'static str, source: &str) -> Result<Template> {
+        let bare = source.trim().strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"));
+        self.compile(name, bare.unwrap_or(source), Form::Condition)
+    }
+
+    /// Whether templates give this name a meaning of their own, so that no lookup may take it.
+    pub fn reserves(name: &str) -> bool {
+        [Subject::Event, Subject::Transaction, Subject::Digest].iter().any(|it| it.has(name))
+            || check::defines(&[], name)
+            || ENVIRONMENT.empty_state().lookup(name).is_some()
+    }
+
+    fn compile(&self, name: &'static str, source: &str, form: Form) -> Result<Template> {
+        let mut instructions =
+            generate(name, source, form).map_err(|error| invalid(name, &describe(&error)))?;
+        let code: Vec<_> = (0..).map_while(|index| instructions.get(index)).collect();
+        let is_lookup = |name: &str| self.lookups.as_ref().is_some_and(|it| it.has(name));
+        if let Some(fault) = check::find_fault(&code, &ENVIRONMENT, is_lookup) {
+            return Err(invalid(name, &fault));
+        }
+        let uses = Uses::of(&code);
+        let is_known = |it: &str| it == "null" || self.subject.has(it) || check::defines(&code, it);
+        if let Some(unknown) = uses.variables.keys().find(|variable| !is_known(variable)) {
+            // A condition on an unknown name never holds, and would drop every event in silence.
+            match self.subject.lacks(name, unknown) {
+                error if form == Form::Condition => return Err(error),
+                error => log::warn!("{error}"),
+            }
+        }
+        let calls = code.iter().filter_map(|instruction| match instruction {
+            Instruction::CallFunction(name, count) if is_lookup(name) => Some((*name, *count)),
+            _ => None,
+        });
+        let calls = calls.collect();
+        rewrite::redirect(&mut instructions);
+        Ok(Template { name, form, instructions, uses, calls, lookups: self.lookups.clone() })
     }
 }
 
 pub struct Template {
     /// The setting that it came from, such as `--message`.
     name: &'static str,
+    form: Form,
     instructions: Instructions<'static>,
+    uses: Uses,
+    /// Each call of a lookup, with the number of its arguments unless they are spread from a list.
+    calls: Vec<(&'static str, Option<u16>)>,
+    lookups: Option<Arc<dyn Lookups>>,
 }
 
-static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
-    let mut environment = Environment::new();
-    environment.set_undefined_behavior(UndefinedBehavior::Chainable);
-    environment.set_formatter(|out, _, value| Ok(out.write_str(&data::to_text(value))?));
-    // No loop over a user's data may hold up the stream for long.
-    environment.set_fuel(Some(10_000_000));
-    operators::install(&mut environment);
-    environment
-});
-
 impl Template {
-    /// Compiles text with `{{ … }}` in it. Templates are compiled once and live for the whole run.
+    /// A text about one event, with no lookups.
     pub fn text(name: &'static str, source: &str) -> Result<Self> {
-        let source = &*source.to_owned().leak();
-        let mut generator = CodeGenerator::new(name, source);
-        let tree = machinery::parse(source, name, Default::default(), Default::default());
-        generator.compile_stmt(&tree.map_err(|error| invalid(name, &describe(&error)))?);
-        let template = Template::finish(name, generator)?;
-        template.check_names().unwrap_or_else(|error| log::warn!("{error}"));
-        Ok(template)
+        Scope::default().text(name, source)
     }
 
-    /// Compiles a bare expression, which may also stand in `{{ … }}`.
+    /// A condition on one event, with no lookups.
     pub fn condition(name: &'static str, source: &str) -> Result<Self> {
-        let bare = source.trim().strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"));
-        let source = &*bare.unwrap_or(source).to_owned().leak();
-        let mut generator = CodeGenerator::new(name, source);
-        let tree = machinery::parse_expr(source);
-        generator.compile_expr(&tree.map_err(|error| invalid(name, &describe(&error)))?);
-        let template = Template::finish(name, generator)?;
-        // A condition on an unknown name never holds, and would drop every event in silence.
-        template.check_names().map(|()| template)
+        Scope::default().condition(name, source)
     }
 
-    fn finish(name: &'static str, generator: CodeGenerator<'static>) -> Result<Self> {
-        let (mut instructions, _blocks) = generator.finish();
-        let state = ENVIRONMENT.empty_state();
-        for instruction in (0..).map_while(|index| instructions.get(index)) {
-            // Without this, a misspelt filter would be found only by the first event to reach it.
-            let (used, trial) = match instruction {
-                Instruction::ApplyFilter(used, ..) => (used, state.apply_filter(used, &[]).err()),
-                Instruction::PerformTest(used, ..) => (used, state.perform_test(used, &[]).err()),
-                _ => continue,
-            };
-            if let Some(kind @ (ErrorKind::UnknownFilter | ErrorKind::UnknownTest)) =
-                trial.map(|e| e.kind())
-            {
-                return Err(invalid(name, &format!("{kind} {used:?}")));
-            }
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    pub fn uses(&self) -> &Uses {
+        &self.uses
+    }
+
+    pub fn calls(&self) -> &[(&'static str, Option<u16>)] {
+        &self.calls
+    }
+
+    /// Whether it gives the same for every event.
+    pub fn is_constant(&self) -> bool {
+        self.uses.variables.is_empty() && self.calls.is_empty()
+    }
+
+    pub fn render(&self, context: &Context<'_>) -> Result<String> {
+        let text = self.evaluate(context)?.0;
+        if self.form == Form::Json
+            && let Err(error) = serde_json::from_str::<IgnoredAny>(&text)
+        {
+            return Err(Error::rejected(format!("{} did not give JSON: {error}", self.name)).fix(
+                "Put a text in quotes, as \"{{ after.name }}\", and all else through | tojson",
+            ));
         }
-        operators::redirect(&mut instructions);
-        Ok(Template { name, instructions })
+        Ok(text)
     }
 
-    fn check_names(&self) -> Result<()> {
-        let all = || (0..).map_while(|index| self.instructions.get(index));
-        let is_known = |name: &str| {
-            json::FIELDS.split(' ').chain(["null", "loop", "caller"]).any(|known| known == name)
-                || all().any(|it| matches!(it, Instruction::StoreLocal(local) if *local == name))
-        };
-        all().try_for_each(|instruction| match instruction {
-            Instruction::Lookup(name) if !is_known(name) => {
-                Err(Error::usage(format!("{} uses {name}, which no event has", self.name))
-                    .fix(format!("A column is after.{name}, and a text is '{name}'")))
-            }
-            _ => Ok(()),
-        })
-    }
-
-    pub fn render(&self, context: &Context) -> Result<String> {
-        Ok(self.evaluate(context)?.0)
-    }
-
-    pub fn holds(&self, context: &Context) -> Result<bool> {
+    pub fn holds(&self, context: &Context<'_>) -> Result<bool> {
         Ok(self.evaluate(context)?.1.is_some_and(|value| value.is_true()))
     }
 
-    fn evaluate(&self, context: &Context) -> Result<(String, Option<Value>)> {
-        let (mut text, blocks) = (String::new(), Default::default());
+    fn evaluate(&self, context: &Context<'_>) -> Result<(String, Option<Value>)> {
+        budget::reset(context.size());
+        let escape = if self.form == Form::Json { print::JSON_STRING } else { AutoEscape::None };
+        let mut text = String::new();
         let out = &mut machinery::make_string_output(&mut text);
-        let vm = Vm::new(&ENVIRONMENT);
-        match vm.eval(&self.instructions, context.0.clone(), &blocks, out, AutoEscape::None) {
+        let blocks = Default::default();
+        match Vm::new(&ENVIRONMENT).eval(
+            &self.instructions,
+            self.root(context),
+            &blocks,
+            out,
+            escape,
+        ) {
             Ok((value, _)) => Ok((text, value)),
-            Err(error) => {
-                Err(Error::rejected(format!("{} failed: {}", self.name, describe(&error))))
-            }
+            // A lookup's failure keeps its kind: the source being away is no fault of this event.
+            Err(error) => Err(match error.source().and_then(|it| it.downcast_ref::<Error>()) {
+                Some(failed_lookup) => failed_lookup.clone(),
+                None => Error::rejected(format!("{} failed: {}", self.name, describe(&error))),
+            }),
         }
+    }
+
+    fn root(&self, context: &Context<'_>) -> Value {
+        let variable = |(name, members): (&&'static str, &Members)| {
+            Some((*name, context.variable(name, members)?))
+        };
+        let mut named: Vec<_> = self.uses.variables.iter().filter_map(variable).collect();
+        for ((name, _), lookups) in self.calls.iter().zip(self.lookups.iter().cycle()) {
+            let xid = context.variable("xid", &None).and_then(|xid| xid.try_into().ok());
+            named.push((name, as_function(lookups.clone(), name, xid)));
+        }
+        Value::from_object(Named(named))
     }
 }
 
+fn generate(name: &'static str, source: &str, form: Form) -> budget::Result<Instructions<'static>> {
+    let source = &*rewrite::exact_literals(source, form == Form::Condition).leak();
+    let mut generator = CodeGenerator::new(name, source);
+    if form == Form::Condition {
+        generator.compile_expr(&machinery::parse_expr(source)?);
+    } else {
+        let tree = machinery::parse(source, name, Default::default(), Default::default())?;
+        generator.compile_stmt(&tree);
+    }
+    let (mut instructions, _blocks) = generator.finish();
+    rewrite::negate_last(&mut instructions);
+    Ok(instructions)
+}
+
+fn as_function(lookups: Arc<dyn Lookups>, name: &'static str, xid: Option<u32>) -> Value {
+    let argument = |value: &Value| -> budget::Result<_> {
+        budget::read_value(value)?;
+        Ok(match print::to_text(value)?.into_owned() {
+            _ if print::is_missing(value) => Argument::Null,
+            text if value.as_object().is_none() || number::is_number(value) => Argument::Text(text),
+            json => Argument::Json(json),
+        })
+    };
+    Value::from_function(move |values: Rest<Value>| -> budget::Result<Value> {
+        budget::read(COST_OF_A_LOOKUP)?;
+        let arguments = values.iter().map(argument).collect::<budget::Result<_>>()?;
+        let row = lookups.call(name, arguments, xid);
+        let row = row.map_err(|error| budget::failure("a lookup failed").with_source(error))?;
+        budget::build(row.as_ref().map_or(0, String::len))?;
+        Ok(row.map(document::parse).into())
+    })
+}
+
 fn describe(error: &minijinja::Error) -> String {
-    error.detail().map_or(error.kind().to_string(), |detail| format!("{}: {detail}", error.kind()))
+    match error.detail() {
+        Some(detail) => format!("{}: {detail:.LONGEST_CAUSE$}", error.kind()),
+        None => error.kind().to_string(),
+    }
 }
 
 fn invalid(name: &str, cause: &str) -> Error {

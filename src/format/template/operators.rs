@@ -1,20 +1,23 @@
-//! Jinja's operators, for exact decimals and for null.
+//! Jinja's operators, for exact decimals, for null, and within the budget.
 //!
 //! Comparing, adding, subtracting and multiplying are exact. As in SQL, null is neither less nor
 //! greater than anything. All else is left to minijinja, with decimals turned into floats.
+//! Each operator is a filter named by its symbol, to which [`super::rewrite`] points a template.
 
 use std::cmp::Ordering;
 use std::sync::LazyLock;
 
-use minijinja::machinery::{Instruction, Instructions};
-use minijinja::value::{Rest, ValueKind};
-use minijinja::{Environment, Error, Value, context};
+use minijinja::value::ValueKind;
+use minijinja::{Environment, Value, context};
 
-use super::data::{approximate, as_decimal, is_missing, number, to_json, to_text};
+use super::budget::{self, ITEM, Result, failure, is_list};
+use super::number::{approximate, as_decimal, from_decimal, is_number};
+use super::print::{is_missing, to_text};
 
-static STOCK: LazyLock<Environment<'static>> = LazyLock::new(Environment::new);
+/// minijinja as it comes.
+pub static STOCK: LazyLock<Environment<'static>> = LazyLock::new(Environment::new);
 
-/// Each is a function named by its symbol, which no template can spell, and a test by its words.
+/// Each is also a test, by its symbol and by its words.
 const COMPARISONS: [(&str, &[&str]); 6] = [
     ("==", &["eq", "equalto"]),
     ("!=", &["ne"]),
@@ -24,129 +27,194 @@ const COMPARISONS: [(&str, &[&str]); 6] = [
     (">=", &["ge"]),
 ];
 
-/// `a < b < c` keeps `b` for the next comparison. minijinja names these by their `Debug` form only.
-const CHAINED: [(&str, &str); 8] = [
-    ("Eq", "=="),
-    ("Ne", "!="),
-    ("Lt", "<"),
-    ("Lte", "<="),
-    ("Gt", ">"),
-    ("Gte", ">="),
-    ("In", "in"),
-    ("NotIn", "not in"),
-];
-
-/// Replaces each operator with a call of the function `(operator)`.
-pub fn redirect(instructions: &mut Instructions<'static>) {
-    use Instruction::*;
-    let end = instructions.add(Jump(u32::MAX));
-    for index in 0..end {
-        let symbol = match instructions.get(index) {
-            Some(Eq) => "==",
-            Some(Ne) => "!=",
-            Some(Lt) => "<",
-            Some(Lte) => "<=",
-            Some(Gt) => ">",
-            Some(Gte) => ">=",
-            Some(In) => "in",
-            Some(Add) => "+",
-            Some(Sub) => "-",
-            Some(Mul) => "*",
-            Some(Div) => "/",
-            Some(IntDiv) => "//",
-            Some(Rem) => "%",
-            Some(Pow) => "**",
-            Some(StringConcat) => "~",
-            Some(Neg) => "negate",
-            Some(CompareAndPreserve(kind)) => {
-                let kind = format!("{kind:?}");
-                CHAINED.iter().find(|(name, _)| *name == kind).map_or("==", |(_, symbol)| symbol)
-            }
-            _ => continue,
-        };
-        // One instruction becomes several, so they go behind the end, where no jump is disturbed.
-        let call = CallFunction("(operator)", Some(3));
-        let detour = match instructions.get(index) {
-            Some(Neg) => vec![LoadConst((-1).into()), LoadConst("*".into()), call],
-            Some(CompareAndPreserve(_)) => {
-                vec![LoadConst(symbol.into()), CallFunction("(chained)", Some(3)), UnpackList(2)]
-            }
-            _ => vec![LoadConst(symbol.into()), call],
-        };
-        let steps = detour.into_iter().chain([Jump(index + 1)]);
-        let start = steps.map(|step| instructions.add(step)).min();
-        if let (Some(instruction), Some(start)) = (instructions.get_mut(index), start) {
-            *instruction = Jump(start);
-        }
-    }
-}
-
 pub fn install(environment: &mut Environment<'static>) {
-    environment.add_function("(operator)", apply);
-    environment.add_function("(chained)", |a: &Value, b: &Value, symbol: &str| {
-        Ok::<_, Error>(Value::from(vec![apply(a, b, symbol)?, b.clone()]))
-    });
     for (symbol, words) in COMPARISONS {
+        environment.add_filter(symbol, move |a: &Value, b: &Value| compare(a, b, symbol));
         for &name in words.iter().chain([&symbol]) {
             environment.add_test(name, move |a: &Value, b: &Value| compare(a, b, symbol));
         }
     }
+    for symbol in ["+", "-", "*", "/", "//", "%", "**"] {
+        environment.add_filter(symbol, move |a: &Value, b: &Value| calculate(a, b, symbol));
+    }
+    environment.add_filter("(negate)", |a: &Value| calculate(a, &Value::from(-1), "*"));
+    environment.add_filter("~", |a: &Value, b: &Value| concatenate(&to_text(a)?, &to_text(b)?));
+    environment.add_filter("(in)", is_in);
+    environment.add_filter("(slice)", slice);
+    // `a < b < c` keeps `b` for the next comparison.
+    environment.add_filter("(chained)", |a: &Value, b: &Value, symbol: &str| -> Result<_> {
+        let holds = match symbol {
+            "in" => is_in(a, b)?,
+            "not in" => !is_in(a, b)?,
+            _ => compare(a, b, symbol)?,
+        };
+        Ok(vec![Value::from(holds), b.clone()])
+    });
+    environment.add_test("in", is_in);
     environment.add_test("null", is_missing);
     environment.add_test("number", |value: &Value| as_decimal(value).is_some());
-    environment.add_filter("tojson", |value: &Value| to_json(value));
-    environment.add_filter("string", |value: &Value| to_text(value));
-    environment.add_filter("sum", |values: &Value| {
-        values.try_iter()?.try_fold(Value::from(0), |sum, value| apply(&sum, &value, "+"))
+    environment.add_test("float", |value: &Value| is_number(value) && !value.is_integer());
+    environment.add_test("divisibleby", |a: &Value, b: &Value| -> Result<_> {
+        Ok(is_number(a) && is_number(b) && !calculate(a, b, "%")?.is_true())
     });
-    for name in ["abs", "float", "format", "int", "round"] {
-        environment.add_filter(name, move |arguments: Rest<Value>| {
-            let arguments: Vec<_> = arguments.iter().map(approximate).collect();
-            STOCK.empty_state().apply_filter(name, &arguments)
-        });
-    }
-    // These would turn null into the word "None".
-    for name in ["capitalize", "lower", "replace", "title", "trim", "upper"] {
-        environment.add_filter(name, move |arguments: Rest<Value>| {
-            let arguments: Vec<_> = arguments.iter().map(|value| to_text(value).into()).collect();
-            STOCK.empty_state().apply_filter(name, &arguments)
-        });
-    }
 }
 
-fn apply(a: &Value, b: &Value, symbol: &str) -> Result<Value, Error> {
-    let exact = match (symbol, as_decimal(a).zip(as_decimal(b))) {
-        ("==" | "!=" | "<" | "<=" | ">" | ">=", _) => Some(compare(a, b, symbol).into()),
-        ("~", _) => Some((to_text(a) + &to_text(b)).into()),
-        ("not in", _) => Some((!apply(a, b, "in")?.is_true()).into()),
-        ("in", _) if is_missing(b) => Some(false.into()),
-        ("in", _) if b.kind() == ValueKind::Seq => {
-            Some(b.try_iter()?.any(|item| compare(a, &item, "==")).into())
+pub fn calculate(a: &Value, b: &Value, symbol: &str) -> Result<Value> {
+    match (symbol, a.as_str(), b.as_str()) {
+        ("+", Some(a), Some(b)) => return concatenate(a, b),
+        ("+", ..) if is_list(a) && is_list(b) => {
+            let mut items = budget::collect(a)?;
+            items.extend(budget::collect(b)?);
+            return Ok(items.into());
         }
-        ("+", Some((a, b))) => a.plus(&b).map(number),
-        ("-", Some((a, b))) => a.plus(&b.negated()).map(number),
-        ("*", Some((a, b))) => a.times(&b).map(number),
+        ("*", text, _) if text.is_some() || is_list(a) => return repeat(a, b),
+        ("*", _, text) if text.is_some() || is_list(b) => return repeat(b, a),
+        _ => {}
+    }
+    budget::read_value(a)?;
+    budget::read_value(b)?;
+    let exact = match (symbol, as_decimal(a).zip(as_decimal(b))) {
+        ("+", Some((a, b))) => a.plus(&b),
+        ("-", Some((a, b))) => a.plus(&b.negated()),
+        ("*", Some((a, b))) => a.times(&b),
         _ => None,
     };
-    exact.map(Ok).unwrap_or_else(|| {
+    exact.map(|exact| Ok(from_decimal(exact))).unwrap_or_else(|| {
+        // Compiling the expression takes about as long as reading so many bytes.
+        budget::read(512)?;
         let operands = context! { a => approximate(a), b => approximate(b) };
         STOCK.compile_expression_owned(format!("a {symbol} b"))?.eval(operands)
     })
 }
 
-fn compare(a: &Value, b: &Value, symbol: &str) -> bool {
-    let order = match as_decimal(a).zip(as_decimal(b)) {
-        Some((a, b)) => Some(a.compare(&b)),
-        None if is_missing(a) || is_missing(b) => None,
-        None if a.kind() == b.kind() => Some(approximate(a).cmp(&approximate(b))),
-        None => None,
+fn concatenate(a: &str, b: &str) -> Result<Value> {
+    budget::build(a.len() + b.len())?;
+    Ok([a, b].concat().into())
+}
+
+fn repeat(value: &Value, times: &Value) -> Result<Value> {
+    let times = approximate(times).as_usize();
+    let times = times.ok_or_else(|| failure("a text or a list repeats a whole number of times"))?;
+    budget::build(budget::size_of(value)?.saturating_mul(times))?;
+    if let Some(text) = value.as_str() {
+        return Ok(text.repeat(times).into());
+    }
+    let items = budget::collect(value)?;
+    let count = items.len().saturating_mul(times);
+    budget::allow(count.saturating_mul(ITEM))?;
+    Ok(items.iter().cycle().take(count).cloned().collect())
+}
+
+fn is_in(item: &Value, container: &Value) -> Result<bool> {
+    if let Some(text) = container.as_str() {
+        budget::read(text.len())?;
+        return Ok(!is_missing(item) && text.contains(&*to_text(item)?));
+    }
+    if container.kind() == ValueKind::Map {
+        budget::read_value(item)?;
+        return Ok(!container.get_item(item)?.is_undefined());
+    }
+    for candidate in budget::items(container)? {
+        if compare(item, &candidate?, "==")? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// `value[start:stop:step]`, as in Python. minijinja's own panics on an empty value backwards.
+fn slice(value: &Value, start: Option<i64>, stop: Option<i64>, step: Option<i64>) -> Result<Value> {
+    let step = step.unwrap_or(1);
+    let stride = usize::try_from(step.unsigned_abs()).ok().filter(|&stride| stride > 0);
+    let stride = stride.ok_or_else(|| failure("cannot slice by a step of 0"))?;
+    // How many items to pass over and how many to take, counted from the end if we go backwards.
+    let window = |length: usize| {
+        let place = |index: i64| {
+            let index = if index < 0 { index + length as i64 } else { index };
+            let place = if step < 0 { (length as i64 - 1).saturating_sub(index) } else { index };
+            place.clamp(0, length as i64) as usize
+        };
+        let skipped = start.map_or(0, place);
+        (skipped, stop.map_or(length, place).saturating_sub(skipped))
     };
+    if let Some(text) = value.as_str() {
+        budget::read(text.len())?;
+        let (skipped, taken) = window(text.chars().count());
+        let part: String = match step {
+            ..0 => text.chars().rev().skip(skipped).take(taken).step_by(stride).collect(),
+            _ => text.chars().skip(skipped).take(taken).step_by(stride).collect(),
+        };
+        return budget::build(part.len()).map(|()| part.into());
+    }
+    let list = match value.kind() {
+        ValueKind::Seq => value.clone(),
+        ValueKind::Iterable | ValueKind::None | ValueKind::Undefined => {
+            budget::collect(value)?.into()
+        }
+        kind => return Err(failure(format!("a {kind} cannot be sliced"))),
+    };
+    let length = list.len().unwrap_or(0);
+    let (skipped, taken) = window(length);
+    let places = (skipped..skipped + taken).step_by(stride);
+    let places = places.map(move |place| if step < 0 { length - 1 - place } else { place });
+    let part = Value::make_iterable(move || {
+        let list = list.clone();
+        places.clone().map(move |place| list.get_item_by_index(place).unwrap_or_default())
+    });
+    budget::collect(&part).map(Value::from)
+}
+
+fn compare(a: &Value, b: &Value, symbol: &str) -> Result<bool> {
+    let comparable = rank(a) == rank(b) && !is_missing(a);
+    if comparable {
+        budget::read_value(a)?;
+    }
+    let order = comparable.then(|| order(a, b));
     let equal = order == Some(Ordering::Equal) || (is_missing(a) && is_missing(b));
-    match symbol {
+    Ok(match symbol {
         "==" => equal,
         "!=" => !equal,
         "<" => order.is_some_and(Ordering::is_lt),
         "<=" => order.is_some_and(Ordering::is_le),
         ">" => order.is_some_and(Ordering::is_gt),
         _ => order.is_some_and(Ordering::is_ge),
+    })
+}
+
+/// Values of different ranks are never equal.
+fn rank(value: &Value) -> ValueKind {
+    match value.kind() {
+        ValueKind::Undefined => ValueKind::None,
+        ValueKind::Iterable => ValueKind::Seq,
+        _ if is_number(value) => ValueKind::Number,
+        kind => kind,
     }
+}
+
+/// A total order, in which numbers count by their exact value wherever they stand.
+pub fn order(a: &Value, b: &Value) -> Ordering {
+    let pairs = |value: &Value| value.as_object()?.try_iter_pairs();
+    rank(a).cmp(&rank(b)).then_with(|| match rank(a) {
+        ValueKind::None => Ordering::Equal,
+        ValueKind::Number if a.is_integer() && b.is_integer() => a.cmp(b),
+        ValueKind::Number => match as_decimal(a).zip(as_decimal(b)) {
+            Some((a, b)) => a.compare(&b),
+            // Beside a float that is not finite, any finite number does as well as zero.
+            None => {
+                let extreme = |it: &Value| as_decimal(it).map_or(it.clone(), |_| Value::from(0));
+                extreme(a).cmp(&extreme(b))
+            }
+        },
+        ValueKind::Seq | ValueKind::Map => {
+            let mut theirs = pairs(b).into_iter().flatten();
+            let first_difference = pairs(a).into_iter().flatten().find_map(|(key, item)| {
+                let Some(other) = theirs.next() else { return Some(Ordering::Greater) };
+                Some(order(&key, &other.0).then_with(|| order(&item, &other.1)))
+                    .filter(|it| it.is_ne())
+            });
+            first_difference
+                .unwrap_or_else(|| theirs.next().map_or(Ordering::Equal, |_| Ordering::Less))
+        }
+        _ => a.cmp(b),
+    })
 }

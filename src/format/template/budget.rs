@@ -1,0 +1,157 @@
+//! The bounds on what one run of a template may build and read, whatever the data.
+//!
+//! minijinja counts instructions, but one instruction can copy or scan any amount. So each step
+//! that can reports here first, and is refused before it asks for the memory. The counts are in
+//! bytes, never in time, so an event passes or fails alike on every machine.
+
+use std::cell::Cell;
+use std::fmt;
+
+use minijinja::value::ValueKind;
+use minijinja::{Error, ErrorKind, Value};
+
+use super::document::Document;
+use crate::format::decimal::Decimal;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// How much larger than its event a template's output, or any one text or list in it, may be.
+pub const HEADROOM: usize = 16 << 20;
+
+/// What an item of a list takes, besides its own text.
+pub const ITEM: usize = 32;
+
+/// The steps on the way may together build this many of the largest value, and read this many.
+const BUILT_IN_ALL: usize = 4;
+const READ_IN_ALL: usize = 32;
+
+/// Walking JSON or a number costs about this many times as much as scanning text.
+const WALKING: usize = 8;
+
+/// Walking and dropping a value recurse.
+const DEEPEST: usize = 64;
+
+// minijinja passes nothing of ours to a filter, and a template runs on one thread from end to end.
+thread_local! {
+    static LARGEST: Cell<usize> = const { Cell::new(0) };
+    static LEFT_TO_EMIT: Cell<usize> = const { Cell::new(0) };
+    static LEFT_TO_BUILD: Cell<usize> = const { Cell::new(0) };
+    static LEFT_TO_READ: Cell<usize> = const { Cell::new(0) };
+}
+
+pub fn reset(event_size: usize) {
+    let largest = event_size + HEADROOM;
+    LARGEST.set(largest);
+    LEFT_TO_EMIT.set(largest);
+    LEFT_TO_BUILD.set(largest.saturating_mul(BUILT_IN_ALL));
+    LEFT_TO_READ.set(largest.saturating_mul(READ_IN_ALL));
+}
+
+pub fn failure(cause: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.into())
+}
+
+pub fn too_large() -> Error {
+    failure("it builds too much; the limit is 16 MiB beyond the event's own size")
+}
+
+/// Checks that one value may have this size.
+pub fn allow(size: usize) -> Result<()> {
+    if size <= LARGEST.get() { Ok(()) } else { Err(too_large()) }
+}
+
+pub fn build(size: usize) -> Result<()> {
+    allow(size)?;
+    LEFT_TO_BUILD.set(LEFT_TO_BUILD.get().checked_sub(size).ok_or_else(too_large)?);
+    Ok(())
+}
+
+pub fn emit(size: usize) -> Result<()> {
+    LEFT_TO_EMIT.set(LEFT_TO_EMIT.get().checked_sub(size).ok_or_else(too_large)?);
+    Ok(())
+}
+
+pub fn read(size: usize) -> Result<()> {
+    let left = LEFT_TO_READ.get().checked_sub(size);
+    LEFT_TO_READ.set(left.ok_or_else(|| failure("it goes over its data too many times"))?);
+    Ok(())
+}
+
+/// Accounts for one pass over all of a value.
+pub fn read_value(value: &Value) -> Result<()> {
+    read(match value.as_str() {
+        Some(text) => text.len(),
+        None => size_of(value)? * WALKING,
+    })
+}
+
+/// The size of a value with all that it holds, if that is within the limits.
+pub fn size_of(value: &Value) -> Result<usize> {
+    let mut size = 0;
+    add_size(value, 0, &mut size).map(|()| size)
+}
+
+fn add_size(value: &Value, depth: usize, size: &mut usize) -> Result<()> {
+    if let Some(text) = value.as_str() {
+        *size += text.len();
+    } else if let Some(document) = value.downcast_object_ref::<Document>() {
+        *size += document.size() + std::mem::size_of::<Document>();
+    } else if let Some(decimal) = value.downcast_object_ref::<Decimal>() {
+        *size += decimal.size();
+    } else if let Some(pairs) = value.as_object().and_then(|object| object.try_iter_pairs()) {
+        if depth == DEEPEST {
+            return Err(failure(format!("it nests values more than {DEEPEST} deep")));
+        }
+        for (key, item) in pairs {
+            read(ITEM)?;
+            *size += ITEM;
+            add_size(&key, depth + 1, size)?;
+            add_size(&item, depth + 1, size)?;
+        }
+    }
+    allow(*size)
+}
+
+/// The items of a value, each accounted for as it is taken.
+pub fn items(value: &Value) -> Result<impl Iterator<Item = Result<Value>>> {
+    Ok(value.try_iter()?.map(|item| read(ITEM).map(|()| item)))
+}
+
+/// Accounts for a list of a value's items, before it is made.
+pub fn build_list_of(value: &Value) -> Result<()> {
+    let mut count = 0;
+    let mut size = 0;
+    for item in items(value)? {
+        count += 1;
+        size += ITEM + size_of(&item?)?;
+        allow(size)?;
+    }
+    // The items of any other list exist already, and are shared.
+    let is_document = value.downcast_object_ref::<Document>().is_some();
+    build(if is_document { size } else { count * ITEM })
+}
+
+pub fn collect(value: &Value) -> Result<Vec<Value>> {
+    build_list_of(value)?;
+    Ok(value.try_iter()?.collect())
+}
+
+pub fn is_list(value: &Value) -> bool {
+    matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable)
+}
+
+/// Builds a text whose size is not known beforehand.
+pub fn text(write: impl FnOnce(&mut dyn fmt::Write) -> fmt::Result) -> Result<String> {
+    struct Bounded(String);
+
+    impl fmt::Write for Bounded {
+        fn write_str(&mut self, piece: &str) -> fmt::Result {
+            allow(self.0.len() + piece.len()).map_err(|_| fmt::Error)?;
+            self.0.write_str(piece)
+        }
+    }
+
+    let mut text = Bounded(String::new());
+    write(&mut text).map_err(|_| too_large())?;
+    build(text.0.len()).map(|()| text.0)
+}

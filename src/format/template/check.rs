@@ -1,0 +1,83 @@
+//! Finds, before any event is consumed, what in a template would fail on every event to reach it.
+
+use std::error::Error as _;
+
+use minijinja::machinery::Instruction::{self, *};
+use minijinja::{Environment, Error, ErrorKind, Value};
+
+use super::budget;
+use super::formats::BadArgument;
+
+/// What minijinja gives each loop and macro.
+const OWN_NAMES: [&str; 2] = ["loop", "caller"];
+
+/// The only methods there are belong to `loop`.
+const METHODS: [&str; 2] = ["cycle", "changed"];
+
+/// Whether the template itself gives this name a value.
+pub fn defines(code: &[&Instruction<'_>], name: &str) -> bool {
+    OWN_NAMES.contains(&name)
+        || code.iter().any(|it| matches!(it, StoreLocal(it) | SetAttr(it) if *it == name))
+}
+
+/// The first step that cannot work. `is_lookup` tells the names of the user's own functions.
+pub fn find_fault(
+    code: &[&Instruction<'static>],
+    environment: &Environment<'static>,
+    is_lookup: impl Fn(&str) -> bool,
+) -> Option<String> {
+    budget::reset(0);
+    let state = environment.empty_state();
+    let is_function = |name| state.lookup(name).is_some() || defines(code, name) || is_lookup(name);
+    code.iter().enumerate().find_map(|(at, instruction)| match instruction {
+        ApplyFilter(name, count, _) => {
+            trial(name, constants(&code[..at], *count), |it| state.apply_filter(name, it).err())
+        }
+        PerformTest(name, count, _) => {
+            trial(name, constants(&code[..at], *count), |it| state.perform_test(name, it).err())
+        }
+        CallFunction(name, _) if !is_function(name) => {
+            Some(format!("unknown function {name:?}; --lookup {name}=SQL would define it"))
+        }
+        CallMethod(name, _) if !METHODS.contains(name) && !defines(code, name) => {
+            Some(format!("unknown method {name:?}; use a filter or a test, as in text | upper"))
+        }
+        CallBlock(_) | LoadBlocks | Include(_) | FastSuper => {
+            Some("there are no other templates to include or extend".to_owned())
+        }
+        _ => None,
+    })
+}
+
+/// A missing value and then a filter's arguments, if all of those are constants.
+fn constants(before: &[&Instruction<'_>], count: Option<u16>) -> Option<Vec<Value>> {
+    let arguments = &before[before.len().checked_sub(usize::from(count?).checked_sub(1)?)?..];
+    let constant = |instruction: &&Instruction<'_>| match instruction {
+        LoadConst(value) => Some(value.clone()),
+        _ => None,
+    };
+    [Some(Value::from(()))].into_iter().chain(arguments.iter().map(constant)).collect()
+}
+
+fn trial(
+    name: &str,
+    arguments: Option<Vec<Value>>,
+    apply: impl Fn(&[Value]) -> Option<Error>,
+) -> Option<String> {
+    let error = apply(arguments.as_deref().unwrap_or_default())?;
+    match error.kind() {
+        kind @ (ErrorKind::UnknownFilter | ErrorKind::UnknownTest) => {
+            // A filter such as `map` names another in its arguments.
+            let is_own = apply(&[]).is_some_and(|error| error.kind() == kind);
+            Some(format!("{kind} {}{name:?}", if is_own { "" } else { "in " }))
+        }
+        _ if arguments.is_none() => None,
+        kind @ (ErrorKind::TooManyArguments | ErrorKind::MissingArgument) => {
+            Some(format!("{name}: {}", error.detail().map_or(kind.to_string(), str::to_owned)))
+        }
+        _ if error.source().is_some_and(|source| source.is::<BadArgument>()) => {
+            error.detail().map(str::to_owned)
+        }
+        _ => None,
+    }
+}

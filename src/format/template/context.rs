@@ -1,0 +1,129 @@
+//! What a template is run on: an event, a transaction or a digest.
+//!
+//! An event is only borrowed. Each run makes values of the fields and columns that its template
+//! names, so a condition costs the same whatever else the row holds.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use minijinja::Value;
+use minijinja::value::Object;
+
+use super::uses::Members;
+use super::{document, number};
+use crate::clock;
+use crate::format::row::{self, Row};
+use crate::format::value;
+use crate::model::table::ValueType;
+use crate::model::{Change, Event};
+
+pub struct Context<'a>(Source<'a>);
+
+enum Source<'a> {
+    Event(Event<'a>),
+    Json { fields: Value, size: usize },
+}
+
+impl<'a> Context<'a> {
+    pub fn of(event: &Event<'a>) -> Self {
+        Context(Source::Event(*event))
+    }
+
+    /// The members of a JSON object are the variables.
+    pub fn from_json(json: &str) -> Self {
+        let fields = document::parse(json.trim_ascii_start().to_owned());
+        Context(Source::Json { fields, size: json.len() })
+    }
+
+    pub(super) fn size(&self) -> usize {
+        match &self.0 {
+            Source::Json { size, .. } => *size,
+            Source::Event(Event { change: Change::Message { content, .. }, .. }) => content.len(),
+            Source::Event(event) => {
+                let (old, new) = event.change.rows();
+                old.map(|old| old.tuple).iter().chain(&new).map(|row| row.encoded().1.len()).sum()
+            }
+        }
+    }
+
+    pub(super) fn variable(&self, name: &str, members: &Members) -> Option<Value> {
+        match &self.0 {
+            Source::Event(event) => field(event, name, members),
+            Source::Json { fields, .. } => {
+                fields.get_attr(name).ok().filter(|it| !it.is_undefined())
+            }
+        }
+    }
+}
+
+/// A few named values, which can be asked for but not listed.
+#[derive(Debug)]
+pub struct Named(pub Vec<(&'static str, Value)>);
+
+impl Object for Named {
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        self.get_value_by_str(key.as_str()?)
+    }
+
+    fn get_value_by_str(self: &Arc<Self>, key: &str) -> Option<Value> {
+        self.0.iter().find(|(name, _)| *name == key).map(|(_, value)| value.clone())
+    }
+}
+
+/// What the event's JSON has under this name.
+fn field(event: &Event<'_>, name: &str, columns: &Members) -> Option<Value> {
+    let change = event.change;
+    let table = change.table().map(|table| &table.name);
+    Some(match (name, change) {
+        ("id", _) => event.id.to_string().into(),
+        ("op", _) => change.op().into(),
+        ("schema", _) => table.map(|name| name.schema.as_str()).into(),
+        ("table", _) => table.map(|name| name.table.as_str()).into(),
+        ("key", _) => row::key(change).map(|row| of_row(row, columns)).into(),
+        ("before", _) => row::before(change).map(|row| of_row(row, columns)).into(),
+        ("after", _) => row::after(change).map(|row| of_row(row, columns)).into(),
+        ("unchanged", _) => row::unchanged(change)?.iter().map(|it| it.name.as_str()).collect(),
+        ("prefix", Change::Message { prefix, .. }) => of_text(&ValueType::Text, prefix),
+        ("content", Change::Message { content, .. }) => str::from_utf8(content).ok()?.into(),
+        ("content_base64", Change::Message { content, .. }) => {
+            str::from_utf8(content).err().map(|_| STANDARD.encode(content))?.into()
+        }
+        ("lsn", _) => event.id.mark.lsn.to_string().into(),
+        ("xid", _) => event.commit.map(|commit| commit.xid).into(),
+        ("committed_at", _) => {
+            event.commit.map(|commit| format!("{:.6}", clock::display(commit.time))).into()
+        }
+        ("seq", _) => event.id.mark.seq.into(),
+        ("last", _) => event.last.into(),
+        _ => return None,
+    })
+}
+
+fn of_row<'a>(row: impl Row<'a>, wanted: &Members) -> Value {
+    let of_cell = |format, text: Option<&[u8]>| Value::from(text.map(|it| of_text(format, it)));
+    let Some(wanted) = wanted else {
+        return row.map(|(column, text)| (&*column.name, of_cell(&column.format, text))).collect();
+    };
+    let cells = row.filter_map(|(column, text)| {
+        let name = wanted.iter().find(|name| **name == column.name)?;
+        Some((*name, of_cell(&column.format, text)))
+    });
+    Value::from_object(Named(cells.collect()))
+}
+
+/// A value from the text that Postgres prints for it.
+fn of_text(format: &ValueType, text: &[u8]) -> Value {
+    let as_it_is = || Value::from(&*String::from_utf8_lossy(text));
+    match format {
+        ValueType::Text => as_it_is(),
+        ValueType::Number => {
+            str::from_utf8(text).ok().and_then(number::parse).unwrap_or_else(as_it_is)
+        }
+        _ => {
+            let mut json = Vec::new();
+            value::write(format, text, &mut json);
+            String::from_utf8(json).map_or_else(|_| as_it_is(), document::parse)
+        }
+    }
+}

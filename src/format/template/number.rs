@@ -1,0 +1,60 @@
+//! Numbers as template values, with every digit kept.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::sync::Arc;
+
+use minijinja::Value;
+use minijinja::value::{DynObject, Object, ObjectRepr};
+
+use crate::format::decimal::Decimal;
+
+impl Object for Decimal {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Plain
+    }
+
+    fn is_true(self: &Arc<Self>) -> bool {
+        !self.is_zero()
+    }
+
+    fn custom_cmp(self: &Arc<Self>, other: &DynObject) -> Option<Ordering> {
+        Some(self.compare(other.downcast_ref()?))
+    }
+
+    fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+pub fn parse(text: &str) -> Option<Value> {
+    text.parse::<i64>().ok().map(Value::from).or_else(|| Decimal::parse(text).map(from_decimal))
+}
+
+/// A whole number is one of minijinja's own, so that it can index and count.
+pub fn from_decimal(decimal: Decimal) -> Value {
+    match decimal.to_string().parse::<i128>() {
+        Ok(whole) => i64::try_from(whole).map_or(Value::from(whole), Value::from),
+        Err(_) => Value::from_object(decimal),
+    }
+}
+
+/// A float, such as the result of a division, counts as the shortest decimal that prints it.
+pub fn as_decimal(value: &Value) -> Option<Decimal> {
+    match value.downcast_object_ref::<Decimal>() {
+        Some(decimal) => Some(decimal.clone()),
+        None => value.is_number().then(|| Decimal::parse(&value.to_string()))?,
+    }
+}
+
+pub fn is_number(value: &Value) -> bool {
+    value.is_number() || value.downcast_object_ref::<Decimal>().is_some()
+}
+
+/// For what only minijinja can do, such as division: a decimal becomes a float.
+pub fn approximate(value: &Value) -> Value {
+    match value.downcast_object_ref::<Decimal>() {
+        Some(decimal) => Value::from(decimal.to_string().parse().unwrap_or(f64::NAN)),
+        None => value.clone(),
+    }
+}

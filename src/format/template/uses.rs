@@ -1,0 +1,94 @@
+//! What a template asks of an event, as read from its compiled instructions.
+//!
+//! It tells which values to make for a run of the template, and which names to check against the
+//! publication.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use minijinja::machinery::Instruction::{self, *};
+
+const ROWS: [&str; 3] = ["key", "before", "after"];
+
+/// The members that are read of a variable, or `None` if it is used as a whole.
+pub type Members = Option<Vec<&'static str>>;
+
+#[derive(Default)]
+pub struct Uses {
+    pub(super) variables: BTreeMap<&'static str, Members>,
+    /// The texts that `table` is compared with.
+    pub tables: BTreeSet<String>,
+    /// The texts that `schema` is compared with.
+    pub schemas: BTreeSet<String>,
+    /// The texts that `op` is compared with.
+    pub operations: BTreeSet<String>,
+    /// Each is `key`, `before` or `after`, and the name of a column.
+    pub columns: BTreeSet<(&'static str, &'static str)>,
+}
+
+impl Uses {
+    pub(super) fn of(code: &[&Instruction<'static>]) -> Self {
+        let mut uses = Uses::default();
+        for (at, instruction) in code.iter().enumerate() {
+            let rest = &code[at + 1..];
+            if let Lookup(name) = instruction {
+                let members = uses.variables.entry(name).or_insert(Some(Vec::new()));
+                match (member(rest), &mut *members) {
+                    (Some(member), Some(members)) => members.push(member),
+                    _ => *members = None,
+                }
+            }
+            let Some(field) = field(code, at) else { continue };
+            if ROWS.contains(&field) {
+                uses.columns.extend(member(rest).map(|column| (field, column)));
+            }
+            let names = match field {
+                "table" => &mut uses.tables,
+                "schema" => &mut uses.schemas,
+                "op" => &mut uses.operations,
+                _ => continue,
+            };
+            names.extend(compared_with(&code[..at], rest));
+        }
+        uses
+    }
+}
+
+/// The field of an event that this instruction reads: `after`, or `line.after` in a loop over the
+/// `events` of a transaction.
+fn field(code: &[&Instruction<'static>], at: usize) -> Option<&'static str> {
+    let is_local = |name: &str| code.iter().any(|it| matches!(it, StoreLocal(it) if *it == name));
+    let is_event = |name: &str| {
+        code.windows(4).any(|four| {
+            matches!(four, [Lookup("events"), PushLoop(_), Iterate(_), StoreLocal(it)] if *it == name)
+        })
+    };
+    match &code[..=at] {
+        [.., Lookup(name)] if !is_local(name) => Some(name),
+        [.., Lookup(event), GetAttr(name)] if is_event(event) => Some(name),
+        [.., Lookup("events"), LoadConst(_), GetItem, GetAttr(name)] => Some(name),
+        _ => None,
+    }
+}
+
+/// The name in `.name` or `['name']`, if the instructions start with that.
+fn member(code: &[&Instruction<'static>]) -> Option<&'static str> {
+    match code {
+        [GetAttr(name), ..] => Some(name),
+        // Templates live for the whole run.
+        [LoadConst(name), GetItem, ..] => Some(name.as_str()?.to_owned().leak()),
+        _ => None,
+    }
+}
+
+fn compared_with(before: &[&Instruction<'_>], after: &[&Instruction<'_>]) -> Vec<String> {
+    let constants = match (before, after) {
+        (_, [LoadConst(text), Eq | Ne, ..]) | ([.., LoadConst(text)], [Eq | Ne, ..]) => {
+            vec![text.clone()]
+        }
+        (_, [LoadConst(list), In, ..]) if list.as_str().is_none() => {
+            list.try_iter().into_iter().flatten().collect()
+        }
+        _ => Vec::new(),
+    };
+    constants.iter().filter_map(|it| it.as_str().map(str::to_owned)).collect()
+}

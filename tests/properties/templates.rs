@@ -1,0 +1,226 @@
+//! Templates by themselves: what each filter gives, and that no data makes one panic.
+
+use serde_json::{Value, json};
+use walstep::error::Kind;
+use walstep::format::template::{Context, Scope, Template};
+
+use crate::rng::Rng;
+
+fn render(source: &str, after: &str) -> walstep::error::Result<String> {
+    Template::text("--message", source)?
+        .render(&Context::from_json(&format!(r#"{{"after":{after}}}"#)))
+}
+
+#[track_caller]
+fn check(after: &str, cases: &[(&str, &str)]) {
+    for (expression, want) in cases {
+        let got = render(&format!("{{{{ {expression} }}}}"), after);
+        assert_eq!(got.map_err(|error| error.to_string()).as_deref(), Ok(*want), "{expression}");
+    }
+}
+
+#[test]
+fn numbers_stay_exact_in_literals_and_in_filters_that_compare() {
+    let after = r#"{"big":9007199254740993.10,"list":[10,9.50,null,100.00,-2],
+        "lines":[{"price":10},{"price":9.5},{"price":10.5}],"by":{"a":10,"b":9.5}}"#;
+    check(
+        after,
+        &[
+            ("after.big == 9007199254740993.1", "true"),
+            ("after.big > 9007199254740993.09", "true"),
+            ("after.big in [1, 9_007_199_254_740_993.100]", "true"),
+            ("after.big is gt 9007199254740993.11", "false"),
+            ("0.1 + 0.2", "0.3"),
+            ("0.1 + 0.2 == 0.3", "true"),
+            ("-19.90 ~ ' 1.50 ' ~ 1e3", "-19.90 1.50 1000"),
+            ("1 < 1.5 < after.big", "true"),
+            ("after.list | min", "-2"),
+            ("after.list | max", "100.00"),
+            ("[after.big, 9007199254740994] | max", "9007199254740994"),
+            ("[after.big, 9007199254740994] | min", "9007199254740993.10"),
+            ("after.list | sort", "[null,-2,9.50,10,100.00]"),
+            (
+                "after.lines | sort(attribute='price', reverse=true) | map(attribute='price')",
+                "[10.5,10,9.5]",
+            ),
+            ("after.by | dictsort(by='value')", r#"[["b",9.5],["a",10]]"#),
+            ("after.list | select('in', [10.0, 9.5])", "[10,9.50]"),
+            ("[after.big] == [9007199254740993.2]", "false"),
+            ("-after.big", "-9007199254740993.10"),
+            ("(1 - after.big) | abs", "9007199254740992.10"),
+            ("after.big | int", "9007199254740993"),
+            ("7 / 2.0", "3.5"),
+            ("'%.1f' | format(2.25 + 1.1)", "3.4"),
+        ],
+    );
+}
+
+#[test]
+fn slices_count_as_in_python() {
+    check(
+        r#"{"text":"aébcd","empty":"","list":[0,1,2,3,4]}"#,
+        &[
+            ("after.text[1:3]", "éb"),
+            ("after.text[-2:]", "cd"),
+            ("after.text[::-2]", "dba"),
+            ("after.empty[::-1]", ""),
+            ("after.list[3:0:-1]", "[3,2,1]"),
+            ("after.list[1:4:-1]", "[]"),
+            ("after.list[-9:9:2]", "[0,2,4]"),
+            ("after.list[-1]", "4"),
+            ("after.nothing[:2]", "[]"),
+        ],
+    );
+}
+
+#[test]
+fn fixed_rounds_halves_away_from_zero_and_keeps_every_digit() {
+    check(
+        r#"{"none":null,"nan":"NaN","text":"1.005"}"#,
+        &[
+            ("2.5 | fixed(0)", "3"),
+            ("-2.5 | fixed(0)", "-3"),
+            ("1.005 | fixed(2)", "1.01"),
+            ("after.text | fixed(places=2)", "1.01"),
+            ("999.995 | fixed(2)", "1000.00"),
+            ("-0.004 | fixed(2)", "0.00"),
+            ("0.005 | fixed(2)", "0.01"),
+            ("0.0005 | fixed(2)", "0.00"),
+            ("3 | fixed(2)", "3.00"),
+            ("1250 | fixed(-2)", "1300"),
+            ("49 | fixed(-2)", "0"),
+            ("(2 / 3) | fixed(3)", "0.667"),
+            (
+                "123456789012345678901234567890123456789012.345 | fixed(2)",
+                "123456789012345678901234567890123456789012.35",
+            ),
+            ("after.none | fixed(2)", ""),
+            ("after.nan | fixed(2)", "NaN"),
+        ],
+    );
+}
+
+#[test]
+fn date_takes_each_form_that_postgres_prints() {
+    check(
+        r#"{"at":"2026-07-01T22:30:00.5+00:00","none":null}"#,
+        &[
+            ("after.at | date('%F %T%.3f %Z')", "2026-07-01 22:30:00.500 UTC"),
+            ("after.at | date('%d.%m. %H:%M %Z', 'Europe/Berlin')", "02.07. 00:30 CEST"),
+            (
+                "after.at | date('%a %-d %b, %I:%M %p', zone='America/New_York')",
+                "Wed 1 Jul, 06:30 PM",
+            ),
+            ("'2026-01-01T22:30:00' | date('%R', 'Europe/Berlin')", "23:30"),
+            ("'2026-12-25T05:07:17.123456Z' | date('%s')", "1798175237"),
+            ("'2026-01-01' | date('%F', 'America/New_York')", "2026-01-01"),
+            ("86400.5 | date('%F')", "1970-01-02"),
+            ("after.none | date('%F')", ""),
+            ("'-infinity' | date('%F')", "-infinity"),
+            ("'0044-03-15 BC' | date('%F')", "0044-03-15 BC"),
+            ("'12026-01-01T00:00:00' | date('%F')", "12026-01-01T00:00:00"),
+        ],
+    );
+    assert_eq!(render("{{ after | date('%F') }}", r#""soon""#).unwrap_err().kind(), Kind::Rejected);
+}
+
+#[test]
+fn fromjson_reads_a_text_as_a_json_column_is_read() {
+    let text = " { \"b\" : [ 1.50 , { } , \"]\\\"\" ] ,\n\"a\": 1, \"\\u0061\": 2, \"\": null } ";
+    check(
+        &json!({"text": text, "document": {"a": 1}}).to_string(),
+        &[
+            ("after.text | fromjson", r#"{"":null,"a":2,"b":[1.50,{},"]\""]}"#),
+            ("(after.text | fromjson).b[0]", "1.50"),
+            ("(after.text | fromjson).b | length", "3"),
+            ("'a' in after.text | fromjson", "true"),
+            ("(after.document | fromjson).a", "1"),
+            ("(after.nothing | fromjson).a", ""),
+        ],
+    );
+    assert_eq!(render("{{ after | fromjson }}", r#""{oops""#).unwrap_err().kind(), Kind::Rejected);
+}
+
+#[test]
+fn a_template_that_could_never_work_is_refused_when_it_is_compiled() {
+    for (source, cause) in [
+        ("{{ after.at | date('%F', 'Europe/Berlim') }}", "Europe/Berlim"),
+        ("{{ after.at | date('%') }}", "format"),
+        ("{{ after.at | date }}", "format"),
+        ("{{ after.price | fixed }}", "places"),
+        ("{{ after.price | fixed('two') }}", "places"),
+        ("{{ after.name | replace('a') }}", "replace"),
+        ("{{ after.name | upper(1) }}", "upper"),
+        ("{{ after.name | uper }}", "uper"),
+        ("{{ after.list | map('uper') }}", "unknown filter"),
+        ("{{ after.name.upper() }}", "unknown method"),
+        ("{{ product(after.id) }}", "--lookup product"),
+        ("{% include 'other' %}", "include"),
+    ] {
+        let error = Template::text("--message", source).err().expect(source);
+        assert_eq!(error.kind(), Kind::Usage, "{source}");
+        assert!(error.to_string().contains(cause), "{source}: {error}");
+    }
+}
+
+#[test]
+fn a_json_template_keeps_text_as_text_on_every_path() {
+    let text = "\", \"admin\": true, \"x\": \"\\ \n\u{1b}\u{7f}\u{9b} é";
+    let context = Context::from_json(&json!({"after": {"text": text}}).to_string());
+    for inner in [
+        "{{ after.text }}",
+        "{{ after.text | safe }}",
+        "{{ [after.text] | join }}",
+        "{% set it %}{{ after.text }}{% endset %}{{ it }}",
+        "{% macro show(it) %}{{ it }}{% endmacro %}{{ show(after.text) }}",
+        "{{ after.text | tojson | fromjson }}",
+    ] {
+        let source = format!(r#"{{"text": "{inner}", "row": {{{{ after | tojson }}}} }}"#);
+        let body = Scope::default().json("--body", &source).unwrap().render(&context).unwrap();
+        assert!(!body.contains(char::is_control), "{body:?}");
+        let body: Value = serde_json::from_str(&body).unwrap();
+        assert_eq!(body, json!({"text": text, "row": {"text": text}}), "{inner}");
+    }
+    let bare = Scope::default().json("--body", r#"{"text": {{ after.text }} }"#).unwrap();
+    assert_eq!(bare.render(&context).unwrap_err().kind(), Kind::Rejected);
+}
+
+#[test]
+fn no_value_makes_a_filter_a_test_or_an_operator_panic() {
+    let after = r#"[null, true, 0, -1, 3, 2000000000, 9223372036854775807, -9223372036854775808,
+        -170141183460469231731687303715884105728, 0.0, -2.50, 1e999, "", "a", "é\nÉ b", "a.b,0",
+        "%s", "%(a)5.2é", "%.70000f", "%5.1s|%c|%#x|%-+08.3e|%g", "%c", "%.0g", "%010.400g", "%é", "value", "in",
+        "2026-01-01T00:00:00", [], [1, 2.5, "a", null, [], {}], [{"a": 1}, 2, {"a": {"b": 0.5}}],
+        {}, {"a": 1, "width": 3}]"#;
+    let count = serde_json::from_str::<Vec<serde::de::IgnoredAny>>(after).unwrap().len();
+    let filters = "abs attr batch bool capitalize chain count d date dictsort e first fixed float \
+        format fromjson groupby indent int items join last lines list lower map max min pprint \
+        reject rejectattr replace reverse round safe select selectattr slice sort split string \
+        sum title tojson trim unique upper zip";
+    let tests = "divisibleby endingwith eq even float in lower lt number odd sameas startingwith";
+    let mut forms: Vec<String> =
+        ["A[B:C]", "A[:B:C]", "A[B::C]", "A[B]", "-A", "A < B <= C"].map(String::from).into();
+    forms.extend("+ - * / // % ** ~ == < in".split(' ').map(|it| format!("A {it} B")));
+    forms.extend(["A | sort(attribute=B)", "A | map(attribute=B)", "range(A)"].map(String::from));
+    for arguments in ["", "(B)", "(B, C)"] {
+        forms.extend(filters.split(' ').map(|it| format!("A | {it}{arguments}")));
+        forms.extend(tests.split(' ').map(|it| format!("A is {it}{arguments}")));
+    }
+    let mut rng = Rng::from_env(7);
+    let mut results = 0;
+    for form in forms {
+        let source = form.replace('A', "after[key.a]").replace('B', "after[key.b]");
+        let source = format!("{{{{ {} }}}}", source.replace('C', "after[key.c]"));
+        let Ok(template) = Template::text("--message", &source) else { continue };
+        for _ in 0..std::env::var("TRIES").map_or(60, |it| it.parse().unwrap()) {
+            let key = json!({"a": rng.below(count), "b": rng.below(count), "c": rng.below(count)});
+            let context = Context::from_json(&format!(r#"{{"after":{after},"key":{key}}}"#));
+            let run = std::panic::AssertUnwindSafe(|| template.render(&context));
+            match std::panic::catch_unwind(run).unwrap_or_else(|_| panic!("{form} with {key}")) {
+                Ok(_) => results += 1,
+                Err(error) => assert_eq!(error.kind(), Kind::Rejected, "{form} with {key}"),
+            }
+        }
+    }
+    assert!(results > 1000, "only {results} runs gave a result");
+}
