@@ -213,9 +213,10 @@ impl Template {
         &self.calls
     }
 
-    /// Whether it gives the same for every event.
-    pub fn is_constant(&self) -> bool {
-        self.uses.variables.is_empty() && self.calls.is_empty()
+    /// What it gives, if that is the same for every event.
+    pub fn constant(&self) -> Option<String> {
+        let is_constant = self.uses.variables.is_empty() && self.calls.is_empty();
+        is_constant.then(|| self.render(&Context::from_json("{}")).ok())?
     }
 
     pub fn render(&self, context: &Context<'_>) -> Result<String> {
