@@ -21,6 +21,16 @@ impl Env {
     pub fn home(&self) -> Option<PathBuf> {
         self.get("HOME").map(PathBuf::from)
     }
+
+    /// `~/` is the home folder, as no shell has been there to expand it.
+    pub fn path(&self, text: &str) -> PathBuf {
+        let in_home = text.strip_prefix("~/").zip(self.home());
+        in_home.map_or_else(|| PathBuf::from(text), |(rest, home)| home.join(rest))
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
 }
 
 impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Env {

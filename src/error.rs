@@ -14,6 +14,8 @@ pub enum Kind {
     Temporary,
     /// Temporary, but this process is done trying.
     GaveUp,
+    /// Temporary, and not to be waited out in this place: the caller takes the work up again.
+    Deferred,
     /// The sink will never take these events, though it may take others.
     Rejected,
     /// Needs a person.
@@ -30,7 +32,7 @@ impl Kind {
             Kind::Stopped => 0,
             Kind::Rejected | Kind::Fatal => 1,
             Kind::Usage => 2,
-            Kind::Temporary | Kind::GaveUp => 75,
+            Kind::Temporary | Kind::GaveUp | Kind::Deferred => 75,
         }
     }
 }
@@ -45,12 +47,20 @@ struct Details {
     fix: Option<String>,
     sqlstate: Option<SqlState>,
     retry_after: Option<Duration>,
+    setting: Option<&'static str>,
 }
 
 impl Error {
     pub fn new(kind: Kind, cause: impl Into<String>) -> Self {
         let cause = cause.into();
-        Error(Box::new(Details { kind, cause, fix: None, sqlstate: None, retry_after: None }))
+        Error(Box::new(Details {
+            kind,
+            cause,
+            fix: None,
+            sqlstate: None,
+            retry_after: None,
+            setting: None,
+        }))
     }
 
     pub fn temporary(cause: impl Into<String>) -> Self {
@@ -99,6 +109,16 @@ impl Error {
     pub fn context(mut self, context: impl fmt::Display) -> Self {
         self.0.cause = format!("{context}: {}", self.0.cause);
         self
+    }
+
+    /// Says which setting is at fault, so that the place where it was made can be named.
+    pub fn about(mut self, setting: &'static str) -> Self {
+        self.0.setting = Some(setting);
+        self
+    }
+
+    pub fn setting(&self) -> Option<&'static str> {
+        self.0.setting
     }
 
     pub fn with_kind(mut self, kind: Kind) -> Self {

@@ -9,7 +9,11 @@ pub mod demo;
 
 pub mod config;
 
+pub mod health;
+
 pub mod pipeline;
+
+pub mod route;
 
 pub mod copy;
 
@@ -40,6 +44,7 @@ pub mod memory;
 pub mod clock;
 pub mod env;
 pub mod id;
+pub mod log_scope;
 pub mod units;
 
 pub mod digest;

@@ -5,7 +5,7 @@ use clap::{Arg, ArgAction, Command};
 use crate::config::setting::Group::{
     self, Delivery, Events, Health, Notification, Request, Setup, Stream,
 };
-use crate::config::setting::{SETTINGS, Setting};
+use crate::config::setting::{Form, SETTINGS, Setting};
 
 const ABOUT: &str = "\
 Delivers every transaction that a PostgreSQL database commits, in commit order, to ntfy, a
@@ -64,11 +64,13 @@ fn snapshot() -> Command {
     configured("snapshot", &[Delivery, Events, Notification, Request], &examples)
         .about("Deliver the rows that exist now, in their place in the stream")
         .arg(table("Only this table; in a copy, its rows are replaced [default: all published]"))
+        .arg(route("The route that gets them; needed if there are several"))
 }
 
 fn verify() -> Command {
     configured("verify", &[Delivery], &["--sink postgres://app@db2/shop_copy"])
         .about("Compare a Postgres copy with its source, exactly, under live writes")
+        .arg(route("The copy's route; needed if there are several"))
 }
 
 fn status() -> Command {
@@ -91,6 +93,7 @@ fn drop() -> Command {
     configured("drop", &[], &["--config walstep.env --yes"])
         .about("Remove the slot, the saved position, and a publication that init made")
         .arg(switch("yes", "Confirm that undelivered changes may be lost"))
+        .arg(route("Only forget this route, so that the slot keeps no WAL for it"))
 }
 
 /// A command that reads settings. Its help shows those of the stream, and of these groups.
@@ -122,8 +125,13 @@ fn flag(setting: &Setting) -> Arg {
         .help(setting.help)
         .allow_hyphen_values(setting.value_name == "TEXT")
         .action(if setting.repeats() { ArgAction::Append } else { ArgAction::Set });
-    match setting.group {
-        Setup => flag.num_args(0..=1).default_missing_value("true"),
-        group => flag.help_heading(group.heading()),
-    }
+    let flag = match setting.form {
+        Form::Switch => flag.num_args(0..=1).default_missing_value("true"),
+        _ => flag,
+    };
+    if setting.group == Setup { flag } else { flag.help_heading(setting.group.heading()) }
+}
+
+fn route(help: &'static str) -> Arg {
+    Arg::new("route").long("route").value_name("NAME").help(help)
 }

@@ -6,17 +6,18 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::ExitCode;
 
-use super::{delivery, exit_code, say};
-use crate::config::values::Settings;
+use super::{exit_code, guards, say};
+use crate::config::{Config, Settings};
+use crate::copy::source_tables::{Reload, SourceTables};
 use crate::error::{Error, Result, SqlState};
-use crate::id::Tag;
-use crate::lsn::Lsn;
 use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::pg::quote;
-use crate::pipeline::{Options, continuity};
+use crate::pipeline::Options;
+use crate::route::config::{RouteConfig, Target, first_tag};
+use crate::route::continuity::{self, History};
 use crate::sink::file::check_writable;
-use crate::sink::{Reload, Sink, SinkKind, SourceTables, Stored, Stream};
+use crate::sink::{Stored, Stream};
 use crate::source::link::Link;
 use crate::source::{Source, publication, server, slot, snapshot};
 use crate::state::position::Position;
@@ -28,18 +29,20 @@ use crate::units;
 struct Findings {
     failures: u64,
     warnings: u64,
+    /// Names the route that is being examined, if there are several.
+    prefix: String,
 }
 
 impl Findings {
     /// Something without which `run` cannot work.
     fn need<T>(&mut self, subject: &str, outcome: Result<T>) -> Option<T> {
         self.failures += u64::from(outcome.is_err());
-        show("FAIL", subject, outcome)
+        show("FAIL", &format!("{}{subject}", self.prefix), outcome)
     }
 
     fn want(&mut self, subject: &str, outcome: Result<()>) {
         self.warnings += u64::from(outcome.is_err());
-        show("warn", subject, outcome);
+        show("warn", &format!("{}{subject}", self.prefix), outcome);
     }
 }
 
@@ -58,15 +61,20 @@ fn show<T>(level: &str, subject: &str, outcome: Result<T>) -> Option<T> {
 }
 
 pub fn run(settings: &Settings) -> Result<ExitCode> {
-    let (options, mut sink) = delivery::build(settings, None)?;
+    let Config { stream: options, mut routes, health } = settings.config(false)?;
     let findings = &mut Findings::default();
-    if let Some(path) = &settings.config {
+    if let Some(path) = &settings.file {
         findings.want("config file", check_private(path));
         findings.want("values in the config file", settings.check_comments());
     }
-    let saved = findings
-        .need(&format!("state folder {}", options.folder.display()), read_state(&options.folder))
-        .flatten();
+    for problem in &settings.unknown_variables {
+        findings.want("variables", Err(Error::usage(problem).fix("Rename or unset it")));
+    }
+    findings
+        .need(&format!("state folder {}", options.folder.display()), check_state(&options.folder));
+    if let Err(error) = guards::refuse_missing_routes(&options.folder, &routes) {
+        findings.need::<()>("routes", Err(error));
+    }
     if let Ok(Some(status)) = record::read::<Status>(&options.folder)
         && let Some(error) = status.last_error()
     {
@@ -74,18 +82,14 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
         let fix = "Unless that is mended already, do as it says";
         findings.want("the last run", Err(Error::fatal(error).fix(fix)));
     }
-    if let Some(path) = &options.dead_letter {
-        findings.need("dead-letter file", check_writable(path));
-    }
-    if let Some(ping) = &options.ping {
+    if let Some(ping) = &health.ping {
         findings.want("ping URL", ping.probe());
     }
-    if let Err(error) = delivery::refuse_forgotten_sink(settings, saved.as_ref()) {
-        findings.need::<()>("sink", Err(error));
-    }
-    match examine_source(&options, findings) {
-        Some(source) => examine_stream(&options, source, sink.as_mut(), saved.as_ref(), findings),
-        None => drop(findings.need(&sink.describe(), sink.check(None))),
+    let mut source = examine_source(&options, &routes, health.max_lag, findings);
+    let several = routes.len() > 1;
+    for route in &mut routes {
+        findings.prefix = if several { format!("route {}: ", route.name) } else { String::new() };
+        examine_route(&options, route, source.as_mut(), findings);
     }
     let (failures, warnings) =
         (units::count(findings.failures, "failure"), units::count(findings.warnings, "warning"));
@@ -97,7 +101,12 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
 }
 
 /// Gives what it takes to look further, if the source could be streamed from.
-fn examine_source(options: &Options, findings: &mut Findings) -> Option<(Link, Client, Lsn)> {
+fn examine_source(
+    options: &Options,
+    routes: &[RouteConfig],
+    max_lag: u64,
+    findings: &mut Findings,
+) -> Option<(History, Client)> {
     let source = &options.source;
     let connected = source.sql().and_then(|mut sql| {
         Ok((server::Facts::read(&mut sql, &source.info.application_name)?, sql))
@@ -132,7 +141,7 @@ fn examine_source(options: &Options, findings: &mut Findings) -> Option<(Link, C
         let fix = "Run walstep, or if this stream is over, `walstep drop --yes`";
         findings.want(
             "lag",
-            if slot.lag_bytes > options.max_lag { Err(Error::fatal(lag).fix(fix)) } else { Ok(()) },
+            if slot.lag_bytes > max_lag { Err(Error::fatal(lag).fix(fix)) } else { Ok(()) },
         );
     }
     let name = &source.publication;
@@ -143,7 +152,11 @@ fn examine_source(options: &Options, findings: &mut Findings) -> Option<(Link, C
         || Error::fatal("the publication has none").fix("Add one with `walstep init --table NAME`");
     findings.want(
         &units::count(tables.len() as u64, "published table"),
-        if tables.is_empty() && options.outbox.is_none() { Err(none()) } else { Ok(()) },
+        if tables.is_empty() && routes.iter().all(|route| route.choice.outbox.is_none()) {
+            Err(none())
+        } else {
+            Ok(())
+        },
     );
     let names: Vec<Name> = tables.iter().map(|table| table.name.clone()).collect();
     findings.want("partitions", publication::check_partitions(&mut sql, &names));
@@ -151,38 +164,59 @@ fn examine_source(options: &Options, findings: &mut Findings) -> Option<(Link, C
         findings.want("replica identities", publication::check_identities(&mut sql, name, &names));
     }
     let readable = tables.iter().try_for_each(|table| snapshot::lock(source, &mut sql, table));
-    match options.sink {
-        SinkKind::Copy => drop(findings.need("reading the tables", readable)),
-        _ => findings.want("reading the tables, for snapshots", readable),
+    match routes.iter().all(|route| route.kind.takes_events()) {
+        true => findings.want("reading the tables, for snapshots", readable),
+        false => drop(findings.need("reading the tables", readable)),
     }
-    Some((link?, sql, slot?.confirmed?))
+    let history = History::read(&mut link?, slot?.confirmed?);
+    Some((history.map_or_else(|error| findings.need("timelines", Err(error)), Some)?, sql))
 }
 
-fn examine_stream(
+fn examine_route(
     options: &Options,
-    (mut link, mut sql, confirmed): (Link, Client, Lsn),
-    sink: &mut dyn Sink,
-    saved: Option<&Position>,
+    route: &mut RouteConfig,
+    source: Option<&mut (History, Client)>,
     findings: &mut Findings,
 ) {
+    let saved = record::read::<Position>(&route.folder)
+        .unwrap_or_else(|error| findings.need("saved position", Err(error)));
+    if let Some(Err(error)) = saved.as_ref().map(|it| guards::refuse_forgotten_sink(route, it)) {
+        findings.need::<()>("sink", Err(error));
+    }
+    if let Target::Events(events) = &route.target
+        && let Some(path) = &events.dead_letter
+    {
+        findings.need("dead-letter file", check_writable(path));
+    }
+    let destination = route.target.describe();
+    let Some((history, sql)) = source else {
+        let checked = match &mut route.target {
+            Target::Events(events) => events.sink.check(None),
+            Target::Copy(copy) => copy.check(None),
+        };
+        return drop(findings.need(&destination, checked));
+    };
     let Source { slot, publication, .. } = &options.source;
-    let tag = saved.map_or_else(|| Tag::of(link.origin.system_id, slot), |saved| saved.tag);
-    let stream = Stream { origin: link.origin.clone(), slot: slot.clone(), tag };
-    let survey = SourceTables::of(&mut sql, publication, confirmed, None, Reload::Nothing);
-    let held = findings
-        .need(&sink.describe(), survey.and_then(|survey| sink.check(Some((&stream, &survey)))));
+    let first_tag = || first_tag(history.origin.system_id, slot, &route.name);
+    let tag = saved.as_ref().map_or_else(first_tag, |saved| saved.tag);
+    let stream = Stream { origin: history.origin.clone(), slot: slot.clone(), tag };
+    let checked = match &mut route.target {
+        Target::Events(events) => events.sink.check(Some(&stream)),
+        Target::Copy(copy) => {
+            SourceTables::of(sql, publication, history.slot, None, Reload::Nothing)
+                .and_then(|tables| copy.check(Some((&stream, &tables))))
+        }
+    };
+    let stored = findings.need(&destination, checked).unwrap_or(Stored::Nothing);
     // A running instance has passed this check, and moves the positions while we read them.
     if lock::holder(&options.folder).is_ok_and(|holder| holder.is_none()) {
-        let held = held.unwrap_or(Stored::Nothing);
-        findings.need(
-            "no gap",
-            continuity::resume(&mut link, confirmed, tag, saved, &held, options.accept_gap),
-        );
+        let resumed = continuity::resume(history, tag, saved.as_ref(), &stored, &route.accept_gap);
+        findings.need("no gap", resumed);
     }
 }
 
-fn read_state(folder: &Path) -> Result<Option<Position>> {
-    const SOME_ROOM: u64 = 1 << 20;
+fn check_state(folder: &Path) -> Result<()> {
+    const SOME_ROOM: u128 = 1 << 20;
     let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     let elsewhere =
         |error: Error| error.fix("Mend that, or choose another folder with --state-dir");
@@ -195,18 +229,12 @@ fn read_state(folder: &Path) -> Result<Option<Position>> {
     if free_bytes(nearest).is_some_and(|free| free < SOME_ROOM) {
         return Err(Error::fatal("its disk is full").fix("Free some space there"));
     }
-    record::read(folder)
+    Ok(())
 }
 
-fn free_bytes(folder: &Path) -> Option<u64> {
-    use std::os::fd::AsRawFd;
-    let (folder, mut stats) = (std::fs::File::open(folder).ok()?, std::mem::MaybeUninit::uninit());
-    // SAFETY: the descriptor is open, and the call fills `stats` if it returns 0.
-    let stats = unsafe {
-        (libc::fstatvfs(folder.as_raw_fd(), stats.as_mut_ptr()) == 0)
-            .then(|| stats.assume_init())?
-    };
-    (stats.f_bavail as u128 * stats.f_frsize as u128).try_into().ok()
+fn free_bytes(folder: &Path) -> Option<u128> {
+    let stats = nix::sys::statvfs::statvfs(folder).ok()?;
+    Some(u128::from(stats.blocks_available()) * u128::from(stats.fragment_size()))
 }
 
 fn check_private(path: &Path) -> Result<()> {

@@ -1,11 +1,12 @@
 //! `drop`: removes what `init` and `run` made. The position goes after the slot, so that a crash in
 //! between can never make the stream repeat itself.
 
+use std::fs;
 use std::path::Path;
 use std::process::ExitCode;
 
 use super::{instance, say};
-use crate::config::values::Settings;
+use crate::config::Settings;
 use crate::error::{Error, Result, SqlState};
 use crate::pg::client::Client;
 use crate::pg::quote;
@@ -13,11 +14,16 @@ use crate::retry::Retry;
 use crate::sink::file::LastFile;
 use crate::source::{Source, publication, slot};
 use crate::state::position::Position;
-use crate::state::record;
+use crate::state::record::{self, Writer};
+use crate::state::routes;
 use crate::state::status::Status;
 
-pub fn run(settings: &Settings, confirmed: bool) -> Result<ExitCode> {
-    let (source, folder) = (settings.source()?, settings.folder()?);
+pub fn run(settings: &Settings, route: Option<&str>, confirmed: bool) -> Result<ExitCode> {
+    let source = settings.source()?;
+    let folder = settings.folder()?;
+    if let Some(route) = route {
+        return drop_route(&source, &folder, route, confirmed);
+    }
     if !confirmed {
         return Err(Error::usage(format!(
             "this removes the slot {} on {}, and with it all undelivered changes",
@@ -40,9 +46,9 @@ pub fn run(settings: &Settings, confirmed: bool) -> Result<ExitCode> {
             refuse_other_source(sql, &source, &folder)?;
             say(format!("There is no slot {} on {}.", source.slot, source.info));
         }
-        record::remove::<Position>(&folder)?;
+        routes::known(&folder).iter().try_for_each(|route| forget(&folder, route))?;
+        forget(&folder, routes::DEFAULT)?;
         record::remove::<Status>(&folder)?;
-        record::remove::<LastFile>(&folder)?;
         say(format!("Cleared {}.", folder.display()));
         let name = &source.publication;
         match publication::find(sql, name)? {
@@ -65,9 +71,47 @@ pub fn run(settings: &Settings, confirmed: bool) -> Result<ExitCode> {
     })
 }
 
+/// The slot then keeps no more WAL for it. Its file or copy stays.
+fn drop_route(source: &Source, folder: &Path, route: &str, confirmed: bool) -> Result<ExitCode> {
+    let known = routes::known(folder);
+    if !known.iter().any(|name| name == route) {
+        let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
+        return Err(Error::usage(format!("this stream has no route {route}; it has {known}"))
+            .fix("Check --route, --slot and --state-dir"));
+    }
+    if !confirmed {
+        let cause = format!("the route {route} would never get the changes that it still lacks");
+        return Err(Error::usage(cause).fix("To go ahead, add --yes"));
+    }
+    let _lock = instance::take_over(folder, "drop", source)?;
+    forget(folder, route)?;
+    if let Ok(Some(mut status)) = record::read::<Status>(folder) {
+        status.routes.remove(route);
+        status.run_error = None;
+        Writer::new(folder).write(&status)?;
+    }
+    say(format!(
+        "Dropped the route {route}. If the config still has it, it starts anew at the slot."
+    ));
+    Ok(ExitCode::SUCCESS)
+}
+
+fn forget(folder: &Path, route: &str) -> Result<()> {
+    if route == routes::DEFAULT {
+        return record::remove::<Position>(folder)
+            .and_then(|()| record::remove::<LastFile>(folder));
+    }
+    let folder = routes::folder(folder, route);
+    fs::remove_dir_all(&folder)
+        .map_err(|error| Error::disk(format!("remove {}", folder.display()), &error))
+}
+
 /// With a mistyped source, the real slot lives on, and still needs its position.
 fn refuse_other_source(sql: &mut Client, source: &Source, folder: &Path) -> Result<()> {
-    let Ok(Some(Position { origin, .. })) = record::read(folder) else { return Ok(()) };
+    let saved = |route: &String| record::read(&routes::folder(folder, route)).ok().flatten();
+    let Some(Position { origin, .. }) = routes::known(folder).iter().find_map(saved) else {
+        return Ok(());
+    };
     let query =
         "SELECT system_identifier = $1 AND current_database() = $2 FROM pg_control_system()";
     if sql.value(query, &[&(origin.system_id as i64), &origin.database])? {

@@ -4,7 +4,7 @@
 use std::process::ExitCode;
 
 use super::say;
-use crate::config::values::Settings;
+use crate::config::Settings;
 use crate::error::{Error, Result, SqlState};
 use crate::model::table::Name;
 use crate::pg::client::Client;

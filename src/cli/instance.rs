@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use super::say;
-use crate::config::values::Settings;
+use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::source::Source;
 use crate::state::lock::{self, Holder, Lock, Note};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use log::LevelFilter;
 
 use crate::source::snapshot::LIVE;
-use crate::{clock, watchdog};
+use crate::{clock, log_scope, watchdog};
 
 const BETWEEN_PROGRESS_LINES: Duration = Duration::from_secs(10);
 const ERASE_LINE: &str = "\r\x1b[K";
@@ -24,7 +24,10 @@ pub fn start(filter: Option<&str>) {
         builder.filter_module(module, LevelFilter::Off);
     }
     builder.target(env_logger::Target::Pipe(Box::new(Watched))).format(move |out, record| {
-        let text = one_line(&record.args().to_string());
+        let text = one_line(&match log_scope::current() {
+            Some(route) => format!("route {route}: {}", record.args()),
+            None => record.args().to_string(),
+        });
         if record.target() == LIVE {
             if terminal {
                 return write!(out, "{ERASE_LINE}{text}");

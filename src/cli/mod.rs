@@ -1,9 +1,9 @@
 //! Arguments, settings and the commands. Only this layer prints.
 
 mod args;
-mod delivery;
 mod doctor;
 mod drop;
+mod guards;
 mod init;
 mod instance;
 mod logging;
@@ -15,8 +15,9 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::ArgMatches;
+use nix::unistd::{User, geteuid};
 
-use crate::config::values::Settings;
+use crate::config::Settings;
 use crate::env::Env;
 use crate::error::{Kind, Result};
 use crate::pipeline::Goal;
@@ -47,20 +48,22 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         logging::start(None);
         return demo::run().map(|()| ExitCode::SUCCESS);
     }
-    let settings = &Settings::gather(matches, environment())?;
-    logging::start(settings.env.get("RUST_LOG"));
+    let flags = |name: &str| Some(matches.get_many::<String>(name)?.cloned().collect());
+    let settings = &Settings::gather(flags, environment())?;
+    logging::start(settings.env().get("RUST_LOG"));
+    let route = matches.try_get_one::<String>("route").ok().flatten().map(String::as_str);
     let tables =
         || matches.get_many::<String>("table").into_iter().flatten().cloned().collect::<Vec<_>>();
     let outcome = match command {
         "init" => init::run(settings, &tables(), matches.get_flag("insert-only")),
-        "run" if matches.get_flag("once") => run::run(settings, &Goal::CatchUp),
-        "run" => run::run(settings, &Goal::Follow),
-        "snapshot" => run::snapshot(settings, tables()),
-        "verify" => verify::run(settings),
+        "run" if matches.get_flag("once") => run::run(settings, Goal::CatchUp),
+        "run" => run::run(settings, Goal::Follow),
+        "snapshot" => run::snapshot(settings, route, tables()),
+        "verify" => verify::run(settings, route),
         "status" => status::run(settings, matches.get_flag("json")),
         "doctor" => doctor::run(settings),
         "stop" => instance::stop(settings),
-        _ => drop::run(settings, matches.get_flag("yes")),
+        _ => drop::run(settings, route, matches.get_flag("yes")),
     };
     outcome.map_err(|error| settings.explain(error))
 }
@@ -69,12 +72,9 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
 fn environment() -> Env {
     let text = |name: std::ffi::OsString| name.to_string_lossy().into_owned();
     let mut env: Env = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
-    // SAFETY: the entry and its strings last until the next lookup, which no other thread makes.
-    unsafe {
-        if let Some(account) = libc::getpwuid(libc::geteuid()).as_ref() {
-            env.set_default("USER", &std::ffi::CStr::from_ptr(account.pw_name).to_string_lossy());
-            env.set_default("HOME", &std::ffi::CStr::from_ptr(account.pw_dir).to_string_lossy());
-        }
+    if let Ok(Some(account)) = User::from_uid(geteuid()) {
+        env.set_default("USER", &account.name);
+        env.set_default("HOME", &account.dir.to_string_lossy());
     }
     env
 }

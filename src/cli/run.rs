@@ -3,60 +3,78 @@
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
-use super::delivery;
+use super::guards;
 use super::instance::{self, Claim};
-use crate::config::values::Settings;
+use crate::config::{Config, Settings};
 use crate::copy::verify::Comparison;
-use crate::error::{Kind, Result};
-use crate::pipeline::{self, Goal, Options};
-use crate::sink::Sink;
+use crate::error::{Error, Kind, Result};
+use crate::health::monitor::Monitor;
+use crate::pipeline::{Goal, Pipeline};
+use crate::shutdown;
 use crate::state::lock::Lock;
-use crate::state::record;
 
-pub fn run(settings: &Settings, goal: &Goal) -> Result<ExitCode> {
-    let (options, sink) = delivery::build(settings, settings.retry_for(*goal != Goal::Follow)?)?;
-    match instance::claim(&options.folder, "run", &options.source)? {
-        Claim::Ours(lock) => pursue(settings, lock, options, sink, goal).map(|_| ExitCode::SUCCESS),
+pub fn run(settings: &Settings, goal: Goal) -> Result<ExitCode> {
+    let config = settings.config(goal != Goal::Follow)?;
+    match instance::claim(&config.stream.folder, "run", &config.stream.source)? {
+        Claim::Ours(lock) => pursue(settings, lock, config, None, goal).map(|_| ExitCode::SUCCESS),
         // Cron comes by every minute, and mails whatever is printed.
         Claim::Theirs(holder, _) => {
             if io::stderr().is_terminal() {
                 log::info!("already running, as process {}", holder.pid);
             }
-            Ok(if *goal == Goal::Follow {
-                ExitCode::SUCCESS
-            } else {
-                Kind::Temporary.exit_code().into()
+            Ok(match goal {
+                Goal::Follow => ExitCode::SUCCESS,
+                _ => Kind::Temporary.exit_code().into(),
             })
         }
     }
 }
 
-pub fn snapshot(settings: &Settings, tables: Vec<String>) -> Result<ExitCode> {
-    interrupt_for(settings, "snapshot", &Goal::Snapshot(tables)).map(|_| ExitCode::SUCCESS)
+pub fn snapshot(settings: &Settings, route: Option<&str>, tables: Vec<String>) -> Result<ExitCode> {
+    let config = settings.config(true)?;
+    let goal = Goal::Snapshot(tables);
+    interrupt_for(settings, config, "snapshot", route, goal).map(|_| ExitCode::SUCCESS)
 }
 
-/// Pursues a goal in place of any running `run`.
-pub fn interrupt_for(settings: &Settings, command: &str, goal: &Goal) -> Result<Vec<Comparison>> {
-    let (options, sink) = delivery::build(settings, settings.retry_for(true)?)?;
+/// Pursues a goal for one route, in place of any running `run`.
+pub fn interrupt_for(
+    settings: &Settings,
+    config: Config,
+    command: &str,
+    route: Option<&str>,
+    goal: Goal,
+) -> Result<Vec<Comparison>> {
+    let route = guards::chosen_route(&config, route)?.name.clone();
     // Also before the lock, so that a mistake stops nobody.
-    delivery::refuse_forgotten_sink(settings, record::read(&options.folder)?.as_ref())?;
-    let lock = instance::take_over(&options.folder, command, &options.source)?;
-    pursue(settings, lock, options, sink, goal).inspect_err(|error| {
-        if error.kind() == Kind::Stopped && crate::shutdown::requested() {
-            log::warn!("`walstep {command}` was stopped before it had finished");
+    guards::check(&config, Some(&route), &goal)?;
+    let lock = instance::take_over(&config.stream.folder, command, &config.stream.source);
+    let outcome = lock.and_then(|lock| pursue(settings, lock, config, Some(&route), goal));
+    outcome.map_err(|error| match error.kind() {
+        // Exit 0 would say that it has finished.
+        Kind::Stopped if shutdown::requested() => {
+            Error::new(Kind::GaveUp, format!("{command} was stopped before it had finished"))
+                .fix("Run it again")
         }
+        _ => error,
     })
 }
 
 fn pursue(
     settings: &Settings,
     lock: Lock,
-    options: Options,
-    sink: Box<dyn Sink>,
-    goal: &Goal,
+    config: Config,
+    only: Option<&str>,
+    goal: Goal,
 ) -> Result<Vec<Comparison>> {
-    delivery::refuse_forgotten_sink(settings, record::read(&options.folder)?.as_ref())?;
+    settings.unknown_variables.iter().for_each(|problem| log::warn!("{problem}"));
+    guards::check(&config, only, &goal)?;
     // The worker may outlive a stop that could not wait for it, so the lock ends with the process.
     std::mem::forget(lock);
-    pipeline::run(options, sink, goal)
+    let Config { stream, routes, health } = config;
+    let once = goal == Goal::CatchUp;
+    let pipeline = Pipeline::new(stream, routes, only, goal)?;
+    let monitor = Monitor::start(pipeline.shared(), health)?;
+    let outcome = pipeline.run();
+    monitor.finish(once && outcome.is_ok());
+    outcome
 }

@@ -6,13 +6,13 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::{exit_code, say};
-use crate::config::values::Settings;
+use crate::config::Settings;
 use crate::error::{Kind, Result};
 use crate::lsn::Lsn;
 use crate::source::slot;
 use crate::state::position::Position;
 use crate::state::status::Status;
-use crate::state::{lock, record};
+use crate::state::{lock, record, routes};
 use crate::{clock, units, watchdog};
 
 /// The JSON is a contract: fields may be added, and never changed.
@@ -31,8 +31,19 @@ struct Report {
     dead_lettered: u64,
     last_error: Option<String>,
     problems: Vec<String>,
+    routes: Vec<RouteReport>,
     #[serde(skip)]
     since_delivery: Option<Duration>,
+}
+
+#[derive(Serialize)]
+struct RouteReport {
+    name: String,
+    sink: Option<String>,
+    delivered_lsn: Option<Lsn>,
+    lag_bytes: Option<u64>,
+    dead_lettered: u64,
+    last_error: Option<String>,
 }
 
 pub fn run(settings: &Settings, json: bool) -> Result<ExitCode> {
@@ -56,7 +67,14 @@ fn gather(settings: &Settings) -> Result<Report> {
     });
     let mut unless_failed = |error: crate::error::Error| problems.push(error.to_string());
     let holder = lock::holder(&folder).map_err(&mut unless_failed).ok().flatten();
-    let position = record::read::<Position>(&folder).map_err(&mut unless_failed).ok().flatten();
+    let mut names = routes::known(&folder);
+    if names.is_empty() {
+        names.extend(settings.route_names().map(str::to_owned));
+    }
+    let mut read = |name: &String| {
+        record::read(&routes::folder(&folder, name)).map_err(&mut unless_failed).ok().flatten()
+    };
+    let positions: Vec<Option<Position>> = names.iter().map(&mut read).collect();
     let status = record::read::<Status>(&folder).ok().flatten().unwrap_or_default();
 
     match (&holder, status.last_error()) {
@@ -80,23 +98,37 @@ fn gather(settings: &Settings) -> Result<Report> {
             units::size(max_lag)
         ));
     }
-    let tally = position.as_ref().map(|position| position.tally.clone()).unwrap_or_default();
+    let tallies = || positions.iter().flatten().map(|position| &position.tally);
+    let last_delivery_at = tallies().filter_map(|tally| tally.last_delivery_at).max();
+    let wal_end = slot.as_ref().and_then(|slot| Some(slot.confirmed?.0 + slot.lag_bytes));
+    let route = |(name, position): (&String, &Option<Position>)| {
+        let delivered_lsn = position.as_ref().map(|position| position.delivered);
+        RouteReport {
+            name: name.clone(),
+            sink: position.as_ref().map(|position| position.sink.clone()),
+            delivered_lsn,
+            lag_bytes: wal_end.zip(delivered_lsn).map(|(end, lsn)| end.saturating_sub(lsn.0)),
+            dead_lettered: position.as_ref().map_or(0, |position| position.tally.dead_lettered),
+            last_error: status.routes.get(name).map(|trouble| trouble.error.clone()),
+        }
+    };
     let waited = status.waiting_since.map_or(Duration::ZERO, clock::since);
     Ok(Report {
         healthy: problems.is_empty(),
         running: holder.is_some(),
         pid: holder.map(|holder| holder.pid),
         slot: source.slot,
-        sink: position.map(|position| position.sink),
+        sink: positions.iter().flatten().next().map(|position| position.sink.clone()),
         confirmed_lsn: slot.as_ref().and_then(|slot| slot.confirmed),
         lag_bytes: slot.as_ref().map(|slot| slot.lag_bytes),
         lag_seconds: waited.as_millis() as f64 / 1000.0,
         retained_bytes: slot.as_ref().map(|slot| slot.retained_bytes),
-        last_delivery_at: tally.last_delivery_at.map(|time| format!("{:.6}", clock::display(time))),
-        dead_lettered: tally.dead_lettered,
+        last_delivery_at: last_delivery_at.map(|time| format!("{:.6}", clock::display(time))),
+        dead_lettered: tallies().map(|tally| tally.dead_lettered).sum(),
         last_error: status.last_error().map(str::to_owned),
         problems,
-        since_delivery: tally.last_delivery_at.map(clock::since),
+        routes: names.iter().zip(&positions).map(route).collect(),
+        since_delivery: last_delivery_at.map(clock::since),
     })
 }
 

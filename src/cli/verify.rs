@@ -2,33 +2,29 @@
 
 use std::process::ExitCode;
 
-use super::{delivery, exit_code, run, say};
-use crate::config::values::Settings;
+use super::{exit_code, guards, run, say};
+use crate::config::Settings;
 use crate::copy::verify::Comparison;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::pipeline::Goal;
-use crate::sink::SinkKind;
 use crate::units::count;
 
-pub fn run(settings: &Settings) -> Result<ExitCode> {
-    if delivery::sink_kind(settings)? != SinkKind::Copy {
+pub fn run(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
+    let config = settings.config(true)?;
+    if guards::chosen_route(&config, route)?.kind.takes_events() {
         return Err(Error::usage("verify compares a Postgres copy with its source")
             .fix("Name the copy with --sink postgres://…"));
     }
-    let comparisons = match run::interrupt_for(settings, "verify", &Goal::Verify) {
-        // Exit 0 would say that the tables are equal.
-        Err(error) if error.kind() == Kind::Stopped => return Ok(Kind::GaveUp.exit_code().into()),
-        outcome => outcome?,
-    };
+    let comparisons = run::interrupt_for(settings, config, "verify", route, Goal::Verify)?;
     let differing: Vec<_> = comparisons.iter().filter(|table| !table.equal).collect();
-    differing.iter().for_each(|table| report(table, settings));
+    differing.iter().for_each(|table| report(table, settings, route));
     let rows = comparisons.iter().filter(|table| table.equal).map(|table| table.source_rows).sum();
     let equal = count((comparisons.len() - differing.len()) as u64, "table");
     say(format!("{equal} equal ({}), {} different", count(rows, "row"), differing.len()));
     Ok(exit_code(differing.is_empty()))
 }
 
-fn report(table: &Comparison, settings: &Settings) {
+fn report(table: &Comparison, settings: &Settings, route: Option<&str>) {
     let Comparison { name, source_rows, copy_rows, .. } = table;
     say(format!(
         "{name} differs: {} in the source, {copy_rows} in the copy",
@@ -49,6 +45,7 @@ fn report(table: &Comparison, settings: &Settings) {
             rows.examples.join("), (")
         ));
     }
-    say(format!("  to repair it: walstep snapshot {}", name.flag()));
+    let route = route.map(|route| format!(" --route {route}")).unwrap_or_default();
+    say(format!("  to repair it: walstep snapshot {}{route}", name.flag()));
     settings.reminder().into_iter().for_each(|reminder| say(format!("  {reminder}.")));
 }

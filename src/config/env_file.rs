@@ -1,9 +1,13 @@
-//! Reads a config file, as editors and people save it. Nothing here touches the disk.
+//! Reads a config file of `NAME=value` lines, as editors and people save it. Nothing here touches the disk.
 //!
 //! A value is literal: `$` and `#` are text, and only one pair of quotes around all of it is
 //! removed. No error quotes a value, since many are secret.
 
 use super::setting::SETTINGS;
+use super::spelling;
+
+pub const NOT_TEXT: [char; 2] = ['\u{fffd}', '\0'];
+pub const SAVE_AS_UTF8: &str = "this line is not UTF-8 text. Save the file as UTF-8";
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -16,9 +20,9 @@ pub struct Entry {
 pub type Problem = (usize, String);
 
 pub fn parse(bytes: &[u8]) -> Result<Vec<Entry>, Problem> {
-    let text = decode(bytes).replace("\r\r\n", "\n").replace("\r\n", "\n");
+    let text = decode(bytes);
     let mut entries: Vec<Entry> = Vec::new();
-    for (text, line) in text.split(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}']).zip(1..) {
+    for (text, line) in text.split(['\n', '\u{85}', '\u{2028}', '\u{2029}']).zip(1..) {
         let Some((key, value)) = parse_line(text).map_err(|problem| (line, problem))? else {
             continue;
         };
@@ -37,17 +41,11 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Entry>, Problem> {
     Ok(entries)
 }
 
-/// UTF-8, or UTF-16 in either order, with or without its mark. What is neither becomes U+FFFD.
-fn decode(bytes: &[u8]) -> String {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
-    };
-    let (pairs, odd) = bytes.as_chunks();
-    let units: Vec<u16> =
-        pairs.iter().copied().map(unit).chain(odd.first().map(|_| 0xfffd)).collect();
-    String::from_utf16_lossy(&units)
+/// UTF-8, or whatever a byte order mark names, with `\n` for each line's end. Bytes that are
+/// neither become one of [`NOT_TEXT`].
+pub fn decode(bytes: &[u8]) -> String {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n")
 }
 
 fn parse_line(line: &str) -> Result<Option<(&str, &str)>, String> {
@@ -58,8 +56,8 @@ fn parse_line(line: &str) -> Result<Option<(&str, &str)>, String> {
     if line.is_empty() || line.starts_with('#') {
         return Ok(None);
     }
-    if line.contains(['\u{fffd}', '\0']) {
-        return Err("this line is not UTF-8 text. Save the file as UTF-8".to_owned());
+    if line.contains(NOT_TEXT) {
+        return Err(SAVE_AS_UTF8.to_owned());
     }
     let line = line.strip_prefix("export").filter(|rest| rest.starts_with(blank)).unwrap_or(line);
     let pair = line
@@ -74,7 +72,7 @@ fn parse_line(line: &str) -> Result<Option<(&str, &str)>, String> {
                 .to_owned(),
         );
     };
-    check_key(key)?;
+    spelling::check_variable(key)?;
     Ok(Some((key, unquote(value)?)))
 }
 
@@ -94,42 +92,4 @@ fn unquote(value: &str) -> Result<&str, String> {
         // Such as: "Order" {{ after.id }}
         (None, Some(_)) => Ok(value),
     }
-}
-
-/// Other programs' variables may share the file, but not one that is surely meant for us.
-fn check_key(key: &str) -> Result<(), String> {
-    let known: Vec<String> = SETTINGS.iter().map(|setting| setting.variable()).collect();
-    let plain = key.to_uppercase().replace('-', "_");
-    let bare = format!("WALSTEP_{}", plain.trim_start_matches('_'));
-    let nearest =
-        known.iter().map(|name| (distance(name, &plain).min(distance(name, &bare)), name)).min();
-    match nearest {
-        _ if known.iter().any(|name| name == key) => Ok(()),
-        _ if ["TABLE", "INSERT_ONLY", "ONCE", "YES", "JSON", "CONFIG"]
-            .iter()
-            .any(|flag| plain == format!("WALSTEP_{flag}")) =>
-        {
-            Err(format!("{key} cannot be set in a file. Give it as a flag"))
-        }
-        Some((steps, name))
-            if plain.starts_with("WALSTEP") || steps == 0 || distance(name, &plain) <= 2 =>
-        {
-            Err(format!("{key} is not a setting. Did you mean {name}?"))
-        }
-        _ => Ok(()),
-    }
-}
-
-/// The number of letters to add, remove or replace to turn one word into the other.
-fn distance(a: &str, b: &str) -> usize {
-    let mut row: Vec<usize> = (0..=a.len()).collect();
-    for (done, theirs) in b.bytes().take(100).enumerate() {
-        let mut diagonal = std::mem::replace(&mut row[0], done + 1);
-        for (at, mine) in a.bytes().enumerate() {
-            let best =
-                (diagonal + usize::from(mine != theirs)).min(row[at] + 1).min(row[at + 1] + 1);
-            diagonal = std::mem::replace(&mut row[at + 1], best);
-        }
-    }
-    row[a.len()]
 }

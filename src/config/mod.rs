@@ -1,5 +1,130 @@
-//! Flags, variables and the config file.
+//! Flags, variables and the config file become typed settings. Nothing below reads a string.
+//!
+//! [`setting`] lists what there is, [`Settings`] finds each value and where it was set, and the
+//! methods here parse them. A command parses only the parts that it uses, so that one file serves
+//! all commands, and a mistake in a template does not keep `stop` from working.
 
 pub mod env_file;
+mod gather;
+mod routes;
 pub mod setting;
-pub mod values;
+mod spelling;
+pub mod toml_file;
+mod values;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+use crate::net::http::{self, Endpoint, address::Address};
+use crate::pg::conninfo::ConnInfo;
+use crate::route::config::RouteConfig;
+use crate::source::Source;
+use crate::{health, pipeline, units};
+pub use gather::Settings;
+
+/// All that a command which delivers needs.
+pub struct Config {
+    pub stream: pipeline::Options,
+    pub routes: Vec<RouteConfig>,
+    pub health: health::Options,
+}
+
+impl Settings {
+    /// Nothing is contacted yet. A command that ends by itself does not retry forever.
+    pub fn config(&self, command_ends: bool) -> Result<Config> {
+        let stream = pipeline::Options {
+            source: self.source()?,
+            folder: self.folder()?.into(),
+            retry_for: self.retry_for(command_ends)?,
+        };
+        let routes = routes::parse(self, &stream)?;
+        Ok(Config { stream, routes, health: self.health()? })
+    }
+
+    fn health(&self) -> Result<health::Options> {
+        let ca_file = self.top.path("ca-file");
+        let timeout = self.timeout()?;
+        let http = http::Options { timeout, ca_file: ca_file.as_deref(), env: &self.top.env };
+        let ping = self.top.text("ping-url").map(|url| Endpoint::new(Address::parse(url)?, &http));
+        Ok(health::Options {
+            ping: ping.transpose().map_err(|error| self.top.blame("ping-url", error))?,
+            max_lag: self.max_lag()?,
+        })
+    }
+
+    pub fn max_lag(&self) -> Result<u64> {
+        Ok(self.top.parse("max-lag", units::parse_size)?.unwrap_or(1_000_000_000))
+    }
+
+    pub fn timeout(&self) -> Result<Duration> {
+        Ok(self.top.timeout("timeout")?.unwrap_or(Duration::from_secs(5)))
+    }
+
+    /// `None` is forever.
+    pub fn retry_for(&self, command_ends: bool) -> Result<Option<Duration>> {
+        let parse = |text: &str| match text {
+            "forever" => Ok(None),
+            _ => units::parse_duration(text).map(Some).map_err(|why| format!("{why}, or forever")),
+        };
+        let usual = command_ends.then_some(Duration::from_secs(30));
+        Ok(self.top.parse("retry-for", parse)?.unwrap_or(usual))
+    }
+
+    pub fn failover(&self) -> Result<bool> {
+        self.top.switch("failover")
+    }
+
+    pub fn source(&self) -> Result<Source> {
+        const NAMED_BY_LIBPQ: [&str; 6] =
+            ["PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGUSER", "PGSERVICE"];
+        let env = &self.top.env;
+        let info = match (self.top.text("source"), env.get("DATABASE_URL")) {
+            (Some(text), _) => {
+                ConnInfo::parse(text, env).map_err(|error| self.top.blame("source", error))?
+            }
+            (None, Some(text)) => {
+                ConnInfo::parse(text, env).map_err(|error| error.context("DATABASE_URL"))?
+            }
+            (None, None) if NAMED_BY_LIBPQ.iter().any(|name| env.get(name).is_some()) => {
+                ConnInfo::parse("", env).map_err(|error| error.context("the PG* variables"))?
+            }
+            (None, None) => {
+                return Err(Error::usage("no database is named").fix(
+                    "Give --source postgres://user@host/database or --config FILE, or try \
+                     `walstep demo`",
+                ));
+            }
+        };
+        let publication = self.top.parse("publication", |name| match name.len() {
+            1..=63 => Ok(name.to_owned()),
+            _ => Err("expected a name of up to 63 bytes"),
+        })?;
+        let slot = self.slot()?;
+        let publication = publication.unwrap_or_else(|| slot.clone());
+        Ok(Source { info, publication, slot, timeout: self.timeout()? })
+    }
+
+    /// The stream's own folder, inside the state folder.
+    pub fn folder(&self) -> Result<PathBuf> {
+        let env = &self.top.env;
+        let shared = env.get("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        let usual = shared.or_else(|| Some(env.home()?.join(".local/state")));
+        let base = self.top.path("state-dir").or(usual.map(|path| path.join("walstep")));
+        let base = base.ok_or_else(|| {
+            Error::usage("there is no home folder to keep state in").fix("Give --state-dir")
+        })?;
+        Ok(base.join(self.slot()?))
+    }
+
+    fn slot(&self) -> Result<String> {
+        let allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
+        let name = self.top.parse("slot", |name| {
+            match (1..=63).contains(&name.len()) && name.bytes().all(allowed) {
+                true => Ok(name.to_owned()),
+                false => Err("expected up to 63 lower-case letters, digits and underscores"),
+            }
+        })?;
+        Ok(name.unwrap_or_else(|| "walstep".to_owned()))
+    }
+}

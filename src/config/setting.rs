@@ -1,6 +1,6 @@
 //! The list of settings. Flags, variables, the config file's keys and `--help` all come from it.
 
-use crate::sink::SinkKind::{self, Copy, File, Ntfy, Stdout, Webhook};
+use crate::sink::kinds::SinkKind;
 
 pub struct Setting {
     /// The flag, without its dashes.
@@ -8,11 +8,27 @@ pub struct Setting {
     pub value_name: &'static str,
     pub help: &'static str,
     pub group: Group,
-    /// The sinks that use it.
-    pub sinks: &'static [SinkKind],
+    pub form: Form,
 }
 
-/// Decides under which commands `--help` shows a setting. Every command accepts them all.
+/// What a setting takes, which in TOML is its type.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Text,
+    Number,
+    TextOrNumber,
+    /// As a flag, it needs no value.
+    Switch,
+    /// It may repeat, and a stronger place replaces them all.
+    List,
+    /// It may repeat, and all places add up.
+    Sum,
+    /// The same, with each as `NAME=TEXT`.
+    Table,
+}
+
+/// Decides which routes take a setting, and under which commands `--help` shows it. Every command
+/// accepts them all.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Group {
     Stream,
@@ -43,9 +59,38 @@ impl Setting {
         format!("WALSTEP_{}", self.name.to_uppercase().replace('-', "_"))
     }
 
-    pub fn repeats(&self) -> bool {
-        self.name == "header"
+    pub fn flag(&self) -> String {
+        format!("--{}", self.name)
     }
+
+    pub fn repeats(&self) -> bool {
+        self.form == Form::List || self.adds_up()
+    }
+
+    pub fn adds_up(&self) -> bool {
+        matches!(self.form, Form::Sum | Form::Table)
+    }
+
+    /// Whether it may stand inside a `[[route]]`.
+    pub fn is_of_a_route(&self) -> bool {
+        !matches!(self.group, Group::Stream | Group::Setup | Group::Health)
+    }
+
+    pub fn suits(&self, kind: &SinkKind) -> bool {
+        match self.group {
+            Group::Stream | Group::Setup | Group::Health | Group::Delivery => true,
+            Group::Events => kind.takes_events(),
+            _ => kind.settings.contains(&self.name),
+        }
+    }
+
+    const fn of(self, form: Form) -> Self {
+        Setting { form, ..self }
+    }
+}
+
+pub fn find(name: &str) -> Option<&'static Setting> {
+    SETTINGS.iter().find(|setting| setting.name == name)
 }
 
 const fn setting(
@@ -54,30 +99,25 @@ const fn setting(
     value_name: &'static str,
     help: &'static str,
 ) -> Setting {
-    let sinks: &[SinkKind] = match group {
-        Group::Notification => &[Ntfy],
-        Group::Request => &[Webhook],
-        Group::Events => &[Stdout, File, Ntfy, Webhook],
-        _ => &[Stdout, File, Ntfy, Webhook, Copy],
-    };
-    Setting { name, value_name, help, group, sinks }
+    Setting { name, value_name, help, group, form: Form::Text }
 }
 
 #[rustfmt::skip]
-pub const SETTINGS: [Setting; 26] = {
+pub static SETTINGS: &[Setting] = {
     use Group::*;
-    [
+    &[
         setting(Stream, "source", "URL", "The database, as psql takes it [default: DATABASE_URL, then PG*]"),
         setting(Stream, "slot", "NAME", "The replication slot [default: walstep]"),
         setting(Stream, "publication", "NAME", "The publication [default: the slot's name]"),
         setting(Stream, "state-dir", "DIR", "Holds a folder for each slot [default: ~/.local/state/walstep]"),
         setting(Stream, "timeout", "TIME", "Bound on one connect, request or short query [default: 5s]"),
         setting(Stream, "retry-for", "TIME", "Exit 75 after failing this long [default: 30s; run with no --once: forever]"),
-        setting(Setup, "failover", "BOOL", "Keep the slot on standbys too (PostgreSQL 17 and later)"),
+        setting(Setup, "failover", "BOOL", "Keep the slot on standbys too (PostgreSQL 17 and later)").of(Form::Switch),
         setting(Delivery, "sink", "SINK", "stdout, file:PATH, https://…, ntfy+https://host/topic or postgres://… [default: stdout]"),
-        setting(Delivery, "batch", "N", "Waiting transactions to deliver at once [default: 1; file, copy: 1000]"),
-        setting(Delivery, "skip", "LSN", "Pass over the transaction with this lsn"),
-        setting(Delivery, "accept-gap", "LSN", "Go on although changes were lost; the error prints the LSN"),
+        setting(Delivery, "batch", "N", "Waiting transactions to deliver at once [default: 1; file, copy: 1000]").of(Form::Number),
+        setting(Delivery, "skip", "LSN", "Pass over the transaction with this lsn; with several routes, NAME:LSN").of(Form::List),
+        setting(Delivery, "accept-gap", "LSN", "Go on although changes were lost; the error prints the LSN").of(Form::List),
+        setting(Delivery, "sink-timeout", "TIME", "How long the sink may make no progress [default: --timeout; a handler: 60s]"),
         setting(Delivery, "ca-file", "FILE", "Extra root certificates for HTTPS"),
         setting(Events, "when", "EXPR", "Deliver only events for which this Jinja expression holds"),
         setting(Events, "outbox", "PREFIX", "Also deliver pg_logical_emit_message messages with this prefix"),
@@ -85,13 +125,13 @@ pub const SETTINGS: [Setting; 26] = {
         setting(Notification, "title", "TEXT", "[default: the operation and the table]"),
         setting(Notification, "message", "TEXT", "[default: the operation, the table and the key]"),
         setting(Notification, "tags", "TEXT", "Separated by commas"),
-        setting(Notification, "priority", "TEXT", "1 to 5, or min, low, default, high, max"),
+        setting(Notification, "priority", "TEXT", "1 to 5, or min, low, default, high, max").of(Form::TextOrNumber),
         setting(Notification, "click", "TEXT", "The URL that a tap opens"),
         setting(Notification, "token", "TOKEN", "An access token"),
-        setting(Request, "header", "'NAME: VALUE'", "Send this header too; may repeat"),
+        setting(Request, "header", "'NAME: VALUE'", "Send this header too; may repeat").of(Form::List),
         setting(Request, "secret", "SECRET", "Sign requests as Standard Webhooks does, with this whsec_… key"),
-        setting(Request, "max-body", "SIZE", "Split a larger transaction over several requests [default: 96KiB]"),
+        setting(Request, "max-body", "SIZE", "Split a larger transaction over several requests [default: 96KiB]").of(Form::TextOrNumber),
         setting(Health, "ping-url", "URL", "GET this after each healthy minute, and after a good --once"),
-        setting(Health, "max-lag", "SIZE", "Unhealthy above this much unacknowledged WAL [default: 1GB]"),
+        setting(Health, "max-lag", "SIZE", "Unhealthy above this much unacknowledged WAL [default: 1GB]").of(Form::TextOrNumber),
     ]
 };

@@ -3,8 +3,9 @@
 //! Past a small limit, records go to an unlinked file. A crash leaves nothing behind, and loses
 //! nothing: the server still has every transaction that we have not acknowledged.
 
-use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Seek, Write};
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -50,7 +51,7 @@ impl Spill {
         let watch = watch_disk("writing the spill file");
         let (file, size) = match &mut self.spilled {
             Some(spilled) => spilled,
-            none => none.insert((unlinked_file(&self.folder)?, 0)),
+            none => none.insert((tempfile::tempfile_in(&self.folder)?, 0)),
         };
         let all = [self.recent.as_slice(), prefix].into_iter().chain(parts.iter().copied());
         for piece in all.flat_map(|part| part.chunks(IN_MEMORY)) {
@@ -65,9 +66,8 @@ impl Spill {
     pub fn for_each(&self, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         if let Some((file, size)) = &self.spilled {
             let unreadable = |error| Error::disk("read the spill file", &error);
-            let (mut reader, mut record) =
-                (BufReader::with_capacity(64 << 10, Watched(file)), Vec::new());
-            reader.get_mut().0.rewind().map_err(unreadable)?;
+            let mut reader = BufReader::with_capacity(64 << 10, Watched { file, offset: 0 });
+            let mut record = Vec::new();
             let mut left = *size;
             while left > 0 {
                 let mut prefix = [0; 4];
@@ -86,21 +86,18 @@ impl Spill {
     }
 }
 
-struct Watched<'a>(&'a File);
+/// Keeps its own offset, since a route that is left behind reads beside the others.
+struct Watched<'a> {
+    file: &'a File,
+    offset: u64,
+}
 
 impl Read for Watched<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let _watch = watch_disk("reading the spill file");
         let piece = buffer.len().min(IN_MEMORY);
-        self.0.read(&mut buffer[..piece])
+        let count = self.file.read_at(&mut buffer[..piece], self.offset)?;
+        self.offset += count as u64;
+        Ok(count)
     }
-}
-
-/// One name serves, since the reader and the worker never run at once. A crash between the two
-/// steps leaves an empty file, which the next spill takes over.
-fn unlinked_file(folder: &Path) -> io::Result<File> {
-    let path = folder.join("spill");
-    let file = File::options().read(true).write(true).create(true).truncate(true).open(&path)?;
-    fs::remove_file(&path)?;
-    Ok(file)
 }

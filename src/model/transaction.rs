@@ -1,8 +1,7 @@
 //! A committed transaction, or a snapshot standing in for one, as a sequence of events.
 
-use std::cell::RefCell;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::definition::Definition;
 use super::spill::Spill;
@@ -15,7 +14,6 @@ use crate::pg::client::Pipe;
 use crate::protocol::{Cursor, copy_text, malformed};
 
 pub struct Transaction {
-    pub tag: Tag,
     /// The end of the commit record, or the snapshot's point.
     pub lsn: Lsn,
     pub commit: Option<Commit>,
@@ -28,10 +26,22 @@ pub enum Body {
 }
 
 impl Transaction {
+    pub fn changes(&self) -> Option<&Changes> {
+        match &self.body {
+            Body::Changes(changes) => Some(changes),
+            Body::Snapshot(_) => None,
+        }
+    }
+
+    /// For a destination that has no use for ids.
+    pub fn for_each(&self, visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
+        self.events(Tag(0), visit)
+    }
+
     /// Visits the events in order. Changes can be replayed; a snapshot that failed is taken anew.
-    pub fn for_each(&self, mut visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
+    pub fn events(&self, tag: Tag, mut visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
         let mut visit = |seq: u64, last: bool, change: Change<'_>| {
-            let id = Id { tag: self.tag, mark: Mark { lsn: self.lsn, seq } };
+            let id = Id { tag, mark: Mark { lsn: self.lsn, seq } };
             visit(Event { id, last, commit: self.commit, change })
         };
         match &self.body {
@@ -51,19 +61,41 @@ pub struct Changes {
     /// Those with an inserted row that lacks a large value. Postgres sends such a row when an
     /// update brings it into the publication's row filter.
     pub incomplete: Vec<Arc<Table>>,
+    /// The server described a table in it, as it does at first sight and after any DDL.
+    pub described: bool,
+    pub has_messages: bool,
     /// A record is the change's seq, kind, kind of old row and table, then its rows.
     spill: Spill,
+    count: u64,
+    first_seq: u64,
     last_seq: u64,
 }
 
 impl Changes {
     pub fn new(spill_folder: Arc<Path>) -> Self {
         let spill = Spill::new(spill_folder);
-        Changes { tables: Vec::new(), incomplete: Vec::new(), spill, last_seq: 0 }
+        Changes {
+            tables: Vec::new(),
+            incomplete: Vec::new(),
+            described: false,
+            has_messages: false,
+            spill,
+            count: 0,
+            first_seq: 0,
+            last_seq: 0,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
         self.last_seq == 0
+    }
+
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    pub fn first_seq(&self) -> u64 {
+        self.first_seq
     }
 
     pub fn size(&self) -> u64 {
@@ -76,6 +108,10 @@ impl Changes {
 
     /// Adds a change under the number that it had before others were left out.
     pub fn push_as(&mut self, seq: u64, change: Change<'_>) -> Result<()> {
+        if self.is_empty() {
+            self.first_seq = seq;
+        }
+        self.count += 1;
         self.last_seq = seq;
         let (old, new) = change.rows();
         let mut head = [0; 14];
@@ -83,6 +119,7 @@ impl Changes {
         head[8] = change.op().as_bytes()[0];
         head[9] = old.map_or(b'-', |old| if old.whole { b'O' } else { b'K' });
         if let Change::Message { prefix, content } = change {
+            self.has_messages = true;
             return self.spill.push(&[&head, prefix, b"\0", content]);
         }
         if let Some(table) = change.table() {
@@ -116,7 +153,10 @@ impl Changes {
 
     fn decode<'a>(&'a self, record: &'a [u8]) -> Result<(u64, Change<'a>)> {
         let cursor = &mut Cursor(record);
-        let (seq, kind, old, index) = (cursor.u64()?, cursor.u8()?, cursor.u8()?, cursor.u32()?);
+        let seq = cursor.u64()?;
+        let kind = cursor.u8()?;
+        let old = cursor.u8()?;
+        let index = cursor.u32()?;
         let old = match old {
             b'-' => None,
             _ => Some(Old { tuple: Tuple::parse(cursor)?, whole: old == b'O' }),
@@ -143,21 +183,23 @@ pub trait TableReader: Send {
 /// The rows of some tables at one point. They are read as they are delivered, and never stored.
 pub struct Snapshot {
     pub tables: Vec<(Definition, Arc<Table>)>,
-    reader: RefCell<Box<dyn TableReader>>,
+    reader: Mutex<Box<dyn TableReader>>,
 }
 
 impl Snapshot {
     pub fn new(tables: Vec<(Definition, Arc<Table>)>, reader: Box<dyn TableReader>) -> Self {
-        Snapshot { tables, reader: RefCell::new(reader) }
+        Snapshot { tables, reader: Mutex::new(reader) }
     }
 
     pub fn read(&self, definition: &Definition, consume: Pipe<'_>) -> Result<()> {
-        self.reader.borrow_mut().read(definition, consume)
+        self.reader.lock().unwrap_or_else(PoisonError::into_inner).read(definition, consume)
     }
 
     /// Holds each row back until the next one arrives, since only then is it known not to be last.
     fn for_each(&self, mut visit: impl FnMut(u64, bool, Change<'_>) -> Result<()>) -> Result<()> {
-        let (mut held, mut row, mut seq) = (None, Vec::new(), 0);
+        let mut held = None;
+        let mut row = Vec::new();
+        let mut seq = 0;
         let mut release = |held: Option<&Arc<Table>>, row: &[u8], last: bool| {
             let Some(table) = held else { return Ok(()) };
             seq += 1;

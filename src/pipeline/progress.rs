@@ -1,8 +1,8 @@
-//! The one place that decides which position may be acknowledged.
+//! The one place that decides which position may be acknowledged: the least that every route has
+//! finished. It never moves back.
 //!
-//! Only [`Progress::delivered`] moves it. What the server has merely sent, even a keepalive that
-//! carries no data, first goes to the worker like any transaction, so that the position record
-//! and a copy hold every position before the server hears of it.
+//! What the server has merely sent, even a keepalive that carries no data, first goes to the routes
+//! like any transaction, so that their records hold every position before the server hears of it.
 
 use crate::lsn::Lsn;
 
@@ -10,27 +10,23 @@ use crate::lsn::Lsn;
 pub struct Progress {
     /// Every transaction that ends at or before this has been received whole.
     received: Lsn,
-    /// The end of the last one among them that has events.
-    last_commit: Lsn,
     in_transaction: bool,
-    delivered: Lsn,
+    confirmable: Lsn,
 }
 
 impl Progress {
-    pub fn starting_at(delivered: Lsn) -> Self {
-        Progress { received: delivered, last_commit: delivered, in_transaction: false, delivered }
+    /// The stream starts at `from`, which may be past the slot's own position.
+    pub fn new(slot: Lsn, from: Lsn) -> Self {
+        Progress { received: from, in_transaction: false, confirmable: slot }
     }
 
     pub fn begin(&mut self) {
         self.in_transaction = true;
     }
 
-    pub fn commit(&mut self, end_lsn: Lsn, has_events: bool) {
+    pub fn commit(&mut self, end_lsn: Lsn) {
         self.in_transaction = false;
         self.received = self.received.max(end_lsn);
-        if has_events {
-            self.last_commit = self.last_commit.max(end_lsn);
-        }
     }
 
     pub fn keepalive(&mut self, wal_end: Lsn) {
@@ -39,25 +35,22 @@ impl Progress {
         }
     }
 
-    /// The worker has finished with everything up to here.
-    pub fn delivered(&mut self, through: Lsn) {
-        self.delivered = self.delivered.max(through);
+    /// Each route has finished with everything up to its position here.
+    pub fn finished(&mut self, positions: impl IntoIterator<Item = Lsn>) {
+        if let Some(least) = positions.into_iter().min() {
+            self.confirmable = self.confirmable.max(least);
+        }
     }
 
     pub fn received(&self) -> Lsn {
         self.received
     }
 
-    pub fn is_pending(&self) -> bool {
-        self.in_transaction || self.last_commit > self.delivered
-    }
-
-    /// A position that we can move to with nothing to deliver on the way.
-    pub fn idle_position(&self) -> Option<Lsn> {
-        (!self.is_pending() && self.received > self.delivered).then_some(self.received)
+    pub fn is_in_transaction(&self) -> bool {
+        self.in_transaction
     }
 
     pub fn confirmable(&self) -> Lsn {
-        self.delivered
+        self.confirmable
     }
 }

@@ -1,39 +1,33 @@
 //! One stream on one link: read, hand over, wait for the reply, acknowledge.
 //!
-//! While the worker has a job the socket is not read, so a slow sink slows the server's sending and
+//! While the worker has a job, no message is taken, so a slow sink slows the server's sending and
 //! no queue can grow here. A crash anywhere loses nothing, since only the worker's reply moves the
 //! position that is acknowledged.
+//!
+//! A snapshot is one more transaction in the stream. We catch up, export a snapshot at a point,
+//! stream up to that point, and deliver its rows with that point as their position.
 
-use std::mem::take;
+use std::mem::replace;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::feedback::Feedback;
-use super::progress::Progress;
-use super::session::{Connection, Session};
-use super::worker::Task;
+use super::batch::Batch;
+use super::connection::{Connection, lost};
+use super::goal::{Goal, Shared};
+use super::worker::{Channels, Job, Outcome};
+use crate::copy::source_tables::Reload;
+use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
-use crate::id::Tag;
 use crate::lsn::Lsn;
-use crate::model::Commit;
-use crate::model::transaction::{Body, Changes, Transaction};
+use crate::model::transaction::{Body, Snapshot, Transaction};
 use crate::protocol::replication::Replication;
-use crate::sink::{Reload, SinkKind};
+use crate::retry::Retry;
 use crate::source::assembler::{Assembler, Step};
-use crate::source::catalog::Catalog;
-use crate::source::link::Link;
-use crate::source::slot;
+use crate::source::snapshot;
 use crate::{shutdown, units, watchdog};
 
-/// How soon an idle reader notices a request to stop.
+/// How soon an idle reader notices a request to stop, and how often it gives the routes a turn.
 const TICK: Duration = Duration::from_millis(250);
-const LARGEST_BATCH: u64 = 2 << 20;
-/// Transactions that trickle in must not keep the first of their batch waiting.
-const OLDEST_BATCH: Duration = Duration::from_millis(100);
-/// A server that shuts down waits for its clients, so after this long we leave.
-const LONGEST_HAND_OVER: Duration = Duration::from_secs(10);
-const BETWEEN_CHECKS: Duration = Duration::from_secs(3);
-const BETWEEN_SURVEYS: Duration = Duration::from_secs(60);
 
 /// A walsender with a backlog makes a system call for each message, and wakes us for each if we
 /// are waiting. Staying away for a moment after a short read saves it most of that work, and
@@ -42,180 +36,240 @@ const PAUSE: Duration = Duration::from_millis(1);
 const SHORT_READ: usize = 32 << 10;
 const BEHIND_MICROS: i64 = 100_000;
 
-#[derive(Clone, Copy)]
-pub enum Until {
-    Stopped,
-    /// Every transaction that committed before this is delivered.
-    Past(Lsn),
-    /// Likewise, but the position stays below it: this point is the snapshot's to deliver.
-    Snapshot(Lsn),
+enum Phase {
+    /// Until a stop is requested, or a route wants a snapshot.
+    Following,
+    /// Until every transaction that committed before `end` is delivered.
+    CatchingUp {
+        end: Lsn,
+    },
+    /// The same up to the point of a snapshot, which holds its tables' locks meanwhile. Its rows
+    /// are for `route`, or with none, to compare.
+    Joining {
+        point: Lsn,
+        snapshot: Snapshot,
+        route: Option<usize>,
+    },
+    Ended(End),
 }
 
-impl Until {
-    fn end(self) -> Option<Lsn> {
-        match self {
-            Until::Stopped => None,
-            Until::Past(end) | Until::Snapshot(end) => Some(end),
-        }
-    }
-}
-
-#[derive(PartialEq, Eq)]
 pub enum End {
-    Reached,
-    /// The link was closed, or a copy needs a snapshot.
-    Interrupted,
+    /// With the comparisons, if the goal was to verify.
+    GoalMet(Vec<Comparison>),
+    /// A route is behind.
+    ReadAgain,
+}
+
+/// What outlasts a link.
+pub struct Memory {
+    /// The end of the WAL at the first connect.
+    pub backlog_end: Lsn,
+    /// How often the source has outlasted the limit on silence since we last made progress.
+    pub silences: u32,
+    /// A route that waits for the rows of these tables.
+    pub wanted: Option<(usize, Reload)>,
 }
 
 pub struct Reader<'a> {
-    session: &'a mut Session,
-    until: Until,
-    /// Gone once a hand-over has lasted too long.
-    link: Option<Link>,
-    catalog: Catalog,
+    pub connection: Connection,
+    shared: &'a Shared,
+    worker: &'a Channels,
+    memory: &'a mut Memory,
+    retry: &'a mut Retry,
+    phase: Phase,
     assembler: Assembler,
-    progress: Progress,
-    feedback: Feedback,
-    tag: Tag,
-    batch: Vec<Transaction>,
-    batch_size: u64,
-    batch_since: Instant,
-    /// The server has begun to send a transaction that lies past `until`.
-    beyond: bool,
-    /// It has described a table since the last survey.
-    described: bool,
-    /// When the latest transaction was committed, and whether it was sent long after that.
+    batch: Batch<Transaction>,
+    /// Where and when the latest transaction was committed, and whether it was sent long after.
+    commit_lsn: Lsn,
     committed_at: i64,
     behind: bool,
-    heard_at: Instant,
-    advanced_at: Option<Instant>,
-    checked_at: Instant,
-    surveyed_at: Instant,
+    last_read: usize,
+    handed_over_at: Instant,
+    /// The worker has not replied to its job, and the process is about to exit.
+    worker_is_busy: bool,
 }
 
 impl<'a> Reader<'a> {
-    pub fn stream(session: &'a mut Session, connection: Connection, until: Until) -> Result<End> {
-        let Connection { mut link, mut catalog, from, tag } = connection;
-        let shared = session.shared.clone();
-        let (options, source) = (&shared.options, &shared.options.source);
-        link.start(&source.slot, &source.publication, from, options.outbox.is_some())?;
-        // Only now is the slot ours, so only now is it sure that nobody has moved it.
-        if slot::require(&mut catalog.sql, &source.slot)?.confirmed > Some(from) {
-            return Err(Error::temporary("the slot moved while we were connecting"));
-        }
-        let now = Instant::now();
-        let mut reader = Reader {
-            feedback: Feedback::open(&mut link, &shared.position, from)?,
-            assembler: Assembler::new(options.folder.clone(), options.outbox.clone()),
-            progress: Progress::starting_at(from),
-            link: Some(link),
-            batch: Vec::new(),
-            batch_size: 0,
-            batch_since: now,
-            beyond: false,
-            described: false,
+    pub fn new(
+        connection: Connection,
+        assembler: Assembler,
+        batch: Batch<Transaction>,
+        (shared, worker): (&'a Shared, &'a Channels),
+        memory: &'a mut Memory,
+        retry: &'a mut Retry,
+    ) -> Self {
+        let phase = match shared.goal {
+            Goal::Follow => Phase::Following,
+            _ => Phase::CatchingUp { end: memory.backlog_end },
+        };
+        Reader {
+            connection,
+            shared,
+            worker,
+            memory,
+            retry,
+            phase,
+            assembler,
+            batch,
+            commit_lsn: Lsn(0),
             committed_at: 0,
             behind: false,
-            heard_at: now,
-            advanced_at: None,
-            checked_at: now,
-            surveyed_at: now,
-            session,
-            until,
-            catalog,
-            tag,
-        };
-        match reader.run() {
-            Ok(end) => reader
-                .close(reader.silence_limit())
-                .map(|closed| if closed { end } else { End::Interrupted }),
-            // A source that has failed will not answer a goodbye. In all other cases, what was
-            // delivered is worth acknowledging, though the position record has it anyway.
-            Err(error) if error.kind() == Kind::Temporary => Err(error),
-            Err(error) => {
-                let _ = reader.close(source.timeout.min(watchdog::GRACE));
-                Err(error)
-            }
+            last_read: 0,
+            handed_over_at: Instant::now(),
+            worker_is_busy: false,
         }
     }
 
-    fn run(&mut self) -> Result<End> {
-        let mut last_read = usize::MAX;
+    pub fn run(&mut self) -> Result<End> {
         loop {
-            while !self.has_reached() && self.accept_message()? {}
-            if self.has_reached() {
+            while !self.has_reached_its_end() && self.accept_message()? {}
+            if self.has_reached_its_end() {
                 self.deliver_batch()?;
-                self.advance_when_idle(true)?;
-                return Ok(End::Reached);
+                match replace(&mut self.phase, Phase::Following) {
+                    Phase::Ended(end) => return Ok(end),
+                    phase => self.phase = self.phase_after(phase)?,
+                }
+                continue;
             }
             shutdown::check()?;
-            let now = Instant::now();
             if self.batch.is_empty() {
-                self.attend_to_timers(now)?;
+                self.attend_to_timers()?;
             }
-            let needs_snapshot =
-                matches!(self.until, Until::Stopped) && !self.session.owed.is_empty();
-            let patience = match self.batch.is_empty() {
-                true => self.feedback.due_in(self.progress.confirmable(), now).min(TICK),
-                false => Duration::ZERO,
-            };
-            let Some(link) = self.link.as_mut().filter(|_| !needs_snapshot) else {
-                return Ok(End::Interrupted);
-            };
-            if self.behind && (1..SHORT_READ).contains(&last_read) {
-                thread::sleep(PAUSE);
-            }
-            last_read = link.fill(patience).map_err(lost)?;
-            if last_read > 0 {
-                self.heard_at = Instant::now();
-            }
-            let full = self.batch_size + self.assembler.size() > LARGEST_BATCH;
-            if last_read == 0 || full || now - self.batch_since > OLDEST_BATCH {
-                self.deliver_batch()?;
-            }
+            self.read()?;
         }
     }
 
-    fn has_reached(&self) -> bool {
-        self.beyond || self.until.end().is_some_and(|end| self.progress.received() >= end)
+    /// Lets the routes record how far they have got, after a stop.
+    pub fn stop(&mut self) {
+        if !self.worker_is_busy {
+            let _stopping_anyway = self.hand_over(Job::Stop);
+        }
+    }
+
+    fn has_reached_its_end(&self) -> bool {
+        let progress = &self.connection.progress;
+        match self.phase {
+            Phase::Following => self.memory.wanted.is_some(),
+            Phase::CatchingUp { end } | Phase::Joining { point: end, .. } => {
+                progress.received() >= end
+                    || (progress.is_in_transaction() && self.commit_lsn >= end)
+            }
+            Phase::Ended(_) => true,
+        }
+    }
+
+    fn phase_after(&mut self, phase: Phase) -> Result<Phase> {
+        let catching_up = Phase::CatchingUp { end: self.memory.backlog_end };
+        let outcome = match (phase, self.memory.wanted.clone(), &self.shared.goal) {
+            (Phase::Ended(end), ..) => return Ok(Phase::Ended(end)),
+            // The less there is to deliver before its point, the shorter a snapshot holds its locks.
+            (Phase::Following, ..) => {
+                return Ok(Phase::CatchingUp { end: self.connection.link.flushed });
+            }
+            (Phase::CatchingUp { .. }, Some((route, tables)), _) => {
+                return self.take_snapshot(tables, Some(route));
+            }
+            (Phase::CatchingUp { .. }, None, Goal::Follow) => return Ok(Phase::Following),
+            (Phase::CatchingUp { .. }, None, Goal::Verify) => {
+                return self.take_snapshot(Reload::All, None);
+            }
+            (Phase::CatchingUp { .. }, None, Goal::CatchUp | Goal::Snapshot(_)) => {
+                let through = self.connection.progress.received();
+                return Ok(match self.hand_over(Job::Finish { through })? {
+                    Outcome::ReadAgain => Phase::Ended(End::ReadAgain),
+                    _ if self.memory.wanted.is_some() => catching_up,
+                    _ => Phase::Ended(End::GoalMet(Vec::new())),
+                });
+            }
+            // A table has turned out to need a load first.
+            (Phase::Joining { route: None, .. }, Some(_), _) => return Ok(catching_up),
+            (Phase::Joining { snapshot, route: None, .. }, None, _) => {
+                self.hand_over(Job::Compare(snapshot))?
+            }
+            (Phase::Joining { point, snapshot, route: Some(route) }, ..) => {
+                self.shared.status.note_waiting(None);
+                self.hand_over(Job::Rows { route, point, snapshot })?
+            }
+        };
+        self.retry.recovered();
+        Ok(match outcome {
+            Outcome::Compared(comparisons) => Phase::Ended(End::GoalMet(comparisons)),
+            _ => catching_up,
+        })
+    }
+
+    /// It may wait for other transactions to end, so a thread takes it while we keep the link.
+    fn take_snapshot(&mut self, tables: Reload, route: Option<usize>) -> Result<Phase> {
+        let source = self.shared.options.source.clone();
+        let (answer, answered) = crossbeam_channel::bounded(1);
+        watchdog::spawn("snapshot", move || {
+            drop(answer.send(snapshot::take(&source, |name| tables.includes(name))));
+        })?;
+        let (taken, kept) = self.connection.await_answer(&answered)?;
+        let (origin, point, snapshot) = kept.and(taken)?;
+        if origin != self.connection.link.origin || self.connection.progress.received() >= point {
+            return Err(Error::temporary("the source changed while a snapshot was being taken"));
+        }
+        Ok(Phase::Joining { point, snapshot, route })
+    }
+
+    fn read(&mut self) -> Result<()> {
+        let now = Instant::now();
+        let patience = match self.batch.is_empty() && self.connection.read_ahead == 0 {
+            true => self.connection.report_in(now).min(TICK),
+            false => Duration::ZERO,
+        };
+        if self.behind && (1..SHORT_READ).contains(&self.last_read) {
+            thread::sleep(PAUSE);
+        }
+        let Connection { link, liveness, read_ahead, .. } = &mut self.connection;
+        self.last_read = link.fill(patience).map_err(lost)?;
+        if self.last_read + std::mem::take(read_ahead) > 0 {
+            liveness.heard(Instant::now());
+        }
+        if self.batch.is_due(self.last_read, self.assembler.size(), now) {
+            self.deliver_batch()?;
+        }
+        Ok(())
     }
 
     /// Gives false when there is no whole message left to take.
     fn accept_message(&mut self) -> Result<bool> {
-        let Some(message) = self.link.as_mut().map_or(Ok(None), Link::pop).map_err(lost)? else {
-            return Ok(false);
-        };
-        let (sent_at, step) = match message {
-            Replication::Data { sent_at, payload } => {
-                (sent_at, self.assembler.accept(payload, &mut self.catalog)?)
+        let Connection { link, catalog, progress, .. } = &mut self.connection;
+        let (sent_at, step) = match link.pop().map_err(lost)? {
+            None => return Ok(false),
+            Some(Replication::Data { sent_at, payload }) => {
+                (sent_at, self.assembler.accept(payload, catalog)?)
             }
-            Replication::Keepalive { wal_end, reply_requested } => {
-                self.progress.keepalive(wal_end);
+            Some(Replication::Keepalive { wal_end, reply_requested }) => {
+                progress.keepalive(wal_end);
                 if reply_requested {
                     self.deliver_batch()?;
-                    self.advance_when_idle(true)?;
-                    self.report(false)?;
+                    self.give_idle_turn(true)?;
+                    self.connection.report(false)?;
                 }
                 return Ok(true);
             }
         };
         match step {
             Step::Began { commit_lsn, committed_at } => {
-                self.beyond = self.until.end().is_some_and(|end| commit_lsn >= end);
+                progress.begin();
+                self.commit_lsn = commit_lsn;
                 self.committed_at = committed_at;
-                if !self.beyond {
-                    self.progress.begin();
-                }
                 if self.batch.is_empty() {
-                    self.session.shared.status.note_waiting(Some(committed_at));
+                    self.shared.status.note_waiting(Some(committed_at));
                 }
             }
-            Step::Described => self.described = true,
             Step::Continued => {}
-            Step::Committed { end_lsn, commit, changes } => {
-                self.progress.commit(end_lsn, !changes.is_empty());
+            Step::Committed { end_lsn: lsn, commit, changes } => {
+                progress.commit(lsn);
                 if !changes.is_empty() {
-                    self.add_to_batch(end_lsn, commit, changes)?;
+                    let bytes = changes.size();
+                    let body = Body::Changes(changes);
+                    self.batch.push(Transaction { lsn, commit: Some(commit), body }, bytes);
+                }
+                if self.batch.is_full() {
+                    self.deliver_batch()?;
                 }
             }
         }
@@ -223,171 +277,80 @@ impl<'a> Reader<'a> {
         Ok(true)
     }
 
-    fn add_to_batch(&mut self, lsn: Lsn, commit: Commit, changes: Changes) -> Result<()> {
-        if self.batch.is_empty() {
-            self.batch_since = Instant::now();
-        }
-        self.batch_size += changes.size();
-        let body = Body::Changes(changes);
-        self.batch.push(Transaction { tag: self.tag, lsn, commit: Some(commit), body });
-        let full = self.batch.len() >= self.session.shared.options.batch
-            || self.batch_size > LARGEST_BATCH;
-        if full { self.deliver_batch() } else { Ok(()) }
-    }
-
     fn deliver_batch(&mut self) -> Result<()> {
-        let Some(through) = self.batch.last().map(|transaction| transaction.lsn) else {
-            return Ok(());
-        };
+        let batch = self.batch.take();
+        let Some(through) = batch.last().map(|transaction| transaction.lsn) else { return Ok(()) };
         shutdown::check()?;
-        self.link.iter_mut().for_each(Link::release_memory);
-        self.survey_if_due(self.described)?;
-        self.batch_size = 0;
-        let batch = take(&mut self.batch);
-        self.hand_over(Task::Deliver { batch, through })?;
-        self.session.note_progress(self.until);
-        self.heard_at = Instant::now();
-        self.report_if_due(self.heard_at, false)?;
-        self.notice_shutdown(self.heard_at)
+        self.connection.link.release_memory();
+        self.deliver(batch, through, false)?;
+        self.note_progress();
+        let now = self.handed_over_at;
+        self.connection.liveness.heard(now);
+        self.connection.report_if_due(now, false)?;
+        self.connection.notice_shutdown(now)
     }
 
-    /// With no batch waiting: idle positions, surveys, reports, and the limit on silence.
-    fn attend_to_timers(&mut self, now: Instant) -> Result<()> {
-        self.advance_when_idle(false)?;
-        if !self.progress.is_pending() {
-            self.session.shared.status.note_waiting(None);
-            if self.link.as_ref().is_some_and(|link| self.progress.received() >= link.flushed) {
-                self.session.note_progress(self.until);
+    /// With no batch waiting: the routes' idle turn, reports, and the limit on silence.
+    fn attend_to_timers(&mut self) -> Result<()> {
+        if self.handed_over_at.elapsed() >= TICK {
+            self.give_idle_turn(false)?;
+        }
+        let Connection { link, progress, .. } = &self.connection;
+        if !progress.is_in_transaction() {
+            self.shared.status.note_waiting(None);
+            if progress.received() >= link.flushed {
+                self.note_progress();
             }
         }
-        self.survey_if_due(false)?;
-        let silence = now.saturating_duration_since(self.heard_at);
-        if silence > self.silence_limit() {
-            self.session.silences += 1;
-            return Err(Error::temporary(format!(
-                "the source has been silent for {}",
-                units::duration(silence)
-            )));
+        let now = Instant::now();
+        if let Some(silence) = self.connection.liveness.dead_after(now) {
+            self.memory.silences += 1;
+            let silence = units::duration(silence);
+            return Err(Error::temporary(format!("the source has been silent for {silence}")));
         }
-        // An idle server says nothing to a client that reports in time, unless it is asked.
-        self.report_if_due(now, silence >= self.feedback.interval / 2)
+        self.connection.report_if_due(now, self.connection.liveness.should_ask(now))
     }
 
-    /// A walsender can be silent for long while it decodes a large transaction. If we have given up
-    /// on it too early, the next attempt must wait longer, or it would never get through.
-    fn silence_limit(&self) -> Duration {
-        let usual = self
-            .link
-            .as_ref()
-            .and_then(|link| link.sender_timeout)
-            .unwrap_or(Duration::from_secs(60));
-        usual.max(self.session.shared.options.source.timeout) * (1 << self.session.silences.min(10))
-    }
-
-    /// Without this, a quiet publication in a busy cluster would pin ever more WAL. Each step costs
-    /// a sync; for a copy it is a commit, which in the source's own cluster makes the next step.
-    fn advance_when_idle(&mut self, urgent: bool) -> Result<()> {
-        let interval = Duration::from_secs(if self.session.shared.options.sink == SinkKind::Copy {
-            10
-        } else {
-            1
-        });
-        let due = urgent || self.advanced_at.is_none_or(|at| at.elapsed() >= interval);
-        match self.progress.idle_position() {
-            Some(through) if due && !matches!(self.until, Until::Snapshot(_)) => {
-                self.advanced_at = Some(Instant::now());
-                self.hand_over(Task::Deliver { batch: Vec::new(), through })
+    /// Without this, a quiet publication in a busy cluster would pin ever more WAL. But no position
+    /// may pass the point of a snapshot that is yet to be delivered.
+    fn give_idle_turn(&mut self, urgent: bool) -> Result<()> {
+        match self.phase {
+            Phase::Following | Phase::CatchingUp { .. } => {
+                self.deliver(Vec::new(), self.connection.progress.received(), urgent)
             }
-            _ => Ok(()),
+            Phase::Joining { .. } | Phase::Ended(_) => Ok(()),
         }
     }
 
-    /// A server that shuts down waits until we have taken its whole backlog, however slow the sink,
-    /// and says nothing of it on the link. But it ends ordinary sessions at once.
-    fn notice_shutdown(&mut self, now: Instant) -> Result<()> {
-        if now - self.checked_at < BETWEEN_CHECKS {
-            return Ok(());
+    fn deliver(&mut self, batch: Vec<Transaction>, through: Lsn, urgent: bool) -> Result<()> {
+        let holding_locks = matches!(self.phase, Phase::Joining { .. });
+        let outcome = self.hand_over(Job::Deliver { batch, through, urgent, holding_locks })?;
+        if let Outcome::ReadAgain = outcome {
+            self.phase = Phase::Ended(End::ReadAgain);
         }
-        self.checked_at = now;
-        self.catalog.sql.check_open().map_err(|error| error.context("the source"))
+        Ok(())
     }
 
-    fn survey_if_due(&mut self, urgent: bool) -> Result<()> {
-        if !urgent && self.surveyed_at.elapsed() < BETWEEN_SURVEYS {
-            return Ok(());
-        }
-        (self.described, self.surveyed_at) = (false, Instant::now());
-        let position = self.progress.confirmable();
-        let survey = self.session.look(&mut self.catalog.sql, position, None, Reload::Nothing)?;
-        survey.map_or(Ok(()), |survey| self.hand_over(Task::Survey(survey)))
-    }
-
-    /// Keeps the link alive while the worker has the task.
-    fn hand_over(&mut self, task: Task) -> Result<()> {
-        let Reader { session, link, feedback, progress, .. } = self;
-        let (shared, started) = (session.shared.clone(), Instant::now());
-        let reply = session.hand_over(task, |now| {
-            let Some(open) = link else { return Ok(TICK) };
-            let confirmable = progress.confirmable();
-            let due = feedback.due_in(confirmable, now).is_zero();
-            let sent = if due {
-                feedback.send(open, &shared.position, confirmable, false)
-            } else {
-                Ok(())
-            };
-            match sent {
-                Err(error) if error.kind() != Kind::Temporary => return Err(error),
-                Ok(()) if now - started < LONGEST_HAND_OVER => {}
-                _ => {
-                    log::debug!("closing the replication link until the sink has answered");
-                    *link = None;
-                }
-            }
-            Ok(feedback.due_in(confirmable, now))
-        })?;
-        reply.delivered.into_iter().for_each(|through| self.progress.delivered(through));
-        // We were not listening meanwhile. But a silence from before still counts.
-        self.heard_at += started.elapsed();
-        reply.outcome.map(drop)
-    }
-
-    fn report_if_due(&mut self, now: Instant, ask: bool) -> Result<()> {
-        if self.feedback.due_in(self.progress.confirmable(), now).is_zero() {
-            self.report(ask)
-        } else {
-            Ok(())
+    fn hand_over(&mut self, job: Job) -> Result<Outcome> {
+        self.worker.send(job)?;
+        self.worker_is_busy = true;
+        let (reply, kept) = self.connection.await_answer(&self.worker.replies)?;
+        self.worker_is_busy = false;
+        self.handed_over_at = Instant::now();
+        self.connection.progress.finished(reply.positions);
+        self.memory.wanted = reply.wanted;
+        match reply.outcome {
+            Err(error) if error.kind() != Kind::Deferred => Err(error),
+            // What the routes have left to us starts anew, on another link.
+            outcome => kept.and(outcome.map_err(|error| error.with_kind(Kind::Temporary))),
         }
     }
 
-    fn report(&mut self, ask: bool) -> Result<()> {
-        let Some(link) = &mut self.link else { return Ok(()) };
-        self.feedback
-            .send(link, &self.session.shared.position, self.progress.confirmable(), ask)
-            .map_err(lost)
-    }
-
-    /// Sends the last ACK, and waits until the slot shows it and is free. Gives false if the link
-    /// was gone already.
-    fn close(&mut self, patience: Duration) -> Result<bool> {
-        self.report(false)?;
-        let Some(link) = &mut self.link else { return Ok(false) };
-        link.say_goodbye().map_err(lost)?;
-        let (started, mut pause) = (Instant::now(), Duration::from_micros(500));
-        loop {
-            let slot =
-                slot::require(&mut self.catalog.sql, &self.session.shared.options.source.slot)?;
-            if slot.active_pid != Some(link.pid) {
-                return Ok(slot.confirmed >= Some(self.progress.confirmable()));
-            }
-            if started.elapsed() > patience || shutdown::overdue(watchdog::GRACE * 2) {
-                return Err(Error::temporary("the source has not taken the last acknowledgement"));
-            }
-            thread::sleep(pause);
-            pause = (pause * 2).min(TICK);
+    /// The stream is moving. On the way to a snapshot, that does not yet show that all is well.
+    fn note_progress(&mut self) {
+        self.memory.silences = 0;
+        if self.memory.wanted.is_none() && self.shared.goal != Goal::Verify {
+            self.retry.recovered();
         }
     }
-}
-
-fn lost(error: Error) -> Error {
-    error.context("the replication link")
 }

@@ -1,244 +1,178 @@
-//! Pursues a goal across connections: connect, check, stream, snapshot, and start over on failure.
-//!
-//! A snapshot is one more transaction in the stream. We catch up, export a snapshot at a point,
-//! stream up to that point, and deliver its rows with that point as their position. Each stretch of
-//! streaming has its own link, so nothing has to be kept alive in between.
+//! Pursues a goal across links: connect, open the routes, read, and start over after a failure.
 
-use std::sync::{Arc, Once};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
-
-use super::continuity::{self, Resume};
-use super::reader::{End, Reader, Until};
-use super::worker::{self, Job, Outcome, Reply, Task};
-use super::{Goal, Shared};
+use super::batch::Batch;
+use super::connection::{self, Connection};
+use super::goal::{Goal, Options, Shared};
+use super::progress::Progress;
+use super::reader::{End, Memory, Reader};
+use super::roster::Roster;
+use super::worker::{self, Channels, Job, Outcome, Reply};
+use crate::copy::source_tables::Reload;
 use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
 use crate::id::Origin;
-use crate::id::Tag;
 use crate::lsn::Lsn;
-use crate::model::table::Name;
-use crate::model::transaction::{Body, Transaction};
 use crate::pg::client::Client;
 use crate::retry::Retry;
-use crate::sink::{Reload, Sink, SinkKind, SourceTables, Stored, Stream};
+use crate::retry::lease::Lease;
+use crate::route::config::RouteConfig;
+use crate::route::continuity::History;
+use crate::route::destination::Opening;
+use crate::route::{Route, Surroundings};
+use crate::source::assembler::Assembler;
 use crate::source::catalog::Catalog;
-use crate::source::link::Link;
-use crate::source::{publication, slot, snapshot};
-use crate::state::position::Position;
-use crate::{shutdown, watchdog};
+use crate::source::{Source, publication, slot};
+use crate::state::status::{Status, StatusFile};
+use crate::{shutdown, units, watchdog};
 
 const TICK: Duration = Duration::from_millis(100);
-/// A load keeps several locks for each table until it commits, and a server has a few thousand.
-const MOST_LOADED: usize = 250;
 
-pub struct Session {
-    pub shared: Arc<Shared>,
-    /// The tables that a copy needs a snapshot of.
-    pub owed: Vec<Name>,
-    /// How often the source has outlasted the limit on silence since we last made progress.
-    pub silences: u32,
-    goal: Goal,
-    /// What `snapshot` has asked for and not yet got under way. `None` before the first connect.
+pub struct Pipeline {
+    shared: Arc<Shared>,
+    worker: Channels,
+    /// The most transactions that any route takes at once.
+    batch: usize,
+    outboxes: Vec<String>,
+    /// Where the routes that take part deliver to, for the log.
+    destinations: String,
+    /// What `snapshot` asks for. This and the next two are `None` before the first connect.
     requested: Option<Reload>,
-    /// The end of the WAL at the first connect.
-    backlog_end: Option<Lsn>,
-    holding_locks: bool,
-    retry: Retry,
-    sink: String,
-    jobs: Sender<Job>,
-    replies: Receiver<Reply>,
+    memory: Option<Memory>,
+    /// The furthest that this process may have moved the slot.
+    left_slot_at: Option<(Origin, Lsn)>,
 }
 
-/// A link that has passed every check, and is ready to stream.
-pub struct Connection {
-    pub link: Link,
-    pub catalog: Catalog,
-    pub from: Lsn,
-    pub tag: Tag,
-}
-
-impl Session {
-    pub fn new(shared: Arc<Shared>, sink: Box<dyn Sink>, goal: Goal) -> Result<Self> {
-        let (description, retry) = (sink.describe(), Retry::new(shared.options.retry_for));
-        let (jobs, replies) = worker::spawn(sink, shared.clone())?;
-        Ok(Session {
+impl Pipeline {
+    /// The caller holds the stream's lock. With `only`, the other routes get nothing, and hold the
+    /// slot where they are.
+    pub fn new(
+        options: Options,
+        routes: Vec<RouteConfig>,
+        only: Option<&str>,
+        goal: Goal,
+    ) -> Result<Self> {
+        let surroundings = Surroundings {
+            source: options.source.clone(),
+            retry_for: options.retry_for,
+            status: Arc::new(StatusFile::new(&options.folder)),
+            lease: Arc::new(Lease::default()),
+            several: routes.len() > 1,
+        };
+        let routes = routes.into_iter().map(|config| Route::new(config, &surroundings));
+        let routes: Vec<Route> = routes.collect::<Result<_>>()?;
+        let Surroundings { status, lease, .. } = surroundings;
+        let views = routes.iter().map(|route| route.view.clone()).collect();
+        let shared = Arc::new(Shared { options, goal, status, routes: views, lease });
+        let active = || routes.iter().filter(|it| only.is_none_or(|only| only == &*it.view.name));
+        let describe = |route: &Route| match &*route.view {
+            view if view.one_of_several => format!("{} (route {})", view.destination, view.name),
+            view => view.destination.clone(),
+        };
+        Ok(Pipeline {
+            batch: active().map(Route::batch).max().unwrap_or(1),
+            outboxes: active().flat_map(Route::outboxes).collect(),
+            destinations: active().map(describe).collect::<Vec<_>>().join(", "),
+            worker: worker::spawn(Roster::new(shared.clone(), routes, only))?,
             shared,
-            owed: Vec::new(),
-            silences: 0,
-            goal,
             requested: None,
-            backlog_end: None,
-            holding_locks: false,
-            retry,
-            sink: description,
-            jobs,
-            replies,
+            memory: None,
+            left_slot_at: None,
         })
     }
 
+    pub fn shared(&self) -> Arc<Shared> {
+        self.shared.clone()
+    }
+
+    /// Gives the comparisons if the goal is to verify. A stop on request is an error of kind
+    /// `Stopped`.
     pub fn run(mut self) -> Result<Vec<Comparison>> {
-        loop {
-            shutdown::check()?;
-            self.holding_locks = false;
-            match self.step() {
-                Ok(Some(comparisons)) => {
-                    self.recovered();
+        let shared = self.shared();
+        shared.show(None);
+        let on_expiry = self.shared();
+        watchdog::on_expiry(move |error| on_expiry.show(Some(error)));
+        let observer = self.shared();
+        let mut retry =
+            Retry::new(shared.options.retry_for).observed_by(move |error| observer.show(error));
+        let outcome = retry.run_nested(|retry| {
+            loop {
+                shutdown::check()?;
+                if let End::GoalMet(comparisons) = self.stream(retry)? {
                     return Ok(comparisons);
                 }
-                Ok(None) => {}
-                Err(error) => {
-                    if error.kind() == Kind::Temporary {
-                        self.shared.note_failure(&error);
-                    }
-                    self.retry.wait_out(error)?;
-                }
             }
-        }
+        });
+        conclude(&shared, outcome)
     }
 
-    /// Gives something once the goal is met.
-    fn step(&mut self) -> Result<Option<Vec<Comparison>>> {
-        let connection = self.connect()?;
-        let wanted = match self.requested.clone() {
-            _ if !self.owed.is_empty() => {
-                Reload::Named(self.owed.iter().take(MOST_LOADED).cloned().collect())
-            }
-            _ if self.goal == Goal::Verify => Reload::All,
-            requested => requested.unwrap_or(Reload::Nothing),
-        };
-        if wanted != Reload::Nothing {
-            return self.snapshot(connection, &wanted);
-        }
-        let until = self
-            .backlog_end
-            .filter(|_| self.goal != Goal::Follow)
-            .map_or(Until::Stopped, Until::Past);
-        let end = Reader::stream(self, connection, until)?;
-        Ok((end == End::Reached && self.owed.is_empty()).then(Vec::new))
-    }
-
-    fn snapshot(
-        &mut self,
-        connection: Connection,
-        wanted: &Reload,
-    ) -> Result<Option<Vec<Comparison>>> {
-        let (comparing, now) =
-            (self.goal == Goal::Verify && self.owed.is_empty(), connection.link.flushed);
-        self.stream_all(connection, Until::Snapshot(now))?;
-        let (origin, point, snapshot) =
-            snapshot::take(&self.shared.options.source, |name| wanted.includes(name))?;
-        self.holding_locks = true;
-        let connection = self.connect()?;
-        let tag = connection.tag;
-        if connection.link.origin != origin || connection.from >= point {
-            return Err(Error::temporary("the source changed while a snapshot was being taken"));
-        }
-        self.stream_all(connection, Until::Snapshot(point))?;
-
-        let task = match comparing {
-            true if !self.owed.is_empty() => return Ok(None),
-            true => Task::Compare(snapshot),
-            false => {
-                let rows =
-                    Transaction { tag, lsn: point, commit: None, body: Body::Snapshot(snapshot) };
-                Task::Deliver { batch: vec![rows], through: point }
-            }
-        };
-        self.shared.status.note_waiting(None);
-        let outcome = self.ask(task)?;
-        self.requested = Some(Reload::Nothing);
-        self.recovered();
-        Ok(match outcome {
-            Outcome::Compared(comparisons) => Some(comparisons),
-            Outcome::Done | Outcome::Opened(_) => None,
-        })
-    }
-
-    fn stream_all(&mut self, mut connection: Connection, until: Until) -> Result<()> {
-        while Reader::stream(self, connection, until)? != End::Reached {
-            connection = self.connect()?;
-        }
-        Ok(())
-    }
-
-    fn connect(&mut self) -> Result<Connection> {
-        let shared = self.shared.clone();
-        let (options, source) = (&shared.options, &shared.options.source);
+    /// One link, from the connect to the goodbye.
+    fn stream(&mut self, retry: &mut Retry) -> Result<End> {
+        let shared = self.shared();
+        let Options { source, folder, .. } = &shared.options;
         let (mut link, mut sql) = source.connect()?;
-        let confirmed = slot::await_free(&mut sql, &source.slot)?;
+        let slot = slot::await_free(&mut sql, &source.slot)?;
         publication::require(&mut sql, &source.publication)?;
         link.complete_last_record(&mut sql);
-        let requested =
-            self.requested.clone().map_or_else(|| self.resolve_request(&mut sql), Ok)?;
-
-        let (origin, saved) = (link.origin.clone(), shared.position.get());
-        let stream =
-            |tag| Task::Open(Stream { origin: origin.clone(), slot: source.slot.clone(), tag });
-        let tag = saved
-            .as_ref()
-            .map_or_else(|| Tag::of(origin.system_id, &source.slot), |saved| saved.tag);
-        let held = match self.ask(stream(tag))? {
-            Outcome::Opened(held) => held,
-            Outcome::Done | Outcome::Compared(_) => Stored::Nothing,
-        };
-        let Resume { from, tag, gap } = continuity::resume(
-            &mut link,
-            confirmed,
-            tag,
-            saved.as_ref(),
-            &held,
-            options.accept_gap,
-        )?;
-        if gap.is_some() {
-            self.ask(stream(tag))?;
-        } else if let Some(saved) = &saved {
-            self.notice_new_sink(saved, &held)?;
-        }
-        // A copy takes note of a gap before we forget it, and of a request by marking its tables.
-        self.requested = Some(match self.look(&mut sql, from, gap.clone(), requested.clone())? {
-            Some(survey) => self.ask(Task::Survey(survey)).map(|_| Reload::Nothing)?,
-            None => requested,
+        let opening = Arc::new(Opening {
+            source: Source { info: source.info.only(&link.server), ..source.clone() },
+            history: History::read(&mut link, slot)?,
+            requested: self.requested(&mut sql)?,
+            purpose: shared.goal.purpose(),
         });
-        let sink = options.sink.name().to_owned();
-        let partial = saved
-            .as_ref()
-            .filter(|saved| saved.sink == sink && gap.is_none())
-            .and_then(|saved| saved.partial);
-        let tally = saved.map(|saved| saved.tally).unwrap_or_default();
-        shared.position.set(Position { origin, tag, sink, delivered: from, partial, tally })?;
+        let moved = |(origin, lsn): &(Origin, Lsn)| *origin != link.origin || slot > *lsn;
+        let moved = self.left_slot_at.as_ref().is_some_and(moved);
+        let Reply { positions, wanted, outcome } = self.ask(Job::Open { opening, moved })?;
+        let Outcome::Opened(from) = outcome? else { return Ok(End::ReadAgain) };
+        let memory = self.memory.get_or_insert_with(|| {
+            let Source { info, slot, .. } = source;
+            log::info!("delivering from {info} (slot {slot}, at {from}) to {}", self.destinations);
+            Memory { backlog_end: link.flushed, silences: 0, wanted: None }
+        });
+        memory.wanted = wanted;
 
-        if self.backlog_end.is_none() {
-            self.backlog_end = Some(link.flushed);
-            log::info!(
-                "delivering from {} (slot {}, at {from}) to {}",
-                source.info,
-                source.slot,
-                self.sink
-            );
-        }
-        Ok(Connection { link, catalog: Catalog::new(sql), from, tag })
+        let mut progress = Progress::new(slot, from);
+        progress.finished(positions);
+        let origin = link.origin.clone();
+        self.left_slot_at = Some((origin.clone(), progress.confirmable()));
+        let catalog = Catalog::new(sql);
+        let messages = !self.outboxes.is_empty();
+        let connection = Connection::start(
+            shared.clone(),
+            link,
+            catalog,
+            progress,
+            slot,
+            messages,
+            memory.silences,
+        )?;
+        let assembler = Assembler::new(folder.clone(), self.outboxes.clone());
+        let batch = Batch::of_at_most(self.batch);
+        let mut reader =
+            Reader::new(connection, assembler, batch, (&shared, &self.worker), memory, retry);
+        let outcome = reader.run();
+        let outcome = say_goodbye(&mut reader, outcome, source.timeout);
+        self.left_slot_at = Some((origin, reader.connection.progress.confirmable()));
+        outcome
     }
 
-    /// A stream is consumed once, so what a new sink takes, the former one never gets.
-    fn notice_new_sink(&self, saved: &Position, held: &Stored) -> Result<()> {
-        if self.goal == Goal::Verify && matches!(held, Stored::Nothing) {
-            let cause = format!("this stream has gone to another sink, not to {}", self.sink);
-            return Err(Error::usage(cause)
-                .fix("Check --sink and --slot. A new copy is started by `walstep run`"));
+    /// A hand-over with no stream to look after.
+    fn ask(&self, job: Job) -> Result<Reply> {
+        self.worker.send(job)?;
+        let timeout = self.shared.options.source.timeout;
+        loop {
+            if let Some(reply) = connection::receive(&self.worker.replies, TICK, timeout)? {
+                return Ok(reply);
+            }
         }
-        if saved.sink != self.shared.options.sink.name() {
-            log::warn!(
-                "this stream last went to a {} sink, which will not get what is delivered now",
-                saved.sink
-            );
-        }
-        Ok(())
     }
 
-    fn resolve_request(&self, sql: &mut Client) -> Result<Reload> {
-        let Goal::Snapshot(typed) = &self.goal else { return Ok(Reload::Nothing) };
+    fn requested(&mut self, sql: &mut Client) -> Result<Reload> {
+        let (Goal::Snapshot(typed), None) = (&self.shared.goal, &self.requested) else {
+            return Ok(self.requested.clone().unwrap_or(Reload::Nothing));
+        };
         let published = publication::tables(sql, &self.shared.options.source.publication)?;
         let resolve = |typed: &String| match publication::resolve(sql, typed)? {
             name if published.iter().any(|table| table.name == name) => Ok(name),
@@ -246,76 +180,76 @@ impl Session {
                 .fix(format!("Add it with `walstep init {}`", name.flag()))),
         };
         let names: Vec<_> = typed.iter().map(resolve).collect::<Result<_>>()?;
-        Ok(if names.is_empty() { Reload::All } else { Reload::Named(names) })
+        let requested = if names.is_empty() { Reload::All } else { Reload::Named(names) };
+        Ok(self.requested.insert(requested).clone())
     }
+}
 
-    /// Reads the source's catalog, if the sink is a copy and so cares.
-    pub fn look(
-        &self,
-        sql: &mut Client,
-        position: Lsn,
-        gap: Option<Origin>,
-        reload: Reload,
-    ) -> Result<Option<SourceTables>> {
-        let options = &self.shared.options;
-        let survey = || SourceTables::of(sql, &options.source.publication, position, gap, reload);
-        (options.sink == SinkKind::Copy).then(survey).transpose()
-    }
-
-    /// The stream is moving. On the way to a snapshot, that does not yet show that all is well.
-    pub fn note_progress(&mut self, until: Until) {
-        self.silences = 0;
-        if !matches!(until, Until::Snapshot(_)) {
-            self.recovered();
+/// A source that has failed will not answer a goodbye. In all other cases, what was delivered is
+/// worth acknowledging, though the position records have it anyway.
+fn say_goodbye(reader: &mut Reader<'_>, outcome: Result<End>, timeout: Duration) -> Result<End> {
+    match outcome {
+        Ok(end) => {
+            let acknowledged =
+                reader.connection.close(reader.connection.liveness.silence_limit())?;
+            Ok(if acknowledged { end } else { End::ReadAgain })
         }
-    }
-
-    fn recovered(&mut self) {
-        if self.retry.recovered() {
-            self.shared.status.update(|status| status.run_error = None);
-        }
-    }
-
-    /// A hand-over with no link to look after.
-    fn ask(&mut self, task: Task) -> Result<Outcome> {
-        self.hand_over(task, |_| Ok(TICK))?.outcome
-    }
-
-    /// Gives the worker a task and waits for its reply. Meanwhile it calls `waiting`, which says
-    /// how soon it wants to be called again.
-    pub fn hand_over(
-        &mut self,
-        task: Task,
-        mut waiting: impl FnMut(Instant) -> Result<Duration>,
-    ) -> Result<Reply> {
-        let gone = || Error::fatal("the worker thread has ended");
-        self.jobs.send(Job { task, holding_locks: self.holding_locks }).map_err(|_| gone())?;
-        // The worker may need this very core, and the channel would spin before it gave way.
-        std::thread::yield_now();
-        loop {
-            let patience = waiting(Instant::now())?.clamp(Duration::from_millis(1), TICK);
-            match self.replies.recv_timeout(patience) {
-                Ok(mut reply) => {
-                    self.owed = std::mem::take(&mut reply.owed);
-                    return Ok(reply);
-                }
-                Err(RecvTimeoutError::Disconnected) => return Err(gone()),
-                // Longer than any request: a full pipe or a long transaction must not block a stop.
-                Err(RecvTimeoutError::Timeout)
-                    if shutdown::overdue(self.shared.options.source.timeout + watchdog::GRACE) =>
-                {
-                    return Err(Error::stopped());
-                }
-                Err(RecvTimeoutError::Timeout) if shutdown::requested() => {
-                    static SAID: Once = Once::new();
-                    SAID.call_once(|| {
-                        log::info!(
-                            "stopping after the call in flight; signal again to exit at once"
-                        )
-                    });
-                }
-                Err(RecvTimeoutError::Timeout) => {}
+        Err(error) if error.kind() == Kind::Temporary => Err(error),
+        Err(error) => {
+            if error.kind() == Kind::Stopped {
+                reader.stop();
             }
+            let _ = reader.connection.close(timeout.min(watchdog::GRACE));
+            Err(error)
         }
+    }
+}
+
+/// Leaves the outcome for `status`, and completes an error for the person who reads it.
+fn conclude<T>(shared: &Shared, outcome: Result<T>) -> Result<T> {
+    let error = match outcome {
+        Ok(result) => {
+            let completed = shared.goal == Goal::CatchUp;
+            shared.status.update(|status| *status = Status { completed, ..Status::default() });
+            return Ok(result);
+        }
+        Err(error) => error,
+    };
+    let source = &shared.options.source;
+    if error.kind() == Kind::Stopped {
+        shared.status.update(|status| {
+            status.run_error = None;
+            status.routes.retain(|_, trouble| trouble.needs_person);
+        });
+        if shutdown::requested() {
+            log::info!("stopped{}", pinned_wal(source));
+        }
+        return Err(error);
+    }
+    shared.show(Some(&error));
+    if error.kind() == Kind::Usage {
+        return Err(error);
+    }
+    let advice = error
+        .advice()
+        .unwrap_or("Nothing undelivered was acknowledged, so it is safe to run again");
+    let fix = format!("{advice}{}", pinned_wal(source));
+    Err(error.fix(fix))
+}
+
+/// A slot that nobody reads keeps WAL until the source's disk is full, so every stop says how much.
+fn pinned_wal(source: &Source) -> String {
+    let asked = source.clone();
+    let patience = match shutdown::overdue(source.timeout) {
+        true => watchdog::GRACE / 8,
+        false => source.timeout.min(watchdog::GRACE),
+    };
+    match watchdog::abandon_after(patience, move || slot::find(&mut asked.sql()?, &asked.slot)) {
+        Ok(Some(slot)) if !slot.lost => format!(
+            " (the slot {} pins {} of WAL until a run resumes)",
+            source.slot,
+            units::size(slot.retained_bytes)
+        ),
+        _ => String::new(),
     }
 }

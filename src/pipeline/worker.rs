@@ -1,70 +1,98 @@
-//! The thread that owns the sink. It takes one job at a time, and replies when the job is over.
-//!
-//! Retrying, `--when`, `--skip` and dead letters exist once for all sinks: here and in [`Clerk`].
+//! The thread that owns the routes. It takes one job at a time, and replies when the job is over.
 
 use std::slice;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
-use super::Shared;
-use super::clerk::Clerk;
+use super::roster::{Roster, Work};
+use crate::copy::source_tables::Reload;
 use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
 use crate::lsn::Lsn;
-use crate::model::table::Name;
 use crate::model::transaction::{Body, Snapshot, Transaction};
-use crate::sink::{Sink, SourceTables, Stored, Stream};
-use crate::{units, watchdog};
+use crate::route::Route;
+use crate::route::destination::Opening;
+use crate::watchdog;
 
-pub struct Job {
-    pub task: Task,
-    /// A snapshot is open, so an outage must not be waited out.
-    pub holding_locks: bool,
-}
+/// How long a failing sink may keep a snapshot, and so the tables' locks, waiting.
+const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(10);
 
-pub enum Task {
-    Open(Stream),
-    Survey(SourceTables),
-    /// With no transactions, this only moves the position.
+pub enum Job {
+    /// `moved` says that the slot is not where this process left it.
+    Open {
+        opening: Arc<Opening>,
+        moved: bool,
+    },
+    /// With no transactions, this only lets the routes move their positions, which they do at
+    /// once if it is `urgent`. `holding_locks` says that an outage must not be waited out.
     Deliver {
         batch: Vec<Transaction>,
         through: Lsn,
+        urgent: bool,
+        holding_locks: bool,
+    },
+    Rows {
+        route: usize,
+        point: Lsn,
+        snapshot: Snapshot,
     },
     Compare(Snapshot),
+    /// The run has reached its end.
+    Finish {
+        through: Lsn,
+    },
+    /// The run was told to stop.
+    Stop,
 }
 
 pub enum Outcome {
     Done,
-    Opened(Stored),
+    /// The stream must start here.
+    Opened(Lsn),
     Compared(Vec<Comparison>),
+    /// A route is behind, and the WAL must be read again for it.
+    ReadAgain,
 }
 
 pub struct Reply {
-    /// How far this job got, which counts even if it then failed.
-    pub delivered: Option<Lsn>,
-    pub owed: Vec<Name>,
+    /// How far each route has finished, which counts even if the job then failed.
+    pub positions: Vec<Lsn>,
+    /// A route that waits for the rows of these tables.
+    pub wanted: Option<(usize, Reload)>,
     pub outcome: Result<Outcome>,
 }
 
+/// The reader's ends of the two channels.
+pub struct Channels {
+    jobs: Sender<Job>,
+    pub replies: Receiver<Reply>,
+}
+
+impl Channels {
+    pub fn send(&self, job: Job) -> Result<()> {
+        self.jobs.send(job).map_err(|_| Error::fatal("the worker thread has ended"))?;
+        // The worker may need this very core, and the channel would spin before it gave way.
+        std::thread::yield_now();
+        Ok(())
+    }
+}
+
 /// The job channel holds nothing: a job is handed over only when the worker is there to take it.
-pub fn spawn(sink: Box<dyn Sink>, shared: Arc<Shared>) -> Result<(Sender<Job>, Receiver<Reply>)> {
-    let ((jobs, incoming), (outgoing, replies)) = (bounded::<Job>(0), bounded(1));
-    let clerk = Clerk::new(shared);
-    let mut worker = Worker { sink, clerk };
+pub fn spawn(roster: Roster) -> Result<Channels> {
+    let (jobs, incoming) = bounded::<Job>(0);
+    let (outgoing, replies) = bounded(1);
+    let mut worker = Worker { roster, opening: None, snapshot_patience: SNAPSHOT_PATIENCE };
     watchdog::spawn("worker", move || {
         never_preempt();
         for job in incoming {
-            worker.clerk.begin(job.holding_locks);
-            let outcome = worker.perform(job.task);
-            let reply =
-                Reply { delivered: worker.clerk.delivered, owed: worker.sink.owed(), outcome };
-            if outgoing.send(reply).is_err() {
+            if outgoing.send(worker.reply_to(job)).is_err() {
                 return;
             }
         }
     })?;
-    Ok((jobs, replies))
+    Ok(Channels { jobs, replies })
 }
 
 /// The channel wakes its receiver before it writes the job. If the two threads share a core, a
@@ -80,92 +108,82 @@ fn never_preempt() {
 }
 
 struct Worker {
-    sink: Box<dyn Sink>,
-    clerk: Clerk,
+    roster: Roster,
+    /// How this link's routes were opened.
+    opening: Option<Work>,
+    snapshot_patience: Duration,
 }
 
 impl Worker {
-    fn perform(&mut self, task: Task) -> Result<Outcome> {
-        let Worker { sink, clerk } = self;
-        let outcome = match task {
-            Task::Open(stream) => clerk.retry(|| sink.open(&stream)).map(Outcome::Opened),
-            Task::Survey(survey) => clerk.retry(|| sink.survey(&survey)).map(|()| Outcome::Done),
-            Task::Deliver { batch, through } => {
-                self.deliver(batch, through).map(|()| Outcome::Done)
-            }
-            Task::Compare(snapshot) => sink.compare(&snapshot).map(Outcome::Compared),
-        };
-        outcome.map_err(|error| match error.kind() {
-            Kind::GaveUp if self.clerk.impatient => self.clerk.abandon_snapshot(error),
-            _ => error,
-        })
+    fn reply_to(&mut self, job: Job) -> Reply {
+        let outcome = self.perform(job);
+        if matches!(outcome, Ok(Outcome::ReadAgain)) {
+            self.roster.note_reading_again();
+        }
+        let waiting = self.roster.find(|route| route.wanted_snapshot() != Reload::Nothing);
+        let wanted = waiting.map(|(index, route)| (index, route.wanted_snapshot()));
+        Reply { positions: self.roster.positions(), wanted, outcome }
     }
 
-    fn deliver(&mut self, mut batch: Vec<Transaction>, through: Lsn) -> Result<()> {
-        let skip = self.clerk.shared.options.skip;
-        if let Some(lsn) =
-            skip.filter(|&lsn| batch.iter().any(|transaction| transaction.lsn == lsn))
-        {
-            log::warn!("passing over the transaction {lsn}, as --skip says");
-            batch.retain(|transaction| transaction.lsn != lsn);
+    fn perform(&mut self, job: Job) -> Result<Outcome> {
+        match job {
+            Job::Open { opening, moved } => {
+                self.opening = Some(Work::Open(opening.clone()));
+                self.roster.open(opening, moved).map(Outcome::Opened)
+            }
+            Job::Deliver { batch, through, urgent, holding_locks } => {
+                let patience = holding_locks.then_some(self.snapshot_patience);
+                self.roster.deliver(batch, through, urgent, patience)?;
+                Ok(if self.roster.wants_to_read_again() {
+                    Outcome::ReadAgain
+                } else {
+                    Outcome::Done
+                })
+            }
+            Job::Rows { route, point, snapshot } => self.deliver_rows(route, point, snapshot),
+            Job::Compare(snapshot) => {
+                let Some((route, _)) = self.roster.find(|_| true) else { return Ok(Outcome::Done) };
+                let compared = self.with_route(route, |route| route.compare(&snapshot))?;
+                Ok(compared.map_or(Outcome::Done, Outcome::Compared))
+            }
+            Job::Finish { through } => {
+                Ok(if self.roster.finish(through)? { Outcome::Done } else { Outcome::ReadAgain })
+            }
+            Job::Stop => {
+                self.roster.stop();
+                Ok(Outcome::Done)
+            }
         }
-        match self.deliver_together(&batch, through) {
-            Err(error) if error.kind() == Kind::Rejected && batch.len() > 1 => {
-                log::debug!("{error}; trying the batch one transaction at a time");
-                for transaction in &batch {
-                    if Some(transaction.lsn) > self.clerk.delivered {
-                        self.deliver_together(slice::from_ref(transaction), transaction.lsn)?;
-                    }
+    }
+
+    fn deliver_rows(&mut self, route: usize, point: Lsn, snapshot: Snapshot) -> Result<Outcome> {
+        let rows = Transaction { lsn: point, commit: None, body: Body::Snapshot(snapshot) };
+        let mut patience = self.snapshot_patience;
+        let delivered = self.with_route(route, |route| {
+            let before = route.view.counts.events.get();
+            let delivered = route.deliver(slice::from_ref(&rows), point, true, Some(patience));
+            delivered.map_err(|error| {
+                if error.kind() != Kind::Deferred {
+                    return error;
                 }
-                self.deliver_together(&[], through)
-            }
-            outcome => outcome,
-        }
-    }
-
-    fn deliver_together(&mut self, batch: &[Transaction], through: Lsn) -> Result<()> {
-        let Worker { sink, clerk } = self;
-        let shared = clerk.shared.clone();
-        clerk.alone = if let [only] = batch { Some(only.lsn) } else { None };
-        // A snapshot's rows can be read only once. If that fails, it is taken anew.
-        let replayable = !matches!(batch, [Transaction { body: Body::Snapshot(_), .. }]);
-        let delivered = loop {
-            let chosen =
-                shared.options.when.as_ref().map(|condition| clerk.choose(batch, condition));
-            let attempt = chosen.transpose().and_then(|chosen| {
-                let batch = chosen.as_deref().unwrap_or(batch);
-                sink.deliver(batch, through, clerk).map(|()| batch.len())
-            });
-            match attempt {
-                Err(error) if replayable && error.kind() == Kind::Temporary => {
-                    clerk.wait_out(error)?
+                // A sink that took some of it is not down but slow, perhaps by a rate limit, and
+                // must get through in the end.
+                if route.view.counts.events.get() > before {
+                    patience *= 2;
                 }
-                Err(error) => return Err(name_the_way_out(error, batch, replayable)),
-                Ok(count) => break count,
-            }
-        };
-        clerk.recovered();
-        if delivered > 0 {
-            log::debug!(
-                "delivered {} through {through}",
-                units::count(delivered as u64, "transaction")
-            );
-            shared.count_delivered(delivered as u64);
-        }
-        clerk.finish(through, delivered > 0)
+                error.context("the snapshot must be taken again")
+            })
+        });
+        self.snapshot_patience = patience;
+        delivered.map(|_| Outcome::Done)
     }
-}
 
-fn name_the_way_out(error: Error, batch: &[Transaction], replayable: bool) -> Error {
-    let [Transaction { lsn, .. }] = batch else { return error };
-    match (error.kind(), replayable) {
-        (Kind::Rejected, true) => {
-            let advice =
-                error.advice().map_or("Mend the cause and run again".to_owned(), str::to_owned);
-            let fix = format!("{advice}. Or pass over this transaction with --skip {lsn}");
-            error.context(format!("the transaction {lsn} was rejected")).fix(fix)
-        }
-        (Kind::Rejected, false) => error.context("the snapshot was rejected"),
-        _ => error,
+    fn with_route<T>(
+        &mut self,
+        route: usize,
+        work: impl FnOnce(&mut Route) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let Some(again) = &self.opening else { return Ok(None) };
+        self.roster.with_route(route, again, work)
     }
 }

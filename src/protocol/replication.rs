@@ -46,10 +46,11 @@ pub fn status_update(confirmed: Lsn, now: i64, reply_requested: bool) -> Vec<u8>
     frame
 }
 
-/// Where `timeline` ended, according to the history file of a later timeline.
-pub fn end_of_timeline(history: &str, timeline: u32) -> Option<Lsn> {
-    history.lines().find_map(|line| {
+/// The earlier timelines in a history file, and where each ended.
+pub fn ancestors(history: &str) -> Vec<(u32, Lsn)> {
+    let entry = |line: &str| {
         let mut fields = line.split_whitespace();
-        (fields.next()?.parse() == Ok(timeline)).then(|| fields.next()?.parse().ok())?
-    })
+        Some((fields.next()?.parse().ok()?, fields.next()?.parse().ok()?))
+    };
+    history.lines().filter_map(entry).collect()
 }

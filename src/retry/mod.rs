@@ -1,49 +1,98 @@
-//! Waits out temporary failures, and tells the log about an outage and its end.
+//! The one loop that waits out temporary failures, and tells the log of an outage and its end.
+//!
+//! An outage outlives a call of [`Retry::run`] that is cut short, so its pauses keep growing and
+//! `--retry-for` keeps counting when the work is taken up again, on any thread.
 
 pub mod backoff;
+pub mod lease;
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Kind, Result};
 use crate::{shutdown, units};
 use backoff::Backoff;
+use lease::Lease;
+
+/// How soon a pause ends once the lease has.
+const TICK: Duration = Duration::from_millis(250);
+
+/// Is told of each failure, and with `None` of the recovery.
+type Observer = Box<dyn Fn(Option<&Error>) + Send>;
 
 pub struct Retry {
     limit: Option<Duration>,
-    outage: Option<(Instant, Backoff)>,
+    outage: Option<Outage>,
+    observer: Observer,
+    /// How long an outage may be waited out in place, and since when that holds.
+    patience: Option<(Duration, Instant)>,
+    lease: Option<Arc<Lease>>,
+}
+
+struct Outage {
+    since: Instant,
+    backoff: Backoff,
+    error: Error,
+    next_attempt: Instant,
 }
 
 impl Retry {
     /// With no limit, it goes on forever.
     pub fn new(limit: Option<Duration>) -> Self {
-        Retry { limit, outage: None }
+        Retry { limit, outage: None, observer: Box::new(|_| ()), patience: None, lease: None }
+    }
+
+    pub fn observed_by(self, observer: impl Fn(Option<&Error>) + Send + 'static) -> Self {
+        Retry { observer: Box::new(observer), ..self }
+    }
+
+    /// From now on, a pause that would outlast `patience` or the lease ends the loop with an error
+    /// of kind `Deferred`.
+    pub fn defer_after(&mut self, patience: Option<Duration>, lease: Option<Arc<Lease>>) {
+        self.patience = patience.map(|patience| (patience, Instant::now()));
+        self.lease = lease;
     }
 
     pub fn run<T>(&mut self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        self.run_nested(|_| attempt())
+    }
+
+    /// For an attempt that retries its own steps, or that can tell of a recovery before it ends.
+    pub fn run_nested<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
         loop {
-            match attempt() {
+            self.pause()?;
+            match attempt(self) {
                 Ok(value) => {
                     self.recovered();
                     return Ok(value);
                 }
-                Err(error) => self.wait_out(error)?,
+                Err(error) if error.kind() == Kind::Temporary => self.note_failure(error)?,
+                Err(error) => return Err(error),
             }
         }
     }
 
-    /// Returns when it is time for the next attempt, or with the error if there is to be none.
-    pub fn wait_out(&mut self, error: Error) -> Result<()> {
-        if error.kind() != Kind::Temporary {
-            return Err(error);
-        }
+    pub fn recovered(&mut self) {
+        let Some(Outage { since, backoff, .. }) = self.outage.take() else { return };
+        let took = units::duration(since.elapsed());
+        let failures = units::count(backoff.failures().into(), "failed attempt");
+        log::info!("recovered after {took} and {failures}");
+        (self.observer)(None);
+    }
+
+    /// Plans the next attempt, or gives the error back if there is to be none.
+    fn note_failure(&mut self, error: Error) -> Result<()> {
         shutdown::check()?;
-        let (since, backoff) =
-            self.outage.get_or_insert_with(|| (Instant::now(), Backoff::default()));
-        let (age, jitter) =
-            (since.elapsed(), (RandomState::new().hash_one(()) % 1000) as f64 / 1000.0);
+        (self.observer)(Some(&error));
+        let now = Instant::now();
+        let (since, mut backoff) = match self.outage.take() {
+            Some(outage) => (outage.since, outage.backoff),
+            None => (now, Backoff::default()),
+        };
+        let age = now - since;
+        let jitter = (RandomState::new().hash_one(()) % 1000) as f64 / 1000.0;
         let Some(delay) = backoff.next_delay(age, self.limit, error.retry_after(), jitter) else {
-            self.outage = None;
             return Err(error.with_kind(Kind::GaveUp));
         };
         let level =
@@ -56,14 +105,21 @@ impl Retry {
                 units::duration(age)
             ),
         }
-        shutdown::sleep(delay)
+        log::debug!("the next attempt is in {} ms", delay.as_millis());
+        self.outage = Some(Outage { since, backoff, error, next_attempt: now + delay });
+        Ok(())
     }
 
-    /// Gives whether there was an outage to end.
-    pub fn recovered(&mut self) -> bool {
-        let Some((since, backoff)) = self.outage.take() else { return false };
-        let (took, failures) = (units::duration(since.elapsed()), backoff.failures().into());
-        log::info!("recovered after {took} and {}", units::count(failures, "failed attempt"));
-        true
+    fn pause(&self) -> Result<()> {
+        let Some(Outage { since, error, next_attempt, .. }) = &self.outage else { return Ok(()) };
+        if self.patience.is_some_and(|(patience, from)| *next_attempt > from.max(*since) + patience)
+        {
+            return Err(error.clone().with_kind(Kind::Deferred));
+        }
+        while let Some(left) = next_attempt.checked_duration_since(Instant::now()) {
+            self.lease.as_deref().map_or(Ok(()), Lease::check)?;
+            shutdown::sleep(left.min(TICK))?;
+        }
+        Ok(())
     }
 }

@@ -6,18 +6,18 @@
 
 use std::fs::{self, File, Metadata, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
-use super::lines::Lines;
-use super::{Courier, Sink, SourceTables, Stored, Stream, file_tail};
+use super::contract::{Request, Sink, Stored, Stream, Unit};
+use super::file_tail;
+use super::options::Options;
 use crate::error::{Error, Result};
 use crate::id::Tag;
 use crate::lsn::Lsn;
-use crate::model::transaction::Transaction;
 use crate::state::record::{self, Record, Writer};
 use crate::state::{parent, sync_parent};
 use crate::watchdog::watch_disk;
@@ -37,7 +37,7 @@ impl Record for LastFile {
     const SIZE: usize = 512;
 }
 
-pub struct FileSink {
+struct FileSink {
     path: PathBuf,
     state_folder: PathBuf,
     open: Option<File>,
@@ -46,22 +46,26 @@ pub struct FileSink {
     /// The tag whose tail has been mended. From then on, our own position is the better one.
     mended: Option<Tag>,
     held: Option<Lsn>,
-    lines: Lines,
+    /// A hand-over has begun, so the file must not change until its commit.
+    writing: bool,
+    unsynced: usize,
+}
+
+pub fn make(options: Options) -> Result<Box<dyn Sink>> {
+    let path = options.after_scheme();
+    Ok(Box::new(FileSink {
+        path: options.env.path(path.strip_prefix("//").unwrap_or(path)),
+        state_folder: options.folder,
+        open: None,
+        undo: None,
+        mended: None,
+        held: None,
+        writing: false,
+        unsynced: 0,
+    }))
 }
 
 impl FileSink {
-    pub fn new(path: PathBuf, state_folder: PathBuf) -> Self {
-        FileSink {
-            path,
-            state_folder,
-            open: None,
-            undo: None,
-            mended: None,
-            held: None,
-            lines: Lines::default(),
-        }
-    }
-
     /// The file that has our name now. The old one may have been renamed or removed.
     fn follow_rotation(&mut self) -> Result<File> {
         let _watch = watch_disk("opening the event file");
@@ -103,34 +107,29 @@ impl FileSink {
         Ok(())
     }
 
-    fn append(&mut self, batch: &[Transaction]) -> Result<()> {
+    fn begin(&mut self) -> Result<()> {
+        self.undo_failed_write()?;
         let file = self.follow_rotation()?;
-        let (mut file, path) = (&*self.open.insert(file), &self.path);
-        let length = file_tail::end_line(file).map_err(|error| failed(path, &error))?;
-        self.undo = Some(length);
-        let mut unsynced = 0;
-        self.lines.write(batch, |chunk| {
-            for piece in chunk.chunks(SYNC_EVERY) {
-                let _watch = watch_disk("writing the event file");
-                file.write_all(piece).map_err(|error| failed(path, &error))?;
-                unsynced += piece.len();
-                if unsynced >= SYNC_EVERY {
-                    unsynced = 0;
-                    file.sync_data().map_err(|error| failed(path, &error))?;
-                }
-            }
-            Ok(())
-        })?;
-        let _watch = watch_disk("syncing the event file");
-        file.sync_data().map_err(|error| failed(path, &error))?;
-        self.undo = None;
+        let length = file_tail::end_line(self.open.insert(file));
+        self.undo = Some(length.map_err(|error| failed(&self.path, &error))?);
+        self.writing = true;
         Ok(())
+    }
+
+    fn sync(&mut self) -> Result<()> {
+        let _watch = watch_disk("syncing the event file");
+        self.unsynced = 0;
+        self.open.iter().try_for_each(File::sync_data).map_err(|error| failed(&self.path, &error))
     }
 }
 
 impl Sink for FileSink {
     fn describe(&self) -> String {
         format!("the file {}", self.path.display())
+    }
+
+    fn unit(&self) -> Unit {
+        Unit::HandOver
     }
 
     fn open(&mut self, stream: &Stream) -> Result<Stored> {
@@ -154,16 +153,37 @@ impl Sink for FileSink {
         Ok(self.held.map_or(Stored::Nothing, Stored::AtLeast))
     }
 
-    fn deliver(&mut self, batch: &[Transaction], _: Lsn, _: &mut dyn Courier) -> Result<()> {
-        self.undo_failed_write()?;
-        if batch.is_empty() {
-            return Ok(());
+    fn send(&mut self, request: &Request) -> Result<()> {
+        if !self.writing {
+            self.begin()?;
         }
-        // If the undoing fails as well, the next attempt starts with it.
-        self.append(batch).inspect_err(|_| drop(self.undo_failed_write()))
+        for piece in request.lines.chunks(SYNC_EVERY) {
+            let _watch = watch_disk("writing the event file");
+            let written = self.open.iter_mut().try_for_each(|file| file.write_all(piece));
+            written.map_err(|error| failed(&self.path, &error))?;
+            self.unsynced += piece.len();
+            if self.unsynced >= SYNC_EVERY {
+                self.sync()?;
+            }
+        }
+        Ok(())
     }
 
-    fn check(&mut self, _: Option<(&Stream, &SourceTables)>) -> Result<Stored> {
+    fn commit(&mut self, through: Lsn) -> Result<Lsn> {
+        if std::mem::take(&mut self.writing) {
+            self.sync()?;
+            self.undo = None;
+        }
+        self.undo_failed_write().map(|()| through)
+    }
+
+    /// If the undoing fails as well, the next hand-over starts with it.
+    fn abort(&mut self) {
+        self.writing = false;
+        drop(self.undo_failed_write());
+    }
+
+    fn check(&mut self, _: Option<&Stream>) -> Result<Stored> {
         refuse_special(&self.path)?;
         check_writable(&self.path).map(|()| Stored::Nothing)
     }
@@ -194,13 +214,7 @@ fn refuse_special(path: &Path) -> Result<()> {
 /// Whether this user could write to the file, or create it.
 pub fn check_writable(path: &Path) -> Result<()> {
     let subject = if path.exists() { path } else { parent(path) };
-    let name = std::ffi::CString::new(subject.as_os_str().as_bytes());
-    let name = name.map_err(|error| failed(path, &error.into()))?;
-    // SAFETY: `name` ends in a NUL, and outlives the call.
-    match unsafe { libc::access(name.as_ptr(), libc::W_OK) } {
-        0 => Ok(()),
-        _ => Err(failed(path, &io::Error::last_os_error())),
-    }
+    access(subject, AccessFlags::W_OK).map_err(|error| failed(path, &error.into()))
 }
 
 fn failed(path: &Path, error: &io::Error) -> Error {

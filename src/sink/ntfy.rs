@@ -4,17 +4,14 @@
 
 use serde::Serialize;
 
-use super::{Courier, Parcel, Sink, SourceTables, Stored, Stream};
+use super::contract::{Request, Sink, Stored, Stream, Subject, Unit};
+use super::options::Options;
 use crate::error::{Error, Kind, Result};
-use crate::format::json::Encoder;
 use crate::format::template::{Context, Template};
 use crate::id::Id;
-use crate::lsn::Lsn;
-use crate::model::transaction::Transaction;
+use crate::net::http::Endpoint;
 use crate::net::http::address::Address;
-use crate::net::http::{Endpoint, Options};
 use crate::secret::Secret;
-use crate::shutdown;
 
 /// Topics may be public, so these show no column but the key.
 const TITLE: &str = "{{ op }}{% if table %} {{ schema }}.{{ table }}{% endif %}";
@@ -28,16 +25,7 @@ const LONGEST_TITLE: usize = 250;
 const LONGEST_TAGS: usize = 250;
 const LONGEST_CLICK: usize = 2000;
 
-#[derive(Default)]
-pub struct Texts<'a> {
-    pub title: Option<&'a str>,
-    pub message: Option<&'a str>,
-    pub tags: Option<&'a str>,
-    pub priority: Option<&'a str>,
-    pub click: Option<&'a str>,
-}
-
-pub struct Ntfy {
+struct Ntfy {
     endpoint: Endpoint,
     topic: Secret,
     title: Template,
@@ -47,6 +35,8 @@ pub struct Ntfy {
     tags: Template,
     priority: Template,
     click: Template,
+    /// The event that was last announced in the log.
+    announced: Option<Id>,
 }
 
 #[derive(Serialize)]
@@ -64,46 +54,44 @@ struct Notification<'a> {
     click: String,
 }
 
-impl Ntfy {
-    pub fn new(
-        mut address: Address,
-        options: &Options<'_>,
-        token: Option<&Secret>,
-        texts: &Texts<'_>,
-    ) -> Result<Self> {
-        let path = address.path.expose().trim_end_matches('/').to_owned();
-        let (root, topic) = path.rsplit_once('/').unwrap_or_default();
-        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-        if !(1..=64).contains(&topic.len()) || !topic.bytes().all(allowed) {
-            return Err(Error::usage("the ntfy URL does not end in a topic").fix(
-                "Write ntfy+https://host/topic, with up to 64 letters, digits, - and _ in \
-                 the topic",
-            ));
-        }
-        address.path = Secret::new(format!("{root}/"));
-        let mut endpoint = Endpoint::new(address, options)?;
-        endpoint.hide(Secret::new(topic));
-        if let Some(token) = token {
-            let bearer = Secret::new(format!("Bearer {}", token.expose()));
-            endpoint
-                .add_header("authorization", &bearer)
-                .map_err(|error| error.context("--token"))?;
-        }
-        if let Some(constant) = texts.priority.filter(|text| !text.contains('{')) {
-            priority(constant).map_err(|error| error.with_kind(Kind::Usage))?;
-        }
-        Ok(Ntfy {
-            endpoint,
-            topic: Secret::new(topic),
-            title: Template::text("--title", texts.title.unwrap_or(TITLE))?,
-            message: Template::text("--message", texts.message.unwrap_or(MESSAGE))?,
-            fallback: Template::text("--message", MESSAGE)?,
-            tags: Template::text("--tags", texts.tags.unwrap_or_default())?,
-            priority: Template::text("--priority", texts.priority.unwrap_or_default())?,
-            click: Template::text("--click", texts.click.unwrap_or_default())?,
-        })
+pub fn make(options: Options) -> Result<Box<dyn Sink>> {
+    let url = &options.address.expose()["ntfy+".len()..];
+    let mut address = Address::parse(url).map_err(|error| error.about("sink"))?;
+    let path = address.path.expose().trim_end_matches('/').to_owned();
+    let (root, topic) = path.rsplit_once('/').unwrap_or_default();
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+    if !(1..=64).contains(&topic.len()) || !topic.bytes().all(allowed) {
+        return Err(Error::usage("the ntfy URL does not end in a topic").about("sink").fix(
+            "Write ntfy+https://host/topic, with up to 64 letters, digits, - and _ in the topic",
+        ));
     }
+    address.path = Secret::new(format!("{root}/"));
+    let mut endpoint = Endpoint::new(address, &options.http())?;
+    endpoint.hide(Secret::new(topic));
+    if let Some(token) = &options.token {
+        let bearer = Secret::new(format!("Bearer {}", token.expose()));
+        endpoint.add_header("authorization", &bearer).map_err(|error| error.about("token"))?;
+    }
+    if let Some(constant) = options.priority.as_ref().and_then(Template::constant) {
+        priority(&constant).map_err(|error| error.with_kind(Kind::Usage).about("priority"))?;
+    }
+    let or = |given: Option<Template>, name, default| {
+        given.map_or_else(|| Template::text(name, default), Ok)
+    };
+    Ok(Box::new(Ntfy {
+        endpoint,
+        topic: Secret::new(topic),
+        title: or(options.title, "--title", TITLE)?,
+        message: or(options.message, "--message", MESSAGE)?,
+        fallback: Template::text("--message", MESSAGE)?,
+        tags: or(options.tags, "--tags", "")?,
+        priority: or(options.priority, "--priority", "")?,
+        click: or(options.click, "--click", "")?,
+        announced: None,
+    }))
+}
 
+impl Ntfy {
     fn body(&self, id: Id, event: &Context) -> Result<Vec<u8>> {
         let mut message = self.message.render(event)?;
         if message.trim().is_empty() {
@@ -132,28 +120,21 @@ impl Sink for Ntfy {
         format!("ntfy at {}", self.endpoint.address)
     }
 
-    fn deliver(&mut self, batch: &[Transaction], _: Lsn, courier: &mut dyn Courier) -> Result<()> {
-        let mut encoder = Encoder::default();
-        batch.iter().try_for_each(|transaction| {
-            transaction.for_each(|event| {
-                if courier.has_sent(event.id.mark) {
-                    return Ok(());
-                }
-                shutdown::check()?;
-                log::info!("processing {event}");
-                let parcel = Parcel::of(&event, &mut encoder);
-                let body = self
-                    .body(event.id, &Context::from_json(&String::from_utf8_lossy(&parcel.lines)));
-                courier.send(&parcel, &mut || {
-                    self.endpoint.post_json(body.as_ref().map_err(Error::clone)?, &[])?;
-                    log::info!("notified {event}");
-                    Ok(())
-                })
-            })
-        })
+    fn unit(&self) -> Unit {
+        Unit::Event
     }
 
-    fn check(&mut self, _: Option<(&Stream, &SourceTables)>) -> Result<Stored> {
+    fn send(&mut self, request: &Request) -> Result<()> {
+        let Some(Subject { label, context }) = &request.subject else { return Ok(()) };
+        if self.announced.replace(request.first) != Some(request.first) {
+            log::info!("processing {label}");
+        }
+        self.endpoint.post_json(&self.body(request.first, context)?, &[])?;
+        log::info!("notified {label}");
+        Ok(())
+    }
+
+    fn check(&mut self, _: Option<&Stream>) -> Result<Stored> {
         self.endpoint.probe().map(|()| Stored::Nothing)
     }
 }

@@ -1,30 +1,127 @@
-//! JSON lines on standard output. "Delivered" means that the kernel has taken them.
+//! JSON lines on standard output.
+//!
+//! In a file or a terminal, a line is delivered once it is written. In a pipe, it is delivered
+//! once the other end has read it: writes run ahead, and the position trails. So a reader that dies
+//! loses nothing that it had not read.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::AsFd;
-use std::time::Duration;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::FileTypeExt;
+use std::time::{Duration, Instant};
 
-use super::lines::Lines;
-use super::{Courier, Sink};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::contract::{Request, Sink, Unit};
+use super::options::Options;
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
-use crate::model::transaction::Transaction;
-use crate::watchdog;
+use crate::{shutdown, watchdog};
 
-pub struct Stdout {
+struct Stdout {
     /// Not `io::Stdout`, whose buffer would copy each line again and search it for newlines.
     out: File,
-    lines: Lines,
+    outlet: Outlet,
     timeout: Duration,
+    written: u64,
+    /// The positions that are not yet delivered, each behind the bytes that were written before it.
+    commits: VecDeque<(u64, Lsn)>,
+    delivered: Lsn,
     /// A failed write left part of a line.
     torn: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Outlet {
+    Pipe,
+    Socket,
+    /// A socket whose reader has gone, and whose unread bytes the kernel has discarded.
+    Reset,
+    Other,
+}
+
+nix::ioctl_read_bad!(unread_in_pipe, libc::FIONREAD, libc::c_int);
+// Node gives its children a socket where others give a pipe. This counts the kernel's overhead
+// too, so it errs on the side of less having been read.
+nix::ioctl_read_bad!(unread_in_socket, libc::TIOCOUTQ, libc::c_int);
+
+pub fn make(options: Options) -> Result<Box<dyn Sink>> {
+    let out: File = io::stdout().as_fd().try_clone_to_owned().map_err(|e| failure(&e))?.into();
+    let outlet = match out.metadata().map(|metadata| metadata.file_type()) {
+        Ok(kind) if kind.is_fifo() => Outlet::Pipe,
+        Ok(kind) if kind.is_socket() => Outlet::Socket,
+        _ => Outlet::Other,
+    };
+    Ok(Box::new(Stdout {
+        out,
+        outlet,
+        timeout: options.timeout,
+        written: 0,
+        commits: VecDeque::new(),
+        delivered: Lsn(0),
+        torn: false,
+    }))
+}
+
 impl Stdout {
-    pub fn new(timeout: Duration) -> Result<Self> {
-        let out = io::stdout().as_fd().try_clone_to_owned().map_err(|error| failure(&error))?;
-        Ok(Stdout { out: out.into(), lines: Lines::default(), timeout, torn: false })
+    /// The bytes that nobody has read yet, or `None` if that can no longer be known.
+    fn unread(&self) -> Option<u64> {
+        let request = match self.outlet {
+            Outlet::Pipe => unread_in_pipe,
+            Outlet::Socket => unread_in_socket,
+            Outlet::Reset => return None,
+            Outlet::Other => return Some(0),
+        };
+        let mut bytes = 0;
+        // SAFETY: the descriptor is open, and both requests write one `int`.
+        let _zero_if_unsupported = unsafe { request(self.out.as_raw_fd(), &raw mut bytes) };
+        let is_reset = self.outlet == Outlet::Socket && self.events().contains(PollFlags::POLLERR);
+        (!is_reset).then_some(bytes.unsigned_abs().into())
+    }
+
+    fn is_closed(&self) -> bool {
+        self.events().intersects(PollFlags::POLLERR | PollFlags::POLLHUP)
+    }
+
+    fn events(&self) -> PollFlags {
+        let mut request = [PollFd::new(self.out.as_fd(), PollFlags::empty())];
+        let _none_if_interrupted = poll(&mut request, PollTimeout::ZERO);
+        request[0].revents().unwrap_or(PollFlags::empty())
+    }
+
+    /// Moves `delivered` up to what has been read, and gives the bytes that have not been.
+    fn catch_up(&mut self) -> Result<u64> {
+        let unread = self.unread().ok_or_else(Error::stopped)?;
+        let read = self.written.saturating_sub(unread);
+        while let Some(&(_, lsn)) = self.commits.front().filter(|(bytes, _)| *bytes <= read) {
+            self.delivered = lsn;
+            self.commits.pop_front();
+        }
+        Ok(unread)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<usize> {
+        match self.out.write(bytes) {
+            Ok(0) => Err(failure(&io::ErrorKind::WriteZero.into())),
+            Ok(count) => Ok(count),
+            // Some parents hand down a pipe that does not block.
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                ) =>
+            {
+                std::thread::sleep(Duration::from_millis(1));
+                Ok(0)
+            }
+            Err(error) => {
+                if error.kind() == io::ErrorKind::ConnectionReset {
+                    self.outlet = Outlet::Reset;
+                }
+                Err(failure(&error))
+            }
+        }
     }
 }
 
@@ -33,35 +130,52 @@ impl Sink for Stdout {
         "stdout".to_owned()
     }
 
-    fn deliver(&mut self, batch: &[Transaction], _: Lsn, _: &mut dyn Courier) -> Result<()> {
-        self.lines.write(batch, |chunk| {
-            let _watch =
-                watchdog::warn_after("writing to stdout, whose reader is slow,", self.timeout);
-            let mend: &[u8] = if self.torn { b"\n" } else { b"" };
-            for mut bytes in [mend, chunk] {
-                while !bytes.is_empty() {
-                    let (written, rest) = bytes.split_at(write(&mut self.out, bytes)?);
-                    self.torn = written.last().map_or(self.torn, |&byte| byte != b'\n');
-                    bytes = rest;
-                }
-            }
-            Ok(())
-        })
+    fn unit(&self) -> Unit {
+        Unit::HandOver
     }
-}
 
-fn write(out: &mut File, bytes: &[u8]) -> Result<usize> {
-    match out.write(bytes) {
-        Ok(0) => Err(failure(&io::ErrorKind::WriteZero.into())),
-        Ok(count) => Ok(count),
-        // Some parents hand down a pipe that does not block.
-        Err(error)
-            if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) =>
-        {
-            std::thread::sleep(Duration::from_millis(1));
-            Ok(0)
+    fn send(&mut self, request: &Request) -> Result<()> {
+        let _watch = watchdog::warn_after("writing to stdout, whose reader is slow,", self.timeout);
+        let mend: &[u8] = if self.torn { b"\n" } else { b"" };
+        for mut bytes in [mend, &request.lines] {
+            while !bytes.is_empty() {
+                let (written, rest) = bytes.split_at(self.write(bytes)?);
+                self.written += written.len() as u64;
+                self.torn = written.last().map_or(self.torn, |&byte| byte != b'\n');
+                bytes = rest;
+            }
         }
-        Err(error) => Err(failure(&error)),
+        Ok(())
+    }
+
+    fn commit(&mut self, through: Lsn) -> Result<Lsn> {
+        if self.commits.back().is_some_and(|(bytes, _)| *bytes == self.written) {
+            self.commits.pop_back();
+        }
+        self.commits.push_back((self.written, through));
+        self.catch_up()?;
+        Ok(self.delivered)
+    }
+
+    /// A parent may read only after our exit, so what lies in a pipe that stays open is delivered.
+    fn close(&mut self) -> Result<()> {
+        let mut least = u64::MAX;
+        let mut read_at = Instant::now();
+        loop {
+            let unread = self.catch_up()?;
+            if unread > 0 && self.is_closed() {
+                // The reader may have taken the rest just before it went.
+                return if self.catch_up()? == 0 { Ok(()) } else { Err(Error::stopped()) };
+            }
+            if unread < least {
+                least = unread;
+                read_at = Instant::now();
+            }
+            if unread == 0 || read_at.elapsed() > self.timeout {
+                return Ok(());
+            }
+            shutdown::sleep(Duration::from_millis(2))?;
+        }
     }
 }
 

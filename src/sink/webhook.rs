@@ -1,79 +1,33 @@
 //! `POST {"events":[…]}`, with the headers of Standard Webhooks.
 
-use std::mem::take;
-
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::{Courier, Parcel, Sink, SourceTables, Stored, Stream};
+use super::contract::{Request, Sink, Stored, Stream, Unit};
+use super::options::Options;
 use crate::clock;
 use crate::digest::digest;
 use crate::error::{Error, Result};
-use crate::format::json::Encoder;
-use crate::lsn::Lsn;
-use crate::model::transaction::Transaction;
 use crate::net::http::Endpoint;
+use crate::net::http::address::Address;
 use crate::secret::Secret;
 
-const OPENING: &[u8] = br#"{"events":["#;
-const CLOSING: &[u8] = b"]}";
-
-pub struct Webhook {
+struct Webhook {
     endpoint: Endpoint,
     signer: Option<Hmac<Sha256>>,
-    /// How many bytes of lines fit in a body. The last line's newline is not sent.
-    room: usize,
+    max_body: usize,
 }
 
-impl Webhook {
-    pub fn new(
-        mut endpoint: Endpoint,
-        headers: &[Secret],
-        secret: Option<&Secret>,
-        max_body: u64,
-    ) -> Result<Self> {
-        for header in headers {
-            let (name, value) = header.expose().split_once(':').ok_or_else(|| {
-                Error::usage("a --header has no colon").fix("Write it as --header 'Name: value'")
-            })?;
-            let name = name.trim().to_ascii_lowercase();
-            if name.starts_with("webhook-")
-                || name == "content-length"
-                || name == "transfer-encoding"
-            {
-                return Err(Error::usage(format!("walstep sets the header {name} itself"))
-                    .fix("Leave it out"));
-            }
-            let added = endpoint.add_header(&name, &Secret::new(value.trim()));
-            added.map_err(|error| error.context("--header"))?;
-        }
-        let room = (max_body as usize).saturating_sub(OPENING.len() + CLOSING.len() - 1);
-        Ok(Webhook { endpoint, signer: secret.map(signer).transpose()?, room })
+pub fn make(options: Options) -> Result<Box<dyn Sink>> {
+    let address = Address::parse(options.address.expose()).map_err(|error| error.about("sink"))?;
+    let mut endpoint = Endpoint::new(address, &options.http())?;
+    for header in &options.headers {
+        add_header(&mut endpoint, header).map_err(|error| error.about("header"))?;
     }
-
-    fn send(&self, parcel: Parcel, courier: &mut dyn Courier) -> Result<()> {
-        let Some((first, last)) = parcel.span else { return Ok(()) };
-        let mut body = Vec::with_capacity(OPENING.len() + parcel.lines.len() + CLOSING.len());
-        body.extend_from_slice(OPENING);
-        let events = &parcel.lines[..parcel.lines.len() - 1];
-        body.extend(events.iter().map(|&byte| if byte == b'\n' { b',' } else { byte }));
-        body.extend_from_slice(CLOSING);
-        let id = format!("{first}_{:016x}", digest(format!("{last} {}", parcel.count)));
-
-        courier.send(&parcel, &mut || {
-            // Signed anew for each attempt, since receivers refuse an old timestamp.
-            let timestamp = (clock::now() / 1_000_000).to_string();
-            let signature = self.signer.clone().map(|signer| {
-                let signer = signer.chain_update(format!("{id}.{timestamp}.")).chain_update(&body);
-                format!("v1,{}", STANDARD.encode(signer.finalize().into_bytes()))
-            });
-            let mut headers = vec![("webhook-id", id.clone()), ("webhook-timestamp", timestamp)];
-            headers.extend(signature.map(|signature| ("webhook-signature", signature)));
-            self.endpoint.post_json(&body, &headers)
-        })
-    }
+    let signer = options.secret.as_ref().map(signer).transpose()?;
+    Ok(Box::new(Webhook { endpoint, signer, max_body: options.max_body as usize }))
 }
 
 impl Sink for Webhook {
@@ -81,33 +35,41 @@ impl Sink for Webhook {
         format!("the webhook at {}", self.endpoint.address)
     }
 
-    /// Transactions share a request only whole. One is split only if it is too large by itself.
-    fn deliver(&mut self, batch: &[Transaction], _: Lsn, courier: &mut dyn Courier) -> Result<()> {
-        let (mut whole, mut partial, mut encoder) =
-            (Parcel::default(), Parcel::default(), Encoder::default());
-        for transaction in batch {
-            transaction.for_each(|event| {
-                if courier.has_sent(event.id.mark) {
-                    return Ok(());
-                }
-                let next = Parcel::of(&event, &mut encoder);
-                if whole.lines.len() + partial.lines.len() + next.lines.len() > self.room {
-                    self.send(take(&mut whole), courier)?;
-                }
-                if partial.lines.len() + next.lines.len() > self.room {
-                    self.send(take(&mut partial), courier)?;
-                }
-                partial.append(next);
-                Ok(())
-            })?;
-            whole.append(take(&mut partial));
-        }
-        self.send(whole, courier)
+    fn unit(&self) -> Unit {
+        Unit::Body(self.max_body.saturating_sub(Request::ENVELOPE))
     }
 
-    fn check(&mut self, _: Option<(&Stream, &SourceTables)>) -> Result<Stored> {
+    /// Each attempt is signed anew, since receivers refuse an old timestamp.
+    fn send(&mut self, request: &Request) -> Result<()> {
+        let Request { first, last, count, .. } = request;
+        let body = request.enveloped();
+        let id = format!("{first}_{:016x}", digest(format!("{last} {count}")));
+        let timestamp = (clock::now() / 1_000_000).to_string();
+        let signature = self.signer.clone().map(|signer| {
+            let signer = signer.chain_update(format!("{id}.{timestamp}.")).chain_update(&body);
+            format!("v1,{}", STANDARD.encode(signer.finalize().into_bytes()))
+        });
+        let mut headers = vec![("webhook-id", id), ("webhook-timestamp", timestamp)];
+        headers.extend(signature.map(|signature| ("webhook-signature", signature)));
+        self.endpoint.post_json(&body, &headers)
+    }
+
+    fn check(&mut self, _: Option<&Stream>) -> Result<Stored> {
         self.endpoint.probe().map(|()| Stored::Nothing)
     }
+}
+
+fn add_header(endpoint: &mut Endpoint, header: &Secret) -> Result<()> {
+    let (name, value) = header.expose().split_once(':').ok_or_else(|| {
+        Error::usage("a header has no colon").fix("Write it as --header 'Name: value'")
+    })?;
+    let name = name.trim().to_ascii_lowercase();
+    if name.starts_with("webhook-") || name == "content-length" || name == "transfer-encoding" {
+        return Err(
+            Error::usage(format!("walstep sets the header {name} itself")).fix("Leave it out")
+        );
+    }
+    endpoint.add_header(&name, &Secret::new(value.trim()))
 }
 
 fn signer(secret: &Secret) -> Result<Hmac<Sha256>> {
@@ -115,7 +77,8 @@ fn signer(secret: &Secret) -> Result<Hmac<Sha256>> {
     let key =
         STANDARD_NO_PAD.decode(encoded.trim_end_matches('=')).ok().filter(|key| !key.is_empty());
     key.and_then(|key| Hmac::new_from_slice(&key).ok()).ok_or_else(|| {
-        Error::usage("--secret is not whsec_ followed by base64")
+        Error::usage("it is not whsec_ followed by base64")
+            .about("secret")
             .fix("Make one with: echo whsec_$(openssl rand -base64 32)")
     })
 }

@@ -22,28 +22,20 @@ pub struct Assembler {
     /// The xid and the changes so far, between Begin and Commit.
     open: Option<(u32, Changes)>,
     spill_folder: Arc<Path>,
-    outbox: Option<String>,
+    /// The prefixes of the messages that any route wants.
+    outboxes: Vec<String>,
 }
 
 /// What a message meant for the reader.
 pub enum Step {
-    Began {
-        commit_lsn: Lsn,
-        committed_at: i64,
-    },
-    /// The server described a table, as it does at first sight and after any DDL.
-    Described,
+    Began { commit_lsn: Lsn, committed_at: i64 },
     Continued,
-    Committed {
-        end_lsn: Lsn,
-        commit: Commit,
-        changes: Changes,
-    },
+    Committed { end_lsn: Lsn, commit: Commit, changes: Changes },
 }
 
 impl Assembler {
-    pub fn new(spill_folder: Arc<Path>, outbox: Option<String>) -> Self {
-        Assembler { tables: HashMap::new(), open: None, spill_folder, outbox }
+    pub fn new(spill_folder: Arc<Path>, outboxes: Vec<String>) -> Self {
+        Assembler { tables: HashMap::new(), open: None, spill_folder, outboxes }
     }
 
     /// The size of the unfinished transaction.
@@ -74,12 +66,13 @@ impl Assembler {
                 });
             }
             Message::Relation(relation) => {
-                catalog.await_visibility(self.open.as_ref().ok_or_else(outside)?.0)?;
+                let (xid, changes) = self.open.as_mut().ok_or_else(outside)?;
+                changes.described = true;
+                catalog.await_visibility(*xid)?;
                 let table = catalog.table_of_relation(relation)?;
                 if self.tables.get(&table.oid).is_none_or(|known| **known != table) {
                     self.tables.insert(table.oid, Arc::new(table));
                 }
-                return Ok(Step::Described);
             }
             Message::Type { oid, schema, name } => catalog.note_type(oid, schema, name),
             Message::Insert { relation, new } => {
@@ -100,7 +93,7 @@ impl Assembler {
             }
             // One that is not transactional may come from work that rolls back.
             Message::Emitted { transactional: true, prefix, content }
-                if self.outbox.as_deref().map(str::as_bytes) == Some(prefix) =>
+                if self.outboxes.iter().any(|wanted| wanted.as_bytes() == prefix) =>
             {
                 push(Change::Message { prefix, content })?;
             }

@@ -69,14 +69,14 @@ impl Link {
         connected.map_err(|error| advise_on_login(error, &info.user))
     }
 
-    /// Where an earlier timeline ended in this server's history, if it is part of that history.
-    pub fn end_of_timeline(&mut self, timeline: u32) -> Result<Option<Lsn>> {
-        if timeline >= self.origin.timeline {
-            return Ok(None);
+    /// The earlier timelines in this server's history, and where each ended.
+    pub fn ancestors(&mut self) -> Result<Vec<(u32, Lsn)>> {
+        if self.origin.timeline == 1 {
+            return Ok(Vec::new());
         }
         let [_, history] =
             self.connection.ask(&format!("TIMELINE_HISTORY {}", self.origin.timeline))?;
-        Ok(replication::end_of_timeline(&history, timeline))
+        Ok(replication::ancestors(&history))
     }
 
     /// The server flushes idle WAL by whole pages, so `flushed` may lie inside a record, and the

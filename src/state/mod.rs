@@ -3,6 +3,7 @@
 pub mod lock;
 pub mod position;
 pub mod record;
+pub mod routes;
 pub mod status;
 
 use std::fs::{DirBuilder, File};

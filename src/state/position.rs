@@ -1,10 +1,11 @@
-//! How far we have delivered, and in which history.
+//! How far a route has delivered, and in which history.
 //!
 //! The record is overwritten after each delivery and synced before each ACK. So `kill -9` repeats
 //! at most the hand-over in flight, a power cut at most what was not yet acknowledged, and the slot
 //! is never ahead of the record unless someone else moved it.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
@@ -23,9 +24,53 @@ pub struct Position {
     pub sink: String,
     /// Every transaction that ends at or before this is done with.
     pub delivered: Lsn,
-    /// The last event that ntfy or a webhook took of the transaction after that.
+    /// The last event that the sink took of the transaction after that.
     pub partial: Option<Mark>,
     pub tally: Tally,
+    /// The transaction that a sink or the dead letters have a part of. Format 1 lacks it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub begun: Option<Begun>,
+    /// What `run` last chose to deliver. Format 1 lacks it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_run: Option<Choice>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Begun {
+    pub lsn: Lsn,
+    /// The prefix under which its events were numbered, and under which it must be finished.
+    pub outbox: Option<String>,
+    /// The `seq` of the last event that was dead-lettered because `--when` failed on it.
+    pub undecided: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Choice {
+    /// A digest of `--when`.
+    pub when: Option<u64>,
+    pub outbox: Option<String>,
+}
+
+impl Position {
+    /// Everything up to `through` is done with.
+    pub fn finish(&mut self, through: Lsn) {
+        self.delivered = self.delivered.max(through);
+        self.partial = self.partial.filter(|partial| partial.lsn > through);
+        self.begun.take_if(|begun| begun.lsn <= through);
+    }
+
+    /// Notes that a part of this transaction is done with, unless that is known.
+    pub fn begin(&mut self, lsn: Lsn, outbox: Option<&str>) -> &mut Begun {
+        self.begun.take_if(|begun| begun.lsn != lsn);
+        let outbox = || outbox.map(str::to_owned);
+        self.begun.get_or_insert_with(|| Begun { lsn, outbox: outbox(), undecided: 0 })
+    }
+
+    /// Whether this event went out before a restart or a failure.
+    pub fn has_sent(&self, event: Mark) -> bool {
+        event.lsn <= self.delivered
+            || self.partial.is_some_and(|partial| partial.lsn == event.lsn && event <= partial)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,7 +82,7 @@ pub struct Tally {
 
 impl Record for Position {
     const FILE: &'static str = "position";
-    const FORMAT: u32 = 1;
+    const FORMAT: u32 = 2;
     const SIZE: usize = 512;
 }
 
@@ -45,12 +90,14 @@ impl Record for Position {
 pub struct PositionFile {
     folder: PathBuf,
     inner: Mutex<(Option<Position>, Writer)>,
+    /// It was written since the last sync.
+    unsynced: AtomicBool,
 }
 
 impl PositionFile {
     pub fn open(folder: &Path) -> Result<Self> {
         let inner = Mutex::new((record::read(folder)?, Writer::new(folder)));
-        Ok(PositionFile { folder: folder.to_owned(), inner })
+        Ok(PositionFile { folder: folder.to_owned(), inner, unsynced: AtomicBool::new(true) })
     }
 
     /// `None` until the first connect.
@@ -58,12 +105,14 @@ impl PositionFile {
         self.lock().0.clone()
     }
 
-    pub fn partial(&self) -> Option<Mark> {
-        self.lock().0.as_ref()?.partial
+    /// Cheaper than `get`, for a look at one field.
+    pub fn read<T>(&self, look: impl FnOnce(&Position) -> T) -> Option<T> {
+        self.lock().0.as_ref().map(look)
     }
 
     pub fn set(&self, position: Position) -> Result<()> {
         let (current, writer) = &mut *self.lock();
+        self.unsynced.store(true, Ordering::SeqCst);
         writer.write(&position)?;
         *current = Some(position);
         Ok(())
@@ -73,6 +122,7 @@ impl PositionFile {
     pub fn update<T: Default>(&self, change: impl FnOnce(&mut Position) -> T) -> Result<T> {
         let (Some(position), writer) = &mut *self.lock() else { return Ok(T::default()) };
         let result = change(position);
+        self.unsynced.store(true, Ordering::SeqCst);
         writer.write(position)?;
         Ok(result)
     }
@@ -80,7 +130,11 @@ impl PositionFile {
     /// After a failed sync, the kernel may report success for data that it has dropped. So this is
     /// not retried: the next process writes the record anew.
     pub fn sync(&self) -> Result<()> {
-        let (file, _watch) = (self.lock().1.file(), watch_disk("syncing the position"));
+        let file = {
+            let inner = self.lock();
+            inner.1.file().filter(|_| self.unsynced.swap(false, Ordering::SeqCst))
+        };
+        let _watch = watch_disk("syncing the position");
         file.map_or(Ok(()), |file| file.sync_data()).map_err(|error| {
             Error::disk(format!("sync the position in {}", self.folder.display()), &error)
                 .with_kind(Kind::GaveUp)

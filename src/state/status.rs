@@ -1,6 +1,7 @@
 //! What the running instance tells `walstep status`. Nothing depends on it, so it is never synced,
 //! and a failure to write it is no failure of the run.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -11,7 +12,11 @@ use crate::error::Error;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
-    /// Why the sink is being retried.
+    /// What is wrong with each route that is failing.
+    #[serde(default)]
+    pub routes: BTreeMap<String, Trouble>,
+    /// Where format 1 kept the error of its one route.
+    #[serde(default, skip_serializing)]
     pub sink_error: Option<String>,
     /// Why the stream is being started again, or why the run ended.
     pub run_error: Option<String>,
@@ -21,19 +26,26 @@ pub struct Status {
     pub completed: bool,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trouble {
+    pub error: String,
+    pub needs_person: bool,
+}
+
 impl Record for Status {
     const FILE: &'static str = "status";
-    const FORMAT: u32 = 1;
+    const FORMAT: u32 = 2;
     const SIZE: usize = 4096;
 }
 
 impl Status {
     pub fn last_error(&self) -> Option<&str> {
-        self.run_error.as_deref().or(self.sink_error.as_deref())
+        let of_a_route = self.routes.values().next().map(|trouble| trouble.error.as_str());
+        self.run_error.as_deref().or(of_a_route).or(self.sink_error.as_deref())
     }
 }
 
-/// An error's text, cut so that two of them fit the record.
+/// An error's text, cut to keep the record small.
 pub fn summary(error: &Error) -> String {
     let text = error.to_string();
     let fits = |(at, letter): &(usize, char)| at + letter.len_utf8() <= 1500;

@@ -1,33 +1,40 @@
 //! The pure decisions: what may be acknowledged, when to retry, and how decimals compare.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use walstep::format::decimal::Decimal;
 use walstep::id::{Id, Mark, Tag};
 use walstep::lsn::Lsn;
+use walstep::pipeline::batch::{self, Batch};
+use walstep::pipeline::liveness::Liveness;
 use walstep::pipeline::progress::Progress;
+use walstep::pipeline::ration::Ration;
 use walstep::retry::backoff::Backoff;
 
 use crate::rng::Rng;
 
-/// Plays a server and a worker at random, and keeps its own list of what is undelivered.
+/// Plays a server and some routes at random, and keeps its own list of what each still lacks.
 #[test]
 fn no_position_is_confirmable_before_all_below_it_is_delivered() {
     let mut rng = Rng::from_env(5);
     for _ in 0..500 {
-        let (mut wal, mut open, mut waiting) = (1000, false, Vec::new());
-        let (mut progress, mut done) = (Progress::starting_at(Lsn(wal)), Lsn(wal));
+        let mut wal = 1000;
+        let mut open = false;
+        let mut routes = vec![(Lsn(wal), Vec::new()); 1 + rng.below(3)];
+        let mut progress = Progress::new(Lsn(wal), Lsn(wal));
         for _ in 0..100 {
+            let chosen = rng.below(routes.len());
             match rng.below(5) {
                 0 if !open => {
                     open = true;
                     progress.begin();
                 }
                 0 | 1 if open => {
-                    (wal, open) = (wal + 1 + rng.below(50) as u64, false);
+                    wal += 1 + rng.below(50) as u64;
+                    open = false;
                     let has_events = !rng.one_in(4);
-                    waiting.extend(has_events.then_some(Lsn(wal)));
-                    progress.commit(Lsn(wal), has_events);
+                    routes.iter_mut().for_each(|it| it.1.extend(has_events.then_some(Lsn(wal))));
+                    progress.commit(Lsn(wal));
                 }
                 // One from inside a transaction must not count, however high it is.
                 2 if open => progress.keepalive(Lsn(u64::MAX)),
@@ -36,22 +43,91 @@ fn no_position_is_confirmable_before_all_below_it_is_delivered() {
                     wal += rng.below(50) as u64;
                     progress.keepalive(Lsn(wal));
                 }
-                3 if !waiting.is_empty() => {
-                    done = waiting.drain(..=rng.below(waiting.len())).next_back().unwrap();
-                    progress.delivered(done);
-                }
                 _ => {
-                    let idle = !open && waiting.is_empty() && Lsn(wal) > done;
-                    assert_eq!(progress.idle_position(), idle.then_some(Lsn(wal)));
-                    done = progress.idle_position().unwrap_or(done);
-                    progress.delivered(done);
-                    progress.delivered(Lsn(0));
+                    let (done, lacking) = &mut routes[chosen];
+                    *done = match lacking.len() {
+                        0 => progress.received(),
+                        count => lacking.drain(..=rng.below(count)).next_back().unwrap(),
+                    };
+                    progress.finished(routes.iter().map(|(done, _)| *done));
+                    progress.finished([Lsn(0), Lsn(u64::MAX)]);
+                    progress.finished([]);
                 }
             }
-            assert_eq!(progress.confirmable(), done);
-            assert!(waiting.iter().all(|&end_lsn| end_lsn > progress.confirmable()));
+            assert_eq!(progress.received(), Lsn(wal));
+            assert_eq!(Some(progress.confirmable()), routes.iter().map(|(done, _)| *done).min());
+            let mut lacking = routes.iter().flat_map(|(_, lacking)| lacking);
+            assert!(lacking.all(|&end_lsn| end_lsn > progress.confirmable()));
         }
     }
+}
+
+#[test]
+fn a_batch_takes_what_has_arrived_and_never_waits_for_more() {
+    let start = Instant::now();
+    let mut batch = Batch::of_at_most(3);
+    assert!(!batch.is_due(0, 0, start), "an empty batch");
+    batch.push("a", 10);
+    assert!(batch.is_due(0, 0, start), "nothing more has arrived");
+    assert!(!batch.is_due(1, 0, start) && !batch.is_due(1, 0, start + batch::OLDEST));
+    assert!(batch.is_due(1, 0, start + batch::OLDEST * 2), "the rest only trickles in");
+    assert!(batch.is_due(1, batch::LARGEST, start), "a large transaction follows");
+    batch.push("b", 10);
+    assert!(!batch.is_full());
+    batch.push("c", 10);
+    assert!(batch.is_full());
+    assert_eq!(batch.take(), ["a", "b", "c"]);
+
+    batch.push("d", batch::LARGEST);
+    assert!(!batch.is_full() && !batch.is_due(1, 0, start + batch::OLDEST * 2), "it starts afresh");
+    batch.push("e", 1);
+    assert!(batch.is_full());
+}
+
+#[test]
+fn a_silent_server_is_asked_before_it_is_given_up_and_gets_longer_each_time() {
+    let start = Instant::now();
+    let at = |seconds| start + Duration::from_secs(seconds);
+    let new = |silences| Liveness::new(Some(at(20) - start), at(5) - start, silences, start);
+    let mut liveness = new(0);
+    assert!(!liveness.should_ask(at(2)) && liveness.should_ask(at(3)));
+    assert_eq!(liveness.dead_after(at(20)), None);
+    assert_eq!(liveness.dead_after(at(21)), Some(at(21) - start));
+    liveness.excuse(at(100) - start);
+    assert!(liveness.dead_after(at(120)).is_none() && liveness.dead_after(at(121)).is_some());
+    liveness.heard(at(121));
+    assert!(liveness.dead_after(at(141)).is_none() && !liveness.should_ask(at(122)));
+    assert!(new(2).dead_after(at(80)).is_none() && new(2).dead_after(at(81)).is_some());
+}
+
+#[test]
+fn acks_are_coalesced_and_reports_come_well_within_the_servers_timeout() {
+    let now = Instant::now();
+    let millis = Duration::from_millis;
+    let mut liveness = Liveness::new(Some(millis(2000)), millis(5000), 0, now);
+    assert_eq!(liveness.report_in(Lsn(1), now), millis(0));
+    liveness.reported(Lsn(1), millis(1), now);
+    assert_eq!(liveness.report_in(Lsn(1), now), millis(500));
+    assert_eq!(liveness.report_in(Lsn(2), now), millis(100));
+    liveness.reported(Lsn(2), millis(30), now);
+    assert_eq!(liveness.report_in(Lsn(3), now), millis(300), "after a slow sync");
+    liveness.reported(Lsn(3), millis(900), now);
+    assert_eq!(liveness.report_in(Lsn(4), now), millis(500));
+}
+
+#[test]
+fn a_route_that_flaps_has_the_wal_read_again_ever_more_seldom() {
+    let mut now = Instant::now();
+    let mut ration = Ration::default();
+    let mut wait = |now: &mut Instant| {
+        let seconds = (0..).find(|&it| ration.allows(*now + Duration::from_secs(it))).unwrap();
+        *now += Duration::from_secs(seconds);
+        ration.spend(*now);
+        seconds
+    };
+    assert_eq!([(); 9].map(|()| wait(&mut now)), [0, 1, 2, 4, 8, 16, 32, 60, 60]);
+    now += Duration::from_secs(300);
+    assert_eq!([(); 2].map(|()| wait(&mut now)), [0, 1]);
 }
 
 fn jitter(rng: &mut Rng) -> f64 {

@@ -187,9 +187,10 @@ fn a_config_value_is_literal_however_the_file_is_saved() {
             "{mark}# a comment{end}\
              {export}WALSTEP_MESSAGE{space}={space}{quote}{value}{quote}{space}{end}"
         );
+        let marked = format!("\u{feff}{}", &text[mark.len()..]);
         let bytes: Vec<u8> = match rng.below(3) {
-            0 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-            1 => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            0 => marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            1 => marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
             _ => text.clone().into(),
         };
         let entry = env_file::Entry { line: 2, key: "WALSTEP_MESSAGE".into(), value };

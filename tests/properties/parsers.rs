@@ -50,7 +50,7 @@ fn frames(input: &[u8]) {
     assert_eq!(read_frames(input, 1 + input.len() % 7), whole);
     for (_, body) in &whole.0 {
         let _ = (Report::parse(body), frame::data_row(body), Replication::parse(body));
-        let _ = replication::end_of_timeline(&String::from_utf8_lossy(body), 1);
+        let _ = replication::ancestors(&String::from_utf8_lossy(body));
     }
 }
 

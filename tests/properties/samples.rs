@@ -3,7 +3,7 @@
 use walstep::id::Origin;
 use walstep::id::{Mark, Tag};
 use walstep::lsn::Lsn;
-use walstep::state::position::{Position, Tally};
+use walstep::state::position::{Begun, Choice, Position, Tally};
 use walstep::state::record;
 
 const LSN: &[u8] = b"\0\0\0\0\x01\x53\xa7\xc8";
@@ -32,7 +32,10 @@ pub fn of(parser: &str) -> Vec<Vec<u8>> {
         "config" => {
             let text = "\u{feff}# shop\r\nexport WALSTEP_SLOT = \"shop\"\nWALSTEP_HEADER=A: #1\r\
                         WALSTEP_HEADER='B: $2'\n\nPGHOST=é\n";
-            vec![text.into(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()]
+            vec![
+                text.into(),
+                format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            ]
         }
         "position" => {
             let bytes = record::encode(&position());
@@ -79,6 +82,8 @@ pub fn position() -> Position {
         tag: Tag(0x5d41_c0de),
         sink: "webhook".into(),
         delivered: Lsn(0x153_a7c8),
+        begun: Some(Begun { lsn: Lsn(9), outbox: Some("mail".into()), undecided: 2 }),
+        last_run: Some(Choice { when: Some(7), outbox: None }),
         partial: Some(Mark { lsn: Lsn(0x153_b000), seq: 7 }),
         tally: Tally { last_delivery_at: Some(1), dead_lettered: 2, rejections_in_a_row: 3 },
     }

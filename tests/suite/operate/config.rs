@@ -34,7 +34,6 @@ fn a_file_means_the_same_however_it_was_saved() {
         format!("\u{feff}{}", windows.trim_end()).into_bytes(),
         utf16(&format!("\u{feff}{windows}"), u16::to_le_bytes),
         utf16(&format!("\u{feff}{windows}"), u16::to_be_bytes),
-        utf16(&windows, u16::to_le_bytes),
         lines("\n  # a = comment\n\t{k} \t= {v}\u{a0} \n").into_bytes(),
         lines("export {k}=\"{v}\"\n").into_bytes(),
         lines("export  {k} = '{v}' \nOTHER_PROGRAM=1\n").into_bytes(),
@@ -45,6 +44,15 @@ fn a_file_means_the_same_however_it_was_saved() {
         source.buy(id..=id);
         rig.ok(&["run", "--once", "--config", "shop.env"]);
         assert_eq!(receiver.messages().pop().unwrap(), format!(r"Café #{id} = $HOME \n 🛒"));
+    }
+}
+
+#[test]
+fn utf16_without_its_mark_is_not_guessed_at() {
+    let rig = Rig::bare();
+    for (name, unit) in [("a.env", u16::to_le_bytes as fn(_) -> _), ("a.toml", u16::to_be_bytes)] {
+        rig.write(name, utf16("WALSTEP_SLOT=shop\n", unit));
+        rig.run(&["run", "--config", name]).exits(2).says(&["line 1", "Save the file as UTF-8"]);
     }
 }
 

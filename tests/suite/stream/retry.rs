@@ -8,16 +8,21 @@ use crate::support::{Pg, Receiver, Reply, Rig, free_port, row_ids};
 #[test]
 fn pauses_between_attempts_grow_and_the_first_failure_is_a_warning() {
     let (source, receiver) = (Pg::start(), Receiver::replies(vec![Reply::Status(503); 4]));
-    let rig = notifying(Rig::shop(&source), &receiver);
+    let rig = notifying(Rig::shop(&source), &receiver).with_env("RUST_LOG", "debug");
     source.buy(1..=2);
     let log = rig.ok(&["run", "--once"]).stderr;
     assert_eq!(receiver.messages(), ["1", "2"]);
     assert!(complaints(&log)[0].contains("503") && !log.contains(" ERROR "), "{log}");
 
-    // Jitter may halve a pause, and a loaded machine may lengthen it.
+    // A loaded machine may lengthen any pause, so only the log can show that none was too long.
+    let planned = log.lines().filter_map(|line| line.split_once("the next attempt is in "));
+    let planned = planned.map(|(_, rest)| rest.trim_end_matches(" ms").parse::<u64>().unwrap());
+    let planned: Vec<_> = planned.collect();
+    assert_eq!(planned.len(), 4, "{log}");
     let calls = receiver.requests();
-    for (pair, least) in calls.windows(2).zip([50, 100, 200, 400]) {
-        assert!(pair[1].at - pair[0].at >= Duration::from_millis(least));
+    for ((pair, pause), least) in calls.windows(2).zip(planned).zip([100, 200, 400, 800]) {
+        assert!((least..=least * 5 / 4).contains(&pause), "{log}");
+        assert!(pair[1].at - pair[0].at >= Duration::from_millis(pause));
     }
 }
 

@@ -1,0 +1,75 @@
+//! Refuses settings that would consume a stream in a way that its owner cannot have meant.
+
+use std::path::Path;
+
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::pipeline::Goal;
+use crate::route::config::RouteConfig;
+use crate::state::position::Position;
+use crate::state::{record, routes};
+
+/// The route that `--route` names, or the only one.
+pub fn chosen_route<'a>(config: &'a Config, name: Option<&str>) -> Result<&'a RouteConfig> {
+    let cause = match (name, config.routes.as_slice()) {
+        (None, [only]) => return Ok(only),
+        (None, _) => "there are several routes".to_owned(),
+        (Some(name), routes) => match routes.iter().find(|route| route.name == name) {
+            Some(route) => return Ok(route),
+            None => format!("there is no route {name}"),
+        },
+    };
+    let names: Vec<_> = config.routes.iter().map(|route| route.name.as_str()).collect();
+    Err(Error::usage(cause).fix(format!("Name one with --route: {}", names.join(", "))))
+}
+
+pub fn check(config: &Config, only: Option<&str>, goal: &Goal) -> Result<()> {
+    refuse_missing_routes(&config.stream.folder, &config.routes)?;
+    for route in config.routes.iter().filter(|it| only.is_none_or(|only| only == it.name)) {
+        let Some(saved) = record::read(&route.folder)? else { continue };
+        refuse_forgotten_sink(route, &saved)?;
+        if let Goal::Snapshot(_) = goal {
+            refuse_other_choice(route, &saved)?;
+        }
+    }
+    Ok(())
+}
+
+/// The slot would move on without them.
+pub fn refuse_missing_routes(folder: &Path, configured: &[RouteConfig]) -> Result<()> {
+    let mut known = routes::known(folder).into_iter();
+    let Some(name) = known.find(|name| configured.iter().all(|route| route.name != *name)) else {
+        return Ok(());
+    };
+    let keep = match name.as_str() {
+        routes::DEFAULT => "To keep its position, call one [[route]] \"default\"",
+        _ => "Give the --config that has it",
+    };
+    Err(Error::usage(format!("this stream has the route {name}, and the settings lack it"))
+        .fix(format!("{keep}. If it is to get no more, run `walstep drop --route {name} --yes`")))
+}
+
+/// A forgotten `--config` must not pour real events into a terminal.
+pub fn refuse_forgotten_sink(route: &RouteConfig, saved: &Position) -> Result<()> {
+    if route.sink_is_named || saved.sink == route.kind.name {
+        return Ok(());
+    }
+    let cause = format!("this stream last went to a {} sink, and now no sink is named", saved.sink);
+    Err(Error::usage(cause)
+        .fix("Give its --config or --sink, or say --sink stdout to consume the events here"))
+}
+
+/// A snapshot delivers the backlog too, and what it drops from that is gone.
+fn refuse_other_choice(route: &RouteConfig, saved: &Position) -> Result<()> {
+    let Some(last_run) = &saved.last_run else { return Ok(()) };
+    let now = &route.choice;
+    let (cause, flag) = if now.when.is_some() && now.when != last_run.when {
+        ("--when is not the filter that `run` last used", "--when")
+    } else if last_run.outbox.is_some() && now.outbox != last_run.outbox {
+        ("--outbox is not the prefix that `run` last used", "--outbox")
+    } else {
+        return Ok(());
+    };
+    Err(Error::usage(format!("{cause}, so the snapshot would drop changes that are still to come"))
+        .fix(format!("Give it the same {flag} as `run`. To choose rows, use --table")))
+}

@@ -1,0 +1,242 @@
+//! Each route's settings: its own, over the defaults that it can use.
+//!
+//! A default must never lose or leak. So with several routes, a position to pass over names its
+//! route, and a credential goes to one host only.
+
+use std::collections::BTreeSet;
+
+use super::gather::{Settings, overlay};
+use super::setting::{SETTINGS, Setting};
+use super::values::{Origin, Values};
+use crate::copy::PgCopy;
+use crate::digest::digest;
+use crate::error::{Error, Kind, Result};
+use crate::lsn::Lsn;
+use crate::pg::conninfo::ConnInfo;
+use crate::route::config::{EventsConfig, RouteConfig, Target};
+use crate::route::continuity::Accepted;
+use crate::secret::Secret;
+use crate::sink::kinds::{KINDS, Make, Place, SinkKind};
+use crate::state::position::Choice;
+use crate::{pipeline, sink, state, units};
+
+const CREDENTIALS: [&str; 3] = ["token", "secret", "header"];
+
+/// A route whose settings are not parsed yet.
+struct Draft<'a> {
+    name: &'a str,
+    kind: &'static SinkKind,
+    values: Values,
+}
+
+pub fn parse(settings: &Settings, stream: &pipeline::Options) -> Result<Vec<RouteConfig>> {
+    let mut drafts = Vec::new();
+    for (name, own) in &settings.routes {
+        let mut values = settings.top.clone();
+        overlay(&mut values.all, own.clone());
+        drafts.push(Draft { name, kind: kind(&values)?, values });
+    }
+    for setting in SETTINGS {
+        refuse_if_unused(setting, &settings.top, &drafts)?;
+    }
+    for Draft { kind, values, .. } in &mut drafts {
+        let unused = SETTINGS.iter().filter(|setting| !setting.suits(kind));
+        unused.for_each(|setting| drop(values.all.remove(setting.name)));
+    }
+    CREDENTIALS.into_iter().try_for_each(|name| refuse_if_spread(name, &settings.top, &drafts))?;
+    refuse_shared_destinations(&drafts)?;
+    let names: Vec<&str> = settings.route_names().collect();
+    drafts.iter().map(|draft| draft.parse(&settings.top, &names, stream)).collect()
+}
+
+fn kind(values: &Values) -> Result<&'static SinkKind> {
+    values.text("sink").map_or(KINDS.first(), SinkKind::of).ok_or_else(|| {
+        let examples: Vec<_> = KINDS.iter().map(|kind| kind.example).collect();
+        let fix = format!("Use one of {}", examples.join(", "));
+        values.blame("sink", Error::usage("this is no kind of sink").fix(fix))
+    })
+}
+
+/// A variable or a line for another sink is ignored, so that one file serves them all. But a flag,
+/// a route's own key and a filter are surely meant.
+fn refuse_if_unused(setting: &Setting, top: &Values, drafts: &[Draft<'_>]) -> Result<()> {
+    let name = setting.name;
+    let is_used = drafts.iter().any(|draft| setting.suits(draft.kind));
+    let is_meant = top.origin(name) == Some(Origin::Flag) || name == "when";
+    let strays = |draft: &&Draft<'_>| match draft.values.origin(name) {
+        Some(Origin::Route) => !setting.suits(draft.kind),
+        origin => origin.is_some() && is_meant && !is_used,
+    };
+    let Some(Draft { kind, values, .. }) = drafts.iter().find(strays) else { return Ok(()) };
+    Err(match (name, values.origin(name)) {
+        ("when", _) if values.text(name).is_none() => return Ok(()),
+        ("when", _) => {
+            let error = Error::usage("a copy must receive every change");
+            values.blame(name, error.fix("Use a row filter in the publication instead"))
+        }
+        (_, Some(Origin::Flag)) => {
+            Error::usage(format!("--{name} does nothing for the {} sink", kind.name))
+                .fix("Check --sink, or leave it out")
+        }
+        _ => {
+            let error = Error::usage(format!("it does nothing for the {} sink", kind.name));
+            values.blame(name, error.fix("Check the route's sink, or leave it out"))
+        }
+    })
+}
+
+fn refuse_if_spread(name: &str, top: &Values, drafts: &[Draft<'_>]) -> Result<()> {
+    let inherits = |draft: &&Draft<'_>| {
+        draft.values.text(name).is_some() && draft.values.origin(name) != Some(Origin::Route)
+    };
+    let hosts: BTreeSet<_> = drafts.iter().filter(inherits).map(Draft::host).collect();
+    if hosts.len() < 2 {
+        return Ok(());
+    }
+    let hosts = hosts.into_iter().collect::<Vec<_>>().join(", ");
+    let error = Error::usage(format!("it would reach different hosts: {hosts}"));
+    Err(top.blame(name, error.fix("Put it inside each [[route]] that it is meant for")))
+}
+
+/// Two routes cannot keep their positions in one place.
+fn refuse_shared_destinations(drafts: &[Draft<'_>]) -> Result<()> {
+    for (index, draft) in drafts.iter().enumerate() {
+        let is_twin =
+            |earlier: &&Draft<'_>| earlier.values.text("sink") == draft.values.text("sink");
+        if let Some(twin) = drafts[..index].iter().find(is_twin)
+            && draft.kind.position == Place::WithTheData
+        {
+            let error = Error::usage(format!("the route {} delivers there too", twin.name));
+            return Err(draft.values.blame("sink", error.fix("Give each route its own")));
+        }
+    }
+    Ok(())
+}
+
+impl Draft<'_> {
+    /// With its port, and without any login.
+    fn host(&self) -> String {
+        let address = self.values.text("sink").unwrap_or_default();
+        let rest = address.split_once("://").unwrap_or_default().1;
+        let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
+        authority.rsplit('@').next().unwrap_or_default().to_lowercase()
+    }
+
+    fn parse(
+        &self,
+        top: &Values,
+        names: &[&str],
+        stream: &pipeline::Options,
+    ) -> Result<RouteConfig> {
+        let Draft { name, kind, values } = self;
+        let folder = state::routes::folder(&stream.folder, name);
+        let outbox = values.text("outbox").map(str::to_owned);
+        let timeout = values.timeout("sink-timeout")?.or(kind.timeout);
+        let timeout = timeout.unwrap_or(stream.source.timeout);
+        let address = values.text("sink").unwrap_or_default();
+        let target = match kind.make {
+            Make::Copy => {
+                let info = ConnInfo::parse(address, &values.env);
+                let info =
+                    info.map_err(|error| values.blame("sink", error.with_kind(Kind::Usage)))?;
+                Target::Copy(Box::new(PgCopy::new(info, stream.source.info.url(), timeout)))
+            }
+            Make::Sink(make) => {
+                let options = sink::options::Options {
+                    address: Secret::new(address),
+                    route: name.to_string(),
+                    folder: folder.clone(),
+                    timeout,
+                    env: values.env.clone(),
+                    ca_file: values.path("ca-file"),
+                    token: values.secret("token"),
+                    headers: values.texts("header").map(Secret::new).collect(),
+                    secret: values.texts("secret").last().map(Secret::new),
+                    max_body: values.parse("max-body", units::parse_size)?.unwrap_or(96 << 10),
+                    title: values.template("title")?,
+                    message: values.template("message")?,
+                    tags: values.template("tags")?,
+                    priority: values.template("priority")?,
+                    click: values.template("click")?,
+                };
+                let sink = make(options).map_err(|error| match error.setting() {
+                    Some(setting) => values.blame(setting, error.with_kind(Kind::Usage)),
+                    None => error.with_kind(Kind::Usage),
+                })?;
+                Target::Events(Box::new(EventsConfig {
+                    sink,
+                    when: values.condition("when")?,
+                    outbox: outbox.clone(),
+                    dead_letter: values.path("dead-letter"),
+                }))
+            }
+        };
+        let several = names.len() > 1;
+        let (skip, bare_skip) = self.positions("skip", top, names)?;
+        if several && bare_skip.is_some() {
+            let error = Error::usage("with several routes, it must say which is to pass it over");
+            return Err(top.blame("skip", error.fix("Write it as NAME:LSN, or inside that route")));
+        }
+        let (own_gap, bare_gap) = self.positions("accept-gap", top, names)?;
+        Ok(RouteConfig {
+            name: name.to_string(),
+            folder,
+            kind,
+            sink_is_named: values.text("sink").is_some(),
+            target,
+            batch: self.batch(several)?,
+            skip: skip.or(bare_skip),
+            accept_gap: Accepted {
+                stream: bare_gap,
+                route: own_gap.or(bare_gap.filter(|_| !several)),
+                prefix: if several { format!("{name}:") } else { String::new() },
+            },
+            choice: Choice { when: values.text("when").map(|text| digest(text.trim())), outbox },
+        })
+    }
+
+    /// The position that a setting gives for this route by name, and the one that names no route.
+    fn positions(
+        &self,
+        setting: &str,
+        top: &Values,
+        names: &[&str],
+    ) -> Result<(Option<Lsn>, Option<Lsn>)> {
+        let mut own = None;
+        let mut bare = None;
+        if self.values.origin(setting) == Some(Origin::Route) {
+            own = self.values.parse(setting, str::parse)?;
+        }
+        let parse = |text: &str| match text.split_once(':') {
+            Some((route, _)) if !names.contains(&route) => {
+                Err("expected a route's name before the :")
+            }
+            Some((route, lsn)) => Ok((Some(route == self.name), lsn.parse()?)),
+            None => Ok((None, text.parse()?)),
+        };
+        for text in top.texts(setting).filter(|text| !text.is_empty()) {
+            match top.parse_text(setting, text, parse)? {
+                (Some(true), lsn) => own = Some(lsn),
+                (Some(false), _) => {}
+                (None, lsn) => bare = Some(lsn),
+            }
+        }
+        Ok((own, bare))
+    }
+
+    fn batch(&self, several: bool) -> Result<usize> {
+        let Draft { kind, values, .. } = self;
+        let given = values.parse("batch", |text| {
+            text.parse().ok().filter(|&count| count > 0).ok_or("expected a number from 1 up")
+        })?;
+        let is_meant = match values.origin("batch") {
+            Some(Origin::Flag) => !several,
+            origin => origin == Some(Origin::Route),
+        };
+        if is_meant && given > Some(kind.largest_batch) {
+            let error = Error::usage(format!("{} takes one event at a time", kind.name));
+            return Err(values.blame("batch", error.fix("Leave it out")));
+        }
+        Ok(given.unwrap_or(kind.default_batch).min(kind.largest_batch))
+    }
+}

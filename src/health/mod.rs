@@ -1,0 +1,10 @@
+//! Whether a stream is healthy, and telling others so.
+
+pub mod monitor;
+
+use crate::net::http::Endpoint;
+
+pub struct Options {
+    pub ping: Option<Endpoint>,
+    pub max_lag: u64,
+}

@@ -1,0 +1,27 @@
+//! The route that this thread is working for, so that the log can name it on every line.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+thread_local! {
+    static ROUTE: RefCell<Option<Arc<str>>> = const { RefCell::new(None) };
+}
+
+/// The name holds until this is dropped.
+#[must_use]
+pub struct Scope(Option<Arc<str>>);
+
+/// A stream's only route needs no name, and gives `None`.
+pub fn enter(route: Option<Arc<str>>) -> Scope {
+    Scope(ROUTE.replace(route))
+}
+
+pub fn current() -> Option<Arc<str>> {
+    ROUTE.with_borrow(Clone::clone)
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        ROUTE.set(self.0.take());
+    }
+}

@@ -1,0 +1,50 @@
+//! Which transactions share a hand-over. A batch takes those that have already arrived, and never
+//! waits for more. It is given the time, so it is tested without a clock.
+
+use std::time::{Duration, Instant};
+
+pub const LARGEST: u64 = 2 << 20;
+/// Transactions that trickle in must not keep the first of their batch waiting.
+pub const OLDEST: Duration = Duration::from_millis(100);
+
+pub struct Batch<T> {
+    most: usize,
+    items: Vec<T>,
+    bytes: u64,
+    /// When a read of the socket first ended with these waiting.
+    since: Option<Instant>,
+}
+
+impl<T> Batch<T> {
+    pub fn of_at_most(most: usize) -> Self {
+        Batch { most, items: Vec::new(), bytes: 0, since: None }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
+    pub fn push(&mut self, item: T, bytes: u64) {
+        self.items.push(item);
+        self.bytes += bytes;
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.items.len() >= self.most || self.bytes > LARGEST
+    }
+
+    /// Whether to hand it over after a read that brought `read` bytes, while an unfinished
+    /// transaction of `unfinished` bytes stands behind it.
+    pub fn is_due(&mut self, read: usize, unfinished: u64, now: Instant) -> bool {
+        !self.is_empty()
+            && (read == 0
+                || self.bytes + unfinished > LARGEST
+                || now - *self.since.get_or_insert(now) > OLDEST)
+    }
+
+    pub fn take(&mut self) -> Vec<T> {
+        self.bytes = 0;
+        self.since = None;
+        std::mem::take(&mut self.items)
+    }
+}

@@ -1,0 +1,203 @@
+//! A link that holds the slot: what we tell the server, and keeping the link while we wait.
+//!
+//! Whoever holds the slot delivers, so the link is kept through a wait of any length, and the
+//! routes' lease ends with it. A server that shuts down waits until we have taken its whole
+//! backlog, and says nothing of that on the link. But it ends ordinary sessions at once, so the
+//! catalog's connection tells us when to let go.
+
+use std::sync::{Arc, Once};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+
+use super::goal::Shared;
+use super::liveness::Liveness;
+use super::progress::Progress;
+use crate::error::{Error, Result};
+use crate::lsn::Lsn;
+use crate::source::catalog::Catalog;
+use crate::source::link::Link;
+use crate::source::slot;
+use crate::{shutdown, watchdog};
+
+const TICK: Duration = Duration::from_millis(100);
+const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
+/// While we wait, this much is read ahead, in the hope of reading the link's end.
+const READ_AHEAD: usize = 64 << 10;
+
+pub struct Connection {
+    shared: Arc<Shared>,
+    pub link: Link,
+    pub catalog: Catalog,
+    pub progress: Progress,
+    pub liveness: Liveness,
+    checked_at: Instant,
+    /// Bytes that were read while waiting, and since the reader last ran out of messages.
+    pub read_ahead: usize,
+}
+
+impl Connection {
+    /// Starts the stream at `from`, provided that the slot is still at `slot`.
+    pub fn start(
+        shared: Arc<Shared>,
+        mut link: Link,
+        mut catalog: Catalog,
+        progress: Progress,
+        slot: Lsn,
+        messages: bool,
+        silences: u32,
+    ) -> Result<Self> {
+        let source = &shared.options.source;
+        link.start(&source.slot, &source.publication, progress.received(), messages)?;
+        // Only now is the slot ours, so only now is it sure that nobody has moved it.
+        if slot::require(&mut catalog.sql, &source.slot)?.confirmed > Some(slot) {
+            return Err(Error::temporary("the slot moved while we were connecting"));
+        }
+        let now = Instant::now();
+        let liveness = Liveness::new(link.sender_timeout, source.timeout, silences, now);
+        shared.lease.grant(link.sender_timeout);
+        let mut connection = Connection {
+            shared,
+            link,
+            catalog,
+            progress,
+            liveness,
+            checked_at: now,
+            read_ahead: 0,
+        };
+        // The slot may have forgotten our last ACK in a crash.
+        connection.report(false)?;
+        Ok(connection)
+    }
+
+    pub fn report_in(&self, now: Instant) -> Duration {
+        self.liveness.report_in(self.progress.confirmable(), now)
+    }
+
+    pub fn report_if_due(&mut self, now: Instant, ask: bool) -> Result<()> {
+        if self.report_in(now).is_zero() { self.report(ask) } else { Ok(()) }
+    }
+
+    pub fn report(&mut self, ask: bool) -> Result<()> {
+        let confirmable = self.progress.confirmable();
+        let started = Instant::now();
+        if self.liveness.is_news(confirmable) {
+            self.shared.sync_positions()?;
+        }
+        // A write would succeed even if the server has dropped us for our silence.
+        if !self.shared.lease.is_held() {
+            return Err(lost(Error::temporary(
+                "we were silent for longer than wal_sender_timeout",
+            )));
+        }
+        self.link.report(confirmable, ask).map_err(lost)?;
+        self.shared.lease.grant(self.link.sender_timeout);
+        let now = Instant::now();
+        self.liveness.reported(confirmable, now - started, now);
+        Ok(())
+    }
+
+    /// Between two hand-overs. It sends nothing.
+    pub fn notice_shutdown(&mut self, now: Instant) -> Result<()> {
+        if now - self.checked_at < BETWEEN_CHECKS {
+            return Ok(());
+        }
+        self.checked_at = now;
+        self.catalog.sql.check_open().map_err(|error| error.context("the source"))
+    }
+
+    /// Waits for another thread's answer, and keeps the link meanwhile. If the link is lost, it
+    /// still waits, since no two calls may overlap, and gives that error beside the answer.
+    pub fn await_answer<T>(&mut self, answers: &Receiver<T>) -> Result<(T, Result<()>)> {
+        let started = Instant::now();
+        let timeout = self.shared.options.source.timeout;
+        let mut kept = Ok(());
+        loop {
+            let patience = self.report_in(Instant::now()).clamp(Duration::from_millis(1), TICK);
+            if let Some(answer) =
+                receive(answers, if kept.is_ok() { patience } else { TICK }, timeout)?
+            {
+                self.liveness.excuse(started.elapsed());
+                return Ok((answer, kept));
+            }
+            kept = kept.and_then(|()| self.keep(started).inspect_err(|_| self.let_go()));
+        }
+    }
+
+    fn keep(&mut self, waiting_since: Instant) -> Result<()> {
+        let now = Instant::now();
+        self.report_if_due(now, false)?;
+        if self.read_ahead < READ_AHEAD {
+            self.read_ahead += self.link.fill(Duration::ZERO).map_err(lost)?;
+        }
+        if now - self.checked_at.max(waiting_since) < BETWEEN_CHECKS {
+            return Ok(());
+        }
+        self.checked_at = now;
+        let slot = slot::find(&mut self.catalog.sql, &self.shared.options.source.slot);
+        match slot.map_err(|error| error.context("the source"))?.and_then(|slot| slot.active_pid) {
+            Some(pid) if pid == self.link.pid => Ok(()),
+            _ => Err(lost(Error::temporary("the server has ended it"))),
+        }
+    }
+
+    fn let_go(&mut self) {
+        self.shared.lease.revoke();
+        let _may_be_gone_already = self.link.say_goodbye();
+    }
+
+    /// Sends the last ACK, and waits until the slot is free. Gives whether the slot shows that ACK.
+    pub fn close(&mut self, patience: Duration) -> Result<bool> {
+        self.report(false)?;
+        self.shared.lease.revoke();
+        self.link.say_goodbye().map_err(lost)?;
+        let started = Instant::now();
+        let mut pause = Duration::from_micros(500);
+        loop {
+            let slot = slot::require(&mut self.catalog.sql, &self.shared.options.source.slot)?;
+            if slot.active_pid != Some(self.link.pid) {
+                return Ok(slot.confirmed >= Some(self.progress.confirmable()));
+            }
+            if started.elapsed() > patience || shutdown::overdue(watchdog::GRACE * 2) {
+                return Err(Error::temporary("the source has not taken the last acknowledgement"));
+            }
+            thread::sleep(pause);
+            pause = (pause * 2).min(TICK);
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.shared.lease.revoke();
+    }
+}
+
+/// Waits up to `patience` for another thread's answer. A request to stop waits for that too, but
+/// only as long as any one call may take: a full pipe or a long transaction must not block it.
+pub fn receive<T>(
+    answers: &Receiver<T>,
+    patience: Duration,
+    timeout: Duration,
+) -> Result<Option<T>> {
+    static SAID: Once = Once::new();
+    match answers.recv_timeout(patience) {
+        Ok(answer) => return Ok(Some(answer)),
+        Err(RecvTimeoutError::Disconnected) => return Err(Error::fatal("a thread has ended")),
+        Err(RecvTimeoutError::Timeout) => {}
+    }
+    if shutdown::overdue(timeout + watchdog::GRACE / 2) {
+        return Err(Error::stopped());
+    }
+    if shutdown::requested() {
+        SAID.call_once(|| {
+            log::info!("stopping after the call in flight; signal again to exit at once")
+        });
+    }
+    Ok(None)
+}
+
+pub fn lost(error: Error) -> Error {
+    error.context("the replication link")
+}

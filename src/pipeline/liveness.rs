@@ -1,0 +1,91 @@
+//! When to report to the server, when to ask it for a sign of life, and when to give it up.
+//!
+//! It is given the time, so it is tested without sockets or a clock.
+
+use std::time::{Duration, Instant};
+
+use crate::lsn::Lsn;
+
+/// Each ACK costs a sync of the position records, so they are coalesced.
+const BETWEEN_ACKS: Duration = Duration::from_millis(100);
+const LONGEST_BETWEEN_REPORTS: Duration = Duration::from_secs(10);
+const USUAL_SENDER_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct Liveness {
+    /// The server drops a client that is silent for four of these.
+    interval: Duration,
+    silence_limit: Duration,
+    heard_at: Instant,
+    reported_at: Instant,
+    acknowledged: Lsn,
+    next_ack: Instant,
+}
+
+impl Liveness {
+    /// A walsender can be silent for long while it decodes a large transaction. If we have given up
+    /// on it too early, the next attempt must wait longer, or it would never get through. So the
+    /// limit doubles with each of the earlier `silences`.
+    pub fn new(
+        sender_timeout: Option<Duration>,
+        timeout: Duration,
+        silences: u32,
+        now: Instant,
+    ) -> Self {
+        let usual = sender_timeout.unwrap_or(USUAL_SENDER_TIMEOUT);
+        Liveness {
+            interval: (usual / 4).min(LONGEST_BETWEEN_REPORTS),
+            silence_limit: usual.max(timeout) * (1 << silences.min(10)),
+            heard_at: now,
+            reported_at: now,
+            acknowledged: Lsn(0),
+            next_ack: now,
+        }
+    }
+
+    pub fn silence_limit(&self) -> Duration {
+        self.silence_limit
+    }
+
+    pub fn heard(&mut self, now: Instant) {
+        self.heard_at = now;
+    }
+
+    /// We were not listening for this long. A silence from before still counts.
+    pub fn excuse(&mut self, span: Duration) {
+        self.heard_at += span;
+    }
+
+    /// The silence, if it has lasted too long.
+    pub fn dead_after(&self, now: Instant) -> Option<Duration> {
+        Some(self.silence(now)).filter(|&silence| silence > self.silence_limit)
+    }
+
+    /// An idle server says nothing to a client that reports in time, unless it is asked.
+    pub fn should_ask(&self, now: Instant) -> bool {
+        self.silence(now) >= self.interval / 2
+    }
+
+    /// How long until there is something to report.
+    pub fn report_in(&self, confirmable: Lsn, now: Instant) -> Duration {
+        let report = self.reported_at + self.interval;
+        let due = if self.is_news(confirmable) { report.min(self.next_ack) } else { report };
+        due.saturating_duration_since(now)
+    }
+
+    pub fn is_news(&self, confirmable: Lsn) -> bool {
+        confirmable > self.acknowledged
+    }
+
+    /// `took` is the time of its syncs. Many routes on a slow disk must not spend their time there.
+    pub fn reported(&mut self, confirmable: Lsn, took: Duration, now: Instant) {
+        if self.is_news(confirmable) {
+            self.acknowledged = confirmable;
+            self.next_ack = now + BETWEEN_ACKS.max(took * 10);
+        }
+        self.reported_at = now;
+    }
+
+    fn silence(&self, now: Instant) -> Duration {
+        now.saturating_duration_since(self.heard_at)
+    }
+}

@@ -1,0 +1,48 @@
+//! Whether this process may deliver: only while it holds the slot.
+//!
+//! The reader grants the lease when the stream starts, renews it with each report to the server,
+//! and revokes it when the link goes. It also lapses by itself, when the server would have dropped
+//! us, so a process that was frozen does not wake up delivering beside its successor.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Kind, Result};
+
+#[derive(Default)]
+pub struct Lease(Mutex<Option<Instant>>);
+
+impl Lease {
+    /// For a delivery that takes nothing from the slot.
+    pub fn unlimited() -> Self {
+        let lease = Lease::default();
+        lease.grant(None);
+        lease
+    }
+
+    /// With no `term`, it lasts until it is revoked.
+    pub fn grant(&self, term: Option<Duration>) {
+        const TEN_YEARS: Duration = Duration::from_secs(3650 * 86_400);
+        *self.until() = Some(Instant::now() + term.unwrap_or(TEN_YEARS));
+    }
+
+    pub fn revoke(&self) {
+        *self.until() = None;
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.until().is_some_and(|until| Instant::now() < until)
+    }
+
+    /// Comes before each call to a sink.
+    pub fn check(&self) -> Result<()> {
+        if self.is_held() {
+            return Ok(());
+        }
+        Err(Error::new(Kind::Deferred, "the replication link may have been lost"))
+    }
+
+    fn until(&self) -> MutexGuard<'_, Option<Instant>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,58 @@
+//! A route's settings, as `config/` hands them down.
+
+use std::path::PathBuf;
+
+use super::continuity::Accepted;
+use crate::copy::PgCopy;
+use crate::format::template::Template;
+use crate::id::Tag;
+use crate::lsn::Lsn;
+use crate::sink::Sink;
+use crate::sink::kinds::SinkKind;
+use crate::state::position::Choice;
+use crate::state::routes;
+
+pub struct RouteConfig {
+    pub name: String,
+    /// The route's own state folder.
+    pub folder: PathBuf,
+    pub kind: &'static SinkKind,
+    /// If not, the kind is the default one.
+    pub sink_is_named: bool,
+    pub target: Target,
+    pub batch: usize,
+    pub skip: Option<Lsn>,
+    pub accept_gap: Accepted,
+    /// `--when` and `--outbox`, in the form that the position record keeps.
+    pub choice: Choice,
+}
+
+pub enum Target {
+    Events(Box<EventsConfig>),
+    Copy(Box<PgCopy>),
+}
+
+pub struct EventsConfig {
+    pub sink: Box<dyn Sink>,
+    pub when: Option<Template>,
+    pub outbox: Option<String>,
+    pub dead_letter: Option<PathBuf>,
+}
+
+impl Target {
+    pub fn describe(&self) -> String {
+        match self {
+            Target::Events(events) => events.sink.describe(),
+            Target::Copy(copy) => copy.describe(),
+        }
+    }
+}
+
+/// The tag of a route's first ids. Each route has its own, so that a receiver which several routes
+/// feed does not take the events of one that was left behind for repeats.
+pub fn first_tag(system_id: u64, slot: &str, route: &str) -> Tag {
+    match route {
+        routes::DEFAULT => Tag::of(system_id, slot),
+        _ => Tag::of(system_id, &format!("{slot}/{route}")),
+    }
+}

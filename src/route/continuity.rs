@@ -1,0 +1,115 @@
+//! No silent gap: before each stream, proves that the slot continues exactly where a route left off.
+//!
+//! The server will not say. Asked to start before the slot's position, it starts later without a
+//! word, and it cannot know that our position comes from another history. Nothing here asks it.
+
+use crate::error::{Error, Result};
+use crate::id::{Origin, Tag};
+use crate::lsn::Lsn;
+use crate::sink::Stored;
+use crate::source::link::Link;
+use crate::state::position::Position;
+
+/// What the server says of itself and of the slot.
+#[derive(Clone)]
+pub struct History {
+    pub origin: Origin,
+    pub flushed: Lsn,
+    pub slot: Lsn,
+    /// The timelines before the present one, and where each ended.
+    pub ancestors: Vec<(u32, Lsn)>,
+}
+
+impl History {
+    pub fn read(link: &mut Link, slot: Lsn) -> Result<Self> {
+        let ancestors = link.ancestors()?;
+        Ok(History { origin: link.origin.clone(), flushed: link.flushed, slot, ancestors })
+    }
+}
+
+/// The positions that `--accept-gap` names.
+#[derive(Clone, Default)]
+pub struct Accepted {
+    /// Excuses a gap of the stream, which every route meets.
+    pub stream: Option<Lsn>,
+    /// Also excuses a gap in this route's own destination.
+    pub route: Option<Lsn>,
+    /// What stands before the position to name this route, if there are several.
+    pub prefix: String,
+}
+
+/// Where a route goes on.
+#[derive(Debug)]
+pub struct Resume {
+    pub from: Lsn,
+    pub tag: Tag,
+    /// The history in which changes were lost, if the user has accepted that.
+    pub gap: Option<Origin>,
+}
+
+/// `tag` is the one that the sink was opened with.
+pub fn resume(
+    server: &History,
+    tag: Tag,
+    saved: Option<&Position>,
+    stored: &Stored,
+    accepted: &Accepted,
+) -> Result<Resume> {
+    let History { origin, slot, .. } = server;
+    let delivered = saved.map_or(*slot, |saved| saved.delivered);
+    let (own, from) = match stored {
+        Stored::Nothing => (None, delivered),
+        Stored::AtLeast(lsn) => {
+            (Some(("the file's last transaction", origin)), delivered.max(*lsn))
+        }
+        Stored::Exactly(origin, lsn) => (Some(("the copy's position", origin)), *lsn),
+    };
+    let describe = |whose: &str, known: &Origin, lsn: Lsn| {
+        let cause = find_gap(server, known, lsn)?;
+        Some((format!("changes may have been lost: {whose} is {lsn}, and {cause}"), known.clone()))
+    };
+    let of_stream = saved.and_then(|it| describe("the saved position", &it.origin, it.delivered));
+    let of_route = own.and_then(|(whose, known)| describe(whose, known, from));
+    let ((cause, known), excuses, prefix) = match (of_stream, of_route) {
+        (Some(gap), _) => (gap, [accepted.route, accepted.stream], ""),
+        (None, Some(gap)) => (gap, [accepted.route, None], accepted.prefix.as_str()),
+        (None, None) => return Ok(Resume { from, tag, gap: None }),
+    };
+    if !excuses.contains(&Some(*slot)) {
+        return Err(Error::fatal(cause).fix(format!(
+            "Check --source and --slot. To go on from the slot regardless, and to reload a copy, \
+             add --accept-gap {prefix}{slot}"
+        )));
+    }
+    log::warn!("{cause}; going on from the slot, as --accept-gap says");
+    Ok(Resume { from: *slot, tag: tag.after_gap(origin.system_id, *slot), gap: Some(known) })
+}
+
+fn find_gap(server: &History, known: &Origin, position: Lsn) -> Option<String> {
+    let History { origin, flushed, slot, ancestors } = server;
+    let then = known.timeline;
+    let now = origin.timeline;
+    let fork = ancestors.iter().find(|(timeline, _)| *timeline == then).map(|(_, end)| *end);
+    Some(match fork {
+        _ if known.system_id != origin.system_id => format!(
+            "it belongs to another cluster (system id {}, not {})",
+            known.system_id, origin.system_id
+        ),
+        _ if known.database != origin.database => {
+            format!("it belongs to the database {:?}, not {:?}", known.database, origin.database)
+        }
+        None if then != now => {
+            format!("its timeline {then} is no ancestor of the source's timeline {now}")
+        }
+        Some(fork) if fork < position => {
+            format!("the source's timeline {now} forked before that, at {fork}")
+        }
+        _ if *flushed < position => format!(
+            "the source's WAL ends before that, at {flushed}, as after a restore from a backup"
+        ),
+        _ if *slot > position => format!(
+            "the slot is ahead of that, at {slot}: it was recreated, or something else has read it"
+        ),
+        _ => return None,
+    })
+}

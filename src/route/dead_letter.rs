@@ -1,0 +1,50 @@
+//! Appends rejected events to a file: each as it is, with `route` and `error` added at its end.
+//!
+//! The file is opened anew each time, so it may be moved or emptied whenever its owner likes.
+//! A crash between the sync and the position's update writes the same events again.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+use crate::error::{Error, Result};
+use crate::format::value::write_string;
+use crate::pg::client::Pipe;
+use crate::sink::file_tail;
+use crate::state::sync_parent;
+use crate::watchdog::watch_disk;
+
+/// Routes may share a file, and one that is left behind works on a thread of its own.
+static ONE_WRITER: Mutex<()> = Mutex::new(());
+
+/// Appends all the JSON lines that `produce` gives, or none.
+pub fn append(
+    path: &Path,
+    route: &str,
+    error: &Error,
+    produce: impl FnOnce(Pipe<'_>) -> Result<()>,
+) -> Result<()> {
+    let mut ending = br#","route":"#.to_vec();
+    write_string(route.as_bytes(), &mut ending);
+    ending.extend_from_slice(br#","error":"#);
+    write_string(error.cause().as_bytes(), &mut ending);
+    ending.extend_from_slice(b"}\n");
+
+    let _turn = ONE_WRITER.lock().unwrap_or_else(PoisonError::into_inner);
+    let watch = watch_disk("writing dead letters");
+    let failed = |error: io::Error| Error::disk(format!("write {}", path.display()), &error);
+    let file = File::options().read(true).append(true).create(true).mode(0o600).open(path);
+    let mut file = file.map_err(failed)?;
+    let length = file_tail::end_line(&file).map_err(failed)?;
+    let written = produce(&mut |lines| {
+        watch.progress();
+        let events = lines.split(|&byte| byte == b'\n').filter_map(|line| line.strip_suffix(b"}"));
+        let letters: Vec<&[u8]> = events.flat_map(|event| [event, &ending]).collect();
+        file.write_all(&letters.concat()).map_err(failed)
+    });
+    written
+        .and_then(|()| file.sync_data().and_then(|()| sync_parent(path)).map_err(failed))
+        .inspect_err(|_| drop(file.set_len(length)))
+}

@@ -1,0 +1,82 @@
+//! What a route drives: a sink behind its filter and format, or a copy.
+
+use super::continuity::{History, Resume};
+use crate::copy::source_tables::Reload;
+use crate::copy::verify::Comparison;
+use crate::error::{Error, Kind, Result};
+use crate::lsn::Lsn;
+use crate::model::transaction::{Snapshot, Transaction};
+use crate::retry::Retry;
+use crate::sink::{Stored, Stream};
+use crate::source::Source;
+
+/// What a connect to the source has found.
+pub struct Opening {
+    /// Narrowed to the server that the link has reached.
+    pub source: Source,
+    pub history: History,
+    /// The tables that `snapshot` asks for.
+    pub requested: Reload,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Run,
+    Snapshot,
+    Verify,
+}
+
+/// Some transactions for one route. Nothing else lies between them and `through`.
+#[derive(Clone, Copy)]
+pub struct Step<'a> {
+    pub batch: &'a [Transaction],
+    pub through: Lsn,
+    /// The position is to move even if there turns out to be nothing to deliver.
+    pub move_if_idle: bool,
+}
+
+impl Step<'_> {
+    /// A receiver may fail on one transaction for ever, and `--skip` needs its position.
+    pub fn name_in(&self, error: Error) -> Error {
+        match self.batch {
+            [only] if error.kind() == Kind::Temporary => {
+                error.context(format!("the transaction {}", only.lsn))
+            }
+            _ => error,
+        }
+    }
+}
+
+/// How a step ended.
+pub struct Delivered {
+    /// Everything up to here is delivered. It may trail the step's own end.
+    pub through: Lsn,
+    pub transactions: u64,
+    /// Something was taken that the position record does not know of yet.
+    pub accepted: bool,
+}
+
+/// Each call is one attempt. The route repeats it, so it must be safe to repeat.
+pub trait Destination: Send {
+    fn open(&mut self, stream: &Stream) -> Result<Stored>;
+
+    /// Follows `open`, once it is known where the route goes on.
+    fn resume(&mut self, opening: &Opening, resume: &Resume) -> Result<()>;
+
+    /// Gives `None` if there was nothing to deliver and the position has not moved. `retry` is for
+    /// the parts of a step that are final by themselves.
+    fn deliver(&mut self, step: Step<'_>, retry: &mut Retry) -> Result<Option<Delivered>>;
+
+    /// The tables whose rows it is waiting for.
+    fn wanted_snapshot(&self) -> Reload;
+
+    fn compare(&mut self, _snapshot: &Snapshot) -> Result<Vec<Comparison>> {
+        Err(Error::usage("only a Postgres copy can be compared with its source"))
+    }
+
+    /// Ends a run that went well. Afterwards, all that was offered is delivered.
+    fn close(&mut self) -> Result<()> {
+        Ok(())
+    }
+}

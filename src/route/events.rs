@@ -1,0 +1,191 @@
+//! The way of events to a sink: filter, format, send, commit.
+//!
+//! The position record moves as soon as anything is final, down to a single request, so that no
+//! restart repeats more than the call that was in flight.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::config::EventsConfig;
+use super::continuity::Resume;
+use super::destination::{Delivered, Destination, Opening, Step};
+use super::filter::Filter;
+use super::rejections::{Rejected, Rejections};
+use super::requests;
+use super::view::View;
+use crate::copy::source_tables::Reload;
+use crate::error::{Error, Kind, Result};
+use crate::id::{Id, Mark, Tag};
+use crate::model::transaction::Transaction;
+use crate::pg::client::Pipe;
+use crate::retry::Retry;
+use crate::retry::lease::Lease;
+use crate::shutdown;
+use crate::sink::{Request, Sink, Stored, Stream, Unit};
+use crate::state::position::Position;
+
+pub struct EventsDestination {
+    sink: Box<dyn Sink>,
+    filter: Filter,
+    rejections: Rejections,
+    view: Arc<View>,
+    lease: Arc<Lease>,
+    tag: Tag,
+    /// What `snapshot` asks for. `None` until the first connect.
+    wanted: Option<Reload>,
+}
+
+impl EventsDestination {
+    pub fn new(config: EventsConfig, view: Arc<View>, lease: Arc<Lease>, folder: &Path) -> Self {
+        let EventsConfig { sink, when, outbox, dead_letter } = config;
+        EventsDestination {
+            sink,
+            filter: Filter::new(when, outbox, folder.into()),
+            rejections: Rejections { view: view.clone(), file: dead_letter, alone: false },
+            view,
+            lease,
+            tag: Tag(0),
+            wanted: None,
+        }
+    }
+
+    /// Each request is final, and is retried or dead-lettered by itself.
+    fn send_each(
+        &mut self,
+        batch: &[Transaction],
+        step: Step<'_>,
+        retry: &mut Retry,
+    ) -> Result<()> {
+        let view = self.view.clone();
+        let sent = |mark| view.position.read(|position| position.has_sent(mark)) == Some(true);
+        requests::cut(batch, self.tag, self.sink.unit(), sent, |request| {
+            shutdown::check()?;
+            let outcome = retry.run(|| {
+                self.lease.check()?;
+                self.sink.send(request).map_err(|error| step.name_in(error))
+            });
+            self.filter.note_request();
+            let pass = |position: &mut Position| pass(position, request, &self.filter);
+            match outcome {
+                Ok(()) => {
+                    view.counts.events.add(request.count);
+                    retry.run(|| view.record(true, pass))
+                }
+                Err(error) if error.kind() == Kind::Rejected => {
+                    let Request { first, count, .. } = *request;
+                    let events = Rejected { first, count, lines: &|write| write(&request.lines) };
+                    self.rejections.dead_letter(&events, error, retry, pass)
+                }
+                Err(error) => Err(error),
+            }
+        })
+    }
+
+    /// Nothing is final before the commit. Gives the number of events.
+    fn send_together(&mut self, batch: &[Transaction]) -> Result<u64> {
+        self.lease.check()?;
+        let mut count = 0;
+        let send = |request: &Request| {
+            count += request.count;
+            self.sink.send(request)
+        };
+        requests::cut(batch, self.tag, Unit::HandOver, |_| false, send)?;
+        Ok(count)
+    }
+
+    /// For a sink that rejects a hand-over as a whole.
+    fn dead_letter_all(
+        &self,
+        batch: &[Transaction],
+        error: Error,
+        retry: &mut Retry,
+    ) -> Result<()> {
+        let [only] = batch else { return Err(error) };
+        let Some(changes) = only.changes() else { return Err(error) };
+        let lines = |write: Pipe<'_>| {
+            requests::cut(batch, self.tag, Unit::HandOver, |_| false, |chunk| write(&chunk.lines))
+        };
+        let first = Id { tag: self.tag, mark: Mark { lsn: only.lsn, seq: changes.first_seq() } };
+        let events = Rejected { first, count: changes.count(), lines: &lines };
+        self.rejections.dead_letter(&events, error, retry, |position| position.finish(only.lsn))
+    }
+
+    fn deliver_chosen(
+        &mut self,
+        batch: &[Transaction],
+        step: Step<'_>,
+        retry: &mut Retry,
+    ) -> Result<Delivered> {
+        let transactions = batch.len() as u64;
+        if self.sink.unit() != Unit::HandOver {
+            self.send_each(batch, step, retry)?;
+            self.lease.check()?;
+            let through = self.sink.commit(step.through)?;
+            return Ok(Delivered { through, transactions, accepted: false });
+        }
+        let outcome = self.send_together(batch).and_then(|count| {
+            let through = self.sink.commit(step.through)?;
+            self.view.counts.events.add(count);
+            Ok(Delivered { through, transactions, accepted: count > 0 })
+        });
+        match outcome.inspect_err(|_| self.sink.abort()) {
+            Err(error) if error.kind() == Kind::Rejected => {
+                self.dead_letter_all(batch, error, retry)?;
+                Ok(Delivered { through: step.through, transactions: 0, accepted: false })
+            }
+            outcome => outcome,
+        }
+    }
+}
+
+/// Moves the position past a request that is done with.
+fn pass(position: &mut Position, request: &Request, filter: &Filter) {
+    let last = request.last.mark;
+    if request.complete {
+        position.finish(last.lsn);
+    } else {
+        position.partial = Some(last);
+        position.begin(last.lsn, filter.outbox.as_deref());
+    }
+}
+
+impl Destination for EventsDestination {
+    fn open(&mut self, stream: &Stream) -> Result<Stored> {
+        self.tag = stream.tag;
+        self.sink.open(stream)
+    }
+
+    fn resume(&mut self, opening: &Opening, _: &Resume) -> Result<()> {
+        self.wanted.get_or_insert_with(|| opening.requested.clone());
+        Ok(())
+    }
+
+    fn deliver(&mut self, step: Step<'_>, retry: &mut Retry) -> Result<Option<Delivered>> {
+        self.rejections.alone = step.batch.len() == 1;
+        let chosen = self.filter.choose(step.batch, self.tag, &self.rejections, retry)?;
+        let batch = chosen.as_deref().unwrap_or(step.batch);
+        // The record remembers dead letters for one transaction only, so it must move past them.
+        let has_begun = |position: &Position| {
+            position.begun.as_ref().is_some_and(|begun| begun.lsn <= step.through)
+        };
+        if batch.is_empty()
+            && !step.move_if_idle
+            && self.view.position.read(has_begun) != Some(true)
+        {
+            return Ok(None);
+        }
+        let delivered = self.deliver_chosen(batch, step, retry)?;
+        if step.batch.iter().any(|transaction| transaction.commit.is_none()) {
+            self.wanted = Some(Reload::Nothing);
+        }
+        Ok(Some(delivered))
+    }
+
+    fn wanted_snapshot(&self) -> Reload {
+        self.wanted.clone().unwrap_or(Reload::Nothing)
+    }
+
+    fn close(&mut self) -> Result<()> {
+        self.sink.close()
+    }
+}

@@ -1,0 +1,121 @@
+//! Which events of the stream are this route's: its own outbox messages, and those that pass
+//! `--when`.
+//!
+//! They are all chosen before any is delivered, since only then is it known which one is last.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::rejections::{Rejected, Rejections};
+use super::requests;
+use crate::error::{Error, Result};
+use crate::format::json::Encoder;
+use crate::format::template::{Context, Template};
+use crate::id::Tag;
+use crate::model::transaction::{Body, Changes, Transaction};
+use crate::model::{Change, Event};
+use crate::retry::Retry;
+use crate::shutdown;
+use crate::state::position::Position;
+
+pub struct Filter {
+    when: Option<Template>,
+    pub outbox: Option<String>,
+    spill_folder: Arc<Path>,
+    /// The latest rejection was a failure of `--when`, so its next answer ends that row of them.
+    failed_last: bool,
+}
+
+impl Filter {
+    pub fn new(when: Option<Template>, outbox: Option<String>, spill_folder: Arc<Path>) -> Self {
+        Filter { when, outbox, spill_folder, failed_last: false }
+    }
+
+    /// The transactions that have any events left, or `None` if the batch stays as it is.
+    pub fn choose(
+        &mut self,
+        batch: &[Transaction],
+        tag: Tag,
+        rejections: &Rejections,
+        retry: &mut Retry,
+    ) -> Result<Option<Vec<Transaction>>> {
+        let has_messages = batch.iter().filter_map(Transaction::changes).any(|it| it.has_messages);
+        if self.when.is_none() && !has_messages {
+            return Ok(None);
+        }
+        let mut chosen = Vec::new();
+        for transaction in batch {
+            let changes = self.choose_changes(transaction, tag, rejections, retry)?;
+            let Transaction { lsn, commit, .. } = *transaction;
+            if !changes.is_empty() {
+                chosen.push(Transaction { lsn, commit, body: Body::Changes(changes) });
+            }
+        }
+        Ok(Some(chosen))
+    }
+
+    /// The sink has answered, so a row of rejections is no longer one of `--when` alone.
+    pub fn note_request(&mut self) {
+        self.failed_last = false;
+    }
+
+    fn choose_changes(
+        &mut self,
+        transaction: &Transaction,
+        tag: Tag,
+        rejections: &Rejections,
+        retry: &mut Retry,
+    ) -> Result<Changes> {
+        // Another prefix would shift `seq`, and give an id that was used to another event.
+        let begun = rejections.view.position.read(|position| position.begun.clone()).flatten();
+        let begun = begun.filter(|begun| begun.lsn == transaction.lsn);
+        let outbox = begun.map_or_else(|| self.outbox.clone(), |begun| begun.outbox);
+        let mut changes = Changes::new(self.spill_folder.clone());
+        let mut seq = 0;
+        transaction.events(tag, |mut event| {
+            shutdown::check()?;
+            if let Change::Message { prefix, .. } = event.change
+                && outbox.as_deref().map(str::as_bytes) != Some(prefix)
+            {
+                return Ok(());
+            }
+            seq += 1;
+            event.id.mark.seq = seq;
+            match self.when.as_ref().map_or(Ok(true), |when| when.holds(&Context::of(&event))) {
+                Ok(holds) => {
+                    if std::mem::take(&mut self.failed_last) {
+                        rejections.view.record(false, |it| it.tally.rejections_in_a_row = 0)?;
+                    }
+                    if holds { changes.push_as(seq, event.change) } else { Ok(()) }
+                }
+                Err(error) => self.reject(&event, error, rejections, retry),
+            }
+        })?;
+        Ok(changes)
+    }
+
+    /// The position record remembers the event, so that no restart dead-letters it again.
+    fn reject(
+        &mut self,
+        event: &Event<'_>,
+        error: Error,
+        rejections: &Rejections,
+        retry: &mut Retry,
+    ) -> Result<()> {
+        let mark = event.id.mark;
+        let is_done = |position: &Position| {
+            let begun = position.begun.as_ref().filter(|begun| begun.lsn == mark.lsn);
+            position.has_sent(mark) || begun.is_some_and(|begun| mark.seq <= begun.undecided)
+        };
+        if rejections.view.position.read(is_done) == Some(true) {
+            return Ok(());
+        }
+        let request = requests::of(event, &mut Encoder::default());
+        let events = Rejected { first: event.id, count: 1, lines: &|write| write(&request.lines) };
+        rejections.dead_letter(&events, error, retry, |position| {
+            position.begin(mark.lsn, self.outbox.as_deref()).undecided = mark.seq;
+        })?;
+        self.failed_last = true;
+        Ok(())
+    }
+}

@@ -1,0 +1,307 @@
+//! One destination of the stream, with its own filter, position, retries and dead letters.
+//!
+//! A route gets whole transactions in commit order, and passes over those that it has. So the same
+//! work can be offered again after any failure, and the WAL can be read again for another route.
+//! It calls its destination and the destination answers; nothing calls back.
+
+pub mod config;
+pub mod continuity;
+mod copy;
+mod dead_letter;
+pub mod destination;
+mod events;
+mod filter;
+mod rejections;
+mod requests;
+pub mod view;
+
+use std::slice;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::copy::source_tables::Reload;
+use crate::copy::verify::Comparison;
+use crate::error::{Error, Kind, Result};
+use crate::lsn::Lsn;
+use crate::model::transaction::{Snapshot, Transaction};
+use crate::retry::Retry;
+use crate::retry::lease::Lease;
+use crate::sink::kinds::Place;
+use crate::sink::{Stored, Stream};
+use crate::source::Source;
+use crate::state::position::{Choice, Position, PositionFile};
+use crate::state::status::{self, StatusFile, Trouble};
+use crate::{state, units};
+use config::{RouteConfig, Target};
+use continuity::Accepted;
+use copy::CopyDestination;
+use destination::{Destination, Opening, Purpose, Step};
+use events::EventsDestination;
+use view::View;
+
+/// What the routes of a stream have in common.
+pub struct Surroundings {
+    pub source: Source,
+    pub retry_for: Option<Duration>,
+    pub status: Arc<StatusFile>,
+    pub lease: Arc<Lease>,
+    pub several: bool,
+}
+
+pub struct Route {
+    pub view: Arc<View>,
+    destination: Box<dyn Destination>,
+    retry: Retry,
+    lease: Arc<Lease>,
+    batch: usize,
+    skip: Option<Lsn>,
+    accept_gap: Accepted,
+    choice: Choice,
+    /// It has been given every transaction that ends at or before this. Its position trails while
+    /// there was nothing to deliver, or while its destination has yet to take the rest.
+    offered: Lsn,
+    /// When the position last moved with nothing to deliver.
+    moved_idly_at: Option<Instant>,
+}
+
+impl Route {
+    pub fn new(config: RouteConfig, surroundings: &Surroundings) -> Result<Self> {
+        let RouteConfig { name, folder, kind, target, batch, skip, accept_gap, choice, .. } =
+            config;
+        let Surroundings { source, retry_for, status, lease, several } = surroundings;
+        state::create_folder(&folder)?;
+        let view = Arc::new(View {
+            name: name.into(),
+            one_of_several: *several,
+            kind,
+            destination: target.describe(),
+            position: PositionFile::open(&folder)?,
+            counts: Default::default(),
+        });
+        let destination: Box<dyn Destination> = match target {
+            Target::Events(events) => {
+                Box::new(EventsDestination::new(*events, view.clone(), lease.clone(), &folder))
+            }
+            Target::Copy(copy) => {
+                Box::new(CopyDestination::new(copy, view.clone(), lease.clone(), source.clone()))
+            }
+        };
+        let observer = {
+            let view = view.clone();
+            let status = status.clone();
+            move |error: Option<&Error>| show(&view, &status, error)
+        };
+        Ok(Route {
+            view,
+            destination,
+            retry: Retry::new(*retry_for).observed_by(observer),
+            lease: lease.clone(),
+            batch,
+            skip,
+            accept_gap,
+            choice,
+            offered: Lsn(0),
+            moved_idly_at: None,
+        })
+    }
+
+    pub fn offered(&self) -> Lsn {
+        self.offered
+    }
+
+    pub fn batch(&self) -> usize {
+        self.batch
+    }
+
+    /// The prefixes of the outbox messages that it may need.
+    pub fn outboxes(&self) -> impl Iterator<Item = String> {
+        let begun = self.view.position.get().and_then(|position| position.begun?.outbox);
+        self.choice.outbox.clone().into_iter().chain(begun)
+    }
+
+    pub fn wanted_snapshot(&self) -> Reload {
+        self.destination.wanted_snapshot()
+    }
+
+    /// Finds where the route goes on, and proves that the slot still has all that follows.
+    /// An outage that outlasts `patience` is left to the caller.
+    pub fn open(&mut self, opening: &Opening, patience: Option<Duration>) -> Result<()> {
+        let _scope = self.view.log_scope();
+        let Route { view, destination, retry, accept_gap, .. } = self;
+        let Opening { source, history, purpose, .. } = opening;
+        let origin = &history.origin;
+        let saved = view.position.get();
+        let stream = |tag| Stream { origin: origin.clone(), slot: source.slot.clone(), tag };
+        let first_tag = || config::first_tag(origin.system_id, &source.slot, &view.name);
+        let tag = saved.as_ref().map_or_else(first_tag, |saved| saved.tag);
+
+        retry.defer_after(patience, None);
+        let stored = retry.run(|| destination.open(&stream(tag)))?;
+        let resume = continuity::resume(history, tag, saved.as_ref(), &stored, accept_gap)?;
+        if resume.gap.is_some() {
+            retry.run(|| destination.open(&stream(resume.tag)))?;
+        } else if let Some(saved) = &saved {
+            notice_new_sink(view, saved, &stored, *purpose)?;
+        }
+        // A copy takes note of a gap before the position record forgets it.
+        retry.run(|| destination.resume(opening, &resume))?;
+
+        let continued =
+            saved.as_ref().filter(|it| it.sink == view.kind.name && resume.gap.is_none());
+        let position = Position {
+            origin: origin.clone(),
+            tag: resume.tag,
+            sink: view.kind.name.to_owned(),
+            delivered: resume.from,
+            partial: continued.and_then(|saved| saved.partial),
+            begun: continued.and_then(|saved| saved.begun.clone()),
+            last_run: match purpose {
+                Purpose::Run => Some(self.choice.clone()),
+                Purpose::Snapshot | Purpose::Verify => {
+                    saved.as_ref().and_then(|it| it.last_run.clone())
+                }
+            },
+            tally: saved.as_ref().map(|saved| saved.tally.clone()).unwrap_or_default(),
+        };
+        retry.run(|| view.position.set(position.clone()))?;
+        self.offered = match view.kind.position {
+            Place::StateFolder if resume.gap.is_none() => self.offered.max(resume.from),
+            Place::StateFolder | Place::WithTheData => resume.from,
+        };
+        Ok(())
+    }
+
+    /// Delivers those of the transactions that it lacks. Nothing else lies between them and
+    /// `through`. With `urgent`, the position moves now even if there is nothing to deliver.
+    pub fn deliver(
+        &mut self,
+        batch: &[Transaction],
+        through: Lsn,
+        urgent: bool,
+        patience: Option<Duration>,
+    ) -> Result<()> {
+        let _scope = self.view.log_scope();
+        self.retry.defer_after(patience, Some(self.lease.clone()));
+        let through = through.max(self.offered);
+        let mut rest = &batch[batch.partition_point(|it| it.lsn <= self.offered)..];
+        if rest.is_empty() {
+            return self.attempt(&[], through, urgent);
+        }
+        while let [first, ..] = rest {
+            let kept = rest.iter().take(self.batch).take_while(|it| Some(it.lsn) != self.skip);
+            let (taken, later) = rest.split_at(kept.count().max(1));
+            let end = if later.is_empty() { through } else { taken[taken.len() - 1].lsn };
+            if Some(first.lsn) == self.skip {
+                log::warn!("passing over the transaction {}, as --skip says", first.lsn);
+                self.attempt(&[], end, true)?;
+            } else {
+                self.deliver_or_split(taken, end, urgent)?;
+            }
+            rest = later;
+        }
+        Ok(())
+    }
+
+    pub fn compare(&mut self, snapshot: &Snapshot) -> Result<Vec<Comparison>> {
+        let _scope = self.view.log_scope();
+        self.destination.compare(snapshot)
+    }
+
+    /// Ends a run that went well, after an urgent delivery.
+    pub fn close(&mut self) -> Result<()> {
+        let _scope = self.view.log_scope();
+        self.destination.close()?;
+        self.view.record(false, |position| position.finish(self.offered))
+    }
+
+    /// Ends a run that was stopped. It moves the position as far as it can, and delivers nothing.
+    pub fn stop(&mut self) {
+        let _ = self.deliver(&[], self.offered, true, Some(Duration::ZERO));
+    }
+
+    /// A rejected batch is tried again one transaction at a time, which finds the one to blame.
+    fn deliver_or_split(&mut self, batch: &[Transaction], end: Lsn, urgent: bool) -> Result<()> {
+        match self.attempt(batch, end, urgent) {
+            Err(error) if error.kind() == Kind::Rejected && batch.len() > 1 => {
+                log::debug!("{error}; trying the batch one transaction at a time");
+                for transaction in batch {
+                    self.attempt(slice::from_ref(transaction), transaction.lsn, false)?;
+                }
+                self.attempt(&[], end, urgent)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn attempt(&mut self, batch: &[Transaction], through: Lsn, urgent: bool) -> Result<()> {
+        let Route { view, destination, retry, .. } = self;
+        let recorded = || view.position.read(|position| position.delivered);
+        let is_due = || self.moved_idly_at.is_none_or(|at| at.elapsed() >= view.kind.idle_interval);
+        let move_if_idle = Some(through) > recorded() && (urgent || is_due());
+        let step = Step { batch, through, move_if_idle };
+        // A snapshot's rows can be read only once. If that fails, it is taken anew.
+        let is_snapshot = batch.iter().any(|transaction| transaction.commit.is_none());
+        let outcome = retry.run_nested(|retry| match destination.deliver(step, retry) {
+            Err(error) if is_snapshot && error.kind() == Kind::Temporary => {
+                Err(error.with_kind(Kind::Deferred))
+            }
+            outcome => outcome.map_err(|error| step.name_in(error)),
+        });
+        let delivered = outcome.map_err(|error| name_the_way_out(view, error, batch))?;
+        self.offered = self.offered.max(through);
+        let Some(delivered) = delivered else { return Ok(()) };
+        if delivered.transactions == 0 {
+            self.moved_idly_at = Some(Instant::now());
+        } else {
+            let count = delivered.transactions;
+            log::debug!("delivered {} through {through}", units::count(count, "transaction"));
+            view.counts.transactions.add(count);
+        }
+        if Some(delivered.through) <= recorded() && !delivered.accepted {
+            return Ok(());
+        }
+        retry.run(|| view.record(delivered.accepted, |position| position.finish(delivered.through)))
+    }
+}
+
+/// Tells `status` what is wrong with a route, or that nothing is.
+pub fn show(view: &View, status: &StatusFile, error: Option<&Error>) {
+    view.counts.failures.add(error.is_some().into());
+    let trouble = error.map(|error| Trouble {
+        error: status::summary(&view.name_in(error.clone())),
+        needs_person: error.kind().exit_code() != Kind::Temporary.exit_code(),
+    });
+    status.update(|status| match trouble {
+        Some(trouble) => drop(status.routes.insert(view.name.to_string(), trouble)),
+        None => drop(status.routes.remove(&*view.name)),
+    });
+}
+
+/// A stream is consumed once, so what a new sink takes, the former one never gets.
+fn notice_new_sink(view: &View, saved: &Position, stored: &Stored, purpose: Purpose) -> Result<()> {
+    if purpose == Purpose::Verify && *stored == Stored::Nothing {
+        let cause = format!("this stream has gone to another sink, not to {}", view.destination);
+        return Err(Error::usage(cause)
+            .fix("Check --sink and --slot. A new copy is started by `walstep run`"));
+    }
+    if saved.sink != view.kind.name {
+        log::warn!(
+            "this stream last went to a {} sink, which will not get what is delivered now",
+            saved.sink
+        );
+    }
+    Ok(())
+}
+
+fn name_the_way_out(view: &View, error: Error, batch: &[Transaction]) -> Error {
+    let ([Transaction { lsn, commit, .. }], Kind::Rejected) = (batch, error.kind()) else {
+        return error;
+    };
+    if commit.is_none() {
+        return error.context("the snapshot was rejected");
+    }
+    let advice = error.advice().unwrap_or("Mend the cause and run again");
+    let route = if view.one_of_several { format!("{}:", view.name) } else { String::new() };
+    let fix = format!("{advice}. Or pass over this transaction with --skip {route}{lsn}");
+    error.context(format!("the transaction {lsn} was rejected")).fix(fix)
+}

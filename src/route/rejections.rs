@@ -1,0 +1,64 @@
+//! What becomes of events that are rejected: dead letters, where that is allowed, and their count.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::dead_letter;
+use super::view::View;
+use crate::error::{Error, Result};
+use crate::id::Id;
+use crate::pg::client::Pipe;
+use crate::retry::Retry;
+use crate::state::position::Position;
+use crate::units;
+
+/// So many rejections in a row are a fault of the sink or the settings, not of the events.
+const MOST_IN_A_ROW: u32 = 10;
+
+pub struct Rejections {
+    pub view: Arc<View>,
+    pub file: Option<PathBuf>,
+    /// One transaction is being delivered by itself, so a rejection is surely its own.
+    pub alone: bool,
+}
+
+/// The events that one rejection is about.
+pub struct Rejected<'a> {
+    pub first: Id,
+    pub count: u64,
+    /// Gives their JSON lines, any number of times.
+    pub lines: &'a dyn Fn(Pipe<'_>) -> Result<()>,
+}
+
+impl Rejections {
+    /// Dead-letters the events, and lets `pass` move the position past them in the same write as
+    /// their count. Gives the error back if they may not be dead-lettered.
+    pub fn dead_letter(
+        &self,
+        events: &Rejected<'_>,
+        error: Error,
+        retry: &mut Retry,
+        pass: impl FnOnce(&mut Position),
+    ) -> Result<()> {
+        let Rejections { view, file: Some(path), alone: true } = self else { return Err(error) };
+        let in_a_row = view.position.read(|position| position.tally.rejections_in_a_row);
+        if in_a_row.unwrap_or(0) + 1 >= MOST_IN_A_ROW {
+            return Err(error
+                .context(format!("{MOST_IN_A_ROW} rejections in a row, too many to dead-letter")));
+        }
+        retry.run(|| dead_letter::append(path, &view.name, &error, events.lines))?;
+        view.counts.failures.add(1);
+        log::warn!(
+            "dead-lettered {}, from {}, to {}: {}",
+            units::count(events.count, "event"),
+            events.first,
+            path.display(),
+            error.cause()
+        );
+        view.record(false, |position| {
+            position.tally.rejections_in_a_row += 1;
+            position.tally.dead_lettered += events.count;
+            pass(position);
+        })
+    }
+}

@@ -1,0 +1,111 @@
+//! What a route and a sink say to each other. The route calls, and the sink answers.
+
+use crate::error::Result;
+use crate::format::template::Context;
+use crate::id::{Id, Origin, Tag};
+use crate::lsn::Lsn;
+
+/// A hand-over is any number of `send`s and then a `commit`, or after a failure an `abort`.
+pub trait Sink: Send {
+    /// For logs. It holds nothing secret.
+    fn describe(&self) -> String;
+
+    fn unit(&self) -> Unit;
+
+    /// Called on every connect to the source, before anything is sent.
+    fn open(&mut self, _stream: &Stream) -> Result<Stored> {
+        Ok(Stored::Nothing)
+    }
+
+    fn send(&mut self, request: &Request) -> Result<()>;
+
+    /// Every transaction up to `through` has been sent, which may be none. Gives how far they are
+    /// delivered: less than `through` only if the sink's own reader has yet to take the rest.
+    fn commit(&mut self, through: Lsn) -> Result<Lsn> {
+        Ok(through)
+    }
+
+    /// Undoes what was sent since the last commit, as far as it can.
+    fn abort(&mut self) {}
+
+    /// The last call of a run that ends well. From then on, all that was committed is delivered.
+    fn close(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// For `doctor`: finds what would stop a run, and neither changes nor delivers anything.
+    /// The stream is missing if the source could not be reached.
+    fn check(&mut self, _stream: Option<&Stream>) -> Result<Stored> {
+        Ok(Stored::Nothing)
+    }
+}
+
+/// What a sink takes or refuses as a whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    /// A request of one event, which comes with its [`Subject`].
+    Event,
+    /// A request of up to this many bytes of lines. Transactions share one only whole.
+    Body(usize),
+    /// All requests up to the commit. After a failure, they are all sent again.
+    HandOver,
+}
+
+/// Some events that go to a sink together.
+pub struct Request<'a> {
+    /// JSON, each line with its newline.
+    pub lines: Vec<u8>,
+    pub count: u64,
+    pub first: Id,
+    pub last: Id,
+    /// Its last event is the last of a transaction.
+    pub complete: bool,
+    pub subject: Option<Subject<'a>>,
+}
+
+/// What one notification is about.
+pub struct Subject<'a> {
+    /// For logs. It holds no value of a row.
+    pub label: String,
+    pub context: Context<'a>,
+}
+
+impl Request<'_> {
+    /// `{"events":[…]}` takes this many bytes more than the lines.
+    pub const ENVELOPE: usize = br#"{"events":[]}"#.len() - 1;
+
+    pub fn append(&mut self, later: &Request) {
+        self.lines.extend_from_slice(&later.lines);
+        self.count += later.count;
+        self.last = later.last;
+        self.complete = later.complete;
+    }
+
+    /// `{"events":[…]}`, on one line.
+    pub fn enveloped(&self) -> Vec<u8> {
+        let events = self.lines.strip_suffix(b"\n").unwrap_or(&self.lines);
+        let mut body = Vec::with_capacity(self.lines.len() + Request::ENVELOPE + 1);
+        body.extend_from_slice(br#"{"events":["#);
+        body.extend(events.iter().map(|&byte| if byte == b'\n' { b',' } else { byte }));
+        body.extend_from_slice(b"]}");
+        body
+    }
+}
+
+/// Which stream a sink is about to receive.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    pub origin: Origin,
+    pub slot: String,
+    pub tag: Tag,
+}
+
+/// What a sink itself knows of its place in the stream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stored {
+    Nothing,
+    /// It has the transactions up to here, and the stream may rightly be further on.
+    AtLeast(Lsn),
+    /// It has recorded every position that was acknowledged for it, and this is the last.
+    Exactly(Origin, Lsn),
+}

@@ -1,0 +1,115 @@
+//! The table of the kinds of sink. All that other modules know about a kind stands here.
+
+use std::time::Duration;
+
+use super::contract::Sink;
+use super::options::Options;
+use super::{file, ntfy, stdout, webhook};
+use crate::error::Result;
+
+pub struct SinkKind {
+    /// As the position record stores it, and `status` shows it.
+    pub name: &'static str,
+    /// How its addresses start. One with no colon is the whole address.
+    pub prefixes: &'static [&'static str],
+    pub example: &'static str,
+    /// The settings that it takes besides those of every route.
+    pub settings: &'static [&'static str],
+    pub default_batch: usize,
+    pub largest_batch: usize,
+    /// The default of `--sink-timeout`, where that is not `--timeout`.
+    pub timeout: Option<Duration>,
+    /// How often its position moves while there is nothing to deliver.
+    pub idle_interval: Duration,
+    pub position: Place,
+    /// It logs each event, so the log needs no summary.
+    pub logs_events: bool,
+    pub make: Make,
+}
+
+/// Where the position that counts is kept.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    StateFolder,
+    /// In one atomic step with the data, which makes delivery exactly once.
+    WithTheData,
+}
+
+pub enum Make {
+    Sink(fn(Options) -> Result<Box<dyn Sink>>),
+    /// It takes rows instead of events, and so has a module of its own.
+    Copy,
+}
+
+const USUAL: SinkKind = SinkKind {
+    name: "stdout",
+    prefixes: &["stdout"],
+    example: "stdout",
+    settings: &[],
+    default_batch: 1,
+    largest_batch: usize::MAX,
+    timeout: None,
+    idle_interval: Duration::from_secs(1),
+    position: Place::StateFolder,
+    logs_events: false,
+    make: Make::Sink(stdout::make),
+};
+
+/// The first is the default.
+pub static KINDS: &[SinkKind] = &[
+    USUAL,
+    SinkKind {
+        name: "file",
+        prefixes: &["file:"],
+        example: "file:PATH",
+        default_batch: 1000,
+        position: Place::WithTheData,
+        make: Make::Sink(file::make),
+        ..USUAL
+    },
+    SinkKind {
+        name: "webhook",
+        prefixes: &["http:", "https:"],
+        example: "https://host/path",
+        settings: &["header", "secret", "max-body"],
+        make: Make::Sink(webhook::make),
+        ..USUAL
+    },
+    SinkKind {
+        name: "ntfy",
+        prefixes: &["ntfy+http:", "ntfy+https:"],
+        example: "ntfy+https://host/topic",
+        settings: &["title", "message", "tags", "priority", "click", "token"],
+        largest_batch: 1,
+        logs_events: true,
+        make: Make::Sink(ntfy::make),
+        ..USUAL
+    },
+    SinkKind {
+        name: "postgres",
+        prefixes: &["postgres:", "postgresql:"],
+        example: "postgres://user@host/database",
+        default_batch: 1000,
+        // Each step is a commit, which in the source's own cluster makes the next step.
+        idle_interval: Duration::from_secs(10),
+        position: Place::WithTheData,
+        make: Make::Copy,
+        ..USUAL
+    },
+];
+
+impl SinkKind {
+    pub fn of(address: &str) -> Option<&'static SinkKind> {
+        let starts = |prefix: &&str| match address.split_at_checked(prefix.len()) {
+            Some((start, rest)) if prefix.ends_with(':') => {
+                start.eq_ignore_ascii_case(prefix) && !rest.is_empty()
+            }
+            _ => address == *prefix,
+        };
+        KINDS.iter().find(|kind| kind.prefixes.iter().any(starts))
+    }
+
+    pub fn takes_events(&self) -> bool {
+        matches!(self.make, Make::Sink(_))
+    }
+}

@@ -1,0 +1,41 @@
+//! The settings that sinks are made from. Each sink takes its own, and contacts nothing yet.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::env::Env;
+use crate::format::template::Template;
+use crate::net::http;
+use crate::secret::Secret;
+
+pub struct Options {
+    /// The value of `--sink`.
+    pub address: Secret,
+    pub route: String,
+    /// The route's own state folder.
+    pub folder: PathBuf,
+    /// How long the sink may make no progress.
+    pub timeout: Duration,
+    pub env: Env,
+    pub ca_file: Option<PathBuf>,
+    pub token: Option<Secret>,
+    pub headers: Vec<Secret>,
+    pub secret: Option<Secret>,
+    pub max_body: u64,
+    pub title: Option<Template>,
+    pub message: Option<Template>,
+    pub tags: Option<Template>,
+    pub priority: Option<Template>,
+    pub click: Option<Template>,
+}
+
+impl Options {
+    pub fn http(&self) -> http::Options<'_> {
+        http::Options { timeout: self.timeout, ca_file: self.ca_file.as_deref(), env: &self.env }
+    }
+
+    /// What follows the address's scheme and colon.
+    pub fn after_scheme(&self) -> &str {
+        self.address.expose().split_once(':').unwrap_or_default().1
+    }
+}
