@@ -60,10 +60,16 @@ fn run() -> Command {
 }
 
 fn snapshot() -> Command {
-    let examples = ["--sink file:events.jsonl", "--config walstep.env --table products"];
+    let examples = [
+        "--sink file:events.jsonl",
+        "--config walstep.env --table products",
+        "--config walstep.env --table purchases --where \"created_at >= '2026-01-01'\"",
+    ];
+    let condition = Arg::new("where").long("where").value_name("SQL").requires("table");
     configured("snapshot", &[Delivery, Events, Notification, Request], &examples)
         .about("Deliver the rows that exist now, in their place in the stream")
         .arg(table("Only this table; in a copy, its rows are replaced [default: all published]"))
+        .arg(condition.help("Only the rows for which this holds; the backlog is not filtered"))
         .arg(route("The route that gets them; needed if there are several"))
 }
 

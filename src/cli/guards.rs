@@ -28,7 +28,7 @@ pub fn check(config: &Config, only: Option<&str>, goal: &Goal) -> Result<()> {
     for route in config.routes.iter().filter(|it| only.is_none_or(|only| only == it.name)) {
         let Some(saved) = record::read(&route.folder)? else { continue };
         refuse_forgotten_sink(route, &saved)?;
-        if let Goal::Snapshot(_) = goal {
+        if let Goal::Snapshot { .. } = goal {
             refuse_other_choice(route, &saved)?;
         }
     }
@@ -71,5 +71,5 @@ fn refuse_other_choice(route: &RouteConfig, saved: &Position) -> Result<()> {
         return Ok(());
     };
     Err(Error::usage(format!("{cause}, so the snapshot would drop changes that are still to come"))
-        .fix(format!("Give it the same {flag} as `run`. To choose rows, use --table")))
+        .fix(format!("Give it the same {flag} as `run`. To choose rows, use --table and --where")))
 }

@@ -51,14 +51,15 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
     let flags = |name: &str| Some(matches.get_many::<String>(name)?.cloned().collect());
     let settings = &Settings::gather(flags, environment())?;
     logging::start(settings.env().get("RUST_LOG"));
-    let route = matches.try_get_one::<String>("route").ok().flatten().map(String::as_str);
+    let text = |name| matches.try_get_one::<String>(name).ok().flatten().map(String::as_str);
+    let route = text("route");
     let tables =
         || matches.get_many::<String>("table").into_iter().flatten().cloned().collect::<Vec<_>>();
     let outcome = match command {
         "init" => init::run(settings, &tables(), matches.get_flag("insert-only")),
         "run" if matches.get_flag("once") => run::run(settings, Goal::CatchUp),
         "run" => run::run(settings, Goal::Follow),
-        "snapshot" => run::snapshot(settings, route, tables()),
+        "snapshot" => run::snapshot(settings, route, tables(), text("where")),
         "verify" => verify::run(settings, route),
         "status" => status::run(settings, matches.get_flag("json")),
         "doctor" => doctor::run(settings),

@@ -9,8 +9,10 @@ use crate::config::{Config, Settings};
 use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
 use crate::health::monitor::Monitor;
-use crate::pipeline::{Goal, Pipeline};
+use crate::pipeline::{Goal, Options, Pipeline};
+use crate::retry::Retry;
 use crate::shutdown;
+use crate::source::condition;
 use crate::state::lock::Lock;
 
 pub fn run(settings: &Settings, goal: Goal) -> Result<ExitCode> {
@@ -30,9 +32,22 @@ pub fn run(settings: &Settings, goal: Goal) -> Result<ExitCode> {
     }
 }
 
-pub fn snapshot(settings: &Settings, route: Option<&str>, tables: Vec<String>) -> Result<ExitCode> {
+pub fn snapshot(
+    settings: &Settings,
+    route: Option<&str>,
+    tables: Vec<String>,
+    condition: Option<&str>,
+) -> Result<ExitCode> {
     let config = settings.config(true)?;
-    let goal = Goal::Snapshot(tables);
+    if let Some(condition) = condition {
+        if !guards::chosen_route(&config, route)?.kind.takes_events() {
+            return Err(Error::usage("a copy must hold every row, so it takes no --where")
+                .fix("Leave it out, or use a row filter in the publication"));
+        }
+        let Options { source, retry_for, .. } = &config.stream;
+        Retry::new(*retry_for).run(|| condition::check(source, &tables, condition))?;
+    }
+    let goal = Goal::Snapshot { tables, condition: condition.map(str::to_owned) };
     interrupt_for(settings, config, "snapshot", route, goal).map(|_| ExitCode::SUCCESS)
 }
 

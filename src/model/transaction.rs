@@ -178,6 +178,9 @@ impl Changes {
 pub trait TableReader: Send {
     /// Gives each row to `consume` as a line of COPY text.
     fn read(&mut self, definition: &Definition, consume: Pipe<'_>) -> Result<()>;
+
+    /// From now on, gives only the rows for which the user's SQL condition holds.
+    fn narrow(&mut self, condition: &str) -> Result<()>;
 }
 
 /// The rows of some tables at one point. They are read as they are delivered, and never stored.
@@ -193,6 +196,10 @@ impl Snapshot {
 
     pub fn read(&self, definition: &Definition, consume: Pipe<'_>) -> Result<()> {
         self.reader.lock().unwrap_or_else(PoisonError::into_inner).read(definition, consume)
+    }
+
+    pub fn narrow(&self, condition: &str) -> Result<()> {
+        self.reader.lock().unwrap_or_else(PoisonError::into_inner).narrow(condition)
     }
 
     /// Holds each row back until the next one arrives, since only then is it known not to be last.

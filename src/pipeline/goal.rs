@@ -26,8 +26,11 @@ pub enum Goal {
     Follow,
     /// Deliver what was committed before the start.
     CatchUp,
-    /// Of these tables, as the user typed them, or of all.
-    Snapshot(Vec<String>),
+    /// Of these tables, as the user typed them, or of all. The condition is `--where`.
+    Snapshot {
+        tables: Vec<String>,
+        condition: Option<String>,
+    },
     Verify,
 }
 
@@ -35,7 +38,7 @@ impl Goal {
     pub fn purpose(&self) -> Purpose {
         match self {
             Goal::Follow | Goal::CatchUp => Purpose::Run,
-            Goal::Snapshot(_) => Purpose::Snapshot,
+            Goal::Snapshot { .. } => Purpose::Snapshot,
             Goal::Verify => Purpose::Verify,
         }
     }

@@ -173,7 +173,7 @@ impl<'a> Reader<'a> {
             (Phase::CatchingUp { .. }, None, Goal::Verify) => {
                 return self.take_snapshot(Reload::All, None);
             }
-            (Phase::CatchingUp { .. }, None, Goal::CatchUp | Goal::Snapshot(_)) => {
+            (Phase::CatchingUp { .. }, None, Goal::CatchUp | Goal::Snapshot { .. }) => {
                 let through = self.connection.progress.received();
                 return Ok(match self.hand_over(Job::Finish { through })? {
                     Outcome::ReadAgain => Phase::Ended(End::ReadAgain),
@@ -209,6 +209,9 @@ impl<'a> Reader<'a> {
         let (origin, point, snapshot) = kept.and(taken)?;
         if origin != self.connection.link.origin || self.connection.progress.received() >= point {
             return Err(Error::temporary("the source changed while a snapshot was being taken"));
+        }
+        if let Goal::Snapshot { condition: Some(condition), .. } = &self.shared.goal {
+            snapshot.narrow(condition)?;
         }
         Ok(Phase::Joining { point, snapshot, route })
     }

@@ -170,7 +170,8 @@ impl Pipeline {
     }
 
     fn requested(&mut self, sql: &mut Client) -> Result<Reload> {
-        let (Goal::Snapshot(typed), None) = (&self.shared.goal, &self.requested) else {
+        let (Goal::Snapshot { tables: typed, .. }, None) = (&self.shared.goal, &self.requested)
+        else {
             return Ok(self.requested.clone().unwrap_or(Reload::Nothing));
         };
         let published = publication::tables(sql, &self.shared.options.source.publication)?;

@@ -2,6 +2,7 @@
 
 pub mod assembler;
 pub mod catalog;
+pub mod condition;
 pub mod link;
 pub mod publication;
 pub mod rows;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::Source;
+use super::{Source, condition};
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::model::definition::Definition;
 use crate::model::transaction::TableReader;
@@ -20,6 +20,8 @@ pub struct Rows {
     source: Source,
     connection: Connection,
     conversion: Conversion,
+    /// What `--where` adds to each table's query.
+    narrowing: String,
 }
 
 impl Rows {
@@ -38,7 +40,7 @@ impl Rows {
             quote::literal(snapshot),
             client::millis(*timeout),
         ))?;
-        Ok(Rows { source: source.clone(), connection, conversion })
+        Ok(Rows { source: source.clone(), connection, conversion, narrowing: String::new() })
     }
 
     /// Planning the query takes its locks, on partitions too, and checks that we may read every row.
@@ -50,6 +52,11 @@ impl Rows {
 }
 
 impl TableReader for Rows {
+    fn narrow(&mut self, condition: &str) -> Result<()> {
+        self.narrowing = format!(" AND {}", condition::enclosed(condition));
+        self.connection.ask("SET LOCAL search_path TO DEFAULT").map(|[]| ())
+    }
+
     fn read(&mut self, table: &Definition, consume: Pipe<'_>) -> Result<()> {
         shutdown::check()?;
         let started = Instant::now();
@@ -68,11 +75,19 @@ impl TableReader for Rows {
             }
             Ok(())
         };
+        let query = query(table) + &self.narrowing;
         // Only lack of progress bounds the reading.
         let read = self.connection.ask("SET LOCAL statement_timeout = 0").and_then(|[]| {
-            self.connection.copy_out(&query(table), &self.conversion, self.source.patience(), each)
+            self.connection.copy_out(&query, &self.conversion, self.source.patience(), each)
         });
         match read {
+            // Elsewhere this code means a standby, which may yet be promoted.
+            Err(error)
+                if !consumer_failed
+                    && error.sqlstate() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION) =>
+            {
+                Err(Error::fatal(format!("--where tries to write: {}", error.cause())))
+            }
             // Without its SQLSTATE, so that a copy does not take it for an error of the target's.
             Err(error) if !consumer_failed && error.kind() != Kind::Stopped => Err(Error::new(
                 error.kind(),
@@ -97,7 +112,7 @@ pub fn check_readable(source: &Source, sql: &mut Client, table: &Definition) -> 
 /// Reads what the stream would: the published columns, the row filter, and no inheritance children.
 fn query(table: &Definition) -> String {
     format!(
-        "SELECT {} FROM {}{} WHERE {}",
+        "SELECT {} FROM {}{} WHERE ({})",
         quote::identifiers(table.columns.iter().map(|column| &column.name)),
         if table.partitions.is_some() { "" } else { "ONLY " },
         table.name.sql(),

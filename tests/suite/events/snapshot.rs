@@ -267,3 +267,46 @@ fn a_snapshot_streams_in_flat_memory_and_lets_the_application_write() {
     snapshot.wait().exits(0);
     assert_eq!(row_ids(&rig.drain(&[])), [0]);
 }
+
+#[test]
+fn a_condition_narrows_the_rows_of_a_snapshot_and_not_its_backlog() {
+    let source = Pg::start();
+    let rig = stocked(&source, 4);
+    source.sql(
+        "CREATE TABLE wanted AS SELECT 2 AS id UNION SELECT 5;
+         CREATE FUNCTION is_wanted(bigint) RETURNS bool LANGUAGE plpgsql
+             AS 'BEGIN RETURN $1 IN (SELECT id FROM wanted); END';
+         CREATE FUNCTION scribble() RETURNS bool LANGUAGE sql AS 'DELETE FROM wanted RETURNING true'",
+    );
+    source.buy(5..=6);
+    let snapshot = |condition| rig.run(&["snapshot", "--table", "purchases", "--where", condition]);
+
+    for (wrong, cause) in [
+        ("idd = 2", "idd"),
+        ("id", "boolean"),
+        ("", "syntax"),
+        ("id = 2;", "syntax"),
+        ("WHERE id = 2", "syntax"),
+        ("false) OR (true", "syntax"),
+        ("true ORDER BY id", "syntax"),
+        ("id = $1", "parameter"),
+    ] {
+        assert_eq!(snapshot(wrong).exits(2).says(&["--where", cause]).stdout, "");
+    }
+    rig.run(&["snapshot", "--where", "id = 2"]).exits(2).says(&["--table"]);
+    rig.run(&["snapshot", "--table", "purchases", "--where", "id = 2", "--sink", source.url()])
+        .exits(2)
+        .says(&["a copy", "--where"]);
+
+    let events = snapshot("is_wanted(id) OR id = 1 -- and a comment").exits(0).events();
+    assert_eq!(row_ids(&events), [5, 6, 1, 2, 5]);
+    assert_eq!(pick(&events[3..], &["op", "last"]), json!([["read", false], ["read", true]]));
+    assert_eq!(snapshot("id > 100").exits(0).stdout, "");
+    snapshot("scribble()").exits(1).says(&["read-only"]);
+    assert_eq!(source.number("SELECT count(*) FROM wanted"), 2);
+
+    if source.version() >= 15 {
+        source.sql("ALTER PUBLICATION walstep SET TABLE purchases WHERE (id = 1 OR id = 3)");
+        assert_eq!(row_ids(&snapshot("id = 2 OR id = 3").exits(0).events()), [3]);
+    }
+}
