@@ -48,6 +48,19 @@ struct Details {
     sqlstate: Option<SqlState>,
     retry_after: Option<Duration>,
     setting: Option<&'static str>,
+    subject: Subject,
+}
+
+/// What a server's error is about, as far as the server names it.
+#[derive(Clone, Debug, Default)]
+pub struct Subject {
+    pub schema: Option<String>,
+    pub table: Option<String>,
+    pub column: Option<String>,
+    pub datatype: Option<String>,
+    pub constraint: Option<String>,
+    /// The file of the server's source code that raised it, which no locale changes.
+    pub file: Option<String>,
 }
 
 impl Error {
@@ -60,6 +73,7 @@ impl Error {
             sqlstate: None,
             retry_after: None,
             setting: None,
+            subject: Subject::default(),
         }))
     }
 
@@ -129,6 +143,15 @@ impl Error {
     pub fn with_sqlstate(mut self, sqlstate: SqlState) -> Self {
         self.0.sqlstate = Some(sqlstate);
         self
+    }
+
+    pub fn with_subject(mut self, subject: Subject) -> Self {
+        self.0.subject = subject;
+        self
+    }
+
+    pub fn subject(&self) -> &Subject {
+        &self.0.subject
     }
 
     pub fn with_retry_after(mut self, delay: Option<Duration>) -> Self {

@@ -5,7 +5,7 @@ use std::io;
 
 use rustls::CertificateError;
 
-use crate::error::{Error, Kind, SqlState};
+use crate::error::{Error, Kind, SqlState, Subject};
 use crate::protocol::frame::Report;
 
 /// An error that the server reported. Its hint is part of the cause, so no later advice hides it.
@@ -110,11 +110,19 @@ pub fn from_socket(error: &io::Error) -> Error {
 /// An error of the `postgres` crate.
 pub fn from_client(error: &postgres::Error) -> Error {
     if let Some(report) = error.as_db_error() {
-        return from_report(&Report {
+        let error = from_report(&Report {
             sqlstate: report.code().code().to_owned(),
             message: report.message().to_owned(),
             detail: report.detail().map(str::to_owned),
             hint: report.hint().map(str::to_owned),
+            file: report.file().map(str::to_owned),
+        });
+        return error.with_subject(Subject {
+            schema: report.schema().map(str::to_owned),
+            table: report.table().map(str::to_owned),
+            column: report.column().map(str::to_owned),
+            datatype: report.datatype().map(str::to_owned),
+            constraint: report.constraint().map(str::to_owned),
             file: report.file().map(str::to_owned),
         });
     }
