@@ -18,6 +18,7 @@ mod queue;
 
 mod statement;
 mod target;
+pub mod types;
 
 pub mod source_tables;
 mod state;
