@@ -14,6 +14,7 @@ pub mod verify;
 mod reconcile;
 
 mod diff;
+pub mod mirror;
 mod queue;
 
 mod statement;

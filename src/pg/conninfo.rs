@@ -68,6 +68,8 @@ pub struct ConnInfo {
     pub tls: Tls,
     password: Option<Secret>,
     passfile: Option<PathBuf>,
+    /// The keywords that were given, each under the name of its variable.
+    given: Vec<(&'static str, Secret)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -121,7 +123,31 @@ impl ConnInfo {
             tls: Tls::from_keywords(get, in_home(".postgresql"))?,
             password: get("password").map(Secret::new),
             passfile: get("passfile").map(PathBuf::from).or_else(|| in_home(".pgpass")),
+            given: KEYWORDS
+                .iter()
+                .filter_map(|&(key, variable)| Some((variable, Secret::new(get(key)?))))
+                .collect(),
         })
+    }
+
+    /// The variables with which a program on libpq connects as we do. A later one overrides an
+    /// earlier one, and those of our own environment are included.
+    pub fn libpq_variables(&self) -> Vec<(&'static str, String)> {
+        let list = |part: fn(&Server) -> String| {
+            self.servers.iter().map(part).collect::<Vec<_>>().join(",")
+        };
+        let given = self.given.iter().map(|(name, value)| (*name, value.expose().to_owned()));
+        let resolved = [
+            ("PGHOST", list(|server| server.host.clone())),
+            ("PGHOSTADDR", list(|it| it.address.map(|ip| ip.to_string()).unwrap_or_default())),
+            ("PGPORT", list(|server| server.port.to_string())),
+            ("PGUSER", self.user.clone()),
+            ("PGDATABASE", self.dbname.clone()),
+            ("PGAPPNAME", self.application_name.clone()),
+        ];
+        let options = self.options.clone().map(|options| ("PGOPTIONS", options));
+        let passfile = self.passfile.as_ref().map(|it| ("PGPASSFILE", it.display().to_string()));
+        given.chain(resolved).chain(options).chain(passfile).collect()
     }
 
     /// Tries each server in turn, with and without TLS as `sslmode` orders.

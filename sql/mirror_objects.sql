@@ -1,0 +1,56 @@
+-- What pg_dump does not print about its entries, which have the catalogs $1, OIDs $2 and kinds $3.
+-- One row for each: the JSON of an `Object`, or null if it is none, is gone, or is among the details.
+SELECT CASE WHEN it.identity IS NOT NULL AND entry.kind <> 'DEFAULT' AND coalesce(con.contype, 'p') NOT IN ('c', 'n')
+THEN jsonb_strip_nulls(jsonb_build_object(
+    'kind', entry.kind,
+    'identity', it.identity,
+    'schema', coalesce(it.schema, owner.relnamespace::regnamespace::text, CASE WHEN entry.kind = 'SCHEMA' THEN it.name END),
+    'name', coalesce(it.name, quote_ident(coalesce(con.conname, tg.tgname, pol.polname, rule.rulename, proc.proname))),
+    'tables', ARRAY(
+        SELECT jsonb_build_object('schema', n.nspname, 'table', c.relname)
+        FROM (SELECT owner.oid, 0 UNION ALL
+              SELECT relid::oid, level FROM pg_partition_ancestors(owner.oid) WITH ORDINALITY up (relid, level)
+              WHERE level > 1) family (oid, level)
+        JOIN pg_class c ON c.oid = family.oid AND c.relkind IN ('r', 'p')
+        JOIN pg_namespace n ON n.oid = c.relnamespace
+        ORDER BY family.level),
+    -- What no ALTER of ours changes. A child's columns are in whatever order its parents grew.
+    'text', CASE entry.kind
+        WHEN 'TABLE' THEN concat_ws(' ', rel.relkind, rel.relpersistence, nullif(rel.reloftype, 0)::regtype,
+            pg_get_expr(rel.relpartbound, rel.oid),
+            (SELECT string_agg(inhparent::regclass::text, ',' ORDER BY inhseqno) FROM pg_inherits WHERE inhrelid = rel.oid),
+            (SELECT string_agg(concat_ws(' ', quote_ident(attname), format_type(atttypid, atttypmod),
+                                         nullif(attcollation, 0)::regcollation), ', '
+                    ORDER BY CASE WHEN NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = rel.oid) THEN attnum END, attname)
+             FROM pg_attribute WHERE attrelid = rel.oid AND attnum > 0 AND NOT attisdropped))
+        WHEN 'DOMAIN' THEN (
+            SELECT concat_ws(' ', format_type(typbasetype, typtypmod), nullif(typcollation, 0)::regcollation)
+            FROM pg_type WHERE oid = entry.oid) END,
+    'drop', CASE
+        WHEN con.oid IS NOT NULL THEN format('ALTER TABLE %s DROP CONSTRAINT %I CASCADE;', con.conrelid::regclass, con.conname)
+        WHEN counted.attname IS NOT NULL THEN format('ALTER TABLE %s ALTER %I DROP IDENTITY;', owner.oid::regclass, counted.attname)
+        -- With CASCADE, these would take columns and their values along.
+        WHEN entry.kind IN ('SCHEMA', 'EXTENSION', 'TYPE', 'DOMAIN', 'COLLATION') THEN format('DROP %s %s;', entry.kind, it.identity)
+        WHEN entry.kind = 'USER MAPPING' THEN (
+            SELECT format('DROP USER MAPPING FOR %I SERVER %I;', usename, srvname) FROM pg_user_mappings WHERE umid = entry.oid)
+        WHEN entry.kind <> 'SHELL TYPE' THEN format('DROP %s %s CASCADE;', entry.kind, it.identity) END,
+    'rename', CASE
+        WHEN con.oid IS NOT NULL THEN format('ALTER TABLE %s RENAME CONSTRAINT %I TO ', con.conrelid::regclass, con.conname)
+        WHEN entry.kind IN ('INDEX', 'TYPE', 'DOMAIN', 'COLLATION') THEN format('ALTER %s %s RENAME TO ', entry.kind, it.identity) END
+))::text END
+FROM unnest($1::oid[], $2::oid[], $3::text[]) WITH ORDINALITY entry (class, oid, kind, place)
+CROSS JOIN pg_identify_object(nullif(entry.class, 0), entry.oid, 0) it
+LEFT JOIN pg_class rel ON (rel.tableoid, rel.oid) = (entry.class, entry.oid)
+LEFT JOIN pg_index ind ON ind.indexrelid = rel.oid
+LEFT JOIN pg_constraint con ON (con.tableoid, con.oid) = (entry.class, entry.oid)
+LEFT JOIN pg_trigger tg ON (tg.tableoid, tg.oid) = (entry.class, entry.oid)
+LEFT JOIN pg_policy pol ON (pol.tableoid, pol.oid) = (entry.class, entry.oid)
+LEFT JOIN pg_rewrite rule ON (rule.tableoid, rule.oid) = (entry.class, entry.oid)
+LEFT JOIN pg_statistic_ext stat ON (stat.tableoid, stat.oid) = (entry.class, entry.oid)
+LEFT JOIN pg_proc proc ON (proc.tableoid, proc.oid) = (entry.class, entry.oid)
+-- The identity column that a sequence serves.
+LEFT JOIN pg_depend tie ON rel.relkind = 'S' AND (tie.classid, tie.objid, tie.deptype) = (entry.class, entry.oid, 'i')
+LEFT JOIN pg_attribute counted ON (counted.attrelid, counted.attnum) = (tie.refobjid, tie.refobjsubid)
+LEFT JOIN pg_class owner ON owner.oid = coalesce(
+    ind.indrelid, con.conrelid, tg.tgrelid, pol.polrelid, rule.ev_class, stat.stxrelid, counted.attrelid, rel.oid)
+ORDER BY entry.place

@@ -1,0 +1,212 @@
+//! Splits the script that `pg_dump --verbose` prints into its entries, and those into statements.
+//!
+//! A function's body or a comment's text may hold anything, an entry's header included. So the
+//! script is read token by token, and only what stands outside all quotes gives it structure.
+
+use std::ops::Range;
+
+use crate::protocol::pgoutput::Oid;
+
+/// One object, or one fact about an object, such as its grants.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Entry<'a> {
+    pub id: u32,
+    /// The catalog that holds the object, or 0 if the entry is only a fact.
+    pub class: Oid,
+    pub oid: Oid,
+    /// The id of the entry that a comment or a grant is about.
+    pub about: Option<u32>,
+    /// Such as `TABLE` or `FK CONSTRAINT`.
+    pub kind: &'a str,
+    pub schema: &'a str,
+    pub tag: &'a str,
+    /// Each with its semicolon. A body in `BEGIN ATOMIC` comes in pieces.
+    pub statements: Vec<&'a str>,
+    /// The statement that chooses a table's access method, which pg_dump prints only when it changes.
+    pub access_method: Option<&'a str>,
+}
+
+pub fn entries(script: &str) -> Vec<Entry<'_>> {
+    let mut entries: Vec<Entry<'_>> = Vec::new();
+    let mut access_method = None;
+    let mut start = None;
+    for range in tokens(script) {
+        let token = &script[range.clone()];
+        if token.starts_with("--") || token.starts_with('\\') {
+            if let Some(entry) = parse_header(token) {
+                entries.push(Entry { access_method, ..entry });
+            } else if let Some(entry) = entries.last_mut() {
+                describe(entry, token);
+            }
+            continue;
+        }
+        let from = *start.get_or_insert(range.start);
+        if token == ";" {
+            start = None;
+            let statement = &script[from..range.end];
+            if statement.starts_with("SET default_table_access_method") {
+                access_method = Some(statement);
+            } else if let Some(entry) = entries.last_mut() {
+                entry.statements.push(statement);
+            }
+        }
+    }
+    entries
+}
+
+/// Reads `-- TOC entry 222 (class 1259 OID 16503)`.
+fn parse_header<'a>(line: &str) -> Option<Entry<'a>> {
+    let (id, rest) = line.strip_prefix("-- TOC entry ")?.split_once(" (class ")?;
+    let (class, oid) = rest.strip_suffix(')')?.split_once(" OID ")?;
+    Some(Entry {
+        id: id.parse().ok()?,
+        class: class.parse().ok()?,
+        oid: oid.parse().ok()?,
+        ..Entry::default()
+    })
+}
+
+/// Reads the lines that follow a header.
+fn describe<'a>(entry: &mut Entry<'a>, line: &'a str) {
+    if let Some(ids) = line.strip_prefix("-- Dependencies: ") {
+        entry.about = ids.split(' ').next().and_then(|id| id.parse().ok());
+    } else if let Some(rest) = line.strip_prefix("-- Name: ")
+        && let Some((rest, _owner)) = rest.rsplit_once("; Owner: ")
+        && let Some((rest, schema)) = rest.rsplit_once("; Schema: ")
+        && let Some((tag, kind)) = rest.rsplit_once("; Type: ")
+    {
+        entry.tag = tag;
+        entry.kind = kind;
+        entry.schema = schema;
+    }
+}
+
+/// The role in `ALTER … OWNER TO role;`.
+pub fn new_owner(statement: &str) -> Option<String> {
+    let words: Vec<_> = tokens(statement).map(|range| &statement[range]).collect();
+    match words[..] {
+        ["ALTER", .., "OWNER", "TO", role, ";"] => Some(unquote(role)),
+        _ => None,
+    }
+}
+
+/// The roles that a GRANT, a REVOKE or an ALTER DEFAULT PRIVILEGES names.
+pub fn roles(statement: &str) -> Vec<String> {
+    let words: Vec<_> = tokens(statement).map(|range| &statement[range]).collect();
+    let named = words.windows(2).filter(|pair| ["TO", "FROM", "ROLE"].contains(&pair[0]));
+    named.filter(|pair| pair[1] != "PUBLIC").map(|pair| unquote(pair[1])).collect()
+}
+
+/// The REVOKE that undoes a GRANT, or the GRANT that undoes a REVOKE.
+pub fn undo_privilege(statement: &str) -> Option<String> {
+    let verb = find(statement, &["GRANT", "REVOKE"])?;
+    let preposition = find(statement, &["TO", "FROM"])?;
+    let rest = &statement[preposition.end..];
+    let role = &rest[tokens(rest).next()?];
+    let lead = &statement[..verb.start];
+    let privileges = statement.get(verb.end..preposition.start)?;
+    Some(match &statement[verb] {
+        "GRANT" => format!("{lead}REVOKE{privileges}FROM {role} CASCADE;"),
+        _ => format!("{lead}GRANT{privileges}TO {role};"),
+    })
+}
+
+/// The statement up to and including a keyword. Names that look like one are in quotes.
+pub fn through<'a>(statement: &'a str, keyword: &str) -> Option<&'a str> {
+    find(statement, &[keyword]).map(|range| &statement[..range.end])
+}
+
+fn find(statement: &str, keywords: &[&str]) -> Option<Range<usize>> {
+    tokens(statement).find(|range| keywords.contains(&&statement[range.clone()]))
+}
+
+fn unquote(name: &str) -> String {
+    match name.strip_prefix('"').and_then(|name| name.strip_suffix('"')) {
+        Some(inner) => inner.replace("\"\"", "\""),
+        None => name.to_owned(),
+    }
+}
+
+/// Words, quoted texts, comments, psql's commands and single signs, without the space between them.
+fn tokens(text: &str) -> impl Iterator<Item = Range<usize>> {
+    let mut end = 0;
+    std::iter::from_fn(move || {
+        let rest = text[end..].trim_ascii_start();
+        let start = text.len() - rest.len();
+        end = start + token_length(rest)?;
+        Some(start..end)
+    })
+}
+
+fn token_length(text: &str) -> Option<usize> {
+    let is_letter = |sign: char| sign.is_ascii_alphanumeric() || sign == '_' || !sign.is_ascii();
+    let until = |found: Option<usize>| found.unwrap_or(text.len());
+    Some(match text.chars().next()? {
+        // pg_dump doubles a quote inside quotes, and never escapes it with a backslash.
+        quote @ ('\'' | '"') => {
+            let mut length = 0;
+            while text[length..].starts_with(quote) {
+                length = until(text[length + 1..].find(quote).map(|at| length + at + 2));
+            }
+            length
+        }
+        '$' => match text[1..].trim_start_matches(is_letter).strip_prefix('$') {
+            Some(body) => {
+                let tag = &text[..text.len() - body.len()];
+                until(body.find(tag).map(|at| at + 2 * tag.len()))
+            }
+            None => 1,
+        },
+        '\\' => until(text.find('\n')),
+        '-' if text.starts_with("--") => until(text.find('\n')),
+        sign if is_letter(sign) => until(text.find(|sign| !is_letter(sign) && sign != '$')),
+        _ => 1,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_stands_outside_quotes_begins_an_entry() {
+        let fake = "\n-- TOC entry 9 (class 1 OID 1)\n\\q;\n";
+        let function = format!("CREATE FUNCTION \"a;\"\"\"() AS $_$ $$ ' {fake} $_$;");
+        let comment = format!("COMMENT ON x IS 'it''s {fake}';");
+        let script = format!(
+            "\\restrict k\nSET a = 1;\n\
+             -- TOC entry 1 (class 1255 OID 7)\n\
+             -- Name: a;\"(); Type: FUNCTION; Schema: public; Owner: o\n{function}\n\
+             SET default_table_access_method = heap;\n\
+             -- TOC entry 2 (class 0 OID 0)\n-- Dependencies: 1 5\n\
+             -- Name: x; Type: COMMENT; Schema: -; Owner: \n{comment}\n\\unrestrict k\n"
+        );
+        let [first, second] = &entries(&script)[..] else { panic!("not two entries") };
+        assert_eq!((first.class, first.oid, first.kind), (1255, 7, "FUNCTION"));
+        assert_eq!(first.statements, [function]);
+        assert_eq!((second.about, second.tag), (Some(1), "x"));
+        assert_eq!(second.statements, [comment]);
+        assert!(first.access_method.is_none() && second.access_method.is_some());
+        for (cut, _) in script.char_indices() {
+            assert!(entries(&script[..cut]).len() <= 2);
+        }
+    }
+
+    #[test]
+    fn a_privilege_is_undone_whatever_the_names() {
+        let grant = r#"GRANT SELECT("TO") ON TABLE s."FROM" TO "a ""b" WITH GRANT OPTION;"#;
+        assert_eq!(roles(grant), ["a \"b"]);
+        assert_eq!(
+            undo_privilege(grant).unwrap(),
+            r#"REVOKE SELECT("TO") ON TABLE s."FROM" FROM "a ""b" CASCADE;"#
+        );
+        let default = "ALTER DEFAULT PRIVILEGES FOR ROLE o REVOKE ALL ON FUNCTIONS FROM PUBLIC;";
+        assert_eq!(roles(default), ["o"]);
+        assert_eq!(
+            undo_privilege(default).unwrap(),
+            "ALTER DEFAULT PRIVILEGES FOR ROLE o GRANT ALL ON FUNCTIONS TO PUBLIC;"
+        );
+        assert_eq!(new_owner("ALTER TABLE t OWNER TO \"O\";").unwrap(), "O");
+        assert_eq!(new_owner("COMMENT ON TABLE t IS 'OWNER TO x';"), None);
+    }
+}
