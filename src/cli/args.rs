@@ -3,7 +3,7 @@
 use clap::{Arg, ArgAction, Command};
 
 use crate::config::setting::Group::{
-    self, Delivery, Events, Health, Notification, Request, Setup, Stream,
+    self, Delivery, Events, Health, Notification, Postgres, Request, Setup, Stream,
 };
 use crate::config::setting::{Form, SETTINGS, Setting};
 
@@ -32,7 +32,8 @@ pub fn command() -> Command {
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommand(demo.after_help("It needs no settings, and touches no database of yours."))
-        .subcommands([init(), run(), snapshot(), verify(), status(), doctor(), stop(), drop()])
+        .subcommands([init(), run(), snapshot(), verify(), cutover()])
+        .subcommands([status(), doctor(), stop(), drop()])
 }
 
 fn init() -> Command {
@@ -54,7 +55,7 @@ fn run() -> Command {
         "--sink https://example.com/hook --secret whsec_…",
         "--sink postgres://app@db2/shop_copy",
     ];
-    configured("run", &[Delivery, Events, Notification, Request, Health], &examples)
+    configured("run", &[Delivery, Events, Notification, Request, Postgres, Health], &examples)
         .about("Deliver changes until stopped")
         .arg(switch("once", "Deliver what is committed now, then exit"))
 }
@@ -66,7 +67,7 @@ fn snapshot() -> Command {
         "--config walstep.env --table purchases --where \"created_at >= '2026-01-01'\"",
     ];
     let condition = Arg::new("where").long("where").value_name("SQL").requires("table");
-    configured("snapshot", &[Delivery, Events, Notification, Request], &examples)
+    configured("snapshot", &[Delivery, Events, Notification, Request, Postgres], &examples)
         .about("Deliver the rows that exist now, in their place in the stream")
         .arg(table("Only this table; in a copy, its rows are replaced [default: all published]"))
         .arg(condition.help("Only the rows for which this holds; the backlog is not filtered"))
@@ -74,9 +75,15 @@ fn snapshot() -> Command {
 }
 
 fn verify() -> Command {
-    configured("verify", &[Delivery], &["--sink postgres://app@db2/shop_copy"])
+    configured("verify", &[Delivery, Postgres], &["--sink postgres://app@db2/shop_copy"])
         .about("Compare a Postgres copy with its source, exactly, under live writes")
         .arg(route("The copy's route; needed if there are several"))
+}
+
+fn cutover() -> Command {
+    configured("cutover", &[Delivery, Postgres], &["--sink postgres://app@db2/shop --mirror"])
+        .about("Once writes have stopped, make a mirror ready to replace its source")
+        .arg(route("The mirror's route; needed if there are several"))
 }
 
 fn status() -> Command {
@@ -86,7 +93,7 @@ fn status() -> Command {
 }
 
 fn doctor() -> Command {
-    configured("doctor", &[Delivery, Health], &["--config walstep.env"])
+    configured("doctor", &[Delivery, Postgres, Health], &["--config walstep.env"])
         .about("Check the source, the sink and the state folder, and print fixes")
 }
 

@@ -1,6 +1,7 @@
 //! Arguments, settings and the commands. Only this layer prints.
 
 mod args;
+mod cutover;
 mod doctor;
 mod drop;
 mod guards;
@@ -61,6 +62,7 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         "run" => run::run(settings, Goal::Follow),
         "snapshot" => run::snapshot(settings, route, tables(), text("where")),
         "verify" => verify::run(settings, route),
+        "cutover" => cutover::run(settings, route),
         "status" => status::run(settings, matches.get_flag("json")),
         "doctor" => doctor::run(settings),
         "stop" => instance::stop(settings),

@@ -18,7 +18,10 @@ use crate::state::lock::Lock;
 pub fn run(settings: &Settings, goal: Goal) -> Result<ExitCode> {
     let config = settings.config(goal != Goal::Follow)?;
     match instance::claim(&config.stream.folder, "run", &config.stream.source)? {
-        Claim::Ours(lock) => pursue(settings, lock, config, None, goal).map(|_| ExitCode::SUCCESS),
+        Claim::Ours(lock) => {
+            keep(lock);
+            pursue(settings, config, None, goal).map(|_| ExitCode::SUCCESS)
+        }
         // Cron comes by every minute, and mails whatever is printed.
         Claim::Theirs(holder, _) => {
             if io::stderr().is_terminal() {
@@ -62,8 +65,18 @@ pub fn interrupt_for(
     let route = guards::chosen_route(&config, route)?.name.clone();
     // Also before the lock, so that a mistake stops nobody.
     guards::check(&config, Some(&route), &goal)?;
-    let lock = instance::take_over(&config.stream.folder, command, &config.stream.source);
-    let outcome = lock.and_then(|lock| pursue(settings, lock, config, Some(&route), goal));
+    let stream = config.stream.clone();
+    in_place_of_run(&stream, command, || pursue(settings, config, Some(&route), goal))
+}
+
+/// Takes the lock from any running `run`, and does the work of a command that ends.
+pub fn in_place_of_run<T>(
+    stream: &Options,
+    command: &str,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let lock = instance::take_over(&stream.folder, command, &stream.source);
+    let outcome = lock.map(keep).and_then(|()| work());
     outcome.map_err(|error| match error.kind() {
         // Exit 0 would say that it has finished.
         Kind::Stopped if shutdown::requested() => {
@@ -74,17 +87,20 @@ pub fn interrupt_for(
     })
 }
 
-fn pursue(
+/// The worker may outlive a stop that could not wait for it, so the lock ends with the process.
+fn keep(lock: Lock) {
+    std::mem::forget(lock);
+}
+
+/// The caller holds the lock.
+pub fn pursue(
     settings: &Settings,
-    lock: Lock,
     config: Config,
     only: Option<&str>,
     goal: Goal,
 ) -> Result<Vec<Comparison>> {
     settings.unknown_variables.iter().for_each(|problem| log::warn!("{problem}"));
     guards::check(&config, only, &goal)?;
-    // The worker may outlive a stop that could not wait for it, so the lock ends with the process.
-    std::mem::forget(lock);
     let Config { stream, routes, health } = config;
     let once = goal == Goal::CatchUp;
     let pipeline = Pipeline::new(stream, routes, only, goal)?;

@@ -17,19 +17,20 @@ pub fn run(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
     }
     let comparisons = run::interrupt_for(settings, config, "verify", route, Goal::Verify)?;
     let differing: Vec<_> = comparisons.iter().filter(|table| !table.equal).collect();
-    differing.iter().for_each(|table| report(table, settings, route));
+    differing.iter().flat_map(|table| report(table, settings, route)).for_each(say);
     let rows = comparisons.iter().filter(|table| table.equal).map(|table| table.source_rows).sum();
     let equal = count((comparisons.len() - differing.len()) as u64, "table");
     say(format!("{equal} equal ({}), {} different", count(rows, "row"), differing.len()));
     Ok(exit_code(differing.is_empty()))
 }
 
-fn report(table: &Comparison, settings: &Settings, route: Option<&str>) {
+/// The lines that say how a table differs.
+pub fn report(table: &Comparison, settings: &Settings, route: Option<&str>) -> Vec<String> {
     let Comparison { name, source_rows, copy_rows, .. } = table;
-    say(format!(
+    let mut lines = vec![format!(
         "{name} differs: {} in the source, {copy_rows} in the copy",
         count(*source_rows, "row")
-    ));
+    )];
     let kinds = [
         (&table.missing, "missing from the copy"),
         (&table.extra, "only in the copy"),
@@ -38,7 +39,7 @@ fn report(table: &Comparison, settings: &Settings, route: Option<&str>) {
     for (rows, kind) in kinds.into_iter().filter(|(rows, _)| rows.count > 0) {
         let bound = if table.exhaustive { "" } else { "at least " };
         let more = if rows.count > rows.examples.len() as u64 { ", …" } else { "" };
-        say(format!(
+        lines.push(format!(
             "  {bound}{} {kind}: ({}) = ({}){more}",
             count(rows.count, "row"),
             table.key.join(", "),
@@ -46,6 +47,7 @@ fn report(table: &Comparison, settings: &Settings, route: Option<&str>) {
         ));
     }
     let route = route.map(|route| format!(" --route {route}")).unwrap_or_default();
-    say(format!("  to repair it: walstep snapshot {}{route}", name.flag()));
-    settings.reminder().into_iter().for_each(|reminder| say(format!("  {reminder}.")));
+    lines.push(format!("  to repair it: walstep snapshot {}{route}", name.flag()));
+    lines.extend(settings.reminder().into_iter().map(|reminder| format!("  {reminder}.")));
+    lines
 }

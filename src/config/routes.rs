@@ -139,7 +139,8 @@ impl Draft<'_> {
                 let info = ConnInfo::parse(address, &values.env);
                 let info =
                     info.map_err(|error| values.blame("sink", error.with_kind(Kind::Usage)))?;
-                Target::Copy(Box::new(PgCopy::new(info, stream.source.info.url(), timeout)))
+                let copy = PgCopy::new(info, stream.source.info.url(), timeout);
+                Target::Copy(Box::new(copy.mirrored(values.switch("mirror")?)))
             }
             Make::Sink(make) => {
                 let options = sink::options::Options {

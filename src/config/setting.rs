@@ -37,6 +37,7 @@ pub enum Group {
     Events,
     Notification,
     Request,
+    Postgres,
     Health,
 }
 
@@ -49,6 +50,7 @@ impl Group {
             Group::Events => "Events (for every sink but a copy)",
             Group::Notification => "ntfy (all but the token are Jinja templates over the event)",
             Group::Request => "Webhook",
+            Group::Postgres => "Postgres copy",
             Group::Health => "Health",
         }
     }
@@ -131,6 +133,7 @@ pub static SETTINGS: &[Setting] = {
         setting(Request, "header", "'NAME: VALUE'", "Send this header too; may repeat").of(Form::List),
         setting(Request, "secret", "SECRET", "Sign requests as Standard Webhooks does, with this whsec_… key"),
         setting(Request, "max-body", "SIZE", "Split a larger transaction over several requests [default: 96KiB]").of(Form::TextOrNumber),
+        setting(Postgres, "mirror", "BOOL", "Keep the whole schema too, so that the copy can replace its source").of(Form::Switch),
         setting(Health, "ping-url", "URL", "GET this after each healthy minute, and after a good --once"),
         setting(Health, "max-lag", "SIZE", "Unhealthy above this much unacknowledged WAL [default: 1GB]").of(Form::TextOrNumber),
     ]

@@ -7,6 +7,8 @@
 
 mod pg_copy;
 
+pub mod cutover;
+
 mod apply;
 mod load;
 pub mod verify;
@@ -24,5 +26,7 @@ pub mod types;
 pub mod source_tables;
 mod state;
 mod target_table;
+
+mod cutover_record;
 
 pub use pg_copy::PgCopy;

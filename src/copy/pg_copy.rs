@@ -21,6 +21,7 @@ pub struct PgCopy {
     connector: Connector,
     /// For the commands that our errors suggest.
     source_url: String,
+    mirror: bool,
     stream: Option<Stream>,
     published: Vec<Name>,
     /// The position that we know to be committed.
@@ -33,11 +34,21 @@ impl PgCopy {
         PgCopy {
             connector: Connector::new(info, timeout),
             source_url,
+            mirror: false,
             stream: None,
             published: Vec::new(),
             committed: None,
             target: None,
         }
+    }
+
+    pub fn mirrored(self, mirror: bool) -> Self {
+        PgCopy { mirror, ..self }
+    }
+
+    /// Where the copy is, if it is a mirror.
+    pub fn mirror(&self) -> Option<&ConnInfo> {
+        self.mirror.then_some(&self.connector.info)
     }
 
     fn connect(&self, settle: bool) -> Result<Target> {

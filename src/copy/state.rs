@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 
+use super::cutover_record;
 use crate::error::{Error, Result, SqlState};
 use crate::id::Origin;
 use crate::lsn::Lsn;
@@ -76,6 +77,9 @@ impl CopyState {
             return Ok(read);
         }
         let format: Option<i32> = sql.value("SELECT max(format) FROM walstep.streams", &[])?;
+        if format == Some(cutover_record::FORMAT) {
+            return Err(cutover_record::refusal(sql)?);
+        }
         if let Some(format) = format.filter(|&format| format > FORMAT) {
             return Err(Error::fatal(format!(
                 "its walstep schema has format {format}, from a later walstep"

@@ -89,6 +89,7 @@ pub static KINDS: &[SinkKind] = &[
         name: "postgres",
         prefixes: &["postgres:", "postgresql:"],
         example: "postgres://user@host/database",
+        settings: &["mirror"],
         default_batch: 1000,
         // Each step is a commit, which in the source's own cluster makes the next step.
         idle_interval: Duration::from_secs(10),

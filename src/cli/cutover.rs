@@ -1,0 +1,97 @@
+//! `cutover`: takes a mirror through its last steps, and prints each as a line of a checklist.
+
+use std::process::ExitCode;
+
+use super::{exit_code, guards, run, say, verify};
+use crate::config::Settings;
+use crate::copy::cutover::{Cutover, Item, Verdict};
+use crate::copy::verify::Comparison;
+use crate::error::{Error, Result};
+use crate::pipeline::Goal;
+use crate::route::config::Target;
+use crate::units::count;
+
+pub fn run(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
+    let config = settings.config(true)?;
+    let chosen = guards::chosen_route(&config, route)?;
+    let mirror = match &chosen.target {
+        Target::Copy(copy) => copy.mirror(),
+        Target::Events(_) => None,
+    };
+    let Some(mirror) = mirror else {
+        return Err(Error::usage("cutover makes a mirror ready to replace its source")
+            .fix("Name the mirror with --sink postgres://… and --mirror"));
+    };
+    let mut cutover = Cutover::connect(&config.stream.source, mirror)?;
+    if let Some(time) = cutover.recorded()? {
+        say(format!("{mirror} has already taken over, at {time}. Nothing was written."));
+        let stranded = cutover.has_later_writes()?;
+        if stranded {
+            say("The source has been written to since, and those changes are not in the mirror.");
+        }
+        return Ok(exit_code(!stranded));
+    }
+    // Before the lock, so that a cutover which comes too early stops nobody.
+    guards::check(&config, Some(&chosen.name), &Goal::Verify)?;
+    let ready = match cutover.open_writes()? {
+        Some(writes) => show(&writes),
+        None => run::in_place_of_run(&config.stream, "cutover", || {
+            go_through(&mut cutover, settings, &chosen.name, route)
+        })?,
+    };
+    say(match ready {
+        true => {
+            format!("The application can move to {mirror}. walstep will not write there again.")
+        }
+        false => format!("Not ready: {mirror} is still a mirror. Mend that, and run this again."),
+    });
+    Ok(exit_code(ready))
+}
+
+/// Gives whether all went well, and the cutover is recorded. `flag` is `--route`, if it was given.
+fn go_through(
+    cutover: &mut Cutover,
+    settings: &Settings,
+    route: &str,
+    flag: Option<&str>,
+) -> Result<bool> {
+    let pursue = |goal| run::pursue(settings, settings.config(true)?, Some(route), goal);
+    let marks = cutover.marks()?;
+    pursue(Goal::CatchUp)?;
+    let writes = cutover.await_quiet(&marks)?;
+    if !show(&writes) {
+        return Ok(false);
+    }
+    let mut ready = show(&rows(&pursue(Goal::Verify)?, settings, flag));
+    for item in cutover.finish(&marks)? {
+        ready &= show(&item);
+    }
+    let writes = cutover.check_quiet(&marks)?;
+    if writes.verdict == Verdict::Bad {
+        return Ok(show(&writes));
+    }
+    if ready {
+        cutover.record()?;
+    }
+    Ok(ready)
+}
+
+fn rows(tables: &[Comparison], settings: &Settings, route: Option<&str>) -> Item {
+    let differing = tables.iter().filter(|table| !table.equal);
+    let faults = differing.flat_map(|table| verify::report(table, settings, route)).collect();
+    let rows = count(tables.iter().map(|table| table.source_rows).sum(), "row");
+    let good = format!("{} equal ({rows})", count(tables.len() as u64, "table"));
+    Item::judge("rows", faults, good, "not all tables are equal")
+}
+
+/// Gives whether it is no obstacle.
+fn show(item: &Item) -> bool {
+    let verdict = match item.verdict {
+        Verdict::Good => "ok",
+        Verdict::Note => "note",
+        Verdict::Bad => "FAIL",
+    };
+    say(format!("{verdict:<6}{:<12}{}", item.topic, item.summary));
+    item.details.iter().for_each(|detail| say(format!("      {detail}")));
+    item.verdict != Verdict::Bad
+}

@@ -1,0 +1,84 @@
+//! Finds the rows that the stream never carried: those of unpublished and unlogged tables, those
+//! behind a row filter or a column list, and large objects.
+//!
+//! They are compared, not merely listed, so that a cutover passes once they were copied by hand.
+
+use super::{Item, Verdict, refused};
+use crate::copy::state;
+use crate::error::Result;
+use crate::model::table::Name;
+use crate::pg::client::{Client, field};
+use crate::pg::quote;
+use crate::shutdown;
+use crate::units::count;
+
+const LARGE_OBJECTS: &str = "pg_largeobject_metadata";
+
+pub fn compare_the_rest(
+    source: &mut Client,
+    target: &mut Client,
+    publication: &str,
+) -> Result<Item> {
+    let mut faults = Vec::new();
+    let mut equal = Vec::new();
+    for row in
+        source.query(include_str!("../../../sql/cutover_unpublished.sql"), &[&publication])?
+    {
+        let name = Name { schema: field(&row, "schema")?, table: field(&row, "name")? };
+        if state::is_own_table(&name) {
+            continue;
+        }
+        let why: String = field(&row, "why")?;
+        let columns = field::<Option<String>>(&row, "columns")?.unwrap_or_default();
+        let only = if field(&row, "partitioned")? { "" } else { "ONLY" };
+        match difference(source, target, &columns, &format!("{only} {}", name.sql()), "row")? {
+            None => equal.push(format!("{name} {why}, and is the same on both sides")),
+            Some(difference) => faults.push(format!(
+                "{name} {why}: {difference}. Empty it in the mirror, then: pg_dump --data-only \
+                 --disable-triggers --table {} SOURCE | psql TARGET",
+                quote::shell_word(&name.to_string())
+            )),
+        }
+    }
+    // Their contents are read only if there are as many on both sides.
+    for columns in ["oid", "oid, md5(lo_get(oid))"] {
+        if let Some(difference) = difference(source, target, columns, LARGE_OBJECTS, "object")? {
+            faults.push(format!(
+                "large objects are not streamed: {difference}. Copy them with: pg_dump \
+                 --data-only --blobs --exclude-table-data '*.*' SOURCE | psql TARGET"
+            ));
+            break;
+        }
+    }
+    let item = Item::judge("other data", faults, "none is missing".into(), "some was never copied");
+    Ok(if item.verdict == Verdict::Good { Item { details: equal, ..item } } else { item })
+}
+
+fn difference(
+    source: &mut Client,
+    target: &mut Client,
+    columns: &str,
+    rows: &str,
+    noun: &str,
+) -> Result<Option<String>> {
+    shutdown::check()?;
+    let query = format!(
+        include_str!("../../../sql/cutover_rows_digest.sql"),
+        columns = columns,
+        rows = rows
+    );
+    let digest = |sql: &mut Client| {
+        refused(sql.row(&query, &[]).and_then(|row| {
+            Ok((field::<i64>(&row, "rows")?.unsigned_abs(), field::<String>(&row, "hash")?))
+        }))
+    };
+    Ok(match (digest(source)?, digest(target)?) {
+        (Ok(theirs), Ok(ours)) if theirs == ours => None,
+        (Ok((theirs, _)), Ok((ours, _))) if theirs == ours => Some("the values differ".into()),
+        (Ok((theirs, _)), Ok((ours, _))) => {
+            Some(format!("{} in the source, {ours} in the mirror", count(theirs, noun)))
+        }
+        (Err(cause), _) => Some(format!("in the source, {cause}")),
+        (_, Err(cause)) => Some(format!("in the mirror, {cause}")),
+    })
+}
