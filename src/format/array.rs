@@ -44,17 +44,22 @@ fn list<'a>(text: &'a [u8], delimiter: u8, depth: usize, emit: Emit<'_>) -> Opti
 }
 
 fn quoted<'a>(text: &'a [u8], emit: Emit<'_>) -> Option<&'a [u8]> {
-    let mut bytes = text.iter();
     let mut element = Vec::new();
+    let rest = unquote(text, &mut element)?;
+    emit(Token::Element(&element));
+    Some(rest)
+}
+
+/// Reads from just after an opening quote through the closing one.
+pub fn unquote<'a>(text: &'a [u8], word: &mut Vec<u8>) -> Option<&'a [u8]> {
+    let mut bytes = text.iter();
     loop {
         match bytes.next()? {
-            b'"' => break,
-            b'\\' => element.push(*bytes.next()?),
-            &byte => element.push(byte),
+            b'"' => return Some(bytes.as_slice()),
+            b'\\' => word.push(*bytes.next()?),
+            &byte => word.push(byte),
         }
     }
-    emit(Token::Element(&element));
-    Some(bytes.as_slice())
 }
 
 fn bare<'a>(text: &'a [u8], delimiter: u8, emit: Emit<'_>) -> Option<&'a [u8]> {

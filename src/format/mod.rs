@@ -1,6 +1,7 @@
 //! The ways to write an event down. No sockets, files, threads or clock.
 
 pub mod array;
+pub mod debezium;
 pub mod decimal;
 pub mod json;
 pub mod row;

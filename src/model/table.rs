@@ -53,16 +53,34 @@ pub struct Column {
     /// Part of the replica identity, or under REPLICA IDENTITY FULL of the primary key.
     pub key: bool,
     pub format: ValueType,
+    pub base: BaseType,
     /// `"name":`, ready for JSON.
     pub label: Vec<u8>,
 }
 
+/// The type of a column's values or of their elements, seen through any domains.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct BaseType {
+    pub oid: Oid,
+    pub name: String,
+    /// The column's own modifier, or else that of its domain; -1 for none.
+    pub modifier: i32,
+}
+
+impl BaseType {
+    /// As a column or a domain with this modifier uses it.
+    pub fn modified(self, modifier: i32) -> Self {
+        if modifier < 0 { self } else { BaseType { modifier, ..self } }
+    }
+}
+
 impl Column {
-    pub fn new(attribute: Attribute, format: ValueType) -> Self {
+    pub fn new(attribute: Attribute, format: ValueType, base: BaseType) -> Self {
         let Attribute { name, identity: key, type_oid, type_modifier } = attribute;
         let mut label = serde_json::to_vec(&name).unwrap_or_default();
         label.push(b':');
-        Column { name, type_oid, type_modifier, key, format, label }
+        let base = base.modified(type_modifier);
+        Column { name, type_oid, type_modifier, key, format, base, label }
     }
 }
 

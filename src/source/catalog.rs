@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 use crate::error::Result;
 use crate::model::definition::Definition;
 use crate::model::table::ValueType;
-use crate::model::table::{Column, Name, Table};
+use crate::model::table::{BaseType, Column, Name, Table};
 use crate::pg::client::{Client, field};
 use crate::protocol::pgoutput::{Attribute, Oid, Relation};
 
 pub struct Catalog {
     pub sql: Client,
     /// A type's structure never changes while its OID lives.
-    formats: HashMap<Oid, ValueType>,
+    structures: HashMap<Oid, (ValueType, BaseType)>,
     /// The schema and name that the stream gave for a type.
     type_names: HashMap<Oid, (String, String)>,
     visible_xid: Option<u32>,
@@ -24,7 +24,7 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn new(sql: Client) -> Self {
-        Catalog { sql, formats: HashMap::new(), type_names: HashMap::new(), visible_xid: None }
+        Catalog { sql, structures: HashMap::new(), type_names: HashMap::new(), visible_xid: None }
     }
 
     pub fn note_type(&mut self, oid: Oid, schema: String, name: String) {
@@ -82,36 +82,45 @@ impl Catalog {
         attributes: Vec<Attribute>,
     ) -> Result<Table> {
         let column = |attribute: Attribute| {
-            let format = self.format(attribute.type_oid)?;
-            Ok(Column::new(attribute, format))
+            let (format, base) = self.structure(attribute.type_oid)?;
+            Ok(Column::new(attribute, format, base))
         };
         let columns = attributes.into_iter().map(column).collect::<Result<_>>()?;
         Ok(Table { oid, name, identity_full, columns })
     }
 
-    fn format(&mut self, oid: Oid) -> Result<ValueType> {
-        if let Some(format) = self.formats.get(&oid) {
-            return Ok(format.clone());
+    fn structure(&mut self, oid: Oid) -> Result<(ValueType, BaseType)> {
+        if let Some(structure) = self.structures.get(&oid) {
+            return Ok(structure.clone());
         }
         let (schema, name) = self.type_names.get(&oid).cloned().unwrap_or_default();
         let query = include_str!("../../sql/type_structure.sql");
-        let format = match self.sql.optional_row(query, &[&oid, &schema, &name])? {
+        let structure = match self.sql.optional_row(query, &[&oid, &schema, &name])? {
             Some(row) => match (field(&row, "base")?, field(&row, "element")?) {
-                (Some(base), _) => self.format(base)?,
-                (None, Some(element)) => ValueType::Array {
-                    element: Box::new(self.format(element)?),
-                    delimiter: field::<i8>(&row, "delimiter")? as u8,
-                },
-                (None, None) => ValueType::of_base_type(field(&row, "oid")?),
+                (Some(base), _) => {
+                    let (format, base) = self.structure(base)?;
+                    (format, base.modified(field(&row, "modifier")?))
+                }
+                (None, Some(element)) => {
+                    let (element, base) = self.structure(element)?;
+                    let delimiter = field::<i8>(&row, "delimiter")? as u8;
+                    (ValueType::Array { element: Box::new(element), delimiter }, base)
+                }
+                (None, None) => {
+                    let oid = field(&row, "oid")?;
+                    let base = BaseType { oid, name: field(&row, "name")?, modifier: -1 };
+                    (ValueType::of_base_type(oid), base)
+                }
             },
             // Dropped since. Postgres names an array type by putting `_` before its element's name.
             None if name.starts_with('_') => {
-                ValueType::Array { element: Box::new(ValueType::Text), delimiter: b',' }
+                let element = Box::new(ValueType::Text);
+                (ValueType::Array { element, delimiter: b',' }, BaseType::default())
             }
-            None => ValueType::Text,
+            None => (ValueType::Text, BaseType::default()),
         };
-        self.formats.insert(oid, format.clone());
-        Ok(format)
+        self.structures.insert(oid, structure.clone());
+        Ok(structure)
     }
 }
 

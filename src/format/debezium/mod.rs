@@ -1,0 +1,268 @@
+//! Events as the records of Debezium's Postgres connector, with schemas off.
+//!
+//! A record has Debezium's fields and no others, so what walstep itself needs rides in them: the
+//! stream's tag in `source.version`, the place in the stream in `source.sequence`, and the end of
+//! a transaction in the last digit of `ts_ns`, which lies below our clock's resolution. The first
+//! two open a line and the third ends it, so a file's tail is read without parsing a large row.
+
+mod extension;
+mod number;
+mod primitive;
+mod time;
+mod value;
+
+use std::io::Write;
+
+pub use self::number::Decimals;
+use self::primitive::{write_base64, write_integer};
+use super::json::escape_controls;
+use super::value::write_string;
+use crate::id::{Id, Mark, Tag};
+use crate::lsn::Lsn;
+use crate::model::table::{Column, Table};
+use crate::model::{Cell, Change, Event, filled};
+use crate::protocol::pgoutput::Oid;
+
+/// What every record starts with, before its tag.
+pub const START: &[u8] = br#"{"source":{"version":"3.6.3.walstep-"#;
+const AFTER_TAG: &str = r#"","sequence":"[\""#;
+const BETWEEN_NUMBERS: &str = r#"\",\""#;
+pub const END_OF_LAST: &[u8] = b"001}";
+pub const END_OF_OTHER: &[u8] = b"000}";
+
+/// The start of a line that is this long holds all that [`id_of`] needs.
+pub const HEAD: usize = START.len() + 8 + AFTER_TAG.len() + BETWEEN_NUMBERS.len() + 2 * 20 + 1;
+
+/// What Debezium would send as one message.
+#[derive(Clone, Copy)]
+pub struct Record<'a> {
+    event: Event<'a>,
+    op: Op,
+    /// Rises through a transaction: twice the event's `seq`, less one for the first of two records.
+    number: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+enum Op {
+    Create = b'c',
+    Update = b'u',
+    Delete = b'd',
+    Read = b'r',
+    Truncate = b't',
+    Message = b'm',
+}
+
+impl<'a> Record<'a> {
+    /// One record, or for an update of the key a delete and a create.
+    pub fn all_of(event: &Event<'a>) -> impl Iterator<Item = Record<'a>> {
+        let moved = changes_key(event.change);
+        let op = match event.change {
+            Change::Insert { .. } => Op::Create,
+            Change::Update { .. } if moved => Op::Create,
+            Change::Update { .. } => Op::Update,
+            Change::Delete { .. } => Op::Delete,
+            Change::Read { .. } => Op::Read,
+            Change::Truncate { .. } => Op::Truncate,
+            Change::Message { .. } => Op::Message,
+        };
+        let number = event.id.mark.seq * 2;
+        let delete = moved.then(|| Record {
+            event: Event { last: false, ..*event },
+            op: Op::Delete,
+            number: number - 1,
+        });
+        delete.into_iter().chain([Record { event: *event, op, number }])
+    }
+
+    /// Whether Debezium follows this with a message that has the same key and no value.
+    pub fn has_tombstone(&self) -> bool {
+        self.op == Op::Delete && self.keyed_table().is_some()
+    }
+
+    fn keyed_table(&self) -> Option<&'a Table> {
+        let table = self.event.change.table()?;
+        table.columns.iter().any(|column| column.key).then_some(table)
+    }
+
+    fn before(&self) -> Option<impl Iterator<Item = (&'a Column, Cell<'a>)>> {
+        let table = self.event.change.table()?;
+        let old = self.event.change.rows().0.filter(|_| self.op != Op::Create)?;
+        Some(table.columns.iter().zip(old.tuple.cells()))
+    }
+
+    fn after(&self) -> Option<impl Iterator<Item = (&'a Column, Cell<'a>)>> {
+        let table = self.event.change.table()?;
+        let (old, new) = self.event.change.rows();
+        let new = new.filter(|_| self.op != Op::Delete)?;
+        Some(table.columns.iter().zip(filled(new, old)))
+    }
+}
+
+fn changes_key(change: Change<'_>) -> bool {
+    let Change::Update { table, old: Some(old), new } = change else { return false };
+    let cells = old.tuple.cells().zip(filled(new, Some(old)));
+    table.columns.iter().zip(cells).any(|(column, (before, after))| column.key && before != after)
+}
+
+/// Remembers the text that the records of one transaction share.
+pub struct Encoder {
+    decimals: Decimals,
+    /// The fields of `source` that never change.
+    constant: Vec<u8>,
+    /// Microseconds since the epoch. It is asked once for each transaction.
+    clock: fn() -> i64,
+    transaction: Option<(Tag, Lsn)>,
+    /// The text up to the record's number.
+    head: Vec<u8>,
+    /// The fields of `source` that depend on the transaction alone.
+    middle: Vec<u8>,
+    /// The record's own times, less the last three digits.
+    tail: Vec<u8>,
+    /// The table of a snapshot's previous row.
+    reading: Option<Oid>,
+}
+
+impl Encoder {
+    /// `name` stands where Debezium has its `topic.prefix`.
+    pub fn new(decimals: Decimals, name: &str, database: &str, clock: fn() -> i64) -> Self {
+        let mut constant = br#"\"]","connector":"postgresql","name":"#.to_vec();
+        write_string(name.as_bytes(), &mut constant);
+        constant.extend_from_slice(br#","db":"#);
+        write_string(database.as_bytes(), &mut constant);
+        Encoder {
+            decimals,
+            constant,
+            clock,
+            transaction: None,
+            head: Vec::new(),
+            middle: Vec::new(),
+            tail: Vec::new(),
+            reading: None,
+        }
+    }
+
+    pub fn write_value(&mut self, record: &Record<'_>, out: &mut Vec<u8>) {
+        let event = &record.event;
+        self.begin(event);
+        let start = out.len();
+        out.extend_from_slice(&self.head);
+        write_integer(record.number, out);
+        out.extend_from_slice(&self.constant);
+        out.extend_from_slice(&self.middle);
+        out.extend_from_slice(br#","snapshot":""#);
+        out.extend_from_slice(self.place_in_snapshot(event).as_bytes());
+        let name = event.change.table().map(|table| &table.name);
+        out.extend_from_slice(br#"","schema":"#);
+        write_string(name.map_or("", |name| &name.schema).as_bytes(), out);
+        out.extend_from_slice(br#","table":"#);
+        write_string(name.map_or("", |name| &name.table).as_bytes(), out);
+
+        if let Change::Message { prefix, content } = event.change {
+            out.extend_from_slice(br#"},"message":{"prefix":"#);
+            write_string(prefix, out);
+            out.extend_from_slice(br#","content":"#);
+            write_base64(content, out);
+            out.extend_from_slice(br#"},"op":""#);
+        } else {
+            out.extend_from_slice(br#"},"before":"#);
+            self.write_row(record.before(), out);
+            out.extend_from_slice(br#","after":"#);
+            self.write_row(record.after(), out);
+            out.extend_from_slice(br#","transaction":null,"op":""#);
+        }
+        out.push(record.op as u8);
+        escape_controls(out, start);
+        out.extend_from_slice(&self.tail);
+        out.extend_from_slice(if event.last { END_OF_LAST } else { END_OF_OTHER });
+    }
+
+    /// It is null for a truncate, and for a table with no key.
+    pub fn write_key(&self, record: &Record<'_>, out: &mut Vec<u8>) {
+        let is_key = |(column, _): &(&Column, Cell<'_>)| column.key;
+        match (record.event.change, record.after()) {
+            (Change::Message { prefix, .. }, _) => {
+                out.extend_from_slice(br#"{"prefix":"#);
+                write_string(prefix, out);
+                out.push(b'}');
+            }
+            _ if record.keyed_table().is_none() => out.extend_from_slice(b"null"),
+            (_, Some(after)) => self.write_row(Some(after.filter(is_key)), out),
+            (_, None) => self.write_row(record.before().map(|row| row.filter(is_key)), out),
+        }
+    }
+
+    fn begin(&mut self, event: &Event<'_>) {
+        let Id { tag, mark: Mark { lsn, .. } } = event.id;
+        if self.transaction.replace((tag, lsn)) == Some((tag, lsn)) {
+            return;
+        }
+        let now = (self.clock)();
+        self.head.clear();
+        self.head.extend_from_slice(START);
+        let _cannot_fail = write!(self.head, "{:08x}{AFTER_TAG}{}{BETWEEN_NUMBERS}", tag.0, lsn.0);
+
+        let middle = &mut self.middle;
+        middle.clear();
+        write_times(event.commit.map_or(now, |commit| commit.time), middle);
+        middle.extend_from_slice(br#"000,"txId":"#);
+        let _cannot_fail = serde_json::to_writer(&mut *middle, &event.commit.map(|it| it.xid));
+        middle.extend_from_slice(br#","lsn":"#);
+        write_integer(lsn.0, middle);
+        middle.extend_from_slice(br#","xmin":null,"origin":null,"origin_lsn":null"#);
+
+        self.tail.clear();
+        self.tail.push(b'"');
+        write_times(now, &mut self.tail);
+        self.reading = None;
+    }
+
+    fn place_in_snapshot(&mut self, event: &Event<'_>) -> &'static str {
+        let Change::Read { table, .. } = event.change else { return "false" };
+        match self.reading.replace(table.oid) {
+            _ if event.last => "last",
+            None => "first",
+            Some(previous) if previous != table.oid => "first_in_data_collection",
+            Some(_) => "true",
+        }
+    }
+
+    fn write_row<'a>(
+        &self,
+        row: Option<impl Iterator<Item = (&'a Column, Cell<'a>)>>,
+        out: &mut Vec<u8>,
+    ) {
+        let Some(row) = row else { return out.extend_from_slice(b"null") };
+        out.push(b'{');
+        for (index, (column, cell)) in row.enumerate() {
+            if index > 0 {
+                out.push(b',');
+            }
+            out.extend_from_slice(&column.label);
+            value::write(column, cell, self.decimals, out);
+        }
+        out.push(b'}');
+    }
+}
+
+/// Leaves the last three digits of `ts_ns` to the caller.
+fn write_times(microseconds: i64, out: &mut Vec<u8>) {
+    // Zero with three more digits would be no JSON number.
+    let microseconds = microseconds.max(1);
+    out.extend_from_slice(br#","ts_ms":"#);
+    write_integer(microseconds / 1000, out);
+    out.extend_from_slice(br#","ts_us":"#);
+    write_integer(microseconds, out);
+    out.extend_from_slice(br#","ts_ns":"#);
+    write_integer(microseconds, out);
+}
+
+/// The id of a record's event, given the text that follows [`START`].
+pub fn id_of(text: &[u8]) -> Option<Id> {
+    let text = text.utf8_chunks().next()?.valid();
+    let (tag, rest) = text.split_once(AFTER_TAG)?;
+    let (lsn, rest) = rest.split_once(BETWEEN_NUMBERS)?;
+    let number: u64 = rest.split_once('\\')?.0.parse().ok()?;
+    let mark = Mark { lsn: Lsn(lsn.parse().ok()?), seq: number.div_ceil(2) };
+    Some(Id { tag: Tag(u32::from_str_radix(tag, 16).ok()?), mark })
+}

@@ -1,0 +1,142 @@
+//! Floats as Java prints them, and `numeric` and `money` in each of Debezium's three modes.
+
+use std::str::FromStr;
+
+use super::primitive::{write_base64, write_integer};
+use crate::format::value::write_string;
+
+/// Debezium's `decimal.handling.mode`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Decimals {
+    #[default]
+    Precise,
+    String,
+    Double,
+}
+
+impl FromStr for Decimals {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_lowercase().as_str() {
+            "precise" => Ok(Decimals::Precise),
+            "string" => Ok(Decimals::String),
+            "double" => Ok(Decimals::Double),
+            _ => Err("expected precise, string or double"),
+        }
+    }
+}
+
+/// NaN and the infinities are strings.
+pub fn write_float(number: f64, out: &mut Vec<u8>) {
+    if number.is_nan() {
+        return write_string(b"NaN", out);
+    }
+    if number.is_infinite() {
+        return write_string(if number > 0.0 { b"Infinity" } else { b"-Infinity" }, out);
+    }
+    let is_plain = number == 0.0 || (1e-3..1e7).contains(&number.abs());
+    let mut text = if is_plain { number.to_string() } else { format!("{number:E}") };
+    if !text.contains('.') {
+        text.insert_str(text.find('E').unwrap_or(text.len()), ".0");
+    }
+    out.extend_from_slice(text.as_bytes());
+}
+
+pub fn write_numeric(
+    text: &str,
+    modifier: i32,
+    decimals: Decimals,
+    out: &mut Vec<u8>,
+) -> Option<()> {
+    // The scale is the low eleven bits, with a sign, of what follows a header of four.
+    let scale = (modifier >= 4).then(|| (((modifier - 4) & 0x7ff) ^ 0x400) - 0x400);
+    write_decimal(text, scale, decimals, out)
+}
+
+/// Reads `-$1,234.50`.
+pub fn write_money(text: &str, decimals: Decimals, out: &mut Vec<u8>) -> Option<()> {
+    write_decimal(&text.replace(['$', ','], ""), Some(2), decimals, out)
+}
+
+fn write_decimal(
+    text: &str,
+    scale: Option<i32>,
+    decimals: Decimals,
+    out: &mut Vec<u8>,
+) -> Option<()> {
+    match (decimals, text) {
+        (Decimals::Double, _) => write_float(text.parse().ok()?, out),
+        (Decimals::String, "NaN") => write_string(b"NAN", out),
+        (Decimals::String, "Infinity") => write_string(b"POSITIVE_INFINITY", out),
+        (Decimals::String, "-Infinity") => write_string(b"NEGATIVE_INFINITY", out),
+        (Decimals::String, _) => write_string(text.as_bytes(), out),
+        (Decimals::Precise, "NaN" | "Infinity" | "-Infinity") => out.extend_from_slice(b"null"),
+        (Decimals::Precise, _) => write_precise(text, scale, out)?,
+    }
+    Some(())
+}
+
+/// The number without its point, as bytes. Where the column fixes no scale, the value brings one.
+fn write_precise(text: &str, scale: Option<i32>, out: &mut Vec<u8>) -> Option<()> {
+    let negative = text.starts_with('-');
+    let unsigned = &text[usize::from(negative)..];
+    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
+    let fraction = fraction.trim_end_matches('0');
+    let places = scale.unwrap_or(i32::try_from(fraction.len()).ok()?);
+    // A negative scale leaves off the whole part's last digits, which are zeros.
+    let count = whole.len().saturating_add_signed(places as isize);
+    let mut digits = whole.bytes().chain(fraction.bytes()).chain(std::iter::repeat(b'0'));
+    let bytes = twos_complement(negative, digits.by_ref().take(count))?;
+    digits.take(whole.len() + fraction.len()).all(|digit| digit == b'0').then_some(())?;
+    if scale.is_some() {
+        write_base64(&bytes, out);
+    } else {
+        out.extend_from_slice(br#"{"scale":"#);
+        write_integer(places, out);
+        out.extend_from_slice(br#","value":"#);
+        write_base64(&bytes, out);
+        out.push(b'}');
+    }
+    Some(())
+}
+
+/// Big-endian, and as short as the sign allows.
+fn twos_complement(negative: bool, digits: impl Iterator<Item = u8>) -> Option<Vec<u8>> {
+    /// The most decimal digits that a word takes in one step.
+    const STEP: u64 = 10u64.pow(19);
+    let mut words = vec![0u64];
+    let mut append = |factor: u64, value: u64| {
+        let mut carry = u128::from(value);
+        for word in &mut words {
+            carry += u128::from(*word) * u128::from(factor);
+            *word = carry as u64;
+            carry >>= 64;
+        }
+        words.extend((carry > 0).then_some(carry as u64));
+    };
+    let mut factor = 1;
+    let mut value = 0;
+    for digit in digits {
+        value = value * 10 + u64::from(char::from(digit).to_digit(10)?);
+        factor *= 10;
+        if factor == STEP {
+            append(std::mem::replace(&mut factor, 1), std::mem::take(&mut value));
+        }
+    }
+    append(factor, value);
+
+    // A word more, for the sign.
+    words.push(0);
+    if negative {
+        let mut carry = true;
+        for word in &mut words {
+            (*word, carry) = (!*word).overflowing_add(carry.into());
+        }
+    }
+    let mut bytes: Vec<u8> = words.iter().rev().flat_map(|word| word.to_be_bytes()).collect();
+    let repeats_sign = |pair: &&[u8]| matches!(pair, [0, 0..0x80] | [0xff, 0x80..=0xff]);
+    let needless = bytes.windows(2).take_while(repeats_sign).count();
+    bytes.drain(..needless);
+    Some(bytes)
+}

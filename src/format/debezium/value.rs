@@ -1,0 +1,139 @@
+//! Turns a value's text into what Debezium gives for its type, under its default settings.
+//!
+//! The text is what Postgres prints under `sql/pin_settings.sql`. A type that Debezium does not
+//! know, and text that does not look as its type should, are written as strings.
+
+use postgres::types::Type;
+
+use super::number::{self, Decimals};
+use super::primitive::{from_hex, write_base64, write_integer};
+use super::{extension, time};
+use crate::format::array::{self, Token};
+use crate::format::value::{self as ours, write_string};
+use crate::model::Cell;
+use crate::model::table::{BaseType, Column, ValueType};
+
+/// Stands for a large value that Postgres did not send again.
+const UNAVAILABLE: &str = "__debezium_unavailable_value";
+/// The version 3 UUID that Java makes of those bytes.
+const UNAVAILABLE_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
+
+pub fn write(column: &Column, cell: Cell<'_>, decimals: Decimals, out: &mut Vec<u8>) {
+    match cell {
+        Cell::Null => out.extend_from_slice(b"null"),
+        Cell::Text(text) => write_text(&column.format, &column.base, text, decimals, out),
+        Cell::Unchanged => write_unavailable(&column.format, &column.base, decimals, out),
+    }
+}
+
+fn write_text(
+    format: &ValueType,
+    base: &BaseType,
+    text: &[u8],
+    decimals: Decimals,
+    out: &mut Vec<u8>,
+) {
+    let start = out.len();
+    let written = match format {
+        ValueType::Array { element, delimiter } => {
+            array::parse(text, *delimiter, &mut |token| match token {
+                Token::Open => out.push(b'['),
+                Token::Close => out.push(b']'),
+                Token::Delimiter => out.push(b','),
+                Token::Null => out.extend_from_slice(b"null"),
+                Token::Element(text) => write_text(element, base, text, decimals, out),
+            })
+        }
+        _ => write_scalar(base, text, decimals, out),
+    };
+    if written.is_none() {
+        out.truncate(start);
+        write_string(text, out);
+    }
+}
+
+/// Gives `None` for what is to be a string.
+fn write_scalar(base: &BaseType, text: &[u8], decimals: Decimals, out: &mut Vec<u8>) -> Option<()> {
+    let utf8 = || str::from_utf8(text).ok();
+    let modifier = base.modifier;
+    match Type::from_oid(base.oid) {
+        Some(Type::BOOL) => ours::write(&ValueType::Boolean, text, out),
+        Some(Type::INT2 | Type::INT4 | Type::INT8 | Type::OID) => {
+            ours::write(&ValueType::Number, text, out);
+        }
+        Some(Type::FLOAT4 | Type::FLOAT8) => number::write_float(utf8()?.parse().ok()?, out),
+        Some(Type::NUMERIC) => number::write_numeric(utf8()?, modifier, decimals, out)?,
+        Some(Type::MONEY) => number::write_money(utf8()?, decimals, out)?,
+        Some(Type::DATE) => time::write_date(utf8()?, out)?,
+        Some(Type::TIME) => time::write_time(utf8()?, modifier, out)?,
+        Some(Type::TIMETZ) => time::write_zoned_time(utf8()?, out)?,
+        Some(Type::TIMESTAMP) => time::write_timestamp(utf8()?, modifier, out)?,
+        Some(Type::TIMESTAMPTZ) => time::write_zoned_timestamp(utf8()?, modifier, out)?,
+        Some(Type::INTERVAL) => time::write_interval(utf8()?, out)?,
+        Some(Type::BYTEA) => write_base64(&from_hex(text.strip_prefix(br"\x")?)?, out),
+        Some(Type::BIT | Type::VARBIT) => write_bits(text, modifier, out),
+        Some(Type::POINT) => write_point(utf8()?, out)?,
+        Some(_) => return None,
+        None => extension::write(&base.name, text, out)?,
+    }
+    Some(())
+}
+
+/// The placeholder takes a form that fits the column's type, where there is one.
+fn write_unavailable(format: &ValueType, base: &BaseType, decimals: Decimals, out: &mut Vec<u8>) {
+    let known = Type::from_oid(base.oid);
+    let is_array = matches!(format, ValueType::Array { .. });
+    out.extend(is_array.then_some(b'['));
+    match known {
+        Some(Type::BYTEA | Type::BIT | Type::VARBIT) => write_base64(UNAVAILABLE.as_bytes(), out),
+        Some(Type::UUID) => write_string(UNAVAILABLE_UUID.as_bytes(), out),
+        Some(Type::INT2 | Type::INT4 | Type::INT8 | Type::DATE | Type::TIME | Type::TIMESTAMP) => {
+            write_each_byte(out, write_integer);
+        }
+        Some(Type::FLOAT4 | Type::FLOAT8) => {
+            write_each_byte(out, |byte, out| number::write_float(byte.into(), out));
+        }
+        Some(Type::NUMERIC) if is_array && decimals == Decimals::Double => {
+            write_each_byte(out, |byte, out| number::write_float(byte.into(), out));
+        }
+        None if base.name == "hstore" => {
+            write_string(format!(r#"{{"{UNAVAILABLE}":"{UNAVAILABLE}"}}"#).as_bytes(), out);
+        }
+        _ => write_string(UNAVAILABLE.as_bytes(), out),
+    }
+    out.extend(is_array.then_some(b']'));
+}
+
+/// Only for the elements of an array: a lone value of fixed width is never left out.
+fn write_each_byte(out: &mut Vec<u8>, write: impl Fn(u8, &mut Vec<u8>)) {
+    for (index, byte) in UNAVAILABLE.bytes().enumerate() {
+        out.extend((index > 0).then_some(b','));
+        write(byte, out);
+    }
+}
+
+/// A single bit is a boolean. More are a little-endian number, with no high bytes of zero.
+fn write_bits(text: &[u8], length: i32, out: &mut Vec<u8>) {
+    if length == 1 {
+        return out.extend_from_slice(if text == b"1" { b"true" } else { b"false" });
+    }
+    let first_one = text.iter().position(|&bit| bit == b'1').unwrap_or(text.len());
+    let byte_of = |bits: &[u8]| bits.iter().fold(0, |byte, bit| byte << 1 | bit & 1);
+    let bytes: Vec<u8> = text[first_one..].rchunks(8).map(byte_of).collect();
+    write_base64(&bytes, out);
+}
+
+fn write_point(text: &str, out: &mut Vec<u8>) -> Option<()> {
+    const LITTLE_ENDIAN_POINT: [u8; 5] = [1, 1, 0, 0, 0];
+    let (x, y) = text.strip_prefix('(')?.strip_suffix(')')?.split_once(',')?;
+    let x: f64 = x.parse().ok()?;
+    let y: f64 = y.parse().ok()?;
+    out.extend_from_slice(br#"{"x":"#);
+    number::write_float(x, out);
+    out.extend_from_slice(br#","y":"#);
+    number::write_float(y, out);
+    out.extend_from_slice(br#","wkb":"#);
+    write_base64(&[&LITTLE_ENDIAN_POINT[..], &x.to_le_bytes(), &y.to_le_bytes()].concat(), out);
+    out.extend_from_slice(br#","srid":null}"#);
+    Some(())
+}
