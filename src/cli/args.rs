@@ -3,13 +3,13 @@
 use clap::{Arg, ArgAction, Command};
 
 use crate::config::setting::Group::{
-    self, Delivery, Events, Health, Notification, Postgres, Request, Setup, Stream,
+    self, Delivery, Events, Health, Json, Notification, Postgres, Redis, Request, Setup, Stream,
 };
 use crate::config::setting::{Form, SETTINGS, Setting};
 
 const ABOUT: &str = "\
 Delivers every transaction that a PostgreSQL database commits, in commit order, to ntfy, a
-webhook, a file or another Postgres.";
+webhook, a file, Redis or another Postgres.";
 
 const OVERVIEW: &str = "\
 Examples:
@@ -55,9 +55,13 @@ fn run() -> Command {
         "--sink https://example.com/hook --secret whsec_…",
         "--sink postgres://app@db2/shop_copy",
     ];
-    configured("run", &[Delivery, Events, Notification, Request, Postgres, Health], &examples)
-        .about("Deliver changes until stopped")
-        .arg(switch("once", "Deliver what is committed now, then exit"))
+    configured(
+        "run",
+        &[Delivery, Events, Json, Notification, Request, Redis, Postgres, Health],
+        &examples,
+    )
+    .about("Deliver changes until stopped")
+    .arg(switch("once", "Deliver what is committed now, then exit"))
 }
 
 fn snapshot() -> Command {
@@ -67,11 +71,15 @@ fn snapshot() -> Command {
         "--config walstep.env --table purchases --where \"created_at >= '2026-01-01'\"",
     ];
     let condition = Arg::new("where").long("where").value_name("SQL").requires("table");
-    configured("snapshot", &[Delivery, Events, Notification, Request, Postgres], &examples)
-        .about("Deliver the rows that exist now, in their place in the stream")
-        .arg(table("Only this table; in a copy, its rows are replaced [default: all published]"))
-        .arg(condition.help("Only the rows for which this holds; the backlog is not filtered"))
-        .arg(route("The route that gets them; needed if there are several"))
+    configured(
+        "snapshot",
+        &[Delivery, Events, Json, Notification, Request, Redis, Postgres],
+        &examples,
+    )
+    .about("Deliver the rows that exist now, in their place in the stream")
+    .arg(table("Only this table; in a copy, its rows are replaced [default: all published]"))
+    .arg(condition.help("Only the rows for which this holds; the backlog is not filtered"))
+    .arg(route("The route that gets them; needed if there are several"))
 }
 
 fn verify() -> Command {

@@ -207,7 +207,11 @@ fn examine_route(
                 .and_then(|tables| copy.check(Some((&stream, &tables))))
         }
     };
-    let stored = findings.need(&destination, checked).unwrap_or(Stored::Nothing);
+    let stored = findings.need(&destination, checked);
+    if let (Some(_), Target::Events(events)) = (&stored, &mut route.target) {
+        events.sink.warnings().into_iter().for_each(|it| findings.want(&destination, Err(it)));
+    }
+    let stored = stored.unwrap_or(Stored::Nothing);
     // A running instance has passed this check, and moves the positions while we read them.
     if lock::holder(&options.folder).is_ok_and(|holder| holder.is_none()) {
         let resumed = continuity::resume(history, tag, saved.as_ref(), &stored, &route.accept_gap);

@@ -11,6 +11,7 @@ use super::values::{Origin, Values};
 use crate::copy::PgCopy;
 use crate::digest::digest;
 use crate::error::{Error, Kind, Result};
+use crate::format::lines::Format;
 use crate::lsn::Lsn;
 use crate::pg::conninfo::ConnInfo;
 use crate::route::config::{EventsConfig, RouteConfig, Target};
@@ -27,6 +28,7 @@ struct Draft<'a> {
     name: &'a str,
     kind: &'static SinkKind,
     values: Values,
+    is_alone: bool,
 }
 
 pub fn parse(settings: &Settings, stream: &pipeline::Options) -> Result<Vec<RouteConfig>> {
@@ -34,7 +36,12 @@ pub fn parse(settings: &Settings, stream: &pipeline::Options) -> Result<Vec<Rout
     for (name, own) in &settings.routes {
         let mut values = settings.top.clone();
         overlay(&mut values.all, own.clone());
-        drafts.push(Draft { name, kind: kind(&values)?, values });
+        drafts.push(Draft {
+            name,
+            kind: kind(&values)?,
+            values,
+            is_alone: settings.routes.len() == 1,
+        });
     }
     for setting in SETTINGS {
         refuse_if_unused(setting, &settings.top, &drafts)?;
@@ -105,6 +112,7 @@ fn refuse_shared_destinations(drafts: &[Draft<'_>]) -> Result<()> {
             |earlier: &&Draft<'_>| earlier.values.text("sink") == draft.values.text("sink");
         if let Some(twin) = drafts[..index].iter().find(is_twin)
             && draft.kind.position == Place::WithTheData
+            && !draft.kind.shareable
         {
             let error = Error::usage(format!("the route {} delivers there too", twin.name));
             return Err(draft.values.blame("sink", error.fix("Give each route its own")));
@@ -128,7 +136,7 @@ impl Draft<'_> {
         names: &[&str],
         stream: &pipeline::Options,
     ) -> Result<RouteConfig> {
-        let Draft { name, kind, values } = self;
+        let Draft { name, kind, values, .. } = self;
         let folder = state::routes::folder(&stream.folder, name);
         let outbox = values.text("outbox").map(str::to_owned);
         let timeout = values.timeout("sink-timeout")?.or(kind.timeout);
@@ -143,6 +151,7 @@ impl Draft<'_> {
                 Target::Copy(Box::new(copy.mirrored(values.switch("mirror")?)))
             }
             Make::Sink(make) => {
+                let format = self.format()?;
                 let options = sink::options::Options {
                     address: Secret::new(address),
                     route: name.to_string(),
@@ -154,6 +163,12 @@ impl Draft<'_> {
                     headers: values.texts("header").map(Secret::new).collect(),
                     secret: values.texts("secret").last().map(Secret::new),
                     max_body: values.parse("max-body", units::parse_size)?.unwrap_or(96 << 10),
+                    format,
+                    stream: values.template("stream")?,
+                    max_entries: values.parse("max-entries", |text| {
+                        let count = text.parse::<i64>().ok().filter(|&count| count > 0);
+                        count.map(i64::unsigned_abs).ok_or("expected a number from 1 up")
+                    })?,
                     title: values.template("title")?,
                     message: values.template("message")?,
                     tags: values.template("tags")?,
@@ -166,6 +181,7 @@ impl Draft<'_> {
                 })?;
                 Target::Events(Box::new(EventsConfig {
                     sink,
+                    format,
                     when: values.condition("when")?,
                     outbox: outbox.clone(),
                     dead_letter: values.path("dead-letter"),
@@ -185,7 +201,7 @@ impl Draft<'_> {
             kind,
             sink_is_named: values.text("sink").is_some(),
             target,
-            batch: self.batch(several)?,
+            batch: self.batch()?,
             skip: skip.or(bare_skip),
             accept_gap: Accepted {
                 stream: bare_gap,
@@ -225,16 +241,33 @@ impl Draft<'_> {
         Ok((own, bare))
     }
 
-    fn batch(&self, several: bool) -> Result<usize> {
+    fn format(&self) -> Result<Format> {
+        let values = &self.values;
+        let format = values.parse("format", str::parse)?.unwrap_or_default();
+        match (format, values.parse("decimals", str::parse)?) {
+            (Format::Debezium(_), Some(decimals)) => Ok(Format::Debezium(decimals)),
+            (Format::Walstep, Some(_)) if self.is_own("decimals") => {
+                let error = Error::usage("it does nothing for walstep's own format");
+                Err(values.blame("decimals", error.fix("Add --format debezium, or leave it out")))
+            }
+            _ => Ok(format),
+        }
+    }
+
+    /// Whether a setting is meant for this very route, and is not just a default.
+    fn is_own(&self, setting: &str) -> bool {
+        match self.values.origin(setting) {
+            Some(Origin::Flag) => self.is_alone,
+            origin => origin == Some(Origin::Route),
+        }
+    }
+
+    fn batch(&self) -> Result<usize> {
         let Draft { kind, values, .. } = self;
         let given = values.parse("batch", |text| {
             text.parse().ok().filter(|&count| count > 0).ok_or("expected a number from 1 up")
         })?;
-        let is_meant = match values.origin("batch") {
-            Some(Origin::Flag) => !several,
-            origin => origin == Some(Origin::Route),
-        };
-        if is_meant && given > Some(kind.largest_batch) {
+        if self.is_own("batch") && given > Some(kind.largest_batch) {
             let error = Error::usage(format!("{} takes one event at a time", kind.name));
             return Err(values.blame("batch", error.fix("Leave it out")));
         }

@@ -4,6 +4,7 @@ pub mod array;
 pub mod debezium;
 pub mod decimal;
 pub mod json;
+pub mod lines;
 pub mod row;
 pub mod template;
 pub mod value;

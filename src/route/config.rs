@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::continuity::Accepted;
 use crate::copy::PgCopy;
+use crate::format::lines::Format;
 use crate::format::template::Template;
 use crate::id::Tag;
 use crate::lsn::Lsn;
@@ -34,6 +35,7 @@ pub enum Target {
 
 pub struct EventsConfig {
     pub sink: Box<dyn Sink>,
+    pub format: Format,
     pub when: Option<Template>,
     pub outbox: Option<String>,
     pub dead_letter: Option<PathBuf>,

@@ -58,18 +58,30 @@ pub fn resume(
     let History { origin, slot, .. } = server;
     let delivered = saved.map_or(*slot, |saved| saved.delivered);
     let (own, from) = match stored {
-        Stored::Nothing => (None, delivered),
+        Stored::Nothing | Stored::Volatile { position: None, .. } => (None, delivered),
         Stored::AtLeast(lsn) => {
             (Some(("the file's last transaction", origin)), delivered.max(*lsn))
         }
         Stored::Exactly(origin, lsn) => (Some(("the copy's position", origin)), *lsn),
+        Stored::Volatile { position: Some((origin, lsn)), .. } => {
+            (Some(("the position stored with the entries", origin)), *lsn)
+        }
     };
     let describe = |whose: &str, known: &Origin, lsn: Lsn| {
         let cause = find_gap(server, known, lsn)?;
         Some((format!("changes may have been lost: {whose} is {lsn}, and {cause}"), known.clone()))
     };
     let of_stream = saved.and_then(|it| describe("the saved position", &it.origin, it.delivered));
-    let of_route = own.and_then(|(whose, known)| describe(whose, known, from));
+    let of_route = match (stored, saved) {
+        (Stored::Volatile { sink, position: None }, Some(saved)) if saved.sink == *sink => {
+            let cause = format!(
+                "changes may have been lost: {sink} had them up to {delivered}, and now has no \
+                 position: it was emptied, or this is another server"
+            );
+            Some((cause, saved.origin.clone()))
+        }
+        _ => own.and_then(|(whose, known)| describe(whose, known, from)),
+    };
     let ((cause, known), excuses, prefix) = match (of_stream, of_route) {
         (Some(gap), _) => (gap, [accepted.route, accepted.stream], ""),
         (None, Some(gap)) => (gap, [accepted.route, None], accepted.prefix.as_str()),

@@ -9,20 +9,22 @@ use std::sync::Arc;
 use super::config::EventsConfig;
 use super::continuity::Resume;
 use super::destination::{Delivered, Destination, Opening, Step};
+use super::entries::Entries;
 use super::filter::Filter;
 use super::rejections::{Rejected, Rejections};
 use super::requests;
 use super::view::View;
 use crate::copy::source_tables::Reload;
 use crate::error::{Error, Kind, Result};
+use crate::format::lines::Encoding;
 use crate::id::{Id, Mark, Tag};
 use crate::model::transaction::Transaction;
 use crate::pg::client::Pipe;
 use crate::retry::Retry;
 use crate::retry::lease::Lease;
-use crate::shutdown;
 use crate::sink::{Request, Sink, Stored, Stream, Unit};
 use crate::state::position::Position;
+use crate::{clock, shutdown};
 
 pub struct EventsDestination {
     sink: Box<dyn Sink>,
@@ -37,10 +39,10 @@ pub struct EventsDestination {
 
 impl EventsDestination {
     pub fn new(config: EventsConfig, view: Arc<View>, lease: Arc<Lease>, folder: &Path) -> Self {
-        let EventsConfig { sink, when, outbox, dead_letter } = config;
+        let EventsConfig { sink, format, when, outbox, dead_letter } = config;
         EventsDestination {
             sink,
-            filter: Filter::new(when, outbox, folder.into()),
+            filter: Filter::new(when, outbox, Encoding::new(format, clock::now), folder.into()),
             rejections: Rejections { view: view.clone(), file: dead_letter, alone: false },
             view,
             lease,
@@ -58,7 +60,8 @@ impl EventsDestination {
     ) -> Result<()> {
         let view = self.view.clone();
         let sent = |mark| view.position.read(|position| position.has_sent(mark)) == Some(true);
-        requests::cut(batch, self.tag, self.sink.unit(), sent, |request| {
+        let encoding = self.filter.encoding.clone();
+        requests::cut(batch, self.tag, &encoding, self.sink.unit(), sent, |request| {
             shutdown::check()?;
             let outcome = retry.run(|| {
                 self.lease.check()?;
@@ -89,8 +92,20 @@ impl EventsDestination {
             count += request.count;
             self.sink.send(request)
         };
-        requests::cut(batch, self.tag, Unit::HandOver, |_| false, send)?;
+        requests::cut(batch, self.tag, &self.filter.encoding, Unit::HandOver, |_| false, send)?;
         Ok(count)
+    }
+
+    fn send_entries(
+        &mut self,
+        batch: &[Transaction],
+        step: Step<'_>,
+        retry: &mut Retry,
+    ) -> Result<u64> {
+        let EventsDestination { sink, filter, rejections, lease, tag, .. } = self;
+        let outbox = filter.outbox.as_deref();
+        let mut entries = Entries { sink: &mut **sink, rejections, lease, outbox, retry };
+        entries.deliver(batch, step.through, *tag, &filter.encoding)
     }
 
     /// For a sink that rejects a hand-over as a whole.
@@ -103,7 +118,8 @@ impl EventsDestination {
         let [only] = batch else { return Err(error) };
         let Some(changes) = only.changes() else { return Err(error) };
         let lines = |write: Pipe<'_>| {
-            requests::cut(batch, self.tag, Unit::HandOver, |_| false, |chunk| write(&chunk.lines))
+            let send = |chunk: &Request| write(&chunk.lines);
+            requests::cut(batch, self.tag, &self.filter.encoding, Unit::HandOver, |_| false, send)
         };
         let first = Id { tag: self.tag, mark: Mark { lsn: only.lsn, seq: changes.first_seq() } };
         let events = Rejected { first, count: changes.count(), lines: &lines };
@@ -117,6 +133,11 @@ impl EventsDestination {
         retry: &mut Retry,
     ) -> Result<Delivered> {
         let transactions = batch.len() as u64;
+        if self.sink.unit() == Unit::Entry {
+            let count = self.send_entries(batch, step, retry).inspect_err(|_| self.sink.abort())?;
+            self.view.counts.events.add(count);
+            return Ok(Delivered { through: step.through, transactions, accepted: count > 0 });
+        }
         if self.sink.unit() != Unit::HandOver {
             self.send_each(batch, step, retry)?;
             self.lease.check()?;
@@ -152,12 +173,14 @@ fn pass(position: &mut Position, request: &Request, filter: &Filter) {
 impl Destination for EventsDestination {
     fn open(&mut self, stream: &Stream) -> Result<Stored> {
         self.tag = stream.tag;
+        self.filter.encoding.slot.clone_from(&stream.slot);
+        self.filter.encoding.database.clone_from(&stream.origin.database);
         self.sink.open(stream)
     }
 
-    fn resume(&mut self, opening: &Opening, _: &Resume) -> Result<()> {
+    fn resume(&mut self, opening: &Opening, resume: &Resume) -> Result<()> {
         self.wanted.get_or_insert_with(|| opening.requested.clone());
-        Ok(())
+        self.sink.resume(resume.from, resume.gap.is_some())
     }
 
     fn deliver(&mut self, step: Step<'_>, retry: &mut Retry) -> Result<Option<Delivered>> {

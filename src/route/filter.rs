@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::rejections::{Rejected, Rejections};
 use super::requests;
 use crate::error::{Error, Result};
-use crate::format::json::Encoder;
+use crate::format::lines::Encoding;
 use crate::format::template::{Context, Template};
 use crate::id::Tag;
 use crate::model::transaction::{Body, Changes, Transaction};
@@ -21,14 +21,21 @@ use crate::state::position::Position;
 pub struct Filter {
     when: Option<Template>,
     pub outbox: Option<String>,
+    /// How the route writes its events, and so its dead letters.
+    pub encoding: Encoding,
     spill_folder: Arc<Path>,
     /// The latest rejection was a failure of `--when`, so its next answer ends that row of them.
     failed_last: bool,
 }
 
 impl Filter {
-    pub fn new(when: Option<Template>, outbox: Option<String>, spill_folder: Arc<Path>) -> Self {
-        Filter { when, outbox, spill_folder, failed_last: false }
+    pub fn new(
+        when: Option<Template>,
+        outbox: Option<String>,
+        encoding: Encoding,
+        spill_folder: Arc<Path>,
+    ) -> Self {
+        Filter { when, outbox, encoding, spill_folder, failed_last: false }
     }
 
     /// The transactions that have any events left, or `None` if the batch stays as it is.
@@ -110,7 +117,7 @@ impl Filter {
         if rejections.view.position.read(is_done) == Some(true) {
             return Ok(());
         }
-        let request = requests::of(event, &mut Encoder::default());
+        let request = requests::of(event, &mut self.encoding.encoder());
         let events = Rejected { first: event.id, count: 1, lines: &|write| write(&request.lines) };
         rejections.dead_letter(&events, error, retry, |position| {
             position.begin(mark.lsn, self.outbox.as_deref()).undecided = mark.seq;

@@ -9,6 +9,7 @@ pub mod continuity;
 mod copy;
 mod dead_letter;
 pub mod destination;
+mod entries;
 mod events;
 mod filter;
 mod rejections;

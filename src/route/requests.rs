@@ -1,7 +1,7 @@
 //! Writes events as JSON lines, and cuts them into the requests that a sink takes.
 
 use crate::error::Result;
-use crate::format::json::Encoder;
+use crate::format::lines::{Encoder, Encoding};
 use crate::format::template::Context;
 use crate::id::{Mark, Tag};
 use crate::model::Event;
@@ -15,11 +15,12 @@ const CHUNK: usize = 64 << 10;
 pub fn cut(
     batch: &[Transaction],
     tag: Tag,
+    encoding: &Encoding,
     unit: Unit,
     sent: impl Fn(Mark) -> bool,
     mut send: impl FnMut(&Request) -> Result<()>,
 ) -> Result<()> {
-    let mut encoder = Encoder::default();
+    let mut encoder = encoding.encoder();
     let size = |request: &Option<Request>| request.as_ref().map_or(0, |it| it.lines.len());
     // The transactions that are whole, and the start of the one after them.
     let mut whole: Option<Request> = None;
@@ -34,6 +35,13 @@ pub fn cut(
                     let subject =
                         Subject { label: event.to_string(), context: Context::of(&event) };
                     send(&Request { subject: Some(subject), ..of(&event, &mut encoder) })
+                }
+                (Unit::Entry, _) => {
+                    // Nothing logs an entry, so its label is not worth making.
+                    let subject = Subject { label: String::new(), context: Context::of(&event) };
+                    let mut request = Request { subject: Some(subject), ..before(&event) };
+                    encoder.write(&event, &mut request.lines, Some(&mut request.keys));
+                    send(&Request { count: 1, complete: event.last, ..request })
                 }
                 (Unit::Body(room), _) => {
                     let next = of(&event, &mut encoder);
@@ -62,21 +70,26 @@ pub fn cut(
 
 /// A request of this one event.
 pub fn of(event: &Event<'_>, encoder: &mut Encoder) -> Request<'static> {
-    let mut request = Request {
+    let mut request = before(event);
+    push(&mut request, event, encoder);
+    request
+}
+
+/// An empty request, to which this event is about to be added.
+fn before(event: &Event<'_>) -> Request<'static> {
+    Request {
         lines: Vec::with_capacity(512),
+        keys: Vec::new(),
         count: 0,
         first: event.id,
         last: event.id,
         complete: false,
         subject: None,
-    };
-    push(&mut request, event, encoder);
-    request
+    }
 }
 
 fn push(request: &mut Request, event: &Event<'_>, encoder: &mut Encoder) {
-    encoder.write(event, &mut request.lines);
-    request.lines.push(b'\n');
+    encoder.write(event, &mut request.lines, None);
     request.count += 1;
     request.last = event.id;
     request.complete = event.last;

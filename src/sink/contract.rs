@@ -1,6 +1,6 @@
 //! What a route and a sink say to each other. The route calls, and the sink answers.
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::template::Context;
 use crate::id::{Id, Origin, Tag};
 use crate::lsn::Lsn;
@@ -17,7 +17,18 @@ pub trait Sink: Send {
         Ok(Stored::Nothing)
     }
 
+    /// Follows `open`, once it is known where the route goes on. After a gap, what the sink had
+    /// stored of its position no longer counts.
+    fn resume(&mut self, _from: Lsn, _after_gap: bool) -> Result<()> {
+        Ok(())
+    }
+
     fn send(&mut self, request: &Request) -> Result<()>;
+
+    /// Stores the entries that were sent so far. It is called only for [`Unit::Entry`].
+    fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Every transaction up to `through` has been sent, which may be none. Gives how far they are
     /// delivered: less than `through` only if the sink's own reader has yet to take the rest.
@@ -38,6 +49,11 @@ pub trait Sink: Send {
     fn check(&mut self, _stream: Option<&Stream>) -> Result<Stored> {
         Ok(Stored::Nothing)
     }
+
+    /// For `doctor`, after a good `check`: what works now, but can lose events.
+    fn warnings(&mut self) -> Vec<Error> {
+        Vec::new()
+    }
 }
 
 /// What a sink takes or refuses as a whole.
@@ -49,12 +65,17 @@ pub enum Unit {
     Body(usize),
     /// All requests up to the commit. After a failure, they are all sent again.
     HandOver,
+    /// A request of one event, with its [`Subject`] and its keys, which is taken or rejected at
+    /// once but stored only by a flush or the commit. The sink passes over those that it has.
+    Entry,
 }
 
 /// Some events that go to a sink together.
 pub struct Request<'a> {
     /// JSON, each line with its newline.
     pub lines: Vec<u8>,
+    /// For [`Unit::Entry`], in a format that has keys: a line of JSON for each of `lines`.
+    pub keys: Vec<u8>,
     pub count: u64,
     pub first: Id,
     pub last: Id,
@@ -108,4 +129,10 @@ pub enum Stored {
     AtLeast(Lsn),
     /// It has recorded every position that was acknowledged for it, and this is the last.
     Exactly(Origin, Lsn),
+    /// The same, in a server that can lose it. Having none is a gap for a route that last went to
+    /// this kind of `sink`.
+    Volatile {
+        sink: &'static str,
+        position: Option<(Origin, Lsn)>,
+    },
 }

@@ -1,18 +1,46 @@
 //! Reads an event file backwards, to find where its last whole transaction ends.
 //!
 //! Only the two ends of a line are looked at, so a line of any length costs no memory. A line is
-//! ours if it starts with an id that has our tag; nothing else is ever cut.
+//! ours if it starts with our tag, in either format; nothing else is ever cut.
 
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 
-use crate::format::json::{END_OF_LAST, END_OF_OTHER, START};
-use crate::id::{Id, Mark, Tag};
+use crate::format::{debezium, json};
+use crate::id::{Id, Tag};
 use crate::lsn::Lsn;
 use crate::watchdog::watch_disk;
 
 const BLOCK: u64 = 64 << 10;
+
+/// How the lines of one format start and end.
+struct Form {
+    start: &'static [u8],
+    /// Reads what follows `start`, which opens with the tag.
+    id: fn(&[u8]) -> Option<Id>,
+    end_of_last: &'static [u8],
+    end_of_other: &'static [u8],
+}
+
+/// A file may hold both, if `--format` was changed.
+const FORMS: [Form; 2] = [
+    Form {
+        start: json::START,
+        id: |text| Id::parse(text.get(..Id::WIDTH)?),
+        end_of_last: json::END_OF_LAST,
+        end_of_other: json::END_OF_OTHER,
+    },
+    Form {
+        start: debezium::START,
+        id: debezium::id_of,
+        end_of_last: debezium::END_OF_LAST,
+        end_of_other: debezium::END_OF_OTHER,
+    },
+];
+
+/// So much of each end of a line holds all that either form puts there.
+const END: u64 = debezium::HEAD as u64;
 
 enum Line {
     /// Ours, or the beginning of ours, with no newline.
@@ -86,20 +114,22 @@ impl Backwards<'_> {
     }
 
     fn classify(&self, start: u64, end: u64, tag: Tag) -> io::Result<Line> {
-        let head = self.read(start, end.min(start + (START.len() + Id::WIDTH) as u64))?;
-        let tail = self.read(start.max(end.saturating_sub(END_OF_OTHER.len() as u64 + 1)), end)?;
+        let head = self.read(start, end.min(start + END))?;
+        let tail = self.read(start.max(end.saturating_sub(END)), end)?;
         let Some(tail) = tail.strip_suffix(b"\n") else {
-            let any_id = Id { tag, mark: Mark { lsn: Lsn(0), seq: 0 } }.text();
-            let ours = START.iter().chain(&any_id[..9]).zip(&head).all(|(a, b)| a == b);
-            return Ok(if ours { Line::Torn } else { Line::Foreign });
+            let tag = format!("{:08x}", tag.0);
+            let is_ours = |form: &Form| {
+                form.start.iter().chain(tag.as_bytes()).zip(&head).all(|(a, b)| a == b)
+            };
+            return Ok(if FORMS.iter().any(is_ours) { Line::Torn } else { Line::Foreign });
         };
-        let last = tail.ends_with(END_OF_LAST);
-        Ok(match head.strip_prefix(START).and_then(Id::parse) {
-            Some(id) if id.tag == tag && (last || tail.ends_with(END_OF_OTHER)) => {
-                Line::Event { lsn: id.mark.lsn, last }
-            }
-            _ => Line::Foreign,
-        })
+        let event = |form: &Form| {
+            let id = (form.id)(head.strip_prefix(form.start)?)?;
+            let last = tail.ends_with(form.end_of_last);
+            let is_ours = id.tag == tag && (last || tail.ends_with(form.end_of_other));
+            is_ours.then_some(Line::Event { lsn: id.mark.lsn, last })
+        };
+        Ok(FORMS.iter().find_map(event).unwrap_or(Line::Foreign))
     }
 
     fn read(&self, start: u64, end: u64) -> io::Result<Vec<u8>> {

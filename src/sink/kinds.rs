@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::contract::Sink;
 use super::options::Options;
-use super::{file, ntfy, stdout, webhook};
+use super::{file, ntfy, redis, stdout, webhook};
 use crate::error::Result;
 
 pub struct SinkKind {
@@ -22,6 +22,10 @@ pub struct SinkKind {
     /// How often its position moves while there is nothing to deliver.
     pub idle_interval: Duration,
     pub position: Place,
+    /// Several routes may have the same address, though their positions are kept there.
+    pub shareable: bool,
+    /// What it passes on is the events' JSON, so `--format` matters.
+    pub takes_json: bool,
     /// It logs each event, so the log needs no summary.
     pub logs_events: bool,
     pub make: Make,
@@ -51,6 +55,8 @@ const USUAL: SinkKind = SinkKind {
     timeout: None,
     idle_interval: Duration::from_secs(1),
     position: Place::StateFolder,
+    shareable: false,
+    takes_json: true,
     logs_events: false,
     make: Make::Sink(stdout::make),
 };
@@ -81,8 +87,20 @@ pub static KINDS: &[SinkKind] = &[
         example: "ntfy+https://host/topic",
         settings: &["title", "message", "tags", "priority", "click", "token"],
         largest_batch: 1,
+        takes_json: false,
         logs_events: true,
         make: Make::Sink(ntfy::make),
+        ..USUAL
+    },
+    SinkKind {
+        name: redis::NAME,
+        prefixes: &["redis:", "rediss:"],
+        example: "redis://host",
+        settings: &["stream", "max-entries"],
+        default_batch: 1000,
+        position: Place::WithTheData,
+        shareable: true,
+        make: Make::Sink(redis::make),
         ..USUAL
     },
     SinkKind {
@@ -94,6 +112,7 @@ pub static KINDS: &[SinkKind] = &[
         // Each step is a commit, which in the source's own cluster makes the next step.
         idle_interval: Duration::from_secs(10),
         position: Place::WithTheData,
+        takes_json: false,
         make: Make::Copy,
         ..USUAL
     },

@@ -9,6 +9,7 @@ pub mod file_tail;
 pub mod kinds;
 mod ntfy;
 pub mod options;
+mod redis;
 mod stdout;
 mod webhook;
 

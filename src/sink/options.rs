@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::env::Env;
+use crate::format::lines::Format;
 use crate::format::template::Template;
 use crate::net::http;
 use crate::secret::Secret;
@@ -22,6 +23,9 @@ pub struct Options {
     pub headers: Vec<Secret>,
     pub secret: Option<Secret>,
     pub max_body: u64,
+    pub format: Format,
+    pub stream: Option<Template>,
+    pub max_entries: Option<u64>,
     pub title: Option<Template>,
     pub message: Option<Template>,
     pub tags: Option<Template>,

@@ -10,6 +10,7 @@ use super::options::Options;
 use crate::clock;
 use crate::digest::digest;
 use crate::error::{Error, Result};
+use crate::format::lines::Format;
 use crate::net::http::Endpoint;
 use crate::net::http::address::Address;
 use crate::secret::Secret;
@@ -18,6 +19,7 @@ struct Webhook {
     endpoint: Endpoint,
     signer: Option<Hmac<Sha256>>,
     max_body: usize,
+    format: Format,
 }
 
 pub fn make(options: Options) -> Result<Box<dyn Sink>> {
@@ -27,7 +29,26 @@ pub fn make(options: Options) -> Result<Box<dyn Sink>> {
         add_header(&mut endpoint, header).map_err(|error| error.about("header"))?;
     }
     let signer = options.secret.as_ref().map(signer).transpose()?;
-    Ok(Box::new(Webhook { endpoint, signer, max_body: options.max_body as usize }))
+    Ok(Box::new(Webhook {
+        endpoint,
+        signer,
+        max_body: options.max_body as usize,
+        format: options.format,
+    }))
+}
+
+impl Webhook {
+    /// Each attempt is signed anew, since receivers refuse an old timestamp.
+    fn post(&mut self, id: String, body: &[u8]) -> Result<()> {
+        let timestamp = (clock::now() / 1_000_000).to_string();
+        let signature = self.signer.clone().map(|signer| {
+            let signer = signer.chain_update(format!("{id}.{timestamp}.")).chain_update(body);
+            format!("v1,{}", STANDARD.encode(signer.finalize().into_bytes()))
+        });
+        let mut headers = vec![("webhook-id", id), ("webhook-timestamp", timestamp)];
+        headers.extend(signature.map(|signature| ("webhook-signature", signature)));
+        self.endpoint.post_json(body, &headers)
+    }
 }
 
 impl Sink for Webhook {
@@ -36,22 +57,21 @@ impl Sink for Webhook {
     }
 
     fn unit(&self) -> Unit {
-        Unit::Body(self.max_body.saturating_sub(Request::ENVELOPE))
+        match self.format {
+            Format::Walstep => Unit::Body(self.max_body.saturating_sub(Request::ENVELOPE)),
+            Format::Debezium(_) => Unit::Event,
+        }
     }
 
-    /// Each attempt is signed anew, since receivers refuse an old timestamp.
     fn send(&mut self, request: &Request) -> Result<()> {
         let Request { first, last, count, .. } = request;
-        let body = request.enveloped();
         let id = format!("{first}_{:016x}", digest(format!("{last} {count}")));
-        let timestamp = (clock::now() / 1_000_000).to_string();
-        let signature = self.signer.clone().map(|signer| {
-            let signer = signer.chain_update(format!("{id}.{timestamp}.")).chain_update(&body);
-            format!("v1,{}", STANDARD.encode(signer.finalize().into_bytes()))
-        });
-        let mut headers = vec![("webhook-id", id), ("webhook-timestamp", timestamp)];
-        headers.extend(signature.map(|signature| ("webhook-signature", signature)));
-        self.endpoint.post_json(&body, &headers)
+        if self.format == Format::Walstep {
+            return self.post(id, &request.enveloped());
+        }
+        // Each record is a body, and an update of a key has two.
+        let mut records = request.lines.trim_ascii_end().split(|&byte| byte == b'\n').zip(1..);
+        records.try_for_each(|(record, number)| self.post(format!("{id}_{number}"), record))
     }
 
     fn check(&mut self, _: Option<&Stream>) -> Result<Stored> {

@@ -1,5 +1,9 @@
 //! A real Redis server for one test.
 
+use redis::{Connection, FromRedisValue};
+use serde_json::Value;
+
+use super::PATIENCE;
 use super::sandbox::{Program, Server};
 
 const PROGRAM: Program =
@@ -24,6 +28,50 @@ impl Redis {
 
     pub fn url(&self) -> String {
         format!("redis://127.0.0.1:{}", self.server.port())
+    }
+
+    pub fn connect(&self) -> Connection {
+        let connection = redis::Client::open(self.url()).unwrap().get_connection().unwrap();
+        connection.set_read_timeout(Some(PATIENCE)).unwrap();
+        connection
+    }
+
+    /// Runs a command, whose words are split at spaces, on a connection of its own.
+    #[track_caller]
+    pub fn ask<T: FromRedisValue>(&self, command: &str) -> T {
+        let words: Vec<_> = command.split(' ').collect();
+        match redis::cmd(words[0]).arg(&words[1..]).query(&mut self.connect()) {
+            Ok(reply) => reply,
+            Err(error) => panic!("{command}: {error}"),
+        }
+    }
+
+    #[track_caller]
+    pub fn run(&self, command: &str) {
+        self.ask::<()>(command);
+    }
+
+    pub fn length(&self, stream: &str) -> u64 {
+        self.ask(&format!("XLEN {stream}"))
+    }
+
+    /// Each entry of a stream, as an object of its fields, which all hold JSON.
+    pub fn entries(&self, stream: &str) -> Vec<Value> {
+        let entries: Vec<(String, Vec<String>)> = self.ask(&format!("XRANGE {stream} - +"));
+        let field = |pair: &[String]| (pair[0].clone(), pair[1].parse::<Value>().unwrap());
+        entries.iter().map(|(_, fields)| fields.chunks(2).map(field).collect()).collect()
+    }
+
+    pub fn events(&self, stream: &str) -> Vec<Value> {
+        self.entries(stream).into_iter().map(|mut entry| entry["event"].take()).collect()
+    }
+
+    /// Puts a file in the server's folder, for it to read.
+    pub fn write(&self, name: &str, content: &str) {
+        use std::os::unix::fs::PermissionsExt;
+        let path = self.server.folder().join(name);
+        std::fs::write(&path, content).unwrap();
+        std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o644)).unwrap();
     }
 }
 

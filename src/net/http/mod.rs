@@ -3,7 +3,7 @@
 pub mod address;
 mod resolver;
 mod transport;
-mod trust;
+pub mod trust;
 
 use std::io::{self, Read};
 use std::net::TcpStream;

@@ -1,0 +1,271 @@
+//! A bounded connection to one Redis server, and what each of its failures calls for.
+//!
+//! The `redis` crate reads the URL and speaks the protocol. The socket is ours, so that TLS trusts
+//! exactly what HTTPS does. Any failure closes it, so a late reply is never taken for the next.
+
+use std::io::{self, Read, Write};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, slice};
+
+use redis::{Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, Parser, RedisError, Value};
+use rustls::pki_types::ServerName;
+use rustls::{AlertDescription, ClientConfig, ClientConnection, StreamOwned};
+
+use crate::error::{Error, Result};
+use crate::net::http::trust;
+use crate::secret::Secret;
+use crate::sink::options::Options;
+use crate::watchdog::{self, GRACE, timed_out};
+
+const PERMISSIONS: &str = "The user needs +eval +get +set +type +xadd +xdel +xtrim, on the \
+                           streams and on the keys walstep:*";
+/// Our largest reply is that to `INFO`.
+const LARGEST_REPLY: u64 = 1 << 20;
+
+#[derive(Clone)]
+struct Node {
+    host: String,
+    port: u16,
+}
+
+trait Socket: Read + Write + Send {}
+
+impl<T: Read + Write + Send> Socket for T {}
+
+pub struct Client {
+    /// The URL's server.
+    home: Node,
+    tls: Option<Arc<ClientConfig>>,
+    /// What is said on each new connection.
+    login: Vec<Cmd>,
+    password: Secret,
+    timeout: Duration,
+    socket: Option<Box<dyn Socket>>,
+}
+
+impl Client {
+    pub fn new(options: &Options) -> Result<Self> {
+        let rest = options.after_scheme();
+        // Either letter would end a password early, and neither starts anything that we know.
+        let url = Some(format!("redis:{rest}")).filter(|url| !url.contains(['?', '#']));
+        let given: ConnectionInfo = url.and_then(|url| url.parse().ok()).ok_or_else(malformed)?;
+        let ConnectionAddr::Tcp(host, port) = given.addr().clone() else { return Err(malformed()) };
+        let settings = given.redis_settings();
+        let password = settings.password().unwrap_or_default();
+        let mut login = Vec::new();
+        if settings.username().is_some() || !password.is_empty() {
+            login.push(redis::cmd("AUTH").arg(settings.username()).arg(password).clone());
+        }
+        if settings.db() != 0 {
+            login.push(redis::cmd("SELECT").arg(settings.db()).clone());
+        }
+        let is_secure = options.address.expose().to_ascii_lowercase().starts_with("rediss:");
+        let tls = is_secure.then(|| trust::client_config(options.ca_file.as_deref(), true));
+        Ok(Client {
+            home: Node { host, port },
+            tls: tls.transpose()?.map(Arc::new),
+            login,
+            password: Secret::new(password),
+            timeout: options.timeout,
+            socket: None,
+        })
+    }
+
+    /// On a cluster, it goes on to the node that has the keys, and stays there until a failure.
+    pub fn call<T: FromRedisValue>(&mut self, command: &Cmd) -> Result<T> {
+        if self.socket.is_none() {
+            self.connect()?;
+        }
+        let packed = command.get_packed_command();
+        let mut reply = self.exchange(&packed)?;
+        if let Err(error) = &reply
+            && error.code() == Some("MOVED")
+            && let Some((host, port)) = error.redirect_node()
+        {
+            // A node that does not know its own name leaves the host empty.
+            let host = if host.is_empty() { &self.home.host } else { host };
+            self.connect_to(Node { host: host.to_owned(), port })?;
+            reply = self.exchange(&packed)?;
+        }
+        reply
+            .and_then(|value| Ok(T::from_redis_value(value)?))
+            .map_err(|error| self.refused(&error))
+    }
+
+    pub fn connect(&mut self) -> Result<()> {
+        self.connect_to(self.home.clone())
+    }
+
+    fn connect_to(&mut self, node: Node) -> Result<()> {
+        let tls = self.tls.clone();
+        let timeout = self.timeout;
+        // The name lookup has no timeout of its own.
+        let reached = watchdog::abandon_after(timeout, move || Ok(node.reach(tls, timeout)));
+        let reached = reached.map_err(|error| error.context(&*self))?;
+        self.socket = Some(reached.map_err(|error| self.broken(&error))?);
+
+        // A server with no room for a client answers anything with a plain ERR, which would pass
+        // for a refused login. So the first command is one that can get an ERR for no other cause.
+        let ping = redis::cmd("PING");
+        let commands = [slice::from_ref(&ping), &self.login].concat();
+        for (index, command) in commands.iter().enumerate() {
+            let Err(error) = self.exchange(&command.get_packed_command())? else { continue };
+            match error.code() {
+                Some("NOAUTH" | "NOPERM") if index == 0 => {}
+                Some("ERR") if index == 0 => {
+                    self.socket = None;
+                    return Err(Error::temporary(self.quote(&error)).context(&*self));
+                }
+                _ => return Err(self.refused(&error)),
+            }
+        }
+        Ok(())
+    }
+
+    /// The inner error is the server's answer. The socket's timeouts bound each write and each
+    /// read, so a large command may take its time.
+    fn exchange(&mut self, packed: &[u8]) -> Result<std::result::Result<Value, RedisError>> {
+        let closed = || Error::temporary("the connection is closed");
+        let mut socket = self.socket.take().ok_or_else(closed)?;
+        let written = socket.write_all(packed).and_then(|()| socket.flush());
+        written.map_err(|error| self.broken(&error))?;
+
+        let _watch = watchdog::watch("a reply from Redis", self.timeout * watchdog::LONG + GRACE);
+        let mut reader = Reader { socket: (&mut socket).take(LARGEST_REPLY), failure: None };
+        let reply = Parser::new().parse_value(&mut reader);
+        match (reply, reader.failure) {
+            (Ok(value), _) => {
+                self.socket = Some(socket);
+                Ok(value.extract_error())
+            }
+            (Err(_), Some(error)) => Err(self.broken(&error)),
+            (Err(_), None) => Err(Error::fatal("what answers there is not Redis")
+                .context(&*self)
+                .fix("Check the port, and that rediss:// is used just for TLS")),
+        }
+    }
+
+    fn broken(&self, error: &io::Error) -> Error {
+        let cause = error.to_string();
+        let error = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(rustls::Error::InvalidCertificate(_)) => Error::fatal(cause)
+                .fix("Check the host's name, and name a private CA with --ca-file"),
+            Some(rustls::Error::AlertReceived(AlertDescription::CertificateRequired)) => {
+                Error::fatal(cause)
+                    .fix("walstep has no client certificate: set tls-auth-clients no")
+            }
+            Some(rustls::Error::InvalidMessage(_) | rustls::Error::PeerIncompatible(_)) => {
+                Error::fatal(cause).fix("Check that this port speaks TLS")
+            }
+            _ if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut) => {
+                timed_out(self.timeout).fix("If Redis is only slow, raise --sink-timeout")
+            }
+            _ => Error::temporary(cause).fix(
+                "Check that Redis is up at that port, and that rediss:// is used just for TLS",
+            ),
+        };
+        error.context(self)
+    }
+
+    /// The next call connects anew, and so may reach a server that has taken this one's place.
+    fn refused(&mut self, error: &RedisError) -> Error {
+        self.socket = None;
+        let cause = self.quote(error);
+        let error = match error.code().unwrap_or_default() {
+            "OOM" => Error::temporary(cause)
+                .fix("Raise its maxmemory, or trim the streams, as --max-entries does"),
+            "READONLY" | "LOADING" | "BUSY" | "MISCONF" | "NOREPLICAS" | "MASTERDOWN"
+            | "CLUSTERDOWN" | "TRYAGAIN" | "MOVED" | "ASK" => Error::temporary(cause),
+            "NOAUTH" | "WRONGPASS" => {
+                Error::fatal(cause).fix("Check the login in the URL: redis://USER:PASSWORD@host")
+            }
+            "NOPERM" => Error::fatal(cause).fix(PERMISSIONS),
+            "WRONGTYPE" => {
+                Error::fatal(cause).fix("Rename that key, or choose other names with --stream")
+            }
+            "CROSSSLOT" => Error::fatal(cause).fix(
+                "On a cluster, start --stream with the slot's name in braces, such as \
+                 '{walstep}.{{ table }}'",
+            ),
+            _ => Error::fatal(cause)
+                .fix(format!("Check the URL, and that this is Redis 7 or later. {PERMISSIONS}")),
+        };
+        error.context(&*self)
+    }
+
+    fn quote(&self, error: &RedisError) -> String {
+        const LONGEST: usize = 300;
+        let text = match error.code() {
+            Some(code) => format!("answered {code} {}", error.detail().unwrap_or_default()),
+            None => error.to_string(),
+        };
+        let text = self.password.redact(&text);
+        text.chars().map(|it| if it.is_control() { ' ' } else { it }).take(LONGEST).collect()
+    }
+}
+
+/// The scheme, host and port alone.
+impl fmt::Display for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Node { host, port } = &self.home;
+        let scheme = if self.tls.is_some() { "rediss" } else { "redis" };
+        match host.contains(':') {
+            true => write!(f, "{scheme}://[{host}]:{port}"),
+            false => write!(f, "{scheme}://{host}:{port}"),
+        }
+    }
+}
+
+impl Node {
+    fn reach(
+        self,
+        tls: Option<Arc<ClientConfig>>,
+        timeout: Duration,
+    ) -> io::Result<Box<dyn Socket>> {
+        let addresses = (self.host.as_str(), self.port).to_socket_addrs()?;
+        // An address that stays silent must leave time for the others.
+        let share = timeout / addresses.len().max(1) as u32;
+        let mut reached = Err(io::ErrorKind::AddrNotAvailable.into());
+        for address in addresses {
+            reached = reached.or_else(|_| TcpStream::connect_timeout(&address, share));
+        }
+        let mut socket = reached?;
+        socket.set_nodelay(true)?;
+        socket.set_read_timeout(Some(timeout))?;
+        socket.set_write_timeout(Some(timeout))?;
+        let Some(config) = tls else { return Ok(Box::new(socket)) };
+        let name = ServerName::try_from(self.host).map_err(io::Error::other)?;
+        let mut session = ClientConnection::new(config, name).map_err(io::Error::other)?;
+        session.complete_io(&mut socket)?;
+        Ok(Box::new(StreamOwned::new(session, socket)))
+    }
+}
+
+/// Keeps the socket's own error, which the parser would turn into one of its own.
+struct Reader<R> {
+    socket: R,
+    failure: Option<io::Error>,
+}
+
+impl<R: Read> Read for Reader<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let failure = loop {
+            match self.socket.read(buffer) {
+                Ok(0) => break io::Error::other("the connection was closed"),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => break error,
+                read => return read,
+            }
+        };
+        Err(self.failure.insert(failure).kind().into())
+    }
+}
+
+fn malformed() -> Error {
+    Error::usage("the URL is malformed").about("sink").fix(
+        "It should look like redis://USER:PASSWORD@host:6379/0; in a password, write / as %2F, \
+         ? as %3F and # as %23",
+    )
+}

@@ -1,0 +1,270 @@
+//! Entries in Redis streams, each exactly once.
+//!
+//! One script appends entries and moves the route's position, and only from the value that we
+//! expect. Otherwise it changes nothing and gives the value that it found, which says how far a
+//! request with a lost reply has come. So any call may be repeated, and may arrive late.
+//!
+//! A position that has moved back means that Redis has lost entries.
+
+mod client;
+mod durability;
+mod position;
+
+use std::collections::HashMap;
+
+use super::contract::{Request, Sink, Stored, Stream, Unit};
+use super::options::Options;
+use crate::error::{Error, Kind, Result};
+use crate::format::template::Template;
+use crate::id::{Mark, Origin};
+use crate::lsn::Lsn;
+use crate::{memory, units};
+use client::Client;
+use position::Position;
+
+/// The name of this kind of sink.
+pub const NAME: &str = "redis";
+const APPEND: &str = include_str!("append.lua");
+/// The default of Redis's `proto-max-bulk-len`.
+const LARGEST_EVENT: usize = 512 << 20;
+
+struct Redis {
+    client: Client,
+    route: String,
+    /// `None` if every event goes to the same stream.
+    template: Option<Template>,
+    /// That stream, where `--stream` names it.
+    constant: Option<String>,
+    max_entries: Option<u64>,
+    state: Option<State>,
+}
+
+/// What is known from `open` on.
+struct State {
+    origin: Origin,
+    key: String,
+    /// The key's value when we last saw it, and what that means.
+    expected: Vec<u8>,
+    held: Option<Position>,
+    /// The only stream, unless a template names them.
+    stream: String,
+    /// What was sent, and is not known to be stored.
+    waiting: Vec<Waiting>,
+    /// We have asked to be opened again, to find out whether a loss is a gap.
+    has_told_of_loss: bool,
+}
+
+/// The entries of one event.
+struct Waiting {
+    mark: Mark,
+    last: bool,
+    stream: Option<String>,
+    lines: Vec<u8>,
+    keys: Vec<u8>,
+}
+
+pub fn make(options: Options) -> Result<Box<dyn Sink>> {
+    let client = Client::new(&options)?;
+    let constant = options.stream.as_ref().and_then(Template::constant);
+    let constant = constant.map(stream_name).transpose().map_err(|error| error.about("stream"))?;
+    Ok(Box::new(Redis {
+        client,
+        route: options.route,
+        template: options.stream.filter(|_| constant.is_none()),
+        constant,
+        max_entries: options.max_entries,
+        state: None,
+    }))
+}
+
+fn stream_name(name: String) -> Result<String> {
+    if name.trim().is_empty() {
+        return Err(Error::rejected("--stream gives an empty name")
+            .fix("Give it a default, as in {{ table or 'messages' }}"));
+    }
+    Ok(name)
+}
+
+impl Redis {
+    /// Stores what is waiting, and moves the position to at least `through`.
+    fn store(&mut self, through: Lsn) -> Result<()> {
+        let state = self.state.as_mut().ok_or_else(unopened)?;
+        // A second round adds what a request with a lost reply has left to do.
+        for _ in 0..2 {
+            let start = || Position::start(state.origin.clone());
+            let mut next = state.held.clone().unwrap_or_else(start);
+            next.origin.clone_from(&state.origin);
+            state.waiting.retain(|event| !next.has(event.mark));
+            state.waiting.iter().for_each(|event| next.pass(event.mark, event.last));
+            next.finish(through);
+            let text = next.text();
+            if text == state.expected {
+                return Ok(());
+            }
+            let found: Vec<u8> = self.client.call(&state.append(&text, self.max_entries))?;
+            if found == state.expected {
+                state.expected = text;
+                state.held = Some(next);
+                state.waiting.clear();
+                return Ok(());
+            }
+            state.adopt(found).map_err(|error| error.context(&self.client))?;
+        }
+        Err(Error::temporary(format!("something else keeps moving the key {}", state.key)))
+    }
+}
+
+impl State {
+    fn append(&self, next: &[u8], max_entries: Option<u64>) -> redis::Cmd {
+        let mut keys = vec![self.key.as_str()];
+        let mut known = HashMap::new();
+        let mut places = Vec::with_capacity(self.waiting.len());
+        for event in &self.waiting {
+            let stream = event.stream.as_ref().unwrap_or(&self.stream);
+            places.push(*known.entry(stream).or_insert_with(|| {
+                keys.push(stream);
+                keys.len()
+            }));
+        }
+        let mut command = redis::cmd("EVAL");
+        command.arg(APPEND).arg(keys.len()).arg(keys).arg(&self.expected[..]).arg(next);
+        command.arg(max_entries.map(|most| most.to_string()).unwrap_or_default());
+        for (event, place) in self.waiting.iter().zip(places) {
+            let mut keys = event.keys.split(|&byte| byte == b'\n');
+            let lines = event.lines.strip_suffix(b"\n").unwrap_or_default();
+            for line in lines.split(|&byte| byte == b'\n') {
+                command.arg(place).arg(line).arg(keys.next().unwrap_or_default());
+            }
+        }
+        command
+    }
+
+    /// Goes on from a position that we did not expect, if that is further along our own stream.
+    fn adopt(&mut self, text: Vec<u8>) -> Result<()> {
+        let found = Position::parse(&self.key, &text)?;
+        if let Some(Position { origin, .. }) = &found
+            && (origin.system_id, &origin.database)
+                != (self.origin.system_id, &self.origin.database)
+        {
+            return Err(Error::fatal(format!("another source has written the key {}", self.key))
+                .fix("Give each source its own slot name, or its own database of that Redis"));
+        }
+        if let Some(held) = &self.held
+            && found.as_ref().is_none_or(|found| found.is_behind(held))
+        {
+            // Only an opening knows what the slot still has, and a route may not get one in place.
+            let is_first = !std::mem::replace(&mut self.has_told_of_loss, true);
+            let cause = format!("it has lost entries that it had up to {}", held.delivered);
+            return Err(match is_first {
+                true => Error::new(Kind::Deferred, cause),
+                false => Error::fatal(cause).fix(
+                    "Start walstep again: it sends what the slot still has, or prints the \
+                     --accept-gap that goes on without it",
+                ),
+            });
+        }
+        self.expected = text;
+        self.held = found;
+        Ok(())
+    }
+}
+
+impl Sink for Redis {
+    fn describe(&self) -> String {
+        format!("Redis at {}", self.client)
+    }
+
+    fn unit(&self) -> Unit {
+        Unit::Entry
+    }
+
+    fn open(&mut self, stream: &Stream) -> Result<Stored> {
+        // The braces put it in the hash slot of the default stream.
+        let key = format!("walstep:{{{}}}:position:{}", stream.slot, self.route);
+        let only = self.constant.clone().unwrap_or_else(|| stream.slot.clone());
+        let keys = [&key, &only];
+        let keys = &keys[..if self.template.is_some() { 1 } else { 2 }];
+        // No position looks like this, so the script makes its checks and changes nothing.
+        let mut read = redis::cmd("EVAL");
+        read.arg(APPEND).arg(keys.len()).arg(keys).arg("\0");
+        let expected: Vec<u8> = self.client.call(&read)?;
+        let held = Position::parse(&key, &expected).map_err(|error| error.context(&self.client))?;
+        let position = held.as_ref().map(|held| (held.origin.clone(), held.delivered));
+        self.state = Some(State {
+            origin: stream.origin.clone(),
+            key,
+            expected,
+            held,
+            stream: only,
+            waiting: Vec::new(),
+            has_told_of_loss: false,
+        });
+        Ok(Stored::Volatile { sink: NAME, position })
+    }
+
+    fn resume(&mut self, from: Lsn, after_gap: bool) -> Result<()> {
+        if let Some(state) = self.state.as_mut().filter(|_| after_gap) {
+            state.held = None;
+        }
+        self.store(from)
+    }
+
+    fn send(&mut self, request: &Request) -> Result<()> {
+        let state = self.state.as_mut().ok_or_else(unopened)?;
+        let Request { lines, keys, last, complete, subject, .. } = request;
+        if state.held.as_ref().is_some_and(|held| held.has(last.mark)) {
+            return Ok(());
+        }
+        check_size(lines.len())?;
+        let name = self.template.as_ref().zip(subject.as_ref());
+        let name = name.map(|(template, subject)| stream_name(template.render(&subject.context)?));
+        state.waiting.push(Waiting {
+            mark: last.mark,
+            last: *complete,
+            stream: name.transpose()?,
+            lines: lines.clone(),
+            keys: keys.clone(),
+        });
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.store(Lsn(0))
+    }
+
+    fn commit(&mut self, through: Lsn) -> Result<Lsn> {
+        self.store(through).map(|()| through)
+    }
+
+    fn abort(&mut self) {
+        self.state.iter_mut().for_each(|state| state.waiting.clear());
+    }
+
+    fn check(&mut self, stream: Option<&Stream>) -> Result<Stored> {
+        match stream {
+            Some(stream) => self.open(stream),
+            None => self.client.connect().map(|()| Stored::Nothing),
+        }
+    }
+
+    fn warnings(&mut self) -> Vec<Error> {
+        durability::warnings(&mut self.client)
+    }
+}
+
+fn check_size(size: usize) -> Result<()> {
+    if size > LARGEST_EVENT {
+        let [size, most] = [size, LARGEST_EVENT].map(|size| units::size(size as u64));
+        return Err(Error::rejected(format!("an event has {size}, and Redis takes {most}"))
+            .fix("Leave its large column out, with --exclude-column"));
+    }
+    // It is copied to wait, into the command, and into what is written.
+    if size > memory::LARGE && !memory::has_room(2 * size, 3 * size) {
+        return Err(memory::too_large("an event", size));
+    }
+    Ok(())
+}
+
+fn unopened() -> Error {
+    Error::fatal("the position in Redis has not been read")
+}

@@ -1,0 +1,67 @@
+//! A route's position, as it is stored in Redis beside the entries.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::id::{Mark, Origin};
+use crate::lsn::Lsn;
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Position {
+    format: u32,
+    pub origin: Origin,
+    /// Every transaction that ends at or before this is stored.
+    pub delivered: Lsn,
+    /// The last event that is stored of the transaction after that.
+    partial: Option<Mark>,
+}
+
+impl Position {
+    pub fn start(origin: Origin) -> Self {
+        Position { format: FORMAT, origin, delivered: Lsn(0), partial: None }
+    }
+
+    /// Reads the value of `key`, which is empty if there is no such key.
+    pub fn parse(key: &str, text: &[u8]) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        if text.is_empty() {
+            return Ok(None);
+        }
+        if serde_json::from_slice(text).is_ok_and(|Versioned { format }| format > FORMAT) {
+            return Err(Error::fatal(format!("a newer walstep has written the key {key}"))
+                .fix("Upgrade this one"));
+        }
+        serde_json::from_slice(text).map(Some).map_err(|_| {
+            Error::fatal(format!("the key {key} holds something other than a position"))
+                .fix("Rename that key, or use another database of that Redis")
+        })
+    }
+
+    pub fn text(&self) -> Vec<u8> {
+        serde_json::to_vec(self).unwrap_or_default()
+    }
+
+    pub fn has(&self, event: Mark) -> bool {
+        event.lsn <= self.delivered
+            || self.partial.is_some_and(|partial| partial.lsn == event.lsn && event <= partial)
+    }
+
+    pub fn is_behind(&self, other: &Position) -> bool {
+        (self.delivered, self.partial) < (other.delivered, other.partial)
+    }
+
+    /// Moves past an event that it does not have. `last` says that this ends a transaction.
+    pub fn pass(&mut self, event: Mark, last: bool) {
+        if last { self.finish(event.lsn) } else { self.partial = Some(event) }
+    }
+
+    pub fn finish(&mut self, through: Lsn) {
+        self.delivered = self.delivered.max(through);
+        self.partial.take_if(|partial| partial.lsn <= through);
+    }
+}
