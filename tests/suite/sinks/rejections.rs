@@ -37,6 +37,7 @@ fn each_rejecting_status_is_dead_lettered_with_its_cause_and_counted() {
         let error = letter.as_object_mut().unwrap().remove("error").unwrap().to_string();
         assert!(error.contains(&status.to_string()) && error.contains("this"), "{error}");
         assert!(!error.contains("private-path"), "{error}");
+        assert_eq!(letter.as_object_mut().unwrap().remove("route").unwrap(), "default");
         assert_eq!([letter], request.events()[..]);
     }
     assert!(source.confirmed(&end));

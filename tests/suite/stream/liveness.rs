@@ -110,7 +110,7 @@ fn a_hanging_sink_is_called_again_after_five_seconds_and_lets_the_source_shut_do
     let rig = notifying(Rig::shop(&source), &receiver);
     source.buy(1..=2);
     let mut walstep = rig.start(&["run"]);
-    receiver.wait_for_requests(1);
+    receiver.wait_for_requests(2);
 
     source.server.stop_within(Duration::from_secs(40)).expect("walstep lets go of the link");
     let calls = receiver.requests();
