@@ -28,6 +28,10 @@ impl Env {
         in_home.map_or_else(|| PathBuf::from(text), |(rest, home)| home.join(rest))
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }

@@ -10,6 +10,7 @@ use super::setting::{SETTINGS, Setting};
 use super::values::{Origin, Values};
 use crate::copy::PgCopy;
 use crate::digest::digest;
+use crate::env::Env;
 use crate::error::{Error, Kind, Result};
 use crate::format::lines::Format;
 use crate::lsn::Lsn;
@@ -121,6 +122,16 @@ fn refuse_shared_destinations(drafts: &[Draft<'_>]) -> Result<()> {
     Ok(())
 }
 
+/// `DATABASE_URL` is ours only where it names the source. Otherwise a handler may well need it.
+fn without_secrets(values: &Values) -> Env {
+    let is_ours = |name: &str| match name {
+        "PGPASSWORD" => true,
+        "DATABASE_URL" => values.text("source").is_none(),
+        _ => name.starts_with("WALSTEP_"),
+    };
+    values.env.iter().filter(|(name, _)| !is_ours(name)).collect()
+}
+
 impl Draft<'_> {
     /// With its port, and without any login.
     fn host(&self) -> String {
@@ -157,7 +168,8 @@ impl Draft<'_> {
                     route: name.to_string(),
                     folder: folder.clone(),
                     timeout,
-                    env: values.env.clone(),
+                    stop_within: stream.source.timeout,
+                    env: without_secrets(values),
                     ca_file: values.path("ca-file"),
                     token: values.secret("token"),
                     headers: values.texts("header").map(Secret::new).collect(),

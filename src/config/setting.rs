@@ -120,7 +120,7 @@ pub static SETTINGS: &[Setting] = {
         setting(Stream, "timeout", "TIME", "Bound on one connect, request or short query [default: 5s]"),
         setting(Stream, "retry-for", "TIME", "Exit 75 after failing this long [default: 30s; run with no --once: forever]"),
         setting(Setup, "failover", "BOOL", "Keep the slot on standbys too (PostgreSQL 17 and later)").of(Form::Switch),
-        setting(Delivery, "sink", "SINK", "stdout, file:PATH, https://…, ntfy+https://host/topic, redis://… or postgres://… [default: stdout]"),
+        setting(Delivery, "sink", "SINK", "stdout, file:PATH, https://…, ntfy+https://host/topic, exec:COMMAND, pipe:COMMAND, redis://… or postgres://… [default: stdout]"),
         setting(Delivery, "batch", "N", "Waiting transactions to deliver at once [default: 1; file, Redis, copy: 1000]").of(Form::Number),
         setting(Delivery, "skip", "LSN", "Pass over the transaction with this lsn; with several routes, NAME:LSN").of(Form::List),
         setting(Delivery, "accept-gap", "LSN", "Go on although changes were lost; the error prints the LSN").of(Form::List),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::contract::Sink;
+use super::handler::{exec, pipe};
 use super::options::Options;
 use super::{file, ntfy, redis, stdout, webhook};
 use crate::error::Result;
@@ -44,6 +45,8 @@ pub enum Make {
     /// It takes rows instead of events, and so has a module of its own.
     Copy,
 }
+
+const HANDLER_TIMEOUT: Duration = Duration::from_secs(60);
 
 const USUAL: SinkKind = SinkKind {
     name: "stdout",
@@ -101,6 +104,23 @@ pub static KINDS: &[SinkKind] = &[
         position: Place::WithTheData,
         shareable: true,
         make: Make::Sink(redis::make),
+        ..USUAL
+    },
+    SinkKind {
+        name: "exec",
+        prefixes: &["exec:"],
+        example: "exec:COMMAND",
+        timeout: Some(HANDLER_TIMEOUT),
+        make: Make::Sink(exec::make),
+        ..USUAL
+    },
+    SinkKind {
+        name: "pipe",
+        prefixes: &["pipe:"],
+        example: "pipe:COMMAND",
+        settings: &["max-body"],
+        timeout: Some(HANDLER_TIMEOUT),
+        make: Make::Sink(pipe::make),
         ..USUAL
     },
     SinkKind {

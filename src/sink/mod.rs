@@ -6,6 +6,7 @@
 mod contract;
 pub mod file;
 pub mod file_tail;
+mod handler;
 pub mod kinds;
 mod ntfy;
 pub mod options;

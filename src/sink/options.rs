@@ -17,6 +17,9 @@ pub struct Options {
     pub folder: PathBuf,
     /// How long the sink may make no progress.
     pub timeout: Duration,
+    /// How long a call in flight may go on after a request to stop.
+    pub stop_within: Duration,
+    /// Without walstep's own settings and secrets.
     pub env: Env,
     pub ca_file: Option<PathBuf>,
     pub token: Option<Secret>,

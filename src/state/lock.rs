@@ -82,12 +82,22 @@ pub fn restorations() -> u32 {
 
 pub fn holder(folder: &Path) -> Result<Option<Holder>> {
     let path = folder.join(FILE);
-    let mut found = whole_file();
-    match File::open(&path).and_then(|file| Ok(fcntl(file, FcntlArg::F_GETLK(&mut found))?)) {
-        Ok(_) => Ok((found.l_type != F_UNLCK as i16).then_some(Holder { pid: found.l_pid })),
+    match File::open(&path).and_then(|file| holder_of(&file)) {
+        Ok(holder) => Ok(holder),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(Error::disk(format!("read {}", path.display()), &error)),
     }
+}
+
+pub fn holder_of(file: &File) -> io::Result<Option<Holder>> {
+    let mut found = whole_file();
+    fcntl(file, FcntlArg::F_GETLK(&mut found))?;
+    Ok((found.l_type != F_UNLCK as i16).then_some(Holder { pid: found.l_pid }))
+}
+
+/// Does not wait.
+pub fn take_whole(file: &File) -> nix::Result<()> {
+    fcntl(file, FcntlArg::F_SETLK(&whole_file())).map(drop)
 }
 
 fn take_file(folder: &Path, note: &Note) -> Result<Option<File>> {
@@ -96,8 +106,8 @@ fn take_file(folder: &Path, note: &Note) -> Result<Option<File>> {
     let failed = |error| Error::disk(format!("lock {}", path.display()), &error);
     let file = File::options().write(true).create(true).truncate(false).mode(0o600).open(&path);
     let file = file.map_err(failed)?;
-    match fcntl(&file, FcntlArg::F_SETLK(&whole_file())) {
-        Ok(_) => {}
+    match take_whole(&file) {
+        Ok(()) => {}
         Err(Errno::EAGAIN | Errno::EACCES) => return Ok(None),
         Err(error) => return Err(failed(error.into())),
     }

@@ -2,6 +2,7 @@
 
 mod faults;
 mod file;
+mod handlers;
 mod https;
 mod rejections;
 mod webhook;

@@ -1,0 +1,193 @@
+//! `pipe:COMMAND`, started once. It gets a line for each request, and answers each with a line.
+//!
+//! Answers carry no id, so one too many would acknowledge each later request before it is handled.
+//! An answer therefore counts only once the handler has read its whole request. Any other stops
+//! the route.
+
+use std::io::{self, PipeWriter, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::output::{self, LINGER};
+use super::process::{Launcher, Patience, Process, TICK};
+use crate::error::{Error, Result};
+use crate::lsn::Lsn;
+use crate::sink::contract::{Request, Sink, Stored, Stream, Unit};
+use crate::sink::options::Options;
+
+nix::ioctl_read_bad!(unread_in_pipe, libc::FIONREAD, libc::c_int);
+
+struct Pipe {
+    launcher: Launcher,
+    max_body: usize,
+    /// `None` before the first request, and after any failure that was not an answer.
+    handler: Option<Handler>,
+}
+
+struct Handler {
+    stdin: PipeWriter,
+    answers: Receiver<Answer>,
+    process: Process,
+}
+
+/// What the handler says of a request.
+type Answer = Result<()>;
+
+pub fn make(options: Options) -> Result<Box<dyn Sink>> {
+    let launcher = Launcher::new(&options)?;
+    Ok(Box::new(Pipe { launcher, max_body: options.max_body as usize, handler: None }))
+}
+
+/// Gives `None` for a line that is no answer.
+fn parse(line: &str) -> Option<Answer> {
+    let (word, why) = line.split_once(' ').unwrap_or((line, "it gave no reason"));
+    match word {
+        "ok" if line == word => Some(Ok(())),
+        "reject" => Some(Err(Error::rejected(format!("the handler rejected it: {why}")))),
+        "retry" => Some(Err(Error::temporary(format!("the handler asked for a retry: {why}")))),
+        _ => None,
+    }
+}
+
+fn out_of_step() -> Error {
+    Error::fatal("the handler gave an answer that nothing had asked for")
+        .fix("Have it read a whole line, and then print exactly one of ok, reject WHY or retry WHY")
+}
+
+impl Handler {
+    fn start(launcher: &Launcher) -> Result<Self> {
+        let failed =
+            |error| Error::temporary(format!("cannot make a pipe to the handler: {error}"));
+        let (its_stdin, stdin) = io::pipe().map_err(failed)?;
+        let (stdout, its_stdout) = io::pipe().map_err(failed)?;
+        fcntl(&stdin, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map_err(|it| failed(it.into()))?;
+        // There is room for one answer too many, which is all that it takes to notice.
+        let (answer, answers) = bounded(2);
+        output::each_line(stdout, move |line| match parse(line) {
+            Some(said) => drop(answer.try_send(said)),
+            None => output::log(line),
+        })?;
+        Ok(Handler { stdin, answers, process: launcher.start(its_stdin, Some(its_stdout))? })
+    }
+
+    fn unread(&self) -> usize {
+        let mut bytes = 0;
+        // SAFETY: the descriptor is open, and the request writes one `int`.
+        let _zero_if_unsupported =
+            unsafe { unread_in_pipe(self.stdin.as_raw_fd(), &raw mut bytes) };
+        bytes.unsigned_abs() as usize
+    }
+
+    /// An outer error means that the handler is of no more use.
+    fn ask(&mut self, line: &[u8], mut patience: Patience) -> Result<Answer> {
+        let mut written = 0;
+        loop {
+            written += self.write(&line[written..]);
+            let wait = if written < line.len() { Duration::ZERO } else { TICK };
+            let mut answer = self.answers.recv_timeout(wait);
+            if let Err(silence) = answer {
+                let wait = if silence == RecvTimeoutError::Timeout { Duration::ZERO } else { TICK };
+                let Some(status) = self.process.wait(wait) else {
+                    patience.check(written.saturating_sub(self.unread()) as u64)?;
+                    continue;
+                };
+                // Its last line may still be on its way.
+                answer = self.answers.recv_timeout(LINGER);
+                if answer.is_err() {
+                    return Err(self.process.failure(status));
+                }
+            }
+            // A reader of JSON may leave the newline for later.
+            let has_read_it = written.saturating_sub(self.unread()) + 1 >= line.len();
+            return answer.ok().filter(|_| has_read_it).ok_or_else(out_of_step);
+        }
+    }
+
+    /// Waits at most a tick for room, and gives how many bytes went.
+    fn write(&mut self, bytes: &[u8]) -> usize {
+        if bytes.is_empty() {
+            return 0;
+        }
+        self.stdin.write(bytes).unwrap_or_else(|error| {
+            if error.kind() == io::ErrorKind::WouldBlock {
+                let mut room = [PollFd::new(self.stdin.as_fd(), PollFlags::POLLOUT)];
+                let _asked_again = poll(&mut room, PollTimeout::from(TICK.as_millis() as u16));
+            } else {
+                self.process.wait(TICK);
+            }
+            0
+        })
+    }
+}
+
+impl Pipe {
+    /// Between requests: notices a handler that has spoken out of turn, or has ended.
+    fn look_in(&mut self) -> Result<()> {
+        let Some(mut handler) = self.handler.take() else { return Ok(()) };
+        if !handler.answers.is_empty() {
+            return Err(out_of_step());
+        }
+        match handler.process.wait(Duration::ZERO) {
+            None => self.handler = Some(handler),
+            Some(status) => {
+                let failure = handler.process.failure(status);
+                log::warn!("{}; it is started again for the next request", failure.cause());
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Sink for Pipe {
+    /// A command may hold a secret.
+    fn describe(&self) -> String {
+        "the pipe: handler".to_owned()
+    }
+
+    fn unit(&self) -> Unit {
+        Unit::Body(self.max_body.saturating_sub(Request::ENVELOPE))
+    }
+
+    fn open(&mut self, stream: &Stream) -> Result<Stored> {
+        self.check(Some(stream))
+    }
+
+    fn send(&mut self, request: &Request) -> Result<()> {
+        self.look_in()?;
+        let mut handler = self.handler.take().map_or_else(|| Handler::start(&self.launcher), Ok)?;
+        let mut line = request.enveloped();
+        line.push(b'\n');
+        let answer = handler.ask(&line, self.launcher.patience())?;
+        self.handler = Some(handler);
+        answer
+    }
+
+    fn commit(&mut self, through: Lsn) -> Result<Lsn> {
+        self.look_in().map(|()| through)
+    }
+
+    /// The end of its input lets the handler finish in its own way.
+    fn close(&mut self) -> Result<()> {
+        let Some(Handler { stdin, answers, mut process }) = self.handler.take() else {
+            return Ok(());
+        };
+        drop(stdin);
+        let mut patience = self.launcher.patience();
+        while process.wait(TICK).is_none() {
+            if patience.check(0).is_err() {
+                log::warn!("killing the handler, which did not exit at the end of its input");
+                break;
+            }
+        }
+        drop(process);
+        if answers.recv_timeout(LINGER).is_ok() { Err(out_of_step()) } else { Ok(()) }
+    }
+
+    fn check(&mut self, _: Option<&Stream>) -> Result<Stored> {
+        self.launcher.check_syntax().map(|()| Stored::Nothing)
+    }
+}

@@ -1,0 +1,210 @@
+//! Starts a handler, bounds the wait for it, and ends it with its children.
+//!
+//! Two handlers of one route never run at once. Each runs under a shell that leads its process
+//! group and holds a lock in the route's folder. The lock outlives a `kill -9` of walstep, ends
+//! with the handler and not with the children that it leaves, and names the group to wait for.
+
+use std::fs::File;
+use std::io::{self, PipeWriter};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, bounded};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+
+use super::output::{LINGER, LastLines};
+use crate::env::Env;
+use crate::error::{Error, Result};
+use crate::sink::options::Options;
+use crate::state::{self, lock};
+use crate::{shutdown, units, watchdog};
+
+pub const TICK: Duration = Duration::from_millis(50);
+const SHELL: &str = "/bin/sh";
+/// The `exit` keeps the outer shell from being replaced by a program that might close the lock.
+const UNDER_A_SHELL: &str = r#"/bin/sh -c "$1"; exit $?"#;
+const LOCK: &str = "handler";
+
+pub struct Launcher {
+    command: String,
+    pub folder: PathBuf,
+    env: Env,
+    timeout: Duration,
+    stop_within: Duration,
+}
+
+impl Launcher {
+    pub fn new(options: &Options) -> Result<Self> {
+        let command = options.after_scheme();
+        if command.trim().is_empty() {
+            let error = Error::usage("it names no command").fix("Write it as exec:./handle.py");
+            return Err(error.about("sink"));
+        }
+        Ok(Launcher {
+            command: command.to_owned(),
+            folder: options.folder.clone(),
+            env: options.env.clone(),
+            timeout: options.timeout,
+            stop_within: options.stop_within,
+        })
+    }
+
+    /// The shell exits 2 on a command that it cannot parse, which would be retried for ever.
+    pub fn check_syntax(&self) -> Result<()> {
+        let mut shell = Command::new(SHELL);
+        shell.args(["-n", "-c", &self.command]).stdin(Stdio::null());
+        let output = shell.output().map_err(cannot_start)?;
+        if output.status.success() {
+            return Ok(());
+        }
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        let complaint = complaint.lines().next().unwrap_or_default();
+        Err(Error::fatal(format!("the handler's command cannot be parsed: {complaint}"))
+            .fix("Check the quotes in --sink"))
+    }
+
+    /// With no `stdout`, the handler's goes the way of its stderr.
+    pub fn start(&self, stdin: impl Into<Stdio>, stdout: Option<PipeWriter>) -> Result<Process> {
+        let lock = self.await_predecessor()?;
+        let (log, stderr) = io::pipe().map_err(cannot_start)?;
+        let stdout = stdout.map_or_else(|| stderr.try_clone(), Ok).map_err(cannot_start)?;
+        let last_lines = LastLines::of(log)?;
+        let mut shell = Command::new(SHELL);
+        shell.args(["-c", UNDER_A_SHELL, "sh", &self.command]).env_clear().envs(self.env.iter());
+        shell.stdin(stdin).stdout(stdout).stderr(stderr).process_group(0);
+        let take_lock = move || {
+            fcntl(&lock, FcntlArg::F_SETFD(FdFlag::empty()))?;
+            Ok(lock::take_whole(&lock)?)
+        };
+        // SAFETY: between fork and exec, this only calls `fcntl`, and allocates nothing.
+        let mut child = unsafe { shell.pre_exec(take_lock) }.spawn().map_err(cannot_start)?;
+        let (exit, exited) = bounded(1);
+        let process =
+            Process { group: Pid::from_raw(child.id() as i32), exited, status: None, last_lines };
+        watchdog::spawn("handler", move || drop(child.wait().map(|status| exit.send(status))))?;
+        Ok(process)
+    }
+
+    /// Starts to count the time without progress.
+    pub fn patience(&self) -> Patience {
+        let Launcher { timeout, stop_within, .. } = *self;
+        Patience { timeout, stop_within, furthest: 0, since: Instant::now() }
+    }
+
+    /// Gives the lock's file once no handler holds it.
+    fn await_predecessor(&self) -> Result<File> {
+        state::create_folder(&self.folder)?;
+        let path = self.folder.join(LOCK);
+        let failed = |error| Error::disk(format!("lock {}", path.display()), &error);
+        let file = File::options().write(true).create(true).truncate(false).mode(0o600).open(&path);
+        let file = file.map_err(failed)?;
+        let holder = || lock::holder_of(&file).map_err(failed);
+        let Some(lock::Holder { pid }) = holder()? else { return Ok(file) };
+        log::info!("waiting for an earlier handler, which still runs as process {pid}");
+        let started = Instant::now();
+        while let Some(lock::Holder { pid }) = holder()? {
+            if started.elapsed() > self.timeout + watchdog::GRACE {
+                let cause = format!("an earlier handler still runs, as process {pid}");
+                return Err(Error::temporary(cause).fix("End that process"));
+            }
+            if started.elapsed() > self.timeout && pid > 0 {
+                log::warn!("killing the earlier handler, which has outlasted --sink-timeout");
+                let _may_be_gone = killpg(Pid::from_raw(pid), Signal::SIGKILL);
+            }
+            shutdown::sleep(TICK)?;
+        }
+        Ok(file)
+    }
+}
+
+fn cannot_start(error: io::Error) -> Error {
+    Error::temporary(format!("cannot start the handler: {error}"))
+}
+
+/// The bound on one call to a handler.
+pub struct Patience {
+    timeout: Duration,
+    stop_within: Duration,
+    furthest: u64,
+    since: Instant,
+}
+
+impl Patience {
+    /// `read` is how much of its input the handler has taken. Output is no progress, since a
+    /// handler that is stuck in a loop may print for ever.
+    pub fn check(&mut self, read: u64) -> Result<()> {
+        if read > self.furthest {
+            self.furthest = read;
+            self.since = Instant::now();
+        }
+        if shutdown::overdue(self.stop_within) {
+            return Err(Error::stopped());
+        }
+        if self.since.elapsed() <= self.timeout {
+            return Ok(());
+        }
+        let timeout = units::duration(self.timeout);
+        Err(Error::temporary(format!("the handler made no progress for {timeout}, and was killed"))
+            .fix("If it needs longer, raise --sink-timeout"))
+    }
+}
+
+/// A handler that was started. Unless it has exited 0, dropping this kills its process group.
+pub struct Process {
+    group: Pid,
+    exited: Receiver<ExitStatus>,
+    status: Option<ExitStatus>,
+    last_lines: LastLines,
+}
+
+impl Process {
+    /// Gives `None` if it still runs after `patience`.
+    pub fn wait(&mut self, patience: Duration) -> Option<ExitStatus> {
+        if self.status.is_none() {
+            self.status = self.exited.recv_timeout(patience).ok();
+            // Its children must not work beside the next attempt. Later, the number might be reused.
+            if self.status.is_some_and(|status| !status.success()) {
+                let _none_may_be_left = killpg(self.group, Signal::SIGKILL);
+            }
+        }
+        self.status
+    }
+
+    /// Why it has ended, for an exit that was not wanted.
+    pub fn failure(&self, status: ExitStatus) -> Error {
+        let signal = status.signal().or(status.code().map(|code| code - 128));
+        let signal = signal.and_then(|number| Signal::try_from(number).ok());
+        let mut cause = match (status.code(), signal) {
+            (Some(code), Some(signal)) => format!("the handler exited with {code} ({signal})"),
+            (Some(code), None) => format!("the handler exited with {code}"),
+            (None, Some(signal)) => format!("the handler was ended by {signal}"),
+            (None, None) => "the handler was ended by a signal".to_owned(),
+        };
+        let last_lines = self.last_lines.wait(LINGER);
+        if !last_lines.is_empty() {
+            cause = format!("{cause}: {}", last_lines.join(" | "));
+        }
+        match status.code() {
+            Some(126) => Error::fatal(cause).fix("Make it executable, with chmod +x"),
+            Some(127) => Error::fatal(cause)
+                .fix("Check the command in --sink. Cron's PATH is short, so give the full path"),
+            _ => Error::temporary(cause),
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if self.wait(Duration::ZERO).is_none() {
+            let _may_be_gone = killpg(self.group, Signal::SIGKILL);
+            self.wait(watchdog::GRACE / 4);
+        }
+        // Its last lines are logged before our own next one, unless a child keeps the pipe open.
+        self.last_lines.wait(TICK / 10);
+    }
+}
