@@ -7,6 +7,7 @@
 //! Time is counted in the watchdog's own ticks. A watch therefore costs no clock reading, and a
 //! suspended VM does not wake up to find every call overdue.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
@@ -16,6 +17,7 @@ use crate::error::{Error, Kind, Result};
 use crate::{shutdown, units};
 
 const TICK: Duration = Duration::from_millis(250);
+const NEVER: Duration = Duration::MAX.saturating_sub(TICK);
 
 /// Lets a call's own timeout fire first, since that one can be retried in place.
 pub const GRACE: Duration = Duration::from_secs(2);
@@ -38,6 +40,11 @@ type LastWords = Box<dyn Fn(&Error) + Send + Sync>;
 static CALLS: Mutex<Vec<Option<Call>>> = Mutex::new(Vec::new());
 static LAST_WORDS: OnceLock<LastWords> = OnceLock::new();
 
+thread_local! {
+    /// Nobody waits for this thread past a limit, so its calls need no other.
+    static ABANDONABLE: Cell<bool> = const { Cell::new(false) };
+}
+
 fn calls() -> MutexGuard<'static, Vec<Option<Call>>> {
     CALLS.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -48,6 +55,7 @@ pub struct Watch(usize);
 
 /// Ends the process if `what` makes no progress for `limit`.
 pub fn watch(what: &'static str, limit: Duration) -> Watch {
+    let limit = if ABANDONABLE.get() { NEVER } else { limit };
     Watch::new(Call { what, limit, waited: Duration::ZERO, fatal: true })
 }
 
@@ -107,7 +115,7 @@ fn tick() -> Option<(Error, bool)> {
     let mut calls = calls();
     calls.iter_mut().flatten().for_each(|call| call.waited += TICK);
     let late = calls.iter_mut().flatten().find(|call| call.waited > call.limit + TICK)?;
-    let limit = std::mem::replace(&mut late.limit, Duration::MAX - TICK);
+    let limit = std::mem::replace(&mut late.limit, NEVER);
     let cause = format!("{} made no progress for {}", late.what, units::duration(limit));
     Some((Error::temporary(cause), late.fatal))
 }
@@ -142,6 +150,7 @@ pub fn abandon_after<T: Send + 'static>(
     }
     let (answer, answered) = crossbeam_channel::bounded(1);
     spawn("abandonable", move || {
+        ABANDONABLE.set(true);
         drop(answer.send(call()));
         UNDER_WAY.fetch_sub(1, Ordering::Relaxed);
     })?;

@@ -1,13 +1,12 @@
 //! Refuses settings that would consume a stream in a way that its owner cannot have meant.
 
-use std::path::Path;
-
 use crate::config::Config;
 use crate::error::{Error, Result};
+use crate::health::checks::routes::{refuse_forgotten_sink, refuse_missing_routes};
 use crate::pipeline::Goal;
 use crate::route::config::RouteConfig;
 use crate::state::position::Position;
-use crate::state::{record, routes};
+use crate::state::record;
 
 /// The route that `--route` names, or the only one.
 pub fn chosen_route<'a>(config: &'a Config, name: Option<&str>) -> Result<&'a RouteConfig> {
@@ -33,30 +32,6 @@ pub fn check(config: &Config, only: Option<&str>, goal: &Goal) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// The slot would move on without them.
-pub fn refuse_missing_routes(folder: &Path, configured: &[RouteConfig]) -> Result<()> {
-    let mut known = routes::known(folder).into_iter();
-    let Some(name) = known.find(|name| configured.iter().all(|route| route.name != *name)) else {
-        return Ok(());
-    };
-    let keep = match name.as_str() {
-        routes::DEFAULT => "To keep its position, call one [[route]] \"default\"",
-        _ => "Give the --config that has it",
-    };
-    Err(Error::usage(format!("this stream has the route {name}, and the settings lack it"))
-        .fix(format!("{keep}. If it is to get no more, run `walstep drop --route {name} --yes`")))
-}
-
-/// A forgotten `--config` must not pour real events into a terminal.
-pub fn refuse_forgotten_sink(route: &RouteConfig, saved: &Position) -> Result<()> {
-    if route.sink_is_named || saved.sink == route.kind.name {
-        return Ok(());
-    }
-    let cause = format!("this stream last went to a {} sink, and now no sink is named", saved.sink);
-    Err(Error::usage(cause)
-        .fix("Give its --config or --sink, or say --sink stdout to consume the events here"))
 }
 
 /// A snapshot delivers the backlog too, and what it drops from that is gone.

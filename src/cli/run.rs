@@ -8,7 +8,7 @@ use super::instance::{self, Claim};
 use crate::config::{Config, Settings};
 use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
-use crate::health::monitor::Monitor;
+use crate::health::monitor::{self, Monitor};
 use crate::pipeline::{Goal, Options, Pipeline};
 use crate::retry::Retry;
 use crate::shutdown;
@@ -101,11 +101,9 @@ pub fn pursue(
 ) -> Result<Vec<Comparison>> {
     settings.unknown_variables.iter().for_each(|problem| log::warn!("{problem}"));
     guards::check(&config, only, &goal)?;
-    let Config { stream, routes, health } = config;
-    let once = goal == Goal::CatchUp;
+    let Config { stream, mut routes, health } = config;
+    monitor::warn_of_routes(&stream, &mut routes, health.limits);
     let pipeline = Pipeline::new(stream, routes, only, goal)?;
     let monitor = Monitor::start(pipeline.shared(), health)?;
-    let outcome = pipeline.run();
-    monitor.finish(once && outcome.is_ok());
-    outcome
+    monitor.finish(pipeline.run())
 }

@@ -1,18 +1,23 @@
-//! `status`: puts together the lock, the state folder and one look at the slot.
+//! `status`: the health checks, with figures from the state folder and from the slot.
 
+use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 
 use super::{exit_code, say};
 use crate::config::Settings;
-use crate::error::{Kind, Result};
+use crate::error::Result;
+use crate::health::evidence::{Asker, Evidence};
+use crate::health::{Limits, checks};
 use crate::lsn::Lsn;
-use crate::source::slot;
+use crate::source::Source;
+use crate::source::slot::Slot;
 use crate::state::position::Position;
 use crate::state::status::Status;
-use crate::state::{lock, record, routes};
+use crate::state::{record, routes};
 use crate::{clock, units, watchdog};
 
 /// The JSON is a contract: fields may be added, and never changed.
@@ -58,46 +63,45 @@ pub fn run(settings: &Settings, json: bool) -> Result<ExitCode> {
     Ok(exit_code(report.healthy))
 }
 
+/// What one pass through the health checks has shown.
+struct Examined {
+    problems: Vec<String>,
+    pid: Option<i32>,
+    status: Status,
+    slot: Option<Arc<Slot>>,
+}
+
+/// A source that stops answering in the middle must not keep the rest from being told.
+fn examine(source: &Source, folder: &Path, limits: Limits) -> Examined {
+    let pass = {
+        let source = source.clone();
+        let folder = folder.to_owned();
+        move |sql| {
+            let mut evidence =
+                Evidence::read(Asker::Status, &source, &folder, limits).with_connection(sql);
+            Examined {
+                problems: checks::of_stream(&mut evidence).filter_map(|it| it.sentence()).collect(),
+                slot: evidence.slot(),
+                pid: evidence.holder.ok().flatten(),
+                status: evidence.status,
+            }
+        }
+    };
+    let whole = pass.clone();
+    watchdog::abandon_after(source.timeout + watchdog::GRACE / 2, move || Ok(whole(None)))
+        .unwrap_or_else(|error| pass(Some(Err(error))))
+}
+
 fn gather(settings: &Settings) -> Result<Report> {
-    let (source, folder, max_lag) = (settings.source()?, settings.folder()?, settings.max_lag()?);
-    let mut problems = Vec::new();
-    let asked = source.clone();
-    let slot = watchdog::abandon_after(source.timeout + watchdog::GRACE / 2, move || {
-        slot::require(&mut asked.sql()?, &asked.slot)
-    });
-    let mut unless_failed = |error: crate::error::Error| problems.push(error.to_string());
-    let holder = lock::holder(&folder).map_err(&mut unless_failed).ok().flatten();
+    let source = settings.source()?;
+    let folder = settings.folder()?;
+    let Examined { problems, pid, status, slot } = examine(&source, &folder, settings.limits()?);
     let mut names = routes::known(&folder);
     if names.is_empty() {
         names.extend(settings.route_names().map(str::to_owned));
     }
-    let mut read = |name: &String| {
-        record::read(&routes::folder(&folder, name)).map_err(&mut unless_failed).ok().flatten()
-    };
-    let positions: Vec<Option<Position>> = names.iter().map(&mut read).collect();
-    let status = record::read::<Status>(&folder).ok().flatten().unwrap_or_default();
-
-    match (&holder, status.last_error()) {
-        (Some(_), Some(error)) => problems.push(format!("Delivery is failing: {error}")),
-        (None, Some(error)) => problems.push(format!("It is not running. Its last error: {error}")),
-        (None, None) if !status.completed => {
-            problems.push("It is not running. Start it with `walstep run`".to_owned())
-        }
-        (_, None) => {}
-    }
-    let slot = slot
-        .map_err(|error| match error.kind() {
-            Kind::Fatal => problems.push(format!("The source cannot be used: {error}")),
-            _ => problems.push(format!("The source is unreachable: {error}")),
-        })
-        .ok();
-    if let Some(lag) = slot.as_ref().map(|slot| slot.lag_bytes).filter(|&lag| lag > max_lag) {
-        problems.push(format!(
-            "{} of WAL is unacknowledged, more than --max-lag ({})",
-            units::size(lag),
-            units::size(max_lag)
-        ));
-    }
+    let read = |name: &String| record::read(&routes::folder(&folder, name)).ok().flatten();
+    let positions: Vec<Option<Position>> = names.iter().map(read).collect();
     let tallies = || positions.iter().flatten().map(|position| &position.tally);
     let last_delivery_at = tallies().filter_map(|tally| tally.last_delivery_at).max();
     let wal_end = slot.as_ref().and_then(|slot| Some(slot.confirmed?.0 + slot.lag_bytes));
@@ -115,8 +119,8 @@ fn gather(settings: &Settings) -> Result<Report> {
     let waited = status.waiting_since.map_or(Duration::ZERO, clock::since);
     Ok(Report {
         healthy: problems.is_empty(),
-        running: holder.is_some(),
-        pid: holder.map(|holder| holder.pid),
+        running: pid.is_some(),
+        pid,
         slot: source.slot,
         sink: positions.iter().flatten().next().map(|position| position.sink.clone()),
         confirmed_lsn: slot.as_ref().and_then(|slot| slot.confirmed),

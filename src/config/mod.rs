@@ -49,12 +49,14 @@ impl Settings {
         let ping = self.top.text("ping-url").map(|url| Endpoint::new(Address::parse(url)?, &http));
         Ok(health::Options {
             ping: ping.transpose().map_err(|error| self.top.blame("ping-url", error))?,
-            max_lag: self.max_lag()?,
+            limits: self.limits()?,
         })
     }
 
-    pub fn max_lag(&self) -> Result<u64> {
-        Ok(self.top.parse("max-lag", units::parse_size)?.unwrap_or(1_000_000_000))
+    pub fn limits(&self) -> Result<health::Limits> {
+        Ok(health::Limits {
+            max_lag: self.top.parse("max-lag", units::parse_size)?.unwrap_or(1_000_000_000),
+        })
     }
 
     pub fn timeout(&self) -> Result<Duration> {

@@ -40,8 +40,16 @@ impl Record for Status {
 
 impl Status {
     pub fn last_error(&self) -> Option<&str> {
-        let of_a_route = self.routes.values().next().map(|trouble| trouble.error.as_str());
-        self.run_error.as_deref().or(of_a_route).or(self.sink_error.as_deref())
+        self.errors().next()
+    }
+
+    /// That of the run, and then each route's. The error that has ended a run may be a route's,
+    /// with more advice.
+    pub fn errors(&self) -> impl Iterator<Item = &str> {
+        let of_the_run = self.run_error.as_deref();
+        let of_routes = self.routes.values().map(|trouble| trouble.error.as_str());
+        let is_news = move |error: &&str| !of_the_run.is_some_and(|it| it.starts_with(error));
+        of_the_run.into_iter().chain(of_routes.chain(self.sink_error.as_deref()).filter(is_news))
     }
 }
 

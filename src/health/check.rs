@@ -1,0 +1,197 @@
+//! What a health check is, and who heeds it.
+
+use super::evidence::{Asker, Evidence};
+use crate::error::{Error, Result};
+use crate::route::config::RouteConfig;
+
+/// `None` if the check does not apply, or needs something whose lack another check reports.
+pub type Verdict = Option<Result<()>>;
+
+/// What it means when a check fails.
+///
+/// | grade     | `doctor` | unhealthy | `run`                       |
+/// |-----------|----------|-----------|-----------------------------|
+/// | `Needed`  | FAIL     |           | meets it by itself          |
+/// | `Vital`   | FAIL     | yes       | meets it by itself          |
+/// | `Loss`    | FAIL     | yes       | warns, and `--once` exits 1 |
+/// | `Trouble` | warn     | yes       | warns                       |
+/// | `Risk`    | warn     |           | warns                       |
+/// | `Advice`  | warn     |           |                             |
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Grade {
+    /// `run` cannot work.
+    Needed,
+    /// The same, and `status` can tell.
+    Vital,
+    /// `run` goes on, but changes that the user asked for do not arrive.
+    Loss,
+    /// It will end badly if it lasts.
+    Trouble,
+    /// It may be meant, but should be known.
+    Risk,
+    /// The same, and not worth a line in the log.
+    Advice,
+}
+
+impl Grade {
+    pub fn fails_doctor(self) -> bool {
+        matches!(self, Grade::Needed | Grade::Vital | Grade::Loss)
+    }
+
+    pub fn is_unhealthy(self) -> bool {
+        matches!(self, Grade::Vital | Grade::Loss | Grade::Trouble)
+    }
+
+    pub fn is_logged(self) -> bool {
+        matches!(self, Grade::Loss | Grade::Trouble | Grade::Risk)
+    }
+}
+
+/// How often a running instance repeats a check of the stream.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pace {
+    /// Each second. It reads only memory.
+    Tick,
+    /// Every few seconds. It asks the source little, and waits for no lock.
+    Look,
+    Minute,
+}
+
+#[derive(Clone, Copy)]
+enum Test {
+    Stream(fn(&mut Evidence<'_>) -> Verdict),
+    Each(fn(&mut Evidence<'_>) -> Vec<Error>),
+    Route(fn(&mut Evidence<'_>, &mut RouteConfig) -> Verdict),
+    EachOfRoute(fn(&mut Evidence<'_>, &mut RouteConfig) -> Vec<Error>),
+}
+
+#[derive(Clone, Copy)]
+pub struct Check {
+    pub grade: Grade,
+    /// What it is about, in a few words.
+    pub subject: &'static str,
+    pub pace: Pace,
+    test: Test,
+    title: Option<fn(&Evidence<'_>) -> String>,
+    sentence: fn(&Error) -> String,
+}
+
+/// As the subject of a route's check, it stands for where that route delivers to.
+pub const DESTINATION: &str = "the destination";
+
+/// One outcome of a check.
+#[derive(Clone)]
+pub struct Finding {
+    pub check: &'static Check,
+    /// The subject, with its particulars.
+    pub title: String,
+    pub outcome: Result<()>,
+}
+
+impl Check {
+    pub const fn stream(
+        grade: Grade,
+        subject: &'static str,
+        test: fn(&mut Evidence<'_>) -> Verdict,
+    ) -> Self {
+        Check::new(grade, subject, Test::Stream(test))
+    }
+
+    /// One that can find several faults, and says nothing if it finds none.
+    pub const fn each(
+        grade: Grade,
+        subject: &'static str,
+        test: fn(&mut Evidence<'_>) -> Vec<Error>,
+    ) -> Self {
+        Check::new(grade, subject, Test::Each(test))
+    }
+
+    /// One that needs a route's settings or its sink. `status` has neither, and `run` has them only
+    /// at its start, so it cannot make a stream unhealthy.
+    pub const fn route(
+        grade: Grade,
+        subject: &'static str,
+        test: fn(&mut Evidence<'_>, &mut RouteConfig) -> Verdict,
+    ) -> Self {
+        assert!(matches!(grade, Grade::Needed | Grade::Risk | Grade::Advice));
+        Check::new(grade, subject, Test::Route(test))
+    }
+
+    pub const fn each_of_route(
+        grade: Grade,
+        subject: &'static str,
+        test: fn(&mut Evidence<'_>, &mut RouteConfig) -> Vec<Error>,
+    ) -> Self {
+        assert!(matches!(grade, Grade::Needed | Grade::Risk | Grade::Advice));
+        Check::new(grade, subject, Test::EachOfRoute(test))
+    }
+
+    const fn new(grade: Grade, subject: &'static str, test: Test) -> Self {
+        Check { grade, subject, pace: Pace::Minute, test, title: None, sentence: Error::to_string }
+    }
+
+    pub const fn every(self, pace: Pace) -> Self {
+        Check { pace, ..self }
+    }
+
+    /// Gives `doctor` more to show than the subject.
+    pub const fn titled(self, title: fn(&Evidence<'_>) -> String) -> Self {
+        Check { title: Some(title), ..self }
+    }
+
+    /// For an error that is not clear with no subject beside it.
+    pub const fn told_as(self, sentence: fn(&Error) -> String) -> Self {
+        Check { sentence, ..self }
+    }
+
+    pub fn concerns(&self, asker: Asker) -> bool {
+        match asker {
+            Asker::Doctor => true,
+            Asker::Status => self.grade.is_unhealthy(),
+            Asker::Run => self.grade.is_unhealthy() || self.grade.is_logged(),
+        }
+    }
+
+    /// Gives nothing for a check of routes.
+    pub fn on_stream(&'static self, evidence: &mut Evidence<'_>) -> Vec<Finding> {
+        let outcomes: Vec<Result<()>> = match self.test {
+            Test::Stream(test) => test(evidence).into_iter().collect(),
+            Test::Each(test) => test(evidence).into_iter().map(Err).collect(),
+            Test::Route(_) | Test::EachOfRoute(_) => Vec::new(),
+        };
+        let title = || self.title.map_or(self.subject.to_owned(), |title| title(evidence));
+        let finding = |outcome| Finding { check: self, title: title(), outcome };
+        outcomes.into_iter().map(finding).collect()
+    }
+
+    /// Gives nothing for a check of the stream.
+    pub fn on_route(
+        &'static self,
+        evidence: &mut Evidence<'_>,
+        route: &mut RouteConfig,
+    ) -> Vec<Finding> {
+        let outcomes: Vec<Result<()>> = match self.test {
+            Test::Route(test) => test(evidence, route).into_iter().collect(),
+            Test::EachOfRoute(test) => test(evidence, route).into_iter().map(Err).collect(),
+            Test::Stream(_) | Test::Each(_) => Vec::new(),
+        };
+        let title = || match self.subject {
+            DESTINATION => route.target.describe(),
+            subject => subject.to_owned(),
+        };
+        let finding = |outcome| Finding { check: self, title: title(), outcome };
+        outcomes.into_iter().map(finding).collect()
+    }
+}
+
+impl Finding {
+    /// Its error, if that makes the stream unhealthy.
+    pub fn problem(&self) -> Option<&Error> {
+        self.outcome.as_ref().err().filter(|_| self.check.grade.is_unhealthy())
+    }
+
+    /// The problem as one of the `problems` of `status`.
+    pub fn sentence(&self) -> Option<String> {
+        self.problem().map(self.check.sentence)
+    }
+}

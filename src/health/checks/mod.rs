@@ -1,0 +1,74 @@
+//! The list of health checks. A new one is a function in a file of this folder, and a row here.
+//!
+//! Most call the very code that `init` and `run` use, so that findings and errors agree. Only the
+//! holder of the stream's lock may have a check change anything.
+
+pub mod routes;
+mod server;
+mod state;
+mod tables;
+
+use super::check::Grade::{Advice, Needed, Risk, Trouble, Vital};
+use super::check::Pace::{Look, Tick};
+use super::check::{Check, DESTINATION, Finding};
+use super::evidence::Evidence;
+use crate::route::config::RouteConfig;
+use crate::units;
+
+/// In the order in which they are shown.
+#[rustfmt::skip]
+pub static CHECKS: &[Check] = &[
+    Check::stream(Needed, "state folder", state::writable)
+        .titled(|it| format!("state folder {}", it.folder.display())),
+    Check::each(Vital, "state folder", state::readable),
+    Check::each(Needed, "routes", routes::all_configured),
+    Check::each(Vital, "delivery", state::delivery).every(Tick),
+    Check::each(Advice, "the last run", state::last_errors),
+
+    Check::stream(Vital, "source", server::connection).every(Look).told_as(server::unusable)
+        .titled(|it| format!("source {}", it.source.info)),
+    Check::stream(Needed, "wal_level", server::wal_level),
+    Check::stream(Advice, "max_slot_wal_keep_size", server::wal_limit),
+    Check::stream(Advice, "synchronous_standby_names", server::synchronous_standby),
+    Check::stream(Advice, "free slots and senders", server::room),
+    Check::stream(Needed, "replication login", server::replication_login),
+    Check::stream(Vital, "slot", server::slot).every(Look).told_as(server::unusable)
+        .titled(|it| format!("slot {}", it.source.slot)),
+    Check::stream(Needed, "no other reader", server::no_other_reader),
+    Check::stream(Advice, "failover", server::failover),
+    Check::stream(Trouble, "lag", server::lag).every(Look),
+
+    Check::stream(Needed, "publication", tables::publication)
+        .titled(|it| format!("publication {}", it.source.publication)),
+    Check::stream(Advice, "published tables", tables::any)
+        .titled(|it| units::count(it.table_count() as u64, "published table")),
+    Check::stream(Risk, "partitions", tables::partitions),
+    Check::stream(Risk, "replica identities", tables::identities),
+    Check::stream(Advice, "reading the tables, for snapshots", tables::readable_for_snapshots),
+    Check::stream(Needed, "reading the tables", tables::readable_for_a_copy),
+    Check::each(Needed, "timelines", server::timelines),
+
+    Check::route(Needed, "sink", routes::sink_is_remembered),
+    Check::route(Needed, "dead-letter file", routes::dead_letter_file),
+    Check::route(Needed, DESTINATION, routes::destination),
+    Check::each_of_route(Advice, DESTINATION, routes::sink_warnings),
+    Check::route(Needed, "no gap", routes::no_gap),
+];
+
+/// Goes through the checks of the stream that concern the asker, one as each finding is taken.
+pub fn of_stream(evidence: &mut Evidence<'_>) -> impl Iterator<Item = Finding> {
+    let asker = evidence.asker;
+    let checks = CHECKS.iter().filter(move |check| check.concerns(asker));
+    checks.flat_map(|check| check.on_stream(evidence))
+}
+
+/// The same for one route.
+pub fn of_route(
+    evidence: &mut Evidence<'_>,
+    route: &mut RouteConfig,
+) -> impl Iterator<Item = Finding> {
+    evidence.stored = None;
+    let asker = evidence.asker;
+    let checks = CHECKS.iter().filter(move |check| check.concerns(asker));
+    checks.flat_map(|check| check.on_route(evidence, route))
+}

@@ -1,0 +1,83 @@
+//! Checks of the source's server, and of the slot.
+
+use crate::error::{Error, Kind, SqlState};
+use crate::health::check::Verdict;
+use crate::health::evidence::Evidence;
+use crate::source::slot::await_free;
+use crate::units;
+
+pub fn connection(evidence: &mut Evidence<'_>) -> Verdict {
+    Some(evidence.connection().map(drop))
+}
+
+pub fn unusable(error: &Error) -> String {
+    match error.kind() {
+        Kind::Fatal => format!("The source cannot be used: {error}"),
+        _ => format!("The source is unreachable: {error}"),
+    }
+}
+
+pub fn wal_level(evidence: &mut Evidence<'_>) -> Verdict {
+    Some(evidence.try_facts()?.and_then(|facts| facts.check_wal_level()))
+}
+
+pub fn wal_limit(evidence: &mut Evidence<'_>) -> Verdict {
+    Some(evidence.facts()?.check_wal_limit())
+}
+
+pub fn synchronous_standby(evidence: &mut Evidence<'_>) -> Verdict {
+    Some(evidence.facts()?.check_synchronous_standby())
+}
+
+pub fn room(evidence: &mut Evidence<'_>) -> Verdict {
+    Some(evidence.facts()?.check_room())
+}
+
+pub fn replication_login(evidence: &mut Evidence<'_>) -> Verdict {
+    let running = evidence.is_running();
+    match evidence.try_link()? {
+        // The running instance may have the last sender.
+        Err(error) if running && error.sqlstate() == Some(&SqlState::TOO_MANY_CONNECTIONS) => None,
+        link => Some(link.map(drop)),
+    }
+}
+
+pub fn slot(evidence: &mut Evidence<'_>) -> Verdict {
+    Some(evidence.try_slot()?.map(drop))
+}
+
+pub fn no_other_reader(evidence: &mut Evidence<'_>) -> Verdict {
+    evidence.slot().filter(|_| !evidence.is_running())?;
+    let name = &evidence.source.slot;
+    Some(await_free(evidence.sql()?, name).map(drop))
+}
+
+pub fn failover(evidence: &mut Evidence<'_>) -> Verdict {
+    evidence.slot().filter(|slot| slot.failover)?;
+    Some(evidence.facts()?.check_standbys_keep_up())
+}
+
+pub fn lag(evidence: &mut Evidence<'_>) -> Verdict {
+    let lag = evidence.slot()?.lag_bytes;
+    let limit = evidence.limits.max_lag;
+    if lag <= limit {
+        return Some(Ok(()));
+    }
+    let cause = format!(
+        "{} of WAL is unacknowledged, more than --max-lag ({})",
+        units::size(lag),
+        units::size(limit)
+    );
+    Some(Err(Error::fatal(cause).fix(how_to_catch_up(evidence))))
+}
+
+pub fn how_to_catch_up(evidence: &Evidence<'_>) -> &'static str {
+    match evidence.is_running() {
+        true => "Mend the sink, or raise --batch if it is only slow",
+        false => "Run walstep, or if this stream is over, `walstep drop --yes`",
+    }
+}
+
+pub fn timelines(evidence: &mut Evidence<'_>) -> Vec<Error> {
+    evidence.try_history().and_then(Result::err).into_iter().collect()
+}

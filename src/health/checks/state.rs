@@ -1,0 +1,71 @@
+//! Checks of the state folder, and of what the process has left there.
+
+use std::path::Path;
+
+use crate::error::{Error, Result};
+use crate::health::check::Verdict;
+use crate::health::evidence::{Asker, Evidence};
+use crate::sink::file::check_writable;
+use crate::state::position::Position;
+use crate::state::{record, routes};
+
+pub fn writable(evidence: &mut Evidence<'_>) -> Verdict {
+    Some(check_folder(evidence.folder))
+}
+
+fn check_folder(folder: &Path) -> Result<()> {
+    const SOME_ROOM: u128 = 1 << 20;
+    let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+    let elsewhere =
+        |error: Error| error.fix("Mend that, or choose another folder with --state-dir");
+    if !nearest.is_dir() {
+        return Err(elsewhere(Error::fatal(format!("{} is not a folder", nearest.display()))));
+    }
+    for name in ["lock", "position"] {
+        check_writable(&nearest.join(name)).map_err(elsewhere)?;
+    }
+    if free_bytes(nearest).is_some_and(|free| free < SOME_ROOM) {
+        return Err(Error::fatal("its disk is full").fix("Free some space there"));
+    }
+    Ok(())
+}
+
+fn free_bytes(folder: &Path) -> Option<u128> {
+    let stats = nix::sys::statvfs::statvfs(folder).ok()?;
+    Some(u128::from(stats.blocks_available()) * u128::from(stats.fragment_size()))
+}
+
+/// The lock, and each route's position.
+pub fn readable(evidence: &mut Evidence<'_>) -> Vec<Error> {
+    let folder = evidence.folder;
+    let lock = match evidence.asker {
+        Asker::Status => evidence.holder.clone().err(),
+        // Such a lock cannot be written either.
+        Asker::Doctor => None,
+        // It has read them, and a second reading could overlap its own writes.
+        Asker::Run => return Vec::new(),
+    };
+    let damage = |name: String| record::read::<Position>(&routes::folder(folder, &name)).err();
+    lock.into_iter().chain(routes::known(folder).into_iter().filter_map(damage)).collect()
+}
+
+/// `doctor` asks whether it could run, and not whether it does.
+pub fn delivery(evidence: &mut Evidence<'_>) -> Vec<Error> {
+    let Evidence { asker, status, .. } = &*evidence;
+    let errors = status.errors().map(Error::fatal);
+    match (evidence.is_running(), status.last_error()) {
+        _ if *asker == Asker::Doctor => Vec::new(),
+        (true, _) => errors.map(|error| error.context("Delivery is failing")).collect(),
+        (false, Some(_)) => {
+            errors.map(|error| error.context("It is not running. Its last error")).collect()
+        }
+        (false, None) if status.completed => Vec::new(),
+        (false, None) => vec![Error::fatal("It is not running").fix("Start it with `walstep run`")],
+    }
+}
+
+/// Some faults show only in a delivery, such as a row that the sink refuses.
+pub fn last_errors(evidence: &mut Evidence<'_>) -> Vec<Error> {
+    let fix = "Unless that is mended already, do as it says";
+    evidence.status.errors().map(|error| Error::fatal(error).fix(fix)).collect()
+}

@@ -1,0 +1,195 @@
+//! What the checks look at. Each part is fetched when the first check asks for it, and only once.
+//!
+//! A part that could not be had is `None` to the checks that need it, and an error to the one check
+//! that is about it. So each fault is told once.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::options::Limits;
+use crate::error::Result;
+use crate::model::definition::Definition;
+use crate::model::table::Name;
+use crate::pg::client::Client;
+use crate::route::config::RouteConfig;
+use crate::route::continuity::History;
+use crate::sink::Stored;
+use crate::source::Source;
+use crate::source::link::Link;
+use crate::source::publication::{self, Publication};
+use crate::source::server::Facts;
+use crate::source::slot::{self, Slot};
+use crate::state::status::Status;
+use crate::state::{lock, record};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Asker {
+    Doctor,
+    Status,
+    /// The holder of the stream's lock.
+    Run,
+}
+
+/// The publication, and what it holds.
+pub struct Published {
+    pub publication: Publication,
+    pub names: Vec<Name>,
+}
+
+pub struct Evidence<'a> {
+    pub asker: Asker,
+    pub source: &'a Source,
+    /// The stream's own state folder.
+    pub folder: &'a Path,
+    pub limits: Limits,
+    /// The process that holds the stream.
+    pub holder: Result<Option<i32>>,
+    pub status: Status,
+    /// Empty unless `doctor` asks.
+    pub routes: &'a mut [RouteConfig],
+    /// What the destination of the route at hand knows of its position, once it has been asked.
+    pub stored: Option<Stored>,
+    sql: Option<Result<Client>>,
+    facts: Option<Result<Arc<Facts>>>,
+    slot: Option<Result<Arc<Slot>>>,
+    published: Option<Result<Arc<Published>>>,
+    link: Option<Result<Link>>,
+    history: Option<Result<Arc<History>>>,
+}
+
+impl<'a> Evidence<'a> {
+    /// From outside of the running instance.
+    pub fn read(asker: Asker, source: &'a Source, folder: &'a Path, limits: Limits) -> Self {
+        let holder = lock::holder(folder).map(|holder| holder.map(|holder| holder.pid));
+        let status = record::read(folder).ok().flatten().unwrap_or_default();
+        Evidence { asker, holder, ..Evidence::own(source, folder, limits, status) }
+    }
+
+    /// From inside, where a look at the lock would release it.
+    pub fn own(source: &'a Source, folder: &'a Path, limits: Limits, status: Status) -> Self {
+        Evidence {
+            asker: Asker::Run,
+            source,
+            folder,
+            limits,
+            holder: Ok(Some(std::process::id().cast_signed())),
+            status,
+            routes: &mut [],
+            stored: None,
+            sql: None,
+            facts: None,
+            slot: None,
+            published: None,
+            link: None,
+            history: None,
+        }
+    }
+
+    /// Uses a connection that is open already, or takes it as known that none can be had.
+    pub fn with_connection(self, sql: Option<Result<Client>>) -> Self {
+        Evidence { sql, ..self }
+    }
+
+    pub fn into_connection(self) -> Option<Client> {
+        self.sql?.ok()
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(self.holder, Ok(Some(_)))
+    }
+
+    /// Whether nobody holds the stream, as of this moment.
+    pub fn is_still_free(&self) -> bool {
+        self.asker != Asker::Run && lock::holder(self.folder).is_ok_and(|holder| holder.is_none())
+    }
+
+    /// Whether the source has left a question unanswered.
+    pub fn is_cut_off(&self) -> bool {
+        matches!(self.sql, Some(Err(_))) || matches!(self.published, Some(Err(_)))
+    }
+
+    pub fn connection(&mut self) -> Result<&mut Client> {
+        self.sql.get_or_insert_with(|| self.source.sql()).as_mut().map_err(|error| error.clone())
+    }
+
+    pub fn sql(&mut self) -> Option<&mut Client> {
+        self.connection().ok()
+    }
+
+    pub fn try_facts(&mut self) -> Option<Result<Arc<Facts>>> {
+        if self.facts.is_none() {
+            let name = &self.source.info.application_name;
+            self.facts = Some(Facts::read(self.sql()?, name).map(Arc::new));
+        }
+        self.facts.clone()
+    }
+
+    pub fn facts(&mut self) -> Option<Arc<Facts>> {
+        self.try_facts()?.ok()
+    }
+
+    pub fn try_slot(&mut self) -> Option<Result<Arc<Slot>>> {
+        if self.slot.is_none() {
+            let name = &self.source.slot;
+            self.slot = Some(slot::require(self.sql()?, name).map(Arc::new));
+        }
+        self.slot.clone()
+    }
+
+    pub fn slot(&mut self) -> Option<Arc<Slot>> {
+        self.try_slot()?.ok()
+    }
+
+    pub fn try_published(&mut self) -> Option<Result<Arc<Published>>> {
+        if self.published.is_none() {
+            let name = &self.source.publication;
+            self.published = Some(Published::read(self.sql()?, name).map(Arc::new));
+        }
+        self.published.clone()
+    }
+
+    pub fn published(&mut self) -> Option<Arc<Published>> {
+        self.try_published()?.ok()
+    }
+
+    /// How many tables are published, if that has been fetched.
+    pub fn table_count(&self) -> usize {
+        self.published.iter().flatten().map(|published| published.names.len()).sum()
+    }
+
+    /// The published tables with their columns. It is fetched each time, and waits for locks.
+    pub fn definitions(&mut self) -> Option<Result<Vec<Definition>>> {
+        self.published()?;
+        let name = &self.source.publication;
+        Some(publication::tables(self.sql()?, name))
+    }
+
+    pub fn try_link(&mut self) -> Option<Result<&mut Link>> {
+        let facts = self.facts()?;
+        let Source { info, timeout, .. } = self.source;
+        let connect = || Link::connect(info, *timeout).map_err(|it| facts.advise_on_login(it));
+        Some(self.link.get_or_insert_with(connect).as_mut().map_err(|error| error.clone()))
+    }
+
+    /// It is there only if the source could be streamed from.
+    pub fn try_history(&mut self) -> Option<Result<Arc<History>>> {
+        if self.history.is_none() {
+            self.published()?;
+            let confirmed = self.slot()?.confirmed?;
+            self.history = Some(History::read(self.try_link()?.ok()?, confirmed).map(Arc::new));
+        }
+        self.history.clone()
+    }
+
+    pub fn history(&mut self) -> Option<Arc<History>> {
+        self.try_history()?.ok()
+    }
+}
+
+impl Published {
+    fn read(sql: &mut Client, name: &str) -> Result<Self> {
+        let publication = publication::require(sql, name)?;
+        let names = publication::tables(sql, name)?.into_iter().map(|table| table.name).collect();
+        Ok(Published { publication, names })
+    }
+}
