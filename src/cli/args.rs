@@ -3,7 +3,8 @@
 use clap::{Arg, ArgAction, Command};
 
 use crate::config::setting::Group::{
-    self, Delivery, Events, Health, Json, Notification, Postgres, Redis, Request, Setup, Stream,
+    self, Delivery, Events, Health, Json, Notification, Postgres, Redis, Request, Setup, Shape,
+    Stream,
 };
 use crate::config::setting::{Form, SETTINGS, Setting};
 
@@ -57,7 +58,7 @@ fn run() -> Command {
     ];
     configured(
         "run",
-        &[Delivery, Events, Json, Notification, Request, Redis, Postgres, Health],
+        &[Delivery, Events, Json, Shape, Notification, Request, Redis, Postgres, Health],
         &examples,
     )
     .about("Deliver changes until stopped")
@@ -73,7 +74,7 @@ fn snapshot() -> Command {
     let condition = Arg::new("where").long("where").value_name("SQL").requires("table");
     configured(
         "snapshot",
-        &[Delivery, Events, Json, Notification, Request, Redis, Postgres],
+        &[Delivery, Events, Json, Shape, Notification, Request, Redis, Postgres],
         &examples,
     )
     .about("Deliver the rows that exist now, in their place in the stream")

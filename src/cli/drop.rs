@@ -49,6 +49,7 @@ pub fn run(settings: &Settings, route: Option<&str>, confirmed: bool) -> Result<
         routes::known(&folder).iter().try_for_each(|route| forget(&folder, route))?;
         forget(&folder, routes::DEFAULT)?;
         record::remove::<Status>(&folder)?;
+        record::remove::<crate::state::columns::Columns>(&folder)?;
         say(format!("Cleared {}.", folder.display()));
         let name = &source.publication;
         match publication::find(sql, name)? {

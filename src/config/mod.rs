@@ -4,6 +4,7 @@
 //! methods here parse them. A command parses only the parts that it uses, so that one file serves
 //! all commands, and a mistake in a template does not keep `stop` from working.
 
+mod content;
 pub mod env_file;
 mod gather;
 mod routes;

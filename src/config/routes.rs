@@ -4,9 +4,11 @@
 //! route, and a credential goes to one host only.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
+use super::content::{self, Templates};
 use super::gather::{Settings, overlay};
-use super::setting::{SETTINGS, Setting};
+use super::setting::{Group, SETTINGS, Setting};
 use super::values::{Origin, Values};
 use crate::copy::PgCopy;
 use crate::digest::digest;
@@ -17,8 +19,10 @@ use crate::lsn::Lsn;
 use crate::pg::conninfo::ConnInfo;
 use crate::route::config::{EventsConfig, RouteConfig, Target};
 use crate::route::continuity::Accepted;
+use crate::route::queries::Queries;
 use crate::secret::Secret;
 use crate::sink::kinds::{KINDS, Make, Place, SinkKind};
+use crate::state::limit::Limit;
 use crate::state::position::Choice;
 use crate::{pipeline, sink, state, units};
 
@@ -44,17 +48,21 @@ pub fn parse(settings: &Settings, stream: &pipeline::Options) -> Result<Vec<Rout
             is_alone: settings.routes.len() == 1,
         });
     }
+    for Draft { kind, values, .. } in &drafts {
+        content::refuse_exclusion_beside_a_copy(kind, values)?;
+    }
     for setting in SETTINGS {
         refuse_if_unused(setting, &settings.top, &drafts)?;
     }
-    for Draft { kind, values, .. } in &mut drafts {
-        let unused = SETTINGS.iter().filter(|setting| !setting.suits(kind));
-        unused.for_each(|setting| drop(values.all.remove(setting.name)));
+    for draft in &mut drafts {
+        let unused: Vec<_> = SETTINGS.iter().filter(|setting| !draft.takes(setting)).collect();
+        unused.into_iter().for_each(|setting| drop(draft.values.all.remove(setting.name)));
     }
     CREDENTIALS.into_iter().try_for_each(|name| refuse_if_spread(name, &settings.top, &drafts))?;
     refuse_shared_destinations(&drafts)?;
     let names: Vec<&str> = settings.route_names().collect();
-    drafts.iter().map(|draft| draft.parse(&settings.top, &names, stream)).collect()
+    let queries = Arc::new(Queries::new(stream.source.clone(), &stream.folder));
+    drafts.iter().map(|draft| draft.parse(&settings.top, &names, stream, &queries)).collect()
 }
 
 fn kind(values: &Values) -> Result<&'static SinkKind> {
@@ -69,10 +77,10 @@ fn kind(values: &Values) -> Result<&'static SinkKind> {
 /// a route's own key and a filter are surely meant.
 fn refuse_if_unused(setting: &Setting, top: &Values, drafts: &[Draft<'_>]) -> Result<()> {
     let name = setting.name;
-    let is_used = drafts.iter().any(|draft| setting.suits(draft.kind));
+    let is_used = drafts.iter().any(|draft| draft.takes(setting));
     let is_meant = top.origin(name) == Some(Origin::Flag) || name == "when";
     let strays = |draft: &&Draft<'_>| match draft.values.origin(name) {
-        Some(Origin::Route) => !setting.suits(draft.kind),
+        Some(Origin::Route) => !draft.takes(setting),
         origin => origin.is_some() && is_meant && !is_used,
     };
     let Some(Draft { kind, values, .. }) = drafts.iter().find(strays) else { return Ok(()) };
@@ -81,6 +89,14 @@ fn refuse_if_unused(setting: &Setting, top: &Values, drafts: &[Draft<'_>]) -> Re
         ("when", _) => {
             let error = Error::usage("a copy must receive every change");
             values.blame(name, error.fix("Use a row filter in the publication instead"))
+        }
+        _ if setting.suits(kind) && setting.group == Group::Json => {
+            let error = Error::usage("it does nothing beside --body");
+            values.blame(name, error.fix("Leave one of the two out"))
+        }
+        _ if setting.suits(kind) => {
+            let error = Error::usage("it does nothing for a webhook that has no --body");
+            values.blame(name, error.fix("Give it one, or leave this out"))
         }
         (_, Some(Origin::Flag)) => {
             Error::usage(format!("--{name} does nothing for the {} sink", kind.name))
@@ -133,6 +149,13 @@ fn without_secrets(values: &Values) -> Env {
 }
 
 impl Draft<'_> {
+    /// A webhook sends either events in some format, or what its body's template makes of them.
+    fn takes(&self, setting: &Setting) -> bool {
+        let is_webhook = self.kind.settings.contains(&"body");
+        let unused = if self.values.text("body").is_some() { Group::Json } else { Group::Shape };
+        setting.suits(self.kind) && !(is_webhook && setting.group == unused)
+    }
+
     /// With its port, and without any login.
     fn host(&self) -> String {
         let address = self.values.text("sink").unwrap_or_default();
@@ -146,6 +169,7 @@ impl Draft<'_> {
         top: &Values,
         names: &[&str],
         stream: &pipeline::Options,
+        queries: &Arc<Queries>,
     ) -> Result<RouteConfig> {
         let Draft { name, kind, values, .. } = self;
         let folder = state::routes::folder(&stream.folder, name);
@@ -163,6 +187,7 @@ impl Draft<'_> {
             }
             Make::Sink(make) => {
                 let format = self.format()?;
+                let mut templates = Templates::new(values, queries)?;
                 let options = sink::options::Options {
                     address: Secret::new(address),
                     route: name.to_string(),
@@ -176,16 +201,20 @@ impl Draft<'_> {
                     secret: values.texts("secret").last().map(Secret::new),
                     max_body: values.parse("max-body", units::parse_size)?.unwrap_or(96 << 10),
                     format,
-                    stream: values.template("stream")?,
+                    stream: templates.text("stream")?,
                     max_entries: values.parse("max-entries", |text| {
                         let count = text.parse::<i64>().ok().filter(|&count| count > 0);
                         count.map(i64::unsigned_abs).ok_or("expected a number from 1 up")
                     })?,
-                    title: values.template("title")?,
-                    message: values.template("message")?,
-                    tags: values.template("tags")?,
-                    priority: values.template("priority")?,
-                    click: values.template("click")?,
+                    title: templates.text("title")?,
+                    message: templates.text("message")?,
+                    tags: templates.text("tags")?,
+                    priority: templates.text("priority")?,
+                    click: templates.text("click")?,
+                    topic: templates.text("topic")?,
+                    body: templates.json("body")?,
+                    per: templates.per,
+                    digest: templates.digest()?,
                 };
                 let sink = make(options).map_err(|error| match error.setting() {
                     Some(setting) => values.blame(setting, error.with_kind(Kind::Usage)),
@@ -194,9 +223,11 @@ impl Draft<'_> {
                 Target::Events(Box::new(EventsConfig {
                     sink,
                     format,
-                    when: values.condition("when")?,
+                    when: templates.condition("when")?,
                     outbox: outbox.clone(),
                     dead_letter: values.path("dead-letter"),
+                    limit: values.parse("limit", Limit::parse)?,
+                    references: templates.into_references(),
                 }))
             }
         };

@@ -106,14 +106,6 @@ impl Values {
         })
     }
 
-    pub fn template(&self, name: &str) -> Result<Option<Template>> {
-        self.compile(name, Template::text)
-    }
-
-    pub fn condition(&self, name: &str) -> Result<Option<Template>> {
-        self.compile(name, Template::condition)
-    }
-
     /// A template's errors name its flag themselves.
     pub fn compile(
         &self,

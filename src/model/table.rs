@@ -36,7 +36,7 @@ impl fmt::Display for Name {
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Table {
     pub oid: Oid,
     pub name: Name,
@@ -45,7 +45,7 @@ pub struct Table {
     pub columns: Vec<Column>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Column {
     pub name: String,
     pub type_oid: Oid,

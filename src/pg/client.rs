@@ -252,6 +252,11 @@ impl Client {
         self.call(|client| client.query_typed(sql, &typed))
     }
 
+    /// How many of `$1`, `$2` and so on a statement takes.
+    pub fn parameter_count(&mut self, sql: &str) -> Result<usize> {
+        self.call(|client| client.prepare(sql).map(|statement| statement.params().len()))
+    }
+
     pub fn row(&mut self, sql: &str, params: Params<'_>) -> Result<Row> {
         self.optional_row(sql, params)?.ok_or_else(|| Error::fatal("a query gave no row"))
     }

@@ -46,6 +46,23 @@ impl<'a> Tuple<'a> {
         (0..self.width).map_while(move |_| cell(&mut cursor).ok())
     }
 
+    /// Writes a tuple of the cells that are `kept`.
+    pub fn write_only(self, kept: &[bool], out: &mut Vec<u8>) {
+        let cells = self.cells().zip(kept).filter_map(|(cell, kept)| kept.then_some(cell));
+        out.extend_from_slice(&(cells.clone().count() as u16).to_be_bytes());
+        for cell in cells {
+            match cell {
+                Cell::Null => out.push(b'n'),
+                Cell::Unchanged => out.push(b'u'),
+                Cell::Text(text) => {
+                    out.push(b't');
+                    out.extend_from_slice(&(text.len() as u32).to_be_bytes());
+                    out.extend_from_slice(text);
+                }
+            }
+        }
+    }
+
     /// The two pieces that, written one after the other, parse as this tuple.
     pub fn encoded(self) -> ([u8; 2], &'a [u8]) {
         (self.width.to_be_bytes(), self.cells)

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::continuity::Accepted;
+use super::references::References;
 use crate::copy::PgCopy;
 use crate::format::lines::Format;
 use crate::format::template::Template;
@@ -10,6 +11,7 @@ use crate::id::Tag;
 use crate::lsn::Lsn;
 use crate::sink::Sink;
 use crate::sink::kinds::SinkKind;
+use crate::state::limit::Limit;
 use crate::state::position::Choice;
 use crate::state::routes;
 
@@ -39,6 +41,8 @@ pub struct EventsConfig {
     pub when: Option<Template>,
     pub outbox: Option<String>,
     pub dead_letter: Option<PathBuf>,
+    pub limit: Option<Limit>,
+    pub references: References,
 }
 
 impl Target {

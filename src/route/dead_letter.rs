@@ -10,6 +10,7 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use crate::error::{Error, Result};
+use crate::format::json::escape_controls;
 use crate::format::value::write_string;
 use crate::pg::client::Pipe;
 use crate::sink::file_tail;
@@ -31,6 +32,7 @@ pub fn append(
     ending.extend_from_slice(br#","error":"#);
     write_string(error.cause().as_bytes(), &mut ending);
     ending.extend_from_slice(b"}\n");
+    escape_controls(&mut ending, 0);
 
     let _turn = ONE_WRITER.lock().unwrap_or_else(PoisonError::into_inner);
     let watch = watch_disk("writing dead letters");

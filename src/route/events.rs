@@ -11,6 +11,8 @@ use super::continuity::Resume;
 use super::destination::{Delivered, Destination, Opening, Step};
 use super::entries::Entries;
 use super::filter::Filter;
+use super::limit::Limiter;
+use super::references::References;
 use super::rejections::{Rejected, Rejections};
 use super::requests;
 use super::view::View;
@@ -23,6 +25,7 @@ use crate::pg::client::Pipe;
 use crate::retry::Retry;
 use crate::retry::lease::Lease;
 use crate::sink::{Request, Sink, Stored, Stream, Unit};
+use crate::state::limit::Held;
 use crate::state::position::Position;
 use crate::{clock, shutdown};
 
@@ -30,6 +33,8 @@ pub struct EventsDestination {
     sink: Box<dyn Sink>,
     filter: Filter,
     rejections: Rejections,
+    limiter: Limiter,
+    references: References,
     view: Arc<View>,
     lease: Arc<Lease>,
     tag: Tag,
@@ -39,10 +44,18 @@ pub struct EventsDestination {
 
 impl EventsDestination {
     pub fn new(config: EventsConfig, view: Arc<View>, lease: Arc<Lease>, folder: &Path) -> Self {
-        let EventsConfig { sink, format, when, outbox, dead_letter } = config;
+        let EventsConfig { sink, format, when, outbox, dead_letter, limit, references } = config;
         EventsDestination {
             sink,
-            filter: Filter::new(when, outbox, Encoding::new(format, clock::now), folder.into()),
+            filter: Filter::new(
+                when,
+                outbox,
+                references.exclusions(),
+                Encoding::new(format, clock::now),
+                folder.into(),
+            ),
+            limiter: Limiter { limit, view: view.clone(), may_pass_over: dead_letter.is_some() },
+            references,
             rejections: Rejections { view: view.clone(), file: dead_letter, alone: false },
             view,
             lease,
@@ -61,8 +74,17 @@ impl EventsDestination {
         let view = self.view.clone();
         let sent = |mark| view.position.read(|position| position.has_sent(mark)) == Some(true);
         let encoding = self.filter.encoding.clone();
-        requests::cut(batch, self.tag, &encoding, self.sink.unit(), sent, |request| {
+        let unit = self.sink.unit();
+        requests::cut(batch, self.tag, &encoding, unit, sent, |request| {
             shutdown::check()?;
+            let now = clock::now();
+            self.send_digest_if_due(now, retry)?;
+            if self.limiter.is_reached(now) {
+                return view.record(false, |position| {
+                    self.limiter.hold(position, request, now);
+                    pass(position, request, &self.filter);
+                });
+            }
             let outcome = retry.run(|| {
                 self.lease.check()?;
                 self.sink.send(request).map_err(|error| step.name_in(error))
@@ -72,16 +94,39 @@ impl EventsDestination {
             match outcome {
                 Ok(()) => {
                     view.counts.events.add(request.count);
-                    retry.run(|| view.record(true, pass))
+                    let mut uncounted = Some(clock::now());
+                    retry.run(|| {
+                        view.record(true, |position| {
+                            if let Some(now) = uncounted.take() {
+                                self.limiter.note_sent(position, now);
+                            }
+                            pass(position);
+                        })
+                    })
                 }
                 Err(error) if error.kind() == Kind::Rejected => {
                     let Request { first, count, .. } = *request;
-                    let events = Rejected { first, count, lines: &|write| write(&request.lines) };
+                    let lines = |write: Pipe<'_>| match unit {
+                        Unit::Transaction => requests::lines_from(batch, first, &encoding, write),
+                        _ => write(&request.lines),
+                    };
+                    let events = Rejected { first, count, lines: &lines };
                     self.rejections.dead_letter(&events, error, retry, pass)
                 }
                 Err(error) => Err(error),
             }
         })
+    }
+
+    /// For a period that is over.
+    fn send_digest_if_due(&mut self, now: i64, retry: &mut Retry) -> Result<()> {
+        let Some(held) = self.limiter.owed(now, false) else { return Ok(()) };
+        retry.run(|| self.send_digest(&held))
+    }
+
+    fn send_digest(&mut self, held: &Held) -> Result<()> {
+        self.lease.check()?;
+        self.limiter.send_digest(&mut *self.sink, held, self.tag)
     }
 
     /// Nothing is final before the commit. Gives the number of events.
@@ -117,11 +162,9 @@ impl EventsDestination {
     ) -> Result<()> {
         let [only] = batch else { return Err(error) };
         let Some(changes) = only.changes() else { return Err(error) };
-        let lines = |write: Pipe<'_>| {
-            let send = |chunk: &Request| write(&chunk.lines);
-            requests::cut(batch, self.tag, &self.filter.encoding, Unit::HandOver, |_| false, send)
-        };
         let first = Id { tag: self.tag, mark: Mark { lsn: only.lsn, seq: changes.first_seq() } };
+        let lines =
+            |write: Pipe<'_>| requests::lines_from(batch, first, &self.filter.encoding, write);
         let events = Rejected { first, count: changes.count(), lines: &lines };
         self.rejections.dead_letter(&events, error, retry, |position| position.finish(only.lsn))
     }
@@ -180,10 +223,15 @@ impl Destination for EventsDestination {
 
     fn resume(&mut self, opening: &Opening, resume: &Resume) -> Result<()> {
         self.wanted.get_or_insert_with(|| opening.requested.clone());
+        self.references.check(&opening.source, &opening.history.origin)?;
+        self.references.warnings.drain(..).for_each(|warning| log::warn!("{warning}"));
+        self.references.remember()?;
         self.sink.resume(resume.from, resume.gap.is_some())
     }
 
     fn deliver(&mut self, step: Step<'_>, retry: &mut Retry) -> Result<Option<Delivered>> {
+        // An idle turn comes by often, which is what sends a digest when no event follows.
+        self.send_digest_if_due(clock::now(), retry)?;
         self.rejections.alone = step.batch.len() == 1;
         let chosen = self.filter.choose(step.batch, self.tag, &self.rejections, retry)?;
         let batch = chosen.as_deref().unwrap_or(step.batch);
@@ -209,6 +257,9 @@ impl Destination for EventsDestination {
     }
 
     fn close(&mut self) -> Result<()> {
+        if let Some(held) = self.limiter.owed(clock::now(), true) {
+            self.send_digest(&held)?;
+        }
         self.sink.close()
     }
 }

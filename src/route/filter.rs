@@ -1,14 +1,15 @@
 //! Which events of the stream are this route's: its own outbox messages, and those that pass
-//! `--when`.
+//! `--when`, less the excluded columns.
 //!
 //! They are all chosen before any is delivered, since only then is it known which one is last.
 
 use std::path::Path;
 use std::sync::Arc;
 
+use super::exclusions::Exclusions;
 use super::rejections::{Rejected, Rejections};
 use super::requests;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::format::lines::Encoding;
 use crate::format::template::{Context, Template};
 use crate::id::Tag;
@@ -23,6 +24,7 @@ pub struct Filter {
     pub outbox: Option<String>,
     /// How the route writes its events, and so its dead letters.
     pub encoding: Encoding,
+    exclusions: Exclusions,
     spill_folder: Arc<Path>,
     /// The latest rejection was a failure of `--when`, so its next answer ends that row of them.
     failed_last: bool,
@@ -32,10 +34,11 @@ impl Filter {
     pub fn new(
         when: Option<Template>,
         outbox: Option<String>,
+        exclusions: Exclusions,
         encoding: Encoding,
         spill_folder: Arc<Path>,
     ) -> Self {
-        Filter { when, outbox, encoding, spill_folder, failed_last: false }
+        Filter { when, outbox, exclusions, encoding, spill_folder, failed_last: false }
     }
 
     /// The transactions that have any events left, or `None` if the batch stays as it is.
@@ -47,7 +50,8 @@ impl Filter {
         retry: &mut Retry,
     ) -> Result<Option<Vec<Transaction>>> {
         let has_messages = batch.iter().filter_map(Transaction::changes).any(|it| it.has_messages);
-        if self.when.is_none() && !has_messages {
+        let has_excluded = self.exclusions.examine(batch)?;
+        if self.when.is_none() && !has_messages && !has_excluded {
             return Ok(None);
         }
         let mut chosen = Vec::new();
@@ -79,13 +83,19 @@ impl Filter {
         let outbox = begun.map_or_else(|| self.outbox.clone(), |begun| begun.outbox);
         let mut changes = Changes::new(self.spill_folder.clone());
         let mut seq = 0;
-        transaction.events(tag, |mut event| {
+        let mut rows = Vec::new();
+        transaction.events(tag, |event| {
             shutdown::check()?;
             if let Change::Message { prefix, .. } = event.change
                 && outbox.as_deref().map(str::as_bytes) != Some(prefix)
             {
                 return Ok(());
             }
+            let projection = self.exclusions.projection(event.change);
+            let mut event = match &projection {
+                Some(it) => Event { change: it.apply(event.change, &mut rows)?, ..event },
+                None => event,
+            };
             seq += 1;
             event.id.mark.seq = seq;
             match self.when.as_ref().map_or(Ok(true), |when| when.holds(&Context::of(&event))) {
@@ -95,7 +105,11 @@ impl Filter {
                     }
                     if holds { changes.push_as(seq, event.change) } else { Ok(()) }
                 }
-                Err(error) => self.reject(&event, error, rejections, retry),
+                Err(error) if error.kind() == Kind::Rejected => {
+                    self.reject(&event, error, rejections, retry)
+                }
+                // A lookup has failed, through no fault of this event.
+                Err(error) => Err(error),
             }
         })?;
         Ok(changes)

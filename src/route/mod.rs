@@ -11,7 +11,13 @@ mod dead_letter;
 pub mod destination;
 mod entries;
 mod events;
+pub mod exclusions;
 mod filter;
+mod limit;
+pub mod lookups;
+mod mentions;
+pub mod queries;
+pub mod references;
 mod rejections;
 mod requests;
 pub mod view;
@@ -211,7 +217,7 @@ impl Route {
     /// Ends a run that went well, after an urgent delivery.
     pub fn close(&mut self) -> Result<()> {
         let _scope = self.view.log_scope();
-        self.destination.close()?;
+        self.retry.run(|| self.destination.close())?;
         self.view.record(false, |position| position.finish(self.offered))
     }
 

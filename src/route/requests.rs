@@ -1,15 +1,23 @@
 //! Writes events as JSON lines, and cuts them into the requests that a sink takes.
 
+use std::slice;
+
 use crate::error::Result;
 use crate::format::lines::{Encoder, Encoding};
-use crate::format::template::Context;
-use crate::id::{Mark, Tag};
+use crate::format::template::{Context, HEADROOM};
+use crate::id::{Id, Mark, Tag};
 use crate::model::Event;
+use crate::model::summary::Summary;
 use crate::model::transaction::Transaction;
+use crate::pg::client::Pipe;
 use crate::sink::{Request, Subject, Unit};
+use crate::state::limit::Held;
+use crate::{shutdown, units};
 
 /// A pipe holds this much.
 const CHUNK: usize = 64 << 10;
+/// How many events of a transaction its templates see.
+const MOST_SHOWN: u64 = 1000;
 
 /// Passes the events of `batch` that are not `sent` already to `send`, in order.
 pub fn cut(
@@ -21,6 +29,10 @@ pub fn cut(
     mut send: impl FnMut(&Request) -> Result<()>,
 ) -> Result<()> {
     let mut encoder = encoding.encoder();
+    if unit == Unit::Transaction {
+        let request = |transaction| of_transaction(transaction, tag, &sent, &mut encoder);
+        return batch.iter().map(request).try_for_each(|request| flush(&mut request?, &mut send));
+    }
     let size = |request: &Option<Request>| request.as_ref().map_or(0, |it| it.lines.len());
     // The transactions that are whole, and the start of the one after them.
     let mut whole: Option<Request> = None;
@@ -31,14 +43,13 @@ pub fn cut(
                 return Ok(());
             }
             match (unit, &mut whole) {
-                (Unit::Event, _) => {
-                    let subject =
-                        Subject { label: event.to_string(), context: Context::of(&event) };
-                    send(&Request { subject: Some(subject), ..of(&event, &mut encoder) })
-                }
+                (Unit::Event | Unit::Transaction, _) => send(&Request {
+                    subject: Some(Subject::of(&event)),
+                    ..of(&event, &mut encoder)
+                }),
                 (Unit::Entry, _) => {
-                    // Nothing logs an entry, so its label is not worth making.
-                    let subject = Subject { label: String::new(), context: Context::of(&event) };
+                    // Nothing logs an entry, so its label and summary are not worth making.
+                    let subject = Subject::from(Context::of(&event));
                     let mut request = Request { subject: Some(subject), ..before(&event) };
                     encoder.write(&event, &mut request.lines, Some(&mut request.keys));
                     send(&Request { count: 1, complete: event.last, ..request })
@@ -68,6 +79,19 @@ pub fn cut(
     flush(&mut whole, &mut send)
 }
 
+/// Gives the JSON lines of one transaction, from this event on.
+pub fn lines_from(
+    batch: &[Transaction],
+    first: Id,
+    encoding: &Encoding,
+    write: Pipe<'_>,
+) -> Result<()> {
+    let transaction = batch.iter().find(|transaction| transaction.lsn == first.mark.lsn);
+    let only = transaction.map_or(&[][..], slice::from_ref);
+    let is_earlier = |mark| mark < first.mark;
+    cut(only, first.tag, encoding, Unit::HandOver, is_earlier, |chunk| write(&chunk.lines))
+}
+
 /// A request of this one event.
 pub fn of(event: &Event<'_>, encoder: &mut Encoder) -> Request<'static> {
     let mut request = before(event);
@@ -85,6 +109,61 @@ fn before(event: &Event<'_>) -> Request<'static> {
         last: event.id,
         complete: false,
         subject: None,
+    }
+}
+
+/// One request for all that is not `sent` of a transaction. Only its first events are kept.
+fn of_transaction(
+    transaction: &Transaction,
+    tag: Tag,
+    sent: impl Fn(Mark) -> bool,
+    encoder: &mut Encoder,
+) -> Result<Option<Request<'static>>> {
+    let mut request: Option<Request> = None;
+    let mut summary = Summary::default();
+    transaction.events(tag, |event| {
+        shutdown::check()?;
+        match &mut request {
+            _ if sent(event.id.mark) => return Ok(()),
+            None => request = Some(of(&event, encoder)),
+            Some(it) if it.count < MOST_SHOWN && it.lines.len() < HEADROOM => {
+                push(it, &event, encoder);
+            }
+            Some(it) => {
+                it.count += 1;
+                it.last = event.id;
+            }
+        }
+        summary.add(event.change);
+        Ok(())
+    })?;
+    Ok(request.map(|request| {
+        let Request { first, count, .. } = request;
+        let context = Context::of_transaction(request.lines, count);
+        let label = format!("{first} transaction of {}", units::count(count, "event"));
+        let subject = Subject { label, context, summary, is_digest: false };
+        Request { lines: Vec::new(), complete: true, subject: Some(subject), ..request }
+    }))
+}
+
+/// The digest goes under the id of the last event that was held back, which is never sent itself.
+pub fn of_digest(held: &Held, tag: Tag) -> Request<'static> {
+    let id = Id { tag, mark: held.last };
+    let subject = Subject {
+        label: format!("{id} digest of {}", units::count(held.count, "notification")),
+        context: Context::of_digest(held.count, &held.events.to_string()),
+        summary: held.events.clone(),
+        is_digest: true,
+    };
+    let subject = Some(subject);
+    Request {
+        lines: Vec::new(),
+        keys: Vec::new(),
+        count: 0,
+        first: id,
+        last: id,
+        complete: true,
+        subject,
     }
 }
 

@@ -4,6 +4,8 @@ use crate::error::{Error, Result};
 use crate::format::template::Context;
 use crate::id::{Id, Origin, Tag};
 use crate::lsn::Lsn;
+use crate::model::Event;
+use crate::model::summary::Summary;
 
 /// A hand-over is any number of `send`s and then a `commit`, or after a failure an `abort`.
 pub trait Sink: Send {
@@ -21,6 +23,12 @@ pub trait Sink: Send {
     /// stored of its position no longer counts.
     fn resume(&mut self, _from: Lsn, _after_gap: bool) -> Result<()> {
         Ok(())
+    }
+
+    /// The JSON that its templates make of a request, or `None` if the lines go as they are. It
+    /// sends nothing, and holds no secret.
+    fn render(&self, _request: &Request) -> Result<Option<Vec<u8>>> {
+        Ok(None)
     }
 
     fn send(&mut self, request: &Request) -> Result<()>;
@@ -61,6 +69,8 @@ pub trait Sink: Send {
 pub enum Unit {
     /// A request of one event, which comes with its [`Subject`].
     Event,
+    /// A request that stands for one transaction. It has a [`Subject`], and no lines.
+    Transaction,
     /// A request of up to this many bytes of lines. Transactions share one only whole.
     Body(usize),
     /// All requests up to the commit. After a failure, they are all sent again.
@@ -89,6 +99,24 @@ pub struct Subject<'a> {
     /// For logs. It holds no value of a row.
     pub label: String,
     pub context: Context<'a>,
+    /// The events that it stands for.
+    pub summary: Summary,
+    /// It tells of what `--limit` has held back.
+    pub is_digest: bool,
+}
+
+impl<'a> From<Context<'a>> for Subject<'a> {
+    fn from(context: Context<'a>) -> Self {
+        Subject { label: String::new(), context, summary: Summary::default(), is_digest: false }
+    }
+}
+
+impl<'a> Subject<'a> {
+    pub fn of(event: &Event<'a>) -> Self {
+        let mut summary = Summary::default();
+        summary.add(event.change);
+        Subject { label: event.to_string(), context: Context::of(event), summary, is_digest: false }
+    }
 }
 
 impl Request<'_> {

@@ -80,7 +80,7 @@ pub static KINDS: &[SinkKind] = &[
         name: "webhook",
         prefixes: &["http:", "https:"],
         example: "https://host/path",
-        settings: &["header", "secret", "max-body"],
+        settings: &["header", "secret", "max-body", "body", "per", "limit", "digest"],
         make: Make::Sink(webhook::make),
         ..USUAL
     },
@@ -88,7 +88,10 @@ pub static KINDS: &[SinkKind] = &[
         name: "ntfy",
         prefixes: &["ntfy+http:", "ntfy+https:"],
         example: "ntfy+https://host/topic",
-        settings: &["title", "message", "tags", "priority", "click", "token"],
+        settings: &[
+            "title", "message", "tags", "priority", "click", "topic", "token", "per", "limit",
+            "digest",
+        ],
         largest_batch: 1,
         takes_json: false,
         logs_events: true,

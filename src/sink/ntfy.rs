@@ -1,33 +1,53 @@
-//! One ntfy notification for each event.
+//! One ntfy notification for each event or transaction.
 //!
 //! It is published as JSON to the server's root, so that users' text never travels in a header.
 
+use std::time::Duration;
+
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::contract::{Request, Sink, Stored, Stream, Subject, Unit};
-use super::options::Options;
+use super::options::{Digest, Options};
 use crate::error::{Error, Kind, Result};
-use crate::format::template::{Context, Template};
+use crate::format::json::escape_controls;
+use crate::format::template::{self, Scope, Template};
 use crate::id::Id;
-use crate::net::http::Endpoint;
 use crate::net::http::address::Address;
+use crate::net::http::{Answer, Endpoint};
 use crate::secret::Secret;
 
 /// Topics may be public, so these show no column but the key.
 const TITLE: &str = "{{ op }}{% if table %} {{ schema }}.{{ table }}{% endif %}";
 const MESSAGE: &str = "{{ op }} {{ table or prefix }}{% if key %} {{ key }}{% endif %}";
+const TITLE_OF_A_TRANSACTION: &str = "{{ count }} change{{ 's' if count > 1 }}";
 
 /// ntfy's limits, in bytes. The one on the body counts JSON's escapes.
 const LONGEST_BODY: usize = 8192;
 const LONGEST_MESSAGE: usize = 4095;
 const LONGEST_TITLE: usize = 250;
+const LONGEST_TOPIC: usize = 64;
 /// Ours, to leave the message its room.
 const LONGEST_TAGS: usize = 250;
 const LONGEST_CLICK: usize = 2000;
 
+/// ntfy's own codes, which say more than the status that they start with.
+const BAD_PRIORITY: u64 = 40007;
+const DISALLOWED_TOPIC: u64 = 40010;
+const FORBIDDEN: u64 = 40301;
+const DAILY_QUOTA: u64 = 42908;
+
+/// ntfy sends no `Retry-After`. By default it allows one more request in this time, and a sender
+/// that keeps asking sooner may be banned.
+const REFILL: Duration = Duration::from_secs(5);
+const BETWEEN_TRIES_OF_THE_QUOTA: Duration = Duration::from_secs(600);
+
 struct Ntfy {
     endpoint: Endpoint,
-    topic: Secret,
+    /// The one in the URL.
+    own_topic: Secret,
+    per: Unit,
+    topic: Option<Template>,
     title: Template,
     message: Template,
     /// ntfy would show an empty message as "triggered".
@@ -35,39 +55,46 @@ struct Ntfy {
     tags: Template,
     priority: Template,
     click: Template,
+    digest: Template,
     /// The event that was last announced in the log.
     announced: Option<Id>,
 }
 
-#[derive(Serialize)]
-struct Notification<'a> {
-    topic: &'a str,
+#[derive(Default, Serialize)]
+struct Notification {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    topic: Option<String>,
     sequence_id: String,
     message: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     title: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    tags: Vec<&'a str>,
+    tags: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     priority: Option<u8>,
     #[serde(skip_serializing_if = "String::is_empty")]
     click: String,
 }
 
+impl Notification {
+    fn encode(&self) -> Vec<u8> {
+        serde_json::to_vec(self).unwrap_or_default()
+    }
+}
+
 pub fn make(options: Options) -> Result<Box<dyn Sink>> {
     let url = &options.address.expose()["ntfy+".len()..];
     let mut address = Address::parse(url).map_err(|error| error.about("sink"))?;
     let path = address.path.expose().trim_end_matches('/').to_owned();
-    let (root, topic) = path.rsplit_once('/').unwrap_or_default();
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-    if !(1..=64).contains(&topic.len()) || !topic.bytes().all(allowed) {
+    let (root, own_topic) = path.rsplit_once('/').unwrap_or_default();
+    if !is_topic(own_topic) {
         return Err(Error::usage("the ntfy URL does not end in a topic").about("sink").fix(
             "Write ntfy+https://host/topic, with up to 64 letters, digits, - and _ in the topic",
         ));
     }
     address.path = Secret::new(format!("{root}/"));
     let mut endpoint = Endpoint::new(address, &options.http())?;
-    endpoint.hide(Secret::new(topic));
+    endpoint.hide(Secret::new(own_topic));
     if let Some(token) = &options.token {
         let bearer = Secret::new(format!("Bearer {}", token.expose()));
         endpoint.add_header("authorization", &bearer).map_err(|error| error.about("token"))?;
@@ -75,43 +102,99 @@ pub fn make(options: Options) -> Result<Box<dyn Sink>> {
     if let Some(constant) = options.priority.as_ref().and_then(Template::constant) {
         priority(&constant).map_err(|error| error.with_kind(Kind::Usage).about("priority"))?;
     }
-    let or = |given: Option<Template>, name, default| {
-        given.map_or_else(|| Template::text(name, default), Ok)
+    if let Some(constant) = options.topic.as_ref().and_then(Template::constant) {
+        topic(constant).map_err(|error| error.with_kind(Kind::Usage).about("topic"))?;
+    }
+    let (subject, title, message) = match options.per {
+        Unit::Transaction => (template::Subject::Transaction, TITLE_OF_A_TRANSACTION, ""),
+        _ => (template::Subject::Event, TITLE, MESSAGE),
     };
+    let scope = Scope { subject, lookups: None };
+    let or = |given: Option<Template>, name, default| {
+        given.map_or_else(|| scope.text(name, default), Ok)
+    };
+    let (Digest::Text(digest) | Digest::Body(digest)) = options.digest;
     Ok(Box::new(Ntfy {
         endpoint,
-        topic: Secret::new(topic),
-        title: or(options.title, "--title", TITLE)?,
-        message: or(options.message, "--message", MESSAGE)?,
-        fallback: Template::text("--message", MESSAGE)?,
+        own_topic: Secret::new(own_topic),
+        per: options.per,
+        topic: options.topic,
+        title: or(options.title, "--title", title)?,
+        message: or(options.message, "--message", message)?,
+        fallback: scope.text("--message", message)?,
         tags: or(options.tags, "--tags", "")?,
         priority: or(options.priority, "--priority", "")?,
         click: or(options.click, "--click", "")?,
+        digest,
         announced: None,
     }))
 }
 
 impl Ntfy {
-    fn body(&self, id: Id, event: &Context) -> Result<Vec<u8>> {
-        let mut message = self.message.render(event)?;
+    fn notification(&self, id: Id, subject: &Subject<'_>) -> Result<Notification> {
+        let render = |template: &Template| template.render(&subject.context);
+        let mut notification = Notification { sequence_id: id.to_string(), ..Default::default() };
+        let mut message = render(if subject.is_digest { &self.digest } else { &self.message })?;
         if message.trim().is_empty() {
-            message = self.fallback.render(event)?;
+            message = match self.per {
+                Unit::Event if !subject.is_digest => render(&self.fallback)?,
+                _ => subject.summary.to_string(),
+            };
         }
-        let tags = cut(&self.tags.render(event)?, LONGEST_TAGS, 2 * LONGEST_TAGS);
-        let mut notification = Notification {
-            topic: self.topic.expose(),
-            sequence_id: id.to_string(),
-            message: String::new(),
-            title: cut(&self.title.render(event)?, LONGEST_TITLE, LONGEST_BODY),
-            tags: tags.split(',').map(str::trim).filter(|tag| !tag.is_empty()).collect(),
-            priority: priority(&self.priority.render(event)?)?,
-            click: cut(self.click.render(event)?.trim(), LONGEST_CLICK, LONGEST_CLICK),
-        };
-        let encode =
-            |notification: &Notification<'_>| serde_json::to_vec(notification).unwrap_or_default();
-        let room = (LONGEST_BODY - 1).saturating_sub(encode(&notification).len());
+        if !subject.is_digest {
+            let tags = cut(&render(&self.tags)?, LONGEST_TAGS, 2 * LONGEST_TAGS);
+            let tags = tags.split(',').map(str::trim).filter(|tag| !tag.is_empty());
+            notification = Notification {
+                topic: self.topic.as_ref().map(|it| topic(render(it)?)).transpose()?,
+                title: cut(&render(&self.title)?, LONGEST_TITLE, LONGEST_BODY),
+                tags: tags.map(str::to_owned).collect(),
+                priority: priority(&render(&self.priority)?)?,
+                click: cut(render(&self.click)?.trim(), LONGEST_CLICK, LONGEST_CLICK),
+                ..notification
+            };
+        }
+        let own_topic = r#""topic":"","#.len() + self.own_topic.expose().len();
+        let room = (LONGEST_BODY - 1).saturating_sub(own_topic + notification.encode().len());
         notification.message = cut(&message, LONGEST_MESSAGE, room);
-        Ok(encode(&notification))
+        Ok(notification)
+    }
+
+    /// `is_of_the_row` says that another event might name another topic.
+    fn judge(&self, answer: &Answer, is_of_the_row: bool) -> Result<()> {
+        let Err(error) = self.endpoint.judge(answer) else { return Ok(()) };
+        let pause = error.retry_after();
+        Err(match (answer.status.as_u16(), code(answer)) {
+            (_, Some(DAILY_QUOTA)) => error
+                .context("the daily quota of messages is used up")
+                .fix("It returns each day. Send fewer with --when, --per or --limit, or raise it")
+                .with_retry_after(pause.or(Some(BETWEEN_TRIES_OF_THE_QUOTA))),
+            (429, _) => error.with_retry_after(pause.or(Some(REFILL))),
+            (_, Some(DISALLOWED_TOPIC)) if !is_of_the_row => {
+                error.with_kind(Kind::Fatal).fix("Choose another topic")
+            }
+            // If the URL's topic is forbidden too, the fault is the login's.
+            (_, Some(FORBIDDEN)) if is_of_the_row && self.check_access().is_ok() => error
+                .with_kind(Kind::Rejected)
+                .context("--topic gave a topic that this login may not write to")
+                .fix("Let it write there, or change --topic"),
+            _ => error,
+        })
+    }
+
+    /// ntfy has no way to ask for the right to write. But it checks that before the priority, so a
+    /// priority that it must refuse finds out, and publishes nothing.
+    fn check_access(&self) -> Result<()> {
+        let constant = self.topic.as_ref().and_then(Template::constant);
+        let topic = constant.as_deref().unwrap_or(self.own_topic.expose());
+        let refusable = json!({ "topic": topic, "priority": 99 });
+        match self.endpoint.answer_to_post(refusable.to_string().as_bytes(), &[])? {
+            answer if code(&answer) == Some(BAD_PRIORITY) => Ok(()),
+            answer => self.judge(&answer, false),
+        }
+    }
+
+    fn has_topics_of_rows(&self) -> bool {
+        self.topic.as_ref().is_some_and(|topic| !topic.is_constant())
     }
 }
 
@@ -121,22 +204,67 @@ impl Sink for Ntfy {
     }
 
     fn unit(&self) -> Unit {
-        Unit::Event
+        self.per
+    }
+
+    fn render(&self, request: &Request) -> Result<Option<Vec<u8>>> {
+        let Some(subject) = &request.subject else { return Ok(None) };
+        let mut json = self.notification(request.first, subject)?.encode();
+        escape_controls(&mut json, 0);
+        Ok(Some(json))
     }
 
     fn send(&mut self, request: &Request) -> Result<()> {
-        let Some(Subject { label, context }) = &request.subject else { return Ok(()) };
+        let Some(subject @ Subject { label, .. }) = &request.subject else { return Ok(()) };
         if self.announced.replace(request.first) != Some(request.first) {
             log::info!("processing {label}");
         }
-        self.endpoint.post_json(&self.body(request.first, context)?, &[])?;
+        let mut notification = self.notification(request.first, subject)?;
+        notification.topic.get_or_insert_with(|| self.own_topic.expose().to_owned());
+        let answer = self.endpoint.answer_to_post(&notification.encode(), &[])?;
+        self.judge(&answer, self.has_topics_of_rows() && !subject.is_digest)?;
         log::info!("notified {label}");
         Ok(())
     }
 
     fn check(&mut self, _: Option<&Stream>) -> Result<Stored> {
-        self.endpoint.probe().map(|()| Stored::Nothing)
+        self.endpoint.probe()?;
+        let answer = self.endpoint.answer_to_get("v1/health")?;
+        // Any other server might take the request of `check_access` for a message.
+        if field(&answer, "healthy").is_some() {
+            self.check_access()?;
+        } else if matches!(answer.status.as_u16(), 300..=399 | 401 | 403 | 407) {
+            self.endpoint.judge(&answer)?;
+        }
+        Ok(Stored::Nothing)
     }
+}
+
+fn field(answer: &Answer, name: &str) -> Option<Value> {
+    Some(serde_json::from_slice::<Value>(&answer.body).ok()?.get_mut(name)?.take())
+}
+
+fn code(answer: &Answer) -> Option<u64> {
+    field(answer, "code")?.as_u64()
+}
+
+fn is_topic(text: &str) -> bool {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+    (1..=LONGEST_TOPIC).contains(&text.len()) && text.bytes().all(allowed)
+}
+
+/// The error does not quote it, since a topic is as good as a password.
+fn topic(text: String) -> Result<String> {
+    if is_topic(&text) {
+        return Ok(text);
+    }
+    let fault = match text.len() {
+        0 => "is empty",
+        1..=LONGEST_TOPIC => "has a character that ntfy does not allow",
+        _ => "is too long",
+    };
+    Err(Error::rejected(format!("--topic gave a topic that {fault}"))
+        .fix("It must give 1 to 64 letters, digits, - and _"))
 }
 
 fn priority(text: &str) -> Result<Option<u8>> {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::contract::Unit;
 use crate::env::Env;
 use crate::format::lines::Format;
 use crate::format::template::Template;
@@ -34,6 +35,18 @@ pub struct Options {
     pub tags: Option<Template>,
     pub priority: Option<Template>,
     pub click: Option<Template>,
+    pub topic: Option<Template>,
+    pub body: Option<Template>,
+    /// What one notification or templated request stands for.
+    pub per: Unit,
+    pub digest: Digest,
+}
+
+/// What `--limit` says of the notifications that it has held back.
+pub enum Digest {
+    Text(Template),
+    /// A webhook's whole body.
+    Body(Template),
 }
 
 impl Options {

@@ -1,4 +1,4 @@
-//! `POST {"events":[…]}`, with the headers of Standard Webhooks.
+//! `POST {"events":[…]}` or the user's own `--body`, with the headers of Standard Webhooks.
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
@@ -6,11 +6,12 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
 use super::contract::{Request, Sink, Stored, Stream, Unit};
-use super::options::Options;
+use super::options::{Digest, Options};
 use crate::clock;
 use crate::digest::digest;
 use crate::error::{Error, Result};
 use crate::format::lines::Format;
+use crate::format::template::Template;
 use crate::net::http::Endpoint;
 use crate::net::http::address::Address;
 use crate::secret::Secret;
@@ -18,7 +19,9 @@ use crate::secret::Secret;
 struct Webhook {
     endpoint: Endpoint,
     signer: Option<Hmac<Sha256>>,
-    max_body: usize,
+    unit: Unit,
+    body: Option<Template>,
+    digest: Digest,
     format: Format,
 }
 
@@ -29,12 +32,15 @@ pub fn make(options: Options) -> Result<Box<dyn Sink>> {
         add_header(&mut endpoint, header).map_err(|error| error.about("header"))?;
     }
     let signer = options.secret.as_ref().map(signer).transpose()?;
-    Ok(Box::new(Webhook {
-        endpoint,
-        signer,
-        max_body: options.max_body as usize,
-        format: options.format,
-    }))
+    let unit = match (&options.body, options.format) {
+        (Some(_), _) => options.per,
+        (None, Format::Debezium(_)) => Unit::Event,
+        (None, Format::Walstep) => {
+            Unit::Body((options.max_body as usize).saturating_sub(Request::ENVELOPE))
+        }
+    };
+    let Options { body, digest, format, .. } = options;
+    Ok(Box::new(Webhook { endpoint, signer, unit, body, digest, format }))
 }
 
 impl Webhook {
@@ -57,17 +63,27 @@ impl Sink for Webhook {
     }
 
     fn unit(&self) -> Unit {
-        match self.format {
-            Format::Walstep => Unit::Body(self.max_body.saturating_sub(Request::ENVELOPE)),
-            Format::Debezium(_) => Unit::Event,
-        }
+        self.unit
+    }
+
+    fn render(&self, request: &Request) -> Result<Option<Vec<u8>>> {
+        let (Some(body), Some(subject)) = (&self.body, &request.subject) else { return Ok(None) };
+        let json = match &self.digest {
+            _ if !subject.is_digest => body.render(&subject.context)?,
+            Digest::Body(body) => body.render(&subject.context)?,
+            Digest::Text(text) => {
+                serde_json::json!({ "text": text.render(&subject.context)? }).to_string()
+            }
+        };
+        Ok(Some(json.into_bytes()))
     }
 
     fn send(&mut self, request: &Request) -> Result<()> {
         let Request { first, last, count, .. } = request;
         let id = format!("{first}_{:016x}", digest(format!("{last} {count}")));
         if self.format == Format::Walstep {
-            return self.post(id, &request.enveloped());
+            let body = self.render(request)?.unwrap_or_else(|| request.enveloped());
+            return self.post(id, &body);
         }
         // Each record is a body, and an update of a key has two.
         let mut records = request.lines.trim_ascii_end().split(|&byte| byte == b'\n').zip(1..);

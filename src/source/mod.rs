@@ -4,6 +4,7 @@ pub mod assembler;
 pub mod catalog;
 pub mod condition;
 pub mod link;
+pub mod lookup;
 pub mod publication;
 pub mod rows;
 pub mod server;

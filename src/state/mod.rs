@@ -1,5 +1,7 @@
 //! A stream's folder: its lock, its position and its status.
 
+pub mod columns;
+pub mod limit;
 pub mod lock;
 pub mod position;
 pub mod record;

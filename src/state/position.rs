@@ -10,6 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
+use super::limit::Period;
 use super::record::{self, Record, Writer};
 use crate::error::{Error, Kind, Result};
 use crate::id::{Mark, Origin, Tag};
@@ -78,6 +79,9 @@ pub struct Tally {
     pub last_delivery_at: Option<i64>,
     pub dead_lettered: u64,
     pub rejections_in_a_row: u32,
+    /// Only under `--limit`. Format 1 lacks it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub period: Option<Period>,
 }
 
 impl Record for Position {

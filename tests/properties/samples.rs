@@ -85,6 +85,11 @@ pub fn position() -> Position {
         begun: Some(Begun { lsn: Lsn(9), outbox: Some("mail".into()), undecided: 2 }),
         last_run: Some(Choice { when: Some(7), outbox: None }),
         partial: Some(Mark { lsn: Lsn(0x153_b000), seq: 7 }),
-        tally: Tally { last_delivery_at: Some(1), dead_lettered: 2, rejections_in_a_row: 3 },
+        tally: Tally {
+            last_delivery_at: Some(1),
+            dead_lettered: 2,
+            rejections_in_a_row: 3,
+            period: None,
+        },
     }
 }

@@ -3,7 +3,9 @@
 use std::error::Error as _;
 
 use minijinja::machinery::Instruction::{self, *};
+use minijinja::machinery::{self, ast::Stmt};
 use minijinja::{Environment, Error, ErrorKind, Value};
+use serde::de::IgnoredAny;
 
 use super::budget;
 use super::formats::BadArgument;
@@ -47,6 +49,31 @@ pub fn find_fault(
         }
         _ => None,
     })
+}
+
+/// Why a JSON template's own text is malformed, whatever is inserted. With any `{% … %}` in it,
+/// only a run can tell.
+pub fn find_malformed_json(source: &str) -> Option<serde_json::Error> {
+    let tree = machinery::parse(source, "", Default::default(), Default::default()).ok()?;
+    let Stmt::Template(template) = &tree else { return None };
+    let filled_with = |value: &str| {
+        let mut json = String::new();
+        for statement in &template.children {
+            match statement {
+                Stmt::EmitRaw(text) => json.push_str(text.raw),
+                Stmt::EmitExpr(_) if ends_inside_a_string(&json) => {}
+                Stmt::EmitExpr(_) => json.push_str(value),
+                _ => return None,
+            }
+        }
+        serde_json::from_str::<IgnoredAny>(&json).err()
+    };
+    // A string may also be a key, a digit a part of a number, and null prints as nothing.
+    filled_with("\"\"").and(filled_with("")).and(filled_with("1"))
+}
+
+fn ends_inside_a_string(json: &str) -> bool {
+    json.replace("\\\\", "").replace("\\\"", "").matches('"').count() % 2 == 1
 }
 
 /// A missing value and then a filter's arguments, if all of those are constants.

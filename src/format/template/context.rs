@@ -23,6 +23,7 @@ pub struct Context<'a>(Source<'a>);
 enum Source<'a> {
     Event(Event<'a>),
     Json { fields: Value, size: usize },
+    Transaction { events: Value, count: u64, size: usize },
 }
 
 impl<'a> Context<'a> {
@@ -36,9 +37,21 @@ impl<'a> Context<'a> {
         Context(Source::Json { fields, size: json.len() })
     }
 
+    /// `lines` are the JSON lines of the first of `count` events.
+    pub fn of_transaction(mut lines: Vec<u8>, count: u64) -> Self {
+        lines.pop();
+        lines.iter_mut().filter(|byte| **byte == b'\n').for_each(|byte| *byte = b',');
+        let list = format!("[{}]", String::from_utf8_lossy(&lines));
+        Context(Source::Transaction { size: list.len(), events: document::parse(list), count })
+    }
+
+    pub fn of_digest(count: u64, summary: &str) -> Self {
+        Context::from_json(&serde_json::json!({ "count": count, "summary": summary }).to_string())
+    }
+
     pub(super) fn size(&self) -> usize {
         match &self.0 {
-            Source::Json { size, .. } => *size,
+            Source::Json { size, .. } | Source::Transaction { size, .. } => *size,
             Source::Event(Event { change: Change::Message { content, .. }, .. }) => content.len(),
             Source::Event(event) => {
                 let (old, new) = event.change.rows();
@@ -53,6 +66,14 @@ impl<'a> Context<'a> {
             Source::Json { fields, .. } => {
                 fields.get_attr(name).ok().filter(|it| !it.is_undefined())
             }
+            Source::Transaction { events, count, .. } => match name {
+                "events" => Some(events.clone()),
+                "count" => Some(Value::from(*count)),
+                "id" | "lsn" | "xid" | "committed_at" => {
+                    events.get_item_by_index(0).ok()?.get_attr(name).ok()
+                }
+                _ => None,
+            },
         }
     }
 }

@@ -28,7 +28,7 @@ use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
 use serde::de::IgnoredAny;
 
 use super::json;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 pub use budget::HEADROOM;
 pub use context::Context;
 use context::Named;
@@ -175,7 +175,9 @@ impl Scope {
         });
         let calls = calls.collect();
         rewrite::redirect(&mut instructions);
-        Ok(Template { name, form, instructions, uses, calls, lookups: self.lookups.clone() })
+        let malformed = (form == Form::Json).then(|| check::find_malformed_json(source)).flatten();
+        let lookups = self.lookups.clone();
+        Ok(Template { name, form, instructions, uses, calls, lookups, malformed })
     }
 }
 
@@ -188,6 +190,8 @@ pub struct Template {
     /// Each call of a lookup, with the number of its arguments unless they are spread from a list.
     calls: Vec<(&'static str, Option<u16>)>,
     lookups: Option<Arc<dyn Lookups>>,
+    /// Why no values could make JSON of it.
+    malformed: Option<serde_json::Error>,
 }
 
 impl Template {
@@ -213,10 +217,27 @@ impl Template {
         &self.calls
     }
 
+    pub fn is_constant(&self) -> bool {
+        self.uses.variables.is_empty() && self.calls.is_empty()
+    }
+
     /// What it gives, if that is the same for every event.
     pub fn constant(&self) -> Option<String> {
-        let is_constant = self.uses.variables.is_empty() && self.calls.is_empty();
-        is_constant.then(|| self.render(&Context::from_json("{}")).ok())?
+        self.is_constant().then(|| self.render(&Context::from_json("{}")).ok())?
+    }
+
+    /// Fails for some templates that would fail on every event: one with no variable, call or loop,
+    /// and JSON whose own text is malformed.
+    pub fn check(&self) -> Result<()> {
+        let code: Vec<_> = (0..).map_while(|index| self.instructions.get(index)).collect();
+        let is_plain =
+            self.is_constant() && !code.iter().any(|it| matches!(it, Instruction::PushLoop(_)));
+        let outcome = match &self.malformed {
+            Some(error) => Err(self.not_json(error)),
+            None if is_plain => self.render(&Context::from_json("{}")).map(drop),
+            None => Ok(()),
+        };
+        outcome.map_err(|error| error.with_kind(Kind::Usage))
     }
 
     pub fn render(&self, context: &Context<'_>) -> Result<String> {
@@ -224,11 +245,14 @@ impl Template {
         if self.form == Form::Json
             && let Err(error) = serde_json::from_str::<IgnoredAny>(&text)
         {
-            return Err(Error::rejected(format!("{} did not give JSON: {error}", self.name)).fix(
-                "Put a text in quotes, as \"{{ after.name }}\", and all else through | tojson",
-            ));
+            return Err(self.not_json(&error));
         }
         Ok(text)
+    }
+
+    fn not_json(&self, error: &serde_json::Error) -> Error {
+        Error::rejected(format!("{} does not give JSON: {error}", self.name))
+            .fix("Put a text in quotes, as \"{{ after.name }}\", and all else through | tojson")
     }
 
     pub fn holds(&self, context: &Context<'_>) -> Result<bool> {

@@ -12,7 +12,7 @@ const ROWS: [&str; 3] = ["key", "before", "after"];
 /// The members that are read of a variable, or `None` if it is used as a whole.
 pub type Members = Option<Vec<&'static str>>;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Uses {
     pub(super) variables: BTreeMap<&'static str, Members>,
     /// The texts that `table` is compared with.

@@ -50,6 +50,17 @@ pub fn dead_letter_file(_: &mut Evidence<'_>, route: &mut RouteConfig) -> Verdic
     Some(check_writable(events.dead_letter.as_ref()?))
 }
 
+pub fn references(evidence: &mut Evidence<'_>, route: &mut RouteConfig) -> Verdict {
+    let Target::Events(events) = &mut route.target else { return None };
+    let origin = evidence.history().filter(|_| !events.references.is_empty())?.origin.clone();
+    Some(events.references.check(evidence.source, &origin))
+}
+
+pub fn names_in_templates(_: &mut Evidence<'_>, route: &mut RouteConfig) -> Vec<Error> {
+    let Target::Events(events) = &mut route.target else { return Vec::new() };
+    std::mem::take(&mut events.references.warnings)
+}
+
 pub fn destination(evidence: &mut Evidence<'_>, route: &mut RouteConfig) -> Verdict {
     let stream = stream(evidence, route);
     let publication = &evidence.source.publication;

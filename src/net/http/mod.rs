@@ -14,7 +14,9 @@ use std::time::Duration;
 
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
-use ureq::http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Uri, header};
+use ureq::http::{
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, header,
+};
 use ureq::unversioned::transport::{ConnectProxyConnector, Connector};
 use ureq::{Agent, AsSendBody, Body};
 
@@ -39,6 +41,12 @@ pub struct Options<'a> {
     pub timeout: Duration,
     pub ca_file: Option<&'a Path>,
     pub env: &'a Env,
+}
+
+pub struct Answer {
+    pub status: StatusCode,
+    pub body: Vec<u8>,
+    retry_after: Option<Duration>,
 }
 
 pub struct Endpoint {
@@ -114,6 +122,11 @@ impl Endpoint {
     }
 
     pub fn post_json(&self, body: &[u8], extra: &[(&'static str, String)]) -> Result<()> {
+        self.judge(&self.answer_to_post(body, extra)?)
+    }
+
+    /// For a caller that knows more of this server's answers than [`Self::judge`] does.
+    pub fn answer_to_post(&self, body: &[u8], extra: &[(&'static str, String)]) -> Result<Answer> {
         let mut request = self.request(Method::POST, body);
         let headers = request.headers_mut();
         headers.entry(header::CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
@@ -130,7 +143,15 @@ impl Endpoint {
     }
 
     pub fn get(&self) -> Result<()> {
-        self.call(self.request(Method::GET, ()))
+        self.judge(&self.call(self.request(Method::GET, ()))?)
+    }
+
+    /// Asks for the URL with `path` added to it.
+    pub fn answer_to_get(&self, path: &str) -> Result<Answer> {
+        let mut request = self.request(Method::GET, ());
+        let uri = format!("{}{path}", self.uri).parse();
+        *request.uri_mut() = uri.map_err(|_| Error::usage("the URL is malformed"))?;
+        self.call(request)
     }
 
     fn request<B>(&self, method: Method, body: B) -> Request<B> {
@@ -141,43 +162,40 @@ impl Endpoint {
         request
     }
 
-    fn call(&self, request: Request<impl AsSendBody>) -> Result<()> {
-        let answer = self.agent.run(request);
-        self.unanswered.store(answer.is_err(), Relaxed);
-        let outcome = match answer {
-            Ok(response) => self.judge(response),
-            Err(error) => {
-                self.resolver.forget();
-                Err(self.transport_failure(&error))
-            }
-        };
-        outcome.map_err(|error| error.context(&self.address))
-    }
-
-    /// The status alone decides. A body that is endless, slow or cut short changes nothing.
-    fn judge(&self, mut response: Response<Body>) -> Result<()> {
-        let status = response.status();
+    /// A body that is endless, slow or cut short is no failure.
+    fn call(&self, request: Request<impl AsSendBody>) -> Result<Answer> {
+        let response = self.agent.run(request);
+        self.unanswered.store(response.is_err(), Relaxed);
+        let mut response = response.map_err(|error| {
+            self.resolver.forget();
+            self.transport_failure(&error).context(&self.address)
+        })?;
         let mut body = Vec::new();
         let _ = response.body_mut().as_reader().take(LONGEST_REPLY).read_to_end(&mut body);
+        Ok(Answer { status: response.status(), retry_after: retry_after(&response), body })
+    }
+
+    /// The status alone decides.
+    pub fn judge(&self, answer: &Answer) -> Result<()> {
+        let Answer { status, body, retry_after } = answer;
         if status.is_success() {
             return Ok(());
         }
-        let quote = self.redact(&String::from_utf8_lossy(&body));
+        let quote = self.redact(&String::from_utf8_lossy(body));
         let quote = quote.split_whitespace().collect::<Vec<_>>().join(" ");
         let cause = match quote.chars().take(LONGEST_QUOTE).collect::<String>() {
             quote if quote.is_empty() => format!("answered {status}"),
             quote => format!("answered {status}: {quote}"),
         };
-        Err(match status.as_u16() {
-            408 | 425 | 429 | 500.. => {
-                Error::temporary(cause).with_retry_after(retry_after(&response))
-            }
+        let error = match status.as_u16() {
+            408 | 425 | 429 | 500.. => Error::temporary(cause).with_retry_after(*retry_after),
             400 | 413 | 422 => Error::rejected(cause),
             300..400 => Error::fatal(cause).fix("walstep follows no redirect: give the final URL"),
             401 | 403 | 407 => Error::fatal(cause)
                 .fix("Check the login in the URL, and --token, --secret or --header"),
             _ => Error::fatal(cause).fix("Check the URL"),
-        })
+        };
+        Err(error.context(&self.address))
     }
 
     fn transport_failure(&self, error: &ureq::Error) -> Error {

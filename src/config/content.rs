@@ -1,0 +1,127 @@
+//! The settings that shape what a route sends: its templates, lookups and excluded columns.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::values::Values;
+use crate::error::{Error, Kind, Result};
+use crate::format::template::{Context, Scope, Subject, Template};
+use crate::route::exclusions::Exclusion;
+use crate::route::lookups::Lookups;
+use crate::route::queries::Queries;
+use crate::route::references::References;
+use crate::sink::Unit;
+use crate::sink::kinds::SinkKind;
+use crate::sink::options::Digest;
+
+const DIGEST: &str = "{{ count }} more held back by the limit. {{ summary }}";
+
+type Compile = fn(&Scope, &'static str, &str) -> Result<Template>;
+
+/// Compiles one route's templates, and gathers what they name on the source.
+pub struct Templates<'a> {
+    values: &'a Values,
+    lookups: Arc<Lookups>,
+    references: References,
+    pub per: Unit,
+}
+
+impl<'a> Templates<'a> {
+    pub fn new(values: &'a Values, queries: &Arc<Queries>) -> Result<Self> {
+        let per = values.parse("per", |text| match text.to_lowercase().as_str() {
+            "event" => Ok(Unit::Event),
+            "transaction" => Ok(Unit::Transaction),
+            _ => Err("expected event or transaction"),
+        })?;
+        let given = values.texts("exclude-column").filter(|text| !text.trim().is_empty());
+        let excluded = given.map(|it| values.parse_text("exclude-column", it, Exclusion::parse));
+        let excluded = excluded.collect::<Result<_>>()?;
+        let lookups = Arc::new(Lookups::new(queries.clone(), lookups(values)?));
+        let references = References::new(queries.clone(), lookups.clone(), excluded);
+        Ok(Templates { values, lookups, references, per: per.unwrap_or(Unit::Event) })
+    }
+
+    /// A text about an event, or under `--per transaction` about that.
+    pub fn text(&mut self, name: &str) -> Result<Option<Template>> {
+        self.compile(name, self.subject(), Scope::text)
+    }
+
+    pub fn json(&mut self, name: &str) -> Result<Option<Template>> {
+        self.compile(name, self.subject(), Scope::json)
+    }
+
+    pub fn condition(&mut self, name: &str) -> Result<Option<Template>> {
+        self.compile(name, Subject::Event, Scope::condition)
+    }
+
+    /// For a webhook, one that is a JSON object is the whole body. Any other is a text.
+    pub fn digest(&mut self) -> Result<Digest> {
+        let source = self.values.text("digest").unwrap_or_default().trim_start();
+        let scope = Scope { subject: Subject::Digest, lookups: None };
+        let example = Context::of_digest(2, "purchases: 2 inserts");
+        let opens_an_object = source.starts_with('{') && !source[1..].starts_with(['{', '%', '#']);
+        let gives_an_object = || {
+            let body = scope.json("--digest", source).and_then(|body| body.render(&example));
+            body.is_ok_and(|json| json.trim_start().starts_with('{'))
+        };
+        let is_body = self.values.text("body").is_some() && (opens_an_object || gives_an_object());
+        let compile = if is_body { Scope::json } else { Scope::text };
+        let digest = self.values.compile("digest", |flag, source| {
+            let digest = compile(&scope, flag, source)?;
+            digest.render(&example).map_err(|error| error.with_kind(Kind::Usage))?;
+            Ok(digest)
+        })?;
+        let digest = digest.map_or_else(|| scope.text("--digest", DIGEST), Ok)?;
+        Ok(if is_body { Digest::Body(digest) } else { Digest::Text(digest) })
+    }
+
+    pub fn into_references(self) -> References {
+        self.references
+    }
+
+    fn subject(&self) -> Subject {
+        if self.per == Unit::Transaction { Subject::Transaction } else { Subject::Event }
+    }
+
+    fn compile(&mut self, name: &str, subject: Subject, form: Compile) -> Result<Option<Template>> {
+        let scope = Scope { subject, lookups: Some(self.lookups.clone()) };
+        let template = self.values.compile(name, |flag, source| {
+            let template = form(&scope, flag, source)?;
+            template.check().map(|()| template)
+        })?;
+        Ok(template.inspect(|template| self.references.add(template)))
+    }
+}
+
+/// Of two with one name, that from the stronger place counts.
+fn lookups(values: &Values) -> Result<BTreeMap<String, String>> {
+    let parse = |text: &str| {
+        let (name, query) = text.split_once('=').unwrap_or_default();
+        let name = name.trim();
+        let is_name = name.starts_with(|letter: char| !letter.is_ascii_digit())
+            && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+        let error = if !is_name || query.trim().is_empty() {
+            Error::usage("expected NAME=SQL, with letters, digits and _ in the name")
+                .fix("Write it as 'product=SELECT name FROM products WHERE id = $1'")
+        } else if Scope::reserves(name) {
+            Error::usage(format!("templates have a {name} of their own"))
+                .fix("Give it another name")
+        } else {
+            return Ok((name.to_owned(), query.to_owned()));
+        };
+        Err(values.blame("lookup", error))
+    };
+    values.texts("lookup").filter(|text| !text.trim().is_empty()).map(parse).collect()
+}
+
+/// Unlike other defaults, this is not ignored where it cannot be used: the column would leak.
+pub fn refuse_exclusion_beside_a_copy(kind: &SinkKind, values: &Values) -> Result<()> {
+    if kind.takes_events() || values.texts("exclude-column").all(str::is_empty) {
+        return Ok(());
+    }
+    let error = Error::usage("a copy gets every published column").fix(
+        "Leave it out of the publication with a column list. If the copy may have it, put \
+         exclude-column inside each of the other routes",
+    );
+    Err(values.blame("exclude-column", error))
+}

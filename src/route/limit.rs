@@ -1,0 +1,88 @@
+//! `--limit`: holds back what is over it, and tells of that in a digest.
+//!
+//! The counts are a part of the position record. A crash between a digest and the write that
+//! follows it repeats that digest.
+
+use std::sync::Arc;
+
+use super::requests;
+use super::view::View;
+use crate::error::{Kind, Result};
+use crate::id::Tag;
+use crate::sink::{Request, Sink};
+use crate::state::limit::{Held, Limit, Period};
+use crate::state::position::Position;
+use crate::units;
+
+pub struct Limiter {
+    pub limit: Option<Limit>,
+    pub view: Arc<View>,
+    /// The route goes on after a rejection.
+    pub may_pass_over: bool,
+}
+
+impl Limiter {
+    pub fn is_reached(&self, now: i64) -> bool {
+        let Some(limit) = self.limit else { return false };
+        let is_full = |position: &Position| match &position.tally.period {
+            Some(period) if !period.is_over(limit, now) => period.is_full(limit),
+            _ => Period::begin(now).is_full(limit),
+        };
+        self.view.position.read(is_full) == Some(true)
+    }
+
+    pub fn note_sent(&self, position: &mut Position, now: i64) {
+        if let Some(period) = self.period(position, now) {
+            period.note_sent();
+        }
+    }
+
+    pub fn hold(&self, position: &mut Position, request: &Request, now: i64) {
+        let (Some(period), Some(subject)) = (self.period(position, now), &request.subject) else {
+            return;
+        };
+        if period.held.is_none() {
+            log::info!("--limit is reached: counting notifications for a digest, and sending none");
+        }
+        period.hold(&subject.summary, request.last.mark);
+    }
+
+    /// What a digest must tell of now.
+    pub fn owed(&self, now: i64, run_ends: bool) -> Option<Held> {
+        self.view.position.read(|position| {
+            position.tally.period.as_ref()?.owes_digest(self.limit, now, run_ends).cloned()
+        })?
+    }
+
+    /// One attempt. Where the sink cannot take the digest, the log gets it.
+    pub fn send_digest(&self, sink: &mut dyn Sink, held: &Held, tag: Tag) -> Result<()> {
+        let count = units::count(held.count, "notification");
+        let news = format!("--limit has held back {count} ({})", held.events);
+        let digest = requests::of_digest(held, tag);
+        // The route may have another sink by now.
+        match sink.render(&digest).transpose().map(|body| body.and_then(|_| sink.send(&digest))) {
+            Some(Ok(())) => {}
+            Some(Err(error)) if error.kind() != Kind::Rejected => {
+                return Err(error.context("the digest"));
+            }
+            Some(Err(error)) if !self.may_pass_over => {
+                return Err(error.context("the digest was rejected").with_kind(Kind::Fatal).fix(
+                    "Give --digest in the form that the receiver takes, as in \
+                     '{\"content\": \"{{ count }} more\"}'",
+                ));
+            }
+            Some(Err(error)) => log::warn!("{news}, and the digest was rejected: {error}"),
+            None => log::warn!("{news}, and this sink takes no digest"),
+        }
+        self.view.record(false, |position| {
+            position.tally.period.iter_mut().for_each(Period::note_digest);
+        })
+    }
+
+    /// One that is over gives way to the next, but not before its digest.
+    fn period<'a>(&self, position: &'a mut Position, now: i64) -> Option<&'a mut Period> {
+        let limit = self.limit?;
+        position.tally.period.take_if(|it| it.is_over(limit, now) && it.held.is_none());
+        Some(position.tally.period.get_or_insert_with(|| Period::begin(now)))
+    }
+}

@@ -1,0 +1,95 @@
+//! Finds the names in a template or a filter that no event of the publication can match.
+//!
+//! These are warnings, since a table may be published later, and the backlog may hold a column
+//! that has gone. Nothing here touches a socket.
+
+use std::collections::BTreeSet;
+
+use super::exclusions::Exclusion;
+use crate::error::Error;
+use crate::format::template::Uses;
+use crate::model::definition::Definition;
+use crate::pg::quote;
+
+const OPERATIONS: [&str; 6] = ["insert", "update", "delete", "truncate", "read", "message"];
+
+pub fn has_any(uses: &Uses) -> bool {
+    let names = [&uses.tables, &uses.schemas, &uses.operations];
+    !(names.into_iter().all(BTreeSet::is_empty) && uses.columns.is_empty())
+}
+
+pub fn check(
+    setting: &str,
+    uses: &Uses,
+    published: &[Definition],
+    excluded: &[Exclusion],
+) -> Vec<Error> {
+    let tables = || published.iter().map(|it| it.name.table.as_str());
+    let schemas = || published.iter().map(|it| it.name.schema.as_str());
+    let mut warnings = Vec::new();
+    let mut warn = |cause: String, fix: String| {
+        warnings.push(Error::usage(format!("{setting} {cause}")).fix(fix));
+    };
+    for table in uses.tables.iter().filter(|name| !tables().any(|known| known == *name)) {
+        let bare = table.rsplit('.').next().unwrap_or_default();
+        let add = || format!("Add it with `walstep init --table {}`", quote::shell_word(table));
+        let cause = format!("names the table {table}, which is not published");
+        warn(cause, suggest(bare, tables()).unwrap_or_else(add));
+    }
+    for schema in uses.schemas.iter().filter(|name| !schemas().any(|known| known == *name)) {
+        let cause = format!("names the schema {schema}, which has no published table");
+        warn(cause, suggest(schema, schemas()).unwrap_or_else(|| "Check its name".into()));
+    }
+    for op in uses.operations.iter().filter(|op| !OPERATIONS.contains(&op.as_str())) {
+        let cause = format!("names the operation {op}, which no event has");
+        warn(cause, format!("Use one of {}", OPERATIONS.join(", ")));
+    }
+    for &(row, column) in &uses.columns {
+        if let Some((fault, fix)) = check_column(row, column, published, excluded) {
+            warn(format!("uses {row}.{column}, {fault}"), fix);
+        }
+    }
+    warnings
+}
+
+/// Why no event has this column in this row, and what to do.
+fn check_column(
+    row: &str,
+    column: &str,
+    published: &[Definition],
+    excluded: &[Exclusion],
+) -> Option<(&'static str, String)> {
+    let mut tables: Vec<_> = published.iter().filter(|it| it.column(column).is_some()).collect();
+    if tables.is_empty() {
+        let columns = published.iter().flat_map(|it| &it.columns).map(|it| it.name.as_str());
+        let usual = || "Check its name, and any column list in the publication".into();
+        let fix = suggest(column, columns).unwrap_or_else(usual);
+        return Some(("and no published table has that column", fix));
+    }
+    tables.retain(|table| !excluded.iter().any(|it| it.names(&table.name) && it.column == column));
+    let Some(first) = tables.first() else {
+        return Some(("which --exclude-column hides", "Leave one of the two out".into()));
+    };
+    let is_key_of = |table: &&Definition| {
+        let key = if table.identity_full { &table.primary_key } else { &table.identity };
+        key.iter().any(|name| name == column)
+    };
+    match row {
+        "key" if !tables.iter().any(is_key_of) => {
+            Some(("which is in no table's key", format!("Use after.{column}")))
+        }
+        "before" if !tables.iter().any(|table| table.identity_full || is_key_of(table)) => {
+            let also = if first.partitions.is_some() { " And so for each partition" } else { "" };
+            let fix = format!("As its owner: ALTER TABLE {} REPLICA IDENTITY FULL;", first.name);
+            Some(("whose old values Postgres does not log", fix + also))
+        }
+        _ => None,
+    }
+}
+
+fn suggest<'a>(typed: &str, known: impl Iterator<Item = &'a str>) -> Option<String> {
+    let typed = typed.to_lowercase();
+    let distance = |name: &str| strsim::damerau_levenshtein(&typed, &name.to_lowercase());
+    let (steps, nearest) = known.map(|name| (distance(name), name)).min()?;
+    (steps <= 2 && steps * 2 < typed.len()).then(|| format!("Did you mean {nearest}?"))
+}

@@ -1,0 +1,60 @@
+//! What the routes of a stream share for asking the source: one connection, and what is remembered
+//! of the tables that have excluded columns.
+//!
+//! The connection is made at the first use, and any failure ends it, so that the next attempt
+//! starts afresh.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use crate::error::Result;
+use crate::pg::client::Client;
+use crate::source::Source;
+use crate::state::columns::Columns;
+use crate::state::record::{self, Writer};
+
+pub struct Queries {
+    folder: PathBuf,
+    connection: Mutex<(Source, Option<Client>)>,
+    /// `None` until its first use.
+    columns: Mutex<Option<Columns>>,
+}
+
+impl Queries {
+    /// Contacts nothing yet. `folder` is the stream's own.
+    pub fn new(source: Source, folder: &Path) -> Self {
+        let connection = Mutex::new((source, None));
+        Queries { folder: folder.to_owned(), connection, columns: Mutex::default() }
+    }
+
+    /// Ends the connection. The next one goes to this server.
+    pub fn turn_to(&self, source: &Source) {
+        *self.connection.lock().unwrap_or_else(PoisonError::into_inner) = (source.clone(), None);
+    }
+
+    pub fn ask<T>(&self, work: impl FnOnce(&mut Client, &Source) -> Result<T>) -> Result<T> {
+        let (source, kept) = &mut *self.connection.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sql = kept.take().map_or_else(|| source.sql(), Ok)?;
+        let result = work(&mut sql, source)?;
+        *kept = Some(sql);
+        Ok(result)
+    }
+
+    pub fn with_columns<T>(&self, work: impl FnOnce(&mut Columns) -> Result<T>) -> Result<T> {
+        match &mut *self.columns.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some(columns) => work(columns),
+            unread => work(unread.insert(record::read(&self.folder)?.unwrap_or_default())),
+        }
+    }
+
+    /// Only for the holder of the stream's lock.
+    pub fn save_columns(&self) -> Result<()> {
+        self.with_columns(|columns| {
+            if columns.is_unsaved {
+                Writer::new(&self.folder).write(columns)?;
+                columns.is_unsaved = false;
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,90 @@
+//! What a route's settings name on the source: the tables and columns in its templates, its
+//! lookups, and its excluded columns. `run` and `doctor` check them all here.
+
+use std::sync::Arc;
+
+use super::exclusions::{Exclusion, Exclusions};
+use super::lookups::{Call, Lookups};
+use super::mentions;
+use super::queries::Queries;
+use crate::error::{Error, Result};
+use crate::format::template::{Template, Uses};
+use crate::id::Origin;
+use crate::source::{Source, publication};
+
+pub struct References {
+    queries: Arc<Queries>,
+    lookups: Arc<Lookups>,
+    excluded: Vec<Exclusion>,
+    /// Each with the setting that its template came from.
+    uses: Vec<(&'static str, Uses)>,
+    calls: Vec<Call>,
+    /// The history in which they were found sound.
+    checked_in: Option<Origin>,
+    /// The check leaves one here for each name that can never match.
+    pub warnings: Vec<Error>,
+}
+
+impl References {
+    pub fn new(queries: Arc<Queries>, lookups: Arc<Lookups>, excluded: Vec<Exclusion>) -> Self {
+        References {
+            queries,
+            lookups,
+            excluded,
+            uses: vec![],
+            calls: vec![],
+            checked_in: None,
+            warnings: vec![],
+        }
+    }
+
+    pub fn add(&mut self, template: &Template) {
+        let setting = template.name();
+        if mentions::has_any(template.uses()) {
+            self.uses.push((setting, template.uses().clone()));
+        }
+        let calls = template.calls().iter();
+        self.calls.extend(calls.map(|&(name, arguments)| Call { setting, name, arguments }));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.uses.is_empty() && self.excluded.is_empty() && self.lookups.is_empty()
+    }
+
+    pub fn exclusions(&self) -> Exclusions {
+        Exclusions::new(self.queries.clone(), self.excluded.clone())
+    }
+
+    /// Follows each connect to the source. The first one refuses what must not be run with. It
+    /// writes nothing.
+    pub fn check(&mut self, source: &Source, origin: &Origin) -> Result<()> {
+        self.queries.turn_to(source);
+        if self.checked_in.as_ref() == Some(origin) {
+            return Ok(());
+        }
+        self.lookups.check(&self.calls)?;
+        if !self.uses.is_empty() || !self.excluded.is_empty() {
+            let published = self.queries.ask(|sql, _| {
+                let mut tables = publication::tables(sql, &source.publication)?;
+                for table in tables.iter_mut().filter(|table| table.partitions.is_some()) {
+                    let query = include_str!("../../sql/any_partition_is_full.sql");
+                    table.identity_full = sql.value(query, &[&table.oid])?;
+                }
+                Ok(tables)
+            })?;
+            self.exclusions().check(origin, &published)?;
+            for (setting, uses) in &self.uses {
+                self.warnings.extend(mentions::check(setting, uses, &published, &self.excluded));
+            }
+        }
+        // Most routes ask nothing more, and should not keep a connection for it.
+        self.queries.turn_to(source);
+        self.checked_in = Some(origin.clone());
+        Ok(())
+    }
+
+    /// Saves what the check has learned. Only for the holder of the stream's lock.
+    pub fn remember(&self) -> Result<()> {
+        if self.excluded.is_empty() { Ok(()) } else { self.queries.save_columns() }
+    }
+}

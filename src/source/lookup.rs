@@ -1,0 +1,159 @@
+//! Runs the user's own queries for `--lookup`, each in a read-only transaction.
+//!
+//! Arguments are bound, never written into the SQL.
+
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use postgres::types::{Format, IsNull, Kind as TypeKind, ToSql, Type, to_sql_checked};
+use serde_json::value::RawValue;
+
+use crate::error::{Error, Kind, Result, SqlState};
+use crate::pg::client::Client;
+use crate::{shutdown, units};
+
+/// The most that a template could make use of.
+const LARGEST_ROW: usize = 16 << 20;
+
+/// An argument, which the server reads as the type that the query gives its place.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Argument {
+    Null,
+    /// A text or a number, as it prints.
+    Text(String),
+    /// A list or a map.
+    Json(String),
+}
+
+/// Lets the server check a query and the right to run it. Gives the number of its arguments.
+pub fn check(sql: &mut Client, query: &str) -> Result<usize> {
+    let query = first_row_as_json(query, 0);
+    let checked = read_only(sql, |sql| {
+        let count = sql.parameter_count(&query)?;
+        match sql.query(&query, &vec![&Argument::Null as _; count]) {
+            // A null may be no value of the argument's domain.
+            Err(error) if !is_about_the_data(&error) => Err(error),
+            _ => Ok(count),
+        }
+    });
+    checked.map_err(name_a_write)
+}
+
+/// The first row, as JSON.
+pub fn run(sql: &mut Client, query: &str, arguments: &[Argument]) -> Result<Option<String>> {
+    let query = first_row_as_json(query, 1);
+    let arguments: Vec<_> = arguments.iter().map(|argument| argument as _).collect();
+    match read_only(sql, |sql| sql.column::<String>(&query, &arguments)).map(|mut it| it.pop()) {
+        Ok(Some(row)) if row.len() > LARGEST_ROW => {
+            Err(Error::rejected("its row is larger than the limit of 16 MiB"))
+        }
+        Err(error) if is_about_the_data(&error) => Err(error.with_kind(Kind::Rejected)),
+        outcome => outcome.map_err(name_a_write),
+    }
+}
+
+/// The user's query finds tables and rows as it would in psql. After an error, the connection is
+/// of no more use.
+fn read_only<T>(sql: &mut Client, work: impl FnOnce(&mut Client) -> Result<T>) -> Result<T> {
+    sql.execute(
+        "BEGIN READ ONLY; SET LOCAL search_path TO DEFAULT; SET LOCAL row_security TO DEFAULT",
+    )?;
+    let result = work(sql)?;
+    // This also undoes any setting that the query made.
+    sql.execute("ROLLBACK")?;
+    Ok(result)
+}
+
+/// As a subquery, it can be nothing but one statement that reads.
+fn first_row_as_json(query: &str, rows: u8) -> String {
+    let query = query.trim_end_matches(|letter: char| letter == ';' || letter.is_whitespace());
+    let row =
+        format!("pg_catalog.left(pg_catalog.row_to_json(lookup.*)::text, {})", LARGEST_ROW + 1);
+    format!("SELECT {row} FROM (\n{query}\n) lookup LIMIT {rows}")
+}
+
+/// A commit reaches us before other sessions see it: by a moment, or for as long as it waits for a
+/// synchronous standby. Its transaction keeps the lock on its own id until then.
+pub fn await_visibility(sql: &mut Client, xid: u32, timeout: Duration) -> Result<()> {
+    let running =
+        format!("SELECT FROM pg_catalog.pg_locks WHERE transactionid = '{xid}' AND granted");
+    let started = Instant::now();
+    while sql.counts(&running)? != [0] {
+        if started.elapsed() >= timeout {
+            log::warn!(
+                "transaction {xid} is still not visible after {}, so its lookups miss its changes. \
+                 Check the source's synchronous standbys",
+                units::duration(timeout)
+            );
+            break;
+        }
+        shutdown::sleep((started.elapsed() / 4).max(Duration::from_millis(1)))?;
+    }
+    Ok(())
+}
+
+/// Whether other arguments might have worked.
+fn is_about_the_data(error: &Error) -> bool {
+    let classes = [
+        SqlState::CARDINALITY_VIOLATION,
+        SqlState::DATA_EXCEPTION,
+        SqlState::INTEGRITY_CONSTRAINT_VIOLATION,
+        SqlState::PROGRAM_LIMIT_EXCEEDED,
+        SqlState::PLPGSQL_ERROR,
+    ];
+    let class = error.sqlstate().and_then(|state| state.code().get(..2));
+    classes.iter().any(|known| known.code().get(..2) == class)
+}
+
+/// Elsewhere this error means a standby, which may yet be promoted. Here it would never pass.
+fn name_a_write(error: Error) -> Error {
+    match error.sqlstate() {
+        Some(&SqlState::READ_ONLY_SQL_TRANSACTION) => {
+            error.with_kind(Kind::Fatal).fix("A lookup may only read")
+        }
+        _ => error,
+    }
+}
+
+type Unsent = Box<dyn std::error::Error + Sync + Send>;
+
+impl ToSql for Argument {
+    fn to_sql(&self, kind: &Type, out: &mut BytesMut) -> std::result::Result<IsNull, Unsent> {
+        match (self, kind.kind()) {
+            (Argument::Null, _) => return Ok(IsNull::Yes),
+            (Argument::Json(json), TypeKind::Array(_)) => write_array(json, out),
+            (Argument::Text(text) | Argument::Json(text), _) => {
+                out.extend_from_slice(text.as_bytes())
+            }
+        }
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    fn encode_format(&self, _: &Type) -> Format {
+        Format::Text
+    }
+
+    to_sql_checked!();
+}
+
+/// A JSON list as the text of an array. A template's values nest only a bounded depth.
+fn write_array(json: &str, out: &mut BytesMut) {
+    let Ok(items) = serde_json::from_str::<Vec<Option<&RawValue>>>(json) else {
+        let text = serde_json::from_str(json).unwrap_or_else(|_| json.to_owned());
+        return out
+            .extend(format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"")).bytes());
+    };
+    out.extend_from_slice(b"{");
+    for (place, item) in items.into_iter().enumerate() {
+        out.extend_from_slice(if place == 0 { b"" } else { b"," });
+        match item {
+            Some(item) => write_array(item.get(), out),
+            None => out.extend_from_slice(b"NULL"),
+        }
+    }
+    out.extend_from_slice(b"}");
+}
