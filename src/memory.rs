@@ -14,6 +14,8 @@ use crate::units;
 pub const LARGE: usize = 1 << 20;
 /// Left free for all else that the process allocates meanwhile.
 pub const MARGIN: usize = 16 << 20;
+/// A row is written into a buffer, which may have doubled its size in growing, and then copied once.
+const COPIES: usize = 3;
 
 /// A container's limit never fails an allocation: the kernel kills the process instead.
 static CONTAINER: LazyLock<usize> = LazyLock::new(|| {
@@ -30,6 +32,31 @@ pub fn has_room(held: usize, more: usize) -> bool {
     // Otherwise the optimizer removes an allocation that nothing uses.
     std::hint::black_box(&mut probe);
     allocated
+}
+
+/// Empties a buffer, and gives whether room for exactly `size` bytes could be made in it.
+pub fn prepare(buffer: &mut Vec<u8>, size: usize) -> bool {
+    buffer.clear();
+    buffer.shrink_to(LARGE);
+    size <= LARGE || has_room(0, size) && buffer.try_reserve_exact(size).is_ok()
+}
+
+/// Whether there is room for what a destination makes of this row, which is held already.
+#[inline]
+pub fn can_deliver(row: &[u8]) -> bool {
+    row.len() <= LARGE || has_room(row.len(), escaped_size(row).saturating_mul(COPIES))
+}
+
+/// The most that these bytes can take in JSON, or in an array inside a statement.
+fn escaped_size(bytes: &[u8]) -> usize {
+    let growth = |byte: &u8| match byte {
+        b'\n' | b'\r' | b'\t' | b'"' | b'\'' | b'\\' => 1,
+        ..b' ' | 0x7f => 5,
+        _ => 0,
+    };
+    // A byte that is no UTF-8 becomes U+FFFD.
+    let invalid: usize = bytes.utf8_chunks().map(|chunk| chunk.invalid().len()).sum();
+    bytes.len() + bytes.iter().map(growth).sum::<usize>() + 2 * invalid
 }
 
 /// The rejection of `what`, such as "a row of public.orders".

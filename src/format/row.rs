@@ -10,9 +10,9 @@ pub trait Row<'a>: Iterator<Item = (&'a Column, Option<&'a [u8]>)> {}
 
 impl<'a, T: Iterator<Item = (&'a Column, Option<&'a [u8]>)>> Row<'a> for T {}
 
-/// The key of the new row, or else of the deleted one.
+/// The key of the new row, or else of the deleted one. Part of a key is no key.
 pub fn key(change: Change<'_>) -> Option<impl Row<'_>> {
-    let columns = &change.table()?.columns;
+    let columns = &change.table().filter(|table| !table.partial_key)?.columns;
     let (old, new) = change.rows();
     let cells = filled(new.or(old.map(|old| old.tuple))?, old);
     let key = columns.iter().zip(cells).filter(|(column, _)| column.key);
@@ -22,11 +22,8 @@ pub fn key(change: Change<'_>) -> Option<impl Row<'_>> {
 pub fn before(change: Change<'_>) -> Option<impl Row<'_>> {
     let columns = &change.table()?.columns;
     let old = change.rows().0?;
-    let keyless = !columns.iter().any(|column| column.key);
-    // A partition may have a key that its root lacks. What it sent is then all that we know.
-    let sent = move |(column, cell): &(&Column, Cell<'_>)| {
-        old.whole || column.key || (keyless && *cell != Cell::Null)
-    };
+    // A partition may log other columns than its root's key, and no column of a key is null.
+    let sent = move |(_, cell): &(&Column, Cell<'_>)| old.whole || *cell != Cell::Null;
     Some(columns.iter().zip(old.tuple.cells()).filter(sent).filter_map(shown))
 }
 

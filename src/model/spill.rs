@@ -10,6 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
+use crate::memory;
 use crate::protocol::Cursor;
 use crate::watchdog::watch_disk;
 
@@ -72,7 +73,11 @@ impl Spill {
             while left > 0 {
                 let mut prefix = [0; 4];
                 reader.read_exact(&mut prefix).map_err(unreadable)?;
-                record.resize(u32::from_be_bytes(prefix) as usize, 0);
+                let length = u32::from_be_bytes(prefix) as usize;
+                if !memory::prepare(&mut record, length) {
+                    return Err(memory::too_large("a row", length));
+                }
+                record.resize(length, 0);
                 reader.read_exact(&mut record).map_err(unreadable)?;
                 left = left.saturating_sub((prefix.len() + record.len()) as u64);
                 visit(&record)?;

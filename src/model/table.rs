@@ -42,6 +42,8 @@ pub struct Table {
     pub name: Name,
     /// Whether updates and deletes carry the whole old row.
     pub identity_full: bool,
+    /// Postgres leaves out a column of the key, so the others may match several rows.
+    pub partial_key: bool,
     pub columns: Vec<Column>,
 }
 

@@ -10,6 +10,7 @@ use super::{Change, Commit, Event, Old, Tuple};
 use crate::error::{Error, Result};
 use crate::id::{Id, Mark, Tag};
 use crate::lsn::Lsn;
+use crate::memory;
 use crate::pg::client::Pipe;
 use crate::protocol::{Cursor, copy_text, malformed};
 
@@ -40,15 +41,12 @@ impl Transaction {
 
     /// Visits the events in order. Changes can be replayed; a snapshot that failed is taken anew.
     pub fn events(&self, tag: Tag, mut visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
-        let mut visit = |seq: u64, last: bool, change: Change<'_>| {
+        let visit = |seq: u64, last: bool, change: Change<'_>| {
             let id = Id { tag, mark: Mark { lsn: self.lsn, seq } };
             visit(Event { id, last, commit: self.commit, change })
         };
         match &self.body {
-            Body::Changes(changes) => changes.spill.for_each(|record| {
-                let (seq, change) = changes.decode(record)?;
-                visit(seq, seq == changes.last_seq, change)
-            }),
+            Body::Changes(changes) => changes.for_each(visit),
             Body::Snapshot(snapshot) => snapshot.for_each(visit),
         }
     }
@@ -66,6 +64,8 @@ pub struct Changes {
     pub has_messages: bool,
     /// A record is the change's seq, kind, kind of old row and table, then its rows.
     spill: Spill,
+    /// Why it cannot be delivered: one of its changes could not be kept.
+    rejection: Option<Error>,
     count: u64,
     first_seq: u64,
     last_seq: u64,
@@ -80,6 +80,7 @@ impl Changes {
             described: false,
             has_messages: false,
             spill,
+            rejection: None,
             count: 0,
             first_seq: 0,
             last_seq: 0,
@@ -87,7 +88,7 @@ impl Changes {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.last_seq == 0
+        self.last_seq == 0 && self.rejection.is_none()
     }
 
     pub fn count(&self) -> u64 {
@@ -108,7 +109,7 @@ impl Changes {
 
     /// Adds a change under the number that it had before others were left out.
     pub fn push_as(&mut self, seq: u64, change: Change<'_>) -> Result<()> {
-        if self.is_empty() {
+        if self.count == 0 {
             self.first_seq = seq;
         }
         self.count += 1;
@@ -141,6 +142,24 @@ impl Changes {
             None => [&[][..]; 2],
         });
         self.spill.push(&[&head, old[0], old[1], new[0], new[1]])
+    }
+
+    /// From now on, reading the changes gives this error, and none of them.
+    pub fn reject(&mut self, why: Error) {
+        self.rejection.get_or_insert(why);
+    }
+
+    fn for_each(&self, mut visit: impl FnMut(u64, bool, Change<'_>) -> Result<()>) -> Result<()> {
+        self.rejection.clone().map_or(Ok(()), Err)?;
+        self.spill.for_each(|record| {
+            let (seq, change) = self.decode(record)?;
+            if !memory::can_deliver(record) {
+                let what = change.table().map(|table| format!("a row of {}", table.name));
+                let what = what.as_deref().unwrap_or("an outbox message");
+                return Err(memory::too_large(what, record.len()));
+            }
+            visit(seq, seq == self.last_seq, change)
+        })
     }
 
     fn index_of(&mut self, table: &Arc<Table>) -> u32 {

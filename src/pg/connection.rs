@@ -146,6 +146,10 @@ impl Connection {
                 continue;
             };
             let too_large = || memory::too_large("a row", body.len() + dropped);
+            let mut consume = |line: &[u8]| match memory::can_deliver(line) {
+                true => consume(line),
+                false => Err(too_large()),
+            };
             match (tag, conversion) {
                 (b'd', _) if dropped > 0 => return Err(too_large()),
                 (b'd', Conversion::Client(charset)) => {
@@ -177,11 +181,5 @@ impl Connection {
 
 /// Empties `decoded` and makes room in it for `text`, if memory allows.
 pub fn prepare_to_decode(text: &[u8], decoded: &mut Vec<u8>) -> Option<()> {
-    decoded.clear();
-    decoded.shrink_to(memory::LARGE);
-    if text.len() > memory::LARGE {
-        let size = Charset::decoded_size(text);
-        memory::has_room(text.len(), size).then(|| decoded.reserve_exact(size))?;
-    }
-    Some(())
+    memory::prepare(decoded, Charset::decoded_size(text)).then_some(())
 }

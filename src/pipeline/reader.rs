@@ -244,6 +244,9 @@ impl<'a> Reader<'a> {
             Some(Replication::Data { sent_at, payload }) => {
                 (sent_at, self.assembler.accept(payload, catalog)?)
             }
+            Some(Replication::TooLarge { start, size }) => {
+                return self.assembler.accept_too_large(start, size).map(|()| true);
+            }
             Some(Replication::Keepalive { wal_end, reply_requested }) => {
                 progress.keepalive(wal_end);
                 if reply_requested {

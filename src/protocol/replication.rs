@@ -8,6 +8,8 @@ use crate::lsn::Lsn;
 pub enum Replication<'a> {
     /// One pgoutput message. Its own LSN is dropped: row LSNs are neither ids nor an order.
     Data { sent_at: i64, payload: &'a [u8] },
+    /// The start of a pgoutput message of `size` bytes, which memory could not hold.
+    TooLarge { start: &'a [u8], size: usize },
     /// Every transaction that committed before `wal_end` has been sent.
     Keepalive { wal_end: Lsn, reply_requested: bool },
 }

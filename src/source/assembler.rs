@@ -9,16 +9,19 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::catalog::Catalog;
-use crate::error::Result;
+use super::partitions::Partitions;
+use crate::error::{Error, Result};
 use crate::lsn::Lsn;
+use crate::memory;
 use crate::model::table::Table;
 use crate::model::transaction::Changes;
-use crate::model::{Change, Commit, Old};
+use crate::model::{Change, Commit};
 use crate::protocol::malformed;
-use crate::protocol::pgoutput::{Message, Oid};
+use crate::protocol::pgoutput::{Message, Oid, Subject};
 
 pub struct Assembler {
     tables: HashMap<Oid, Arc<Table>>,
+    partitions: Partitions,
     /// The xid and the changes so far, between Begin and Commit.
     open: Option<(u32, Changes)>,
     spill_folder: Arc<Path>,
@@ -35,7 +38,8 @@ pub enum Step {
 
 impl Assembler {
     pub fn new(spill_folder: Arc<Path>, outboxes: Vec<String>) -> Self {
-        Assembler { tables: HashMap::new(), open: None, spill_folder, outboxes }
+        let partitions = Partitions::default();
+        Assembler { tables: HashMap::new(), partitions, open: None, spill_folder, outboxes }
     }
 
     /// The size of the unfinished transaction.
@@ -44,11 +48,7 @@ impl Assembler {
     }
 
     pub fn accept(&mut self, payload: &[u8], catalog: &mut Catalog) -> Result<Step> {
-        let outside = || malformed("a change outside any transaction");
-        let table =
-            |oid| self.tables.get(&oid).ok_or_else(|| malformed("a row of an unknown table"));
-        // Whether an old row is whole depends on the partition that it came from; see the catalog.
-        let shaped = |old, table: &Table| Old { whole: table.identity_full, ..old };
+        let table = |oid| self.tables.get(&oid).ok_or_else(unknown_table);
         let mut push = |change| self.open.as_mut().ok_or_else(outside)?.1.push(change);
         match Message::parse(payload)? {
             Message::Begin { commit_lsn, committed_at, xid } => {
@@ -68,6 +68,7 @@ impl Assembler {
             Message::Relation(relation) => {
                 let (xid, changes) = self.open.as_mut().ok_or_else(outside)?;
                 changes.described = true;
+                self.partitions.note_relation(&relation);
                 catalog.await_visibility(*xid)?;
                 let table = catalog.table_of_relation(relation)?;
                 if self.tables.get(&table.oid).is_none_or(|known| **known != table) {
@@ -76,24 +77,29 @@ impl Assembler {
             }
             Message::Type { oid, schema, name } => catalog.note_type(oid, schema, name),
             Message::Insert { relation, new } => {
+                self.partitions.note_row(relation);
                 push(Change::Insert { table: table(relation)?, new })?
             }
             Message::Update { relation, old, new } => {
                 let table = table(relation)?;
-                push(Change::Update { table, old: old.map(|old| shaped(old, table)), new })?;
+                self.partitions.note_row(relation);
+                let old = old.map(|old| self.partitions.shape(table, old));
+                push(Change::Update { table, old, new })?;
             }
             Message::Delete { relation, old } => {
                 let table = table(relation)?;
-                push(Change::Delete { table, old: shaped(old, table) })?;
+                self.partitions.note_row(relation);
+                push(Change::Delete { table, old: self.partitions.shape(table, old) })?;
             }
             Message::Truncate { relations } => {
+                self.partitions.note_truncation();
                 relations
                     .into_iter()
                     .try_for_each(|oid| push(Change::Truncate { table: table(oid)? }))?;
             }
             // One that is not transactional may come from work that rolls back.
             Message::Emitted { transactional: true, prefix, content }
-                if self.outboxes.iter().any(|wanted| wanted.as_bytes() == prefix) =>
+                if is_wanted(&self.outboxes, prefix) =>
             {
                 push(Change::Message { prefix, content })?;
             }
@@ -101,4 +107,35 @@ impl Assembler {
         }
         Ok(Step::Continued)
     }
+
+    /// Takes a message of which only the start could be kept. Its transaction goes on to its commit,
+    /// since only that tells the position by which `--skip` can pass over it.
+    pub fn accept_too_large(&mut self, start: &[u8], size: usize) -> Result<()> {
+        let what = match Subject::parse(start)? {
+            Subject::Row { relation } => {
+                self.partitions.note_row(relation);
+                format!("a row of {}", self.tables.get(&relation).ok_or_else(unknown_table)?.name)
+            }
+            Subject::Emitted { transactional: true, prefix }
+                if is_wanted(&self.outboxes, prefix) =>
+            {
+                "an outbox message".to_owned()
+            }
+            Subject::Emitted { .. } => return Ok(()),
+        };
+        self.open.as_mut().ok_or_else(outside)?.1.reject(memory::too_large(what, size));
+        Ok(())
+    }
+}
+
+fn is_wanted(outboxes: &[String], prefix: &[u8]) -> bool {
+    outboxes.iter().any(|wanted| wanted.as_bytes() == prefix)
+}
+
+fn outside() -> Error {
+    malformed("a change outside any transaction")
+}
+
+fn unknown_table() -> Error {
+    malformed("a row of an unknown table")
 }

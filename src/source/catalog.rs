@@ -48,45 +48,49 @@ impl Catalog {
 
     pub fn table_of_relation(&mut self, relation: Relation) -> Result<Table> {
         let Relation { oid, schema, name, mut identity_full, mut attributes } = relation;
+        let row = self.sql.row(include_str!("../../sql/table_identity.sql"), &[&oid])?;
+        let mut partial_key = false;
         if identity_full || !attributes.iter().any(|attribute| attribute.identity) {
-            let row = self.sql.row(include_str!("../../sql/table_identity.sql"), &[&oid])?;
             let primary_key: Vec<String> = field(&row, "primary_key")?;
             let keyed = identity_full && covers(&attributes, &primary_key);
             attributes.iter_mut().for_each(|a| a.identity = keyed && primary_key.contains(&a.name));
             // The message describes the root, but a partition's own identity shapes its old rows.
             identity_full =
                 field::<Option<bool>>(&row, "partitions_full")?.unwrap_or(identity_full);
+        } else {
+            partial_key = !covers(&attributes, &field::<Vec<String>>(&row, "perhaps_unsent")?);
         }
-        self.table(oid, Name { schema, table: name }, identity_full, attributes)
+        let name = Name { schema, table: name };
+        Ok(Table { oid, name, identity_full, partial_key, columns: self.columns(attributes)? })
     }
 
     pub fn table_of_definition(&mut self, definition: &Definition) -> Result<Table> {
         let Definition { oid, name, identity_full, primary_key, identity, columns, .. } =
             definition;
         let key = if *identity_full { primary_key } else { identity };
-        let keyed = !identity_full || key.iter().all(|name| definition.column(name).is_some());
+        let whole_key = key.iter().all(|name| definition.column(name).is_some());
+        let keyed = whole_key || !identity_full;
         let attributes = columns.iter().map(|column| Attribute {
             name: column.name.clone(),
             identity: keyed && key.contains(&column.name),
             type_oid: column.type_oid,
             type_modifier: column.type_modifier,
         });
-        self.table(*oid, name.clone(), *identity_full, attributes.collect())
+        Ok(Table {
+            oid: *oid,
+            name: name.clone(),
+            identity_full: *identity_full,
+            partial_key: keyed && !whole_key,
+            columns: self.columns(attributes.collect())?,
+        })
     }
 
-    fn table(
-        &mut self,
-        oid: Oid,
-        name: Name,
-        identity_full: bool,
-        attributes: Vec<Attribute>,
-    ) -> Result<Table> {
+    fn columns(&mut self, attributes: Vec<Attribute>) -> Result<Vec<Column>> {
         let column = |attribute: Attribute| {
             let (format, base) = self.structure(attribute.type_oid)?;
             Ok(Column::new(attribute, format, base))
         };
-        let columns = attributes.into_iter().map(column).collect::<Result<_>>()?;
-        Ok(Table { oid, name, identity_full, columns })
+        attributes.into_iter().map(column).collect()
     }
 
     fn structure(&mut self, oid: Oid) -> Result<(ValueType, BaseType)> {

@@ -144,11 +144,14 @@ impl Link {
             frames.pop()?.map_or(Ok(()), |frame| aside(frame.tag, frame.body))?;
         }
         let Some(Frame { body, dropped, .. }) = frames.pop()? else { return Ok(None) };
-        let too_large = || memory::too_large("a row", body.len() + dropped);
         match (Replication::parse(body)?, &self.conversion) {
-            _ if dropped > 0 => Err(too_large()),
+            (Replication::Data { payload, .. }, _) if dropped > 0 => {
+                Ok(Some(Replication::TooLarge { start: payload, size: payload.len() + dropped }))
+            }
             (Replication::Data { sent_at, payload }, Conversion::Client(charset)) => {
-                prepare_to_decode(payload, &mut self.decoded).ok_or_else(too_large)?;
+                if prepare_to_decode(payload, &mut self.decoded).is_none() {
+                    return Ok(Some(Replication::TooLarge { start: payload, size: payload.len() }));
+                }
                 charset.decode_message(payload, &mut self.decoded)?;
                 Ok(Some(Replication::Data { sent_at, payload: &self.decoded }))
             }

@@ -5,6 +5,7 @@ pub mod catalog;
 pub mod condition;
 pub mod link;
 pub mod lookup;
+mod partitions;
 pub mod publication;
 pub mod rows;
 pub mod server;

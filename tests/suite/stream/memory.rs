@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use super::tap::{Meddler, Tap, pgoutput};
 use super::{notifying, texts};
-use crate::support::{Pg, Receiver, Reply, Rig};
+use crate::support::{Done, Pg, Receiver, Reply, Rig, binary, json_lines, row_ids};
 
 #[test]
 fn a_large_transaction_adds_no_memory_and_leaves_no_file() {
@@ -63,4 +63,53 @@ fn a_frame_over_the_limit_of_postgres_is_refused_on_its_header() {
     let refusal = rig.run(&["run", "--once", "--retry-for", "100ms"]).says(&["2147483647"]);
     assert!(matches!(refusal.code, Some(1 | 75)), "{refusal:?}");
     assert_eq!(Rig::new(&source).drain(&[]).len(), 1);
+}
+
+/// Runs walstep with 64 MiB for all its data.
+fn capped(rig: &Rig, args: &[&str]) -> Done {
+    let binary = binary();
+    let shell = ["-c", "ulimit -d 65536 && exec \"$0\" \"$@\"", binary.to_str().unwrap()];
+    rig.start_program("sh", &[&shell, args].concat(), |_| {}).wait()
+}
+
+#[test]
+fn a_row_that_memory_cannot_hold_is_a_rejection_that_skip_passes() {
+    let source = Pg::start();
+    let copy = source.create_database("copy");
+    let receiver = Receiver::start(|_| Reply::OK);
+    let to_file = Rig::shop(&source).with_env("WALSTEP_SINK", "file:events");
+    let to_file = to_file.with_env("WALSTEP_DEAD_LETTER", "dead");
+    let others = [("hook", receiver.url().to_string()), ("copy", copy.url().to_string())];
+    let [to_hook, to_copy] = others.map(|(slot, sink)| {
+        let rig = Rig::new(&source).with_env("WALSTEP_SLOT", slot).with_env("WALSTEP_SINK", sink);
+        rig.ok(&["init", "--table", "purchases"]);
+        rig.ok(&["run", "--once"]);
+        rig
+    });
+    // Too large to read, too large to work on, too large once it is escaped, and one that fits.
+    let values = [("'x'", 70), ("'x'", 20), ("chr(1)", 5), ("'x'", 2)];
+    for ((letter, megabytes), id) in values.into_iter().zip(1..) {
+        let value = format!("repeat(repeat({letter}, 1000), {megabytes}000)");
+        source.sql(&format!("INSERT INTO purchases (id, buyer) VALUES ({id}, {value})"));
+    }
+    source.buy(5..=5);
+
+    for rig in [&to_file, &to_hook, &to_copy] {
+        let mut skip = "0/1".to_owned();
+        for _ in 0..3 {
+            let done = capped(rig, &["run", "--once", "--skip", &skip]).exits(1);
+            let done = done.says(&["a row of public.purchases has", "too little memory"]);
+            let (_, rest) = done.stderr.rsplit_once("--skip ").unwrap();
+            skip = rest.split_whitespace().next().unwrap().to_owned();
+        }
+        capped(rig, &["run", "--once", "--skip", &skip]).exits(0);
+    }
+    assert_eq!(row_ids(&json_lines(&to_file.read("events"))), [4, 5]);
+    assert_eq!(to_file.read("dead"), "");
+    assert_eq!(receiver.count(), 2);
+    assert_eq!(copy.rows("SELECT id FROM purchases ORDER BY 1"), ["4", "5"]);
+    capped(&to_file, &["snapshot"]).exits(1).says(&["public.purchases", "too little memory"]);
+
+    source.sql("SELECT pg_logical_emit_message(true, 'other', repeat(repeat('x', 1000), 70000))");
+    capped(&to_file, &["run", "--once", "--outbox", "mail"]).exits(0);
 }

@@ -1,0 +1,83 @@
+//! Whether an old row of a partitioned table is whole.
+//!
+//! Rows arrive under their root's name, marked whole if the root has REPLICA IDENTITY FULL. But
+//! what was logged depends on the partition, and what was not logged arrives as null. The catalog
+//! cannot say, since the partition may have been altered or dropped since. The stream can: before
+//! a partition's first row, and after any DDL, it describes the root and then that partition.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::model::table::Table;
+use crate::model::{Cell, Old};
+use crate::protocol::pgoutput::{Oid, Relation};
+
+#[derive(Default)]
+pub struct Partitions {
+    /// The tables that were described since the last change, in order.
+    described: Vec<(Oid, Identity)>,
+    roots: HashMap<Oid, Root>,
+}
+
+enum Identity {
+    Full,
+    Columns(Vec<String>),
+}
+
+/// What is known of a root's partitions.
+#[derive(Default)]
+struct Root {
+    /// Those that log only some columns of an old row.
+    partial: HashSet<Oid>,
+    /// The columns that any of those has logged.
+    logged: HashSet<String>,
+}
+
+impl Partitions {
+    pub fn note_relation(&mut self, relation: &Relation) {
+        let columns = relation.attributes.iter().filter(|attribute| attribute.identity);
+        let identity = match relation.identity_full {
+            true => Identity::Full,
+            false => Identity::Columns(columns.map(|column| column.name.clone()).collect()),
+        };
+        self.described.push((relation.oid, identity));
+    }
+
+    /// Follows the descriptions that lead up to a row of this table.
+    #[inline]
+    pub fn note_row(&mut self, table: Oid) {
+        if let Some((partition, identity)) = self.described.pop() {
+            if self.described.last().is_some_and(|(root, _)| *root == table) && partition != table {
+                self.roots.entry(table).or_default().add(partition, identity);
+            }
+            self.described.clear();
+        }
+    }
+
+    /// A truncation describes tables that have nothing to do with each other.
+    pub fn note_truncation(&mut self) {
+        self.described.clear();
+    }
+
+    /// A row does not name its partition. If they differ, only a value that none of the partial
+    /// ones logs proves it whole.
+    pub fn shape<'a>(&self, table: &Table, old: Old<'a>) -> Old<'a> {
+        let Some(root) = self.roots.get(&table.oid) else { return old };
+        let mut cells = table.columns.iter().zip(old.tuple.cells());
+        let whole = root.partial.is_empty()
+            || cells
+                .any(|(column, cell)| cell != Cell::Null && !root.logged.contains(&column.name));
+        Old { whole, ..old }
+    }
+}
+
+impl Root {
+    fn add(&mut self, partition: Oid, identity: Identity) {
+        match identity {
+            Identity::Full => drop(self.partial.remove(&partition)),
+            Identity::Columns(columns) => {
+                self.partial.insert(partition);
+                self.logged.extend(columns);
+            }
+        }
+    }
+}
