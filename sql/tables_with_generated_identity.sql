@@ -1,15 +1,17 @@
--- Of the tables named in $1 and their partitions, those whose replica identity takes in a generated
--- column. From 18 on, UPDATE and DELETE fail on them unless that column is published.
-WITH named (oid) AS (SELECT name::regclass::oid FROM unnest($1::text[]) name)
-SELECT DISTINCT c.oid::regclass::text
-FROM (SELECT oid FROM named UNION SELECT relid FROM named, pg_partition_tree(oid)) family
-JOIN pg_class c USING (oid)
-JOIN pg_attribute a ON a.attrelid = c.oid AND a.attgenerated <> '' AND NOT a.attisdropped
-WHERE current_setting('server_version_num')::int >= 180000
-  AND NOT (a.attgenerated = 's' AND EXISTS (
-      SELECT FROM pg_publication p WHERE pubname = $2 AND to_jsonb(p) ->> 'pubgencols' = 's'))
-  AND (c.relreplident = 'f' OR EXISTS (
-      SELECT FROM pg_index i
-      WHERE i.indrelid = c.oid AND a.attnum = ANY (i.indkey)
-        AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END))
+-- After table_family.sql: those whose replica identity takes in a generated column that publication
+-- $2 does not send, each with that column. Those named in $3 count as FULL.
+SELECT DISTINCT format('%s (%I)', name, a.attname)
+FROM family
+JOIN pg_attribute a ON a.attrelid = family.oid AND a.attgenerated <> '' AND NOT a.attisdropped
+WHERE NOT (a.attgenerated = 's' AND EXISTS (
+          SELECT FROM pg_publication p WHERE pubname = $2 AND to_jsonb(p) ->> 'pubgencols' = 's'))
+  -- From 18 on, a column list can name a generated column.
+  AND NOT EXISTS (
+      SELECT FROM pg_publication p
+      JOIN pg_publication_rel listed ON listed.prpubid = p.oid AND listed.prrelid = family.root
+      JOIN pg_attribute own ON own.attrelid = family.root AND own.attname = a.attname
+      WHERE p.pubname = $2 AND to_jsonb(listed) -> 'prattrs' @> to_jsonb(own.attnum))
+  AND (a.attnum = ANY (identity)
+       -- Before 18, FULL simply leaves generated columns out.
+       OR (is_full OR name = ANY ($3::text[])) AND current_setting('server_version_num')::int >= 180000)
 ORDER BY 1

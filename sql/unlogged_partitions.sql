@@ -1,7 +1,4 @@
--- The partitions of the tables named in $1 whose changes do not reach the WAL.
-SELECT c.oid::regclass::text
-FROM unnest($1::text[]) name
-CROSS JOIN pg_partition_tree(name::regclass) tree
-JOIN pg_class c ON c.oid = tree.relid
-WHERE tree.isleaf AND (c.relpersistence <> 'p' OR c.relkind = 'f')
+-- After table_family.sql: the partitions whose changes do not reach the WAL.
+SELECT DISTINCT name FROM family
+WHERE relkind = 'f' OR relkind = 'r' AND relpersistence <> 'p'
 ORDER BY 1

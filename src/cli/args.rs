@@ -41,11 +41,28 @@ fn init() -> Command {
     let examples = [
         "--source postgres://app@db/shop --table purchases --table shop.orders",
         "--config walstep.env --table '\"Audit Log\"' --insert-only",
+        "--config walstep.env --all-tables --identity-full",
     ];
     configured("init", &[Setup], &examples)
         .about("Create the publication and the slot; safe to repeat")
         .arg(table("Publish this table, named as in SQL; may repeat"))
-        .arg(switch("insert-only", "Publish inserts alone, which needs no key"))
+        .arg(
+            table("Publish this schema's tables; may repeat")
+                .id("schema")
+                .long("schema")
+                .value_name("SCHEMA"),
+        )
+        .arg(switch("all-tables", "Publish every table").conflicts_with_all([
+            "table",
+            "schema",
+            "remove-table",
+        ]))
+        .arg(table("Stop following this table; may repeat").id("remove-table").long("remove-table"))
+        .arg(switch("identity-full", "Set REPLICA IDENTITY FULL on tables with no key"))
+        .arg(
+            switch("insert-only", "Publish inserts alone, which needs no key")
+                .conflicts_with("identity-full"),
+        )
 }
 
 fn run() -> Command {

@@ -12,7 +12,8 @@ use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::retry::Retry;
 use crate::sink::file::LastFile;
-use crate::source::{Source, publication, slot};
+use crate::source::followed::Followed;
+use crate::source::{Source, publication, sink_note, slot};
 use crate::state::position::Position;
 use crate::state::record::{self, Writer};
 use crate::state::routes;
@@ -50,6 +51,7 @@ pub fn run(settings: &Settings, route: Option<&str>, confirmed: bool) -> Result<
         forget(&folder, routes::DEFAULT)?;
         record::remove::<Status>(&folder)?;
         record::remove::<crate::state::columns::Columns>(&folder)?;
+        record::remove::<Followed>(&folder)?;
         say(format!("Cleared {}.", folder.display()));
         let name = &source.publication;
         match publication::find(sql, name)? {
@@ -63,7 +65,8 @@ pub fn run(settings: &Settings, route: Option<&str>, confirmed: bool) -> Result<
                 })?;
                 say(format!("Dropped the publication {name}."));
             }
-            Some(_) => {
+            Some(found) => {
+                sink_note::remove(sql, &found, &source.slot);
                 say(format!("Kept the publication {name}, which init did not make for this slot."))
             }
             None => {}

@@ -57,7 +57,7 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
     let tables =
         || matches.get_many::<String>("table").into_iter().flatten().cloned().collect::<Vec<_>>();
     let outcome = match command {
-        "init" => init::run(settings, &tables(), matches.get_flag("insert-only")),
+        "init" => init::run(settings, &init::request(matches)),
         "run" if matches.get_flag("once") => run::run(settings, Goal::CatchUp),
         "run" => run::run(settings, Goal::Follow),
         "snapshot" => run::snapshot(settings, route, tables(), text("where")),

@@ -6,7 +6,8 @@ use super::{exit_code, guards, run, say};
 use crate::config::Settings;
 use crate::copy::verify::Comparison;
 use crate::error::{Error, Result};
-use crate::pipeline::Goal;
+use crate::pipeline::{Goal, Options};
+use crate::source::published::Published;
 use crate::units::count;
 
 pub fn run(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
@@ -15,12 +16,15 @@ pub fn run(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
         return Err(Error::usage("verify compares a Postgres copy with its source")
             .fix("Name the copy with --sink postgres://…"));
     }
+    let Options { source, folder, .. } = config.stream.clone();
     let comparisons = run::interrupt_for(settings, config, "verify", route, Goal::Verify)?;
     let differing: Vec<_> = comparisons.iter().filter(|table| !table.equal).collect();
     differing.iter().flat_map(|table| report(table, settings, route)).for_each(say);
     let rows = comparisons.iter().filter(|table| table.equal).map(|table| table.source_rows).sum();
     let equal = count((comparisons.len() - differing.len()) as u64, "table");
     say(format!("{equal} equal ({}), {} different", count(rows, "row"), differing.len()));
+    let sql = &mut source.sql()?;
+    Published::read(sql, &source.publication)?.check_followed(sql, &folder)?;
     Ok(exit_code(differing.is_empty()))
 }
 

@@ -9,14 +9,14 @@ use std::sync::Arc;
 use super::options::Limits;
 use crate::error::Result;
 use crate::model::definition::Definition;
-use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::route::config::RouteConfig;
 use crate::route::continuity::History;
 use crate::sink::Stored;
 use crate::source::Source;
 use crate::source::link::Link;
-use crate::source::publication::{self, Publication};
+use crate::source::publication;
+use crate::source::published::Published;
 use crate::source::server::Facts;
 use crate::source::slot::{self, Slot};
 use crate::state::status::Status;
@@ -28,12 +28,6 @@ pub enum Asker {
     Status,
     /// The holder of the stream's lock.
     Run,
-}
-
-/// The publication, and what it holds.
-pub struct Published {
-    pub publication: Publication,
-    pub names: Vec<Name>,
 }
 
 pub struct Evidence<'a> {
@@ -183,13 +177,5 @@ impl<'a> Evidence<'a> {
 
     pub fn history(&mut self) -> Option<Arc<History>> {
         self.try_history()?.ok()
-    }
-}
-
-impl Published {
-    fn read(sql: &mut Client, name: &str) -> Result<Self> {
-        let publication = publication::require(sql, name)?;
-        let names = publication::tables(sql, name)?.into_iter().map(|table| table.name).collect();
-        Ok(Published { publication, names })
     }
 }

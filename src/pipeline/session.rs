@@ -24,6 +24,7 @@ use crate::route::destination::Opening;
 use crate::route::{Route, Surroundings};
 use crate::source::assembler::Assembler;
 use crate::source::catalog::Catalog;
+use crate::source::sink_note::Sinks;
 use crate::source::{Source, publication, slot};
 use crate::state::status::{Status, StatusFile};
 use crate::{shutdown, units, watchdog};
@@ -38,6 +39,7 @@ pub struct Pipeline {
     outboxes: Vec<String>,
     /// Where the routes that take part deliver to, for the log.
     destinations: String,
+    sinks: Sinks,
     /// What `snapshot` asks for. This and the next two are `None` before the first connect.
     requested: Option<Reload>,
     memory: Option<Memory>,
@@ -61,6 +63,7 @@ impl Pipeline {
             lease: Arc::new(Lease::default()),
             several: routes.len() > 1,
         };
+        let sinks = Sinks::of(routes.iter().map(|it| it.sink_is_named.then_some(it.kind.name)));
         let routes = routes.into_iter().map(|config| Route::new(config, &surroundings));
         let routes: Vec<Route> = routes.collect::<Result<_>>()?;
         let Surroundings { status, lease, .. } = surroundings;
@@ -77,6 +80,7 @@ impl Pipeline {
             destinations: active().map(describe).collect::<Vec<_>>().join(", "),
             worker: worker::spawn(Roster::new(shared.clone(), routes, only))?,
             shared,
+            sinks,
             requested: None,
             memory: None,
             left_slot_at: None,
@@ -113,8 +117,9 @@ impl Pipeline {
         let shared = self.shared();
         let Options { source, folder, .. } = &shared.options;
         let (mut link, mut sql) = source.connect()?;
+        self.sinks.refuse_stranger(&mut sql, source)?;
         let slot = slot::await_free(&mut sql, &source.slot)?;
-        publication::require(&mut sql, &source.publication)?;
+        let publication = publication::require(&mut sql, &source.publication)?;
         link.complete_last_record(&mut sql);
         let opening = Arc::new(Opening {
             source: Source { info: source.info.only(&link.server), ..source.clone() },
@@ -122,10 +127,14 @@ impl Pipeline {
             requested: self.requested(&mut sql)?,
             purpose: shared.goal.purpose(),
         });
+        for saved in shared.routes.iter().filter_map(|route| route.position.get()) {
+            opening.history.check_replayed(&saved.origin, saved.delivered)?;
+        }
         let moved = |(origin, lsn): &(Origin, Lsn)| *origin != link.origin || slot > *lsn;
         let moved = self.left_slot_at.as_ref().is_some_and(moved);
         let Reply { positions, wanted, outcome } = self.ask(Job::Open { opening, moved })?;
         let Outcome::Opened(from) = outcome? else { return Ok(End::ReadAgain) };
+        self.sinks.note(&mut sql, &publication, &source.slot);
         let memory = self.memory.get_or_insert_with(|| {
             let Source { info, slot, .. } = source;
             log::info!("delivering from {info} (slot {slot}, at {from}) to {}", self.destinations);

@@ -3,7 +3,7 @@
 //! The server will not say. Asked to start before the slot's position, it starts later without a
 //! word, and it cannot know that our position comes from another history. Nothing here asks it.
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::id::{Origin, Tag};
 use crate::lsn::Lsn;
 use crate::sink::Stored;
@@ -15,6 +15,7 @@ use crate::state::position::Position;
 pub struct History {
     pub origin: Origin,
     pub flushed: Lsn,
+    pub standby: bool,
     pub slot: Lsn,
     /// The timelines before the present one, and where each ended.
     pub ancestors: Vec<(u32, Lsn)>,
@@ -23,7 +24,22 @@ pub struct History {
 impl History {
     pub fn read(link: &mut Link, slot: Lsn) -> Result<Self> {
         let ancestors = link.ancestors()?;
-        Ok(History { origin: link.origin.clone(), flushed: link.flushed, slot, ancestors })
+        let Link { flushed, standby, .. } = *link;
+        Ok(History { origin: link.origin.clone(), flushed, standby, slot, ancestors })
+    }
+
+    /// A standby that has yet to replay a position may still get there, so that is no gap.
+    pub fn check_replayed(&self, known: &Origin, position: Lsn) -> Result<()> {
+        let History { origin, flushed, standby, ancestors, .. } = self;
+        let forked = ancestors.iter().any(|it| it.0 == known.timeline && it.1 < position);
+        if !standby || known.system_id != origin.system_id || forked || *flushed >= position {
+            return Ok(());
+        }
+        Err(Error::temporary(format!(
+            "the source is a standby that is still replaying: it is at {flushed}, and the stream \
+             at {position}"
+        ))
+        .fix("If this lasts, see that it receives WAL and that its replay is not paused"))
     }
 }
 
@@ -67,6 +83,11 @@ pub fn resume(
             (Some(("the position stored with the entries", origin)), *lsn)
         }
     };
+    // Only a new connection would show that the standby has moved on.
+    let saved_at = saved.map(|saved| (&saved.origin, saved.delivered));
+    for (known, position) in saved_at.into_iter().chain(own.map(|(_, known)| (known, from))) {
+        server.check_replayed(known, position).map_err(|error| error.with_kind(Kind::GaveUp))?;
+    }
     let describe = |whose: &str, known: &Origin, lsn: Lsn| {
         let cause = find_gap(server, known, lsn)?;
         Some((format!("changes may have been lost: {whose} is {lsn}, and {cause}"), known.clone()))
@@ -98,7 +119,7 @@ pub fn resume(
 }
 
 fn find_gap(server: &History, known: &Origin, position: Lsn) -> Option<String> {
-    let History { origin, flushed, slot, ancestors } = server;
+    let History { origin, flushed, slot, ancestors, .. } = server;
     let then = known.timeline;
     let now = origin.timeline;
     let fork = ancestors.iter().find(|(timeline, _)| *timeline == then).map(|(_, end)| *end);

@@ -3,14 +3,18 @@
 pub mod assembler;
 pub mod catalog;
 pub mod condition;
+pub mod followed;
 pub mod link;
 pub mod lookup;
 mod partitions;
 pub mod publication;
+pub mod published;
 pub mod rows;
 pub mod server;
+pub mod sink_note;
 pub mod slot;
 pub mod snapshot;
+pub mod table_checks;
 
 use std::time::Duration;
 

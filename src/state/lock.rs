@@ -111,6 +111,7 @@ fn take_file(folder: &Path, note: &Note) -> Result<Option<File>> {
         Err(Errno::EAGAIN | Errno::EACCES) => return Ok(None),
         Err(error) => return Err(failed(error.into())),
     }
+    super::make_private(&file);
     let note = serde_json::to_vec(note).unwrap_or_default();
     // The lock works without its note, so a full disk need not stop us here.
     let _ = file.write_all_at(&note, 0).and_then(|()| file.set_len(note.len() as u64));

@@ -8,9 +8,9 @@ pub mod record;
 pub mod routes;
 pub mod status;
 
-use std::fs::{DirBuilder, File};
+use std::fs::{DirBuilder, File, Permissions};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use crate::error::{Error, Result};
@@ -21,6 +21,11 @@ pub fn create_folder(folder: &Path) -> Result<()> {
         Error::disk(format!("create the state folder {}", folder.display()), &error)
             .fix("Choose a folder that this user can write with --state-dir")
     })
+}
+
+/// For a file that an earlier release may have made. Only its owner can do this.
+fn make_private(file: &File) {
+    let _ = file.set_permissions(Permissions::from_mode(0o600));
 }
 
 /// The folder that holds a file, which for a bare name is the current one.

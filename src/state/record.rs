@@ -145,6 +145,7 @@ impl Writer {
         if self.file.is_none()
             && let Ok(file) = File::options().write(true).open(self.folder.join(name))
         {
+            super::make_private(&file);
             let size = file.metadata()?.len();
             self.file = Some((Arc::new(file), size));
         }

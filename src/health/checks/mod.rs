@@ -8,7 +8,7 @@ mod server;
 mod state;
 mod tables;
 
-use super::check::Grade::{Advice, Needed, Risk, Trouble, Vital};
+use super::check::Grade::{Advice, Loss, Needed, Risk, Trouble, Vital};
 use super::check::Pace::{Look, Tick};
 use super::check::{Check, DESTINATION, Finding};
 use super::evidence::Evidence;
@@ -36,14 +36,20 @@ pub static CHECKS: &[Check] = &[
         .titled(|it| format!("slot {}", it.source.slot)),
     Check::stream(Needed, "no other reader", server::no_other_reader),
     Check::stream(Advice, "failover", server::failover),
+    Check::stream(Trouble, "synchronized standbys", server::standbys).every(Look),
     Check::stream(Trouble, "lag", server::lag).every(Look),
 
     Check::stream(Needed, "publication", tables::publication)
         .titled(|it| format!("publication {}", it.source.publication)),
     Check::stream(Advice, "published tables", tables::any)
         .titled(|it| units::count(it.table_count() as u64, "published table")),
+    Check::stream(Risk, "noting the tables", tables::remembered).every(Look),
+    Check::stream(Loss, "followed tables", tables::followed).every(Look),
+    Check::stream(Risk, "inheritance children", tables::children),
     Check::stream(Risk, "partitions", tables::partitions),
-    Check::stream(Risk, "replica identities", tables::identities),
+    Check::stream(Risk, "old rows of partitions", tables::old_rows),
+    Check::stream(Risk, "keys", tables::keys),
+    Check::stream(Trouble, "replica identities", tables::identities),
     Check::stream(Advice, "reading the tables, for snapshots", tables::readable_for_snapshots),
     Check::stream(Needed, "reading the tables", tables::readable_for_a_copy),
     Check::each(Needed, "timelines", server::timelines),

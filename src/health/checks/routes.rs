@@ -10,6 +10,7 @@ use crate::route::config::{RouteConfig, Target, first_tag};
 use crate::route::continuity;
 use crate::sink::file::check_writable;
 use crate::sink::{Stored, Stream};
+use crate::source::sink_note::Sinks;
 use crate::state::position::Position;
 use crate::state::{record, routes};
 
@@ -31,8 +32,15 @@ pub fn refuse_missing_routes(folder: &Path, configured: &[RouteConfig]) -> Resul
         .fix(format!("{keep}. If it is to get no more, run `walstep drop --route {name} --yes`")))
 }
 
-pub fn sink_is_remembered(_: &mut Evidence<'_>, route: &mut RouteConfig) -> Verdict {
-    refuse_forgotten_sink(route, &saved(route)?).err().map(Err)
+pub fn sink_is_remembered(evidence: &mut Evidence<'_>, route: &mut RouteConfig) -> Verdict {
+    let source = evidence.source;
+    let by_the_folder = saved(route).and_then(|saved| refuse_forgotten_sink(route, &saved).err());
+    let by_the_source = || {
+        let sinks = Sinks::of([route.sink_is_named.then_some(route.kind.name)].into_iter());
+        (route.name == routes::DEFAULT).then(|| evidence.published())??;
+        sinks.refuse_stranger(evidence.sql()?, source).err()
+    };
+    by_the_folder.or_else(by_the_source).map(Err)
 }
 
 /// A forgotten `--config` must not pour real events into a terminal.

@@ -52,6 +52,10 @@ pub fn no_other_reader(evidence: &mut Evidence<'_>) -> Verdict {
     Some(await_free(evidence.sql()?, name).map(drop))
 }
 
+pub fn standbys(evidence: &mut Evidence<'_>) -> Verdict {
+    Some(evidence.slot().filter(|slot| slot.failover)?.check_standbys())
+}
+
 pub fn failover(evidence: &mut Evidence<'_>) -> Verdict {
     evidence.slot().filter(|slot| slot.failover)?;
     Some(evidence.facts()?.check_standbys_keep_up())

@@ -2,8 +2,8 @@
 
 use crate::error::Error;
 use crate::health::check::Verdict;
-use crate::health::evidence::Evidence;
-use crate::source::{publication, snapshot};
+use crate::health::evidence::{Asker, Evidence};
+use crate::source::{snapshot, table_checks};
 
 pub fn publication(evidence: &mut Evidence<'_>) -> Verdict {
     Some(evidence.try_published()?.map(drop))
@@ -19,15 +19,43 @@ pub fn any(evidence: &mut Evidence<'_>) -> Verdict {
     Some(Err(Error::fatal("the publication has none").fix(fix)))
 }
 
+/// Keeps the record that the next check reads.
+pub fn remembered(evidence: &mut Evidence<'_>) -> Verdict {
+    let published = (evidence.asker == Asker::Run).then(|| evidence.published())??;
+    let folder = evidence.folder;
+    Some(published.remember(evidence.sql()?, folder))
+}
+
+pub fn followed(evidence: &mut Evidence<'_>) -> Verdict {
+    let folder = evidence.folder;
+    let published = evidence.published().filter(|_| folder.is_dir())?;
+    Some(published.check_followed(evidence.sql()?, folder))
+}
+
 pub fn partitions(evidence: &mut Evidence<'_>) -> Verdict {
     let published = evidence.published()?;
-    Some(publication::check_partitions(evidence.sql()?, &published.names))
+    Some(table_checks::check_partitions(evidence.sql()?, &published.names))
+}
+
+pub fn old_rows(evidence: &mut Evidence<'_>) -> Verdict {
+    let published = evidence.published()?;
+    Some(table_checks::check_old_rows(evidence.sql()?, &published.names))
+}
+
+pub fn children(evidence: &mut Evidence<'_>) -> Verdict {
+    let published = evidence.published()?;
+    Some(table_checks::check_children(evidence.sql()?, &published.names))
+}
+
+pub fn keys(evidence: &mut Evidence<'_>) -> Verdict {
+    let published = evidence.published()?;
+    let name = &published.publication.name;
+    Some(table_checks::check_keys(evidence.sql()?, name, &published.names))
 }
 
 pub fn identities(evidence: &mut Evidence<'_>) -> Verdict {
     let published = evidence.published().filter(|it| it.publication.needs_identity)?;
-    let name = &evidence.source.publication;
-    Some(publication::check_identities(evidence.sql()?, name, &published.names))
+    Some(published.check_identities(evidence.sql()?))
 }
 
 pub fn readable_for_snapshots(evidence: &mut Evidence<'_>) -> Verdict {

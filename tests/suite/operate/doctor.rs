@@ -41,6 +41,7 @@ fn passes(rig: &Rig, subject: &str) {
 fn a_sound_set_up_has_no_finding_and_is_left_untouched() {
     let (source, receiver) = (Pg::with(&[("max_slot_wal_keep_size", "1GB")]), Receiver::ok());
     let rig = Rig::shop(&source).with_env("WALSTEP_PING_URL", receiver.url());
+    std::fs::remove_dir_all(rig.path(".local")).unwrap();
     let target = source.create_database("copy");
     source.buy(1..=1);
     let confirmed = source.slot("confirmed_flush_lsn");

@@ -39,7 +39,7 @@ fn resumed(slot: &str) -> (Pg, Rig) {
     while lsn(&source.flushed_lsn()) < lsn("0/6000000") {
         source.sql("SELECT pg_logical_emit_message(true, '', ''), pg_switch_wal()");
     }
-    fs::create_dir(rig.path(slot)).unwrap();
+    fs::create_dir_all(rig.path(slot)).unwrap();
     for file in fs::read_dir(fixture(slot)).into_iter().flatten().flatten() {
         fs::copy(file.path(), rig.path(slot).join(file.file_name())).unwrap();
     }

@@ -8,6 +8,7 @@ mod failover;
 mod formats;
 mod gaps;
 mod health;
+mod standbys;
 mod tls;
 
 use serde_json::Value;

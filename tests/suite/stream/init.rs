@@ -153,7 +153,8 @@ fn a_lost_slot_stops_run_and_init_replaces_it() {
         source.each(&["SELECT pg_switch_wal()", "CHECKPOINT"]);
     }
     source.wait_for_slot("wal_status = 'lost'");
-    rig.run(&["run"]).exits(1).says(&["lost", "walstep init"]);
+    let refusal = rig.run(&["run"]).exits(1).says(&["lost", "walstep init"]);
+    assert_eq!(refusal.stderr.contains("invalidation_reason wal_removed"), source.version() >= 17);
     rig.ok(&["init"]);
     assert_eq!(source.slot("wal_status"), "reserved");
 }
@@ -240,4 +241,72 @@ fn a_pooler_that_drops_the_replication_flag_is_named() {
     let source = Pg::start();
     let tap = Tap::on(&source, Pooler);
     tap.before(Rig::shop(&source)).run(&["run"]).exits(1).says(&["pooler", "directly"]);
+}
+
+#[test]
+fn all_tables_takes_in_later_ones_and_status_names_one_that_cannot_be_updated() {
+    let source = Pg::start();
+    source.sql(&format!(
+        "{SHOP}; CREATE TABLE visits (id int) PARTITION BY LIST (id);
+         CREATE TABLE part PARTITION OF visits DEFAULT; CREATE UNLOGGED TABLE scratch (id int)"
+    ));
+    let rig = Rig::new(&source);
+    rig.run(&["init", "--all-tables"]).exits(1).says(&["public.part", "--identity-full"]);
+    assert_nothing_was_made(&source);
+    let init = ["init", "--all-tables", "--identity-full"];
+    rig.ok(&init).says(&["public.scratch is UNLOGGED", "made later", "refuses UPDATE and DELETE"]);
+    rig.ok(&init).prints(&["Kept the publication"]);
+    let full = "SELECT relname FROM pg_class WHERE relreplident = 'f' ORDER BY 1";
+    assert_eq!(source.rows(full), ["part", "visits"]);
+    rig.run(&["init", "--remove-table", "visits"]).exits(1).says(&["takes in all tables"]);
+    rig.run(&["init", "--remove-table", "part"]).exits(1).says(&["partition"]);
+
+    source.sql("CREATE TABLE later (id int); INSERT INTO later VALUES (1)");
+    assert_eq!(row_ids(&rig.drain(&[])), [1]);
+    rig.run(&["status"]).exits(1).prints(&["public.later", "UPDATE and DELETE fail"]);
+    rig.ok(&["init", "--identity-full"]).prints(&["public.later"]);
+    source.sql("UPDATE later SET id = 2");
+    assert_eq!(row_ids(&rig.drain(&[])), [2]);
+    rig.ok(&["status"]);
+}
+
+#[test]
+fn a_schemas_later_tables_are_published_where_postgres_allows_and_init_says_if_not() {
+    let source = Pg::start();
+    source.sql(
+        r#"CREATE ROLE app LOGIN REPLICATION; GRANT CREATE ON DATABASE postgres TO app; SET ROLE app;
+           CREATE SCHEMA "Shop"; CREATE TABLE "Shop".first (id int PRIMARY KEY);
+           CREATE SCHEMA other; CREATE TABLE other.first (id int PRIMARY KEY)"#,
+    );
+    let tables = |publication: &str| {
+        source.rows(&format!(
+            "SELECT schemaname || '.' || tablename FROM pg_publication_tables
+             WHERE pubname = '{publication}' ORDER BY 1"
+        ))
+    };
+    let superuser = Rig::new(&source);
+    let owner = Rig::new(&Db::at(source.url().replace("//postgres", "//app")));
+    superuser.run(&["init", "--schema", "shop"]).exits(1).says(&["no schema shop"]);
+    let init = superuser.ok(&["init", "--schema", r#""Shop""#]);
+    owner.ok(&["init", "--slot", "one", "--schema", r#""Shop""#]).says(&["only today's tables"]);
+    let all = ["init", "--slot", "all_of_them", "--all-tables"];
+    owner.ok(&all).says(&["only today's tables", "superuser"]);
+
+    source.sql(r#"SET ROLE app; CREATE TABLE "Shop".later (id int PRIMARY KEY)"#);
+    assert_eq!(tables("one"), ["Shop.first"]);
+    owner.ok(&all).prints(&[r#"Added "Shop".later"#]);
+    assert_eq!(tables("all_of_them"), ["Shop.first", "Shop.later", "other.first"]);
+    if source.version() < 15 {
+        init.says(&["only today's tables", "PostgreSQL 14"]);
+        return assert_eq!(tables("walstep"), ["Shop.first"]);
+    }
+    init.says(&["refuses UPDATE and DELETE"]);
+    superuser.ok(&["init", "--schema", "other"]).prints(&["Added all tables of the schema other"]);
+    superuser.ok(&["init", "--schema", "other"]).prints(&["Kept the publication"]);
+    assert_eq!(tables("walstep"), ["Shop.first", "Shop.later", "other.first"]);
+    superuser.run(&["init", "--remove-table", "other.first"]).exits(1).says(&["schema other"]);
+
+    source
+        .sql("ALTER SCHEMA other RENAME TO old; CREATE SCHEMA other; CREATE TABLE other.first ()");
+    superuser.run(&["run", "--once"]).exits(1).says(&["other.first was swapped"]);
 }

@@ -13,6 +13,7 @@ mod process;
 mod restart;
 mod retry;
 mod surroundings;
+mod tables;
 mod tap;
 
 use std::ops::RangeInclusive;

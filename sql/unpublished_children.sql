@@ -1,0 +1,12 @@
+-- After table_family.sql: the tables that inherit from those, and are not among them.
+, heirs (oid) AS (
+    SELECT i.inhrelid FROM family JOIN pg_inherits i ON i.inhparent = family.oid AND family.relkind = 'r'
+    UNION
+    SELECT i.inhrelid FROM heirs JOIN pg_inherits i ON i.inhparent = heirs.oid
+)
+SELECT n.nspname::text AS schema, c.relname::text AS "table"
+FROM (SELECT oid FROM heirs EXCEPT SELECT oid FROM family) child
+JOIN pg_class c USING (oid)
+JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE c.relpersistence <> 't'
+ORDER BY 1, 2

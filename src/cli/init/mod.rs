@@ -1,0 +1,125 @@
+//! `init`: the publication first, then the slot. In the other order, a change in between could
+//! never be decoded. Each step looks before it acts, so all of it is safe to repeat.
+
+mod publish;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::ArgMatches;
+
+use super::say;
+use crate::config::Settings;
+use crate::error::{Error, Result};
+use crate::pg::client::Client;
+use crate::retry::Retry;
+use crate::shutdown;
+use crate::source::link::Link;
+use crate::source::published::Published;
+use crate::source::{Source, publication, server, slot};
+use publish::Request;
+
+pub fn request(flags: &ArgMatches) -> Request {
+    let names = |flag| flags.get_many::<String>(flag).into_iter().flatten().cloned().collect();
+    Request {
+        tables: names("table"),
+        schemas: names("schema"),
+        all_tables: flags.get_flag("all-tables"),
+        removed: names("remove-table"),
+        insert_only: flags.get_flag("insert-only"),
+        identity_full: flags.get_flag("identity-full"),
+    }
+}
+
+pub fn run(settings: &Settings, request: &Request) -> Result<ExitCode> {
+    let source = settings.source()?;
+    let folder = settings.folder()?;
+    let failover = settings.failover()?;
+    let attempt = || {
+        let mut sql = source.sql()?;
+        let facts = server::Facts::read(&mut sql, &source.info.application_name)?;
+        facts.check_wal_level()?;
+        if failover && sql.version < 170_000 {
+            return Err(Error::fatal("a failover slot needs PostgreSQL 17 or later")
+                .fix("Leave out --failover"));
+        }
+        let (mut link, mut sql) = source.connect().map_err(|error| facts.advise_on_login(error))?;
+        let existing = slot::find(&mut sql, &source.slot)?;
+        let has_slot = existing.as_ref().is_some_and(|slot| !slot.lost);
+        provide_publication(&source, &mut sql, &folder, request, has_slot)?;
+        provide_slot(&source, &mut link, &mut sql, existing, failover)?;
+        for risk in [facts.check_wal_limit(), facts.check_synchronous_standby()]
+            .into_iter()
+            .filter_map(Result::err)
+        {
+            log::warn!("{risk}");
+        }
+        Ok(ExitCode::SUCCESS)
+    };
+    shutdown::must_finish("init", || Retry::new(settings.retry_for(true)?).run(attempt))
+}
+
+fn provide_publication(
+    source: &Source,
+    sql: &mut Client,
+    folder: &Path,
+    request: &Request,
+    has_slot: bool,
+) -> Result<()> {
+    for typed in &request.removed {
+        let published = Published::read(sql, &source.publication)?;
+        publish::remove(sql, &published, folder, typed)?;
+    }
+    match publication::find(sql, &source.publication)? {
+        Some(existing) => publish::extend(source, sql, &existing, request)?,
+        None => {
+            publish::create(source, sql, request)?;
+            if has_slot {
+                log::warn!(
+                    "the slot is older than the publication; if these tables were written in \
+                     between, `walstep run` will say how to recover"
+                );
+            }
+        }
+    }
+    Published::read(sql, &source.publication)?.review(sql, folder);
+    Ok(())
+}
+
+fn provide_slot(
+    source: &Source,
+    link: &mut Link,
+    sql: &mut Client,
+    existing: Option<slot::Slot>,
+    failover: bool,
+) -> Result<()> {
+    let name = &source.slot;
+    match &existing {
+        Some(slot) if slot.lost => {
+            slot::remove(sql, name)?;
+            log::warn!(
+                "the slot {name} was lost, and is being replaced; changes since then are gone"
+            );
+        }
+        Some(slot) if slot.confirmed.is_none() => {
+            return Err(Error::temporary(format!("the slot {name} is still being created")));
+        }
+        Some(slot) if failover && !slot.failover => {
+            slot::enable_failover(source, link, slot)?;
+            say(format!("Made {name} a failover slot."));
+            return Ok(());
+        }
+        Some(_) => {
+            say(format!("Kept the slot {name}."));
+            return Ok(());
+        }
+        None => {}
+    }
+    let point =
+        slot::create(source, link, sql, failover || existing.is_some_and(|lost| lost.failover))?;
+    say(format!(
+        "Created the slot {name} at {point}. It keeps WAL from now on, until `walstep run` \
+         delivers it or `walstep drop` removes it."
+    ));
+    Ok(())
+}
