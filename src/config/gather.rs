@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::env_file::{self, Problem};
 use super::setting::{SETTINGS, Setting};
 use super::values::{Origin, Value, Values};
-use super::{spelling, toml_file};
+use super::{indirect, spelling, toml_file};
 use crate::env::Env;
 use crate::error::{Error, Result};
 use crate::state::routes;
@@ -34,16 +34,19 @@ impl Settings {
         let file = named.as_deref().or(env.get("WALSTEP_CONFIG")).map(PathBuf::from);
         let unknown_variables = unknown_variables(&env);
         let given = |setting: &Setting| {
-            let flag = |texts| Value { texts, place: setting.flag(), origin: Origin::Flag };
+            let flag = |texts| Value::new(texts, setting.flag(), Origin::Flag);
             let value = flags(setting.name).map(flag).or_else(|| from_variable(setting, &env));
             Some((setting.name, value?))
         };
-        let given: Found = SETTINGS.iter().filter_map(given).collect();
+        let mut given: Found = SETTINGS.iter().filter_map(given).collect();
         let (mut all, mut routes) = match &file {
             Some(path) if is_toml(path) => from_toml(path)?,
             Some(path) => (from_env_file(path, &mut env)?, Vec::new()),
             None => Default::default(),
         };
+        let places =
+            [&mut all, &mut given].into_iter().chain(routes.iter_mut().map(|it| &mut it.1));
+        places.for_each(|place| indirect::resolve(place, &env));
         overlay(&mut all, given);
         if routes.is_empty() {
             routes.push((routes::DEFAULT.to_owned(), Found::new()));
@@ -117,7 +120,7 @@ fn from_variable(setting: &Setting, env: &Env) -> Option<Value> {
         true => text.lines().map(str::to_owned).collect(),
         false => vec![text.to_owned()],
     };
-    Some(Value { texts, place, origin: Origin::Variable })
+    Some(Value::new(texts, place, Origin::Variable))
 }
 
 fn is_toml(path: &Path) -> bool {
@@ -132,7 +135,7 @@ fn from_env_file(path: &Path, env: &mut Env) -> Result<Found> {
         let lines = || entries.iter().filter(|it| it.key == variable && !it.value.is_empty());
         let place = format!("{variable} ({}, line {})", path.display(), lines().next()?.line);
         let texts = lines().map(|entry| entry.value.clone()).collect();
-        Some((setting.name, Value { texts, place, origin: Origin::EnvFile }))
+        Some((setting.name, Value::new(texts, place, Origin::EnvFile)))
     };
     entries.iter().for_each(|entry| env.set_default(&entry.key, &entry.value));
     Ok(SETTINGS.iter().filter_map(find).collect())
@@ -143,7 +146,7 @@ fn from_toml(path: &Path) -> Result<(Found, Vec<(String, Found)>)> {
     let found = |entries: Vec<toml_file::Entry>, origin: Origin| {
         let value = |toml_file::Entry { line, setting, texts }| {
             let place = format!("{} ({}, line {line})", setting.name, path.display());
-            (setting.name, Value { texts, place, origin })
+            (setting.name, Value::new(texts, place, origin))
         };
         entries.into_iter().map(value).collect()
     };

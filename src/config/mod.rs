@@ -7,6 +7,7 @@
 mod content;
 pub mod env_file;
 mod gather;
+mod indirect;
 mod routes;
 pub mod setting;
 mod spelling;
@@ -81,6 +82,7 @@ impl Settings {
     pub fn source(&self) -> Result<Source> {
         const NAMED_BY_LIBPQ: [&str; 6] =
             ["PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGUSER", "PGSERVICE"];
+        self.top.check_read("source")?;
         let env = &self.top.env;
         let info = match (self.top.text("source"), env.get("DATABASE_URL")) {
             (Some(text), _) => {

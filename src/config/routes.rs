@@ -57,6 +57,7 @@ pub fn parse(settings: &Settings, stream: &pipeline::Options) -> Result<Vec<Rout
     for draft in &mut drafts {
         let unused: Vec<_> = SETTINGS.iter().filter(|setting| !draft.takes(setting)).collect();
         unused.into_iter().for_each(|setting| drop(draft.values.all.remove(setting.name)));
+        CREDENTIALS.into_iter().try_for_each(|name| draft.values.check_read(name))?;
     }
     CREDENTIALS.into_iter().try_for_each(|name| refuse_if_spread(name, &settings.top, &drafts))?;
     refuse_shared_destinations(&drafts)?;
@@ -66,6 +67,7 @@ pub fn parse(settings: &Settings, stream: &pipeline::Options) -> Result<Vec<Rout
 }
 
 fn kind(values: &Values) -> Result<&'static SinkKind> {
+    values.check_read("sink")?;
     values.text("sink").map_or(KINDS.first(), SinkKind::of).ok_or_else(|| {
         let examples: Vec<_> = KINDS.iter().map(|kind| kind.example).collect();
         let fix = format!("Use one of {}", examples.join(", "));

@@ -116,6 +116,7 @@ pub static SETTINGS: &[Setting] = {
     use Group::*;
     &[
         setting(Stream, "source", "URL", "The database, as psql takes it [default: DATABASE_URL, then PG*]"),
+        setting(Stream, "source-file", "FILE", "Read --source from this file"),
         setting(Stream, "slot", "NAME", "The replication slot [default: walstep]"),
         setting(Stream, "publication", "NAME", "The publication [default: the slot's name]"),
         setting(Stream, "state-dir", "DIR", "Holds a folder for each slot [default: ~/.local/state/walstep]"),
@@ -123,6 +124,7 @@ pub static SETTINGS: &[Setting] = {
         setting(Stream, "retry-for", "TIME", "Exit 75 after failing this long [default: 30s; run with no --once: forever]"),
         setting(Setup, "failover", "BOOL", "Keep the slot on standbys too (PostgreSQL 17 and later)").of(Form::Switch),
         setting(Delivery, "sink", "SINK", "stdout, file:PATH, https://…, ntfy+https://host/topic, exec:COMMAND, pipe:COMMAND, redis://… or postgres://… [default: stdout]"),
+        setting(Delivery, "sink-file", "FILE", "Read --sink from this file"),
         setting(Delivery, "batch", "N", "Waiting transactions to deliver at once [default: 1; file, Redis, copy: 1000]").of(Form::Number),
         setting(Delivery, "skip", "LSN", "Pass over the transaction with this lsn; with several routes, NAME:LSN").of(Form::List),
         setting(Delivery, "accept-gap", "LSN", "Go on although changes were lost; the error prints the LSN").of(Form::List),
@@ -145,9 +147,11 @@ pub static SETTINGS: &[Setting] = {
         setting(Notification, "click", "TEXT", "The URL that a tap opens"),
         setting(Notification, "topic", "TEXT", "[default: the one in the URL]"),
         setting(Notification, "token", "TOKEN", "An access token"),
+        setting(Notification, "token-file", "FILE", "Read --token from this file"),
         setting(Request, "body", "TEXT", "Send this JSON template for each event, in place of the events"),
         setting(Request, "header", "'NAME: VALUE'", "Send this header too; may repeat").of(Form::List),
-        setting(Request, "secret", "SECRET", "Sign requests as Standard Webhooks does, with this whsec_… key"),
+        setting(Request, "secret", "SECRET", "Sign requests as Standard Webhooks does, with this whsec_… key, or two with a space between"),
+        setting(Request, "secret-file", "FILE", "Read --secret from this file"),
         setting(Request, "max-body", "SIZE", "Split a larger transaction over several requests [default: 96KiB]").of(Form::TextOrNumber),
         setting(Redis, "stream", "TEXT", "The stream's name, as a Jinja template over the event [default: the slot's name]"),
         setting(Redis, "max-entries", "N", "Trim each stream to about this many entries [default: no trimming]").of(Form::Number),

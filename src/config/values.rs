@@ -20,6 +20,8 @@ pub struct Value {
     /// Such as "--slot" or "WALSTEP_SLOT (walstep.env, line 3)".
     pub place: String,
     pub origin: Origin,
+    /// Why it has no text, if that was to come from a file of its own.
+    pub unreadable: Option<Error>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,6 +35,10 @@ pub enum Origin {
 }
 
 impl Value {
+    pub fn new(texts: Vec<String>, place: String, origin: Origin) -> Self {
+        Value { texts, place, origin, unreadable: None }
+    }
+
     /// In an env file, a `#` after a blank is part of the value, though it may not be meant so.
     pub fn seems_to_have_a_comment(&self) -> bool {
         self.origin == Origin::EnvFile
@@ -56,6 +62,12 @@ impl Values {
     /// An empty one counts as unset.
     pub fn text(&self, name: &str) -> Option<&str> {
         self.texts(name).last().filter(|text| !text.is_empty())
+    }
+
+    /// Comes before the use of a setting that has a `-file` form.
+    pub fn check_read(&self, name: &str) -> Result<()> {
+        let unreadable = self.all.get(name).and_then(|value| value.unreadable.clone());
+        unreadable.map_or(Ok(()), |error| Err(self.blame(name, error)))
     }
 
     pub fn origin(&self, name: &str) -> Option<Origin> {

@@ -18,7 +18,8 @@ use crate::secret::Secret;
 
 struct Webhook {
     endpoint: Endpoint,
-    signer: Option<Hmac<Sha256>>,
+    /// Two while a secret is being replaced.
+    signers: Vec<Hmac<Sha256>>,
     unit: Unit,
     body: Option<Template>,
     digest: Digest,
@@ -31,7 +32,7 @@ pub fn make(options: Options) -> Result<Box<dyn Sink>> {
     for header in &options.headers {
         add_header(&mut endpoint, header).map_err(|error| error.about("header"))?;
     }
-    let signer = options.secret.as_ref().map(signer).transpose()?;
+    let signers = options.secret.as_ref().map(signers).transpose()?.unwrap_or_default();
     let unit = match (&options.body, options.format) {
         (Some(_), _) => options.per,
         (None, Format::Debezium(_)) => Unit::Event,
@@ -40,17 +41,18 @@ pub fn make(options: Options) -> Result<Box<dyn Sink>> {
         }
     };
     let Options { body, digest, format, .. } = options;
-    Ok(Box::new(Webhook { endpoint, signer, unit, body, digest, format }))
+    Ok(Box::new(Webhook { endpoint, signers, unit, body, digest, format }))
 }
 
 impl Webhook {
     /// Each attempt is signed anew, since receivers refuse an old timestamp.
     fn post(&mut self, id: String, body: &[u8]) -> Result<()> {
         let timestamp = (clock::now() / 1_000_000).to_string();
-        let signature = self.signer.clone().map(|signer| {
+        let signatures = self.signers.iter().cloned().map(|signer| {
             let signer = signer.chain_update(format!("{id}.{timestamp}.")).chain_update(body);
             format!("v1,{}", STANDARD.encode(signer.finalize().into_bytes()))
         });
+        let signature = signatures.reduce(|first, second| format!("{first} {second}"));
         let mut headers = vec![("webhook-id", id), ("webhook-timestamp", timestamp)];
         headers.extend(signature.map(|signature| ("webhook-signature", signature)));
         self.endpoint.post_json(body, &headers)
@@ -108,8 +110,18 @@ fn add_header(endpoint: &mut Endpoint, header: &Secret) -> Result<()> {
     endpoint.add_header(&name, &Secret::new(value.trim()))
 }
 
-fn signer(secret: &Secret) -> Result<Hmac<Sha256>> {
-    let encoded = secret.expose().strip_prefix("whsec_").unwrap_or_default();
+fn signers(secrets: &Secret) -> Result<Vec<Hmac<Sha256>>> {
+    match secrets.expose().split_whitespace().collect::<Vec<_>>().as_slice() {
+        [] => Ok(vec![signer("")?]),
+        all @ ([_] | [_, _]) => all.iter().copied().map(signer).collect(),
+        _ => Err(Error::usage("it has more than two secrets")
+            .about("secret")
+            .fix("Give one, or the old and the new one with a space between them")),
+    }
+}
+
+fn signer(secret: &str) -> Result<Hmac<Sha256>> {
+    let encoded = secret.strip_prefix("whsec_").unwrap_or_default();
     let key =
         STANDARD_NO_PAD.decode(encoded.trim_end_matches('=')).ok().filter(|key| !key.is_empty());
     key.and_then(|key| Hmac::new_from_slice(&key).ok()).ok_or_else(|| {

@@ -1,0 +1,60 @@
+//! Settings whose value is in a file of its own, as Docker and systemd pass secrets.
+//!
+//! `--token-file` becomes `--token` in the very place where it was set, so it beats and is beaten
+//! like any value. A file that cannot be read is an error only for a command that needs its value.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use super::env_file::{self, NOT_TEXT};
+use super::values::{Origin, Value};
+use crate::env::Env;
+use crate::error::{Error, Result};
+
+const PAIRS: [(&str, &str); 4] = [
+    ("source-file", "source"),
+    ("sink-file", "sink"),
+    ("token-file", "token"),
+    ("secret-file", "secret"),
+];
+
+const LARGEST_FILE: u64 = 64 << 10;
+
+/// For the settings of one place, or of the flags and the variables together.
+pub fn resolve(values: &mut HashMap<&'static str, Value>, env: &Env) {
+    for (indirect, name) in PAIRS {
+        let Some(Value { texts, place, origin, .. }) = values.remove(indirect) else { continue };
+        let Some(path) = texts.last().filter(|path| !path.is_empty()) else { continue };
+        let content = match values.get(name) {
+            Some(direct) if direct.origin == origin => {
+                Err(Error::usage(format!("{} is set too", direct.place)).fix("Leave one out"))
+            }
+            Some(direct) if direct.origin == Origin::Flag => continue,
+            _ => read(&env.path(path)),
+        };
+        let unreadable = content.as_ref().err().cloned();
+        let texts = content.into_iter().collect();
+        values.insert(name, Value { texts, place, origin, unreadable });
+    }
+}
+
+/// No error quotes the path, which may be the secret itself, given to the wrong setting.
+fn read(path: &Path) -> Result<String> {
+    let refuse = |cause: String| {
+        Error::usage(cause).fix("Name a file that this user may read, with the value on one line")
+    };
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+        .map_err(|error| refuse(format!("cannot read the file: {error}")))?;
+    let text = env_file::decode(&bytes);
+    let fault = match text.trim() {
+        _ if bytes.len() as u64 > LARGEST_FILE => "is over the limit of 64 KiB",
+        "" => "is empty",
+        text if text.contains(NOT_TEXT) => "is not UTF-8 text",
+        text => return Ok(text.to_owned()),
+    };
+    Err(refuse(format!("the file {fault}")))
+}
