@@ -44,6 +44,8 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: Kind,
     cause: String,
+    /// The cause less any value of a row, if it may have one.
+    gist: Option<String>,
     fix: Option<String>,
     sqlstate: Option<SqlState>,
     retry_after: Option<Duration>,
@@ -69,6 +71,8 @@ impl Error {
         Error(Box::new(Details {
             kind,
             cause,
+            // A rejection is about some row, so it is taken to quote that until we know better.
+            gist: (kind == Kind::Rejected).then(|| "the log says why".to_owned()),
             fix: None,
             sqlstate: None,
             retry_after: None,
@@ -122,7 +126,32 @@ impl Error {
     /// Says where it happened.
     pub fn context(mut self, context: impl fmt::Display) -> Self {
         self.0.cause = format!("{context}: {}", self.0.cause);
+        self.0.gist = self.0.gist.map(|gist| format!("{context}: {gist}"));
         self
+    }
+
+    /// For a cause that may hold values of a row: what can be said of it without them.
+    pub fn with_gist(mut self, gist: impl Into<String>) -> Self {
+        self.0.gist = Some(gist.into());
+        self
+    }
+
+    /// Ends the cause with what a peer wrote, which may hold values of a row.
+    pub fn quoting(mut self, quote: &str) -> Self {
+        let plain = self.0.cause.clone();
+        if !quote.is_empty() {
+            self.0.cause = format!("{plain}: {quote}");
+        }
+        self.with_gist(plain)
+    }
+
+    /// The same error with no value of a row, for what is sent beyond this machine's log.
+    pub fn gist(&self) -> Error {
+        let mut error = self.clone();
+        if let Some(gist) = error.0.gist.take() {
+            error.0.cause = gist;
+        }
+        error
     }
 
     /// Says which setting is at fault, so that the place where it was made can be named.

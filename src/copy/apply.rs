@@ -90,7 +90,8 @@ impl Target {
                 if alone || applier.gathered > MOST_GATHERED {
                     let blame = |error: Error| {
                         if alone && count > suspect {
-                            error.context(describe(event.change))
+                            let gist = error.gist();
+                            error.context(describe(event.change)).with_gist(gist.cause())
                         } else {
                             error
                         }

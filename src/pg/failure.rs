@@ -8,6 +8,10 @@ use rustls::CertificateError;
 use crate::error::{Error, Kind, SqlState, Subject};
 use crate::protocol::frame::Report;
 
+/// The classes of codes whose messages quote no value: connections, transactions, logins, names,
+/// resources and the server's own state.
+const ABOUT_NO_ROW: [&str; 11] = ["08", "25", "28", "3D", "3F", "40", "42", "53", "55", "57", "58"];
+
 /// An error that the server reported. Its hint is part of the cause, so no later advice hides it.
 pub fn from_report(report: &Report) -> Error {
     let Report { sqlstate: code, message, detail, hint, .. } = report;
@@ -17,6 +21,10 @@ pub fn from_report(report: &Report) -> Error {
     let cause = format!("{message} ({detail}{hint}SQLSTATE {code})");
     let sqlstate = SqlState::from_code(code);
     let error = Error::new(kind(&sqlstate), cause).with_sqlstate(sqlstate.clone());
+    let error = error.with_gist(match code.get(..2) {
+        Some(class) if ABOUT_NO_ROW.contains(&class) => format!("{message} (SQLSTATE {code})"),
+        _ => format!("Postgres answered with SQLSTATE {code}"),
+    });
     match sqlstate {
         SqlState::INVALID_PASSWORD => error.fix(PASSWORD),
         SqlState::INVALID_AUTHORIZATION_SPECIFICATION => error.fix(

@@ -276,7 +276,7 @@ impl Template {
             // A lookup's failure keeps its kind: the source being away is no fault of this event.
             Err(error) => Err(match error.source().and_then(|it| it.downcast_ref::<Error>()) {
                 Some(failed_lookup) => failed_lookup.clone(),
-                None => Error::rejected(format!("{} failed: {}", self.name, describe(&error))),
+                None => Error::rejected(format!("{} failed", self.name)).quoting(&describe(&error)),
             }),
         }
     }

@@ -183,10 +183,8 @@ impl Endpoint {
         }
         let quote = self.redact(&String::from_utf8_lossy(body));
         let quote = quote.split_whitespace().collect::<Vec<_>>().join(" ");
-        let cause = match quote.chars().take(LONGEST_QUOTE).collect::<String>() {
-            quote if quote.is_empty() => format!("answered {status}"),
-            quote => format!("answered {status}: {quote}"),
-        };
+        let quote: String = quote.chars().take(LONGEST_QUOTE).collect();
+        let cause = format!("answered {status}");
         let error = match status.as_u16() {
             408 | 425 | 429 | 500.. => Error::temporary(cause).with_retry_after(*retry_after),
             400 | 413 | 422 => Error::rejected(cause),
@@ -195,7 +193,7 @@ impl Endpoint {
                 .fix("Check the login in the URL, and --token, --secret or --header"),
             _ => Error::fatal(cause).fix("Check the URL"),
         };
-        Err(error.context(&self.address))
+        Err(error.quoting(&quote).context(&self.address))
     }
 
     fn transport_failure(&self, error: &ureq::Error) -> Error {

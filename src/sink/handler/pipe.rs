@@ -47,8 +47,8 @@ fn parse(line: &str) -> Option<Answer> {
     let (word, why) = line.split_once(' ').unwrap_or((line, "it gave no reason"));
     match word {
         "ok" if line == word => Some(Ok(())),
-        "reject" => Some(Err(Error::rejected(format!("the handler rejected it: {why}")))),
-        "retry" => Some(Err(Error::temporary(format!("the handler asked for a retry: {why}")))),
+        "reject" => Some(Err(Error::rejected("the handler rejected it").quoting(why))),
+        "retry" => Some(Err(Error::temporary("the handler asked for a retry").quoting(why))),
         _ => None,
     }
 }

@@ -179,22 +179,20 @@ impl Process {
     pub fn failure(&self, status: ExitStatus) -> Error {
         let signal = status.signal().or(status.code().map(|code| code - 128));
         let signal = signal.and_then(|number| Signal::try_from(number).ok());
-        let mut cause = match (status.code(), signal) {
+        let cause = match (status.code(), signal) {
             (Some(code), Some(signal)) => format!("the handler exited with {code} ({signal})"),
             (Some(code), None) => format!("the handler exited with {code}"),
             (None, Some(signal)) => format!("the handler was ended by {signal}"),
             (None, None) => "the handler was ended by a signal".to_owned(),
         };
         let last_lines = self.last_lines.wait(LINGER);
-        if !last_lines.is_empty() {
-            cause = format!("{cause}: {}", last_lines.join(" | "));
-        }
-        match status.code() {
+        let error = match status.code() {
             Some(126) => Error::fatal(cause).fix("Make it executable, with chmod +x"),
             Some(127) => Error::fatal(cause)
                 .fix("Check the command in --sink. Cron's PATH is short, so give the full path"),
             _ => Error::temporary(cause),
-        }
+        };
+        error.quoting(&last_lines.join(" | "))
     }
 }
 

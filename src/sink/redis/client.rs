@@ -173,6 +173,8 @@ impl Client {
     fn refused(&mut self, error: &RedisError) -> Error {
         self.socket = None;
         let cause = self.quote(error);
+        // The name of a stream may be made of a row's values.
+        let gist = format!("answered {}", error.code().unwrap_or("with an error"));
         let error = match error.code().unwrap_or_default() {
             "OOM" => Error::temporary(cause)
                 .fix("Raise its maxmemory, or trim the streams, as --max-entries does"),
@@ -192,7 +194,7 @@ impl Client {
             _ => Error::fatal(cause)
                 .fix(format!("Check the URL, and that this is Redis 7 or later. {PERMISSIONS}")),
         };
-        error.context(&*self)
+        error.with_gist(gist).context(&*self)
     }
 
     fn quote(&self, error: &RedisError) -> String {
