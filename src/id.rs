@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::digest::digest;
 use crate::lsn::Lsn;
@@ -26,6 +26,11 @@ impl Tag {
 
     pub fn after_gap(self, system_id: u64, resumed_at: Lsn) -> Self {
         Tag::hash(&format!("{} {system_id} {resumed_at}", self.0))
+    }
+
+    /// The same for as long as the file starts with the same event.
+    pub fn of_replay(route: &str, first_line: &[u8]) -> Self {
+        Tag::hash(&format!("replay {route} {}", digest(first_line)))
     }
 
     fn hash(text: &str) -> Self {
@@ -70,6 +75,13 @@ fn digits<const BASE: u64>(field: &mut [u8], mut number: u64) {
     for digit in field.iter_mut().rev() {
         *digit = b"0123456789abcdef"[(number % BASE) as usize];
         number /= BASE;
+    }
+}
+
+impl<'de> Deserialize<'de> for Id {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let id = Id::parse(String::deserialize(deserializer)?.as_bytes());
+        id.ok_or_else(|| de::Error::custom("its id is not one of walstep's"))
     }
 }
 

@@ -33,7 +33,7 @@ pub fn command() -> Command {
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommand(demo.after_help("It needs no settings, and touches no database of yours."))
-        .subcommands([init(), run(), snapshot(), verify(), cutover()])
+        .subcommands([init(), run(), snapshot(), replay(), verify(), cutover()])
         .subcommands([status(), doctor(), stop(), drop()])
 }
 
@@ -98,6 +98,16 @@ fn snapshot() -> Command {
     .arg(table("Only this table; in a copy, its rows are replaced [default: all published]"))
     .arg(condition.help("Only the rows for which this holds; the backlog is not filtered"))
     .arg(route("The route that gets them; needed if there are several"))
+}
+
+fn replay() -> Command {
+    let examples =
+        ["dead.jsonl.1 --config walstep.env", "events.jsonl --sink https://example.com/hook"];
+    let file = Arg::new("file").value_name("FILE").required(true);
+    configured("replay", &[Delivery, Events, Notification, Request, Redis], &examples)
+        .about("Send the events of a dead-letter or event file again, in order")
+        .arg(file.help("JSON lines as walstep writes them; - is stdin"))
+        .arg(route("The route that gets them; needed if there are several"))
 }
 
 fn verify() -> Command {

@@ -8,6 +8,7 @@ mod guards;
 mod init;
 mod instance;
 mod logging;
+mod replay;
 mod run;
 mod status;
 mod verify;
@@ -61,6 +62,7 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         "run" if matches.get_flag("once") => run::run(settings, Goal::CatchUp),
         "run" => run::run(settings, Goal::Follow),
         "snapshot" => run::snapshot(settings, route, tables(), text("where")),
+        "replay" => replay::run(settings, route, text("file").unwrap_or_default()),
         "verify" => verify::run(settings, route),
         "cutover" => cutover::run(settings, route),
         "status" => status::run(settings, matches.get_flag("json")),

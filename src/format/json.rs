@@ -18,7 +18,7 @@ use crate::model::{Change, Event};
 
 /// Every field that an event can have.
 pub const FIELDS: &str = "id op schema table key before after unchanged prefix content \
-                          content_base64 lsn xid committed_at seq last";
+                          content_base64 replay_of lsn xid committed_at seq last";
 
 pub const START: &[u8] = br#"{"id":""#;
 pub const END_OF_LAST: &[u8] = br#","last":true}"#;
@@ -48,6 +48,10 @@ impl Encoder {
         if let Change::Message { prefix, content } = event.change {
             write_message(prefix, content, out);
         }
+        if let Some(original) = event.replay_of {
+            out.extend_from_slice(br#","replay_of":"#);
+            write_string(&original.text(), out);
+        }
         out.extend_from_slice(self.shared(event));
         escape_controls(out, start);
         let seq = &id[id.len() - 10..];
@@ -56,8 +60,8 @@ impl Encoder {
     }
 
     fn shared(&mut self, event: &Event<'_>) -> &[u8] {
-        let lsn = event.id.mark.lsn;
-        if self.lsn.replace(lsn) != Some(lsn) {
+        if self.lsn.replace(event.id.mark.lsn) != Some(event.id.mark.lsn) {
+            let lsn = event.lsn();
             self.shared.clear();
             let _cannot_fail = match event.commit {
                 Some(commit) => write!(

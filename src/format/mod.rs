@@ -3,6 +3,7 @@
 pub mod array;
 pub mod debezium;
 pub mod decimal;
+pub mod decode;
 pub mod json;
 pub mod lines;
 pub mod row;

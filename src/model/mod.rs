@@ -11,6 +11,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::id::Id;
+use crate::lsn::Lsn;
 pub use crate::protocol::pgoutput::Old;
 pub use crate::protocol::tuple::{Cell, Tuple};
 use table::Table;
@@ -18,11 +19,20 @@ use table::Table;
 #[derive(Clone, Copy)]
 pub struct Event<'a> {
     pub id: Id,
+    /// The id under which it first went out, if this is a replay.
+    pub replay_of: Option<Id>,
     /// Whether no later event of this transaction will be delivered.
     pub last: bool,
     /// A snapshot has none.
     pub commit: Option<Commit>,
     pub change: Change<'a>,
+}
+
+impl Event<'_> {
+    /// Its transaction's position in the source. A replay's id holds its place in a file instead.
+    pub fn lsn(&self) -> Lsn {
+        self.replay_of.unwrap_or(self.id).mark.lsn
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,5 +1,6 @@
 //! A committed transaction, or a snapshot standing in for one, as a sequence of events.
 
+use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -15,7 +16,7 @@ use crate::pg::client::Pipe;
 use crate::protocol::{Cursor, copy_text, malformed};
 
 pub struct Transaction {
-    /// The end of the commit record, or the snapshot's point.
+    /// The end of the commit record, the snapshot's point, or its place in a replay's file.
     pub lsn: Lsn,
     pub commit: Option<Commit>,
     pub body: Body,
@@ -34,6 +35,15 @@ impl Transaction {
         }
     }
 
+    pub fn replay_of(&self) -> Option<Original> {
+        self.changes()?.replay_of
+    }
+
+    /// The position that its events show, and that `--skip` takes.
+    pub fn source_lsn(&self) -> Lsn {
+        self.replay_of().map_or(self.lsn, |original| original.lsn)
+    }
+
     /// For a destination that has no use for ids.
     pub fn for_each(&self, visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
         self.events(Tag(0), visit)
@@ -43,12 +53,35 @@ impl Transaction {
     pub fn events(&self, tag: Tag, mut visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
         let visit = |seq: u64, last: bool, change: Change<'_>| {
             let id = Id { tag, mark: Mark { lsn: self.lsn, seq } };
-            visit(Event { id, last, commit: self.commit, change })
+            let replay_of = self.replay_of().map(|original| original.id(seq));
+            visit(Event { id, replay_of, last, commit: self.commit, change })
         };
         match &self.body {
             Body::Changes(changes) => changes.for_each(visit),
             Body::Snapshot(snapshot) => snapshot.for_each(visit),
         }
+    }
+}
+
+/// For logs and errors.
+impl fmt::Display for Transaction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the transaction {}", self.source_lsn())?;
+        self.replay_of().map_or(Ok(()), |original| write!(f, " at line {}", original.line))
+    }
+}
+
+/// Where a replayed transaction comes from: what its ids first were, and the line that it starts at.
+#[derive(Clone, Copy)]
+pub struct Original {
+    pub tag: Tag,
+    pub lsn: Lsn,
+    pub line: u64,
+}
+
+impl Original {
+    pub fn id(self, seq: u64) -> Id {
+        Id { tag: self.tag, mark: Mark { lsn: self.lsn, seq } }
     }
 }
 
@@ -62,6 +95,7 @@ pub struct Changes {
     /// The server described a table in it, as it does at first sight and after any DDL.
     pub described: bool,
     pub has_messages: bool,
+    pub replay_of: Option<Original>,
     /// A record is the change's seq, kind, kind of old row and table, then its rows.
     spill: Spill,
     /// Why it cannot be delivered: one of its changes could not be kept.
@@ -79,6 +113,7 @@ impl Changes {
             incomplete: Vec::new(),
             described: false,
             has_messages: false,
+            replay_of: None,
             spill,
             rejection: None,
             count: 0,

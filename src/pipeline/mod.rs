@@ -15,6 +15,7 @@ pub mod liveness;
 pub mod progress;
 pub mod ration;
 mod reader;
+pub mod replay;
 mod roster;
 mod session;
 mod worker;

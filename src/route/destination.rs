@@ -4,6 +4,7 @@ use super::continuity::{History, Resume};
 use crate::copy::source_tables::Reload;
 use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
+use crate::id::{Origin, Tag};
 use crate::lsn::Lsn;
 use crate::model::transaction::{Snapshot, Transaction};
 use crate::retry::Retry;
@@ -20,11 +21,30 @@ pub struct Opening {
     pub purpose: Purpose,
 }
 
+impl Opening {
+    /// A file's history starts before its first line, and has no gaps. The source is not asked, so
+    /// the origin is the one that the route last knew, if any.
+    pub fn of_replay(source: Source, origin: Option<Origin>, tag: Tag) -> Self {
+        let origin =
+            origin.unwrap_or(Origin { system_id: 0, database: String::new(), timeline: 0 });
+        let history = History {
+            origin,
+            flushed: Lsn(u64::MAX),
+            standby: false,
+            slot: Lsn(0),
+            ancestors: Vec::new(),
+        };
+        Opening { source, history, requested: Reload::Nothing, purpose: Purpose::Replay(tag) }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Run,
     Snapshot,
     Verify,
+    /// Of a file, whose events get this tag.
+    Replay(Tag),
 }
 
 /// Some transactions for one route. Nothing else lies between them and `through`.
@@ -40,9 +60,7 @@ impl Step<'_> {
     /// A receiver may fail on one transaction for ever, and `--skip` needs its position.
     pub fn name_in(&self, error: Error) -> Error {
         match self.batch {
-            [only] if error.kind() == Kind::Temporary => {
-                error.context(format!("the transaction {}", only.lsn))
-            }
+            [only] if error.kind() == Kind::Temporary => error.context(only),
             _ => error,
         }
     }

@@ -82,11 +82,13 @@ impl Filter {
         let begun = begun.filter(|begun| begun.lsn == transaction.lsn);
         let outbox = begun.map_or_else(|| self.outbox.clone(), |begun| begun.outbox);
         let mut changes = Changes::new(self.spill_folder.clone());
+        changes.replay_of = transaction.replay_of();
         let mut seq = 0;
         let mut rows = Vec::new();
         transaction.events(tag, |event| {
             shutdown::check()?;
-            if let Change::Message { prefix, .. } = event.change
+            // A replay's messages were chosen, and its events numbered, when they first went out.
+            if let (Change::Message { prefix, .. }, None) = (event.change, event.replay_of)
                 && outbox.as_deref().map(str::as_bytes) != Some(prefix)
             {
                 return Ok(());
@@ -96,7 +98,7 @@ impl Filter {
                 Some(it) => Event { change: it.apply(event.change, &mut rows)?, ..event },
                 None => event,
             };
-            seq += 1;
+            seq = event.replay_of.map_or(seq + 1, |original| original.mark.seq);
             event.id.mark.seq = seq;
             match self.when.as_ref().map_or(Ok(true), |when| when.holds(&Context::of(&event))) {
                 Ok(holds) => {

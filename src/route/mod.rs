@@ -137,12 +137,21 @@ impl Route {
         let Route { view, destination, retry, accept_gap, .. } = self;
         let Opening { source, history, purpose, .. } = opening;
         let origin = &history.origin;
-        let saved = view.position.get();
-        let stream = |tag| Stream { origin: origin.clone(), slot: source.slot.clone(), tag };
+        let mut saved = view.position.get();
+        let replay = matches!(purpose, Purpose::Replay(_));
+        let stream =
+            |tag| Stream { origin: origin.clone(), slot: source.slot.clone(), tag, replay };
         let first_tag = || config::first_tag(origin.system_id, &source.slot, &view.name);
-        let tag = saved.as_ref().map_or_else(first_tag, |saved| saved.tag);
+        let mut tag = saved.as_ref().map_or_else(first_tag, |saved| saved.tag);
 
         retry.defer_after(patience, None);
+        if let Purpose::Replay(own) = purpose {
+            // What a crash left unfinished in a file can be cut off only while nothing follows it.
+            if saved.take().is_some_and(|saved| saved.sink == view.kind.name) {
+                retry.run(|| destination.open(&stream(tag)))?;
+            }
+            tag = *own;
+        }
         let stored = retry.run(|| destination.open(&stream(tag)))?;
         let resume = continuity::resume(history, tag, saved.as_ref(), &stored, accept_gap)?;
         if resume.gap.is_some() {
@@ -164,7 +173,7 @@ impl Route {
             begun: continued.and_then(|saved| saved.begun.clone()),
             last_run: match purpose {
                 Purpose::Run => Some(self.choice.clone()),
-                Purpose::Snapshot | Purpose::Verify => {
+                Purpose::Snapshot | Purpose::Verify | Purpose::Replay(_) => {
                     saved.as_ref().and_then(|it| it.last_run.clone())
                 }
             },
@@ -247,7 +256,7 @@ impl Route {
         let move_if_idle = Some(through) > recorded() && (urgent || is_due());
         let step = Step { batch, through, move_if_idle };
         // A snapshot's rows can be read only once. If that fails, it is taken anew.
-        let is_snapshot = batch.iter().any(|transaction| transaction.commit.is_none());
+        let is_snapshot = batch.iter().any(|transaction| transaction.changes().is_none());
         let outcome = retry.run_nested(|retry| match destination.deliver(step, retry) {
             Err(error) if is_snapshot && error.kind() == Kind::Temporary => {
                 Err(error.with_kind(Kind::Deferred))
@@ -301,14 +310,15 @@ fn notice_new_sink(view: &View, saved: &Position, stored: &Stored, purpose: Purp
 }
 
 fn name_the_way_out(view: &View, error: Error, batch: &[Transaction]) -> Error {
-    let ([Transaction { lsn, commit, .. }], Kind::Rejected) = (batch, error.kind()) else {
+    let ([transaction], Kind::Rejected) = (batch, error.kind()) else {
         return error;
     };
-    if commit.is_none() {
+    if transaction.changes().is_none() {
         return error.context("the snapshot was rejected");
     }
     let advice = error.advice().unwrap_or("Mend the cause and run again");
     let route = if view.one_of_several { format!("{}:", view.name) } else { String::new() };
+    let lsn = transaction.source_lsn();
     let fix = format!("{advice}. Or pass over this transaction with --skip {route}{lsn}");
-    error.context(format!("the transaction {lsn} was rejected")).fix(fix)
+    error.context(format!("{transaction} was rejected")).fix(fix)
 }

@@ -51,6 +51,11 @@ impl References {
         self.uses.is_empty() && self.excluded.is_empty() && self.lookups.is_empty()
     }
 
+    /// For events from a file, whose tables and columns need not exist any more.
+    pub fn ignore_mentions(&mut self) {
+        self.uses.clear();
+    }
+
     pub fn exclusions(&self) -> Exclusions {
         Exclusions::new(self.queries.clone(), self.excluded.clone())
     }

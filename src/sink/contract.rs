@@ -1,5 +1,7 @@
 //! What a route and a sink say to each other. The route calls, and the sink answers.
 
+use std::fs::Metadata;
+
 use crate::error::{Error, Result};
 use crate::format::template::Context;
 use crate::id::{Id, Origin, Tag};
@@ -13,6 +15,11 @@ pub trait Sink: Send {
     fn describe(&self) -> String;
 
     fn unit(&self) -> Unit;
+
+    /// The local file that it writes to, if there is one yet.
+    fn file(&self) -> Option<Metadata> {
+        None
+    }
 
     /// Called on every connect to the source, before anything is sent.
     fn open(&mut self, _stream: &Stream) -> Result<Stored> {
@@ -147,6 +154,10 @@ pub struct Stream {
     pub origin: Origin,
     pub slot: String,
     pub tag: Tag,
+    /// It comes from a file, and has positions of its own: the one that the sink keeps for the slot
+    /// must stay as it is. A transaction may have grown since an earlier replay, so the sink is sent
+    /// all again, and passes over single events.
+    pub replay: bool,
 }
 
 /// What a sink itself knows of its place in the stream.

@@ -16,7 +16,7 @@ use super::contract::{Request, Sink, Stored, Stream, Unit};
 use super::file_tail;
 use super::options::Options;
 use crate::error::{Error, Result};
-use crate::id::Tag;
+use crate::id::{Mark, Tag};
 use crate::lsn::Lsn;
 use crate::state::record::{self, Record, Writer};
 use crate::state::{parent, sync_parent};
@@ -45,7 +45,8 @@ struct FileSink {
     undo: Option<u64>,
     /// The tag whose tail has been mended. From then on, our own position is the better one.
     mended: Option<Tag>,
-    held: Option<Lsn>,
+    /// The last event that the file had then.
+    held: Option<Mark>,
     /// A hand-over has begun, so the file must not change until its commit.
     writing: bool,
     unsynced: usize,
@@ -132,6 +133,10 @@ impl Sink for FileSink {
         Unit::HandOver
     }
 
+    fn file(&self) -> Option<Metadata> {
+        fs::metadata(&self.path).ok()
+    }
+
     fn open(&mut self, stream: &Stream) -> Result<Stored> {
         if self.mended != Some(stream.tag) {
             self.undo_failed_write()?;
@@ -150,14 +155,19 @@ impl Sink for FileSink {
             self.held = self.held.max(held.map_err(|error| failed(&self.path, &error))?);
             self.mended = Some(stream.tag);
         }
-        Ok(self.held.map_or(Stored::Nothing, Stored::AtLeast))
+        let held = self.held.filter(|_| !stream.replay);
+        Ok(held.map_or(Stored::Nothing, |held| Stored::AtLeast(held.lsn)))
     }
 
     fn send(&mut self, request: &Request) -> Result<()> {
         if !self.writing {
             self.begin()?;
         }
-        for piece in request.lines.chunks(SYNC_EVERY) {
+        let lines = match self.held {
+            Some(held) if request.first.mark <= held => file_tail::after(held, &request.lines),
+            _ => &request.lines,
+        };
+        for piece in lines.chunks(SYNC_EVERY) {
             let _watch = watch_disk("writing the event file");
             let written = self.open.iter_mut().try_for_each(|file| file.write_all(piece));
             written.map_err(|error| failed(&self.path, &error))?;

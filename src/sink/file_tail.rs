@@ -8,8 +8,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 
 use crate::format::{debezium, json};
-use crate::id::{Id, Tag};
-use crate::lsn::Lsn;
+use crate::id::{Id, Mark, Tag};
 use crate::watchdog::watch_disk;
 
 const BLOCK: u64 = 64 << 10;
@@ -46,21 +45,32 @@ enum Line {
     /// Ours, or the beginning of ours, with no newline.
     Torn,
     Event {
-        lsn: Lsn,
+        mark: Mark,
         last: bool,
     },
     Foreign,
 }
 
-/// Cuts an unfinished transaction off the tail, and gives the position of the last whole one.
-pub fn mend(file: &File, tag: Tag) -> io::Result<Option<Lsn>> {
+/// The lines that follow the event at `held`.
+pub fn after(held: Mark, mut lines: &[u8]) -> &[u8] {
+    let id = |line: &[u8]| FORMS.iter().find_map(|form| (form.id)(line.strip_prefix(form.start)?));
+    while let Some(line) = lines.split_inclusive(|&byte| byte == b'\n').next()
+        && id(line).is_some_and(|id| id.mark <= held)
+    {
+        lines = &lines[line.len()..];
+    }
+    lines
+}
+
+/// Cuts an unfinished transaction off the tail, and gives the end of the last whole one.
+pub fn mend(file: &File, tag: Tag) -> io::Result<Option<Mark>> {
     let length = file.metadata()?.len();
     let mut reader = Backwards { file, offset: length, block: Vec::new() };
     let (mut end, mut keep, mut held) = (length, length, None);
     while end > 0 && held.is_none() {
         let start = reader.start_of_line(end)?;
         match reader.classify(start, end, tag)? {
-            Line::Event { lsn, last: true } => held = Some(lsn),
+            Line::Event { mark, last: true } => held = Some(mark),
             Line::Torn | Line::Event { last: false, .. } if keep == end => keep = start,
             Line::Torn | Line::Event { .. } | Line::Foreign => {}
         }
@@ -127,7 +137,7 @@ impl Backwards<'_> {
             let id = (form.id)(head.strip_prefix(form.start)?)?;
             let last = tail.ends_with(form.end_of_last);
             let is_ours = id.tag == tag && (last || tail.ends_with(form.end_of_other));
-            is_ours.then_some(Line::Event { lsn: id.mark.lsn, last })
+            is_ours.then_some(Line::Event { mark: id.mark, last })
         };
         Ok(FORMS.iter().find_map(event).unwrap_or(Line::Foreign))
     }

@@ -5,7 +5,7 @@
 //! loses nothing that it had not read.
 
 use std::collections::VecDeque;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileTypeExt;
@@ -132,6 +132,10 @@ impl Sink for Stdout {
 
     fn unit(&self) -> Unit {
         Unit::HandOver
+    }
+
+    fn file(&self) -> Option<Metadata> {
+        self.out.metadata().ok()
     }
 
     fn send(&mut self, request: &Request) -> Result<()> {

@@ -12,11 +12,27 @@ use std::fs::{DirBuilder, File, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::{Error, Result};
 
+static FROZEN: AtomicBool = AtomicBool::new(false);
+
+/// From now on, this process makes no folder and writes no record: what it learns stays in its
+/// memory. So `tail` and `replay` drive the real routes, and leave no trace in their state.
+pub fn freeze() {
+    FROZEN.store(true, Ordering::Relaxed);
+}
+
+fn is_frozen() -> bool {
+    FROZEN.load(Ordering::Relaxed)
+}
+
 /// Private, since large transactions spill there.
 pub fn create_folder(folder: &Path) -> Result<()> {
+    if is_frozen() {
+        return Ok(());
+    }
     DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(|error| {
         Error::disk(format!("create the state folder {}", folder.display()), &error)
             .fix("Choose a folder that this user can write with --state-dir")

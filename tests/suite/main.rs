@@ -7,6 +7,7 @@ mod copy;
 mod events;
 mod manual;
 mod operate;
+mod replay;
 mod sandbox;
 mod sinks;
 mod stream;

@@ -110,7 +110,8 @@ fn field(event: &Event<'_>, name: &str, columns: &Members) -> Option<Value> {
         ("content_base64", Change::Message { content, .. }) => {
             str::from_utf8(content).err().map(|_| STANDARD.encode(content))?.into()
         }
-        ("lsn", _) => event.id.mark.lsn.to_string().into(),
+        ("replay_of", _) => event.replay_of?.to_string().into(),
+        ("lsn", _) => event.lsn().to_string().into(),
         ("xid", _) => event.commit.map(|commit| commit.xid).into(),
         ("committed_at", _) => {
             event.commit.map(|commit| format!("{:.6}", clock::display(commit.time))).into()

@@ -109,7 +109,7 @@ pub fn stream(evidence: &mut Evidence<'_>, route: &RouteConfig) -> Option<Stream
     let slot = evidence.source.slot.clone();
     let first_tag = || first_tag(origin.system_id, &slot, &route.name);
     let tag = saved(route).map_or_else(first_tag, |saved| saved.tag);
-    Some(Stream { origin, slot, tag })
+    Some(Stream { origin, slot, tag, replay: false })
 }
 
 fn saved(route: &RouteConfig) -> Option<Position> {

@@ -43,6 +43,7 @@ struct Redis {
 struct State {
     origin: Origin,
     key: String,
+    replay: bool,
     /// The key's value when we last saw it, and what that means.
     expected: Vec<u8>,
     held: Option<Position>,
@@ -95,8 +96,12 @@ impl Redis {
             let mut next = state.held.clone().unwrap_or_else(start);
             next.origin.clone_from(&state.origin);
             state.waiting.retain(|event| !next.has(event.mark));
-            state.waiting.iter().for_each(|event| next.pass(event.mark, event.last));
-            next.finish(through);
+            if !state.replay {
+                state.waiting.iter().for_each(|event| next.pass(event.mark, event.last));
+                next.finish(through);
+            } else if let Some(event) = state.waiting.last() {
+                next.stop_inside(event.mark);
+            }
             let text = next.text();
             if text == state.expected {
                 return Ok(());
@@ -180,7 +185,10 @@ impl Sink for Redis {
 
     fn open(&mut self, stream: &Stream) -> Result<Stored> {
         // The braces put it in the hash slot of the default stream.
-        let key = format!("walstep:{{{}}}:position:{}", stream.slot, self.route);
+        let key = match stream.replay {
+            false => format!("walstep:{{{}}}:position:{}", stream.slot, self.route),
+            true => format!("walstep:{{{}}}:replay:{:08x}", stream.slot, stream.tag.0),
+        };
         let only = self.constant.clone().unwrap_or_else(|| stream.slot.clone());
         let keys = [&key, &only];
         let keys = &keys[..if self.template.is_some() { 1 } else { 2 }];
@@ -193,13 +201,14 @@ impl Sink for Redis {
         self.state = Some(State {
             origin: stream.origin.clone(),
             key,
+            replay: stream.replay,
             expected,
             held,
             stream: only,
             waiting: Vec::new(),
             has_told_of_loss: false,
         });
-        Ok(Stored::Volatile { sink: NAME, position })
+        Ok(if stream.replay { Stored::Nothing } else { Stored::Volatile { sink: NAME, position } })
     }
 
     fn resume(&mut self, from: Lsn, after_gap: bool) -> Result<()> {

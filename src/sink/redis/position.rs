@@ -60,6 +60,12 @@ impl Position {
         if last { self.finish(event.lsn) } else { self.partial = Some(event) }
     }
 
+    /// Moves past an event and all before it, though its transaction may yet grow.
+    pub fn stop_inside(&mut self, event: Mark) {
+        self.finish(Lsn(event.lsn.0.saturating_sub(1)));
+        self.partial = Some(event);
+    }
+
     pub fn finish(&mut self, through: Lsn) {
         self.delivered = self.delivered.max(through);
         self.partial.take_if(|partial| partial.lsn <= through);

@@ -1,0 +1,75 @@
+//! `replay`: sends the events of a file to one route again.
+
+use std::fs::{self, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::ExitCode;
+
+use super::{guards, run};
+use crate::config::{Config, Settings};
+use crate::error::{Error, Result};
+use crate::format::lines::Format;
+use crate::pg::quote;
+use crate::pipeline::replay::{Input, Replay};
+use crate::route::config::{RouteConfig, Target};
+use crate::{shutdown, state};
+
+pub fn run(settings: &Settings, route: Option<&str>, file: &str) -> Result<ExitCode> {
+    shutdown::must_finish("replay", || replay(settings, route, file)).map(|()| ExitCode::SUCCESS)
+}
+
+fn replay(settings: &Settings, route: Option<&str>, file: &str) -> Result<()> {
+    let config = settings.config(true)?;
+    let name = guards::chosen_route(&config, route)?.name.clone();
+    let Config { stream, mut routes, .. } = config;
+    let route = routes.remove(routes.iter().position(|it| it.name == name).unwrap_or(0));
+    let others = routes.into_iter().map(|route| route.name).collect();
+
+    // All this comes before the lock, so that a mistake stops nobody.
+    let input = Input::open(Path::new(file), &stream.folder)?;
+    refuse_route(&route, file, &input.metadata()?)?;
+    let replay = Replay::new(input, name, others)?;
+    if replay.is_empty() {
+        log::info!("{file} holds no events");
+        return Ok(());
+    }
+
+    run::in_place_of_run(&stream, "replay", || {
+        settings.unknown_variables.iter().for_each(|problem| log::warn!("{problem}"));
+        state::create_folder(&route.folder)?;
+        state::freeze();
+        replay.run(&stream, route)
+    })
+}
+
+fn refuse_route(route: &RouteConfig, file: &str, input: &Metadata) -> Result<()> {
+    let Target::Events(events) = &route.target else {
+        return Err(Error::usage(
+            "a copy takes no replay, since old events would overwrite its rows",
+        )
+        .fix("Load a table anew with `walstep snapshot --table NAME`"));
+    };
+    if events.format != Format::Walstep {
+        return Err(Error::usage(
+            "an event lacks the columns' types, which --format debezium needs",
+        )
+        .fix("Send the rows as they are now, with `walstep snapshot --table T --where …`"));
+    }
+    let is_input = |other: Metadata| (other.dev(), other.ino()) == (input.dev(), input.ino());
+    if events.sink.file().is_some_and(is_input) {
+        return Err(Error::usage(format!("{file} is also the sink, and would get its own events"))
+            .fix("Name another --sink"));
+    }
+    if let Some(path) = &events.dead_letter
+        && fs::metadata(path).is_ok_and(is_input)
+    {
+        let [now, aside] =
+            ["", ".1"].map(|end| quote::shell_word(&format!("{}{end}", path.display())));
+        let cause =
+            format!("{file} is also the file for dead letters, and would get its own events");
+        return Err(Error::usage(cause).fix(format!(
+            "Set it aside with `mv {now} {aside}` and replay that, or name another --dead-letter"
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,261 @@
+//! An event's JSON, read back: the inverse of [`json`](super::json).
+//!
+//! A line says nothing of its columns' types, so each value stays the JSON text that it is, in a
+//! column of type JSON. Written again or shown to a template, the change is what it was.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+use crate::error::{Error, Result};
+use crate::id::Id;
+use crate::model::table::{Column, Name, Table, ValueType};
+use crate::model::{Change, Commit, Old, Tuple};
+use crate::protocol::Cursor;
+use crate::protocol::pgoutput::Attribute;
+
+/// Postgres's own limit.
+const MOST_COLUMNS: usize = 1600;
+/// A parser's complaint may quote a value.
+const LONGEST_CAUSE: usize = 200;
+
+#[derive(Deserialize)]
+pub struct Line<'a> {
+    pub id: Id,
+    pub replay_of: Option<Id>,
+    pub op: Op,
+    pub schema: Option<String>,
+    pub table: Option<String>,
+    #[serde(borrow)]
+    pub key: Option<Row<'a>>,
+    #[serde(borrow)]
+    pub before: Option<Row<'a>>,
+    #[serde(borrow)]
+    pub after: Option<Row<'a>>,
+    #[serde(default)]
+    pub unchanged: Vec<String>,
+    pub prefix: Option<String>,
+    pub content: Option<String>,
+    pub content_base64: Option<String>,
+    xid: Option<u32>,
+    pub committed_at: Option<String>,
+    pub last: bool,
+    /// Of a dead letter, unless an earlier release wrote it.
+    pub route: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Op {
+    Insert,
+    Update,
+    Delete,
+    Truncate,
+    Read,
+    Message,
+}
+
+/// Each column's name and value, in their order.
+pub struct Row<'a>(pub Vec<(Cow<'a, str>, &'a RawValue)>);
+
+impl<'a> Line<'a> {
+    pub fn parse(text: &'a [u8]) -> Result<Self> {
+        if !text.trim_ascii_start().starts_with(b"{") {
+            return Err(Error::fatal("it is no JSON object"));
+        }
+        serde_json::from_slice(text).map_err(|error| {
+            let cause = error.to_string();
+            let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
+            Error::fatal(match error.is_eof() {
+                true => "it ends too soon".to_owned(),
+                false => format!("{cause:.LONGEST_CAUSE$}, at byte {}", error.column()),
+            })
+        })
+    }
+
+    /// The id under which the event first went out.
+    pub fn first_id(&self) -> Id {
+        self.replay_of.unwrap_or(self.id)
+    }
+
+    pub fn commit(&self) -> Result<Option<Commit>> {
+        let time = self.committed_at.as_deref().map(str::parse::<jiff::Timestamp>);
+        match (self.xid, time) {
+            (Some(xid), Some(Ok(time))) => Ok(Some(Commit { xid, time: time.as_microsecond() })),
+            (None, None) => Ok(None),
+            _ => Err(Error::fatal("its xid and committed_at are not a number and a time")),
+        }
+    }
+
+    /// The columns of the row that `key` is taken from, and then those that were not sent again.
+    fn columns(&self) -> impl Iterator<Item = (&str, bool)> + Clone {
+        let row = self.after.as_ref().or(self.before.as_ref());
+        let names = row.into_iter().flat_map(Row::names);
+        let is_key = |name| self.key.as_ref().is_some_and(|key| key.get(name).is_some());
+        names.chain(self.unchanged.iter().map(String::as_str)).map(move |it| (it, is_key(it)))
+    }
+
+    /// The change that is made of it would silently lack such a column.
+    fn refuse_stray_columns(&self) -> Result<()> {
+        if self.unchanged.len() > MOST_COLUMNS {
+            return Err(Error::fatal(format!("it has over {MOST_COLUMNS} columns")));
+        }
+        let Some(row) = self.after.as_ref().or(self.before.as_ref()) else { return Ok(()) };
+        let mut names = [&self.key, &self.before].into_iter().flatten().flat_map(Row::names);
+        names.find(|name| row.get(name).is_none()).map_or(Ok(()), |name| {
+            Err(Error::fatal(format!("its row lacks the column {name:.64} of its key or before")))
+        })
+    }
+}
+
+impl<'a> Row<'a> {
+    pub fn get(&self, name: &str) -> Option<&'a str> {
+        self.0.iter().find(|(known, _)| known == name).map(|(_, value)| value.get())
+    }
+
+    fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.0.iter().map(|(name, _)| &**name)
+    }
+
+    /// In pgoutput's layout. A column that the row lacks counts as not sent.
+    fn write_tuple<'t>(&self, table: &Table, out: &'t mut Vec<u8>) -> Result<Tuple<'t>> {
+        out.clear();
+        out.extend((table.columns.len() as u16).to_be_bytes());
+        for (place, column) in table.columns.iter().enumerate() {
+            let in_place = self.0.get(place).filter(|(name, _)| *name == column.name);
+            match in_place.map(|(_, value)| value.get()).or_else(|| self.get(&column.name)) {
+                None => out.push(b'u'),
+                Some("null") => out.push(b'n'),
+                Some(json) => {
+                    out.push(b't');
+                    out.extend((json.len() as u32).to_be_bytes());
+                    out.extend_from_slice(json.as_bytes());
+                }
+            }
+        }
+        Tuple::parse(&mut Cursor(out))
+    }
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Row<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        deserializer.deserialize_map(RowVisitor)
+    }
+}
+
+struct RowVisitor;
+
+impl<'de> Visitor<'de> for RowVisitor {
+    type Value = Row<'de>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a row")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> std::result::Result<Row<'de>, A::Error> {
+        /// Only as a field does a `Cow` borrow.
+        #[derive(Deserialize)]
+        struct Borrowed<'a>(#[serde(borrow)] Cow<'a, str>);
+
+        let mut columns = Vec::new();
+        while let Some((Borrowed(name), value)) = map.next_entry()? {
+            if columns.len() == MOST_COLUMNS {
+                return Err(de::Error::custom(format!("it has over {MOST_COLUMNS} columns")));
+            }
+            columns.push((name, value));
+        }
+        Ok(Row(columns))
+    }
+}
+
+/// Makes changes of lines. Those of one shape share a table, so a long transaction holds few.
+#[derive(Default)]
+pub struct Decoder {
+    /// The latest is last.
+    tables: Vec<Arc<Table>>,
+    old: Vec<u8>,
+    new: Vec<u8>,
+}
+
+impl Decoder {
+    const MOST_TABLES: usize = 1000;
+
+    pub fn change<'a>(&'a mut self, line: &'a Line<'_>) -> Result<Change<'a>> {
+        if line.id.mark.seq == 0 {
+            return Err(Error::fatal("its id ends in 0"));
+        }
+        if line.op == Op::Message {
+            return self.message(line);
+        }
+        line.refuse_stray_columns()?;
+        self.find_table(line)?;
+        let table = &self.tables[self.tables.len() - 1];
+        let old = line.before.as_ref().map(|row| row.write_tuple(table, &mut self.old));
+        let old = old.transpose()?.map(|tuple| Old { tuple, whole: true });
+        let new = line.after.as_ref().map(|row| row.write_tuple(table, &mut self.new));
+        Ok(match (line.op, old, new.transpose()?) {
+            (Op::Insert, None, Some(new)) => Change::Insert { table, new },
+            (Op::Read, None, Some(new)) => Change::Read { table, new },
+            (Op::Update, old, Some(new)) => Change::Update { table, old, new },
+            (Op::Delete, Some(old), None) => Change::Delete { table, old },
+            (Op::Truncate, None, None) => Change::Truncate { table },
+            _ => return Err(Error::fatal("its before and after do not fit its op")),
+        })
+    }
+
+    fn message<'a>(&'a mut self, line: &'a Line<'_>) -> Result<Change<'a>> {
+        let damaged = || Error::fatal("a message needs a prefix and its content");
+        let prefix = line.prefix.as_ref().filter(|it| !it.contains('\0')).ok_or_else(damaged)?;
+        let content = match (&line.content, &line.content_base64) {
+            (Some(text), None) => text.as_bytes(),
+            (None, Some(encoded)) => {
+                self.new = STANDARD.decode(encoded).map_err(|_| damaged())?;
+                &self.new
+            }
+            _ => return Err(damaged()),
+        };
+        Ok(Change::Message { prefix: prefix.as_bytes(), content })
+    }
+
+    /// Makes the line's table the last of those that are known.
+    fn find_table(&mut self, line: &Line<'_>) -> Result<()> {
+        let (Some(schema), Some(table)) = (&line.schema, &line.table) else {
+            return Err(Error::fatal("it names no schema and table"));
+        };
+        let fits = |known: &Arc<Table>| {
+            (&known.name.schema, &known.name.table) == (schema, table)
+                && known.columns.iter().map(|it| (&*it.name, it.key)).eq(line.columns())
+        };
+        if let Some(place) = self.tables.iter().rposition(fits) {
+            self.tables[place..].rotate_left(1);
+            return Ok(());
+        }
+        if self.tables.len() == Decoder::MOST_TABLES {
+            self.tables.remove(0);
+        }
+        let column = |(name, identity): (&str, bool)| {
+            let name = name.to_owned();
+            Column::new(
+                Attribute { name, identity, type_oid: 0, type_modifier: -1 },
+                ValueType::Json,
+                Default::default(),
+            )
+        };
+        let name = Name { schema: schema.clone(), table: table.clone() };
+        let columns = line.columns().map(column).collect();
+        self.tables.push(Arc::new(Table {
+            oid: 0,
+            name,
+            identity_full: true,
+            partial_key: false,
+            columns,
+        }));
+        Ok(())
+    }
+}

@@ -1,0 +1,210 @@
+//! From a file of events to one route, in place of the slot.
+//!
+//! Consecutive lines of one transaction become one transaction again, whose position is its first
+//! event's place in the file. With a tag that the file's first event decides, that gives ids which rise
+//! with the lines, and which stay the same when the file has grown.
+//!
+//! It saves no position. A replay that is interrupted is run again, and repeats its ids.
+
+mod input;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::batch::Batch;
+use super::goal::Options;
+use crate::error::{Error, Result};
+use crate::id::{Id, Mark, Tag};
+use crate::lsn::Lsn;
+use crate::model::Commit;
+use crate::model::transaction::{Body, Changes, Original, Transaction};
+use crate::retry::lease::Lease;
+use crate::route::config::{RouteConfig, Target};
+use crate::route::destination::Opening;
+use crate::route::{Route, Surroundings};
+use crate::state::status::StatusFile;
+use crate::units::count;
+use input::Entry;
+pub use input::Input;
+
+pub struct Replay {
+    input: Input,
+    route: String,
+    /// The stream's other routes. Dead letters that name one of them are not this route's.
+    others: Vec<String>,
+    found: Found,
+}
+
+/// What the file holds.
+#[derive(Default)]
+struct Found {
+    /// `None` if it has no event for this route.
+    tag: Option<Tag>,
+    events: u64,
+    /// The dead letters of each other route.
+    others: BTreeMap<String, u64>,
+}
+
+impl Replay {
+    /// Fails unless every line is an event.
+    pub fn new(input: Input, route: String, others: Vec<String>) -> Result<Self> {
+        let mut replay = Replay { input, route, others, found: Found::default() };
+        replay.check()?;
+        if let (None, Some(other)) = (replay.found.tag, replay.found.others.keys().next()) {
+            let Replay { input, route, .. } = &replay;
+            let cause = format!("{} has no dead letter of the route {route}", input.name);
+            return Err(Error::usage(cause).fix(format!(
+                "Use --route {other}. To send them to {route} all the same, remove their field route"
+            )));
+        }
+        Ok(replay)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.found.tag.is_none()
+    }
+
+    /// The caller holds the stream's lock, and has frozen its state.
+    pub fn run(mut self, options: &Options, mut config: RouteConfig) -> Result<()> {
+        // The instance that we have stopped may have added to the file.
+        self.check()?;
+        let Some(tag) = self.found.tag else { return Ok(()) };
+        let skip = config.skip.take();
+        if let Target::Events(events) = &mut config.target {
+            events.references.ignore_mentions();
+        }
+        let surroundings = Surroundings {
+            source: options.source.clone(),
+            retry_for: options.retry_for,
+            status: Arc::new(StatusFile::new(&options.folder)),
+            lease: Arc::new(Lease::unlimited()),
+            several: !self.others.is_empty(),
+        };
+        let mut route = Route::new(config, &surroundings)?;
+        let view = route.view.clone();
+        let _scope = view.log_scope();
+        for (other, events) in &self.found.others {
+            log::info!("leaving out {} of the route {other}", count(*events, "dead letter"));
+        }
+        let events = count(self.found.events, "event");
+        log::info!("replaying {events} from {} to {}", self.input.name, view.destination);
+
+        let origin = view.position.get().map(|saved| saved.origin);
+        let opening = Opening::of_replay(options.source.clone(), origin, tag);
+        let sent = route.open(&opening, None);
+        let sent = sent.and_then(|()| self.send(&mut route, &options.folder, skip));
+        sent.and_then(|()| route.close()).map_err(|error| view.name_in(error))?;
+
+        let sent = view.counts.events.get();
+        let rejected = view.position.read(|position| position.tally.dead_lettered).unwrap_or(0);
+        log::info!("{}", outcome(self.found.events, sent, rejected));
+        Ok(())
+    }
+
+    fn check(&mut self) -> Result<()> {
+        let Replay { input, route, others, .. } = self;
+        let mut found = None;
+        input.check(|entry| {
+            let found = found.get_or_insert_with(Found::default);
+            match other_route(entry, others) {
+                Some(other) => *found.others.entry(other.clone()).or_default() += 1,
+                None => {
+                    found.tag.get_or_insert_with(|| Tag::of_replay(route, entry.text));
+                    found.events += 1;
+                }
+            }
+            Ok(())
+        })?;
+        self.found = found.unwrap_or(std::mem::take(&mut self.found));
+        Ok(())
+    }
+
+    fn send(&self, route: &mut Route, spill_folder: &Arc<Path>, skip: Option<Lsn>) -> Result<()> {
+        let mut batch = Batch::of_at_most(route.batch());
+        let mut deliver = |batch: Vec<Transaction>| match batch.last() {
+            Some(last) => route.deliver(&batch, last.lsn, false, None),
+            None => Ok(()),
+        };
+        self.for_each_transaction(spill_folder, |transaction| {
+            if Some(transaction.source_lsn()) == skip {
+                log::warn!("passing over {transaction}, as --skip says");
+                return Ok(());
+            }
+            let size = transaction.changes().map_or(0, Changes::size);
+            batch.push(transaction, size);
+            if batch.is_full() { deliver(batch.take()) } else { Ok(()) }
+        })?;
+        deliver(batch.take())
+    }
+
+    fn for_each_transaction(
+        &self,
+        spill_folder: &Arc<Path>,
+        mut visit: impl FnMut(Transaction) -> Result<()>,
+    ) -> Result<()> {
+        let mut open: Option<Gathering> = None;
+        self.input.for_each(|entry| {
+            if other_route(entry, &self.others).is_some() {
+                return Ok(());
+            }
+            if let Some(whole) = open.take_if(|open| !open.goes_on_with(entry)) {
+                visit(whole.finish())?;
+            }
+            open.get_or_insert_with(|| Gathering::begin(entry, spill_folder)).push(entry)
+        })?;
+        open.map_or(Ok(()), |whole| visit(whole.finish()))
+    }
+}
+
+/// The lines of one transaction, so far.
+struct Gathering {
+    place: u64,
+    commit: Option<Commit>,
+    changes: Changes,
+    /// The `seq` that a further line must exceed, unless the latest was the transaction's last.
+    seq: Option<u64>,
+}
+
+impl Gathering {
+    fn begin(entry: &Entry<'_>, spill_folder: &Arc<Path>) -> Self {
+        let mut changes = Changes::new(spill_folder.clone());
+        let Id { tag, mark: Mark { lsn, .. } } = entry.line.first_id();
+        changes.replay_of = Some(Original { tag, lsn, line: entry.number });
+        Gathering { place: entry.place, commit: entry.commit, changes, seq: None }
+    }
+
+    /// An event that stands in the file twice is sent twice, each time with an id of its own.
+    fn goes_on_with(&self, entry: &Entry<'_>) -> bool {
+        let id = entry.line.first_id();
+        self.changes.replay_of.is_some_and(|original| original.id(id.mark.seq) == id)
+            && self.seq.is_some_and(|seq| seq < entry.line.id.mark.seq)
+    }
+
+    fn push(&mut self, entry: &Entry<'_>) -> Result<()> {
+        let seq = entry.line.id.mark.seq;
+        self.seq = (!entry.line.last).then_some(seq);
+        self.changes.push_as(seq, entry.change)
+    }
+
+    fn finish(self) -> Transaction {
+        let Gathering { place, commit, changes, .. } = self;
+        Transaction { lsn: Lsn(place), commit, body: Body::Changes(changes) }
+    }
+}
+
+fn other_route<'a>(entry: &'a Entry<'_>, others: &[String]) -> Option<&'a String> {
+    entry.line.route.as_ref().filter(|route| others.contains(route))
+}
+
+/// Accounts for every event.
+fn outcome(events: u64, sent: u64, rejected: u64) -> String {
+    let mut text = format!("replayed {}", count(sent, "event"));
+    if rejected > 0 {
+        text += &format!("; {rejected} dead-lettered again");
+    }
+    match events.saturating_sub(sent + rejected) {
+        0 => text,
+        rest => format!("{text}; {rest} left out by --when, --limit or --skip"),
+    }
+}
