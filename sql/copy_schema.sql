@@ -1,4 +1,4 @@
--- A copy's own record, in format 1. It changes in the same transactions as the rows.
+-- A copy's own record, as format 1 made it. It changes in the same transactions as the rows.
 CREATE TABLE walstep.streams (
     stream text PRIMARY KEY,    -- the source's system id, the slot and the source's database
     format int NOT NULL,
@@ -14,6 +14,6 @@ CREATE TABLE walstep.tables (
     state text NOT NULL CHECK (state IN ('new', 'owed', 'loaded')),
     created boolean NOT NULL,   -- by walstep, which then also looks after its keys
     copy_oid oid,               -- of the table that was loaded, to notice when it is replaced
-    definition jsonb,           -- the source's table, as it was at the last load
+    definition jsonb,           -- the source's table, as the copy's was last made to match it
     PRIMARY KEY (schema_name, table_name)
 );

@@ -4,6 +4,9 @@ SELECT jsonb_build_object(
     'schema', n.nspname,
     'table', c.relname,
     'partitioned', c.relkind = 'p',
+    'inherits', c.relispartition OR c.relkind = 'r' AND (
+        EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid)
+        OR EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)),
     'size', (SELECT sum(greatest(relpages, 0)::int8) FROM pg_class WHERE oid = ANY (family.oids)) * 8192,
     'columns', ARRAY(
         SELECT jsonb_build_object(
@@ -16,6 +19,20 @@ SELECT jsonb_build_object(
                     UNION ALL
                     SELECT t.oid, t.typbasetype FROM chain JOIN pg_type t ON t.oid = chain.below)
                 SELECT format_type(oid, -1) FROM chain WHERE below = 0) END,
+            'collation', CASE WHEN a.attcollation <> kind.typcollation
+                              THEN a.attcollation::regcollation::text END,
+            'has_default', a.atthasdef,
+            -- Whether dropping it would take more along than its own default and NOT NULL.
+            'has_dependents', EXISTS (
+                SELECT FROM pg_attribute same
+                WHERE same.attrelid = ANY (family.oids) AND same.attname = a.attname
+                  AND (same.attacl IS NOT NULL OR EXISTS (
+                    SELECT FROM pg_depend d
+                    WHERE (d.refclassid, d.refobjid, d.refobjsubid)
+                        = ('pg_class'::regclass, same.attrelid, same.attnum)
+                      AND NOT (d.classid = 'pg_attrdef'::regclass AND d.deptype <> 'n')
+                      AND NOT (d.classid = 'pg_constraint'::regclass AND EXISTS (
+                          SELECT FROM pg_constraint WHERE oid = d.objid AND contype = 'n'))))),
             'not_null', a.attnotnull AND a.attidentity = '',
             'generated', a.attgenerated <> '',
             'always_identity', a.attidentity = 'a',
@@ -29,7 +46,10 @@ SELECT jsonb_build_object(
                 JOIN pg_amop member ON member.amopfamily = class.opcfamily AND member.amopstrategy = 3
                  AND member.amoplefttype = class.opcintype AND member.amoprighttype = class.opcintype
                 JOIN pg_operator o ON o.oid = member.amopopr
-                WHERE i.indrelid = c.oid AND k.attnum = a.attnum
+                JOIN pg_attribute same ON (same.attrelid, same.attnum) = (i.indrelid, k.attnum)
+                -- The partitions may have an index that their parent lacks. The last stands for all.
+                WHERE i.indrelid IN (c.oid, family.oids[cardinality(family.oids)])
+                  AND same.attname = a.attname
                 ORDER BY i.indisunique DESC LIMIT 1))
         FROM pg_attribute a
         JOIN pg_type kind ON kind.oid = a.atttypid

@@ -16,13 +16,18 @@ SELECT jsonb_build_object(
         SELECT jsonb_build_object(
             'number', a.attnum, 'name', a.attname, 'version', a.xmin::text,
             'type_oid', a.atttypid::int8, 'type_modifier', a.atttypmod,
-            'type_name', format_type(a.atttypid, a.atttypmod))
+            'type_name', format_type(a.atttypid, a.atttypmod), 'not_null', a.attnotnull,
+            'collation', (SELECT a.attcollation::regcollation::text FROM pg_type
+                          WHERE oid = a.atttypid AND typcollation <> a.attcollation),
+            'has_missing', coalesce(missing.by_name ? a.attname, false),
+            'missing', missing.by_name -> a.attname)
         FROM pg_attribute a
         WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
           AND coalesce(listed -> 'attnames' ? a.attname, true)
           -- Generated columns are streamed only on request, which 18 shows in attnames.
           AND (a.attgenerated = '' OR current_setting('server_version_num')::int >= 180000)
         ORDER BY a.attnum),
+    'last_number', c.relnatts,
     'primary_key', coalesce(keys.primary_key, '[]'),
     'primary_key_deferrable', coalesce(keys.deferrable, false),
     'identity', coalesce(keys.identity, '[]'),
@@ -33,6 +38,31 @@ SELECT jsonb_build_object(
         FROM pg_partition_tree(c.oid) tree
         JOIN pg_class part ON part.oid = tree.relid
         LEFT JOIN pg_inherits attached ON attached.inhrelid = part.oid AND tree.level > 0) END,
+    'parts', ARRAY(
+        SELECT jsonb_build_object(
+            'oid', part.oid::int8, 'file', part.relfilenode::int8, 'attachment', attached.xmin::text,
+            -- Attaching a table updates each of its own columns, and none of the system's.
+            'never_attached', origin.never_attached,
+            'blank', NOT origin.never_attached AND pg_relation_size(part.oid) = 0)
+        FROM pg_class part
+        JOIN pg_inherits attached ON attached.inhrelid = part.oid
+        CROSS JOIN LATERAL (SELECT EXISTS (
+            SELECT FROM pg_attribute own JOIN pg_attribute system USING (attrelid)
+            WHERE attrelid = part.oid AND own.attnum > 0 AND system.attnum = -1
+              AND own.xmin = system.xmin AND own.cmin = system.cmin) OFFSET 0) origin (never_attached)
+        WHERE part.oid = ANY (below.oids) ORDER BY part.oid),
+    'partition_identity', (
+        SELECT CASE WHEN count(DISTINCT names) = 1 THEN to_jsonb(min(names)) ELSE '[]' END
+        FROM pg_class leaf
+        CROSS JOIN LATERAL (SELECT ARRAY(
+            SELECT a.attname::text
+            FROM pg_index i
+            JOIN pg_attribute a ON a.attrelid = i.indrelid
+             AND a.attnum = ANY ((i.indkey::int2[])[:i.indnkeyatts - 1])
+            WHERE i.indrelid = leaf.oid AND CASE leaf.relreplident
+                WHEN 'd' THEN i.indisprimary AND i.indimmediate WHEN 'i' THEN i.indisreplident END
+            ORDER BY 1)) identity (names)
+        WHERE leaf.oid = ANY (below.oids) AND leaf.relkind = 'r' AND leaf.relreplident <> 'f'),
     -- The catalog rows that tie a partition to its ancestors, and those that tie the publication to
     -- this table, an ancestor, or their schemas.
     'membership', concat_ws(' ', p.oid, p.xmin, (
@@ -51,6 +81,17 @@ JOIN pg_namespace n ON n.nspname = t.schemaname
 JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename
 -- OFFSET keeps this from being computed again for each column.
 CROSS JOIN LATERAL (SELECT to_jsonb(t) OFFSET 0) once (listed)
+CROSS JOIN LATERAL (
+    SELECT ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid) WHERE c.relkind = 'p' AND level > 0)
+    OFFSET 0) below (oids)
+-- What rows show in a column that was added after them. Only the tables that hold rows have it.
+-- A value that is long, or that might not convert to UTF-8, is left out.
+CROSS JOIN LATERAL (
+    SELECT jsonb_object_agg(a.attname, CASE
+        WHEN octet_length(value) > 8192 THEN NULL
+        WHEN current_setting('server_encoding') = 'UTF8' OR value !~ '[^\x01-\x7f]' THEN value END)
+    FROM pg_attribute a, array_to_string(a.attmissingval, '') value
+    WHERE a.attrelid = ANY (c.oid || below.oids) AND a.atthasmissing) missing (by_name)
 CROSS JOIN LATERAL (
     SELECT jsonb_agg(a.attname ORDER BY k.place) FILTER (WHERE i.indisprimary) AS primary_key,
            bool_or(i.indisprimary AND NOT i.indimmediate) AS deferrable,

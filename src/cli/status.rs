@@ -16,7 +16,7 @@ use crate::lsn::Lsn;
 use crate::source::Source;
 use crate::source::slot::Slot;
 use crate::state::position::Position;
-use crate::state::status::Status;
+use crate::state::status::{Load, Status};
 use crate::state::{record, routes};
 use crate::{clock, units, watchdog};
 
@@ -37,6 +37,7 @@ struct Report {
     last_error: Option<String>,
     problems: Vec<String>,
     routes: Vec<RouteReport>,
+    loads: Vec<Load>,
     #[serde(skip)]
     since_delivery: Option<Duration>,
 }
@@ -132,6 +133,7 @@ fn gather(settings: &Settings) -> Result<Report> {
         last_error: status.last_error().map(str::to_owned),
         problems,
         routes: names.iter().zip(&positions).map(route).collect(),
+        loads: if pid.is_some() { status.loads.clone() } else { Vec::new() },
         since_delivery: last_delivery_at.map(clock::since),
     })
 }
@@ -159,6 +161,7 @@ fn print(report: &Report) {
         line("behind", format!("{} of WAL{age}", units::size(lag)));
         line("WAL pinned", units::size(retained));
     }
+    report.loads.iter().for_each(|load| line("loading", load.to_string()));
     let ago = |span| format!("{} ago", units::duration(span));
     line("last delivery", report.since_delivery.map_or("none yet".to_owned(), ago));
     if report.dead_lettered > 0 {

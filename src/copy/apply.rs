@@ -10,20 +10,19 @@
 //!
 //! Statements travel together, and each must touch exactly the rows that it should.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::queue::{Queue, Run};
-use super::state::{CopyState, State};
 use super::statement::{Form, Mapping};
+use super::takers::{Known, Taker, Takers};
 use super::target::{Target, refusal};
 use super::target_table::TargetTable;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, SqlState};
 use crate::lsn::Lsn;
 use crate::model::table::{Name, Table};
-use crate::model::transaction::{Body, Transaction};
+use crate::model::transaction::Transaction;
 use crate::model::{Cell, Change, filled};
-use crate::pg::client::Client;
 use crate::protocol::copy_text;
 use crate::protocol::pgoutput::Oid;
 
@@ -36,6 +35,33 @@ pub struct Failure {
     /// This many changes had been applied without fault.
     after: u64,
     pub row_by_row: bool,
+    /// The table of the row to blame.
+    pub table: Option<Name>,
+    /// That row may be older than a migration which the table has been through.
+    amid_migration: bool,
+}
+
+impl Failure {
+    /// A row that cannot be told from another is not guessed at. One that is older than the table's
+    /// keys and constraints need not fit them.
+    pub fn calls_for_reload(&self, error: &Error) -> bool {
+        match error.sqlstate() {
+            Some(&SqlState::TOO_MANY_ROWS) => true,
+            None | Some(&SqlState::NOT_NULL_VIOLATION | &SqlState::UNIQUE_VIOLATION) => {
+                self.amid_migration
+            }
+            Some(_) => false,
+        }
+    }
+}
+
+/// Some transactions. Nothing else lies between them and `through`.
+pub struct Pass<'a> {
+    pub batch: &'a [Transaction],
+    pub through: Lsn,
+    pub move_if_idle: bool,
+    /// The tables at these positions have missed earlier changes.
+    pub waiting: HashSet<Lsn>,
 }
 
 /// Gathers one table's changes.
@@ -46,154 +72,134 @@ struct TableWriter<'a> {
 }
 
 struct Applier<'a> {
-    state: &'a CopyState,
+    takers: Takers<'a>,
     tables: &'a HashMap<Name, TargetTable>,
     queue: Queue<'a>,
-    /// `None` for a table whose changes are ignored.
-    writers: BTreeMap<Oid, Option<TableWriter<'a>>>,
+    /// How long each table's latest shape is dealt with in the same way.
+    known: Known,
+    /// Of the tables whose changes are applied.
+    writers: BTreeMap<Oid, TableWriter<'a>>,
     /// Tables that one TRUNCATE must cover, as foreign keys may link them.
     truncated: Vec<&'a TargetTable>,
     gathered: usize,
 }
 
 impl Target {
-    pub(super) fn apply(
-        &mut self,
-        batch: &[Transaction],
-        through: Lsn,
-        failure: &mut Failure,
-    ) -> Result<()> {
+    pub(super) fn apply(&mut self, pass: &Pass<'_>, failure: &mut Failure) -> Result<()> {
+        let Pass { batch, through, waiting, .. } = pass;
         let Target { sql, state, tables, .. } = self;
-        if state.position.is_some_and(|(_, lsn)| lsn >= through) {
+        let before = state.lsn().unwrap_or(Lsn(0));
+        let is_new = *through > before;
+        let is_level = *through >= before;
+        let moves =
+            |own: &Lsn| !waiting.contains(own) && (own < through || (own == through && is_level));
+        let movers = state.positions.iter().filter(|(_, own)| moves(own));
+        let movers: Vec<_> = movers.map(|(name, _)| name.clone()).collect();
+        let is_wanted = !batch.is_empty() || pass.move_if_idle;
+        if !(if movers.is_empty() { is_new && is_wanted } else { is_level || is_wanted }) {
             return Ok(());
         }
-        state.begin(sql, through, include_str!("../../sql/copy_apply_settings.sql"))?;
-        mark_changed_tables(sql, state, batch)?;
-        let queue = Queue::new(sql);
+        let settings = include_str!("../../sql/copy_apply_settings.sql");
+        state.begin_moving(sql, before.max(*through), settings)?;
+        // A table's state commits together with the position that passes its ignored changes.
+        for (name, reason) in (Takers { state, before, waiting }).misfits(batch) {
+            state.mark_stale(sql, &name, reason)?;
+        }
         let mut applier = Applier {
-            state,
+            takers: Takers { state, before, waiting },
             tables,
-            queue,
+            queue: Queue::new(sql),
+            known: Known::default(),
             writers: BTreeMap::new(),
             truncated: Vec::new(),
             gathered: 0,
         };
-        let suspect = failure.after;
-        let mut count = 0;
-        for transaction in batch {
-            transaction.for_each(|event| {
-                applier.add(event.change)?;
-                count += 1;
-                let alone = failure.row_by_row
-                    && count >= suspect
-                    && !matches!(event.change, Change::Truncate { .. });
-                if alone || applier.gathered > MOST_GATHERED {
-                    let blame = |error: Error| {
-                        if alone && count > suspect {
-                            let gist = error.gist();
-                            error.context(describe(event.change)).with_gist(gist.cause())
-                        } else {
-                            error
-                        }
-                    };
-                    applier.end_runs().and_then(|()| applier.queue.send()).map_err(blame)?;
-                    failure.after = count;
-                }
-                Ok(())
-            })?;
-        }
-        applier.end_runs()?;
-        applier.queue.send()?;
-        let last_table =
-            applier.writers.into_values().flatten().next_back().map(|writer| writer.table);
-        applier.queue.commit().map_err(|error| match last_table {
+        applier.apply(batch, failure)?;
+        let last_table = applier.writers.into_values().next_back().map(|writer| writer.table);
+        let deallocations = applier.queue.deallocate();
+        let movers = movers.into_iter().filter(|name| state.positions.contains_key(name));
+        state.advance(sql, &movers.collect::<Vec<_>>(), *through)?;
+        sql.commit_after(&deallocations).map_err(|error| match last_table {
             Some(table) => refusal(error, &table.name),
             None => error,
         })
     }
 }
 
-/// A table needs a reload if it appears with other columns or under another name than it was loaded
-/// with, or with a row that lacks a value. Its state commits together with the position that passes
-/// its ignored changes.
-fn mark_changed_tables(
-    sql: &mut Client,
-    state: &mut CopyState,
-    batch: &[Transaction],
-) -> Result<()> {
-    let mut seen: Vec<&Arc<Table>> = Vec::new();
-    for transaction in batch {
-        let Body::Changes(changes) = &transaction.body else { continue };
-        for table in &changes.incomplete {
-            state.mark_stale(sql, table)?;
-        }
-        for table in &changes.tables {
-            if seen.iter().any(|known| Arc::ptr_eq(known, table)) {
-                continue;
-            }
-            if !state.following(&table.name).is_some_and(|loaded| loaded.describes(table)) {
-                state.mark_stale(sql, table)?;
-            }
-            seen.push(table);
-        }
-    }
-    Ok(())
-}
-
 impl<'a> Applier<'a> {
-    fn add(&mut self, change: Change<'_>) -> Result<()> {
+    fn apply(&mut self, batch: &[Transaction], failure: &mut Failure) -> Result<()> {
+        let suspect = failure.after;
+        let mut count = 0;
+        for transaction in batch {
+            transaction.for_each(|event| {
+                count += 1;
+                let alone = failure.row_by_row
+                    && count >= suspect
+                    && !matches!(event.change, Change::Truncate { .. });
+                let mut outcome = self.add(event.change, transaction.lsn);
+                if outcome.is_ok() && (alone || self.gathered > MOST_GATHERED) {
+                    outcome = self.end_runs().and_then(|()| self.queue.send());
+                    failure.after = if outcome.is_ok() { count } else { failure.after };
+                }
+                outcome.map_err(|error| match event.change.table() {
+                    Some(table) if alone && count > suspect => {
+                        let taker = self.takers.of(table, transaction.lsn).taker;
+                        failure.amid_migration = taker.as_ref().is_some_and(|it| it.is_migrated);
+                        failure.table = taker.map(|taker| taker.name.clone());
+                        let gist = error.gist();
+                        error.context(describe(event.change)).with_gist(gist.cause())
+                    }
+                    _ => error,
+                })
+            })?;
+        }
+        self.end_runs()?;
+        self.queue.send()
+    }
+
+    fn add(&mut self, change: Change<'_>, transaction: Lsn) -> Result<()> {
         let Some(table) = change.table() else { return Ok(()) };
+        self.prepare_writer(table, transaction)?;
+        let Some(target) = self.writers.get(&table.oid).map(|writer| writer.mapping.target) else {
+            return Ok(());
+        };
         if let Change::Truncate { .. } = change {
-            return self.truncate(&table.name);
+            return self.truncate(target);
         }
         self.end_truncate();
-        self.prepare_writer(table)?;
-        let ordered = self.writers[&table.oid]
-            .as_ref()
-            .is_some_and(|writer| writer.mapping.target.fires_on_replicas);
+        let ordered = target.fires_on_replicas;
         if ordered {
             self.end_runs()?;
         }
-        let Some(Some(writer)) = self.writers.get_mut(&table.oid) else { return Ok(()) };
+        let Some(writer) = self.writers.get_mut(&table.oid) else { return Ok(()) };
         let (size, may_grow) = writer.add(change, &mut self.queue)?;
         self.gathered += size;
         if ordered || !may_grow { writer.end_run(&mut self.queue) } else { Ok(()) }
     }
 
-    fn prepare_writer(&mut self, table: &Arc<Table>) -> Result<()> {
-        match self.writers.get_mut(&table.oid) {
-            Some(None) => return Ok(()),
-            Some(Some(writer)) if Arc::ptr_eq(&writer.table, table) => return Ok(()),
-            Some(Some(writer)) => writer.end_run(&mut self.queue)?,
-            None => {}
-        }
-        let writer = match (self.state.following(&table.name), self.tables.get(&table.name)) {
-            (None, _) => None,
-            (Some(_), Some(target)) => Some(TableWriter {
-                table: table.clone(),
-                mapping: Mapping::new(table, target)?,
-                run: None,
-            }),
-            (Some(_), None) => {
-                return Err(Error::rejected(format!("{} has been dropped", table.name))
-                    .fix("The next run loads it again, if it is still published"));
-            }
+    fn prepare_writer(&mut self, table: &Arc<Table>, transaction: Lsn) -> Result<()> {
+        let Some(fate) = self.known.unless_known(&self.takers, table, transaction) else {
+            return Ok(());
         };
-        self.writers.insert(table.oid, writer);
+        if let Some(mut former) = self.writers.remove(&table.oid) {
+            former.end_run(&mut self.queue)?;
+        }
+        let Some(Taker { name, present, columns: Some(columns), .. }) = fate else { return Ok(()) };
+        let target = self.tables.get(name).ok_or_else(|| {
+            Error::rejected(format!("{name} has been dropped"))
+                .fix("The next run loads it again, if it is still published")
+        })?;
+        let mapping = Mapping::new(table, &columns, present, target)?;
+        self.writers.insert(table.oid, TableWriter { table: table.clone(), mapping, run: None });
         Ok(())
     }
 
-    /// A table that awaits its reload is truncated too, or its foreign keys would stop the others.
-    fn truncate(&mut self, name: &Name) -> Result<()> {
+    fn truncate(&mut self, target: &'a TargetTable) -> Result<()> {
         if self.truncated.is_empty() {
             self.end_runs()?;
         }
-        if self.state.own(name).is_some_and(|entry| entry.state != State::New) {
-            self.truncated.extend(
-                self.tables
-                    .get(name)
-                    .filter(|target| !self.truncated.iter().any(|known| known.name == target.name)),
-            );
+        if self.truncated.iter().all(|known| known.oid != target.oid) {
+            self.truncated.push(target);
         }
         Ok(())
     }
@@ -207,7 +213,7 @@ impl<'a> Applier<'a> {
     fn end_runs(&mut self) -> Result<()> {
         self.end_truncate();
         self.gathered = 0;
-        self.writers.values_mut().flatten().try_for_each(|writer| writer.end_run(&mut self.queue))
+        self.writers.values_mut().try_for_each(|writer| writer.end_run(&mut self.queue))
     }
 }
 
@@ -232,6 +238,7 @@ impl<'a> TableWriter<'a> {
         let values = new
             .into_iter()
             .flatten()
+            .chain(self.mapping.added.iter().copied())
             .enumerate()
             .filter(|(index, _)| self.mapping.writes(&run.form, *index));
         let start = run.text.len();
@@ -252,7 +259,7 @@ impl<'a> TableWriter<'a> {
             None => run.rows.push(row),
         }
         let may_grow = match run.form {
-            Form::Insert => !self.table.columns.is_empty(),
+            Form::Insert => self.mapping.has_columns(),
             Form::Update { moves, .. } => self.mapping.updates_commute && !moves,
             Form::Delete { .. } => self.mapping.keyed,
         };
@@ -271,7 +278,8 @@ impl<'a> TableWriter<'a> {
             let name = &self.table.name;
             let cause = format!("the source does not say which row of {name} changed");
             return Err(Error::rejected(cause).fix(format!(
-                "Give {name} and its partitions the same replica identity, then run \
+                "Give {name} and its partitions the same replica identity, with no generated \
+                 column, then run \
                  `walstep snapshot {}`",
                 name.flag()
             )));

@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::statement::{Form, Mapping};
 use super::target::refusal;
 use super::target_table::TargetTable;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, SqlState};
 use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::pg::quote;
@@ -109,27 +109,19 @@ impl<'a> Queue<'a> {
             .zip(counts)
             .find(|((_, rows), count)| rows.is_some_and(|rows| rows != *count))
         {
-            Some(((name, rows), count)) if Some(count) > *rows => Err(Error::rejected(
-                "several rows match what the source sends of the key",
+            Some(((_, rows), count)) if Some(count) > *rows => Err(Error::rejected(
+                "several rows match what the source sends of the key; REPLICA IDENTITY FULL would \
+                 tell them apart",
             )
-            .fix(format!(
-                "Give {name} a replica identity with no generated column, then run \
-                     `walstep snapshot {}`",
-                name.flag()
-            ))),
+            .with_sqlstate(SqlState::TOO_MANY_ROWS)),
             Some(((name, _), _)) => Err(Error::rejected("the row is not there")
                 .fix(format!("Reload the table with `walstep snapshot {}`", name.flag()))),
             None => Ok(()),
         }
     }
 
-    /// Ends the transaction, once all has been sent.
-    pub fn commit(mut self) -> Result<()> {
-        let deallocations = self.deallocate();
-        self.sql.commit_after(&deallocations)
-    }
-
-    fn deallocate(&mut self) -> String {
+    /// The statements to run before the commit.
+    pub fn deallocate(&mut self) -> String {
         let numbers = self.prepared.drain().map(|(_, number)| number);
         numbers.map(|number| format!("DEALLOCATE walstep_change_{number};")).collect()
     }

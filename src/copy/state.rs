@@ -1,12 +1,18 @@
 //! The copy's own record, in its `walstep` schema: the stream's position, and each table's state.
 //!
-//! Every write transaction starts by moving the position from the value that it expects. That
-//! locks the row, so transactions of an abandoned connection and of its successor take turns, and
-//! whichever comes second finds the position moved and fails.
+//! Every write transaction of the stream starts by moving the position from the value that it
+//! expects. That locks the row, so transactions of an abandoned connection and of its successor take
+//! turns, and whichever comes second finds the position moved and fails. A load locks the rows of
+//! its tables instead, and the stream leaves those alone.
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
 use super::cutover_record;
+use super::history::Earlier;
+use super::target_table::MOST_LOCKED;
 use crate::error::{Error, Result, SqlState};
 use crate::id::Origin;
 use crate::lsn::Lsn;
@@ -15,13 +21,13 @@ use crate::model::table::{Name, Table};
 use crate::pg::client::{Client, field, parsed};
 use crate::pg::quote;
 
-const FORMAT: i32 = 1;
+const FORMAT: i32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     /// To be loaded, provided that it is empty.
     New,
-    /// To be loaded, whatever it holds. Its changes are being ignored.
+    /// To be loaded, whatever it holds. Its changes are being ignored. It is stored as `owed`.
     Stale,
     Loaded,
 }
@@ -32,13 +38,36 @@ pub struct Entry {
     pub state: State,
     pub created: bool,
     pub copy_oid: Option<u32>,
+    /// The source's table, as the copy's was last made to match it.
     pub definition: Option<Definition>,
+    /// What the backlog may still show of it, oldest first.
+    pub history: Vec<Earlier>,
+    /// Its name in the copy, until the other tables of its first load are finished.
+    pub hidden_as: Option<String>,
+}
+
+/// The JSON in `walstep.tables`.
+#[derive(Serialize, Deserialize)]
+struct StoredDefinition {
+    #[serde(flatten)]
+    definition: Definition,
+    #[serde(default)]
+    history: Vec<Earlier>,
+    #[serde(default)]
+    hidden_as: Option<String>,
 }
 
 impl Entry {
     pub fn new(stream: &str) -> Self {
-        let stream = stream.to_owned();
-        Entry { stream, state: State::New, created: false, copy_oid: None, definition: None }
+        Entry {
+            stream: stream.to_owned(),
+            state: State::New,
+            created: false,
+            copy_oid: None,
+            definition: None,
+            history: Vec::new(),
+            hidden_as: None,
+        }
     }
 
     pub fn stop_following(&mut self) {
@@ -46,16 +75,29 @@ impl Entry {
             self.state = State::Stale;
         }
     }
+
+    /// The latest columns that a transaction cannot be older than, unless those are the present ones.
+    pub fn columns_before(&self, transaction: Lsn) -> Option<&Earlier> {
+        self.history.iter().find(|earlier| transaction <= earlier.until)
+    }
 }
 
+#[derive(Default)]
 pub struct CopyState {
     pub stream: String,
     /// The timeline and the LSN, once this stream has any.
     pub position: Option<(u32, Lsn)>,
     /// Those of other streams too.
     pub tables: HashMap<Name, Entry>,
-    /// Whether its own tables have been created.
+    /// This stream's loaded tables that stand at a position of their own.
+    pub positions: HashMap<Name, Lsn>,
+    /// An entry has changed, or a table has joined the stream, so there may be a load to order or to show.
+    pub needs_tending: bool,
+    /// Whether the tables of format 1 have been created.
     pub exists: bool,
+    has_positions: bool,
+    /// This stream's.
+    format: i32,
 }
 
 /// How a stream is known in the copy.
@@ -63,17 +105,34 @@ pub fn stream_name(origin: &Origin, slot: &str) -> String {
     format!("{}/{slot}/{}", origin.system_id, origin.database)
 }
 
-/// A source may itself be a copy, and publish all its tables.
-pub fn is_own_table(name: &Name) -> bool {
-    name.schema == "walstep" && ["streams", "tables"].contains(&name.table.as_str())
+/// Gives the source's system id, the slot and the source's database.
+pub fn parse_stream_name(stream: &str) -> Option<(u64, &str, &str)> {
+    let mut parts = stream.splitn(3, '/');
+    Some((parts.next()?.parse().ok()?, parts.next()?, parts.next()?))
+}
+
+/// What to wait for before the record is read.
+#[derive(Clone, Copy)]
+pub enum Lock<'a> {
+    Nothing,
+    /// Any write transaction of this stream, but for the loads of these tables.
+    Stream(&'a [Name]),
 }
 
 impl CopyState {
-    /// With `settle`, first waits for any write transaction of this stream to end.
-    pub fn read(sql: &mut Client, stream: String, settle: bool) -> Result<Self> {
-        let exists = sql.value("SELECT to_regclass('walstep.streams') IS NOT NULL", &[])?;
-        let mut read = CopyState { stream, position: None, tables: HashMap::new(), exists };
-        if !exists {
+    /// Runs in the caller's transaction, which keeps the locks.
+    pub fn read(sql: &mut Client, stream: String, lock: Lock<'_>) -> Result<Self> {
+        const EXISTING: &str = "SELECT to_regclass('walstep.streams') IS NOT NULL AS streams, \
+                                to_regclass('walstep.positions') IS NOT NULL AS positions";
+        let existing = sql.row(EXISTING, &[])?;
+        let mut read = CopyState {
+            stream,
+            exists: field(&existing, "streams")?,
+            has_positions: field(&existing, "positions")?,
+            needs_tending: true,
+            ..CopyState::default()
+        };
+        if !read.exists {
             return Ok(read);
         }
         let format: Option<i32> = sql.value("SELECT max(format) FROM walstep.streams", &[])?;
@@ -86,31 +145,82 @@ impl CopyState {
             ))
             .fix("Run that release, or a later one"));
         }
-        let lock = if settle { "FOR UPDATE" } else { "" };
         let query = format!(
-            "SELECT timeline::text, lsn::text FROM walstep.streams WHERE stream = $1 {lock}"
+            "SELECT format, timeline::text, lsn::text FROM walstep.streams WHERE stream = $1 {}",
+            if let Lock::Stream(_) = lock { "FOR UPDATE" } else { "" }
         );
         if let Some(row) = sql.optional_row(&query, &[&read.stream])? {
             read.position = parsed(&row, "timeline")?.zip(parsed(&row, "lsn")?);
+            read.format = field(&row, "format")?;
         }
-        for row in sql.query("SELECT *, definition::text AS json FROM walstep.tables", &[])? {
-            let name =
-                Name { schema: field(&row, "schema_name")?, table: field(&row, "table_name")? };
-            let json: Option<String> = field(&row, "json")?;
-            let definition = json.and_then(|json| serde_json::from_str(&json).ok());
-            let state = match field::<String>(&row, "state")?.as_str() {
-                "new" => State::New,
-                "loaded" if definition.is_some() => State::Loaded,
-                _ => State::Stale,
-            };
-            let stream = field(&row, "stream")?;
-            let created = field(&row, "created")?;
-            read.tables.insert(
-                name,
-                Entry { stream, state, created, copy_oid: field(&row, "copy_oid")?, definition },
-            );
+        if let Lock::Stream(loading) = lock {
+            read.lock_tables(sql, loading, false)?;
+        }
+        read.read_tables(sql)?;
+        // A load may have committed. It counts only once it is known to have ended.
+        if let Lock::Stream(loading) = lock {
+            for name in loading {
+                if let Some(entry) = read.tables.get_mut(name) {
+                    entry.stop_following();
+                    entry.hidden_as = None;
+                }
+                read.positions.remove(name);
+            }
         }
         Ok(read)
+    }
+
+    /// For a load, which reads no more than it must.
+    pub fn unread(stream: String) -> Self {
+        CopyState { stream, ..CopyState::default() }
+    }
+
+    /// Locks the tables' entries for a load. Gives false if one of them awaits it no longer.
+    pub fn claim(&self, sql: &mut Client, names: &[Name]) -> Result<bool> {
+        Ok(self.lock_tables(sql, names, true)? == names.len())
+    }
+
+    fn lock_tables(&self, sql: &mut Client, names: &[Name], those: bool) -> Result<usize> {
+        let (schemas, tables) = parts(names);
+        let query = include_str!("../../sql/copy_lock_tables.sql");
+        Ok(sql.query(query, &[&self.stream, &schemas, &tables, &those])?.len())
+    }
+
+    fn read_tables(&mut self, sql: &mut Client) -> Result<()> {
+        let positions = match self.has_positions {
+            true => "LEFT JOIN walstep.positions USING (schema_name, table_name)",
+            false => "CROSS JOIN (SELECT NULL) none (lsn)",
+        };
+        let query = format!(
+            "SELECT schema_name, table_name, stream, state, created, copy_oid, definition::text, \
+             lsn::text FROM walstep.tables {positions}"
+        );
+        for row in sql.query(&query, &[])? {
+            let name =
+                Name { schema: field(&row, "schema_name")?, table: field(&row, "table_name")? };
+            let json: Option<String> = field(&row, "definition")?;
+            let stored = json.and_then(|json| serde_json::from_str::<StoredDefinition>(&json).ok());
+            let hidden_as = stored.as_ref().and_then(|it| it.hidden_as.clone());
+            let (definition, history) = stored.map(|it| (it.definition, it.history)).unzip();
+            let entry = Entry {
+                stream: field(&row, "stream")?,
+                state: match field::<String>(&row, "state")?.as_str() {
+                    "new" => State::New,
+                    "loaded" if definition.is_some() => State::Loaded,
+                    _ => State::Stale,
+                },
+                created: field(&row, "created")?,
+                copy_oid: field(&row, "copy_oid")?,
+                definition,
+                history: history.unwrap_or_default(),
+                hidden_as,
+            };
+            if entry.stream == self.stream && entry.state == State::Loaded {
+                self.positions.extend(parsed(&row, "lsn")?.map(|lsn| (name.clone(), lsn)));
+            }
+            self.tables.insert(name, entry);
+        }
+        Ok(())
     }
 
     /// This stream's entry for a table.
@@ -123,8 +233,49 @@ impl CopyState {
         self.own(name).filter(|entry| entry.state == State::Loaded)?.definition.as_ref()
     }
 
-    /// Begins a transaction that takes the copy to `to`, under these further settings.
-    pub fn begin(&mut self, sql: &mut Client, to: Lsn, settings: &str) -> Result<()> {
+    pub fn hidden(&self) -> impl Iterator<Item = &Name> {
+        let is_hidden = |entry: &Entry| entry.hidden_as.is_some() && entry.stream == self.stream;
+        self.tables.iter().filter(move |(_, entry)| is_hidden(entry)).map(|(name, _)| name)
+    }
+
+    /// The name that a table has in the copy.
+    pub fn location(&self, name: &Name) -> Name {
+        let hidden_as = self.tables.get(name).and_then(|entry| entry.hidden_as.as_ref());
+        Name { schema: name.schema.clone(), table: hidden_as.unwrap_or(&name.table).clone() }
+    }
+
+    /// The loaded table that follows one of the stream, which may have had another name there.
+    pub fn follower(&self, table: &Table) -> Option<&Name> {
+        let same_name = self.tables.get_key_value(&table.name).map(|(name, _)| name);
+        let follows = |name: &&Name| self.following(name).is_some_and(|it| it.oid == table.oid);
+        same_name.into_iter().chain(self.tables.keys()).find(follows)
+    }
+
+    pub fn lsn(&self) -> Option<Lsn> {
+        self.position.map(|(_, lsn)| lsn)
+    }
+
+    /// A loaded table has every transaction that ends at or before this.
+    pub fn lsn_of(&self, name: &Name) -> Option<Lsn> {
+        self.positions.get(name).copied().or(self.lsn())
+    }
+
+    /// Every loaded table has got this far.
+    pub fn least_lsn(&self) -> Option<Lsn> {
+        Some(self.positions.values().copied().fold(self.lsn()?, Lsn::min))
+    }
+
+    pub fn is_at(&self, timeline: u32, lsn: Lsn) -> bool {
+        self.position == Some((timeline, lsn)) && self.has_positions && self.format >= FORMAT
+    }
+
+    /// Begins a transaction that leaves the position where it is.
+    pub fn begin(&mut self, sql: &mut Client) -> Result<()> {
+        self.begin_moving(sql, self.lsn().ok_or_else(moved)?, "")
+    }
+
+    /// Begins a transaction that takes the stream to `to`, under these further settings.
+    pub fn begin_moving(&mut self, sql: &mut Client, to: Lsn, settings: &str) -> Result<()> {
         let Some((_, from)) = &mut self.position else { return Err(moved()) };
         // This form of literal does not depend on a setting.
         let stream = quote::literal(&self.stream.replace('\\', r"\\"));
@@ -136,75 +287,130 @@ impl CopyState {
         if count == 1 { Ok(()) } else { Err(moved()) }
     }
 
-    /// Begins a transaction that puts the copy at this position, creating the schema if need be.
+    /// Begins a transaction that puts the stream at this position, and the schema in our format.
     pub fn begin_at(&mut self, sql: &mut Client, timeline: u32, lsn: Lsn) -> Result<()> {
-        if self.position.is_some() {
-            self.begin(sql, lsn, "")?;
-        } else {
-            sql.begin()?;
-        }
-        if !self.exists {
-            create_schema(sql, "walstep")?;
-            // Another stream may be doing the same at this moment.
-            sql.execute(include_str!("../../sql/copy_schema.sql")).map_err(|error| match error
-                .sqlstate()
-            {
-                Some(&SqlState::UNIQUE_VIOLATION) | Some(&SqlState::DUPLICATE_TABLE) => moved(),
-                _ => error,
-            })?;
-        }
+        if self.position.is_some() { self.begin(sql) } else { sql.begin() }?;
+        // Another stream may be doing the same at this moment.
+        self.create_tables(sql).map_err(|error| match error.sqlstate() {
+            Some(&SqlState::UNIQUE_VIOLATION | &SqlState::DUPLICATE_TABLE) => moved(),
+            _ => error,
+        })?;
         let record = include_str!("../../sql/copy_record_stream.sql");
         sql.query(record, &[&self.stream, &FORMAT, &i64::from(timeline), &lsn.to_string()])?;
         self.position = Some((timeline, lsn));
-        self.exists = true;
+        self.format = FORMAT;
         Ok(())
     }
 
-    /// Stops following whatever was loaded from this table, or under its name.
-    pub fn mark_stale(&mut self, sql: &mut Client, table: &Table) -> Result<()> {
-        let concerned = |name: &Name| {
-            self.following(name)
-                .is_some_and(|loaded| loaded.oid == table.oid || *name == table.name)
-        };
-        let stale = self.tables.iter().filter(|(name, _)| concerned(name));
-        let entries: Vec<_> = stale
-            .map(|(name, entry)| (name.clone(), Entry { state: State::Stale, ..entry.clone() }))
-            .collect();
-        entries.into_iter().try_for_each(|(name, entry)| self.record(sql, &name, entry))
+    fn create_tables(&mut self, sql: &mut Client) -> Result<()> {
+        if !std::mem::replace(&mut self.exists, true) {
+            create_schemas(sql, &["walstep"])?;
+            sql.execute(include_str!("../../sql/copy_schema.sql"))?;
+        }
+        if !std::mem::replace(&mut self.has_positions, true) {
+            sql.execute(include_str!("../../sql/copy_positions_schema.sql"))?;
+        }
+        Ok(())
     }
 
-    pub fn record(&mut self, sql: &mut Client, name: &Name, entry: Entry) -> Result<()> {
-        let state = match entry.state {
-            State::New => "new",
-            State::Stale => "owed",
-            State::Loaded => "loaded",
-        };
-        let json =
-            entry.definition.as_ref().and_then(|definition| serde_json::to_string(definition).ok());
-        let record = include_str!("../../sql/copy_record_table.sql");
-        sql.query(
-            record,
-            &[
-                &name.schema,
-                &name.table,
-                &entry.stream,
-                &state,
-                &entry.created,
-                &entry.copy_oid,
-                &json,
-            ],
-        )?;
-        self.tables.insert(name.clone(), entry);
+    pub fn record(&mut self, sql: &mut Client, entries: Vec<(Name, Entry)>) -> Result<()> {
+        for some in entries.chunks(MOST_LOCKED) {
+            let rows: Vec<_> = some.iter().map(|(name, entry)| row(name, entry)).collect();
+            let record = include_str!("../../sql/copy_record_tables.sql");
+            sql.query(record, &[&json!(rows).to_string()])?;
+        }
+        for (name, entry) in entries {
+            self.needs_tending = true;
+            if entry.state != State::Loaded {
+                self.positions.remove(&name);
+            }
+            self.tables.insert(name, entry);
+        }
         Ok(())
+    }
+
+    /// Stops following a table until it has been loaded again, and tells the log why.
+    pub fn mark_stale(&mut self, sql: &mut Client, name: &Name, reason: &str) -> Result<()> {
+        let Some(entry) = self.own(name).filter(|entry| entry.state == State::Loaded) else {
+            return Ok(());
+        };
+        log::info!("{name} needs a reload: {reason}");
+        self.record(sql, vec![(name.clone(), Entry { state: State::Stale, ..entry.clone() })])
+    }
+
+    pub fn forget(&mut self, sql: &mut Client, names: &[Name]) -> Result<()> {
+        let (schemas, tables) = parts(names);
+        sql.query(include_str!("../../sql/copy_forget_tables.sql"), &[&schemas, &tables])?;
+        for name in names {
+            self.needs_tending = true;
+            self.tables.remove(name);
+            self.positions.remove(name);
+        }
+        Ok(())
+    }
+
+    /// Gives the tables a position of their own.
+    pub fn place(&mut self, sql: &mut Client, names: &[Name], lsn: Lsn) -> Result<()> {
+        let (schemas, tables) = parts(names);
+        let record = include_str!("../../sql/copy_record_positions.sql");
+        sql.query(record, &[&schemas, &tables, &lsn.to_string()])?;
+        self.positions.extend(names.iter().map(|name| (name.clone(), lsn)));
+        Ok(())
+    }
+
+    /// Moves tables from their own positions to `to`. Where that is the stream's, they join it.
+    pub fn advance(&mut self, sql: &mut Client, names: &[Name], to: Lsn) -> Result<()> {
+        if names.is_empty() {
+            return Ok(());
+        }
+        let (schemas, tables) = parts(names);
+        let expected = names.iter().map(|name| Some(self.positions.remove(name)?.to_string()));
+        let expected: Vec<_> = expected.collect();
+        let take = include_str!("../../sql/copy_take_positions.sql");
+        if sql.query(take, &[&schemas, &tables, &expected])?.len() != names.len() {
+            return Err(moved());
+        }
+        let join = self.lsn() == Some(to);
+        self.needs_tending |= join;
+        if join { Ok(()) } else { self.place(sql, names, to) }
     }
 }
 
-/// `IF NOT EXISTS` would ask for the right to create it even where it exists.
-pub fn create_schema(sql: &mut Client, schema: &str) -> Result<()> {
-    if sql.value("SELECT NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = $1)", &[&schema])? {
-        sql.execute(&format!("CREATE SCHEMA {}", quote::identifier(schema)))?;
+fn row(name: &Name, entry: &Entry) -> serde_json::Value {
+    let stored = entry.definition.clone().map(|definition| StoredDefinition {
+        definition,
+        history: entry.history.clone(),
+        hidden_as: entry.hidden_as.clone(),
+    });
+    json!({
+        "schema_name": name.schema,
+        "table_name": name.table,
+        "stream": entry.stream,
+        "state": match entry.state {
+            State::New => "new",
+            State::Stale => "owed",
+            State::Loaded => "loaded",
+        },
+        "created": entry.created,
+        "copy_oid": entry.copy_oid,
+        "definition": stored,
+    })
+}
+
+fn parts(names: &[Name]) -> (Vec<&String>, Vec<&String>) {
+    names.iter().map(|name| (&name.schema, &name.table)).unzip()
+}
+
+/// `IF NOT EXISTS` would ask for the right to create one even where it exists.
+pub fn create_schemas(sql: &mut Client, schemas: &[&str]) -> Result<()> {
+    const ABSENT: &str = "SELECT unnest($1) EXCEPT SELECT nspname::text FROM pg_namespace";
+    let absent: Vec<String> = sql.column(ABSENT, &[&schemas])?;
+    let create = |schema: &String| format!("CREATE SCHEMA {};", quote::identifier(schema));
+    if absent.is_empty() {
+        Ok(())
+    } else {
+        sql.execute(&absent.iter().map(create).collect::<String>())
     }
-    Ok(())
 }
 
 fn moved() -> Error {

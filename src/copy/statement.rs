@@ -4,16 +4,22 @@
 //! serves one row or a thousand. The arrays are first the columns that find the old row, `k0…`,
 //! then the values to write, `v0…`.
 
+use super::history::Columns;
 use super::target_table::{TargetColumn, TargetTable};
 use crate::error::{Error, Result};
-use crate::model::table::{Column, Name, Table};
+use crate::model::Cell;
+use crate::model::definition::{ColumnDefinition, Definition};
+use crate::model::table::{Name, Table};
 use crate::pg::quote::{self, identifier};
 
 /// How a table of the source maps onto the copy's.
 pub struct Mapping<'a> {
     pub target: &'a TargetTable,
-    /// For each column of the source, the copy's, unless the copy generates it.
+    /// For each column of the row, the copy's, unless it has been dropped or the copy generates it.
+    /// Then those that were added after the row.
     columns: Vec<Option<&'a TargetColumn>>,
+    /// The values that the source shows in those that were added.
+    pub added: Vec<Cell<'a>>,
     /// The source's columns by which an old row is found.
     pub finders: Vec<usize>,
     /// Whether a unique index finds it. If not, we search for one row with the same text.
@@ -41,17 +47,36 @@ pub enum Form {
 }
 
 impl<'a> Mapping<'a> {
-    pub fn new(table: &Table, target: &'a TargetTable) -> Result<Self> {
-        let own = |column: &Column| match target.column(&column.name) {
-            Some(own) => Ok(Some(own).filter(|own| !own.generated)),
-            None => {
-                Err(Error::rejected(format!("{} lacks the column {:?}", table.name, column.name))
-                    .fix("The next run adds it, and reloads the table"))
-            }
+    /// `now` has for each column of `table` the one that it is in `present`.
+    pub fn new(
+        table: &Table,
+        now: &Columns<'a>,
+        present: &'a Definition,
+        target: &'a TargetTable,
+    ) -> Result<Self> {
+        let own = |column: Option<&ColumnDefinition>| {
+            let Some(ColumnDefinition { name, .. }) = column else { return Ok(None) };
+            let own = target.column(name).ok_or_else(|| {
+                Error::rejected(format!("{} lacks the column {name:?}", table.name))
+                    .fix("The next run adds it, and reloads the table")
+            })?;
+            Ok(Some(own).filter(|own| !own.generated))
         };
-        let columns: Vec<_> = table.columns.iter().map(own).collect::<Result<_>>()?;
-        let usable = (0..columns.len()).filter(|&index| columns[index].is_some());
-        let key: Vec<_> = usable.clone().filter(|&index| table.columns[index].key).collect();
+        let newest = now.iter().flatten().map(|column| column.number).max();
+        let added = present.columns.iter().filter(|column| Some(column.number) > newest);
+        let value = |column: &'a ColumnDefinition| {
+            column.missing.as_ref().map_or(Cell::Null, |text| Cell::Text(text.as_bytes()))
+        };
+        let columns = now.iter().copied().chain(added.clone().map(Some));
+        let columns: Vec<_> = columns.map(own).collect::<Result<_>>()?;
+        let usable = (0..now.len()).filter(|&index| columns[index].is_some());
+        // The stream describes a partitioned table, but its partitions' keys shape the old rows.
+        let by_partitions = !table.identity_full && !present.partition_identity.is_empty();
+        let is_key = |&index: &usize| match by_partitions {
+            true => present.finders().any(|finder| Some(finder) == now[index]),
+            false => table.columns[index].key,
+        };
+        let key: Vec<_> = usable.clone().filter(is_key).collect();
         // A temporal key is unique, but its index offers no equality to find a row by.
         let finds = |name: &String| {
             let mut key = key.iter().filter_map(|&index| columns[index]);
@@ -62,11 +87,16 @@ impl<'a> Mapping<'a> {
         Ok(Mapping {
             target,
             columns,
+            added: added.map(value).collect(),
             finders,
             keyed,
             whole_rows: table.identity_full,
             updates_commute: keyed && target.keys.len() == 1,
         })
+    }
+
+    pub fn has_columns(&self) -> bool {
+        self.columns.iter().any(Option::is_some)
     }
 
     pub fn is_indexed(&self, column: usize) -> bool {
@@ -77,7 +107,9 @@ impl<'a> Mapping<'a> {
         self.columns[column].is_some()
             && match form {
                 Form::Insert => true,
-                Form::Update { unchanged, .. } => !unchanged.contains(&column),
+                Form::Update { unchanged, .. } => {
+                    !unchanged.contains(&column) && column < self.columns.len() - self.added.len()
+                }
                 Form::Delete { .. } => false,
             }
     }

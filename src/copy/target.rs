@@ -6,20 +6,24 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::state::{self, CopyState};
+use super::state::{self, CopyState, Lock};
 use super::target_table::{self, TargetTable};
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::id::Origin;
 use crate::model::table::Name;
-use crate::pg::client::{Client, millis};
+use crate::pg::client::{Client, field, millis};
 use crate::pg::conninfo::ConnInfo;
 use crate::pg::quote;
 use crate::watchdog::LONG;
+
+/// A statement over a whole table gets a second more for each of these bytes.
+const BYTES_PER_SECOND: u64 = 1 << 20;
 
 /// How to reach the copy.
 #[derive(Clone)]
 pub struct Connector {
     pub info: ConnInfo,
+    pub mirror: bool,
     timeout: Duration,
     /// How often in a row the server has ended a statement, or a pause between two, for taking too
     /// long. Each time doubles the limit: slow work must get through in the end.
@@ -29,7 +33,15 @@ pub struct Connector {
 pub struct Target {
     pub sql: Client,
     pub state: CopyState,
+    /// Each under its name at the source. Those that are being loaded are left out.
     pub tables: HashMap<Name, TargetTable>,
+    /// Whether `state` has been read since a load or anything else last changed it.
+    pub is_current: bool,
+    /// Whether the tables have been made to match the source's catalog since then.
+    pub is_reconciled: bool,
+    pub mirror: bool,
+    /// It is another database in the source's cluster.
+    pub shares_cluster: bool,
     /// Whether we may turn off triggers and foreign keys.
     pub replica_role: bool,
     /// The limit on an ordinary statement.
@@ -38,18 +50,18 @@ pub struct Target {
 
 impl Connector {
     pub fn new(info: ConnInfo, timeout: Duration) -> Self {
-        Connector { info, timeout, overruns: 0 }
+        Connector { info, mirror: false, timeout, overruns: 0 }
     }
 
     pub fn log_in(&self) -> Result<Client> {
         Client::connect_pooled(&self.info, self.timeout, "a statement on the copy")
     }
 
-    /// With `settle`, first waits for any write transaction of this stream to end.
-    pub fn connect(&self, origin: &Origin, slot: &str, settle: bool) -> Result<Target> {
+    /// Reads nothing of the record yet.
+    pub fn connect(&self, origin: &Origin, slot: &str) -> Result<Target> {
         let mut sql = self.log_in()?;
-        let is_source = include_str!("../../sql/copy_is_source.sql");
-        if sql.value(is_source, &[&(origin.system_id as i64), &origin.database, &slot])? {
+        let kinship = kinship(&mut sql, origin.system_id, &origin.database, slot)?;
+        if kinship == Kinship::Same {
             return Err(
                 Error::fatal("it is the source itself").fix("Name another database in --sink")
             );
@@ -63,11 +75,17 @@ impl Connector {
             millis(limit * 2),
         ));
         sql.set_limit(limit)?;
-        sql.begin()?;
-        let state = CopyState::read(&mut sql, state::stream_name(origin, slot), settle)?;
-        let tables = target_table::read(&mut sql, state.tables.keys())?;
-        sql.commit()?;
-        Ok(Target { sql, state, tables, replica_role, limit })
+        Ok(Target {
+            sql,
+            state: CopyState::unread(state::stream_name(origin, slot)),
+            tables: HashMap::new(),
+            is_current: false,
+            is_reconciled: false,
+            mirror: self.mirror,
+            shares_cluster: kinship == Kinship::SameCluster,
+            replica_role,
+            limit,
+        })
     }
 
     /// Takes note of how an attempt ended, and words its error for the user.
@@ -91,10 +109,84 @@ impl Connector {
                  GRANT CREATE ON DATABASE {database} TO {role}; GRANT ALL ON SCHEMA … TO {role}; \
                  and for a table that exists, ALTER TABLE … OWNER TO {role};"
             )),
+            Some(&SqlState::LOCK_NOT_AVAILABLE) => error.fix(
+                "Another session there holds a lock. To wait longer for it, raise --sink-timeout",
+            ),
             _ => error,
         }
         .context("the copy")
     }
+}
+
+impl Target {
+    pub fn read_state(&mut self, lock: Lock<'_>) -> Result<()> {
+        let stream = self.state.stream.clone();
+        self.state = self.sql.transaction(|sql| CopyState::read(sql, stream, lock))?;
+        self.is_current = true;
+        Ok(())
+    }
+
+    /// Makes the next step read the record and both catalogs again.
+    pub fn forget(&mut self) {
+        self.is_current = false;
+        self.is_reconciled = false;
+    }
+
+    /// Reads what the catalog says of these tables, in place of what it said before.
+    pub fn read_tables<'a>(&mut self, names: impl Iterator<Item = &'a Name>) -> Result<()> {
+        let locations: HashMap<_, _> =
+            names.map(|name| (self.state.location(name), name)).collect();
+        let mut found = target_table::read(&mut self.sql, locations.keys())?;
+        for (location, name) in locations {
+            self.tables.remove(name);
+            self.tables.extend(found.remove(&location).map(|table| (name.clone(), table)));
+        }
+        Ok(())
+    }
+
+    /// Records that these tables need a reload, each for its reason.
+    pub fn mark_stale(&mut self, reloads: &[(Name, String)]) -> Result<()> {
+        self.state.begin(&mut self.sql)?;
+        for (name, reason) in reloads {
+            self.state.mark_stale(&mut self.sql, name, reason)?;
+        }
+        self.sql.commit()
+    }
+
+    /// Loads that made a schema at the same time would wait for each other.
+    pub fn create_schemas_of(&mut self, tables: &[&Name]) -> Result<()> {
+        let schemas: Vec<_> = tables.iter().map(|name| name.schema.as_str()).collect();
+        state::create_schemas(&mut self.sql, &schemas)
+    }
+
+    /// The limit on a statement that goes through all rows of these tables.
+    pub fn limit_for<'a>(
+        &mut self,
+        tables: impl Iterator<Item = &'a TargetTable>,
+    ) -> Result<Duration> {
+        let oids: Vec<_> = tables.map(|table| table.oid).collect();
+        let sizes = target_table::sizes(&mut self.sql, &oids)?;
+        let bytes: u64 = sizes.values().map(|size| size.bytes).sum();
+        Ok(self.limit + Duration::from_secs(bytes / BYTES_PER_SECOND))
+    }
+}
+
+/// How the database at the other end of `sql` stands to the source of a stream.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kinship {
+    Same,
+    SameCluster,
+    Unrelated,
+}
+
+pub fn kinship(sql: &mut Client, system_id: u64, database: &str, slot: &str) -> Result<Kinship> {
+    let query = include_str!("../../sql/copy_is_source.sql");
+    let row = sql.row(query, &[&(system_id as i64), &database, &slot])?;
+    Ok(match (field(&row, "same_cluster")?, field(&row, "same_name")?) {
+        (true, true) => Kinship::Same,
+        (true, false) => Kinship::SameCluster,
+        (false, _) => Kinship::Unrelated,
+    })
 }
 
 /// Tells a row or a table that the copy will not take from a failure of the copy as a whole.

@@ -8,7 +8,8 @@ use serde::Deserialize;
 use crate::error::{Error, Result};
 use crate::model::definition::{ColumnDefinition, Definition};
 use crate::model::table::Name;
-use crate::pg::client::Client;
+use crate::pg::client::{Client, field};
+use crate::protocol::pgoutput::Oid;
 use crate::shutdown;
 
 /// A transaction keeps several locks for each table that it touches, and a server has a few thousand.
@@ -20,6 +21,8 @@ pub struct TargetTable {
     #[serde(flatten)]
     pub name: Name,
     pub partitioned: bool,
+    /// It is a partition, or a parent or child by inheritance, so it shares its columns.
+    pub inherits: bool,
     /// In bytes, as of its last vacuum or analyze.
     pub size: u64,
     pub columns: Vec<TargetColumn>,
@@ -42,6 +45,11 @@ pub struct TargetColumn {
     pub bare_type: String,
     /// For a domain, the type that it comes down to.
     pub base_type: Option<String>,
+    /// Unless it is the type's.
+    pub collation: Option<String>,
+    pub has_default: bool,
+    /// Dropping it would lose an index, a constraint, a view, a grant or the like.
+    pub has_dependents: bool,
     pub not_null: bool,
     pub generated: bool,
     pub always_identity: bool,
@@ -87,6 +95,39 @@ impl TargetTable {
                 && loaded.is_some_and(|loaded| before(loaded) != Some(&column.type_name))
         })
     }
+}
+
+/// Those of the columns' collations that the copy has.
+pub fn collations<'a>(
+    sql: &mut Client,
+    tables: impl Iterator<Item = &'a Definition>,
+) -> Result<HashSet<String>> {
+    const KNOWN: &str =
+        "SELECT DISTINCT name FROM unnest($1) name WHERE to_regcollation(name) IS NOT NULL";
+    let columns = tables.flat_map(|table| &table.columns);
+    let wanted: Vec<_> = columns.filter_map(|column| column.collation.as_ref()).collect();
+    let known = if wanted.is_empty() { Vec::new() } else { sql.column(KNOWN, &[&wanted])? };
+    Ok(known.into_iter().collect())
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Size {
+    pub bytes: u64,
+    /// An estimate.
+    pub rows: u64,
+}
+
+/// Of tables on either server.
+pub fn sizes(sql: &mut Client, tables: &[Oid]) -> Result<HashMap<Oid, Size>> {
+    if tables.is_empty() {
+        return Ok(HashMap::new());
+    }
+    let rows = sql.query(include_str!("../../sql/copy_table_sizes.sql"), &[&tables])?;
+    let size = |row| {
+        let number = |name| field::<i64>(row, name).map(i64::unsigned_abs);
+        Ok((field(row, "root")?, Size { bytes: number("bytes")?, rows: number("rows")? }))
+    };
+    rows.iter().map(size).collect()
 }
 
 /// Those of the tables that are not empty.

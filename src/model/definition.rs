@@ -1,10 +1,11 @@
 //! A published table as the source's catalog describes it (`sql/published_tables.sql`).
 //!
 //! A copy stores the definition that it loaded each table under, so this is a stored format.
+//! The fields that have a default are those that format 1 lacks.
 
 use serde::{Deserialize, Serialize};
 
-use super::table::{Name, Table};
+use super::table::Name;
 use crate::protocol::pgoutput::Oid;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,18 +15,42 @@ pub struct Definition {
     pub name: Name,
     /// Only those that are published.
     pub columns: Vec<ColumnDefinition>,
+    /// The highest number that a column has had, be it dropped or unpublished. 0 in format 1.
+    #[serde(default)]
+    pub last_number: i16,
     pub primary_key: Vec<String>,
     pub primary_key_deferrable: bool,
     /// The columns of the replica identity's index; none under FULL.
     pub identity: Vec<String>,
     pub identity_full: bool,
+    /// The columns of the partitions' replica identities, if all agree on them.
+    #[serde(default)]
+    pub partition_identity: Vec<String>,
     pub row_filter: Option<String>,
     /// For a partitioned table, changes when a partition comes, goes or is truncated.
     pub partitions: Option<String>,
+    /// Its partitions, at every level.
+    #[serde(default)]
+    pub parts: Vec<Partition>,
     /// Changes when the table leaves the publication and returns, or the publication is altered.
     pub membership: String,
     /// Changes when the table is rewritten or truncated.
     pub file: Oid,
+    /// If the source is itself a copy, the streams that bring it this table, nearest first.
+    #[serde(default)]
+    pub fed_by: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partition {
+    pub oid: Oid,
+    pub file: Oid,
+    /// Changes when it is detached and attached again.
+    pub attachment: String,
+    /// It was created with `PARTITION OF`, so it has never had rows outside its parent.
+    pub never_attached: bool,
+    /// It was attached, and its file has no page.
+    pub blank: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,33 +62,33 @@ pub struct ColumnDefinition {
     pub type_name: String,
     /// Changes with any ALTER of the column.
     pub version: String,
+    #[serde(default)]
+    pub not_null: bool,
+    /// Unless it is the type's.
+    #[serde(default)]
+    pub collation: Option<String>,
+    /// The rows that are older than the column show a value in it.
+    #[serde(default)]
+    pub has_missing: bool,
+    /// That value, unless it is too long or not valid text.
+    #[serde(default)]
+    pub missing: Option<String>,
 }
 
 impl Definition {
-    /// Whether rows may have changed without an event since `loaded` described the table.
-    pub fn outdates(&self, loaded: &Definition) -> bool {
-        let columns = || self.columns.iter().zip(&loaded.columns);
-        // ALTER … TYPE … USING can keep the type. It shows as a new file together with an altered
-        // column; TRUNCATE and VACUUM FULL bring only the one, SET DEFAULT only the other.
-        let rewritten = self.file != loaded.file && columns().any(|(a, b)| a.version != b.version);
-        rewritten
-            || self.columns.len() != loaded.columns.len()
-            || columns().any(|(a, b)| a.number != b.number || a.shape() != b.shape())
-            || (self.oid, &self.row_filter) != (loaded.oid, &loaded.row_filter)
-            || (&self.partitions, &self.membership) != (&loaded.partitions, &loaded.membership)
-            || !self.has_keys_of(loaded)
-    }
-
     pub fn has_keys_of(&self, other: &Definition) -> bool {
         self.unique_keys() == other.unique_keys()
             && self.primary_key_deferrable == other.primary_key_deferrable
     }
 
-    /// Whether rows of this shape are rows of the table as it is defined here.
-    pub fn describes(&self, table: &Table) -> bool {
-        let shapes = table.columns.iter().map(|c| (c.name.as_str(), c.type_oid, c.type_modifier));
-        (self.oid, &self.name) == (table.oid, &table.name)
-            && self.columns.iter().map(ColumnDefinition::shape).eq(shapes)
+    /// The published columns of the replica identity. They may match several rows, if the key has a
+    /// generated column or belongs to the partitions alone.
+    pub fn finders(&self) -> impl Iterator<Item = &ColumnDefinition> {
+        let key = match self.partition_identity.as_slice() {
+            [] => &self.identity,
+            of_partitions => of_partitions,
+        };
+        key.iter().filter_map(|name| self.column(name))
     }
 
     /// The primary key and the identity's index, where they differ and are wholly published.
@@ -77,10 +102,13 @@ impl Definition {
     pub fn column(&self, name: &str) -> Option<&ColumnDefinition> {
         self.columns.iter().find(|column| column.name == name)
     }
-}
 
-impl ColumnDefinition {
-    fn shape(&self) -> (&str, Oid, i32) {
-        (&self.name, self.type_oid, self.type_modifier)
+    /// A column keeps its number when it is renamed, and no other column ever gets it.
+    pub fn numbered(&self, number: i16) -> Option<&ColumnDefinition> {
+        self.columns.iter().find(|column| column.number == number)
+    }
+
+    pub fn highest_number(&self) -> i16 {
+        self.columns.iter().map(|column| column.number).fold(self.last_number, i16::max)
     }
 }

@@ -28,6 +28,8 @@ use crate::{shutdown, units, watchdog};
 
 /// How soon an idle reader notices a request to stop, and how often it gives the routes a turn.
 const TICK: Duration = Duration::from_millis(250);
+/// The same while a route is busy, and may be waiting for its turn.
+const BUSY_TICK: Duration = Duration::from_millis(25);
 
 /// A walsender with a backlog makes a system call for each message, and wakes us for each if we
 /// are waiting. Staying away for a moment after a short read saves it most of that work, and
@@ -37,7 +39,7 @@ const SHORT_READ: usize = 32 << 10;
 const BEHIND_MICROS: i64 = 100_000;
 
 enum Phase {
-    /// Until a stop is requested, or a route wants a snapshot.
+    /// Until a stop is requested, or for a run that has an end, until no route is busy.
     Following,
     /// Until every transaction that committed before `end` is delivered.
     CatchingUp {
@@ -68,6 +70,8 @@ pub struct Memory {
     pub silences: u32,
     /// A route that waits for the rows of these tables.
     pub wanted: Option<(usize, Reload)>,
+    /// A route needs the stream to go on before the run may end.
+    pub busy: bool,
 }
 
 pub struct Reader<'a> {
@@ -149,7 +153,7 @@ impl<'a> Reader<'a> {
     fn has_reached_its_end(&self) -> bool {
         let progress = &self.connection.progress;
         match self.phase {
-            Phase::Following => self.memory.wanted.is_some(),
+            Phase::Following => self.shared.goal != Goal::Follow && !self.memory.busy,
             Phase::CatchingUp { end } | Phase::Joining { point: end, .. } => {
                 progress.received() >= end
                     || (progress.is_in_transaction() && self.commit_lsn >= end)
@@ -162,10 +166,8 @@ impl<'a> Reader<'a> {
         let catching_up = Phase::CatchingUp { end: self.memory.backlog_end };
         let outcome = match (phase, self.memory.wanted.clone(), &self.shared.goal) {
             (Phase::Ended(end), ..) => return Ok(Phase::Ended(end)),
-            // The less there is to deliver before its point, the shorter a snapshot holds its locks.
-            (Phase::Following, ..) => {
-                return Ok(Phase::CatchingUp { end: self.connection.link.flushed });
-            }
+            (Phase::Following, ..) => return Ok(catching_up),
+            (Phase::CatchingUp { .. }, ..) if self.memory.busy => return Ok(Phase::Following),
             (Phase::CatchingUp { .. }, Some((route, tables)), _) => {
                 return self.take_snapshot(tables, Some(route));
             }
@@ -177,13 +179,11 @@ impl<'a> Reader<'a> {
                 let through = self.connection.progress.received();
                 return Ok(match self.hand_over(Job::Finish { through })? {
                     Outcome::ReadAgain => Phase::Ended(End::ReadAgain),
-                    _ if self.memory.wanted.is_some() => catching_up,
+                    _ if self.memory.wanted.is_some() || self.memory.busy => catching_up,
                     _ => Phase::Ended(End::GoalMet(Vec::new())),
                 });
             }
-            // A table has turned out to need a load first.
-            (Phase::Joining { route: None, .. }, Some(_), _) => return Ok(catching_up),
-            (Phase::Joining { snapshot, route: None, .. }, None, _) => {
+            (Phase::Joining { snapshot, route: None, .. }, ..) => {
                 self.hand_over(Job::Compare(snapshot))?
             }
             (Phase::Joining { point, snapshot, route: Some(route) }, ..) => {
@@ -216,10 +216,14 @@ impl<'a> Reader<'a> {
         Ok(Phase::Joining { point, snapshot, route })
     }
 
+    fn tick(&self) -> Duration {
+        if self.memory.busy { BUSY_TICK } else { TICK }
+    }
+
     fn read(&mut self) -> Result<()> {
         let now = Instant::now();
         let patience = match self.batch.is_empty() && self.connection.read_ahead == 0 {
-            true => self.connection.report_in(now).min(TICK),
+            true => self.connection.report_in(now).min(self.tick()),
             false => Duration::ZERO,
         };
         if self.behind && (1..SHORT_READ).contains(&self.last_read) {
@@ -298,7 +302,7 @@ impl<'a> Reader<'a> {
 
     /// With no batch waiting: the routes' idle turn, reports, and the limit on silence.
     fn attend_to_timers(&mut self) -> Result<()> {
-        if self.handed_over_at.elapsed() >= TICK {
+        if self.handed_over_at.elapsed() >= self.tick() {
             self.give_idle_turn(false)?;
         }
         let Connection { link, progress, .. } = &self.connection;
@@ -345,6 +349,7 @@ impl<'a> Reader<'a> {
         self.handed_over_at = Instant::now();
         self.connection.progress.finished(reply.positions);
         self.memory.wanted = reply.wanted;
+        self.memory.busy = reply.busy;
         match reply.outcome {
             Err(error) if error.kind() != Kind::Deferred => Err(error),
             // What the routes have left to us starts anew, on another link.

@@ -23,7 +23,7 @@ use super::ration::Ration;
 use crate::error::{Error, Kind, Result};
 use crate::lsn::Lsn;
 use crate::model::transaction::Transaction;
-use crate::route::destination::Opening;
+use crate::route::destination::{Opening, Pending};
 use crate::route::view::View;
 use crate::route::{self, Route};
 use crate::{shutdown, watchdog};
@@ -38,6 +38,7 @@ const TICK: Duration = Duration::from_millis(100);
 pub enum Work {
     Open(Arc<Opening>),
     Deliver { batch: Arc<Vec<Transaction>>, through: Lsn, urgent: bool },
+    Settle,
 }
 
 impl Work {
@@ -47,6 +48,7 @@ impl Work {
             Work::Deliver { batch, through, urgent } => {
                 route.deliver(batch, *through, *urgent, patience)
             }
+            Work::Settle => route.settle(patience),
         }
     }
 }
@@ -147,12 +149,15 @@ impl Roster {
     }
 
     /// Ends a run that has reached its end, once no route is being retried. Gives false if one has
-    /// to be caught up first.
+    /// to be caught up first. If one is still busy, nothing ends yet.
     pub fn finish(&mut self, through: Lsn) -> Result<bool> {
         loop {
             self.deliver(Vec::new(), through, true, None)?;
             if self.present().any(|route| route.offered() < self.needed) {
                 return Ok(false);
+            }
+            if !self.settle_routes(None)? {
+                return Ok(true);
             }
             if !self.members.iter().any(|member| matches!(member.state, State::Retrying)) {
                 break;
@@ -167,6 +172,19 @@ impl Roster {
             }
         }
         self.worst_error().map_or(Ok(true), Err)
+    }
+
+    /// Tells the routes that the run has reached its end. Gives whether none is busy after that.
+    pub fn settle_routes(&mut self, patience: Option<Duration>) -> Result<bool> {
+        for index in 0..self.members.len() {
+            self.offer(index, &Work::Settle, patience)?;
+        }
+        Ok(!self.is_busy())
+    }
+
+    /// Whether a route needs the stream to go on, as a copy does while it loads a table.
+    pub fn is_busy(&self) -> bool {
+        self.present().any(|route| route.pending() != Pending::Nothing)
     }
 
     /// Records how far each route has got, before a stop.
@@ -184,6 +202,7 @@ impl Roster {
             State::Present(route) if route.offered() < self.needed => {
                 member.ration.allows(Instant::now())
             }
+            State::Present(route) => route.pending() == Pending::ReadAgain,
             _ => false,
         })
     }
@@ -258,13 +277,13 @@ impl Roster {
         let member = &mut self.members[index];
         let State::Present(route) = &mut member.state else { return Ok(()) };
         let outcome = work.perform(route, patience);
-        member.checked = outcome.is_ok() || matches!(work, Work::Deliver { .. });
+        member.checked = outcome.is_ok() || !matches!(work, Work::Open(_));
         outcome.or_else(|error| self.leave(index, work, error))
     }
 
     /// Leaves a route behind, or gives the error back if it is not that route's alone.
     fn leave(&mut self, index: usize, work: &Work, error: Error) -> Result<()> {
-        let link_is_lost = matches!(work, Work::Deliver { .. }) && !self.shared.lease.is_held();
+        let link_is_lost = !matches!(work, Work::Open(_)) && !self.shared.lease.is_held();
         if self.is_alone() || (error.kind() == Kind::Deferred && link_is_lost) {
             return Err(self.members[index].view.name_in(error));
         }

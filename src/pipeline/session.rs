@@ -132,15 +132,16 @@ impl Pipeline {
         }
         let moved = |(origin, lsn): &(Origin, Lsn)| *origin != link.origin || slot > *lsn;
         let moved = self.left_slot_at.as_ref().is_some_and(moved);
-        let Reply { positions, wanted, outcome } = self.ask(Job::Open { opening, moved })?;
+        let Reply { positions, wanted, busy, outcome } = self.ask(Job::Open { opening, moved })?;
         let Outcome::Opened(from) = outcome? else { return Ok(End::ReadAgain) };
         self.sinks.note(&mut sql, &publication, &source.slot);
         let memory = self.memory.get_or_insert_with(|| {
             let Source { info, slot, .. } = source;
             log::info!("delivering from {info} (slot {slot}, at {from}) to {}", self.destinations);
-            Memory { backlog_end: link.flushed, silences: 0, wanted: None }
+            Memory { backlog_end: link.flushed, silences: 0, wanted: None, busy: false }
         });
         memory.wanted = wanted;
+        memory.busy = busy;
 
         let mut progress = Progress::new(slot, from);
         progress.finished(positions);

@@ -61,6 +61,8 @@ pub struct Reply {
     pub positions: Vec<Lsn>,
     /// A route that waits for the rows of these tables.
     pub wanted: Option<(usize, Reload)>,
+    /// A route needs the stream to go on before the run may end.
+    pub busy: bool,
     pub outcome: Result<Outcome>,
 }
 
@@ -122,7 +124,7 @@ impl Worker {
         }
         let waiting = self.roster.find(|route| route.wanted_snapshot() != Reload::Nothing);
         let wanted = waiting.map(|(index, route)| (index, route.wanted_snapshot()));
-        Reply { positions: self.roster.positions(), wanted, outcome }
+        Reply { positions: self.roster.positions(), wanted, busy: self.roster.is_busy(), outcome }
     }
 
     fn perform(&mut self, job: Job) -> Result<Outcome> {
@@ -142,6 +144,9 @@ impl Worker {
             }
             Job::Rows { route, point, snapshot } => self.deliver_rows(route, point, snapshot),
             Job::Compare(snapshot) => {
+                if !self.roster.settle_routes(Some(self.snapshot_patience))? {
+                    return Ok(Outcome::Done);
+                }
                 let Some((route, _)) = self.roster.find(|_| true) else { return Ok(Outcome::Done) };
                 let compared = self.with_route(route, |route| route.compare(&snapshot))?;
                 Ok(compared.map_or(Outcome::Done, Outcome::Compared))

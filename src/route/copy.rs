@@ -1,53 +1,65 @@
-//! Drives a copy: shows it the source's catalog when that may have changed, and then the changes.
+//! Drives a copy, and shows how far its loads have got.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::continuity::Resume;
-use super::destination::{Delivered, Destination, Opening, Step};
+use super::destination::{Delivered, Destination, Opening, Pending, Step};
 use super::view::View;
-use crate::copy::PgCopy;
-use crate::copy::source_tables::{Reload, SourceTables};
+use crate::copy::Follower;
+use crate::copy::source_tables::Reload;
 use crate::copy::verify::Comparison;
 use crate::error::Result;
-use crate::id::Origin;
-use crate::lsn::Lsn;
 use crate::model::transaction::{Snapshot, Transaction};
-use crate::pg::client::Client;
 use crate::retry::Retry;
 use crate::retry::lease::Lease;
 use crate::sink::{Stored, Stream};
-use crate::source::Source;
+use crate::source::snapshot::LIVE;
+use crate::state::status::{Load, Stage, StatusFile};
+use crate::units::count;
 
-const BETWEEN_LOOKS: Duration = Duration::from_secs(60);
-/// A load keeps several locks for each table until it commits, and a server has a few thousand.
-const MOST_LOADED: usize = 250;
+const BETWEEN_REPORTS: Duration = Duration::from_millis(200);
+/// `status` lists this many loads of a route, those under way first.
+const MOST_LISTED: usize = 100;
+const BAR_WIDTH: usize = 20;
 
 pub struct CopyDestination {
-    copy: Box<PgCopy>,
+    copy: Follower,
     view: Arc<View>,
     lease: Arc<Lease>,
-    source: Source,
-    /// A connection to the source's catalog. Any failure ends it.
-    sql: Option<Client>,
-    looked_at: Instant,
+    status: Arc<StatusFile>,
+    /// When loads were last reported, unless there were none.
+    reported_at: Option<Instant>,
     /// The copy has marked the tables that `snapshot` asks for, and so will not forget them.
     request_noted: bool,
 }
 
 impl CopyDestination {
-    pub fn new(copy: Box<PgCopy>, view: Arc<View>, lease: Arc<Lease>, source: Source) -> Self {
-        let looked_at = Instant::now();
-        CopyDestination { copy, view, lease, source, sql: None, looked_at, request_noted: false }
+    pub fn new(
+        copy: Follower,
+        view: Arc<View>,
+        lease: Arc<Lease>,
+        status: Arc<StatusFile>,
+    ) -> Self {
+        CopyDestination { copy, view, lease, status, reported_at: None, request_noted: false }
     }
 
-    fn reconcile(&mut self, position: Lsn, gap: Option<Origin>, reload: Reload) -> Result<()> {
-        let mut sql = self.sql.take().map_or_else(|| self.source.sql(), Ok)?;
-        let tables = SourceTables::of(&mut sql, &self.source.publication, position, gap, reload)?;
-        self.sql = Some(sql);
-        self.copy.reconcile(&tables)?;
-        self.looked_at = Instant::now();
-        Ok(())
+    fn report_loads(&mut self) {
+        let is_busy = self.copy.pending() != Pending::Nothing;
+        if self.reported_at.map_or(!is_busy, |at| is_busy && at.elapsed() < BETWEEN_REPORTS) {
+            return;
+        }
+        let mut loads = self.copy.loads(&self.view.name);
+        loads.sort_by_cached_key(|it| (it.error.is_none(), it.rows == 0, it.table.clone()));
+        self.reported_at = is_busy.then(Instant::now);
+        if let Some(line) = progress_bar(&loads) {
+            log::info!(target: LIVE, "{line}");
+        }
+        loads.truncate(MOST_LISTED);
+        self.status.update(|status| {
+            status.loads.retain(|load| *load.route != *self.view.name);
+            status.loads.append(&mut loads);
+        });
     }
 }
 
@@ -57,10 +69,9 @@ impl Destination for CopyDestination {
     }
 
     fn resume(&mut self, opening: &Opening, resume: &Resume) -> Result<()> {
-        self.source = opening.source.clone();
-        self.sql = None;
-        let reload = if self.request_noted { Reload::Nothing } else { opening.requested.clone() };
-        self.reconcile(resume.from, resume.gap.clone(), reload)?;
+        let Opening { source, history, requested, .. } = opening;
+        let reload = if self.request_noted { Reload::Nothing } else { requested.clone() };
+        self.copy.resume(source, resume.from, resume.gap.as_ref(), &history.ancestors, reload)?;
         self.request_noted = true;
         Ok(())
     }
@@ -68,28 +79,72 @@ impl Destination for CopyDestination {
     fn deliver(&mut self, step: Step<'_>, _: &mut Retry) -> Result<Option<Delivered>> {
         let Step { batch, through, move_if_idle } = step;
         self.lease.check()?;
-        let described = batch.iter().filter_map(Transaction::changes).any(|it| it.described);
-        if described || self.looked_at.elapsed() >= BETWEEN_LOOKS {
-            let position = self.view.position.read(|position| position.delivered);
-            self.reconcile(position.unwrap_or(through), None, Reload::Nothing)?;
-        }
-        if batch.is_empty() && !move_if_idle {
+        let before = self.copy.position();
+        let through = self.copy.deliver(batch, through, move_if_idle)?;
+        self.report_loads();
+        let has_moved = Some(through) > self.view.position.read(|position| position.delivered);
+        if batch.is_empty() && !move_if_idle && !has_moved {
             return Ok(None);
         }
-        self.copy.deliver(batch, through)?;
-        let changes = batch.iter().filter_map(Transaction::changes);
+        // What is read again for a table that was loaded has been counted.
+        let new = &batch[batch.partition_point(|it| Some(it.lsn) <= before)..];
+        let changes = new.iter().filter_map(Transaction::changes);
         self.view.counts.events.add(changes.map(|changes| changes.count()).sum());
-        let transactions = batch.len() as u64;
+        let transactions = new.len() as u64;
         Ok(Some(Delivered { through, transactions, accepted: transactions > 0 }))
     }
 
-    fn wanted_snapshot(&self) -> Reload {
-        let mut stale = self.copy.stale_tables();
-        stale.truncate(MOST_LOADED);
-        if stale.is_empty() { Reload::Nothing } else { Reload::Named(stale) }
+    fn pending(&self) -> Pending {
+        self.copy.pending()
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        self.copy.settle()
     }
 
     fn compare(&mut self, snapshot: &Snapshot) -> Result<Vec<Comparison>> {
         self.copy.compare(snapshot)
+    }
+}
+
+/// One line for the tables that have yet to be read or indexed, named after the first.
+fn progress_bar(loads: &[Load]) -> Option<String> {
+    let loads: Vec<_> = loads.iter().filter(|load| load.stage != Stage::CatchingUp).collect();
+    let first = &loads.first()?.table;
+    let rows: u64 = loads.iter().map(|load| load.rows).sum();
+    let expected = |load: &&Load| match load.stage {
+        Stage::Indexing => load.rows,
+        _ => load.estimated_rows.max(load.rows),
+    };
+    let percent = rows * 100 / loads.iter().map(expected).sum::<u64>().max(1);
+    let bar = "#".repeat(percent as usize * BAR_WIDTH / 100);
+    let others = match loads.len() - 1 {
+        0 => String::new(),
+        more => format!(" and {more} more"),
+    };
+    Some(format!("[{bar:.<BAR_WIDTH$}] {percent:>3}%, {} of {first}{others}", count(rows, "row")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bar_adds_up_the_tables_and_survives_a_wrong_estimate() {
+        let load = |stage, rows, estimated_rows| Load {
+            table: "t".into(),
+            stage,
+            rows,
+            estimated_rows,
+            ..Load::default()
+        };
+        let bar = |loads: &[Load]| progress_bar(loads).unwrap_or_default();
+        assert_eq!(
+            bar(&[load(Stage::Reading, 50, 100), load(Stage::Waiting, 0, 100)]),
+            "[#####...............]  25%, 50 rows of t and 1 more"
+        );
+        assert_eq!(bar(&[load(Stage::Reading, 7, 0)]), "[####################] 100%, 7 rows of t");
+        assert_eq!(bar(&[load(Stage::Waiting, 0, 0)]), "[....................]   0%, 0 rows of t");
+        assert_eq!(bar(&[load(Stage::CatchingUp, 0, 0)]), "");
     }
 }

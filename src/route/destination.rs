@@ -1,6 +1,7 @@
 //! What a route drives: a sink behind its filter and format, or a copy.
 
 use super::continuity::{History, Resume};
+pub use crate::copy::Pending;
 use crate::copy::source_tables::Reload;
 use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
@@ -87,7 +88,19 @@ pub trait Destination: Send {
     fn deliver(&mut self, step: Step<'_>, retry: &mut Retry) -> Result<Option<Delivered>>;
 
     /// The tables whose rows it is waiting for.
-    fn wanted_snapshot(&self) -> Reload;
+    fn wanted_snapshot(&self) -> Reload {
+        Reload::Nothing
+    }
+
+    /// Work of its own, such as a load, that a run must not end amid.
+    fn pending(&self) -> Pending {
+        Pending::Nothing
+    }
+
+    /// The run has reached its end, and nothing is pending. Afterwards something may be.
+    fn settle(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     fn compare(&mut self, _snapshot: &Snapshot) -> Result<Vec<Comparison>> {
         Err(Error::usage("only a Postgres copy can be compared with its source"))

@@ -26,6 +26,7 @@ use std::slice;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::copy::Follower;
 use crate::copy::source_tables::Reload;
 use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
@@ -42,7 +43,7 @@ use crate::{state, units};
 use config::{RouteConfig, Target};
 use continuity::Accepted;
 use copy::CopyDestination;
-use destination::{Destination, Opening, Purpose, Step};
+use destination::{Destination, Opening, Pending, Purpose, Step};
 use events::EventsDestination;
 use view::View;
 
@@ -90,7 +91,8 @@ impl Route {
                 Box::new(EventsDestination::new(*events, view.clone(), lease.clone(), &folder))
             }
             Target::Copy(copy) => {
-                Box::new(CopyDestination::new(copy, view.clone(), lease.clone(), source.clone()))
+                let copy = Follower::new(*copy, source.clone(), lease.clone(), *retry_for);
+                Box::new(CopyDestination::new(copy, view.clone(), lease.clone(), status.clone()))
             }
         };
         let observer = {
@@ -128,6 +130,10 @@ impl Route {
 
     pub fn wanted_snapshot(&self) -> Reload {
         self.destination.wanted_snapshot()
+    }
+
+    pub fn pending(&self) -> Pending {
+        self.destination.pending()
     }
 
     /// Finds where the route goes on, and proves that the slot still has all that follows.
@@ -216,6 +222,17 @@ impl Route {
             rest = later;
         }
         Ok(())
+    }
+
+    /// The run has reached its end. That may show the destination more to do.
+    pub fn settle(&mut self, patience: Option<Duration>) -> Result<()> {
+        let _scope = self.view.log_scope();
+        let Route { destination, retry, lease, .. } = self;
+        if destination.pending() != Pending::Nothing {
+            return Ok(());
+        }
+        retry.defer_after(patience, Some(lease.clone()));
+        retry.run(|| lease.check().and_then(|()| destination.settle()))
     }
 
     pub fn compare(&mut self, snapshot: &Snapshot) -> Result<Vec<Comparison>> {

@@ -22,6 +22,8 @@ pub struct Rows {
     conversion: Conversion,
     /// What `--where` adds to each table's query.
     narrowing: String,
+    /// If not, the caller does.
+    pub shows_progress: bool,
 }
 
 impl Rows {
@@ -40,7 +42,13 @@ impl Rows {
             quote::literal(snapshot),
             client::millis(*timeout),
         ))?;
-        Ok(Rows { source: source.clone(), connection, conversion, narrowing: String::new() })
+        Ok(Rows {
+            source: source.clone(),
+            connection,
+            conversion,
+            narrowing: String::new(),
+            shows_progress: true,
+        })
     }
 
     /// Planning the query takes its locks, on partitions too, and checks that we may read every row.
@@ -68,7 +76,10 @@ impl TableReader for Rows {
             consume(line).inspect_err(|_| consumer_failed = true)?;
             rows += 1;
             // Past the first rows, look at the clock only now and then.
-            if (rows < 10_000 || rows % 256 == 0) && shown.elapsed() > Duration::from_millis(250) {
+            if self.shows_progress
+                && (rows < 10_000 || rows % 256 == 0)
+                && shown.elapsed() > Duration::from_millis(250)
+            {
                 shown = Instant::now();
                 let rows = units::count(rows, "row");
                 log::info!(target: LIVE, "reading {}: {rows} so far", table.name);

@@ -143,9 +143,18 @@ pub fn export_snapshot(
     link: &mut Link,
     sql: &mut Client,
 ) -> Result<(Lsn, String)> {
-    let definition =
-        format!("walstep_snapshot_{} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT", link.pid);
+    let definition = format!("{} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT", snapshot_slot(link));
     create_and_wait(source, link, sql, &definition)
+}
+
+/// Frees the snapshot's slot now. The end of the link would do that a moment too late for the next.
+pub fn release_snapshot(source: &Source, link: &mut Link) -> Result<()> {
+    let command = format!("DROP_REPLICATION_SLOT {}", snapshot_slot(link));
+    link.run(&command, source.timeout, || Err(watchdog::timed_out(source.timeout))).map(drop)
+}
+
+fn snapshot_slot(link: &Link) -> String {
+    format!("walstep_snapshot_{}", link.pid)
 }
 
 /// The server waits, silently, for every write transaction that is open anywhere in the cluster.

@@ -22,6 +22,22 @@ use crate::pg::quote;
 
 /// Takes the published tables that `wanted` chooses.
 pub fn take(source: &Source, wanted: impl Fn(&Name) -> bool) -> Result<(Origin, Lsn, Snapshot)> {
+    open(source, wanted, true)
+}
+
+/// As [`take`], for a caller that shows the progress of several at once.
+pub fn take_for_load(
+    source: &Source,
+    wanted: impl Fn(&Name) -> bool,
+) -> Result<(Origin, Lsn, Snapshot)> {
+    open(source, wanted, false)
+}
+
+fn open(
+    source: &Source,
+    wanted: impl Fn(&Name) -> bool,
+    shows_progress: bool,
+) -> Result<(Origin, Lsn, Snapshot)> {
     let (mut link, mut present) = source.connect()?;
     let same_server = Source { info: source.info.only(&link.server), ..source.clone() };
     let mut past = same_server.sql()?;
@@ -31,7 +47,9 @@ pub fn take(source: &Source, wanted: impl Fn(&Name) -> bool) -> Result<(Origin, 
         quote::literal(&name)
     ))?;
     let mut rows = Rows::open(&same_server, &name)?;
+    rows.shows_progress = shows_progress;
     let origin = link.origin.clone();
+    slot::release_snapshot(source, &mut link)?;
     drop(link);
 
     let describe = |sql: &mut Client| -> Result<Vec<Definition>> {

@@ -2,6 +2,7 @@
 //! and a failure to write it is no failure of the run.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::record::{Record, Writer};
 use crate::error::Error;
+use crate::units::count;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
@@ -24,12 +26,54 @@ pub struct Status {
     pub waiting_since: Option<i64>,
     /// The last run was a `--once` that ended well.
     pub completed: bool,
+    /// The tables that a copy is loading.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub loads: Vec<Load>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trouble {
     pub error: String,
     pub needs_person: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Load {
+    pub route: String,
+    pub table: String,
+    pub stage: Stage,
+    pub rows: u64,
+    /// By the source's statistics.
+    pub estimated_rows: u64,
+    /// Why it is being tried again.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// For its turn, or for its snapshot.
+    #[default]
+    Waiting,
+    Reading,
+    Indexing,
+    /// It is committed, and not yet level with the stream.
+    CatchingUp,
+}
+
+impl fmt::Display for Load {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Load { table, rows, estimated_rows, .. } = self;
+        match self.stage {
+            Stage::Waiting => write!(f, "{table}: waiting for its snapshot"),
+            Stage::Reading if estimated_rows > rows => {
+                write!(f, "{table}: {rows} of about {}", count(*estimated_rows, "row"))
+            }
+            Stage::Reading => write!(f, "{table}: {} so far", count(*rows, "row")),
+            Stage::Indexing => write!(f, "{table}: indexing {}", count(*rows, "row")),
+            Stage::CatchingUp => write!(f, "{table}: catching up with the stream"),
+        }
+    }
 }
 
 impl Record for Status {

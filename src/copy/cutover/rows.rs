@@ -4,7 +4,7 @@
 //! They are compared, not merely listed, so that a cutover passes once they were copied by hand.
 
 use super::{Item, Verdict, refused};
-use crate::copy::state;
+use crate::copy::source_tables;
 use crate::error::Result;
 use crate::model::table::Name;
 use crate::pg::client::{Client, field};
@@ -25,7 +25,7 @@ pub fn compare_the_rest(
         source.query(include_str!("../../../sql/cutover_unpublished.sql"), &[&publication])?
     {
         let name = Name { schema: field(&row, "schema")?, table: field(&row, "name")? };
-        if state::is_own_table(&name) {
+        if source_tables::is_own_table(&name) {
             continue;
         }
         let why: String = field(&row, "why")?;

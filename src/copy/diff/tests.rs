@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::*;
+use crate::model::definition::ColumnDefinition;
 
 struct Case {
     source: Definition,
@@ -10,6 +11,8 @@ struct Case {
     target: Option<TargetTable>,
     occupied: bool,
     gap: Option<&'static str>,
+    fork: Option<Lsn>,
+    unseen: Vec<Oid>,
     reload: Reload,
 }
 
@@ -20,6 +23,7 @@ impl Case {
                 "number": number, "name": name, "version": "1", "type_oid": type_oid,
                 "type_modifier": -1, "type_name": type_name, "bare_type": type_name,
                 "not_null": false, "generated": false, "always_identity": false,
+                "has_default": false, "has_dependents": false,
             })
         };
         // It has the fields of both catalogs.
@@ -28,7 +32,7 @@ impl Case {
             "columns": [column(1, "id", 23, "integer"), column(2, "a", 25, "text")],
             "primary_key": ["id"], "primary_key_deferrable": false,
             "identity": ["id"], "identity_full": false,
-            "partitioned": false, "size": 0, "keys": [], "referrers": [],
+            "last_number": 2, "inherits": false, "partitioned": false, "size": 0, "keys": [], "referrers": [],
             "defers": false, "fires_usually": false, "fires_on_replicas": false,
         });
         let source: Definition = serde_json::from_value(table.clone()).unwrap();
@@ -44,6 +48,8 @@ impl Case {
             target: serde_json::from_value(table).ok(),
             occupied: true,
             gap: None,
+            fork: None,
+            unseen: Vec::new(),
             reload: Reload::Nothing,
         }
     }
@@ -56,19 +62,76 @@ impl Case {
         self.target.as_mut().unwrap()
     }
 
+    fn add(&mut self, name: &str, missing: Option<&str>) -> &mut ColumnDefinition {
+        self.source.last_number += 1;
+        self.source.columns.push(ColumnDefinition {
+            number: self.source.last_number,
+            name: name.into(),
+            type_oid: 23,
+            type_name: "integer".into(),
+            has_missing: missing.is_some(),
+            missing: missing.map(str::to_owned),
+            ..ColumnDefinition::default()
+        });
+        self.source.columns.last_mut().unwrap()
+    }
+
+    /// Changes the column `a`, as any ALTER does.
+    fn altered(&mut self) -> &mut ColumnDefinition {
+        self.source.columns[1].version = "2".into();
+        &mut self.source.columns[1]
+    }
+
+    /// Gives the table a partition that it had when it was loaded, and one that it had not.
+    fn partitioned(&mut self) -> &mut Vec<Partition> {
+        let part = |oid| Partition {
+            oid,
+            file: oid,
+            attachment: "1".into(),
+            never_attached: true,
+            blank: false,
+        };
+        let loaded = self.entry().definition.as_mut().unwrap();
+        loaded.partitions = Some("one".into());
+        loaded.parts = vec![part(20)];
+        self.source.partitions = Some("two".into());
+        self.source.parts = vec![part(20), part(21)];
+        &mut self.source.parts
+    }
+
+    /// The entry's new state if it changes, or in its place the migration.
     fn outcome(self) -> String {
         let name = Case::loaded().source.name;
-        let changes = compare(&Catalogs {
-            stream: "ours",
-            gap: self.gap,
-            reload: &self.reload,
-            published: &[&self.source],
-            entries: &self.entry.map(|entry| (name.clone(), entry)).into_iter().collect(),
+        let mut state = CopyState::unread("ours".into());
+        state.position = Some((1, Lsn(100)));
+        state.tables.extend(self.entry.map(|entry| (name.clone(), entry)));
+        let tables = vec![self.source];
+        let catalogs = Catalogs {
+            source: &SourceTables {
+                tables,
+                all_operations: true,
+                seen_at: Lsn(200),
+                unseen: self.unseen,
+            },
+            state: &state,
             target: &self.target.map(|table| (name.clone(), table)).into_iter().collect(),
+            loading: &HashMap::new(),
+        };
+        let changes = catalogs.compare(&Circumstances {
+            gap: self.gap,
+            fork: self.fork,
+            reload: &self.reload,
             occupied: &self.occupied.then(|| name.clone()).into_iter().collect(),
+            style: Style { mirror: false, collations: &HashSet::new() },
         });
-        match changes {
-            Ok(changes) => changes.get(&name).map_or("".into(), |it| format!("{:?}", it.state)),
+        match changes.as_deref() {
+            Ok([]) => String::new(),
+            Ok([change, ..]) if change.migration.is_empty() => format!("{:?}", change.entry.state),
+            Ok([change, ..]) => change
+                .migration
+                .replace('"', "")
+                .replace("ALTER TABLE public.t ", "")
+                .replace(" COLUMN", ""),
             Err(error) => error.cause().to_owned(),
         }
     }
@@ -89,8 +152,8 @@ fn assert_outcomes(rows: &[Row]) {
 fn a_table_is_reloaded_when_its_rows_may_have_changed_with_no_event() {
     assert_outcomes(&[
         ("nothing", |_| {}, ""),
-        ("VACUUM FULL", |it| it.source.file = 8, ""),
-        ("SET DEFAULT", |it| it.source.columns[1].version = "2".into(), ""),
+        ("VACUUM FULL", |it| it.source.file = 8, "Loaded"),
+        ("SET DEFAULT", |it| it.source.columns[1].version = "2".into(), "Loaded"),
         (
             "ALTER TYPE USING",
             |it| {
@@ -99,6 +162,9 @@ fn a_table_is_reloaded_when_its_rows_may_have_changed_with_no_event() {
             },
             "Stale",
         ),
+        ("a commit that is not visible", |it| it.unseen = vec![7], "Stale"),
+        ("a fork before its position", |it| it.fork = Some(Lsn(99)), "Stale"),
+        ("a fork at its position", |it| it.fork = Some(Lsn(100)), ""),
         ("made anew", |it| it.source.oid = 8, "Stale"),
         ("another key", |it| it.source.primary_key = vec!["a".into()], "Stale"),
         ("a row filter", |it| it.source.row_filter = Some("id > 0".into()), "Stale"),
@@ -148,5 +214,86 @@ fn only_rows_of_our_own_are_replaced_unless_the_table_is_named() {
             "Stale",
         ),
         ("a column dropped from the copy", |it| it.target().columns.truncate(1), "Stale"),
+    ]);
+}
+
+#[test]
+fn a_change_of_columns_is_followed_in_place_where_the_catalog_tells_every_value() {
+    assert_outcomes(&[
+        ("added", |it| _ = it.add("b", None), "ADD b integer DEFAULT NULL;ALTER b DROP DEFAULT;"),
+        (
+            "a default",
+            |it| _ = it.add("b", Some("7")),
+            "ADD b integer DEFAULT '7';ALTER b DROP DEFAULT;",
+        ),
+        ("a default that cannot be read", |it| it.add("b", None).has_missing = true, "Stale"),
+        (
+            "added, then rewritten",
+            |it| {
+                it.add("b", None);
+                it.source.file = 8;
+            },
+            "Stale",
+        ),
+        (
+            "added to a table of format 1",
+            |it| {
+                it.add("b", None);
+                it.entry().definition.as_mut().unwrap().last_number = 0;
+            },
+            "Stale",
+        ),
+        (
+            "renamed",
+            |it| it.altered().name = "b".into(),
+            "RENAME a TO walstep_renaming_2;RENAME walstep_renaming_2 TO b;",
+        ),
+        ("dropped", |it| it.source.columns.truncate(1), "DROP a;ADD a text DEFAULT NULL;"),
+        (
+            "dropped, under an index",
+            |it| {
+                it.source.columns.truncate(1);
+                it.target().columns[1].has_dependents = true;
+            },
+            "ALTER a DROP IDENTITY IF EXISTS;ALTER a DROP DEFAULT;ALTER a DROP NOT NULL;\
+             UPDATE ONLY public.t SET a = NULL;",
+        ),
+        (
+            "its name is given to another",
+            |it| {
+                it.source.columns.truncate(1);
+                it.add("a", Some("7"));
+            },
+            "DROP a;ADD a integer DEFAULT '7';ALTER a DROP DEFAULT;",
+        ),
+        (
+            "widened",
+            |it| {
+                it.altered().type_oid = 1043;
+                it.altered().type_name = "character varying".into();
+            },
+            "ALTER a TYPE character varying;",
+        ),
+        ("another type with the same bytes", |it| it.altered().type_oid = 142, "Stale"),
+    ]);
+}
+
+#[test]
+fn only_a_partition_that_cannot_have_brought_rows_needs_no_reload() {
+    assert_outcomes(&[
+        ("created", |it| _ = it.partitioned(), "Loaded"),
+        ("attached", |it| it.partitioned()[1].never_attached = false, "Stale"),
+        (
+            "attached, with no page",
+            |it| {
+                let part = &mut it.partitioned()[1];
+                part.never_attached = false;
+                part.blank = true;
+            },
+            "Loaded",
+        ),
+        ("created and truncated", |it| it.partitioned()[1].file = 30, "Stale"),
+        ("one detached", |it| _ = it.partitioned().remove(0), "Stale"),
+        ("one attached again", |it| it.partitioned()[0].attachment = "2".into(), "Stale"),
     ]);
 }

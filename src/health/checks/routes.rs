@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::copy::source_tables::{Reload, SourceTables};
+use crate::copy::source_tables::SourceTables;
 use crate::error::{Error, Result};
 use crate::health::check::Verdict;
 use crate::health::evidence::Evidence;
@@ -75,11 +75,8 @@ pub fn destination(evidence: &mut Evidence<'_>, route: &mut RouteConfig) -> Verd
     let checked = match (&mut route.target, &stream) {
         (Target::Events(events), stream) => events.sink.check(stream.as_ref()),
         (Target::Copy(copy), None) => copy.check(None),
-        (Target::Copy(copy), Some(stream)) => {
-            let point = evidence.history()?.slot;
-            SourceTables::of(evidence.sql()?, publication, point, None, Reload::Nothing)
-                .and_then(|tables| copy.check(Some((stream, &tables))))
-        }
+        (Target::Copy(copy), Some(stream)) => SourceTables::of(evidence.sql()?, publication)
+            .and_then(|tables| copy.check(Some((stream, &tables)))),
     };
     Some(checked.map(|stored| evidence.stored = Some(stored)))
 }
