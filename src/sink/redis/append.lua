@@ -5,6 +5,7 @@
 -- ARGV: the expected position, the new one, the most entries to keep or '', and then for each
 --       entry its stream's index in KEYS, its event, and its key or ''.
 local KEYS, ARGV, call, type = KEYS, ARGV, redis.pcall, type
+local most, may = ARGV[3], redis.acl_check_cmd or function() return true end
 
 -- Redis has no rollback, so all that can be checked is checked before the first write.
 for i, key in ipairs(KEYS) do
@@ -13,8 +14,11 @@ for i, key in ipairs(KEYS) do
   if kind.ok ~= 'none' and kind.ok ~= (i == 1 and 'string' or 'stream') then
     return redis.error_reply('WRONGTYPE the key ' .. key .. ' holds a ' .. kind.ok)
   end
-  if i > 1 and redis.acl_check_cmd and not redis.acl_check_cmd('XADD', key, '*', 'event', '') then
+  if i > 1 and not may('XADD', key, '*', 'event', '') then
     return redis.error_reply('NOPERM this user may not XADD to ' .. key)
+  end
+  if i > 1 and most ~= '' and not may('XTRIM', key, 'MAXLEN', most) then
+    return redis.error_reply('NOPERM this user may not XTRIM ' .. key)
   end
 end
 local found = call('GET', KEYS[1]) or ''
@@ -24,7 +28,7 @@ if found ~= ARGV[1] then return found end
 local moved = call('SET', KEYS[1], ARGV[2])
 if moved.err then return moved end
 
-local most, added, count = ARGV[3], {}, 0
+local added, count = {}, 0
 for i = 4, #ARGV, 3 do
   local stream, event, key, id = KEYS[ARGV[i] + 0], ARGV[i + 1], ARGV[i + 2]
   if key == '' then

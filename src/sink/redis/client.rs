@@ -82,11 +82,14 @@ impl Client {
         let mut reply = self.exchange(&packed)?;
         if let Err(error) = &reply
             && error.code() == Some("MOVED")
-            && let Some((host, port)) = error.redirect_node()
+            && let Some((address, _)) = error.redirect_node()
+            && let Some((host, port)) = address.rsplit_once(':')
+            && let Ok(port) = port.parse()
         {
             // A node that does not know its own name leaves the host empty.
             let host = if host.is_empty() { &self.home.host } else { host };
-            self.connect_to(Node { host: host.to_owned(), port })?;
+            let node = Node { host: host.to_owned(), port };
+            self.connect_to(node).map_err(|error| error.context(format!("moved to {address}")))?;
             reply = self.exchange(&packed)?;
         }
         reply

@@ -35,7 +35,8 @@ struct Redis {
     template: Option<Template>,
     /// That stream, where `--stream` names it.
     constant: Option<String>,
-    max_entries: Option<u64>,
+    /// As the script takes it: empty for no trimming.
+    max_entries: String,
     state: Option<State>,
 }
 
@@ -73,7 +74,7 @@ pub fn make(options: Options) -> Result<Box<dyn Sink>> {
         route: options.route,
         template: options.stream.filter(|_| constant.is_none()),
         constant,
-        max_entries: options.max_entries,
+        max_entries: options.max_entries.map(|most| most.to_string()).unwrap_or_default(),
         state: None,
     }))
 }
@@ -106,7 +107,7 @@ impl Redis {
             if text == state.expected {
                 return Ok(());
             }
-            let found: Vec<u8> = self.client.call(&state.append(&text, self.max_entries))?;
+            let found: Vec<u8> = self.client.call(&state.append(&text, &self.max_entries))?;
             if found == state.expected {
                 state.expected = text;
                 state.held = Some(next);
@@ -120,7 +121,7 @@ impl Redis {
 }
 
 impl State {
-    fn append(&self, next: &[u8], max_entries: Option<u64>) -> redis::Cmd {
+    fn append(&self, next: &[u8], max_entries: &str) -> redis::Cmd {
         let mut keys = vec![self.key.as_str()];
         let mut known = HashMap::new();
         let mut places = Vec::with_capacity(self.waiting.len());
@@ -133,7 +134,7 @@ impl State {
         }
         let mut command = redis::cmd("EVAL");
         command.arg(APPEND).arg(keys.len()).arg(keys).arg(&self.expected[..]).arg(next);
-        command.arg(max_entries.map(|most| most.to_string()).unwrap_or_default());
+        command.arg(max_entries);
         for (event, place) in self.waiting.iter().zip(places) {
             let mut keys = event.keys.split(|&byte| byte == b'\n');
             let lines = event.lines.strip_suffix(b"\n").unwrap_or_default();
@@ -194,7 +195,7 @@ impl Sink for Redis {
         let keys = &keys[..if self.template.is_some() { 1 } else { 2 }];
         // No position looks like this, so the script makes its checks and changes nothing.
         let mut read = redis::cmd("EVAL");
-        read.arg(APPEND).arg(keys.len()).arg(keys).arg("\0");
+        read.arg(APPEND).arg(keys.len()).arg(keys).arg("\0").arg("").arg(&self.max_entries);
         let expected: Vec<u8> = self.client.call(&read)?;
         let held = Position::parse(&key, &expected).map_err(|error| error.context(&self.client))?;
         let position = held.as_ref().map(|held| (held.origin.clone(), held.delivered));
