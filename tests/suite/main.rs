@@ -9,5 +9,6 @@ mod manual;
 mod operate;
 mod replay;
 mod sandbox;
+mod scale;
 mod sinks;
 mod stream;

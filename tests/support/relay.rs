@@ -128,7 +128,9 @@ impl Shared {
     }
 }
 
-/// In HTTP or in Postgres's protocol.
+/// In HTTP, in Postgres's protocol, or as Redis answers walstep's script.
 fn tells_of_success(answer: &[u8]) -> bool {
-    answer.starts_with(b"HTTP/1.1 200") || answer.windows(7).any(|it| it == b"COMMIT\0")
+    answer.starts_with(b"HTTP/1.1 200")
+        || answer.starts_with(b"$")
+        || answer.windows(7).any(|it| it == b"COMMIT\0")
 }
