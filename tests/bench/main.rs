@@ -11,6 +11,7 @@ mod footprint;
 mod latency;
 mod receiver;
 mod report;
+mod scale;
 mod stage;
 mod stream;
 
@@ -36,11 +37,13 @@ stand-in.";
 
 type Row = (&'static str, fn() -> Vec<Line>);
 
-const ROWS: [Row; 13] = [
+const ROWS: [Row; 15] = [
     ("stdout-single", || stream::stdout(Backlog::small(100_000), 1, All, Some(1.2))),
     ("stdout-batch", || stream::stdout(Backlog::small(100_000), 1000, All, Some(1.8))),
     ("stdout-large", || stream::stdout(Backlog::large(500), 1000, All, Some(1.1))),
     ("webhook", || stream::webhook(Backlog::small(20_000), All, Some(0.25))),
+    ("redis", || scale::redis(Backlog::small(100_000), 0.8)),
+    ("debezium", || scale::debezium(Backlog::large(300), 1.33)),
     ("copy-small", || copy::follow(Backlog::small(100_000), 1.1)),
     ("copy-large", || copy::follow(Backlog::large(300), 1.0)),
     ("copy-pgbench", || copy::pgbench(scaled(40_000), 0.7)),
