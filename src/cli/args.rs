@@ -33,7 +33,7 @@ pub fn command() -> Command {
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommand(demo.after_help("It needs no settings, and touches no database of yours."))
-        .subcommands([init(), run(), snapshot(), replay(), verify(), cutover()])
+        .subcommands([init(), tail(), run(), snapshot(), replay(), verify(), cutover()])
         .subcommands([status(), doctor(), stop(), drop()])
 }
 
@@ -63,6 +63,18 @@ fn init() -> Command {
             switch("insert-only", "Publish inserts alone, which needs no key")
                 .conflicts_with("identity-full"),
         )
+}
+
+fn tail() -> Command {
+    let examples = [
+        "--config walstep.toml",
+        "--once --sink ntfy+https://ntfy.example.com/shop --message '{{ after.buyer }} paid'",
+        "--once | jq .after",
+    ];
+    configured("tail", &[Delivery, Events, Json, Notification, Request, Redis], &examples)
+        .about("Show what would be sent, rendered, and deliver nothing")
+        .arg(switch("once", "Show what is waiting now, then exit"))
+        .arg(route("Only this route"))
 }
 
 fn run() -> Command {

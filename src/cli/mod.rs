@@ -11,6 +11,7 @@ mod logging;
 mod replay;
 mod run;
 mod status;
+mod tail;
 mod verify;
 
 use std::io::{self, Write};
@@ -61,6 +62,8 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         "init" => init::run(settings, &init::request(matches)),
         "run" if matches.get_flag("once") => run::run(settings, Goal::CatchUp),
         "run" => run::run(settings, Goal::Follow),
+        "tail" if matches.get_flag("once") => tail::run(settings, route, Goal::CatchUp),
+        "tail" => tail::run(settings, route, Goal::Follow),
         "snapshot" => run::snapshot(settings, route, tables(), text("where")),
         "replay" => replay::run(settings, route, text("file").unwrap_or_default()),
         "verify" => verify::run(settings, route),

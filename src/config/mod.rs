@@ -35,10 +35,20 @@ pub struct Config {
 impl Settings {
     /// Nothing is contacted yet. A command that ends by itself does not retry forever.
     pub fn config(&self, command_ends: bool) -> Result<Config> {
+        self.parse(command_ends, false)
+    }
+
+    /// For `tail`. A copy's route gets the changes as events, and never reaches the copy.
+    pub fn config_to_preview(&self, command_ends: bool) -> Result<Config> {
+        self.parse(command_ends, true)
+    }
+
+    fn parse(&self, command_ends: bool, preview: bool) -> Result<Config> {
         let stream = pipeline::Options {
             source: self.source()?,
             folder: self.folder()?.into(),
             retry_for: self.retry_for(command_ends)?,
+            preview,
         };
         let routes = routes::parse(self, &stream)?;
         Ok(Config { stream, routes, health: self.health()? })

@@ -179,7 +179,8 @@ impl Draft<'_> {
         let timeout = values.timeout("sink-timeout")?.or(kind.timeout);
         let timeout = timeout.unwrap_or(stream.source.timeout);
         let address = values.text("sink").unwrap_or_default();
-        let target = match kind.make {
+        let make = if stream.preview && !kind.takes_events() { &KINDS[0].make } else { &kind.make };
+        let target = match make {
             Make::Copy => {
                 let info = ConnInfo::parse(address, &values.env);
                 let info =
@@ -228,6 +229,7 @@ impl Draft<'_> {
                     when: templates.condition("when")?,
                     outbox: outbox.clone(),
                     dead_letter: values.path("dead-letter"),
+                    on_rejection: None,
                     limit: values.parse("limit", Limit::parse)?,
                     references: templates.into_references(),
                 }))

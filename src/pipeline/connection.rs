@@ -29,6 +29,8 @@ const READ_AHEAD: usize = 64 << 10;
 pub struct Connection {
     shared: Arc<Shared>,
     pub link: Link,
+    /// The name of the slot that it holds.
+    slot: String,
     pub catalog: Catalog,
     pub progress: Progress,
     pub liveness: Liveness,
@@ -49,9 +51,10 @@ impl Connection {
         silences: u32,
     ) -> Result<Self> {
         let source = &shared.options.source;
-        link.start(&source.slot, &source.publication, progress.received(), messages)?;
+        let name = shared.options.slot_of(&link);
+        link.start(&name, &source.publication, progress.received(), messages)?;
         // Only now is the slot ours, so only now is it sure that nobody has moved it.
-        if slot::require(&mut catalog.sql, &source.slot)?.confirmed > Some(slot) {
+        if slot::require(&mut catalog.sql, &name)?.confirmed > Some(slot) {
             return Err(Error::temporary("the slot moved while we were connecting"));
         }
         let now = Instant::now();
@@ -60,6 +63,7 @@ impl Connection {
         let mut connection = Connection {
             shared,
             link,
+            slot: name,
             catalog,
             progress,
             liveness,
@@ -135,7 +139,7 @@ impl Connection {
             return Ok(());
         }
         self.checked_at = now;
-        let slot = slot::find(&mut self.catalog.sql, &self.shared.options.source.slot);
+        let slot = slot::find(&mut self.catalog.sql, &self.slot);
         match slot.map_err(|error| error.context("the source"))?.and_then(|slot| slot.active_pid) {
             Some(pid) if pid == self.link.pid => Ok(()),
             _ => Err(lost(Error::temporary("the server has ended it"))),
@@ -155,7 +159,11 @@ impl Connection {
         let started = Instant::now();
         let mut pause = Duration::from_micros(500);
         loop {
-            let slot = slot::require(&mut self.catalog.sql, &self.shared.options.source.slot)?;
+            let slot = match slot::find(&mut self.catalog.sql, &self.slot)? {
+                Some(slot) => slot,
+                None if self.shared.options.preview => return Ok(true),
+                None => slot::require(&mut self.catalog.sql, &self.slot)?,
+            };
             if slot.active_pid != Some(self.link.pid) {
                 return Ok(slot.confirmed >= Some(self.progress.confirmable()));
             }

@@ -8,7 +8,8 @@ use crate::error::{Error, Result};
 use crate::retry::lease::Lease;
 use crate::route::destination::Purpose;
 use crate::route::view::View;
-use crate::source::Source;
+use crate::source::link::Link;
+use crate::source::{Source, slot};
 use crate::state::status::{self, StatusFile};
 
 /// The settings of the stream as a whole.
@@ -19,6 +20,15 @@ pub struct Options {
     pub folder: Arc<Path>,
     /// `None` is forever.
     pub retry_for: Option<Duration>,
+    /// Each link reads a temporary copy of the slot, so nothing is consumed.
+    pub preview: bool,
+}
+
+impl Options {
+    /// The slot that this link reads.
+    pub fn slot_of(&self, link: &Link) -> String {
+        if self.preview { slot::name_of_copy(link) } else { self.source.slot.clone() }
+    }
 }
 
 #[derive(Clone, PartialEq, Eq)]

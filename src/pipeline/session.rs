@@ -20,14 +20,14 @@ use crate::retry::Retry;
 use crate::retry::lease::Lease;
 use crate::route::config::RouteConfig;
 use crate::route::continuity::History;
-use crate::route::destination::Opening;
+use crate::route::destination::{Opening, Purpose};
 use crate::route::{Route, Surroundings};
 use crate::source::assembler::Assembler;
 use crate::source::catalog::Catalog;
 use crate::source::sink_note::Sinks;
 use crate::source::{Source, publication, slot};
 use crate::state::status::{Status, StatusFile};
-use crate::{shutdown, units, watchdog};
+use crate::{shutdown, state, units, watchdog};
 
 const TICK: Duration = Duration::from_millis(100);
 
@@ -115,17 +115,24 @@ impl Pipeline {
     /// One link, from the connect to the goodbye.
     fn stream(&mut self, retry: &mut Retry) -> Result<End> {
         let shared = self.shared();
-        let Options { source, folder, .. } = &shared.options;
+        let Options { source, folder, preview, .. } = &shared.options;
         let (mut link, mut sql) = source.connect()?;
-        self.sinks.refuse_stranger(&mut sql, source)?;
-        let slot = slot::await_free(&mut sql, &source.slot)?;
+        let slot = if *preview {
+            let slot = slot::copy_for(source, &mut link, &mut sql)?;
+            // A running instance may have moved it since the link last asked.
+            link.flushed = link.flushed.max(slot);
+            slot
+        } else {
+            self.sinks.refuse_stranger(&mut sql, source)?;
+            slot::await_free(&mut sql, &source.slot)?
+        };
         let publication = publication::require(&mut sql, &source.publication)?;
         link.complete_last_record(&mut sql);
         let opening = Arc::new(Opening {
             source: Source { info: source.info.only(&link.server), ..source.clone() },
             history: History::read(&mut link, slot)?,
             requested: self.requested(&mut sql)?,
-            purpose: shared.goal.purpose(),
+            purpose: if *preview { Purpose::Preview } else { shared.goal.purpose() },
         });
         for saved in shared.routes.iter().filter_map(|route| route.position.get()) {
             opening.history.check_replayed(&saved.origin, saved.delivered)?;
@@ -134,10 +141,13 @@ impl Pipeline {
         let moved = self.left_slot_at.as_ref().is_some_and(moved);
         let Reply { positions, wanted, busy, outcome } = self.ask(Job::Open { opening, moved })?;
         let Outcome::Opened(from) = outcome? else { return Ok(End::ReadAgain) };
-        self.sinks.note(&mut sql, &publication, &source.slot);
+        if !preview {
+            self.sinks.note(&mut sql, &publication, &source.slot);
+        }
         let memory = self.memory.get_or_insert_with(|| {
             let Source { info, slot, .. } = source;
-            log::info!("delivering from {info} (slot {slot}, at {from}) to {}", self.destinations);
+            let doing = if *preview { "showing what would go" } else { "delivering" };
+            log::info!("{doing} from {info} (slot {slot}, at {from}) to {}", self.destinations);
             Memory { backlog_end: link.flushed, silences: 0, wanted: None, busy: false }
         });
         memory.wanted = wanted;
@@ -158,7 +168,7 @@ impl Pipeline {
             messages,
             memory.silences,
         )?;
-        let assembler = Assembler::new(folder.clone(), self.outboxes.clone());
+        let assembler = Assembler::new(state::spill_folder(folder), self.outboxes.clone());
         let batch = Batch::of_at_most(self.batch);
         let mut reader =
             Reader::new(connection, assembler, batch, (&shared, &self.worker), memory, retry);
@@ -224,6 +234,7 @@ fn conclude<T>(shared: &Shared, outcome: Result<T>) -> Result<T> {
             shared.status.update(|status| *status = Status { completed, ..Status::default() });
             return Ok(result);
         }
+        Err(error) if shared.options.preview => return Err(error),
         Err(error) => error,
     };
     let source = &shared.options.source;

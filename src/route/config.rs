@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::continuity::Accepted;
 use super::references::References;
 use crate::copy::PgCopy;
+use crate::error::{Error, Result};
 use crate::format::lines::Format;
 use crate::format::template::Template;
 use crate::id::Tag;
@@ -35,12 +36,16 @@ pub enum Target {
     Copy(Box<PgCopy>),
 }
 
+/// Is given rejected events as JSON lines, in place of the dead-letter file. The route goes on.
+pub type OnRejection = Box<dyn Fn(&[u8], &Error) -> Result<()> + Send>;
+
 pub struct EventsConfig {
     pub sink: Box<dyn Sink>,
     pub format: Format,
     pub when: Option<Template>,
     pub outbox: Option<String>,
     pub dead_letter: Option<PathBuf>,
+    pub on_rejection: Option<OnRejection>,
     pub limit: Option<Limit>,
     pub references: References,
 }

@@ -46,6 +46,8 @@ pub enum Purpose {
     Verify,
     /// Of a file, whose events get this tag.
     Replay(Tag),
+    /// Of a copy of the slot, which a running instance may move at any time.
+    Preview,
 }
 
 /// Some transactions for one route. Nothing else lies between them and `through`.

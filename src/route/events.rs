@@ -27,7 +27,7 @@ use crate::retry::lease::Lease;
 use crate::sink::{Request, Sink, Stored, Stream, Unit};
 use crate::state::limit::Held;
 use crate::state::position::Position;
-use crate::{clock, shutdown};
+use crate::{clock, shutdown, state};
 
 pub struct EventsDestination {
     sink: Box<dyn Sink>,
@@ -44,7 +44,16 @@ pub struct EventsDestination {
 
 impl EventsDestination {
     pub fn new(config: EventsConfig, view: Arc<View>, lease: Arc<Lease>, folder: &Path) -> Self {
-        let EventsConfig { sink, format, when, outbox, dead_letter, limit, references } = config;
+        let EventsConfig {
+            sink,
+            format,
+            when,
+            outbox,
+            dead_letter,
+            on_rejection,
+            limit,
+            references,
+        } = config;
         EventsDestination {
             sink,
             filter: Filter::new(
@@ -52,11 +61,16 @@ impl EventsDestination {
                 outbox,
                 references.exclusions(),
                 Encoding::new(format, clock::now),
-                folder.into(),
+                state::spill_folder(folder),
             ),
             limiter: Limiter { limit, view: view.clone(), may_pass_over: dead_letter.is_some() },
             references,
-            rejections: Rejections { view: view.clone(), file: dead_letter, alone: false },
+            rejections: Rejections {
+                view: view.clone(),
+                file: dead_letter,
+                on_rejection,
+                alone: false,
+            },
             view,
             lease,
             tag: Tag(0),

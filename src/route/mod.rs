@@ -158,6 +158,12 @@ impl Route {
             }
             tag = *own;
         }
+        if let (Purpose::Preview, Some(saved)) = (purpose, &mut saved) {
+            if (Lsn(1)..history.slot).contains(&self.offered) {
+                log::warn!("what `run` delivered while the link was down is not shown");
+            }
+            saved.finish(history.slot);
+        }
         let stored = retry.run(|| destination.open(&stream(tag)))?;
         let resume = continuity::resume(history, tag, saved.as_ref(), &stored, accept_gap)?;
         if resume.gap.is_some() {
@@ -179,7 +185,7 @@ impl Route {
             begun: continued.and_then(|saved| saved.begun.clone()),
             last_run: match purpose {
                 Purpose::Run => Some(self.choice.clone()),
-                Purpose::Snapshot | Purpose::Verify | Purpose::Replay(_) => {
+                Purpose::Snapshot | Purpose::Verify | Purpose::Replay(_) | Purpose::Preview => {
                     saved.as_ref().and_then(|it| it.last_run.clone())
                 }
             },
@@ -317,7 +323,7 @@ fn notice_new_sink(view: &View, saved: &Position, stored: &Stored, purpose: Purp
         return Err(Error::usage(cause)
             .fix("Check --sink and --slot. A new copy is started by `walstep run`"));
     }
-    if saved.sink != view.kind.name {
+    if saved.sink != view.kind.name && purpose != Purpose::Preview {
         log::warn!(
             "this stream last went to a {} sink, which will not get what is delivered now",
             saved.sink

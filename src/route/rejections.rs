@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::config::OnRejection;
 use super::dead_letter;
 use super::view::View;
 use crate::error::{Error, Result};
@@ -18,6 +19,7 @@ const MOST_IN_A_ROW: u32 = 10;
 pub struct Rejections {
     pub view: Arc<View>,
     pub file: Option<PathBuf>,
+    pub on_rejection: Option<OnRejection>,
     /// One transaction is being delivered by itself, so a rejection is surely its own.
     pub alone: bool,
 }
@@ -40,7 +42,13 @@ impl Rejections {
         retry: &mut Retry,
         pass: impl FnOnce(&mut Position),
     ) -> Result<()> {
-        let Rejections { view, file: Some(path), alone: true } = self else { return Err(error) };
+        if let Some(on_rejection) = &self.on_rejection {
+            (events.lines)(&mut |lines| on_rejection(lines, &error))?;
+            return self.view.record(false, pass);
+        }
+        let Rejections { view, file: Some(path), alone: true, .. } = self else {
+            return Err(error);
+        };
         let in_a_row = view.position.read(|position| position.tally.rejections_in_a_row);
         if in_a_row.unwrap_or(0) + 1 >= MOST_IN_A_ROW {
             return Err(error

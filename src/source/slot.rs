@@ -113,6 +113,22 @@ pub fn await_free(sql: &mut Client, name: &str) -> Result<Lsn> {
     }
 }
 
+pub fn name_of_copy(link: &Link) -> String {
+    format!("walstep_tail_{}", link.pid)
+}
+
+/// Gives the link a copy of the slot, even if that is in use, and gives the copy's position. The
+/// server drops the copy when the link ends, in whatever way.
+pub fn copy_for(source: &Source, link: &mut Link, sql: &mut Client) -> Result<Lsn> {
+    require(sql, &source.slot)?;
+    let [original, copy] = [&source.slot, &name_of_copy(link)].map(|name| quote::literal(name));
+    let command =
+        format!("SELECT lsn FROM pg_copy_logical_replication_slot({original}, {copy}, true)");
+    let row = link.run(&command, source.timeout, || Err(watchdog::timed_out(source.timeout)));
+    let row = row.map_err(|error| advise_on_limit(error.context("cannot copy the slot")))?;
+    link::parse(row.first().map_or("", String::as_str))
+}
+
 pub fn remove(sql: &mut Client, name: &str) -> Result<()> {
     let dropped = sql.query("SELECT pg_drop_replication_slot($1)::text", &[&name]);
     dropped.map(drop).map_err(|error| error.context(format!("cannot drop the slot {name}")))
@@ -199,15 +215,19 @@ fn create_and_wait(
     let row = answer.map_err(|error| {
         // A waiting walsender does not notice that we have gone, and would finish the slot later.
         let _ = sql.query("SELECT pg_cancel_backend($1)", &[&pid]);
-        match error.sqlstate() {
-            Some(&SqlState::CONFIGURATION_LIMIT_EXCEEDED) => {
-                error.fix("Drop an unused slot, or raise max_replication_slots")
-            }
-            _ => error,
-        }
+        advise_on_limit(error)
     })?;
     match row.as_slice() {
         [_name, point, snapshot, ..] => Ok((link::parse(point)?, snapshot.clone())),
         _ => Err(malformed("no position for the new slot")),
+    }
+}
+
+fn advise_on_limit(error: Error) -> Error {
+    match error.sqlstate() {
+        Some(&SqlState::CONFIGURATION_LIMIT_EXCEEDED) => {
+            error.fix("Drop an unused slot, or raise max_replication_slots")
+        }
+        _ => error,
     }
 }

@@ -12,6 +12,7 @@ use std::fs::{DirBuilder, File, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::{Error, Result};
@@ -42,6 +43,11 @@ pub fn create_folder(folder: &Path) -> Result<()> {
 /// For a file that an earlier release may have made. Only its owner can do this.
 fn make_private(file: &File) {
     let _ = file.set_permissions(Permissions::from_mode(0o600));
+}
+
+/// Where large transactions go. A frozen process may find that its folder was never made.
+pub fn spill_folder(folder: &Path) -> Arc<Path> {
+    if is_frozen() && !folder.is_dir() { std::env::temp_dir().into() } else { folder.into() }
 }
 
 /// The folder that holds a file, which for a bare name is the current one.

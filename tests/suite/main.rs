@@ -12,3 +12,4 @@ mod sandbox;
 mod scale;
 mod sinks;
 mod stream;
+mod tail;

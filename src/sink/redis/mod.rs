@@ -88,6 +88,13 @@ fn stream_name(name: String) -> Result<String> {
 }
 
 impl Redis {
+    /// The stream that an event goes to, where a template names it.
+    fn stream_of(&self, request: &Request) -> Result<Option<String>> {
+        let subject = request.subject.as_ref().filter(|subject| !subject.is_digest);
+        let name = self.template.as_ref().zip(subject);
+        name.map(|(template, subject)| stream_name(template.render(&subject.context)?)).transpose()
+    }
+
     /// Stores what is waiting, and moves the position to at least `through`.
     fn store(&mut self, through: Lsn) -> Result<()> {
         let state = self.state.as_mut().ok_or_else(unopened)?;
@@ -184,6 +191,12 @@ impl Sink for Redis {
         Unit::Entry
     }
 
+    fn render(&self, request: &Request) -> Result<Option<Vec<u8>>> {
+        check_size(request.lines.len())?;
+        let name = self.stream_of(request)?;
+        Ok(name.map(|name| serde_json::json!({ "stream": name }).to_string().into()))
+    }
+
     fn open(&mut self, stream: &Stream) -> Result<Stored> {
         // The braces put it in the hash slot of the default stream.
         let key = match stream.replay {
@@ -220,18 +233,17 @@ impl Sink for Redis {
     }
 
     fn send(&mut self, request: &Request) -> Result<()> {
+        let stream = self.stream_of(request);
         let state = self.state.as_mut().ok_or_else(unopened)?;
-        let Request { lines, keys, last, complete, subject, .. } = request;
+        let Request { lines, keys, last, complete, .. } = request;
         if state.held.as_ref().is_some_and(|held| held.has(last.mark)) {
             return Ok(());
         }
         check_size(lines.len())?;
-        let name = self.template.as_ref().zip(subject.as_ref());
-        let name = name.map(|(template, subject)| stream_name(template.render(&subject.context)?));
         state.waiting.push(Waiting {
             mark: last.mark,
             last: *complete,
-            stream: name.transpose()?,
+            stream: stream?,
             lines: lines.clone(),
             keys: keys.clone(),
         });

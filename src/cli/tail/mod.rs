@@ -1,0 +1,131 @@
+//! `tail`: shows what each route would send, and delivers nothing.
+//!
+//! It is `run` with three differences. The pipeline reads a temporary copy of the slot, which the
+//! server drops with the connection. The state folder is frozen, so no position moves and no lock is
+//! needed. And each sink only renders: it is never opened, and nothing is sent to it.
+
+mod item;
+mod json;
+mod terminal;
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::guards;
+use crate::config::{Config, Settings};
+use crate::env::Env;
+use crate::error::{Error, Result};
+use crate::pipeline::{Goal, Pipeline};
+use crate::route::config::{RouteConfig, Target};
+use crate::sink::{Request, Sink, Unit};
+use crate::state::{self, routes};
+use crate::units;
+use item::{Events, Item, Outcome};
+use terminal::Terminal;
+
+pub fn run(settings: &Settings, route: Option<&str>, goal: Goal) -> Result<ExitCode> {
+    state::freeze();
+    let config = settings.config_to_preview(goal != Goal::Follow)?;
+    if route.is_some() {
+        guards::chosen_route(&config, route)?;
+    }
+    settings.unknown_variables.iter().for_each(|problem| log::warn!("{problem}"));
+    let Config { stream, routes, .. } = config;
+    let screen = Arc::new(Screen::new(settings.env()));
+    let is_named = !matches!(&routes[..], [only] if only.name == routes::DEFAULT);
+    let chosen = routes.into_iter().filter(|it| route.is_none_or(|name| name == it.name));
+    let routes = chosen.map(|route| divert(route, is_named, &screen)).collect();
+    Pipeline::new(stream, routes, None, goal)?.run()?;
+    match screen.stops.load(Ordering::Relaxed) {
+        0 => Ok(ExitCode::SUCCESS),
+        stops => {
+            let cause =
+                format!("{}, and `run` would stop at the first", units::count(stops, "rejection"));
+            Err(Error::fatal(cause)
+                .fix("Mend the setting that is named above, or add --dead-letter"))
+        }
+    }
+}
+
+/// Turns all that a route would send or dead-letter to the screen.
+fn divert(route: RouteConfig, is_named: bool, screen: &Arc<Screen>) -> RouteConfig {
+    let Target::Events(mut events) = route.target else { return route };
+    let name = is_named.then(|| route.name.clone());
+    let would_stop = events.dead_letter.is_none();
+    events.sink =
+        Box::new(Preview { sink: events.sink, route: name.clone(), screen: screen.clone() });
+    let screen = screen.clone();
+    events.on_rejection = Some(Box::new(move |lines, error| {
+        screen.stops.fetch_add(would_stop.into(), Ordering::Relaxed);
+        screen.show(&Item {
+            route: name.as_deref(),
+            events: Events::Lines(lines),
+            outcome: Outcome::Rejected(error),
+        })
+    }));
+    // One transaction at a time keeps the routes' lines in commit order among each other.
+    RouteConfig { target: Target::Events(events), batch: 1, ..route }
+}
+
+/// Stands in for a sink.
+struct Preview {
+    sink: Box<dyn Sink>,
+    route: Option<String>,
+    screen: Arc<Screen>,
+}
+
+impl Sink for Preview {
+    fn describe(&self) -> String {
+        self.sink.describe()
+    }
+
+    fn unit(&self) -> Unit {
+        self.sink.unit()
+    }
+
+    fn render(&self, request: &Request) -> Result<Option<Vec<u8>>> {
+        self.sink.render(request)
+    }
+
+    fn send(&mut self, request: &Request) -> Result<()> {
+        let rendered = self.render(request)?;
+        self.screen.show(&Item {
+            route: self.route.as_deref(),
+            events: match (&request.lines[..], &request.subject) {
+                ([], Some(subject)) => Events::Counted { first: request.first, subject },
+                (lines, _) => Events::Lines(lines),
+            },
+            outcome: rendered.as_deref().map_or(Outcome::AsItIs, Outcome::Rendered),
+        })
+    }
+}
+
+/// Standard output, which all routes share.
+struct Screen {
+    terminal: Option<Mutex<Terminal>>,
+    /// The rejections that no dead-letter file would take.
+    stops: AtomicU64,
+}
+
+impl Screen {
+    fn new(env: &Env) -> Self {
+        let declined = env.get("NO_COLOR").is_some_and(|value| !value.is_empty());
+        let color = !declined && env.get("TERM") != Some("dumb");
+        let terminal = io::stdout().is_terminal().then(|| Mutex::new(Terminal::new(color)));
+        Screen { terminal, stops: AtomicU64::new(0) }
+    }
+
+    fn show(&self, item: &Item<'_>) -> Result<()> {
+        let mut text = Vec::new();
+        match &self.terminal {
+            Some(it) => text = it.lock().unwrap_or_else(PoisonError::into_inner).text(item).into(),
+            None => json::write(item, &mut text),
+        }
+        io::stdout().write_all(&text).map_err(|error| match error.kind() {
+            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Error::stopped(),
+            _ => Error::fatal(format!("cannot write to stdout: {error}")),
+        })
+    }
+}

@@ -1,0 +1,195 @@
+//! `tail` on a terminal: a line for each event, and under it what would become of it.
+//!
+//! All text goes through [`Terminal::put`], so that no row can steer the terminal.
+
+use std::collections::HashSet;
+
+use serde::Deserialize;
+
+use super::item::{Events, Item, Outcome, each_line};
+use crate::cli::logging::one_line;
+use crate::format::decode::{Line, Op};
+use crate::model::table::Name;
+
+const PLAIN: &str = "";
+const BOLD: &str = "1";
+const DIM: &str = "2";
+const RED: &str = "31";
+const GREEN: &str = "32";
+const YELLOW: &str = "33";
+const CYAN: &str = "36";
+const CHANGED: &str = "1;33";
+
+/// In characters. A pipe gets values whole.
+const LONGEST_VALUE: usize = 80;
+/// As wide as a time.
+const MARGIN: &str = "         ";
+
+/// What ntfy would be sent.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Notification {
+    sequence_id: Option<String>,
+    topic: String,
+    title: String,
+    message: String,
+    tags: Vec<String>,
+    priority: Option<u8>,
+    click: String,
+}
+
+#[derive(Default)]
+pub struct Terminal {
+    color: bool,
+    out: String,
+    /// Of the latest event.
+    day: String,
+    /// The tables that were said to log no old rows.
+    explained: HashSet<Name>,
+}
+
+impl Terminal {
+    pub fn new(color: bool) -> Self {
+        Terminal { color, ..Terminal::default() }
+    }
+
+    pub fn text(&mut self, item: &Item<'_>) -> String {
+        match item.events {
+            Events::Lines(lines) => each_line(lines).for_each(|line| self.line(item.route, line)),
+            Events::Counted { subject, .. } => {
+                self.start(item.route, None);
+                self.put(CYAN, if subject.is_digest { "digest " } else { "transaction " });
+                self.put_line(PLAIN, &subject.summary.to_string());
+            }
+        }
+        match item.outcome {
+            Outcome::AsItIs => {}
+            Outcome::Rendered(json) => match serde_json::from_slice(json) {
+                Ok(it @ Notification { sequence_id: Some(_), .. }) => self.notification(&it),
+                _ => self.block(PLAIN, &String::from_utf8_lossy(json)),
+            },
+            Outcome::Rejected(error) => self.block(RED, &format!("rejected: {error}")),
+        }
+        std::mem::take(&mut self.out)
+    }
+
+    fn line(&mut self, route: Option<&str>, text: &[u8]) {
+        let Ok(event) = Line::parse(text) else {
+            // It is in another format, which is all that there is to see.
+            self.start(route, None);
+            return self.put_line(PLAIN, &String::from_utf8_lossy(text));
+        };
+        let name = event.schema.clone().zip(event.table.clone());
+        let name = name.map(|(schema, table)| Name { schema, table });
+        self.start(route, event.committed_at.as_deref());
+        let (style, op) = match event.op {
+            Op::Insert => (GREEN, "insert "),
+            Op::Update => (YELLOW, "update "),
+            Op::Delete => (RED, "delete "),
+            Op::Truncate => (RED, "truncate "),
+            Op::Read => (CYAN, "read "),
+            Op::Message => (CYAN, "message "),
+        };
+        self.put(style, op);
+        match &name {
+            Some(name) if name.schema == "public" => self.put(BOLD, &name.table),
+            Some(name) => self.put(BOLD, &name.to_string()),
+            None => self.put(BOLD, event.prefix.as_deref().unwrap_or_default()),
+        }
+        self.columns(&event);
+        self.out.push('\n');
+        if let (Op::Update, None, Some(name)) = (event.op, &event.before, name)
+            && self.explained.insert(name.clone())
+        {
+            self.put(PLAIN, MARGIN);
+            let how = format!("ALTER TABLE {name} REPLICA IDENTITY FULL");
+            self.put_line(
+                DIM,
+                &format!("(Postgres logs no old values here. To see changes: {how})"),
+            );
+        }
+    }
+
+    fn columns(&mut self, event: &Line<'_>) {
+        for (name, value) in event.after.iter().chain(&event.before).take(1).flat_map(|row| &row.0)
+        {
+            let old = event.before.as_ref().and_then(|before| before.get(name));
+            self.put(PLAIN, " ");
+            match old.filter(|&old| old != value.get()) {
+                Some(old) => {
+                    self.put(CHANGED, &format!("{name}={} → {}", short(old), short(value.get())));
+                }
+                None => {
+                    self.put(DIM, &format!("{name}="));
+                    self.put(PLAIN, &short(value.get()));
+                }
+            }
+        }
+        for name in &event.unchanged {
+            self.put(DIM, &format!(" {name}=(unchanged)"));
+        }
+        if let Some(content) = event.content.as_ref().or(event.content_base64.as_ref()) {
+            self.put(PLAIN, &format!(" {}", short(content)));
+        }
+    }
+
+    fn notification(&mut self, notification: &Notification) {
+        let Notification { topic, title, message, tags, priority, click, .. } = notification;
+        self.block(BOLD, title);
+        self.block(PLAIN, message);
+        let priority = priority.map(|it| it.to_string()).unwrap_or_default();
+        let details = [
+            ("topic", topic),
+            ("priority", &priority),
+            ("tags", &tags.join(",")),
+            ("click", click),
+        ];
+        let given = details.iter().filter(|(_, value)| !value.is_empty());
+        let given: Vec<_> = given.map(|(name, value)| format!("{name}: {value}")).collect();
+        self.block(DIM, &given.join("  "));
+    }
+
+    /// The time of day and the route, after the date if that is new.
+    fn start(&mut self, route: Option<&str>, committed_at: Option<&str>) {
+        match committed_at.and_then(|it| Some((it.get(..10)?, it.get(11..19)?))) {
+            Some((day, time)) => {
+                if self.day != day {
+                    self.day = day.to_owned();
+                    self.put_line(DIM, &format!("{day} UTC"));
+                }
+                self.put(DIM, &format!("{time} "));
+            }
+            None => self.put(PLAIN, MARGIN),
+        }
+        if let Some(route) = route {
+            self.put(CYAN, &format!("[{route}] "));
+        }
+    }
+
+    fn block(&mut self, style: &str, text: &str) {
+        for line in text.lines() {
+            self.put(DIM, &format!("{MARGIN}│ "));
+            self.put_line(style, line);
+        }
+    }
+
+    fn put_line(&mut self, style: &str, text: &str) {
+        self.put(style, text);
+        self.out.push('\n');
+    }
+
+    fn put(&mut self, style: &str, text: &str) {
+        let text = one_line(text);
+        match self.color && style != PLAIN {
+            true => self.out += &format!("\x1b[{style}m{text}\x1b[0m"),
+            false => self.out += &text,
+        }
+    }
+}
+
+fn short(value: &str) -> String {
+    match value.char_indices().nth(LONGEST_VALUE) {
+        Some((end, _)) => format!("{}…", &value[..end]),
+        None => value.to_owned(),
+    }
+}
