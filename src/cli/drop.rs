@@ -14,6 +14,7 @@ use crate::retry::Retry;
 use crate::sink::file::LastFile;
 use crate::source::followed::Followed;
 use crate::source::{Source, publication, sink_note, slot};
+use crate::state::columns::Columns;
 use crate::state::position::Position;
 use crate::state::record::{self, Writer};
 use crate::state::routes;
@@ -50,7 +51,7 @@ pub fn run(settings: &Settings, route: Option<&str>, confirmed: bool) -> Result<
         routes::known(&folder).iter().try_for_each(|route| forget(&folder, route))?;
         forget(&folder, routes::DEFAULT)?;
         record::remove::<Status>(&folder)?;
-        record::remove::<crate::state::columns::Columns>(&folder)?;
+        record::remove::<Columns>(&folder)?;
         record::remove::<Followed>(&folder)?;
         say(format!("Cleared {}.", folder.display()));
         let name = &source.publication;

@@ -134,7 +134,8 @@ impl EventsDestination {
 
     /// For a period that is over.
     fn send_digest_if_due(&mut self, now: i64, retry: &mut Retry) -> Result<()> {
-        let Some(held) = self.limiter.owed(now, false) else { return Ok(()) };
+        let owed = self.limiter.owed(now, false).filter(|_| !shutdown::requested());
+        let Some(held) = owed else { return Ok(()) };
         retry.run(|| self.send_digest(&held))
     }
 

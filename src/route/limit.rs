@@ -12,7 +12,7 @@ use crate::id::Tag;
 use crate::sink::{Request, Sink};
 use crate::state::limit::{Held, Limit, Period};
 use crate::state::position::Position;
-use crate::units;
+use crate::{clock, units};
 
 pub struct Limiter {
     pub limit: Option<Limit>,
@@ -75,7 +75,9 @@ impl Limiter {
             None => log::warn!("{news}, and this sink takes no digest"),
         }
         self.view.record(false, |position| {
-            position.tally.period.iter_mut().for_each(Period::note_digest);
+            let period = &mut position.tally.period;
+            period.take_if(|it| self.limit.is_none_or(|limit| it.is_over(limit, clock::now())));
+            period.iter_mut().for_each(Period::note_digest);
         })
     }
 

@@ -73,12 +73,11 @@ fn first_row_as_json(query: &str, rows: u8) -> String {
 }
 
 /// A commit reaches us before other sessions see it: by a moment, or for as long as it waits for a
-/// synchronous standby. Its transaction keeps the lock on its own id until then.
+/// synchronous standby.
 pub fn await_visibility(sql: &mut Client, xid: u32, timeout: Duration) -> Result<()> {
-    let running =
-        format!("SELECT FROM pg_catalog.pg_locks WHERE transactionid = '{xid}' AND granted");
+    let is_visible = include_str!("../../sql/transaction_is_visible.sql");
     let started = Instant::now();
-    while sql.counts(&running)? != [0] {
+    while !sql.value::<bool>(is_visible, &[&i64::from(xid)])? {
         if started.elapsed() >= timeout {
             log::warn!(
                 "transaction {xid} is still not visible after {}, so its lookups miss its changes. \

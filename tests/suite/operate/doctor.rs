@@ -48,7 +48,9 @@ fn a_sound_set_up_has_no_finding_and_is_left_untouched() {
     for sink in ["stdout", "file:events", &receiver.url(), &receiver.as_ntfy(), target.url()] {
         rig.ok(&["doctor", "--sink", sink]).prints(&["0 failures, 0 warnings"]);
     }
-    assert_eq!((receiver.count(), source.slot("confirmed_flush_lsn")), (0, confirmed));
+    let asked = receiver.requests().into_iter().map(|it| format!("{} {}", it.method, it.path));
+    assert_eq!(asked.collect::<Vec<_>>(), ["GET /v1/health"], "whether it is ntfy, and no more");
+    assert_eq!(source.slot("confirmed_flush_lsn"), confirmed);
     assert!(!rig.path("events").exists() && !rig.path(".local").exists());
     assert_eq!(target.value("SELECT to_regnamespace('walstep'), to_regclass('purchases')"), "|");
 

@@ -1,0 +1,51 @@
+//! The recipes, run as docs/recipes.md has them.
+
+use serde_json::Value;
+
+use crate::support::{Pg, Receiver, Rig, binary};
+
+/// Runs a recipe's `sql` and `sh` blocks, with the receiver for its sink and its `run` last. Gives
+/// its `text` block, which says what arrives.
+fn cook(source: &Pg, title: &str, receiver: &Receiver) -> &'static str {
+    let page = include_str!("../../../docs/recipes.md");
+    let recipe = page.split("\n## ").find(|it| it.starts_with(title)).expect("the recipe is there");
+    let rig = Rig::new(source);
+    std::os::unix::fs::symlink(binary(), rig.path("walstep")).unwrap();
+    let path = format!("{}:/usr/bin:/bin", rig.path("").display());
+    let rig = rig.with_env("PATH", path).with_env("SLACK_URL", receiver.url());
+    let rig = rig.with_env("DISCORD_URL", receiver.url());
+    let shell = |script: &str| rig.start_program("sh", &["-ec", script], |_| {}).wait().exits(0);
+    let mut run = String::new();
+    let mut expected = "";
+    for block in recipe.split("```").skip(1).step_by(2) {
+        match block.split_once('\n').unwrap() {
+            ("sql", script) => source.each(&script.split_inclusive(";\n").collect::<Vec<_>>()),
+            ("sh", script) => {
+                let (init, flags) = script.split_once("walstep run").unwrap();
+                shell(init);
+                run = format!("walstep run --once{flags}");
+            }
+            (_, text) => expected = text.trim_end(),
+        }
+    }
+    shell(&run.replace("https://ntfy.example.com", &receiver.url())).hides(&["WARN"]);
+    expected
+}
+
+#[test]
+fn the_recipes_for_notifications_send_what_they_say() {
+    let source = Pg::start();
+    for title in ["A low-stock alert", "One notification for an order"] {
+        let ntfy = Receiver::ok();
+        let expected = cook(&source, title, &ntfy);
+        let [only] = &ntfy.requests()[..] else { panic!("{title}: {:?}", ntfy.messages()) };
+        let title = only.json()["title"].as_str().unwrap().to_owned();
+        assert_eq!(format!("{title}\n{}", only.message().trim_end()), expected);
+    }
+    for title in ["Slack", "Discord"] {
+        let chat = Receiver::ok();
+        let expected = cook(&source, title, &chat).lines().map(|it| it.parse().unwrap());
+        let bodies: Vec<_> = chat.requests().iter().map(|request| request.json()).collect();
+        assert_eq!(bodies, expected.collect::<Vec<Value>>(), "{title}");
+    }
+}
