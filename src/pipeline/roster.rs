@@ -167,8 +167,14 @@ impl Roster {
             self.take_back(TICK)?;
         }
         for member in &mut self.members {
-            if let State::Present(route) = &mut member.state {
-                route.close().map_err(|error| member.view.name_in(error))?;
+            let State::Present(route) = &mut member.state else { continue };
+            match route.close() {
+                // The routes after it are still closed.
+                Err(error) if matches!(error.kind(), Kind::GaveUp | Kind::Fatal) => {
+                    route::show(&member.view, &self.shared.status, Some(&error));
+                    member.error = Some(error);
+                }
+                closed => closed.map_err(|error| member.view.name_in(error))?,
             }
         }
         self.worst_error().map_or(Ok(true), Err)

@@ -100,7 +100,7 @@ impl Exclusions {
             self.queries.with_columns(|columns| {
                 columns.forget_if_not_of(origin);
                 let is_new = columns.family(&exclusion.to_string()).is_empty();
-                let family = self.family_now(exclusion, columns)?;
+                let family = self.family_now(exclusion, columns, &[])?;
                 let members: Vec<_> = family
                     .iter()
                     .filter_map(|it| {
@@ -144,7 +144,7 @@ impl Exclusions {
             self.queries.with_columns(|columns| {
                 let mut family = match tables.iter().all(|table| table.oid == NO_OID) {
                     true => columns.family(&exclusion.to_string()).to_vec(),
-                    false => self.family_now(exclusion, columns)?,
+                    false => self.family_now(exclusion, columns, tables)?,
                 };
                 for (table, kept) in tables.iter().zip(&mut kept) {
                     let hidden = self.find(exclusion, &mut family, table)?;
@@ -195,13 +195,24 @@ impl Exclusions {
     }
 
     /// What is remembered of an exclusion's tables, and what the catalog adds to that.
-    fn family_now(&self, exclusion: &Exclusion, columns: &Columns) -> Result<Vec<History>> {
+    fn family_now(
+        &self,
+        exclusion: &Exclusion,
+        columns: &Columns,
+        at_hand: &[&Arc<Table>],
+    ) -> Result<Vec<History>> {
         let mut family = columns.family(&exclusion.to_string()).to_vec();
-        let oids: Vec<Oid> = family.iter().map(|history| history.oid).collect();
+        let mut oids: Vec<Oid> = family.iter().map(|history| history.oid).collect();
+        let mut name = Some(&exclusion.table);
+        // Reading all partitions for each of them would take the square of their number.
+        if !at_hand.is_empty() && at_hand.iter().all(|table| oids.contains(&table.oid)) {
+            oids = at_hand.iter().map(|table| table.oid).collect();
+            name = None;
+        }
         let query = include_str!("../../sql/excluded_columns.sql");
-        let Exclusion { schema, table, .. } = exclusion;
-        let layouts =
-            self.queries.ask(|sql, _| sql.column::<String>(query, &[schema, table, &oids]));
+        let layouts = self
+            .queries
+            .ask(|sql, _| sql.column::<String>(query, &[&exclusion.schema, &name, &oids]));
         for json in layouts.map_err(|error| error.context("--exclude-column"))? {
             let unreadable = |error| Error::fatal(format!("unreadable table layout: {error}"));
             columns::learn(&mut family, serde_json::from_str(&json).map_err(unreadable)?);

@@ -249,6 +249,8 @@ impl Route {
     /// Ends a run that went well, after an urgent delivery.
     pub fn close(&mut self) -> Result<()> {
         let _scope = self.view.log_scope();
+        // No other route waits any more, so an outage is waited out here.
+        self.retry.defer_after(None, Some(self.lease.clone()));
         self.retry.run(|| self.destination.close())?;
         self.view.record(false, |position| position.finish(self.offered))
     }

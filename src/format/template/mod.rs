@@ -230,8 +230,10 @@ impl Template {
     /// and JSON whose own text is malformed.
     pub fn check(&self) -> Result<()> {
         let code: Vec<_> = (0..).map_while(|index| self.instructions.get(index)).collect();
-        let is_plain =
-            self.is_constant() && !code.iter().any(|it| matches!(it, Instruction::PushLoop(_)));
+        let is_plain = self.is_constant()
+            && !code
+                .iter()
+                .any(|it| matches!(it, Instruction::PushLoop(_) | Instruction::CallFunction(..)));
         let outcome = match &self.malformed {
             Some(error) => Err(self.not_json(error)),
             None if is_plain => self.render(&Context::from_json("{}")).map(drop),

@@ -96,7 +96,7 @@ fn an_excluded_column_stays_hidden_through_renames_and_in_the_backlog_after_a_dr
 }
 
 #[test]
-fn exclusions_add_up_for_each_route_and_cover_partitions() {
+fn a_routes_exclusions_and_lookups_add_to_the_defaults_and_partitions_are_covered() {
     let source = Pg::start();
     let schema =
         "CREATE TABLE users (id int PRIMARY KEY, name text, hash text) PARTITION BY RANGE (id);
@@ -106,13 +106,17 @@ fn exclusions_add_up_for_each_route_and_cover_partitions() {
     rig.write(
         "walstep.toml",
         r#"exclude-column = ["users.hash"]
+        [lookup]
+        wanted = "SELECT false AS it"
         [[route]]
         name = "all"
         sink = "file:all"
         [[route]]
         name = "less"
         sink = "file:less"
-        exclude-column = ["users.name"]"#,
+        exclude-column = ["users.name"]
+        when = "wanted().it"
+        lookup = { wanted = "SELECT true AS it" }"#,
     );
     source.sql("INSERT INTO users VALUES (1, 'a', 'hush')");
     rig.ok(&["run", "--once", "--config", "walstep.toml"]);

@@ -77,3 +77,22 @@ fn the_digest_comes_by_itself_when_the_time_is_up_and_is_retried() {
     rig.ok(&["run", "--once", "--digest", r#"{{ {"content": summary} | tojson }}"#]);
     assert_eq!(bodies(3), json!([{"content": "purchases: 2 inserts"}]));
 }
+
+#[test]
+fn a_digest_that_cannot_be_sent_keeps_no_other_route_from_sending_its_own() {
+    let source = Pg::start();
+    let rig = Rig::shop(&source);
+    let down = Receiver::start(|_| Reply::Status(503));
+    let up = Receiver::ok();
+    let route = |name, sink| format!("[[route]]\nname = '{name}'\nsink = '{sink}'\n");
+    let routes = route("down", down.as_ntfy()) + &route("up", up.as_ntfy());
+    let routes = routes + &route("plain", "file:events".into());
+    rig.write("walstep.toml", format!("limit = '0/1h'\ndigest = '{{{{ count }}}}'\n{routes}"));
+    source.buy(1..=2);
+    let run = ["run", "--once", "--config", "walstep.toml", "--retry-for", "700ms"];
+    rig.run(&run).exits(75).says(&["route down", "digest"]);
+    assert_eq!((up.messages(), rig.read("events").lines().count()), (vec!["2".into()], 2));
+    down.answer(|_| Reply::OK);
+    rig.ok(&run);
+    assert_eq!([down.messages(), up.messages()], [["2"], ["2"]]);
+}
