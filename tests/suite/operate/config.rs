@@ -115,6 +115,7 @@ fn the_example_works_as_it_stands_and_with_every_setting_turned_on() {
     rig.ok(&["run", "--once"]);
     assert_eq!(row_ids(&json_lines(&rig.read("events.jsonl"))), [1]);
 
+    source.sql("ALTER TABLE purchases ADD card_number text");
     rig.write("walstep.env", EXAMPLE.replace("\n#WALSTEP_", "\nWALSTEP_"));
     let root = super::certificates::authority("root").self_signed();
     let rig =
