@@ -9,6 +9,7 @@ mod events;
 mod manual;
 mod operate;
 mod replay;
+mod routes;
 mod sandbox;
 mod scale;
 mod sinks;

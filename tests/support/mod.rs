@@ -16,6 +16,7 @@
 mod cluster;
 mod db;
 mod json;
+pub mod manual;
 mod pgbouncer;
 mod receiver;
 mod redis;
@@ -96,6 +97,15 @@ pub fn server(
 ) -> Option<sandbox::Server> {
     sandbox::find_server(program.name).map_err(|error| left_out(&error.to_string())).ok()?;
     Some(sandbox::Server::start(program, configure).unwrap_or_else(|error| panic!("{error}")))
+}
+
+/// A `PATH` that has `programs`. If one is not installed, the calling test is named as [`left_out`].
+pub fn path_with(programs: &[&str]) -> Option<String> {
+    let folder = |name: &&str| {
+        let program = sandbox::find_server(name).map_err(|error| left_out(&error.to_string()));
+        Some(format!("{}:", program.ok()?.parent()?.display()))
+    };
+    Some(programs.iter().map(folder).collect::<Option<String>>()? + "/usr/bin:/bin")
 }
 
 /// Names the calling test as one that this machine cannot run. With `CI=true` that is a failure.

@@ -86,6 +86,11 @@ impl Rig {
         read(&self.path(name))
     }
 
+    /// The whole lines of a file that may be growing.
+    pub fn json_lines(&self, name: &str) -> Vec<Value> {
+        whole_lines(&self.read(name))
+    }
+
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
         fs::write(self.path(name), content).unwrap();
         self.path(name)
@@ -180,8 +185,7 @@ impl Running {
 
     /// The whole lines on its stdout so far.
     pub fn events(&self) -> Vec<Value> {
-        let text = self.stdout();
-        json_lines(&text[..text.rfind('\n').unwrap_or(0)])
+        whole_lines(&self.stdout())
     }
 
     /// The reading end of a stdout that was started with `Stdio::piped()`.
@@ -292,6 +296,10 @@ impl Done {
     pub fn events(&self) -> Vec<Value> {
         json_lines(&self.stdout)
     }
+}
+
+fn whole_lines(text: &str) -> Vec<Value> {
+    json_lines(&text[..text.rfind('\n').unwrap_or(0)])
 }
 
 fn read(path: &Path) -> String {

@@ -1,0 +1,158 @@
+//! A route that fails is left behind, and catches up from the WAL.
+
+use super::{configure, ids_in, status_of};
+use crate::sinks::hint;
+use crate::support::{Pg, Receiver, Reply, Rig, SHOP, assert_mentions, row_ids};
+
+fn refusing(id: i64) -> Receiver {
+    Receiver::start(move |it| match row_ids(&it.events()).contains(&id) {
+        true => Reply::Status(422),
+        false => Reply::OK,
+    })
+}
+
+#[test]
+fn a_failing_route_holds_the_slot_alone_and_catches_up_in_order_with_no_repeat_to_the_others() {
+    let (source, sound) = (Pg::start(), Receiver::ok());
+    let sick = Receiver::start(|_| Reply::Status(503));
+    let mut rig = Rig::shop(&source);
+    configure(&mut rig, &[("sick", &sick.url(), ""), ("sound", &sound.url(), "")]);
+    let mut walstep = rig.start(&["run"]);
+    source.buy(1..=20);
+    sound.wait_for_accepted(20);
+    let first = sound.events()[0]["lsn"].as_str().unwrap().to_owned();
+    assert!(!source.confirmed(&first));
+    assert!(sick.requests().iter().all(|it| row_ids(&it.events()) == [1]));
+    assert_mentions(&walstep.log(), &["route sick: ", "503"]);
+    assert_mentions(status_of(&rig, "sick")["last_error"].as_str().unwrap(), &["503"]);
+    assert!(status_of(&rig, "sound")["last_error"].is_null());
+    rig.run(&["status"]).exits(1).prints(&["sick"]);
+
+    walstep.stop();
+    source.buy(21..=30);
+    walstep = rig.start(&["run"]);
+    sound.wait_for_accepted(30);
+    sick.answer(|_| Reply::OK);
+    source.buy(31..=40);
+    source.wait_for_ack(&source.flushed_lsn());
+    assert_eq!(sick.row_ids(), Vec::from_iter(1..=40));
+    assert_eq!(sound.row_ids(), Vec::from_iter(1..=40));
+    assert!(status_of(&rig, "sick")["last_error"].is_null());
+    walstep.stop();
+}
+
+#[test]
+fn a_route_that_hangs_costs_the_others_one_timeout() {
+    let (source, hanging) = (Pg::start(), Receiver::start(|_| Reply::Hang));
+    let mut rig = Rig::shop(&source);
+    let routes =
+        [("hanging", &*hanging.url(), "sink-timeout = '1s'"), ("audit", "file:audit", "batch = 1")];
+    configure(&mut rig, &routes);
+    source.buy(1..=200);
+    let mut walstep = rig.start(&["run"]);
+    walstep.wait_for("the file has all", |_| ids_in(&rig, "audit").len() == 200);
+    assert!(hanging.count() < 20);
+    assert!(hanging.requests().iter().all(|it| row_ids(&it.events()) == [1]));
+}
+
+#[test]
+fn a_rejection_stops_one_route_and_each_way_on_is_that_routes_alone() {
+    let (source, picky, fussy) = (Pg::start(), refusing(2), refusing(3));
+    let mut rig = Rig::shop(&source);
+    let (picky_url, fussy_url) = (picky.url(), fussy.url());
+    let mut routes =
+        [("picky", &*picky_url, ""), ("fussy", &*fussy_url, ""), ("audit", "file:audit", "")];
+    configure(&mut rig, &routes);
+    source.buy(1..=4);
+    let stopped = rig.run(&["run", "--once"]).exits(1).says(&["--skip picky:", "--skip fussy:"]);
+    assert_eq!((picky.row_ids(), fussy.row_ids()), (vec![1], vec![1, 2]));
+    assert_eq!(ids_in(&rig, "audit"), [1, 2, 3, 4]);
+
+    let mut walstep = rig.start(&["run"]);
+    source.buy(5..=5);
+    walstep.wait_for("the sound route goes on", |_| ids_in(&rig, "audit").len() == 5);
+    walstep.wait_for_log("walstep stop");
+    walstep.stop();
+
+    let printed = stopped.stderr.split("--skip picky:").nth(1).unwrap();
+    let lsn = printed.split_whitespace().next().unwrap();
+    rig.run(&["run", "--once", "--skip", lsn]).exits(2).says(&["NAME:LSN"]);
+    routes[1].2 = "dead-letter = 'dead'";
+    configure(&mut rig, &routes);
+    rig.ok(&["run", "--once", "--skip", &format!("picky:{lsn}")]);
+    assert_eq!((picky.row_ids(), fussy.row_ids()), (vec![1, 3, 4, 5], vec![1, 2, 4, 5]));
+    assert_eq!(ids_in(&rig, "audit"), [1, 2, 3, 4, 5]);
+    assert_eq!(rig.json_lines("dead")[0]["route"], "fussy");
+    assert_eq!(status_of(&rig, "fussy")["dead_lettered"], 1);
+    assert_eq!(status_of(&rig, "picky")["dead_lettered"], 0);
+}
+
+#[test]
+fn a_run_ends_when_every_route_needs_a_person_and_once_ends_on_an_outage_with_75() {
+    let (source, first, second) = (Pg::start(), refusing(1), refusing(2));
+    let mut rig = Rig::shop(&source);
+    configure(&mut rig, &[("first", &first.url(), ""), ("second", &second.url(), "")]);
+    source.buy(1..=2);
+    rig.run(&["run"]).exits(1).says(&["route first", "route second"]);
+
+    first.answer(|_| Reply::Status(503));
+    second.answer(|_| Reply::OK);
+    rig.run(&["run", "--once", "--retry-for", "1s"]).exits(75).says(&["route first", "503"]);
+    assert_eq!((first.row_ids(), second.row_ids()), (vec![], vec![1, 2]));
+}
+
+#[test]
+fn a_copy_that_is_down_from_the_start_is_loaded_later_and_verified_by_name() {
+    let (source, mut target) = (Pg::start(), Pg::start());
+    let mut rig = Rig::shop(&source);
+    configure(&mut rig, &[("reports", target.url(), ""), ("audit", "file:audit", "")]);
+    target.stop();
+    let mut walstep = rig.start(&["run"]);
+    source.buy(1..=3);
+    walstep.wait_for("the file goes on", |_| ids_in(&rig, "audit").len() == 3);
+    target.restart();
+    source.buy(4..=6);
+    target.wait_until("SELECT count(*) = 6 FROM purchases");
+    walstep.stop();
+
+    source.buy(7..=7);
+    rig.run(&["verify"]).exits(2).says(&["--route", "reports, audit"]);
+    rig.ok(&["verify", "--route", "reports"]);
+    rig.ok(&["run", "--once"]);
+    assert_eq!(ids_in(&rig, "audit"), Vec::from_iter(1..=7));
+    assert_eq!(target.digest("purchases"), source.digest("purchases"));
+}
+
+#[test]
+fn a_snapshot_goes_to_one_route_and_costs_the_others_nothing() {
+    let source = Pg::start();
+    source.sql(SHOP);
+    source.buy(1..=1);
+    let mut rig = Rig::follow(&source, "", &["purchases"]);
+    configure(&mut rig, &[("one", "file:one", ""), ("other", "file:other", "")]);
+    rig.ok(&["run", "--once"]);
+    source.buy(2..=2);
+    rig.run(&["snapshot"]).exits(2).says(&["--route"]);
+    rig.ok(&["snapshot", "--route", "one"]);
+    assert_eq!((ids_in(&rig, "one"), ids_in(&rig, "other")), (vec![2, 1, 2], vec![]));
+    source.buy(3..=3);
+    rig.ok(&["run", "--once"]);
+    assert_eq!((ids_in(&rig, "one"), ids_in(&rig, "other")), (vec![2, 1, 2, 3], vec![2, 3]));
+}
+
+#[test]
+fn a_gap_of_the_slot_stops_every_route_until_it_is_accepted() {
+    let (source, hook) = (Pg::start(), Receiver::ok());
+    let mut rig = Rig::shop(&source);
+    configure(&mut rig, &[("hook", &hook.url(), ""), ("audit", "file:audit", "")]);
+    source.buy(1..=1);
+    rig.ok(&["run", "--once"]);
+    source.buy(2..=2);
+    source.sql("SELECT pg_replication_slot_advance('walstep', pg_current_wal_flush_lsn())");
+    source.buy(3..=3);
+    let lsn = hint(&rig.run(&["run", "--once"]).exits(1).says(&["lost"]), "--accept-gap");
+    rig.run(&["run", "--once", "--accept-gap", &format!("hook:{lsn}")]).exits(1).says(&["audit"]);
+    assert_eq!((hook.row_ids(), ids_in(&rig, "audit")), (vec![1, 3], vec![1]));
+    rig.ok(&["run", "--once", "--accept-gap", &lsn]);
+    assert_eq!((hook.row_ids(), ids_in(&rig, "audit")), (vec![1, 3], vec![1, 3]));
+}
