@@ -4,6 +4,7 @@ mod faults;
 mod file;
 mod handlers;
 mod https;
+mod kinds;
 mod rejections;
 mod webhook;
 
