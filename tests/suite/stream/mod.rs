@@ -9,6 +9,7 @@ mod login;
 mod memory;
 mod ntfy;
 mod order;
+mod ordinary_life;
 mod process;
 mod restart;
 mod retry;
