@@ -1,4 +1,4 @@
-# make run        delivers as walstep.env (or CONFIG=path) says; with no such file, gives the demo
+# make run        delivers as walstep.env, walstep.toml or CONFIG=path says; with no such file, gives the demo
 # make test       the format check, clippy and all tests; PG_BIN picks the Postgres
 # make test-all   the tests on each supported Postgres
 # make torture    strikes FAULTS (1000) faults at every sink, and judges the result; SEED repeats a run
@@ -25,8 +25,12 @@ SERVERS := sh tests/support/install-servers
 
 # Only a CONFIG that nobody named may be absent.
 ifeq ($(origin CONFIG),undefined)
-  CONFIG := walstep.env
-  DEMO := $(shell test -e walstep.env || test -L walstep.env || echo yes)
+  FOUND := $(shell ls -d walstep.env walstep.toml 2>/dev/null)
+  CONFIG := $(firstword $(FOUND) walstep.env)
+  DEMO := $(if $(FOUND),,yes)
+  ifneq ($(word 2,$(FOUND)),)
+    $(shell test -t 2 && echo 'Using walstep.env. For walstep.toml, add CONFIG=walstep.toml.' >&2)
+  endif
 endif
 # cron's shell leaves the ~ in CONFIG=~/file as it is.
 export CONFIG_FILE := $(if $(filter ~/%,$(firstword $(CONFIG))),$(HOME)$(CONFIG:~/%=/%),$(CONFIG))

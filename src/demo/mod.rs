@@ -26,6 +26,7 @@ pub fn run() -> Result<()> {
     steps::overlap_and_rollback(&servers, &mut stream)?;
     steps::ntfy_hangs(&servers, &mut stream)?;
     steps::a_copy(&servers)?;
+    steps::two_routes(&servers)?;
 
     screen.title("Everything shown held. For your own database:")?;
     // By the name that this run was given, since `make run` puts nothing on the PATH.

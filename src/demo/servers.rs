@@ -3,6 +3,7 @@
 //! A child gets none of the user's environment, so no setting can lead it to a real database.
 
 use std::io::{self, BufRead, BufReader};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -59,6 +60,11 @@ impl Servers {
         format!("{psql} -h {} -p {} -U postgres {SHOP}", shell_word(&folder), self.postgres.port())
     }
 
+    /// A file in the folder where walstep runs.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.state.join(name)
+    }
+
     /// Shows a walstep command and starts it on the shop. `copy` names a database to be its sink.
     pub fn start(&self, arguments: &[&str], copy: Option<&str>) -> Result<Walstep> {
         let words: Vec<_> = arguments.iter().map(|word| shell_word(word)).collect();
@@ -70,6 +76,7 @@ impl Servers {
         command.args(arguments).env_clear().env("WALSTEP_SOURCE", self.postgres.url(SHOP));
         command.envs(copy.map(|name| ("WALSTEP_SINK", self.postgres.url(name))));
         command.env("HOME", self.state.path()).env("WALSTEP_STATE_DIR", self.state.path());
+        command.current_dir(self.state.path());
         Walstep::spawn(command, self.screen).map_err(failed)
     }
 }

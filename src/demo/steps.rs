@@ -1,7 +1,8 @@
-//! The demo's four steps. Each does something to the shop, shows what walstep makes of it, and
+//! The demo's five steps. Each does something to the shop, shows what walstep makes of it, and
 //! checks the outcome at the far end.
 
 use std::collections::HashSet;
+use std::fs;
 
 use serde_json::Value;
 
@@ -13,6 +14,14 @@ use crate::error::Result;
 
 const MESSAGE: &str = "{{ after.product }} sold";
 const COPY: &str = "shop_copy";
+const ROUTES: &str = r#"slot = "routes"
+[[route]]
+name = "audit"
+sink = "file:audit.jsonl"
+[[route]]
+name = "warehouse"
+sink = "exec:test -e open && cat >>packed.jsonl"
+"#;
 
 /// Sets walstep up on the table `purchases`, and leaves it running.
 pub fn follow_the_shop(servers: &Servers) -> Result<Walstep> {
@@ -116,6 +125,41 @@ pub fn a_copy(servers: &Servers) -> Result<()> {
     }
     catch_up()?;
     screen.check(stock()? == "4", "stock went 5, then 4, in the source, and the copy ends at 4")
+}
+
+pub fn two_routes(servers: &Servers) -> Result<()> {
+    let screen = servers.screen;
+    screen.step("5. Two routes on one slot, and one of them is down")?;
+    fs::write(servers.path("walstep.toml"), ROUTES).map_err(failed)?;
+    screen.command("cat walstep.toml")?;
+    ROUTES.lines().try_for_each(|line| screen.say(&format!("    {line}")))?;
+    servers.start(&["init", "--config", "walstep.toml", "--table", "products"], None)?.finish()?;
+    let mut stream = servers.start(&["run", "--config", "walstep.toml"], None)?;
+    let stocks = |file: &str| -> Vec<i64> {
+        let text = fs::read_to_string(servers.path(file)).unwrap_or_default();
+        let events = text.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        events.filter_map(|event| event["after"]["stock"].as_i64()).collect()
+    };
+
+    let mut shop = servers.connect(SHOP)?;
+    for left in [3, 2, 1] {
+        let sale = format!("UPDATE products SET stock = {left} WHERE name = 'teapot';");
+        show(servers, &mut shop, "", &sale)?;
+    }
+    let left_behind =
+        |lines: &[String]| lines.iter().any(|line| line.contains("leaving it behind"));
+    stream.until("the audit file gets three changes", |lines| {
+        Ok(left_behind(lines) && stocks("audit.jsonl").len() >= 3)
+    })?;
+    let claim = "the audit file has all three, while the warehouse's handler keeps failing";
+    screen.check(stocks("packed.jsonl").is_empty(), claim)?;
+
+    screen.command("touch open")?;
+    fs::write(servers.path("open"), "").map_err(failed)?;
+    stream.until("the warehouse gets them", |_| Ok(stocks("packed.jsonl").len() >= 3))?;
+    stream.show_news()?;
+    let once_each = stocks("packed.jsonl") == [3, 2, 1] && stocks("audit.jsonl") == [3, 2, 1];
+    screen.check(once_each, "the warehouse has caught up in order, and the file got no repeat")
 }
 
 fn begin(servers: &Servers, stream: &mut Walstep, title: &str) -> Result<()> {

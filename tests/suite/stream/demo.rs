@@ -28,7 +28,7 @@ fn leftovers(rig: &Rig) -> usize {
 }
 
 #[test]
-fn the_demo_shows_its_four_steps_and_leaves_nothing_behind() {
+fn the_demo_shows_its_five_steps_and_leaves_nothing_behind() {
     if !support::has_ntfy() {
         return;
     }
@@ -38,6 +38,8 @@ fn the_demo_shows_its_four_steps_and_leaves_nothing_behind() {
         "Read back from ntfy: mug sold, kettle sold\n",
         "timed out",
         "the copy ends at 4",
+        "route warehouse: leaving it behind",
+        "the warehouse has caught up",
     ]);
     assert_eq!(shown.stdout.matches(" notified ").count(), 9 + 1, "nine events and one claim");
     assert_eq!((leftovers(&rig), shown.stderr.as_str()), (0, ""));
@@ -106,6 +108,15 @@ fn make_run_uses_the_config_echoes_nothing_and_builds_only_what_is_stale() {
     assert_eq!(second.stdout + &second.stderr, "");
     rig.ok(&["stop", "--config", "walstep.env"]);
     first.wait().exits(0);
+
+    fs::remove_file(rig.path("walstep.env")).unwrap();
+    rig.write("walstep.toml", format!("source = '{}'\n", source.url()));
+    make(&rig, &["cron"]).wait().exits(0).prints(&["run CONFIG=walstep.toml "]);
+    source.buy(2..=2);
+    let mut from_toml = make(&rig, &["run"]);
+    assert_eq!(row_ids(&from_toml.wait_for_events(1)), [2]);
+    rig.ok(&["stop", "--config", "walstep.toml"]);
+    from_toml.wait().exits(0);
 
     rig.write("src/main.rs", "newer than the binary");
     make(&rig, &["run"]).wait().exits(2).says(&["Rust"]);
