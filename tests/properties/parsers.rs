@@ -1,7 +1,7 @@
 //! What must hold of each parser for any input at all. The property tests and the fuzzer both
 //! feed these functions, which panic if it does not.
 
-use walstep::config::env_file;
+use walstep::config::{env_file, toml_file};
 use walstep::digest::digest;
 use walstep::env::Env;
 use walstep::format::value;
@@ -17,12 +17,13 @@ use walstep::state::record;
 
 pub type Parser = fn(&[u8]);
 
-pub const PARSERS: [(&str, Parser); 6] = [
+pub const PARSERS: [(&str, Parser); 7] = [
     ("frames", frames),
     ("pgoutput", pgoutput),
     ("values", values),
     ("conninfo", conninfo),
     ("config", config),
+    ("toml", toml),
     ("position", position),
 ];
 
@@ -108,6 +109,14 @@ fn config(input: &[u8]) {
             assert_eq!(env_file::parse(text.as_bytes()).map(pairs), Ok(read));
         }
         Err((line, _)) => assert!((1..=input.len()).contains(&line)),
+    }
+}
+
+/// Each route's name is safe as a folder's. A problem names a line that exists.
+fn toml(input: &[u8]) {
+    match toml_file::parse(input) {
+        Ok(read) => assert!(read.routes.iter().all(|route| !route.name.contains(['/', '.']))),
+        Err((line, _)) => assert!((1..=input.len() + 1).contains(&line)),
     }
 }
 

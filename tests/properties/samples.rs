@@ -37,6 +37,10 @@ pub fn of(parser: &str) -> Vec<Vec<u8>> {
                 format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
             ]
         }
+        "toml" => texts(&[
+            "\u{feff}slot = 'a' # é\r\nfailover = true\n[[route]]\nname = \"b\"\nbatch = 0x10\n",
+            "route = [{ name = 'a', header = ['A: 1', \"\"\"B: 2\"\"\"] }, { name = 'b' }]\n",
+        ]),
         "position" => {
             let bytes = record::encode(&position());
             vec![bytes[16..].trim_ascii().to_vec(), bytes]
