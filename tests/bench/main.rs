@@ -11,6 +11,7 @@ mod footprint;
 mod latency;
 mod receiver;
 mod report;
+mod routes;
 mod scale;
 mod stage;
 mod stream;
@@ -37,13 +38,16 @@ stand-in.";
 
 type Row = (&'static str, fn() -> Vec<Line>);
 
-const ROWS: [Row; 15] = [
+const ROWS: &[Row] = &[
     ("stdout-single", || stream::stdout(Backlog::small(100_000), 1, All, Some(1.2))),
     ("stdout-batch", || stream::stdout(Backlog::small(100_000), 1000, All, Some(1.8))),
     ("stdout-large", || stream::stdout(Backlog::large(500), 1000, All, Some(1.1))),
     ("webhook", || stream::webhook(Backlog::small(20_000), All, Some(0.25))),
     ("redis", || scale::redis(Backlog::small(100_000), 0.8)),
     ("debezium", || scale::debezium(Backlog::large(300), 1.33)),
+    ("routes-cpu", || routes::source_cpu(Backlog::small(100_000))),
+    ("routes-memory", || routes::memory(Backlog::large(100))),
+    ("pipe", || routes::pipe(Backlog::small(20_000))),
     ("copy-small", || copy::follow(Backlog::small(100_000), 1.1)),
     ("copy-large", || copy::follow(Backlog::large(300), 1.0)),
     ("copy-pgbench", || copy::pgbench(scaled(40_000), 0.7)),
@@ -59,14 +63,21 @@ fn main() {
     let only = variable("ONLY", String::new());
     let wanted = |(name, _): &&Row| only.split(',').any(|start| name.starts_with(start));
     let rows: Vec<_> = ROWS.iter().filter(wanted).collect();
-    assert!(!rows.is_empty(), "ONLY={only} names none of {:?}", ROWS.map(|(name, _)| name));
+    assert!(
+        !rows.is_empty(),
+        "ONLY={only} names none of {:?}",
+        Vec::from_iter(ROWS.iter().map(|row| row.0))
+    );
 
     println!("{}\n", report::setting());
-    println!("| name | work | walstep | against | ratio | target |\n|---|---|---|---|---|---|");
+    println!("| name | work | walstep | against | ratio |\n|---|---|---|---|---|");
+    let mut misses = Vec::new();
     for (name, measure) in rows {
         for line in measure() {
             println!("| {name} | {line} |");
+            misses.extend(line.miss().map(|miss| format!("{name}: {miss}")));
         }
     }
     println!("\n{METHOD}");
+    misses.iter().for_each(|miss| eprintln!("{miss}"));
 }

@@ -74,29 +74,25 @@ impl Line {
             seconds.map(|all| Figure::new(unit, all.iter().map(|it| count as f64 / it)));
         Self { work, walstep, against: Some((other, theirs)), target: target.map(Target::AtLeast) }
     }
+
+    /// Says so if the line is outside its bound.
+    pub fn miss(&self) -> Option<String> {
+        let value = self.walstep.median() / self.against.as_ref().map_or(1.0, |it| it.1.median());
+        let (side, bound) = match self.target? {
+            Target::AtLeast(bound) if value < bound => ("below", bound),
+            Target::AtMost(bound) if value > bound => ("above", bound),
+            _ => return None,
+        };
+        Some(format!("{}: {value:.2} is {side} {bound}", self.work))
+    }
 }
 
 impl fmt::Display for Line {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { work, walstep, against, target } = self;
+        let Self { work, walstep, against, .. } = self;
         write!(out, "{work} | {walstep} | ")?;
-        let (value, unit) = match against {
-            Some((name, theirs)) => {
-                let ratio = walstep.median() / theirs.median();
-                write!(out, "{name}: {theirs} | {ratio:.2}× | ")?;
-                (ratio, "×".into())
-            }
-            None => {
-                write!(out, "| | ")?;
-                (walstep.median(), format!(" {}", walstep.unit))
-            }
-        };
-        let (sign, bound, met) = match *target {
-            Some(Target::AtLeast(bound)) => ('≥', bound, value >= bound),
-            Some(Target::AtMost(bound)) => ('≤', bound, value <= bound),
-            None => return write!(out, "none"),
-        };
-        write!(out, "{sign} {bound}{unit}: {}", if met { "met" } else { "**missed**" })
+        let Some((name, theirs)) = against else { return write!(out, "|") };
+        write!(out, "{name}: {theirs} | {:.2}×", walstep.median() / theirs.median())
     }
 }
 
