@@ -14,7 +14,8 @@ SELECT coalesce(s.database = current_database() AND s.plugin = 'pgoutput', false
        s.active_pid,
        s.confirmed_flush_lsn::text AS confirmed,
        greatest(wal.flushed - s.confirmed_flush_lsn, 0)::int8 AS lag_bytes,
-       greatest(wal.flushed - s.restart_lsn, 0)::int8 AS retained_bytes
+       greatest(wal.flushed - s.restart_lsn, 0)::int8 AS retained_bytes,
+       s.safe_wal_size
 FROM pg_replication_slots s,
      jsonb_to_record(to_jsonb(s)) newer (invalidation_reason text, conflicting bool, failover bool),
      (SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()

@@ -1,6 +1,7 @@
 //! The commands, their flags and their `--help`.
 
 use clap::{Arg, ArgAction, Command};
+use clap_complete::Shell;
 
 use crate::config::setting::Group::{
     self, Delivery, Events, Health, Json, Notification, Postgres, Redis, Request, Setup, Shape,
@@ -35,6 +36,22 @@ pub fn command() -> Command {
         .subcommand(demo.after_help("It needs no settings, and touches no database of yours."))
         .subcommands([init(), tail(), run(), snapshot(), replay(), verify(), cutover()])
         .subcommands([status(), doctor(), stop(), drop()])
+        .subcommands([completions(), man()])
+}
+
+fn completions() -> Command {
+    let shell = Arg::new("shell").value_name("SHELL").value_parser(clap::value_parser!(Shell));
+    Command::new("completions")
+        .about("Print a shell's completions")
+        .after_help("Examples:\n  source <(walstep completions bash)")
+        .arg(shell.required(true))
+}
+
+fn man() -> Command {
+    Command::new("man")
+        .about("Print the man page")
+        .after_help("Examples:\n  walstep man run | man -l -")
+        .arg(Arg::new("command").value_name("COMMAND").help("That command's own page"))
 }
 
 fn init() -> Command {

@@ -56,6 +56,9 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
     if let Some(ping) = &health.ping {
         tally.want("ping URL", ping.probe());
     }
+    if let Some(alert) = &health.alert {
+        tally.want("alert address", alert.receiver.endpoint.probe());
+    }
 
     let mut evidence = Evidence::read(Asker::Doctor, &stream.source, &stream.folder, health.limits);
     evidence.routes = &mut routes;

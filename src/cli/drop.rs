@@ -15,6 +15,7 @@ use crate::sink::file::LastFile;
 use crate::source::followed::Followed;
 use crate::source::{Source, publication, sink_note, slot};
 use crate::state::columns::Columns;
+use crate::state::health;
 use crate::state::position::Position;
 use crate::state::record::{self, Writer};
 use crate::state::routes;
@@ -52,6 +53,8 @@ pub fn run(settings: &Settings, route: Option<&str>, confirmed: bool) -> Result<
         forget(&folder, routes::DEFAULT)?;
         record::remove::<Status>(&folder)?;
         record::remove::<Columns>(&folder)?;
+        health::remove(&folder)?;
+        record::remove::<crate::state::columns::Columns>(&folder)?;
         record::remove::<Followed>(&folder)?;
         say(format!("Cleared {}.", folder.display()));
         let name = &source.publication;

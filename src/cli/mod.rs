@@ -8,6 +8,7 @@ mod guards;
 mod init;
 mod instance;
 mod logging;
+mod manual;
 mod replay;
 mod run;
 mod status;
@@ -47,14 +48,19 @@ pub fn main() -> ExitCode {
 fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
     shutdown::handle_signals()?;
     watchdog::start()?;
-    if command == "demo" {
-        logging::start(None);
-        return demo::run().map(|()| ExitCode::SUCCESS);
+    let text = |name| matches.try_get_one::<String>(name).ok().flatten().map(String::as_str);
+    match (command, matches.try_get_one("shell").ok().flatten()) {
+        ("demo", _) => {
+            logging::start(None);
+            return demo::run().map(|()| ExitCode::SUCCESS);
+        }
+        ("completions", Some(&shell)) => return manual::completions(shell),
+        ("man", _) => return manual::page(text("command")),
+        _ => {}
     }
     let flags = |name: &str| Some(matches.get_many::<String>(name)?.cloned().collect());
     let settings = &Settings::gather(flags, environment())?;
     logging::start(settings.env().get("RUST_LOG"));
-    let text = |name| matches.try_get_one::<String>(name).ok().flatten().map(String::as_str);
     let route = text("route");
     let tables =
         || matches.get_many::<String>("table").into_iter().flatten().cloned().collect::<Vec<_>>();

@@ -2,21 +2,28 @@
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use super::guards;
 use super::instance::{self, Claim};
 use crate::config::{Config, Settings};
 use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
+use crate::health::alert;
 use crate::health::monitor::{self, Monitor};
 use crate::pipeline::{Goal, Options, Pipeline};
 use crate::retry::Retry;
+use crate::route::destination::Purpose;
 use crate::shutdown;
 use crate::source::condition;
-use crate::state::lock::Lock;
+use crate::state::lock::{self, Lock};
 
 pub fn run(settings: &Settings, goal: Goal) -> Result<ExitCode> {
-    let config = settings.config(goal != Goal::Follow)?;
+    let config = settings.config(goal != Goal::Follow).inspect_err(|error| {
+        if let Some(_held) = lock_for_an_alert(settings) {
+            alert_of_refusal(settings, error);
+        }
+    })?;
     match instance::claim(&config.stream.folder, "run", &config.stream.source)? {
         Claim::Ours(lock) => {
             keep(lock);
@@ -100,10 +107,36 @@ pub fn pursue(
     goal: Goal,
 ) -> Result<Vec<Comparison>> {
     settings.unknown_variables.iter().for_each(|problem| log::warn!("{problem}"));
+    let is_run = goal.purpose() == Purpose::Run;
+    let (pipeline, monitor) = prepare(config, only, goal).inspect_err(|error| {
+        if is_run {
+            alert_of_refusal(settings, error);
+        }
+    })?;
+    monitor.finish(pipeline.run())
+}
+
+fn prepare(config: Config, only: Option<&str>, goal: Goal) -> Result<(Pipeline, Arc<Monitor>)> {
     guards::check(&config, only, &goal)?;
     let Config { stream, mut routes, health } = config;
     monitor::warn_of_routes(&stream, &mut routes, health.limits);
     let pipeline = Pipeline::new(stream, routes, only, goal)?;
     let monitor = Monitor::start(pipeline.shared(), health)?;
-    monitor.finish(pipeline.run())
+    Ok((pipeline, monitor))
+}
+
+/// Under cron, a mistake in the settings would stop the stream unseen. At a terminal, it is seen.
+fn alert_of_refusal(settings: &Settings, error: &Error) {
+    if let Ok(Some(options)) = settings.alert()
+        && !io::stderr().is_terminal()
+    {
+        alert::tell_of_refusal(options, settings.source().ok(), error);
+    }
+}
+
+/// `None` also if the stream is running, with the settings that it has read before.
+fn lock_for_an_alert(settings: &Settings) -> Option<Lock> {
+    let folder = settings.alert().ok()??.folder;
+    let database = settings.source().map(|source| source.info.to_string()).unwrap_or_default();
+    lock::try_take(&folder, "run", &database).ok()?
 }

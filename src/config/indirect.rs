@@ -13,11 +13,12 @@ use super::values::{Origin, Value};
 use crate::env::Env;
 use crate::error::{Error, Result};
 
-const PAIRS: [(&str, &str); 4] = [
+const PAIRS: [(&str, &str); 5] = [
     ("source-file", "source"),
     ("sink-file", "sink"),
     ("token-file", "token"),
     ("secret-file", "secret"),
+    ("alert-file", "alert"),
 ];
 
 const LARGEST_FILE: u64 = 64 << 10;

@@ -13,12 +13,12 @@ pub mod setting;
 mod spelling;
 pub mod toml_file;
 mod values;
+mod watch;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::error::{Error, Result};
-use crate::net::http::{self, Endpoint, address::Address};
 use crate::pg::conninfo::ConnInfo;
 use crate::route::config::RouteConfig;
 use crate::source::Source;
@@ -52,23 +52,6 @@ impl Settings {
         };
         let routes = routes::parse(self, &stream)?;
         Ok(Config { stream, routes, health: self.health()? })
-    }
-
-    fn health(&self) -> Result<health::Options> {
-        let ca_file = self.top.path("ca-file");
-        let timeout = self.timeout()?;
-        let http = http::Options { timeout, ca_file: ca_file.as_deref(), env: &self.top.env };
-        let ping = self.top.text("ping-url").map(|url| Endpoint::new(Address::parse(url)?, &http));
-        Ok(health::Options {
-            ping: ping.transpose().map_err(|error| self.top.blame("ping-url", error))?,
-            limits: self.limits()?,
-        })
-    }
-
-    pub fn limits(&self) -> Result<health::Limits> {
-        Ok(health::Limits {
-            max_lag: self.top.parse("max-lag", units::parse_size)?.unwrap_or(1_000_000_000),
-        })
     }
 
     pub fn timeout(&self) -> Result<Duration> {

@@ -156,6 +156,10 @@ pub static SETTINGS: &[Setting] = {
         setting(Redis, "stream", "TEXT", "The stream's name, as a Jinja template over the event [default: the slot's name]"),
         setting(Redis, "max-entries", "N", "Trim each stream to about this many entries [default: no trimming]").of(Form::Number),
         setting(Postgres, "mirror", "BOOL", "Keep the whole schema too, so that the copy can replace its source").of(Form::Switch),
+        setting(Health, "alert", "SINK", "Tell this ntfy topic or webhook of a problem, and of its end"),
+        setting(Health, "alert-file", "FILE", "Read --alert from this file"),
+        setting(Health, "max-delay", "TIME", "Unhealthy if it was last caught up longer ago [default: no limit]"),
+        setting(Health, "listen", "ADDRESS", "Serve /metrics and /healthz at HOST:PORT; not with --once"),
         setting(Health, "ping-url", "URL", "GET this after each healthy minute, and after a good --once"),
         setting(Health, "max-lag", "SIZE", "Unhealthy above this much unacknowledged WAL [default: 1GB]").of(Form::TextOrNumber),
     ]

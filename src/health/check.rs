@@ -194,4 +194,9 @@ impl Finding {
     pub fn sentence(&self) -> Option<String> {
         self.problem().map(self.check.sentence)
     }
+
+    /// The same with no value of a row.
+    pub fn gist(&self) -> Option<String> {
+        self.problem().map(|error| (self.check.sentence)(&error.gist()))
+    }
 }

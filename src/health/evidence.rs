@@ -6,7 +6,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::options::Limits;
+use super::limits::Limits;
 use crate::error::Result;
 use crate::model::definition::Definition;
 use crate::pg::client::Client;
@@ -19,6 +19,7 @@ use crate::source::publication;
 use crate::source::published::Published;
 use crate::source::server::Facts;
 use crate::source::slot::{self, Slot};
+use crate::state::health::{self, CaughtUp};
 use crate::state::status::Status;
 use crate::state::{lock, record};
 
@@ -39,6 +40,8 @@ pub struct Evidence<'a> {
     /// The process that holds the stream.
     pub holder: Result<Option<i32>>,
     pub status: Status,
+    /// `None` if it has never run.
+    pub caught_up_at: Option<i64>,
     /// Empty unless `doctor` asks.
     pub routes: &'a mut [RouteConfig],
     /// What the destination of the route at hand knows of its position, once it has been asked.
@@ -56,7 +59,8 @@ impl<'a> Evidence<'a> {
     pub fn read(asker: Asker, source: &'a Source, folder: &'a Path, limits: Limits) -> Self {
         let holder = lock::holder(folder).map(|holder| holder.map(|holder| holder.pid));
         let status = record::read(folder).ok().flatten().unwrap_or_default();
-        Evidence { asker, holder, ..Evidence::own(source, folder, limits, status) }
+        let caught_up_at = health::read::<CaughtUp>(folder).at;
+        Evidence { asker, holder, caught_up_at, ..Evidence::own(source, folder, limits, status) }
     }
 
     /// From inside, where a look at the lock would release it.
@@ -68,6 +72,7 @@ impl<'a> Evidence<'a> {
             limits,
             holder: Ok(Some(std::process::id().cast_signed())),
             status,
+            caught_up_at: None,
             routes: &mut [],
             stored: None,
             sql: None,

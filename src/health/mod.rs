@@ -4,11 +4,17 @@
 //! running instance the [`monitor`] does so again and again, and all that it tells follows from
 //! those findings.
 
+pub mod alert;
 pub mod check;
 pub mod checks;
+mod delay;
 pub mod evidence;
 mod findings;
+mod inspector;
+mod limits;
+mod listen;
+mod metrics;
 pub mod monitor;
-mod options;
 
-pub use options::{Limits, Options};
+pub use limits::Limits;
+pub use monitor::Options;

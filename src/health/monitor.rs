@@ -1,38 +1,49 @@
 //! Threads for what must go on while the reader and the worker are busy or stuck.
 //!
-//! One touches nothing but memory and the state folder: the status file, the quickest checks and
-//! the summary in the log. Another asks the source, and pings the dead man's switch.
+//! Each waits for one thing at most, so that none holds up another: the state folder, the source
+//! and the ping, the alerts' receiver, and the clients of `--listen`.
 
 use std::mem::replace;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::alert::{self, Alerter, Situation};
 use super::check::Pace;
-use super::checks;
 use super::evidence::Evidence;
-use super::findings::Findings;
-use super::options::{Limits, Options};
+use super::inspector::Inspector;
+use super::limits::Limits;
+use super::{checks, listen, metrics};
 use crate::error::{Kind, Result};
-use crate::pg::client::Client;
+use crate::net::http::Endpoint;
 use crate::pipeline::{self, Goal, Shared};
 use crate::route::config::RouteConfig;
+use crate::route::destination::Purpose;
 use crate::state::status::Status;
-use crate::{log_scope, shutdown, units, watchdog};
+use crate::{clock, log_scope, shutdown, units, watchdog};
 
-const TICK: Duration = Duration::from_secs(1);
-const BETWEEN_LOOKS: Duration = Duration::from_secs(5);
+const SHORTEST_TICK: Duration = Duration::from_millis(100);
+const LONGEST_TICK: Duration = Duration::from_secs(1);
+const TICKS_BETWEEN_LOOKS: u32 = 5;
 const AFTER_NO_ANSWER: Duration = Duration::from_secs(20);
 const MINUTE: Duration = Duration::from_secs(60);
 const BETWEEN_SUMMARIES: Duration = Duration::from_secs(600);
 
+pub struct Options {
+    pub limits: Limits,
+    pub ping: Option<Endpoint>,
+    pub alert: Option<alert::Options>,
+    pub listen: Option<SocketAddr>,
+}
+
 pub struct Monitor {
-    shared: Arc<Shared>,
-    options: Options,
-    findings: Findings,
+    inspector: Arc<Inspector>,
+    ping: Option<Endpoint>,
+    alerter: Option<Mutex<Alerter>>,
+    tick: Duration,
+    started_at: i64,
     finished: AtomicBool,
-    /// The connection that the checks last used. Whoever holds it is looking at the source.
-    sql: Mutex<Option<Client>>,
     /// How many of each route's transactions the log has told of.
     summarized: Mutex<Vec<u64>>,
 }
@@ -49,48 +60,77 @@ pub fn warn_of_routes(stream: &pipeline::Options, routes: &mut [RouteConfig], li
 }
 
 impl Monitor {
+    /// Only `run` sends alerts, and only one that stays listens.
     pub fn start(shared: Arc<Shared>, options: Options) -> Result<Arc<Self>> {
+        let Options { limits, ping, alert, listen } = options;
+        let alert = alert.filter(|_| shared.goal.purpose() == Purpose::Run);
+        let listen = listen.filter(|_| shared.goal == Goal::Follow);
+        let summarized = Mutex::new(vec![0; shared.routes.len()]);
+        let inspector = Arc::new(Inspector::new(shared, limits));
+        if let Some(address) = &listen {
+            let inspector = inspector.clone();
+            listen::serve(address, move |path| metrics::page(&inspector, path))?;
+        }
+        let tick = limits.max_delay.map_or(LONGEST_TICK, |delay| delay / 10);
         let monitor = Arc::new(Monitor {
-            summarized: Mutex::new(vec![0; shared.routes.len()]),
-            findings: Findings::default(),
+            alerter: alert.map(|it| Mutex::new(Alerter::new(it, Some(dead_letters(&inspector))))),
+            tick: tick.clamp(SHORTEST_TICK, LONGEST_TICK),
+            started_at: clock::now(),
             finished: AtomicBool::new(false),
-            sql: Mutex::new(None),
-            shared,
-            options,
+            inspector,
+            ping,
+            summarized,
         });
         let watching = monitor.clone();
         watchdog::spawn("monitor", move || watching.watch_process())?;
         let watching = monitor.clone();
-        watchdog::spawn("checks", move || watching.watch_source())?;
+        watchdog::spawn("checks", move || watching.watch_source(listen.is_some()))?;
+        if monitor.alerter.is_some() {
+            let watching = monitor.clone();
+            watchdog::spawn("alerts", move || {
+                while watching.await_tick() {
+                    watching.alert(|alerter, situation| alerter.attend(&situation));
+                }
+            })?;
+        }
         Ok(monitor)
     }
 
     /// Gives the run's outcome back, unless it is that of a `--once` which has missed changes.
-    pub fn finish<T>(self: &Arc<Self>, outcome: Result<T>) -> Result<T> {
+    pub fn finish<T>(&self, outcome: Result<T>) -> Result<T> {
         self.finished.store(true, Ordering::Relaxed);
         self.summarize();
-        if self.shared.goal != Goal::CatchUp || outcome.is_err() {
-            return outcome;
+        let inspector = &self.inspector;
+        match outcome.as_ref().map_err(|error| error.kind()) {
+            Ok(_) if inspector.shared.goal == Goal::CatchUp => {
+                inspector.look(Pace::Minute);
+                inspector.note_completed(self.started_at);
+                inspector.last_tick();
+                self.alert(|alerter, now| alerter.conclude(&Situation { completed: true, ..now }));
+                inspector.findings.loss().map_or(Ok(()), Err)?;
+                self.ping(false);
+            }
+            Ok(_) | Err(Kind::Stopped) => inspector.save(),
+            Err(_) => {
+                if self.alerter.is_some() {
+                    inspector.look(Pace::Look);
+                }
+                inspector.last_tick();
+                self.alert(|alerter, situation| alerter.conclude(&situation));
+            }
         }
-        if self.look(Pace::Look) {
-            self.look(Pace::Minute);
-        }
-        if let Some(loss) = self.findings.loss() {
-            return Err(loss);
-        }
-        self.ping(false);
         outcome
     }
 
     /// Gives false once there is nothing more to watch.
     fn await_tick(&self) -> bool {
-        shutdown::sleep(TICK).is_ok() && !self.finished.load(Ordering::Relaxed)
+        shutdown::sleep(self.tick).is_ok() && !self.finished.load(Ordering::Relaxed)
     }
 
     fn watch_process(&self) {
         let mut summary_due = Instant::now() + MINUTE;
         while self.await_tick() {
-            self.findings.refresh(&mut self.evidence(), Pace::Tick);
+            self.inspector.tick();
             if Instant::now() >= summary_due {
                 summary_due = Instant::now() + BETWEEN_SUMMARIES;
                 self.summarize();
@@ -98,66 +138,52 @@ impl Monitor {
         }
     }
 
-    fn watch_source(self: &Arc<Self>) {
+    /// Unless figures are wanted `at_once`, the stream connects first, in case the source has room
+    /// for no more connections.
+    fn watch_source(&self, at_once: bool) {
+        let between_looks = self.tick * TICKS_BETWEEN_LOOKS;
+        if at_once {
+            self.inspector.look(Pace::Minute);
+        }
         let mut minute_ends = Instant::now() + MINUTE;
-        let mut next_look = minute_ends;
+        let mut next_look = Instant::now() + LONGEST_TICK * TICKS_BETWEEN_LOOKS;
         let mut ping_failed = false;
         let mut was_connected = false;
         while self.await_tick() {
-            // The stream connects first, in case there is room for no more connections.
-            let is_connected = self.shared.lease.is_held();
+            let is_connected = self.inspector.shared.lease.is_held();
             let has_connected = !replace(&mut was_connected, is_connected) && is_connected;
             let now = Instant::now();
             let minute_has_ended = now >= minute_ends;
-            if has_connected || minute_has_ended || now >= next_look {
-                let has_answered = self.look(Pace::Look);
-                if has_answered && (has_connected || minute_has_ended) {
-                    self.look(Pace::Minute);
-                }
-                next_look = now + if has_answered { BETWEEN_LOOKS } else { AFTER_NO_ANSWER };
+            let slowest = if has_connected || minute_has_ended { Pace::Minute } else { Pace::Look };
+            if slowest == Pace::Minute || now >= next_look {
+                let has_answered = self.inspector.look(slowest);
+                next_look = now + if has_answered { between_looks } else { AFTER_NO_ANSWER };
             }
             if minute_has_ended {
                 minute_ends = now + MINUTE;
-                if self.findings.problems().is_empty() {
+                if self.inspector.findings.problems().is_empty() {
                     ping_failed = !self.ping(ping_failed);
                 }
             }
         }
     }
 
-    /// This also brings the status file up to date.
-    fn evidence(&self) -> Evidence<'_> {
-        let pipeline::Options { source, folder, .. } = &self.shared.options;
-        Evidence::own(source, folder, self.options.limits, self.shared.status.update(|_| ()))
-    }
-
-    /// Repeats the checks of a pace that asks the source, and gives whether that has answered. A
-    /// source that hangs is the stream's to wait out, and must not end the process from here.
-    fn look(self: &Arc<Self>, pace: Pace) -> bool {
-        let mut kept = self.sql.lock().unwrap_or_else(PoisonError::into_inner);
-        let sql = kept.take();
-        let monitor = self.clone();
-        let patience = self.shared.options.source.timeout * 2 + watchdog::GRACE;
-        let looked = watchdog::abandon_after(patience, move || {
-            let was_open = sql.is_some();
-            let mut evidence = monitor.evidence().with_connection(sql.map(Ok));
-            // The connection may have been closed since the last look.
-            if was_open && evidence.slot().is_none() {
-                evidence = monitor.evidence();
-            }
-            monitor.findings.refresh(&mut evidence, pace);
-            Ok(evidence.into_connection())
-        });
-        *kept = looked.unwrap_or_else(|error| {
-            self.findings.refresh(&mut self.evidence().with_connection(Some(Err(error))), pace);
-            None
-        });
-        kept.is_some()
+    fn alert(&self, act: impl FnOnce(&mut Alerter, Situation)) {
+        let Some(alerter) = &self.alerter else { return };
+        let mut alerter = alerter.lock().unwrap_or_else(PoisonError::into_inner);
+        let situation = Situation {
+            caught_up_at: self.inspector.caught_up_at(),
+            problems: self.inspector.findings.problems(),
+            completed: false,
+            dead_letters: Some(dead_letters(&self.inspector)),
+            pinned: self.inspector.slot().map(|slot| slot.retained_bytes),
+        };
+        act(&mut alerter, situation);
     }
 
     fn summarize(&self) {
         let mut summarized = self.summarized.lock().unwrap_or_else(PoisonError::into_inner);
-        for (route, known) in self.shared.routes.iter().zip(summarized.iter_mut()) {
+        for (route, known) in self.inspector.shared.routes.iter().zip(summarized.iter_mut()) {
             let total = route.counts.transactions.get();
             let count = total - replace(known, total);
             if let Some(position) = route.position.get()
@@ -173,7 +199,7 @@ impl Monitor {
 
     /// Gives whether it worked.
     fn ping(&self, already_warned: bool) -> bool {
-        let Some(Err(error)) = self.options.ping.as_ref().map(|endpoint| endpoint.get()) else {
+        let Some(Err(error)) = self.ping.as_ref().map(|endpoint| endpoint.get()) else {
             return true;
         };
         if !already_warned {
@@ -181,4 +207,8 @@ impl Monitor {
         }
         false
     }
+}
+
+fn dead_letters(inspector: &Inspector) -> u64 {
+    inspector.shared.routes.iter().map(|route| route.dead_letters()).sum()
 }

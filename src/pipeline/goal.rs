@@ -10,7 +10,7 @@ use crate::route::destination::Purpose;
 use crate::route::view::View;
 use crate::source::link::Link;
 use crate::source::{Source, slot};
-use crate::state::status::{self, StatusFile};
+use crate::state::status::StatusFile;
 
 /// The settings of the stream as a whole.
 #[derive(Clone)]
@@ -65,7 +65,7 @@ pub struct Shared {
 impl Shared {
     /// Tells `status` why the stream is being started again or has ended, or that it runs.
     pub fn show(&self, error: Option<&Error>) {
-        self.status.update(|status| status.run_error = error.map(status::summary));
+        self.status.update(|status| status.set_run_error(error));
     }
 
     /// Comes before each ACK, or a power cut would leave the slot ahead of a record: a false gap.

@@ -38,7 +38,7 @@ use crate::sink::kinds::Place;
 use crate::sink::{Stored, Stream};
 use crate::source::Source;
 use crate::state::position::{Choice, Position, PositionFile};
-use crate::state::status::{self, StatusFile, Trouble};
+use crate::state::status::{StatusFile, Trouble};
 use crate::{state, units};
 use config::{RouteConfig, Target};
 use continuity::Accepted;
@@ -85,6 +85,7 @@ impl Route {
             destination: target.describe(),
             position: PositionFile::open(&folder)?,
             counts: Default::default(),
+            reached: Default::default(),
         });
         let destination: Box<dyn Destination> = match target {
             Target::Events(events) => {
@@ -192,6 +193,7 @@ impl Route {
             tally: saved.as_ref().map(|saved| saved.tally.clone()).unwrap_or_default(),
         };
         retry.run(|| view.position.set(position.clone()))?;
+        view.reach(resume.from);
         self.offered = match view.kind.position {
             Place::StateFolder if resume.gap.is_none() => self.offered.max(resume.from),
             Place::StateFolder | Place::WithTheData => resume.from,
@@ -289,6 +291,9 @@ impl Route {
             outcome => outcome.map_err(|error| step.name_in(error)),
         });
         let delivered = outcome.map_err(|error| name_the_way_out(view, error, batch))?;
+        let lacked_nothing = view.reached() >= self.offered;
+        let reached = delivered.as_ref().map(|it| it.through).or(lacked_nothing.then_some(through));
+        reached.into_iter().for_each(|lsn| view.reach(lsn));
         self.offered = self.offered.max(through);
         let Some(delivered) = delivered else { return Ok(()) };
         if delivered.transactions == 0 {
@@ -297,6 +302,7 @@ impl Route {
             let count = delivered.transactions;
             log::debug!("delivered {} through {through}", units::count(count, "transaction"));
             view.counts.transactions.add(count);
+            view.counts.delays.observe_since(batch.iter().filter_map(|it| Some(it.commit?.time)));
         }
         if Some(delivered.through) <= recorded() && !delivered.accepted {
             return Ok(());
@@ -308,10 +314,7 @@ impl Route {
 /// Tells `status` what is wrong with a route, or that nothing is.
 pub fn show(view: &View, status: &StatusFile, error: Option<&Error>) {
     view.counts.failures.add(error.is_some().into());
-    let trouble = error.map(|error| Trouble {
-        error: status::summary(&view.name_in(error.clone())),
-        needs_person: error.kind().exit_code() != Kind::Temporary.exit_code(),
-    });
+    let trouble = error.map(|error| Trouble::of(&view.name_in(error.clone())));
     status.update(|status| match trouble {
         Some(trouble) => drop(status.routes.insert(view.name.to_string(), trouble)),
         None => drop(status.routes.remove(&*view.name)),

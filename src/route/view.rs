@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use crate::clock;
 use crate::error::{Error, Result};
 use crate::log_scope::{self, Scope};
+use crate::lsn::Lsn;
 use crate::sink::kinds::SinkKind;
 use crate::state::position::{Position, PositionFile};
 
@@ -18,6 +20,8 @@ pub struct View {
     pub destination: String,
     pub position: PositionFile,
     pub counts: Counts,
+    /// See [`Self::reached`].
+    pub reached: AtomicU64,
 }
 
 /// Since the start of the process.
@@ -26,6 +30,8 @@ pub struct Counts {
     pub transactions: Counter,
     pub events: Counter,
     pub failures: Counter,
+    /// From each commit to its delivery.
+    pub delays: Histogram,
 }
 
 #[derive(Default)]
@@ -41,7 +47,52 @@ impl Counter {
     }
 }
 
+const BOUNDS_IN_MILLIS: [u64; 12] =
+    [1, 5, 25, 100, 250, 1000, 5000, 15_000, 60_000, 300_000, 1_800_000, 10_800_000];
+
+#[derive(Default)]
+pub struct Histogram {
+    buckets: [Counter; BOUNDS_IN_MILLIS.len() + 1],
+    micros: Counter,
+}
+
+impl Histogram {
+    /// Counts the time since each of these.
+    pub fn observe_since(&self, times: impl Iterator<Item = i64>) {
+        let now = clock::now();
+        for micros in times.map(|time| now.saturating_sub(time).max(0).unsigned_abs()) {
+            self.buckets[BOUNDS_IN_MILLIS.partition_point(|bound| bound * 1000 < micros)].add(1);
+            self.micros.add(micros);
+        }
+    }
+
+    /// Each upper bound, with the count that lies between the one before and it. The last has none.
+    pub fn buckets(&self) -> impl Iterator<Item = (Option<Duration>, u64)> {
+        let bounds = BOUNDS_IN_MILLIS.map(|millis| Some(Duration::from_millis(millis)));
+        bounds.into_iter().chain([None]).zip(self.buckets.iter().map(Counter::get))
+    }
+
+    pub fn sum(&self) -> Duration {
+        Duration::from_micros(self.micros.get())
+    }
+}
+
 impl View {
+    /// The destination lacks nothing up to here. It leads the position, which moves only now and
+    /// then while there is nothing to deliver.
+    pub fn reached(&self) -> Lsn {
+        let recorded = self.position.read(|position| position.delivered).unwrap_or(Lsn(0));
+        recorded.max(Lsn(self.reached.load(Ordering::Relaxed)))
+    }
+
+    pub fn reach(&self, lsn: Lsn) {
+        self.reached.store(lsn.0, Ordering::Relaxed);
+    }
+
+    pub fn dead_letters(&self) -> u64 {
+        self.position.read(|position| position.tally.dead_lettered).unwrap_or(0)
+    }
+
     pub fn log_scope(&self) -> Scope {
         log_scope::enter(self.one_of_several.then(|| self.name.clone()))
     }

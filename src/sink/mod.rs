@@ -8,7 +8,7 @@ pub mod file;
 pub mod file_tail;
 mod handler;
 pub mod kinds;
-mod ntfy;
+pub mod ntfy;
 pub mod options;
 mod redis;
 mod stdout;

@@ -14,7 +14,7 @@ use crate::format::json::escape_controls;
 use crate::format::template::{self, Scope, Template};
 use crate::id::Id;
 use crate::net::http::address::Address;
-use crate::net::http::{Answer, Endpoint};
+use crate::net::http::{self, Answer, Endpoint};
 use crate::secret::Secret;
 
 /// Topics may be public, so these show no column but the key.
@@ -82,19 +82,24 @@ impl Notification {
     }
 }
 
-pub fn make(options: Options) -> Result<Box<dyn Sink>> {
-    let url = &options.address.expose()["ntfy+".len()..];
-    let mut address = Address::parse(url).map_err(|error| error.about("sink"))?;
+/// Gives the root of the server in `ntfy+https://host/topic`, and the topic.
+pub fn endpoint(url: &str, options: &http::Options<'_>) -> Result<(Endpoint, Secret)> {
+    let mut address = Address::parse(&url["ntfy+".len()..]).map_err(|error| error.about("sink"))?;
     let path = address.path.expose().trim_end_matches('/').to_owned();
-    let (root, own_topic) = path.rsplit_once('/').unwrap_or_default();
-    if !is_topic(own_topic) {
+    let (root, topic) = path.rsplit_once('/').unwrap_or_default();
+    if !is_topic(topic) {
         return Err(Error::usage("the ntfy URL does not end in a topic").about("sink").fix(
             "Write ntfy+https://host/topic, with up to 64 letters, digits, - and _ in the topic",
         ));
     }
     address.path = Secret::new(format!("{root}/"));
-    let mut endpoint = Endpoint::new(address, &options.http())?;
-    endpoint.hide(Secret::new(own_topic));
+    let mut endpoint = Endpoint::new(address, options)?;
+    endpoint.hide(Secret::new(topic));
+    Ok((endpoint, Secret::new(topic)))
+}
+
+pub fn make(options: Options) -> Result<Box<dyn Sink>> {
+    let (mut endpoint, own_topic) = endpoint(options.address.expose(), &options.http())?;
     if let Some(token) = &options.token {
         let bearer = Secret::new(format!("Bearer {}", token.expose()));
         endpoint.add_header("authorization", &bearer).map_err(|error| error.about("token"))?;
@@ -116,7 +121,7 @@ pub fn make(options: Options) -> Result<Box<dyn Sink>> {
     let (Digest::Text(digest) | Digest::Body(digest)) = options.digest;
     Ok(Box::new(Ntfy {
         endpoint,
-        own_topic: Secret::new(own_topic),
+        own_topic,
         per: options.per,
         topic: options.topic,
         title: or(options.title, "--title", title)?,

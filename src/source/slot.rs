@@ -24,9 +24,16 @@ pub struct Slot {
     pub confirmed: Option<Lsn>,
     pub lag_bytes: u64,
     pub retained_bytes: u64,
+    /// How much more WAL may be written before the slot can be lost. `None` is no limit.
+    pub safe_bytes: Option<u64>,
 }
 
 impl Slot {
+    /// Where the source's WAL ended when the slot was looked at.
+    pub fn wal_end(&self) -> Option<Lsn> {
+        Some(Lsn(self.confirmed?.0 + self.lag_bytes))
+    }
+
     pub fn why_lost(&self) -> String {
         let cause = match self.invalidation_reason.as_deref() {
             None | Some("wal_removed") => "the server has removed WAL that it needs",
@@ -74,6 +81,7 @@ pub fn find(sql: &mut Client, name: &str) -> Result<Option<Slot>> {
         confirmed: parsed(&row, "confirmed")?,
         lag_bytes: field::<i64>(&row, "lag_bytes")?.unsigned_abs(),
         retained_bytes: field::<i64>(&row, "retained_bytes")?.unsigned_abs(),
+        safe_bytes: field::<Option<i64>>(&row, "safe_wal_size")?.map(|it| it.max(0).unsigned_abs()),
     }))
 }
 

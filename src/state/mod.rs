@@ -1,6 +1,7 @@
 //! A stream's folder: its lock, its position and its status.
 
 pub mod columns;
+pub mod health;
 pub mod limit;
 pub mod lock;
 pub mod position;

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use serde::{Deserialize, Serialize};
 
 use super::record::{Record, Writer};
-use crate::error::Error;
+use crate::error::{Error, Kind};
 use crate::units::count;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,6 +22,9 @@ pub struct Status {
     pub sink_error: Option<String>,
     /// Why the stream is being started again, or why the run ended.
     pub run_error: Option<String>,
+    /// The same with its particulars, which only the process that met it has.
+    #[serde(skip)]
+    pub run_trouble: Option<Trouble>,
     /// When the oldest transaction that we hold undelivered was committed.
     pub waiting_since: Option<i64>,
     /// The last run was a `--once` that ended well.
@@ -35,6 +38,21 @@ pub struct Status {
 pub struct Trouble {
     pub error: String,
     pub needs_person: bool,
+    /// The error with no value of a row. Only the process that met it has this.
+    #[serde(skip)]
+    gist: String,
+}
+
+impl Trouble {
+    pub fn of(error: &Error) -> Self {
+        let needs_person = error.kind().exit_code() != Kind::Temporary.exit_code();
+        Trouble { error: summary(error), needs_person, gist: summary(&error.gist()) }
+    }
+
+    fn to_error(&self) -> Error {
+        let kind = if self.needs_person { Kind::Fatal } else { Kind::Temporary };
+        Error::new(kind, &self.error).with_gist(&self.gist)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,17 +101,28 @@ impl Record for Status {
 }
 
 impl Status {
+    pub fn set_run_error(&mut self, error: Option<&Error>) {
+        self.run_error = error.map(summary);
+        self.run_trouble = error.map(Trouble::of);
+    }
+
     pub fn last_error(&self) -> Option<&str> {
-        self.errors().next()
+        let of_a_route = self.routes.values().next().map(|trouble| trouble.error.as_str());
+        self.run_error.as_deref().or(of_a_route).or(self.sink_error.as_deref())
     }
 
     /// That of the run, and then each route's. The error that has ended a run may be a route's,
     /// with more advice.
-    pub fn errors(&self) -> impl Iterator<Item = &str> {
-        let of_the_run = self.run_error.as_deref();
-        let of_routes = self.routes.values().map(|trouble| trouble.error.as_str());
-        let is_news = move |error: &&str| !of_the_run.is_some_and(|it| it.starts_with(error));
-        of_the_run.into_iter().chain(of_routes.chain(self.sink_error.as_deref()).filter(is_news))
+    pub fn errors(&self) -> impl Iterator<Item = Error> {
+        let of_the_run = self.run_error.as_ref().map(|text| {
+            self.run_trouble.as_ref().map_or_else(|| Error::fatal(text), Trouble::to_error)
+        });
+        let of_routes = self.routes.values().map(Trouble::to_error);
+        let of_routes = of_routes.chain(self.sink_error.as_ref().map(Error::fatal));
+        let is_news = |error: &Error| {
+            !self.run_error.as_ref().is_some_and(|it| it.starts_with(error.cause()))
+        };
+        of_the_run.into_iter().chain(of_routes.filter(is_news))
     }
 }
 
@@ -121,6 +150,10 @@ impl StatusFile {
     /// Cheap enough for every transaction: it reaches the file with the next `update`.
     pub fn note_waiting(&self, since: Option<i64>) {
         self.lock().current.waiting_since = since;
+    }
+
+    pub fn failing_routes(&self) -> Vec<String> {
+        self.lock().current.routes.keys().cloned().collect()
     }
 
     /// Writes only if something differs from the file.

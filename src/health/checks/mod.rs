@@ -12,8 +12,14 @@ use super::check::Grade::{Advice, Loss, Needed, Risk, Trouble, Vital};
 use super::check::Pace::{Look, Tick};
 use super::check::{Check, DESTINATION, Finding};
 use super::evidence::Evidence;
+use crate::error::Error;
 use crate::route::config::RouteConfig;
 use crate::units;
+
+/// Its alert does not wait, even if another has been sent.
+pub const SLOT_AT_RISK: &str = "room for the slot's WAL";
+
+const DELIVERY: Check = Check::each(Vital, "delivery", state::delivery).every(Tick);
 
 /// In the order in which they are shown.
 #[rustfmt::skip]
@@ -22,7 +28,9 @@ pub static CHECKS: &[Check] = &[
         .titled(|it| format!("state folder {}", it.folder.display())),
     Check::each(Vital, "state folder", state::readable),
     Check::each(Needed, "routes", routes::all_configured),
-    Check::each(Vital, "delivery", state::delivery).every(Tick),
+    DELIVERY,
+    Check::each(Trouble, "loads", state::loads).every(Tick),
+    Check::stream(Trouble, "delay", state::delay).every(Tick),
     Check::each(Advice, "the last run", state::last_errors),
 
     Check::stream(Vital, "source", server::connection).every(Look).told_as(server::unusable)
@@ -38,6 +46,7 @@ pub static CHECKS: &[Check] = &[
     Check::stream(Advice, "failover", server::failover),
     Check::stream(Trouble, "synchronized standbys", server::standbys).every(Look),
     Check::stream(Trouble, "lag", server::lag).every(Look),
+    Check::stream(Trouble, SLOT_AT_RISK, server::room_for_wal).every(Look),
 
     Check::stream(Needed, "publication", tables::publication)
         .titled(|it| format!("publication {}", it.source.publication)),
@@ -62,6 +71,12 @@ pub static CHECKS: &[Check] = &[
     Check::each_of_route(Advice, DESTINATION, routes::sink_warnings),
     Check::route(Needed, "no gap", routes::no_gap),
 ];
+
+/// For a `run` that was refused before there was anything to check.
+pub fn refusal(error: Error) -> Finding {
+    let outcome = Err(error.context("It cannot start"));
+    Finding { check: &DELIVERY, title: DELIVERY.subject.to_owned(), outcome }
+}
 
 /// Goes through the checks of the stream that concern the asker, one as each finding is taken.
 pub fn of_stream(evidence: &mut Evidence<'_>) -> impl Iterator<Item = Finding> {

@@ -75,7 +75,24 @@ pub fn lag(evidence: &mut Evidence<'_>) -> Verdict {
     Some(Err(Error::fatal(cause).fix(how_to_catch_up(evidence))))
 }
 
-pub fn how_to_catch_up(evidence: &Evidence<'_>) -> &'static str {
+/// It fails once half of what `max_slot_wal_keep_size` allows is used, which leaves time to act.
+pub fn room_for_wal(evidence: &mut Evidence<'_>) -> Verdict {
+    let slot = evidence.slot()?;
+    let left = slot.safe_bytes?;
+    if left >= slot.retained_bytes {
+        return Some(Ok(()));
+    }
+    let cause = format!(
+        "the slot keeps {} of WAL, and after {} more the server gives it up, with every change \
+         that is not delivered",
+        units::size(slot.retained_bytes),
+        units::size(left)
+    );
+    let fix = format!("{}. To gain time, raise max_slot_wal_keep_size", how_to_catch_up(evidence));
+    Some(Err(Error::fatal(cause).fix(fix)))
+}
+
+fn how_to_catch_up(evidence: &Evidence<'_>) -> &'static str {
     match evidence.is_running() {
         true => "Mend the sink, or raise --batch if it is only slow",
         false => "Run walstep, or if this stream is over, `walstep drop --yes`",

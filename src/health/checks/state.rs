@@ -7,7 +7,9 @@ use crate::health::check::Verdict;
 use crate::health::evidence::{Asker, Evidence};
 use crate::sink::file::check_writable;
 use crate::state::position::Position;
+use crate::state::status::Load;
 use crate::state::{record, routes};
+use crate::{clock, units};
 
 pub fn writable(evidence: &mut Evidence<'_>) -> Verdict {
     Some(check_folder(evidence.folder))
@@ -52,7 +54,7 @@ pub fn readable(evidence: &mut Evidence<'_>) -> Vec<Error> {
 /// `doctor` asks whether it could run, and not whether it does.
 pub fn delivery(evidence: &mut Evidence<'_>) -> Vec<Error> {
     let Evidence { asker, status, .. } = &*evidence;
-    let errors = status.errors().map(Error::fatal);
+    let errors = status.errors();
     match (evidence.is_running(), status.last_error()) {
         _ if *asker == Asker::Doctor => Vec::new(),
         (true, _) => errors.map(|error| error.context("Delivery is failing")).collect(),
@@ -67,5 +69,31 @@ pub fn delivery(evidence: &mut Evidence<'_>) -> Vec<Error> {
 /// Some faults show only in a delivery, such as a row that the sink refuses.
 pub fn last_errors(evidence: &mut Evidence<'_>) -> Vec<Error> {
     let fix = "Unless that is mended already, do as it says";
-    evidence.status.errors().map(|error| Error::fatal(error).fix(fix)).collect()
+    evidence.status.errors().map(|error| error.fix(fix)).collect()
+}
+
+/// The other tables go on meanwhile, so no route shows these errors.
+pub fn loads(evidence: &mut Evidence<'_>) -> Vec<Error> {
+    let failure = |load: &Load| {
+        let cause = format!("the load of {} is being tried again", load.table);
+        Some(Error::temporary(cause).quoting(load.error.as_deref()?))
+    };
+    evidence.status.loads.iter().filter(|_| evidence.is_running()).filter_map(failure).collect()
+}
+
+pub fn delay(evidence: &mut Evidence<'_>) -> Verdict {
+    let limit = evidence.limits.max_delay?;
+    let behind = clock::since(evidence.caught_up_at?);
+    if behind <= limit {
+        return Some(Ok(()));
+    }
+    let cause = format!(
+        "the stream was last caught up {} ago, more than --max-delay ({})",
+        units::duration(behind),
+        units::duration(limit)
+    );
+    Some(Err(Error::fatal(cause).fix(match evidence.is_running() {
+        true => "Unless another problem says why, the sink is too slow or the process is frozen",
+        false => "Check that something starts `walstep run`",
+    })))
 }

@@ -1,0 +1,39 @@
+//! `completions` and `man`, both made from what `--help` is made from.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap_complete::Shell;
+use clap_mangen::Man;
+
+use super::args;
+use crate::error::{Error, Result};
+
+pub fn completions(shell: Shell) -> Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut args::command(), "walstep", &mut script);
+    print(&script)
+}
+
+/// The page of one command, or the one that lists them.
+pub fn page(name: Option<&str>) -> Result<ExitCode> {
+    let mut walstep = args::command().disable_help_subcommand(true);
+    walstep.build();
+    let unknown = || Error::usage("there is no such command").fix("`walstep --help` lists them");
+    let command =
+        name.map_or(Some(&walstep), |it| walstep.find_subcommand(it)).ok_or_else(unknown)?;
+    let mut page = Vec::new();
+    let source = concat!("walstep ", env!("CARGO_PKG_VERSION"));
+    let _cannot_fail = Man::new(command.clone()).source(source).render(&mut page);
+    print(&page)
+}
+
+/// A reader that has gone is no error, but a full disk is.
+fn print(text: &[u8]) -> Result<ExitCode> {
+    match io::stdout().write_all(text) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::disk("write to stdout", &error))
+        }
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}

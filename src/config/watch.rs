@@ -1,0 +1,93 @@
+//! The settings that watch over a stream.
+
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::time::Duration;
+
+use super::gather::Settings;
+use crate::error::Result;
+use crate::health::{Limits, Options, alert};
+use crate::net::http::address::Address;
+use crate::net::http::{self, Endpoint};
+use crate::units;
+
+impl Settings {
+    pub(super) fn health(&self) -> Result<Options> {
+        let ping = |url: &str, http: &http::Options<'_>| Endpoint::new(Address::parse(url)?, http);
+        Ok(Options {
+            ping: self.endpoint("ping-url", ping)?,
+            limits: self.limits()?,
+            alert: self.alert()?,
+            listen: self.top.parse("listen", listening_address)?,
+        })
+    }
+
+    pub fn limits(&self) -> Result<Limits> {
+        Ok(Limits {
+            max_lag: self.top.parse("max-lag", units::parse_size)?.unwrap_or(1_000_000_000),
+            max_delay: self.top.parse("max-delay", |text| match units::parse_duration(text)? {
+                delay if delay < Duration::from_secs(1) => Err("expected at least 1s"),
+                delay => Ok(delay),
+            })?,
+        })
+    }
+
+    /// It needs few other settings, so that it can tell of a mistake in the rest.
+    pub fn alert(&self) -> Result<Option<alert::Options>> {
+        self.top.check_read("alert")?;
+        let Some(receiver) = self.endpoint("alert", alert::Receiver::new)? else { return Ok(None) };
+        let name = match self.slot()?.as_str() {
+            "walstep" => "walstep".to_owned(),
+            slot => format!("walstep (slot {slot})"),
+        };
+        let source = self.source().map(|source| format!(" on {}", source.info));
+        Ok(Some(alert::Options {
+            receiver,
+            stream: name + &source.unwrap_or_default(),
+            folder: self.folder()?,
+            max_delay: self.limits().ok().and_then(|limits| limits.max_delay),
+            reminder: self.reminder(),
+        }))
+    }
+
+    fn endpoint<T>(
+        &self,
+        name: &str,
+        make: impl Fn(&str, &http::Options<'_>) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let Some(url) = self.top.text(name) else { return Ok(None) };
+        let ca_file = self.top.path("ca-file");
+        let timeout = self.timeout()?;
+        let http = http::Options { timeout, ca_file: ca_file.as_deref(), env: &self.top.env };
+        make(url, &http).map(Some).map_err(|error| self.top.blame(name, error))
+    }
+}
+
+/// A bare port stays on this machine. `:PORT` is every interface, as Prometheus's exporters have it.
+fn listening_address(text: &str) -> std::result::Result<SocketAddr, &'static str> {
+    let address = match (text.parse(), text.strip_prefix(':').map(str::parse)) {
+        (Ok(port), _) => Some((Ipv4Addr::LOCALHOST, port).into()),
+        (_, Some(Ok(port))) => Some((Ipv4Addr::UNSPECIFIED, port).into()),
+        _ => text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6)),
+    };
+    address.ok_or("expected HOST:PORT, such as 127.0.0.1:9431, or a port")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::listening_address;
+
+    #[test]
+    fn an_address_is_open_to_other_machines_only_if_it_says_so() {
+        for (typed, meant) in [
+            ("9431", "127.0.0.1:9431"),
+            (":9431", "0.0.0.0:9431"),
+            ("localhost:9431", "127.0.0.1:9431"),
+            ("[::1]:9431", "[::1]:9431"),
+        ] {
+            assert_eq!(listening_address(typed).unwrap().to_string(), meant);
+        }
+        for typed in ["127.0.0.1", "99999", ":", "127.0.0.1:9431/metrics"] {
+            assert!(listening_address(typed).is_err(), "{typed}");
+        }
+    }
+}

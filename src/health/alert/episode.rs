@@ -1,0 +1,162 @@
+//! Which alert is due. It is given the time, so it is tested without a clock.
+//!
+//! A process that cron has just started has no problem yet, and that is no recovery. An episode ends
+//! only once the stream has caught up past the time when its problem was last seen.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::state::health::{Alerts, Episode, Reason};
+
+const BETWEEN_REMINDERS: Duration = Duration::from_secs(86_400);
+const BETWEEN_DEAD_LETTER_ALERTS: Duration = Duration::from_secs(3600);
+
+pub struct Observation {
+    pub now: i64,
+    /// Empty if the stream is healthy.
+    pub reasons: BTreeSet<Reason>,
+    pub caught_up_at: i64,
+    /// `None` if that is not known.
+    pub dead_letters: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum News {
+    Problem(Reason),
+    /// It has lasted this long.
+    Reminder(Duration),
+    Recovery(Duration),
+    /// So many more than were last told of.
+    DeadLetters(u64),
+}
+
+/// It stays due until it is [`told`]. A problem that may pass is first given `grace` to do so.
+pub fn due(alerts: &mut Alerts, seen: &Observation, grace: Duration) -> Option<News> {
+    of_episode(&mut alerts.episode, seen, grace).or_else(|| of_dead_letters(alerts, seen))
+}
+
+fn of_dead_letters(alerts: &mut Alerts, seen: &Observation) -> Option<News> {
+    let total = seen.dead_letters?;
+    // The total falls when a route is dropped.
+    let known = *alerts.dead_letters.insert(alerts.dead_letters.unwrap_or(total).min(total));
+    let is_recent = |at| seen.since(at) < BETWEEN_DEAD_LETTER_ALERTS;
+    let is_due = total > known && !alerts.dead_letters_told_at.is_some_and(is_recent);
+    is_due.then_some(News::DeadLetters(total - known))
+}
+
+fn of_episode(open: &mut Option<Episode>, seen: &Observation, grace: Duration) -> Option<News> {
+    let now = seen.now;
+    let Some(&gravest) = seen.reasons.last() else {
+        let is_over = |episode: &Episode| seen.caught_up_at > episode.seen_at;
+        open.take_if(|episode| is_over(episode) && episode.told.is_empty());
+        let episode = open.as_ref().filter(|episode| is_over(episode))?;
+        return Some(News::Recovery(seen.since(episode.since)));
+    };
+    let begin = || Episode { since: now, seen_at: now, told: BTreeSet::new(), told_at: None };
+    let episode = open.get_or_insert_with(begin);
+    episode.seen_at = now;
+    let age = seen.since(episode.since);
+    let untold = seen.reasons.difference(&episode.told).max();
+    match (untold.filter(|&&reason| reason > Reason::Unhealthy), episode.told_at) {
+        (Some(&reason), _) => Some(News::Problem(reason)),
+        (None, None) => (age >= grace).then_some(News::Problem(gravest)),
+        (None, Some(at)) => (seen.since(at) >= BETWEEN_REMINDERS).then_some(News::Reminder(age)),
+    }
+}
+
+pub fn told(alerts: &mut Alerts, seen: &Observation, news: News) {
+    match (news, &mut alerts.episode) {
+        (News::DeadLetters(_), _) => {
+            alerts.dead_letters = seen.dead_letters;
+            alerts.dead_letters_told_at = Some(seen.now);
+        }
+        (News::Problem(_) | News::Reminder(_), Some(episode)) => {
+            episode.told.extend(&seen.reasons);
+            episode.told_at = Some(seen.now);
+        }
+        (News::Recovery(_), _) | (_, None) => alerts.episode = None,
+    }
+}
+
+impl Observation {
+    fn since(&self, time: i64) -> Duration {
+        Duration::from_micros(self.now.saturating_sub(time).try_into().unwrap_or(0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Reason::*;
+    use super::*;
+
+    /// Each step is the time, the reasons, when it was caught up, and the dead letters so far.
+    /// Times are in seconds. Gives each alert with its time.
+    fn alerts_of(steps: &[(i64, &[Reason], i64, u64)]) -> Vec<(i64, News)> {
+        let mut alerts = Alerts::default();
+        let step = |&(time, reasons, caught_up, dead_letters): &(i64, &[Reason], i64, u64)| {
+            let seen = Observation {
+                now: time * 1_000_000,
+                reasons: reasons.iter().copied().collect(),
+                caught_up_at: caught_up * 1_000_000,
+                dead_letters: Some(dead_letters),
+            };
+            let news = due(&mut alerts, &seen, Duration::from_secs(60))?;
+            assert_eq!(due(&mut alerts, &seen, Duration::from_secs(60)), Some(news), "unsent");
+            told(&mut alerts, &seen, news);
+            Some((time, news))
+        };
+        steps.iter().filter_map(step).collect()
+    }
+
+    #[test]
+    fn a_problem_that_passes_within_the_grace_is_never_told() {
+        let steps: &[(_, &[_], _, _)] = &[
+            (0, &[Unhealthy], 0, 0),
+            (59, &[Unhealthy], 0, 0),
+            (61, &[], 60, 0),
+            (70, &[Unhealthy], 69, 0),
+            (129, &[Unhealthy], 69, 0),
+        ];
+        assert_eq!(alerts_of(steps), []);
+    }
+
+    #[test]
+    fn an_episode_outlasts_restarts_is_recalled_daily_and_ends_once_caught_up() {
+        let steps: &[(_, &[_], _, _)] = &[
+            (1, &[Unhealthy], 0, 0),
+            (55, &[], 0, 0),
+            (61, &[Unhealthy], 0, 0),
+            (120, &[], 0, 0),
+            (86_460, &[Unhealthy], 0, 0),
+            (86_461, &[Unhealthy], 0, 0),
+            (86_470, &[], 86_400, 0),
+            (86_501, &[], 86_500, 0),
+            (86_502, &[], 86_501, 0),
+        ];
+        let expected = [
+            (61, News::Problem(Unhealthy)),
+            (86_461, News::Reminder(Duration::from_secs(86_460))),
+            (86_501, News::Recovery(Duration::from_secs(86_500))),
+        ];
+        assert_eq!(alerts_of(steps), expected);
+    }
+
+    #[test]
+    fn each_grave_reason_is_told_at_once_and_only_once() {
+        let steps: &[(_, &[_], _, _)] = &[
+            (1, &[NeedsPerson], 0, 0),
+            (100, &[Unhealthy], 0, 0),
+            (200, &[NeedsPerson, SlotAtRisk], 0, 0),
+            (300, &[NeedsPerson, SlotAtRisk], 0, 0),
+        ];
+        let expected = [(1, News::Problem(NeedsPerson)), (200, News::Problem(SlotAtRisk))];
+        assert_eq!(alerts_of(steps), expected);
+    }
+
+    #[test]
+    fn new_dead_letters_are_told_at_most_once_an_hour_and_none_is_left_out() {
+        let steps: &[(_, &[_], _, _)] =
+            &[(0, &[], 0, 7), (1, &[], 1, 9), (2, &[], 2, 12), (3601, &[], 3601, 13)];
+        assert_eq!(alerts_of(steps), [(1, News::DeadLetters(2)), (3601, News::DeadLetters(4))]);
+    }
+}

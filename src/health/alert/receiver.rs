@@ -1,0 +1,52 @@
+//! Where alerts go: an ntfy topic, or a webhook that takes `{"text":…}`.
+
+use serde_json::json;
+
+use crate::error::{Error, Result};
+use crate::net::http::address::Address;
+use crate::net::http::{self, Endpoint};
+use crate::secret::Secret;
+use crate::sink::kinds::SinkKind;
+use crate::sink::ntfy;
+
+/// ntfy's `high` and `default`.
+const URGENT: u8 = 4;
+const USUAL: u8 = 3;
+
+pub struct Receiver {
+    pub endpoint: Endpoint,
+    topic: Option<Secret>,
+}
+
+pub struct Message {
+    pub title: String,
+    pub body: String,
+    pub urgent: bool,
+}
+
+impl Receiver {
+    pub fn new(address: &str, options: &http::Options<'_>) -> Result<Self> {
+        let (endpoint, topic) = match SinkKind::of(address).map(|kind| kind.name) {
+            Some("ntfy") => ntfy::endpoint(address, options).map(|it| (it.0, Some(it.1)))?,
+            Some("webhook") => (Endpoint::new(Address::parse(address)?, options)?, None),
+            _ => {
+                return Err(Error::usage("alerts go to ntfy or to a webhook")
+                    .fix("Write ntfy+https://host/topic or https://host/path"));
+            }
+        };
+        Ok(Receiver { endpoint, topic })
+    }
+
+    pub fn send(&self, Message { title, body, urgent }: &Message) -> Result<()> {
+        let request = match &self.topic {
+            Some(topic) => json!({
+                "topic": topic.expose(),
+                "title": title,
+                "message": body,
+                "priority": if *urgent { URGENT } else { USUAL },
+            }),
+            None => json!({ "text": format!("{title}\n{body}") }),
+        };
+        self.endpoint.post_json(request.to_string().as_bytes(), &[])
+    }
+}

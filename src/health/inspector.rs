@@ -1,0 +1,156 @@
+//! What a running instance knows of its own health, and how it finds out.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::check::Pace;
+use super::delay::{Delay, Reading};
+use super::evidence::Evidence;
+use super::findings::Findings;
+use super::limits::Limits;
+use crate::lsn::Lsn;
+use crate::pg::client::Client;
+use crate::pipeline::{self, Shared};
+use crate::source::slot::Slot;
+use crate::state::health::{CaughtUp, Kept};
+use crate::{clock, watchdog};
+
+pub struct Inspector {
+    pub shared: Arc<Shared>,
+    pub findings: Findings,
+    limits: Limits,
+    /// The connection that the checks last used. Whoever holds this is looking at the source.
+    sql: Mutex<Option<Client>>,
+    /// As the last look found it.
+    slot: Mutex<Option<Arc<Slot>>>,
+    delay: Mutex<Delay>,
+    caught_up_at: Mutex<i64>,
+    record: Mutex<Kept<CaughtUp>>,
+}
+
+impl Inspector {
+    pub fn new(shared: Arc<Shared>, limits: Limits) -> Self {
+        let record = Kept::<CaughtUp>::open(&shared.options.folder);
+        let now = clock::now();
+        Inspector {
+            findings: Findings::default(),
+            sql: Mutex::default(),
+            slot: Mutex::default(),
+            delay: Mutex::default(),
+            caught_up_at: Mutex::new(record.current.at.map_or(now, |at| at.min(now))),
+            record: Mutex::new(record),
+            shared,
+            limits,
+        }
+    }
+
+    pub fn slot(&self) -> Option<Arc<Slot>> {
+        lock(&self.slot).clone()
+    }
+
+    pub fn caught_up_at(&self) -> i64 {
+        *lock(&self.caught_up_at)
+    }
+
+    pub fn note_caught_up(&self, time: i64) {
+        let mut known = lock(&self.caught_up_at);
+        // The clock may have been set back.
+        *known = time.max(*known).min(clock::now());
+    }
+
+    /// Repeats what needs no answer from the source.
+    pub fn tick(&self) {
+        if self.shared.lease.is_held() {
+            self.advance(self.shared.status.update(|_| ()).waiting_since);
+        } else {
+            lock(&self.delay).interrupt();
+        }
+        self.findings.refresh(&mut self.evidence(), Pace::Tick);
+        self.save();
+    }
+
+    /// The same once the run has ended, as `status` will see it.
+    pub fn last_tick(&self) {
+        let mut evidence = self.evidence();
+        evidence.holder = Ok(None);
+        self.findings.refresh(&mut evidence, Pace::Tick);
+        self.save();
+    }
+
+    /// Repeats the checks that ask the source, up to those of this pace. Gives whether it answered.
+    pub fn look(self: &Arc<Self>, slowest: Pace) -> bool {
+        let asked_at = clock::now();
+        let slot = self.ask(Pace::Look);
+        lock(&self.slot).clone_from(&slot);
+        let Some(wal_end) = slot.and_then(|slot| slot.wal_end()) else {
+            lock(&self.delay).interrupt();
+            return false;
+        };
+        // First, since being caught up is what shows that an earlier process's problems are over.
+        if slowest == Pace::Minute {
+            self.ask(Pace::Minute);
+        }
+        lock(&self.delay).note_wal_end(asked_at, wal_end);
+        true
+    }
+
+    /// A `--once` has delivered all that was committed before it started, and perhaps all there is.
+    pub fn note_completed(&self, started_at: i64) {
+        self.note_caught_up(started_at);
+        self.advance(Some(started_at));
+    }
+
+    fn advance(&self, waiting_since: Option<i64>) {
+        let reached: Vec<Lsn> = self.shared.routes.iter().map(|route| route.reached()).collect();
+        let reading = Reading {
+            now: clock::now(),
+            waiting_since,
+            least: reached.iter().copied().min().unwrap_or(Lsn(0)),
+            furthest: reached.iter().copied().max().unwrap_or(Lsn(0)),
+        };
+        let time = lock(&self.delay).advance(&reading);
+        time.into_iter().for_each(|time| self.note_caught_up(time));
+    }
+
+    pub fn save(&self) {
+        let mut record = lock(&self.record);
+        record.current.at = Some(self.caught_up_at());
+        record.save();
+    }
+
+    /// This also brings the status file up to date.
+    fn evidence(&self) -> Evidence<'_> {
+        let pipeline::Options { source, folder, .. } = &self.shared.options;
+        let status = self.shared.status.update(|_| ());
+        let mut evidence = Evidence::own(source, folder, self.limits, status);
+        evidence.caught_up_at = Some(self.caught_up_at());
+        evidence
+    }
+
+    /// A source that hangs is the stream's to wait out, and must not end the process from here.
+    fn ask(self: &Arc<Self>, pace: Pace) -> Option<Arc<Slot>> {
+        let mut kept = lock(&self.sql);
+        let sql = kept.take();
+        let inspector = self.clone();
+        let patience = self.shared.options.source.timeout * 2 + watchdog::GRACE;
+        let answer = watchdog::abandon_after(patience, move || {
+            let was_open = sql.is_some();
+            let mut evidence = inspector.evidence().with_connection(sql.map(Ok));
+            // The connection may have been closed since the last look.
+            if was_open && evidence.slot().is_none() {
+                evidence = inspector.evidence();
+            }
+            inspector.findings.refresh(&mut evidence, pace);
+            Ok((evidence.slot(), evidence.into_connection()))
+        });
+        let (slot, sql) = answer.unwrap_or_else(|error| {
+            self.findings.refresh(&mut self.evidence().with_connection(Some(Err(error))), pace);
+            (None, None)
+        });
+        *kept = sql;
+        slot
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

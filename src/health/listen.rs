@@ -1,0 +1,105 @@
+//! The HTTP server of `--listen`: one request for each connection, on a thread of its own.
+//!
+//! Clients are limited in number, and a new one takes the place of the oldest. So however many are
+//! slow or silent, they keep no other waiting, and use up none of the stream's descriptors.
+
+use std::collections::VecDeque;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use ureq::http::StatusCode;
+
+use crate::error::{Error, Result};
+use crate::watchdog;
+
+const MOST_CLIENTS: usize = 16;
+const LONGEST_REQUEST: usize = 16 << 10;
+const MOST_HEADERS: usize = 100;
+const TIMEOUT: Duration = Duration::from_secs(10);
+const AFTER_A_FAILURE: Duration = Duration::from_millis(100);
+
+pub struct Page {
+    pub status: StatusCode,
+    pub content_type: &'static str,
+    pub body: String,
+}
+
+impl Page {
+    pub fn plain(status: StatusCode, body: impl Into<String>) -> Self {
+        Page { status, content_type: "text/plain; charset=utf-8", body: body.into() }
+    }
+}
+
+/// `page` answers a GET of a path.
+pub fn serve(
+    address: &SocketAddr,
+    page: impl Fn(&str) -> Page + Send + Sync + 'static,
+) -> Result<()> {
+    let listener = TcpListener::bind(address).map_err(|error| {
+        Error::fatal(format!("cannot listen on {address}: {error}"))
+            .fix("Give --listen an address of this machine, with a port that is free")
+    })?;
+    log::info!("serving /metrics and /healthz on {}", listener.local_addr().unwrap_or(*address));
+    let page = Arc::new(page);
+    watchdog::spawn("listen", move || {
+        let mut clients: VecDeque<Weak<TcpStream>> = VecDeque::new();
+        loop {
+            let Ok((client, _)) = listener.accept() else {
+                std::thread::sleep(AFTER_A_FAILURE);
+                continue;
+            };
+            clients.retain(|client| client.strong_count() > 0);
+            if clients.len() >= MOST_CLIENTS
+                && let Some(oldest) = clients.pop_front().and_then(|oldest| oldest.upgrade())
+            {
+                let _may_have_gone = oldest.shutdown(Shutdown::Both);
+            }
+            let client = Arc::new(client);
+            clients.push_back(Arc::downgrade(&client));
+            let page = page.clone();
+            let _it_may_try_again =
+                watchdog::spawn("client", move || drop(answer(&client, &*page)));
+        }
+    })
+}
+
+fn answer(mut client: &TcpStream, page: &impl Fn(&str) -> Page) -> io::Result<()> {
+    client.set_read_timeout(Some(TIMEOUT))?;
+    client.set_write_timeout(Some(TIMEOUT))?;
+    let request = read_request(client)?;
+    let method = request.as_ref().map(|(method, _)| method.as_str());
+    let Page { status, content_type, body } = match (&request, method) {
+        (Some((_, path)), Some("GET" | "HEAD")) => page(path),
+        (Some(_), _) => Page::plain(StatusCode::METHOD_NOT_ALLOWED, "Use GET.\n"),
+        (None, _) => Page::plain(StatusCode::BAD_REQUEST, "This is not HTTP, or too long.\n"),
+    };
+    let length = body.len();
+    let body = if method == Some("HEAD") { "" } else { &body };
+    let reply = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nContent-Length: {length}\r\n\
+         Allow: GET, HEAD\r\nConnection: close\r\n\r\n{body}"
+    );
+    client.write_all(reply.as_bytes())
+}
+
+/// Gives the method, and the path without its query.
+fn read_request(mut client: &TcpStream) -> io::Result<Option<(String, String)>> {
+    let mut bytes = vec![0; LONGEST_REQUEST];
+    let mut filled = 0;
+    while let count @ 1.. = client.read(&mut bytes[filled..])? {
+        filled += count;
+        let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
+        let mut request = httparse::Request::new(&mut headers);
+        match request.parse(&bytes[..filled]) {
+            Ok(httparse::Status::Partial) if filled < LONGEST_REQUEST => {}
+            Ok(httparse::Status::Complete(_)) => {
+                let path = request.path.and_then(|path| path.split('?').next());
+                return Ok(request.method.map(str::to_owned).zip(path.map(str::to_owned)));
+            }
+            Ok(httparse::Status::Partial) | Err(_) => break,
+        }
+    }
+    Ok(None)
+}
