@@ -133,7 +133,7 @@ fn replay() -> Command {
     let examples =
         ["dead.jsonl.1 --config walstep.env", "events.jsonl --sink https://example.com/hook"];
     let file = Arg::new("file").value_name("FILE").required(true);
-    configured("replay", &[Delivery, Events, Notification, Request, Redis], &examples)
+    configured("replay", &[Delivery, Events, Json, Notification, Request, Redis], &examples)
         .about("Send the events of a dead-letter or event file again, in order")
         .arg(file.help("JSON lines as walstep writes them; - is stdin"))
         .arg(route("The route that gets them; needed if there are several"))

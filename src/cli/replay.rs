@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 use crate::format::lines::Format;
 use crate::pg::quote;
 use crate::pipeline::replay::{Input, Replay};
-use crate::route::config::{RouteConfig, Target};
+use crate::route::config::{EventsConfig, RouteConfig, Target};
+use crate::sink::Unit;
 use crate::{shutdown, state};
 
 pub fn run(settings: &Settings, route: Option<&str>, file: &str) -> Result<ExitCode> {
@@ -27,8 +28,8 @@ fn replay(settings: &Settings, route: Option<&str>, file: &str) -> Result<()> {
 
     // All this comes before the lock, so that a mistake stops nobody.
     let input = Input::open(Path::new(file), &stream.folder)?;
-    refuse_route(&route, file, &input.metadata()?)?;
-    let replay = Replay::new(input, name, others)?;
+    let format = check_route(&route, file, &input.metadata()?)?;
+    let replay = Replay::new(input, name, others, format)?;
     if replay.is_empty() {
         log::info!("{file} holds no events");
         return Ok(());
@@ -42,7 +43,8 @@ fn replay(settings: &Settings, route: Option<&str>, file: &str) -> Result<()> {
     })
 }
 
-fn refuse_route(route: &RouteConfig, file: &str, input: &Metadata) -> Result<()> {
+/// Gives the format that the file must have.
+fn check_route(route: &RouteConfig, file: &str, input: &Metadata) -> Result<Format> {
     let Target::Events(events) = &route.target else {
         return Err(Error::usage(
             "a copy takes no replay, since old events would overwrite its rows",
@@ -50,10 +52,7 @@ fn refuse_route(route: &RouteConfig, file: &str, input: &Metadata) -> Result<()>
         .fix("Load a table anew with `walstep snapshot --table NAME`"));
     };
     if events.format != Format::Walstep {
-        return Err(Error::usage(
-            "an event lacks the columns' types, which --format debezium needs",
-        )
-        .fix("Send the rows as they are now, with `walstep snapshot --table T --where …`"));
+        refuse_for_records(events)?;
     }
     let is_input = |other: Metadata| (other.dev(), other.ino()) == (input.dev(), input.ino());
     if events.sink.file().is_some_and(is_input) {
@@ -70,6 +69,23 @@ fn refuse_route(route: &RouteConfig, file: &str, input: &Metadata) -> Result<()>
         return Err(Error::usage(cause).fix(format!(
             "Set it aside with `mv {now} {aside}` and replay that, or name another --dead-letter"
         )));
+    }
+    Ok(events.format)
+}
+
+/// A record of Debezium's can be sent again, but not be made an event again.
+fn refuse_for_records(events: &EventsConfig) -> Result<()> {
+    if events.when.as_ref().is_some_and(|when| when.uses().has_values()) {
+        return Err(Error::usage(
+            "--when reads values, which a Debezium record has in another form",
+        )
+        .fix("Replay it with settings that have no such --when"));
+    }
+    if events.sink.unit() == Unit::Entry {
+        return Err(Error::usage(
+            "this sink stores each record with its key, which the file lacks",
+        )
+        .fix("Send the rows as they are now, with `walstep snapshot --table T --where SQL`"));
     }
     Ok(())
 }

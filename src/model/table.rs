@@ -77,6 +77,11 @@ impl BaseType {
 }
 
 impl Column {
+    /// It was read from a file of events, and its values are the JSON that stood there.
+    pub fn is_from_a_file(&self) -> bool {
+        self.type_oid == 0
+    }
+
     pub fn new(attribute: Attribute, format: ValueType, base: BaseType) -> Self {
         let Attribute { name, identity: key, type_oid, type_modifier } = attribute;
         let mut label = serde_json::to_vec(&name).unwrap_or_default();

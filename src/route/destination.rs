@@ -26,8 +26,8 @@ impl Opening {
     /// A file's history starts before its first line, and has no gaps. The source is not asked, so
     /// the origin is the one that the route last knew, if any.
     pub fn of_replay(source: Source, origin: Option<Origin>, tag: Tag) -> Self {
-        let origin =
-            origin.unwrap_or(Origin { system_id: 0, database: String::new(), timeline: 0 });
+        let database = source.info.dbname.clone();
+        let origin = origin.unwrap_or(Origin { system_id: 0, database, timeline: 0 });
         let history = History {
             origin,
             flushed: Lsn(u64::MAX),

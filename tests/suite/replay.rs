@@ -209,6 +209,32 @@ fn a_replay_honours_lookups_exclusions_bodies_and_the_limit() {
 }
 
 #[test]
+fn debezium_records_are_replayed_as_they_are_and_never_converted() {
+    let source = Pg::start();
+    let rig = Rig::shop(&source).with_env("WALSTEP_FORMAT", "debezium");
+    source.buy(1..=1);
+    source.sql(
+        "UPDATE purchases SET id = 2; UPDATE purchases SET price = 1; TRUNCATE purchases;
+         SELECT pg_logical_emit_message(true, 'shop', 'text')",
+    );
+    let original = rig.ok(&["run", "--once", "--outbox", "shop"]);
+    let replayed = replay(&rig, &original.stdout).exits(0).events();
+    assert_ne!(replayed[0]["source"]["version"], original.events()[0]["source"]["version"]);
+    let [original, replayed] = [original.events(), replayed].map(|mut records| {
+        for place in ["/source/version", "/source/sequence", "/ts_ms", "/ts_us", "/ts_ns"] {
+            records.iter_mut().for_each(|it| drop(it.pointer_mut(place).unwrap().take()));
+        }
+        records
+    });
+    assert_eq!((replayed.len(), replayed), (6, original));
+
+    assert_eq!(rig.ok(&["replay", "input", "--when", "op == 'delete'"]).events().len(), 1);
+    rig.run(&["replay", "input", "--when", "after.price > 1"]).exits(2).says(&["--when"]);
+    rig.run(&["replay", "input", "--format", "walstep"]).exits(2).says(&["--format debezium"]);
+    replay(&rig, *EVENTS).exits(2).says(&["line 1", "--format walstep"]);
+}
+
+#[test]
 fn redis_gets_each_replayed_event_once_and_keeps_the_position_of_the_stream() {
     let Some(redis) = Redis::start() else { return };
     let source = Pg::start();

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::item::{Events, Item, Outcome, each_line};
 use crate::cli::logging::one_line;
-use crate::format::decode::{Line, Op};
+use crate::format::decode::{Line, Op, is_record};
 use crate::model::table::Name;
 
 const PLAIN: &str = "";
@@ -74,7 +74,7 @@ impl Terminal {
     }
 
     fn line(&mut self, route: Option<&str>, text: &[u8]) {
-        let Ok(event) = Line::parse(text) else {
+        let (false, Ok(event)) = (is_record(text), Line::parse(text)) else {
             // It is in another format, which is all that there is to see.
             self.start(route, None);
             return self.put_line(PLAIN, &String::from_utf8_lossy(text));

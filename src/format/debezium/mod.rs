@@ -208,7 +208,7 @@ impl Encoder {
         middle.extend_from_slice(br#"000,"txId":"#);
         let _cannot_fail = serde_json::to_writer(&mut *middle, &event.commit.map(|it| it.xid));
         middle.extend_from_slice(br#","lsn":"#);
-        write_integer(lsn.0, middle);
+        write_integer(event.lsn().0, middle);
         middle.extend_from_slice(br#","xmin":null,"origin":null,"origin_lsn":null"#);
 
         self.tail.clear();

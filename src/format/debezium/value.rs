@@ -21,6 +21,7 @@ const UNAVAILABLE_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
 pub fn write(column: &Column, cell: Cell<'_>, decimals: Decimals, out: &mut Vec<u8>) {
     match cell {
         Cell::Null => out.extend_from_slice(b"null"),
+        Cell::Text(json) if column.is_from_a_file() => ours::write(&ValueType::Json, json, out),
         Cell::Text(text) => write_text(&column.format, &column.base, text, decimals, out),
         Cell::Unchanged => write_unavailable(&column.format, &column.base, decimals, out),
     }

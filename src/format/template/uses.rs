@@ -26,6 +26,12 @@ pub struct Uses {
 }
 
 impl Uses {
+    /// Whether it reads anything of a row or a message.
+    pub fn has_values(&self) -> bool {
+        let values = ["unchanged", "content", "content_base64"];
+        ROWS.iter().chain(&values).any(|name| self.variables.contains_key(name))
+    }
+
     pub(super) fn of(code: &[&Instruction<'static>]) -> Self {
         let mut uses = Uses::default();
         for (at, instruction) in code.iter().enumerate() {

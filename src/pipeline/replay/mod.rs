@@ -15,6 +15,8 @@ use std::sync::Arc;
 use super::batch::Batch;
 use super::goal::Options;
 use crate::error::{Error, Result};
+use crate::format::decode;
+use crate::format::lines::Format;
 use crate::id::{Id, Mark, Tag};
 use crate::lsn::Lsn;
 use crate::model::Commit;
@@ -33,6 +35,7 @@ pub struct Replay {
     route: String,
     /// The stream's other routes. Dead letters that name one of them are not this route's.
     others: Vec<String>,
+    format: Format,
     found: Found,
 }
 
@@ -48,8 +51,8 @@ struct Found {
 
 impl Replay {
     /// Fails unless every line is an event.
-    pub fn new(input: Input, route: String, others: Vec<String>) -> Result<Self> {
-        let mut replay = Replay { input, route, others, found: Found::default() };
+    pub fn new(input: Input, route: String, others: Vec<String>, format: Format) -> Result<Self> {
+        let mut replay = Replay { input, route, others, format, found: Found::default() };
         replay.check()?;
         if let (None, Some(other)) = (replay.found.tag, replay.found.others.keys().next()) {
             let Replay { input, route, .. } = &replay;
@@ -103,13 +106,15 @@ impl Replay {
     }
 
     fn check(&mut self) -> Result<()> {
-        let Replay { input, route, others, .. } = self;
+        let Replay { input, route, others, format, .. } = self;
+        let name = input.name.clone();
         let mut found = None;
         input.check(|entry| {
             let found = found.get_or_insert_with(Found::default);
             match other_route(entry, others) {
                 Some(other) => *found.others.entry(other.clone()).or_default() += 1,
                 None => {
+                    check_format(entry, *format).map_err(|error| error.context(&name))?;
                     found.tag.get_or_insert_with(|| Tag::of_replay(route, entry.text));
                     found.events += 1;
                 }
@@ -195,6 +200,17 @@ impl Gathering {
 
 fn other_route<'a>(entry: &'a Entry<'_>, others: &[String]) -> Option<&'a String> {
     entry.line.route.as_ref().filter(|route| others.contains(route))
+}
+
+/// Neither format says enough of the columns' types to be turned into the other.
+fn check_format(entry: &Entry<'_>, format: Format) -> Result<()> {
+    let (kind, flag) = match (decode::is_record(entry.text), format) {
+        (true, Format::Walstep) => ("a Debezium record", "debezium"),
+        (false, Format::Debezium(_)) => ("in walstep's own format", "walstep"),
+        _ => return Ok(()),
+    };
+    Err(Error::usage(format!("line {} is {kind}, and cannot be converted", entry.number))
+        .fix(format!("Replay it with --format {flag}")))
 }
 
 /// Accounts for every event.

@@ -3,6 +3,8 @@
 //! A line says nothing of its columns' types, so each value stays the JSON text that it is, in a
 //! column of type JSON. Written again or shown to a template, the change is what it was.
 
+mod record;
+
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
@@ -19,6 +21,7 @@ use crate::model::table::{Column, Name, Table, ValueType};
 use crate::model::{Change, Commit, Old, Tuple};
 use crate::protocol::Cursor;
 use crate::protocol::pgoutput::Attribute;
+pub use record::is_record;
 
 /// Postgres's own limit.
 const MOST_COLUMNS: usize = 1600;
@@ -66,17 +69,7 @@ pub struct Row<'a>(pub Vec<(Cow<'a, str>, &'a RawValue)>);
 
 impl<'a> Line<'a> {
     pub fn parse(text: &'a [u8]) -> Result<Self> {
-        if !text.trim_ascii_start().starts_with(b"{") {
-            return Err(Error::fatal("it is no JSON object"));
-        }
-        serde_json::from_slice(text).map_err(|error| {
-            let cause = error.to_string();
-            let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
-            Error::fatal(match error.is_eof() {
-                true => "it ends too soon".to_owned(),
-                false => format!("{cause:.LONGEST_CAUSE$}, at byte {}", error.column()),
-            })
-        })
+        if is_record(text) { record::parse(text) } else { from_json(text) }
     }
 
     /// The id under which the event first went out.
@@ -112,6 +105,20 @@ impl<'a> Line<'a> {
             Err(Error::fatal(format!("its row lacks the column {name:.64} of its key or before")))
         })
     }
+}
+
+fn from_json<'a, T: Deserialize<'a>>(text: &'a [u8]) -> Result<T> {
+    if !text.trim_ascii_start().starts_with(b"{") {
+        return Err(Error::fatal("it is no JSON object"));
+    }
+    serde_json::from_slice(text).map_err(|error| {
+        let cause = error.to_string();
+        let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
+        Error::fatal(match error.is_eof() {
+            true => "it ends too soon".to_owned(),
+            false => format!("{cause:.LONGEST_CAUSE$}, at byte {}", error.column()),
+        })
+    })
 }
 
 impl<'a> Row<'a> {

@@ -1,0 +1,80 @@
+//! A record of `--format debezium`, read back.
+//!
+//! Its values stay in Debezium's form, and it does not say which columns are the key. So what is
+//! made of it is fit only to be written as a record again.
+
+use serde::Deserialize;
+
+use super::{Line, Op, Row};
+use crate::clock;
+use crate::error::{Error, Result};
+use crate::format::debezium;
+use crate::id::{Id, Mark};
+use crate::lsn::Lsn;
+
+#[derive(Deserialize)]
+struct Record<'a> {
+    source: Source,
+    #[serde(borrow)]
+    before: Option<Row<'a>>,
+    #[serde(borrow)]
+    after: Option<Row<'a>>,
+    message: Option<Message>,
+    op: char,
+    ts_ns: u64,
+    route: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Source {
+    ts_us: i64,
+    #[serde(rename = "txId")]
+    xid: Option<u32>,
+    lsn: u64,
+    schema: String,
+    table: String,
+}
+
+#[derive(Deserialize)]
+struct Message {
+    prefix: String,
+    content: String,
+}
+
+pub fn is_record(text: &[u8]) -> bool {
+    text.starts_with(debezium::START)
+}
+
+pub fn parse(text: &[u8]) -> Result<Line<'_>> {
+    let Record { source, before, after, message, op, ts_ns, route } = super::from_json(text)?;
+    let id = text.strip_prefix(debezium::START).and_then(debezium::id_of);
+    let id = id.ok_or_else(|| Error::fatal("its version and sequence are not walstep's"))?;
+    let op = match op {
+        'c' => Op::Insert,
+        'u' => Op::Update,
+        'd' => Op::Delete,
+        't' => Op::Truncate,
+        'r' => Op::Read,
+        'm' => Op::Message,
+        _ => return Err(Error::fatal("its op is not one of Debezium's")),
+    };
+    let (prefix, content_base64) = message.map(|it| (it.prefix, it.content)).unzip();
+    Ok(Line {
+        id: Id { mark: Mark { lsn: Lsn(source.lsn), ..id.mark }, ..id },
+        replay_of: None,
+        op,
+        schema: Some(source.schema),
+        table: Some(source.table),
+        key: None,
+        before,
+        after,
+        unchanged: Vec::new(),
+        prefix,
+        content: None,
+        content_base64,
+        xid: source.xid,
+        committed_at: source.xid.map(|_| clock::display(source.ts_us).to_string()),
+        last: ts_ns % 10 == 1,
+        route,
+    })
+}
