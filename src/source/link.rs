@@ -49,6 +49,11 @@ impl Link {
             }
             // Only now: asked earlier, a standby that is then promoted would give its old timeline.
             let [system_id, timeline, flushed, database] = connection.ask("IDENTIFY_SYSTEM")?;
+            // A standby counts WAL that it has received, but decodes only what it has replayed.
+            let [flushed] = match standby.as_str() {
+                "t" => connection.ask("SELECT pg_last_wal_replay_lsn()")?,
+                _ => [flushed],
+            };
             let sender_timeout = Duration::from_millis(parse(&sender_timeout)?);
             Ok(Link {
                 connection,
