@@ -2,6 +2,7 @@
 //! has something to say.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use crate::support::{Pg, Rig, SHOP, binary, row_ids, wait_for};
 
@@ -25,6 +26,29 @@ fn a_hangup_under_nohup_and_a_deleted_state_folder_leave_the_one_instance_runnin
     rig.ok(&["stop"]).prints(&[&format!("Stopped process {}", first.pid())]);
     assert_eq!(row_ids(&first.wait().exits(0).events()), [1, 2, 3]);
     assert!(rig.drain(&[]).is_empty());
+}
+
+#[test]
+fn state_is_readable_by_its_owner_only_whatever_the_umask_or_its_former_mode() {
+    let source = Pg::start();
+    source.sql(SHOP);
+    let rig = Rig::new(&source);
+    let script = "umask 0; \"$0\" init --table purchases && \"$0\" run --once --sink file:events";
+    let run =
+        || rig.start_program("sh", &["-c", script, binary().to_str().unwrap()], |_| {}).wait();
+    let mode = |name| fs::metadata(rig.state(name)).unwrap().permissions().mode() & 0o777;
+    source.buy(1..=1);
+    run().exits(0);
+    assert_eq!(["", "tables", "file"].map(mode), [0o700, 0o600, 0o600]);
+
+    let rewritten = ["lock", "position", "status"];
+    assert_eq!(rewritten.map(mode), [0o600; 3]);
+    for name in rewritten {
+        fs::set_permissions(rig.state(name), fs::Permissions::from_mode(0o644)).unwrap();
+    }
+    source.buy(2..=2);
+    run().exits(0);
+    assert_eq!(rewritten.map(mode), [0o600; 3]);
 }
 
 #[test]

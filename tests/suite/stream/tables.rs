@@ -1,6 +1,9 @@
 //! What the user asked to follow is followed, or walstep says so.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
+use walstep::source::followed::Followed;
 
 use crate::support::{Db, Done, Pg, Rig, SHOP, row_ids};
 
@@ -197,5 +200,20 @@ fn a_shell_with_no_state_and_no_sink_is_refused_by_a_note_on_the_source() {
     rig.ok(&[&["run", "--once", "--sink", "file:others"][..], &second].concat());
     rig.ok(&[&["drop", "--yes"][..], &second].concat()).prints(&["Kept the publication"]);
     assert_eq!(comment(), format!("{signature}\nwalstep delivers slot walstep to: file"));
+    rig.ok(&["drop", "--yes"]).prints(&["Dropped the publication"]);
+}
+
+#[test]
+fn the_stored_names_and_the_stored_note_stay_readable() {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v2/followed");
+    let names: Vec<_> = Followed::read(&fixtures).unwrap().names().map(|it| it.sql()).collect();
+    assert_eq!(names, [r#""public"."purchases""#, r#""Shop"."Odd Name""#]);
+
+    let source = Pg::start();
+    source.sql(SHOP);
+    source.sql(&std::fs::read_to_string(fixtures.join("publication.sql")).unwrap());
+    let rig = Rig::new(&source);
+    rig.ok(&["init"]);
+    rig.run(&["run"]).exits(2).says(&["webhook sink"]);
     rig.ok(&["drop", "--yes"]).prints(&["Dropped the publication"]);
 }
