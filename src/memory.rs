@@ -14,8 +14,11 @@ use crate::units;
 pub const LARGE: usize = 1 << 20;
 /// Left free for all else that the process allocates meanwhile.
 pub const MARGIN: usize = 16 << 20;
-/// A row is written into a buffer, which may have doubled its size in growing, and then copied once.
-const COPIES: usize = 3;
+/// How many times its size a row takes as JSON or COPY text: a buffer that may have doubled in
+/// growing, and one copy of that.
+pub const AS_TEXT: usize = 3;
+/// The same for a statement, for which that text is made into arrays, quoted and sent.
+pub const AS_STATEMENT: usize = 8;
 
 /// A container's limit never fails an allocation: the kernel kills the process instead.
 static CONTAINER: LazyLock<usize> = LazyLock::new(|| {
@@ -41,10 +44,10 @@ pub fn prepare(buffer: &mut Vec<u8>, size: usize) -> bool {
     size <= LARGE || has_room(0, size) && buffer.try_reserve_exact(size).is_ok()
 }
 
-/// Whether there is room for what a destination makes of this row, which is held already.
+/// Whether there is room for so many `copies` of this row, which is held already.
 #[inline]
-pub fn can_deliver(row: &[u8]) -> bool {
-    row.len() <= LARGE || has_room(row.len(), escaped_size(row).saturating_mul(COPIES))
+pub fn can_deliver(row: &[u8], copies: usize) -> bool {
+    row.len() <= LARGE || has_room(row.len(), escaped_size(row).saturating_mul(copies))
 }
 
 /// The most that these bytes can take in JSON, or in an array inside a statement.
@@ -54,9 +57,10 @@ fn escaped_size(bytes: &[u8]) -> usize {
         ..b' ' | 0x7f => 5,
         _ => 0,
     };
+    let controls = bytes.windows(2).filter(|pair| matches!(pair, [0xc2, 0x80..0xa0])).count();
     // A byte that is no UTF-8 becomes U+FFFD.
     let invalid: usize = bytes.utf8_chunks().map(|chunk| chunk.invalid().len()).sum();
-    bytes.len() + bytes.iter().map(growth).sum::<usize>() + 2 * invalid
+    bytes.len() + bytes.iter().map(growth).sum::<usize>() + 4 * controls + 2 * invalid
 }
 
 /// The rejection of `what`, such as "a row of public.orders".

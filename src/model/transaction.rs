@@ -44,20 +44,30 @@ impl Transaction {
         self.replay_of().map_or(self.lsn, |original| original.lsn)
     }
 
-    /// For a destination that has no use for ids.
+    /// For a copy, which has no use for ids, and makes statements of all changes but inserts.
     pub fn for_each(&self, visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
-        self.events(Tag(0), visit)
+        self.visit(Tag(0), memory::AS_STATEMENT, visit)
     }
 
     /// Visits the events in order. Changes can be replayed; a snapshot that failed is taken anew.
-    pub fn events(&self, tag: Tag, mut visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
+    pub fn events(&self, tag: Tag, visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
+        self.visit(tag, memory::AS_TEXT, visit)
+    }
+
+    /// An update or a delete is rejected unless memory has room for so many `copies` of it.
+    fn visit(
+        &self,
+        tag: Tag,
+        copies: usize,
+        mut visit: impl FnMut(Event<'_>) -> Result<()>,
+    ) -> Result<()> {
         let visit = |seq: u64, last: bool, change: Change<'_>| {
             let id = Id { tag, mark: Mark { lsn: self.lsn, seq } };
             let replay_of = self.replay_of().map(|original| original.id(seq));
             visit(Event { id, replay_of, last, commit: self.commit, change })
         };
         match &self.body {
-            Body::Changes(changes) => changes.for_each(visit),
+            Body::Changes(changes) => changes.for_each(copies, visit),
             Body::Snapshot(snapshot) => snapshot.for_each(visit),
         }
     }
@@ -184,11 +194,16 @@ impl Changes {
         self.rejection.get_or_insert(why);
     }
 
-    fn for_each(&self, mut visit: impl FnMut(u64, bool, Change<'_>) -> Result<()>) -> Result<()> {
+    fn for_each(
+        &self,
+        copies: usize,
+        mut visit: impl FnMut(u64, bool, Change<'_>) -> Result<()>,
+    ) -> Result<()> {
         self.rejection.clone().map_or(Ok(()), Err)?;
         self.spill.for_each(|record| {
             let (seq, change) = self.decode(record)?;
-            if !memory::can_deliver(record) {
+            let is_insert = matches!(change, Change::Insert { .. });
+            if !memory::can_deliver(record, if is_insert { memory::AS_TEXT } else { copies }) {
                 let what = change.table().map(|table| format!("a row of {}", table.name));
                 let what = what.as_deref().unwrap_or("an outbox message");
                 return Err(memory::too_large(what, record.len()));

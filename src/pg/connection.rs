@@ -146,7 +146,7 @@ impl Connection {
                 continue;
             };
             let too_large = || memory::too_large("a row", body.len() + dropped);
-            let mut consume = |line: &[u8]| match memory::can_deliver(line) {
+            let mut consume = |line: &[u8]| match memory::can_deliver(line, memory::AS_TEXT) {
                 true => consume(line),
                 false => Err(too_large()),
             };
