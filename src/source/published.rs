@@ -5,7 +5,7 @@ use std::path::Path;
 use super::followed::{self, Followed};
 use super::publication::{self, Member, Publication};
 use super::table_checks;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::table::Name;
 use crate::pg::client::Client;
 
@@ -40,6 +40,23 @@ impl Published {
             true => table_checks::check_identities(sql, &self.publication.name, &self.names),
             false => Ok(()),
         }
+    }
+
+    /// All tables, or a schema's, are only those that are logged, and one can be made UNLOGGED.
+    pub fn check_logged(&self, sql: &mut Client) -> Result<()> {
+        let Publication { all_tables, schemas, .. } = &self.publication;
+        if !all_tables && schemas.is_empty() {
+            return Ok(());
+        }
+        let tables = publication::tables_in(sql, schemas)?.into_iter();
+        let unlogged: Vec<Name> =
+            tables.filter_map(|(name, logged)| (!logged).then_some(name)).collect();
+        if unlogged.is_empty() {
+            return Ok(());
+        }
+        let names = table_checks::listed(&unlogged);
+        Err(Error::fatal(format!("{names} is UNLOGGED, so its changes are never delivered"))
+            .fix("If they should be: ALTER TABLE … SET LOGGED"))
     }
 
     /// For `init`: remembers the names, and warns of each way in which changes would not arrive as expected.

@@ -25,7 +25,7 @@ pub fn check_identities(sql: &mut Client, publication: &str, tables: &[Name]) ->
         return Err(Error::fatal(format!(
             "{} has no usable replica identity, so UPDATE and DELETE fail on it while it is \
              published",
-            keyless.join(", ")
+            listed(&keyless)
         ))
         .fix(format!(
             "Add a primary key that is not deferrable, or give `walstep init` --identity-full, \
@@ -67,7 +67,7 @@ fn check_generated_identities(
             Error::fatal(format!(
             "the replica identity of {} has a generated column, so UPDATE and DELETE fail on it \
              while it is published",
-            generated.join(", ")
+            listed(generated)
         ))
         .fix(
             "Choose other columns with ALTER TABLE … REPLICA IDENTITY USING INDEX, or create the \
@@ -110,7 +110,7 @@ pub fn check_keys(sql: &mut Client, publication: &str, tables: &[Name]) -> Resul
             Error::fatal(format!(
                 "the key of {} has a generated column, which Postgres does not send, so its events \
              have no key",
-                generated.join(", ")
+                listed(generated)
             ))
             .fix("To tell its rows apart by their old values: ALTER TABLE … REPLICA IDENTITY FULL")
         },
@@ -124,7 +124,7 @@ pub fn check_partitions(sql: &mut Client, tables: &[Name]) -> Result<()> {
         |unlogged: &[String]| {
             Error::fatal(format!(
                 "changes to the unlogged or foreign partition {} are never delivered",
-                unlogged.join(", ")
+                listed(unlogged)
             ))
             .fix("Run ALTER TABLE … SET LOGGED on it, or detach it")
         },
@@ -137,7 +137,7 @@ pub fn check_old_rows(sql: &mut Client, tables: &[Name]) -> Result<()> {
         Error::fatal(format!(
             "the partition {} lacks the REPLICA IDENTITY FULL of its root, so `before` holds only \
              its key",
-            lacking.join(", ")
+            listed(lacking)
         ))
         .fix(format!("As its owner: {}", make_full(lacking)))
     })
@@ -161,8 +161,14 @@ pub fn name_in(row: &postgres::Row) -> Result<Name> {
     Ok(Name { schema: field(row, "schema")?, table: field(row, "table")? })
 }
 
-pub fn listed(tables: &[Name]) -> String {
-    tables.iter().map(Name::to_string).collect::<Vec<_>>().join(", ")
+/// For a sentence. A command that mends them names them all.
+pub fn listed(tables: &[impl ToString]) -> String {
+    const MOST_NAMED: usize = 20;
+    let names: Vec<_> = tables.iter().take(MOST_NAMED).map(ToString::to_string).collect();
+    match tables.len() - names.len() {
+        0 => names.join(", "),
+        more => format!("{} and {more} more", names.join(", ")),
+    }
 }
 
 pub fn flags(tables: &[Name]) -> String {

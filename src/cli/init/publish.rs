@@ -9,11 +9,11 @@ use crate::error::{Error, Kind, Result, SqlState};
 use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::pg::quote;
+use crate::shutdown;
 use crate::source::followed::{self, Followed};
 use crate::source::publication::{self, Content, Publication};
 use crate::source::published::Published;
 use crate::source::{Source, table_checks};
-use crate::{shutdown, units};
 
 /// What the flags ask for. Names are as the user typed them.
 pub struct Request {
@@ -84,7 +84,7 @@ pub fn create(source: &Source, sql: &mut Client, request: &Request) -> Result<()
         });
     }
     let content = Content::Listed { tables: &today, schemas: &[] };
-    create(content, describe(&today)).map_err(|error| advise(error, name))?;
+    create(content, table_checks::listed(&today)).map_err(|error| advise(error, name))?;
     only_today.into_iter().for_each(warn_of_later_tables);
     Ok(())
 }
@@ -278,14 +278,6 @@ fn warn_of_later_tables(why: &str) {
         "only today's tables are published, and not those made later, since {why}. Run this again \
          after a new table is made"
     );
-}
-
-fn describe(tables: &[Name]) -> String {
-    const MOST_NAMED: usize = 20;
-    match tables.len() {
-        ..=MOST_NAMED => table_checks::listed(tables),
-        count => units::count(count as u64, "table"),
-    }
 }
 
 fn whole_schemas(schemas: &[String]) -> String {

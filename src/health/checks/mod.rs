@@ -55,6 +55,7 @@ pub static CHECKS: &[Check] = &[
     Check::stream(Risk, "noting the tables", tables::remembered).every(Look),
     Check::stream(Loss, "followed tables", tables::followed).every(Look),
     Check::stream(Risk, "inheritance children", tables::children),
+    Check::stream(Risk, "unlogged tables", tables::logged),
     Check::stream(Risk, "partitions", tables::partitions),
     Check::stream(Risk, "old rows of partitions", tables::old_rows),
     Check::stream(Risk, "keys", tables::keys),

@@ -32,6 +32,11 @@ pub fn followed(evidence: &mut Evidence<'_>) -> Verdict {
     Some(published.check_followed(evidence.sql()?, folder))
 }
 
+pub fn logged(evidence: &mut Evidence<'_>) -> Verdict {
+    let published = evidence.published()?;
+    Some(published.check_logged(evidence.sql()?))
+}
+
 pub fn partitions(evidence: &mut Evidence<'_>) -> Verdict {
     let published = evidence.published()?;
     Some(table_checks::check_partitions(evidence.sql()?, &published.names))

@@ -268,6 +268,8 @@ fn all_tables_takes_in_later_ones_and_status_names_one_that_cannot_be_updated() 
     source.sql("UPDATE later SET id = 2");
     assert_eq!(row_ids(&rig.drain(&[])), [2]);
     rig.ok(&["status"]);
+    source.sql("ALTER TABLE later SET UNLOGGED");
+    rig.ok(&["run", "--once"]).says(&["public.later, public.scratch is UNLOGGED"]);
 }
 
 #[test]
