@@ -20,10 +20,12 @@ BEGIN
             UNION ALL SELECT '8ea' || n FROM generate_series(1, 7) n WHERE own = 'EUC_TW') plane (shift)
     LOOP
         BEGIN
-            pairs := array_append(pairs, code || ':' || encode(convert(decode(code, 'hex'), own, 'UTF8'), 'hex'));
+            code := code || ':' || encode(convert(decode(code, 'hex'), own, 'UTF8'), 'hex');
         EXCEPTION WHEN untranslatable_character OR character_not_in_repertoire THEN
-            NULL;
+            CONTINUE;
         END;
+        -- Inside the block above, each append would copy the whole array.
+        pairs := array_append(pairs, code);
     END LOOP;
     PERFORM set_config('walstep.charset', array_to_string(pairs, ' '), true);
 END $$;
