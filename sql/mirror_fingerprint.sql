@@ -16,7 +16,7 @@ versions (xmin) AS (
     UNION ALL SELECT xmin FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid IN (SELECT oid FROM relations WHERE relkind = 'S')
     UNION ALL SELECT xmin FROM pg_constraint WHERE connamespace IN (SELECT oid FROM spaces)
     UNION ALL SELECT xmin FROM pg_proc WHERE pronamespace IN (SELECT oid FROM spaces)
-    UNION ALL SELECT xmin FROM pg_description
+    UNION ALL SELECT xmin FROM pg_description WHERE classoid <> 'pg_publication'::regclass
     UNION ALL SELECT xmin FROM pg_enum
     UNION ALL SELECT xmin FROM pg_policy
     UNION ALL SELECT xmin FROM pg_statistic_ext

@@ -10,6 +10,8 @@
 //!      └───────────────────────── its rows may have changed with no event ────────────────────┘
 //! ```
 
+mod schema;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,6 +22,7 @@ use super::loads::{Loads, Site, Unit};
 use super::missed::Missed;
 use super::pg_copy::PgCopy;
 use super::reconcile::{self, Occasion};
+use super::schema::{Keys, SchemaFollower};
 use super::source_tables::{self, Reload, SourceTables};
 use super::target::Target;
 use super::target_table::{self, MOST_LOCKED};
@@ -62,6 +65,7 @@ pub struct Follower {
     published: Vec<Definition>,
     looked_at: Instant,
     look_took: Duration,
+    schema: SchemaFollower,
     loads: Loads,
     missed: Missed,
     /// How far this reading of the WAL has got.
@@ -80,6 +84,7 @@ impl Follower {
         retry_for: Option<Duration>,
     ) -> Self {
         Follower {
+            schema: SchemaFollower::new(&source, copy.mirror()),
             copy,
             source,
             sql: None,
@@ -117,6 +122,7 @@ impl Follower {
         reload: Reload,
     ) -> Result<()> {
         self.source = source.clone();
+        self.schema.reconnect(source);
         self.sql = None;
         if gap.is_some() {
             self.loads = Loads::default();
@@ -125,7 +131,7 @@ impl Follower {
         self.missed = Missed::since(from);
         self.cursor = from;
         self.rereading_since = Some(Instant::now());
-        self.look(&[], Occasion { from: Some(from), gap, forks, reload })
+        self.look(&[], Occasion { from: Some(from), gap, forks, reload, ..Occasion::default() })
     }
 
     /// Gives the position up to which the copy needs no WAL any more. With `move_if_idle`, the
@@ -145,7 +151,8 @@ impl Follower {
                 self.collect_loads()?;
             }
             let described = batch.iter().filter_map(Transaction::changes).any(|it| it.described);
-            if described || self.looked_at.elapsed() >= BETWEEN_LOOKS {
+            if self.schema_has_changed()? || described || self.looked_at.elapsed() >= BETWEEN_LOOKS
+            {
                 self.copy.target.iter_mut().for_each(|target| target.is_reconciled = false);
             }
         }
@@ -158,6 +165,7 @@ impl Follower {
         self.cursor = through;
         if !shutdown::requested() {
             self.tend_loads()?;
+            self.settle_if_due(through)?;
         }
         let state = &self.target()?.state;
         let finished =
@@ -173,6 +181,11 @@ impl Follower {
     /// The run is about to end, or to compare. A long load may have left the latest look far behind.
     pub fn settle(&mut self) -> Result<()> {
         self.look(&[], Occasion::default())?;
+        self.tend_loads()?;
+        if self.pending() == Pending::Nothing {
+            self.with_schema(|schema, sides| schema.settle(sides))?;
+            self.ensure_reconciled(&[])?;
+        }
         self.tend_loads()
     }
 
@@ -203,6 +216,14 @@ impl Follower {
             stage: Stage::CatchingUp,
             ..Load::default()
         }));
+        if let Some(obstacle) = self.schema.obstacle() {
+            loads.extend(self.due().into_iter().flatten().map(|table| Load {
+                route: route.to_owned(),
+                table: table.name.to_string(),
+                error: Some(obstacle.clone()),
+                ..Load::default()
+            }));
+        }
         loads
     }
 
@@ -230,7 +251,7 @@ impl Follower {
         if self.loads.collect() {
             self.copy.target.iter_mut().for_each(Target::forget);
         }
-        self.loads.check()
+        self.loads.take_failure().map_or(Ok(()), |(table, error)| self.mend_load(&table, error))
     }
 
     fn ensure_reconciled(&mut self, batch: &[Transaction]) -> Result<()> {
@@ -247,10 +268,16 @@ impl Follower {
             let unseen = source_tables::altered_unseen(sql, batch)?;
             Ok(SourceTables { unseen, ..SourceTables::of(sql, &source.publication)? })
         })?;
+        let coming_types =
+            self.with_schema(|schema, sides| schema.before_migrations(sides, &source.tables))?;
+        let occasion = Occasion { coming_types, ..occasion };
         let loading = self.loads.tables();
         self.copy.attempt(&self.loads, occasion.from, |copy, target| {
             reconcile::run(&copy.context()?, target, &source, &loading, &occasion)
         })?;
+        if self.schema.lacks_partitions() {
+            self.with_schema(|schema, sides| schema.add_partitions(sides))?;
+        }
         self.loads.release();
         self.published = source.tables;
         self.looked_at = Instant::now();
@@ -285,28 +312,19 @@ impl Follower {
         }
     }
 
-    /// Gives whether the transaction that was rejected is worth another try.
-    fn mend(&mut self, error: &Error, failure: &Failure) -> Result<bool> {
-        let Some(name) = failure.table.as_ref().filter(|_| failure.calls_for_reload(error)) else {
-            return Ok(false);
-        };
-        let reloads = [(name.clone(), error.cause().to_owned())];
-        self.copy.attempt(&self.loads, None, |_, target| target.mark_stale(&reloads))?;
-        Ok(true)
-    }
-
     /// Orders the loads that are due, starts those that have room, and shows what is finished.
     fn tend_loads(&mut self) -> Result<()> {
         if self.target()?.state.needs_tending {
             self.copy.attempt(&self.loads, None, |_, target| target.discard_outdated_hidden())?;
             self.ensure_reconciled(&[])?;
             let due = self.due()?;
+            let mut must_wait = false;
             if !due.is_empty() {
-                self.order_loads(due)?;
+                must_wait = !self.order_loads(due)?;
             } else if !self.loads.has_hidden() {
                 self.copy.attempt(&self.loads, None, |_, target| target.reveal())?;
             }
-            self.copy.target.iter_mut().for_each(|target| target.state.needs_tending = false);
+            self.copy.target.iter_mut().for_each(|target| target.state.needs_tending = must_wait);
         }
         if self.loads.is_empty() {
             return Ok(());
@@ -336,7 +354,13 @@ impl Follower {
         Ok(self.published.iter().filter(is_due).cloned().collect())
     }
 
-    fn order_loads(&mut self, due: Vec<Definition>) -> Result<()> {
+    /// Gives false if a mirror cannot be readied for them yet.
+    fn order_loads(&mut self, due: Vec<Definition>) -> Result<bool> {
+        let names: Vec<_> = due.iter().map(|table| table.name.clone()).collect();
+        let Some(keys) = self.with_schema(|schema, sides| schema.before_load(sides, &names))?
+        else {
+            return Ok(false);
+        };
         let oids: Vec<_> = due.iter().map(|table| table.oid).collect();
         let sizes = self.with_source(|sql, _| target_table::sizes(sql, &oids))?;
         let joins_hidden = self.loads.has_hidden();
@@ -344,16 +368,16 @@ impl Follower {
             let absent = due.iter().filter(|table| !target.tables.contains_key(&table.name));
             let absent: Vec<&Name> = absent.map(|table| &table.name).collect();
             target.create_schemas_of(&absent)?;
-            Ok(units(target, due, joins_hidden))
+            Ok(units(target, due, keys, joins_hidden))
         })?;
         self.loads.add(units, &sizes);
-        Ok(())
+        Ok(true)
     }
 }
 
 /// Each table is loaded alone. But outside a mirror, new tables appear together: they are hidden until
 /// all are finished, or where the user has made some, they share a transaction.
-fn units(target: &Target, due: Vec<Definition>, joins_hidden: bool) -> Vec<Unit> {
+fn units(target: &Target, due: Vec<Definition>, mut keys: Keys, joins_hidden: bool) -> Vec<Unit> {
     let is_first = |table: &Definition| !target.mirror && target.is_new(&table.name);
     let first = || due.iter().filter(|table| is_first(table));
     let share = first().any(|table| target.tables.contains_key(&table.name));
@@ -365,8 +389,8 @@ fn units(target: &Target, due: Vec<Definition>, joins_hidden: bool) -> Vec<Unit>
         let Some(entry) = target.state.own(&table.name).cloned() else { continue };
         let is_first = is_first(&table);
         let hidden = is_first && hide;
-        let order =
-            Order { table, entry, hidden, after_rows: Vec::new(), progress: Arc::default() };
+        let after_rows = keys.remove(&table.name).unwrap_or_default();
+        let order = Order { table, entry, hidden, after_rows, progress: Arc::default() };
         match shared.last_mut() {
             _ if !(is_first && share) => units.push(vec![order]),
             Some(unit) if unit.len() < MOST_LOCKED => unit.push(order),

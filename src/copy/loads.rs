@@ -76,7 +76,7 @@ struct Threads {
     running: AtomicUsize,
     cancelled: AtomicBool,
     spare_slot: Mutex<()>,
-    failure: Mutex<Option<Error>>,
+    failure: Mutex<Option<(Name, Error)>>,
 }
 
 impl Loads {
@@ -182,9 +182,9 @@ impl Loads {
         self.collected = None;
     }
 
-    /// Fails if a load has been given up, or needs a person.
-    pub fn check(&self) -> Result<()> {
-        locked(&self.threads.failure).take().map_or(Ok(()), Err)
+    /// A load that has been given up or needs a person, under the name of its first table.
+    pub fn take_failure(&self) -> Option<(Name, Error)> {
+        locked(&self.threads.failure).take()
     }
 
     /// After a request to stop, a thread may have a waiting slot to call off.
@@ -240,12 +240,14 @@ impl Thread {
             })
         });
         let Err(error) = outcome else { return };
-        match error.kind() {
-            Kind::Stopped => {}
+        let error = match error.kind() {
+            Kind::Stopped => return,
             // No transaction is to blame, and none could be skipped.
-            Kind::Rejected => *locked(&self.threads.failure) = Some(error.with_kind(Kind::Fatal)),
-            _ => *locked(&self.threads.failure) = Some(error),
-        }
+            Kind::Rejected => error.with_kind(Kind::Fatal),
+            _ => error,
+        };
+        let first = self.job.orders().next();
+        *locked(&self.threads.failure) = first.map(|order| (order.table.name.clone(), error));
     }
 
     fn attempt(&mut self, retry: &mut Retry) -> Result<()> {

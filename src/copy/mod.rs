@@ -19,8 +19,10 @@ mod load;
 mod reconcile;
 pub mod verify;
 
+mod schema;
+
 mod diff;
-pub mod mirror;
+mod mirror;
 mod queue;
 
 mod ddl;
@@ -28,7 +30,7 @@ mod missed;
 mod statement;
 mod takers;
 mod target;
-pub mod types;
+mod types;
 
 pub mod source_tables;
 mod state;

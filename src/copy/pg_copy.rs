@@ -1,17 +1,21 @@
 //! The connection that the stream writes through. It is kept until an attempt fails.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use super::loads::Loads;
 use super::reconcile::{self, Occasion};
+use super::schema::{SchemaFollower, Sides};
 use super::source_tables::SourceTables;
 use super::state::Lock;
 use super::target::{Connector, Target};
 use crate::error::{Error, Kind, Result};
 use crate::id::Origin;
 use crate::lsn::Lsn;
+use crate::pg::client::Client;
 use crate::pg::conninfo::ConnInfo;
 use crate::sink::{Stored, Stream};
+use crate::source::Source;
 
 pub struct PgCopy {
     pub(super) connector: Connector,
@@ -51,15 +55,20 @@ impl PgCopy {
     }
 
     /// Finds what would stop a run, and writes nothing.
-    pub fn check(&mut self, source: Option<(&Stream, &SourceTables)>) -> Result<Stored> {
-        let Some((stream, source)) = source else {
+    pub fn check(&mut self, source: Option<(&Stream, &Source, &mut Client)>) -> Result<Stored> {
+        let Some((stream, source, sql)) = source else {
             return self.connector.log_in().map(|_| Stored::Nothing);
         };
+        let tables = SourceTables::of(sql, &source.publication)?;
+        let schema = SchemaFollower::new(source, self.mirror());
         self.stream = Some(stream.clone());
         let connected = self.connector.connect(&stream.origin, &stream.slot);
         let checked = connected.and_then(|mut target| {
             target.read_state(Lock::Nothing)?;
-            reconcile::check(&self.context()?, &mut target, source, &Occasion::default())?;
+            let sides = &mut Sides { source: sql, target: &mut target, loading: &HashMap::new() };
+            let coming_types = schema.rehearse(sides, &tables.tables)?;
+            let occasion = Occasion { coming_types, ..Occasion::default() };
+            reconcile::check(&self.context()?, &mut target, &tables, &occasion)?;
             self.stored(&target, None)
         });
         self.connector.conclude(checked)

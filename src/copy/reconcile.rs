@@ -30,7 +30,7 @@ pub struct Context<'a> {
     pub source_url: &'a str,
 }
 
-/// What only the first look of a stream is told.
+/// What a look is told besides the catalog. All but the types are for a stream's first look alone.
 #[derive(Default)]
 pub struct Occasion<'a> {
     /// Where the stream starts.
@@ -40,6 +40,8 @@ pub struct Occasion<'a> {
     /// Where each of the source's earlier timelines ended.
     pub forks: &'a [(u32, Lsn)],
     pub reload: Reload,
+    /// Those that the copy lacks, and will be given before a load.
+    pub coming_types: Vec<String>,
 }
 
 impl Occasion<'_> {
@@ -158,6 +160,9 @@ fn plan(
         }
     }
     source.tables.iter().try_for_each(|table| check_triggers(context, target, &table.name))?;
+    needed.retain(|(kind, _)| {
+        !occasion.coming_types.iter().any(|it| it == kind.trim_end_matches("[]"))
+    });
     check_types(context, &mut target.sql, &needed)?;
     Ok(changes)
 }

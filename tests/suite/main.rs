@@ -7,6 +7,7 @@ mod content;
 mod copy;
 mod events;
 mod manual;
+mod mirror;
 mod operate;
 mod replay;
 mod routes;

@@ -22,7 +22,7 @@ pub use plan::{Standing, Standings};
 pub use read::fingerprint;
 pub use sync::Outcome;
 
-use crate::error::{Kind, Result, Subject};
+use crate::error::{Kind, Result, SqlState, Subject};
 use crate::pg::client::Client;
 use crate::pg::conninfo::ConnInfo;
 use crate::source::Source;
@@ -53,9 +53,14 @@ impl Mirror {
         Mirror { source: source.info.clone(), target: target.clone(), timeout: source.timeout }
     }
 
+    pub fn read_from(&mut self, source: &Source) {
+        self.source = source.info.clone();
+    }
+
     /// Fails unless pg_dump is there, and can read both databases.
     pub fn check(&self, source: &mut Client, target: &mut Client) -> Result<()> {
         dump::check(source.version.max(target.version), self.timeout)?;
+        self.refuse_pooler()?;
         read::require_readable(source, &self.source, "the source")?;
         read::require_readable(target, &self.target, "the mirror")
     }
@@ -113,6 +118,19 @@ impl Mirror {
         Ok(Report::of(&theirs, &ours, &record))
     }
 
+    /// pg_dump changes its session's settings, and a pooler would hand them on to its next client.
+    /// A pooler shows itself by refusing a setting at login.
+    fn refuse_pooler(&self) -> Result<()> {
+        let mut info = self.target.clone();
+        info.options.get_or_insert_default().push_str(" -c jit=off");
+        match Client::connect_pooled(&info, self.timeout, "a statement on the copy") {
+            Err(error) if error.sqlstate() == Some(&SqlState::PROTOCOL_VIOLATION) => Err(error
+                .context("it seems to be behind a pooler, in which pg_dump would leave settings")
+                .fix("Give a mirror's --sink the server's own address")),
+            outcome => outcome.map(drop),
+        }
+    }
+
     fn sync(
         &self,
         source: &mut Client,
@@ -135,6 +153,14 @@ pub fn refusing_rule(target: &mut Client, subject: &Subject) -> Result<Option<St
     let Subject { schema, table, column, datatype, constraint, .. } = subject;
     let query = include_str!("../../../sql/mirror_refusing_rule.sql");
     Ok(target.column(query, &[schema, table, column, datatype, constraint])?.pop())
+}
+
+/// Those of these tables, each named as in SQL, that the mirror has made.
+pub fn own_tables(target: &mut Client, tables: &[&String]) -> Result<Vec<String>> {
+    match Record::exists(target)? {
+        true => target.column(include_str!("../../../sql/mirror_own_tables.sql"), &[&tables]),
+        false => Ok(Vec::new()),
+    }
 }
 
 fn fingerprints(source: &str, target: &mut Client) -> Result<String> {

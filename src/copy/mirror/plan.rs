@@ -252,9 +252,9 @@ impl<'a> Comparison<'a> {
             let mut script = table.drop.clone().unwrap_or_default();
             if standings.get(name) == Some(&Standing::Left) {
                 script += &format!(
-                    "DELETE FROM walstep.tables WHERE (schema_name, table_name) = ({}, {});",
-                    quote::literal(&name.schema),
-                    quote::literal(&name.table)
+                    include_str!("../../../sql/mirror_forget_table.sql"),
+                    schema = quote::literal(&name.schema),
+                    table = quote::literal(&name.table)
                 );
             }
             plan.steps.push(Step { object: table, action, scripts: vec![script] });

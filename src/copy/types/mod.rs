@@ -6,7 +6,7 @@
 
 mod labels;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::pg::client::{Client, field};
 use crate::pg::quote;
 use crate::protocol::pgoutput::Oid;
-use labels::Label;
+pub use labels::Label;
 
 /// A type or a collation (`sql/copy_needed_types.sql`). It is also a stored format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -29,6 +29,8 @@ struct Needed {
     created: bool,
     #[serde(skip_serializing)]
     tables: Vec<Oid>,
+    #[serde(skip_serializing)]
+    printed: String,
     #[serde(skip_serializing)]
     base: String,
     #[serde(skip_serializing)]
@@ -49,7 +51,7 @@ enum Kind {
     Other,
 }
 
-/// What is to be done in the copy. The reloads must commit together with the rest.
+/// What is to be done in the copy. The reloads must be recorded before it is applied.
 #[derive(Default)]
 pub struct Plan {
     steps: Vec<Step>,
@@ -59,8 +61,12 @@ pub struct Plan {
     pub lacking: Vec<Oid>,
     /// The source's tables that hold an enum's labels.
     pub with_enums: Vec<Oid>,
-    /// Whether a rename waits for its point in the stream.
-    pub waits: bool,
+    /// The types to be created, as Postgres prints their names.
+    pub coming: Vec<String>,
+    /// The labels of those enums in which a rename waits for its point in the stream.
+    pub waiting: Vec<Label>,
+    /// Whether applying it has changed a type.
+    pub changed: bool,
 }
 
 enum Step {
@@ -69,12 +75,13 @@ enum Step {
     Alter(Needed, String),
 }
 
-#[derive(Clone, Copy)]
 pub struct Options {
     /// A mirror leaves this to pg_dump.
     pub create: bool,
-    /// Whether the rows that are still to come have the present labels.
-    pub rename: bool,
+    /// The source's tables whose rows, from here on, have the present labels.
+    pub rename_for: HashSet<Oid>,
+    /// Those that a load has in hand, and that therefore cannot be marked for another.
+    pub loading: HashSet<Oid>,
 }
 
 /// Compares the types behind the source's `tables` with the copy's, and writes nothing.
@@ -83,7 +90,7 @@ pub fn plan(
     target: &mut Client,
     stream: &str,
     tables: &[Oid],
-    options: Options,
+    options: &Options,
 ) -> Result<Plan> {
     let query = include_str!("../../../sql/copy_needed_types.sql");
     let needed = parse(source.column(query, &[&tables])?)?;
@@ -111,6 +118,7 @@ pub fn plan(
                 plan.follow(now, Some(before), &labels, script, options);
             }
             (None, None) if options.create && now.kind != Kind::Other => {
+                plan.coming.push(now.printed.clone());
                 plan.steps.push(Step::Create(now));
             }
             (None, None) => plan.lacking.extend(now.tables),
@@ -132,15 +140,21 @@ impl Plan {
         before: Option<&Needed>,
         held: &[String],
         mut script: String,
-        options: Options,
+        options: &Options,
     ) {
         let recorded = before.map(|before| before.labels.as_slice());
-        let labels = labels::compare(recorded, &now.labels, held, options.rename);
+        let is_among = |tables: &HashSet<Oid>| now.tables.iter().any(|it| tables.contains(it));
+        let labels = labels::compare(recorded, &now.labels, held, is_among(&options.rename_for));
+        if labels.unsure && is_among(&options.loading) {
+            return self.waiting.extend(now.labels);
+        }
         if labels.unsure {
             let reason = format!("the labels of {} may have changed their meaning", now.title());
             self.reloads.extend(now.tables.iter().map(|&table| (table, reason.clone())));
         }
-        self.waits |= labels.result != now.labels;
+        if labels.result != now.labels {
+            self.waiting.extend_from_slice(&now.labels);
+        }
         for action in labels.actions {
             script += &format!("ALTER TYPE {} {action};", now.title());
         }
@@ -158,22 +172,16 @@ impl Plan {
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.steps.is_empty()
-    }
-
-    /// Runs in the caller's transaction, and gives whether a type was changed. One that the copy will
-    /// not take is passed over, since no row may need it; the row or the table that does will say so.
-    pub fn apply(self, target: &mut Client, stream: &str) -> Result<bool> {
-        if !has_record(target)? {
-            create_schema(target, "walstep")??;
+    /// A type that the copy will not take is passed over with a warning, since no row may need it.
+    /// The row or the table that does will say so.
+    pub fn apply(&mut self, target: &mut Client, stream: &str) -> Result<()> {
+        if !self.steps.is_empty() && !has_record(target)? {
             target.execute(include_str!("../../../sql/copy_types_schema.sql"))?;
         }
-        let mut changed = false;
-        for step in self.steps {
-            changed |= step.apply(target, stream)?;
+        for step in self.steps.drain(..) {
+            self.changed |= target.transaction(|sql| step.apply(sql, stream))?;
         }
-        Ok(changed)
+        Ok(())
     }
 }
 

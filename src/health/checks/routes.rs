@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use crate::copy::source_tables::SourceTables;
 use crate::error::{Error, Result};
 use crate::health::check::Verdict;
 use crate::health::evidence::Evidence;
@@ -71,12 +70,11 @@ pub fn names_in_templates(_: &mut Evidence<'_>, route: &mut RouteConfig) -> Vec<
 
 pub fn destination(evidence: &mut Evidence<'_>, route: &mut RouteConfig) -> Verdict {
     let stream = stream(evidence, route);
-    let publication = &evidence.source.publication;
+    let source = evidence.source;
     let checked = match (&mut route.target, &stream) {
         (Target::Events(events), stream) => events.sink.check(stream.as_ref()),
         (Target::Copy(copy), None) => copy.check(None),
-        (Target::Copy(copy), Some(stream)) => SourceTables::of(evidence.sql()?, publication)
-            .and_then(|tables| copy.check(Some((stream, &tables)))),
+        (Target::Copy(copy), Some(stream)) => copy.check(Some((stream, source, evidence.sql()?))),
     };
     Some(checked.map(|stored| evidence.stored = Some(stored)))
 }

@@ -117,17 +117,17 @@ fn an_empty_table_is_filled_as_it_stands() {
 
 #[test]
 fn a_type_that_the_target_lacks_gets_the_pg_dump_line() {
-    let kind = "CREATE TYPE mood AS ENUM ('ok')";
+    let kind = "CREATE TYPE mood AS (how text)";
     let schema = format!("{kind}; CREATE TABLE t (id int PRIMARY KEY, m mood)");
     let pair = Pair::new(&schema, &["t"]);
     pair.rig.run(&["run", "--once"]).exits(1).says(&["mood", "pg_dump --schema-only"]);
     pair.target.sql(kind);
-    pair.follows(&["INSERT INTO t VALUES (1, 'ok')"], &["t"]);
+    pair.follows(&["INSERT INTO t VALUES (1, '(ok)')"], &["t"]);
 
-    let new_label = "ALTER TYPE mood ADD VALUE 'glad'";
-    pair.source.each(&[new_label, "UPDATE t SET m = 'glad'"]);
+    let new_part = "ALTER TYPE mood ADD ATTRIBUTE why text";
+    pair.source.each(&[new_part, "UPDATE t SET m = '(glad,sun)'"]);
     pair.rig.run(&["run", "--once"]).exits(1).says(&["glad"]);
-    pair.target.sql(new_label);
+    pair.target.sql(new_part);
     pair.applies(&[], &["t"]);
 }
 

@@ -1,0 +1,171 @@
+//! What a mirror brings at first, and how it follows the source's schema afterwards.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use super::Pair;
+use crate::support::{Db, wait_for};
+
+const ALL: &str = "ALL TABLES";
+const ROLES: &str = r#"CREATE ROLE app; CREATE ROLE "re; ports""#;
+
+const STORE: &str = r#"
+    CREATE EXTENSION citext;
+    CREATE SCHEMA "odd; name";
+    CREATE TYPE state AS ENUM ('open', 'paid');
+    CREATE DOMAIN amount AS numeric CHECK (VALUE >= 0);
+    CREATE TABLE buyers (id serial PRIMARY KEY, email citext NOT NULL UNIQUE, name varchar(20));
+    CREATE TABLE orders (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+        buyer int REFERENCES buyers ON DELETE CASCADE, state state DEFAULT 'open', net amount,
+        gross numeric GENERATED ALWAYS AS (net * 2) STORED, touched int DEFAULT 0) WITH (fillfactor = 80);
+    CREATE INDEX open_orders ON orders (buyer) WHERE state = 'open';
+    CREATE TABLE "odd; name"."a ""log""" (id int PRIMARY KEY, note text) PARTITION BY RANGE (id);
+    CREATE TABLE log_1 PARTITION OF "odd; name"."a ""log""" FOR VALUES FROM (0) TO (10);
+    CREATE INDEX ON "odd; name"."a ""log""" (note);
+    CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS $$
+-- TOC entry 1 (class 1259 OID 1)
+        BEGIN NEW.touched = NEW.touched + 1; RETURN NEW; END $$;
+    CREATE TRIGGER touch BEFORE INSERT OR UPDATE ON orders FOR EACH ROW EXECUTE FUNCTION touch();
+    CREATE VIEW names AS SELECT id, name FROM buyers GROUP BY id;
+    CREATE MATERIALIZED VIEW takings AS SELECT sum(net) FROM orders;
+    COMMENT ON COLUMN buyers.email IS 'it''s; unique';
+    ALTER TABLE orders ENABLE ROW LEVEL SECURITY;
+    CREATE POLICY own ON orders TO app USING (buyer = 1);
+    ALTER TABLE buyers OWNER TO app;
+    GRANT SELECT, UPDATE (state) ON orders TO "re; ports";
+    REVOKE ALL ON FUNCTION touch FROM PUBLIC;
+    INSERT INTO buyers (email) VALUES ('a'), ('b');
+    INSERT INTO orders (buyer, net) VALUES (1, 10), (2, 20);
+    INSERT INTO log_1 VALUES (1, 'first')"#;
+
+const ITEMS: &str =
+    "CREATE TABLE items (id int PRIMARY KEY, name text NOT NULL, size int CHECK (size > 0));
+    CREATE UNIQUE INDEX one_name ON items (name);
+    INSERT INTO items VALUES (1, 'still', 1), (2, 'moving', 2)";
+
+#[test]
+fn a_mirror_gets_the_whole_schema_and_follows_migrations_in_place() {
+    let pair = Pair::new(&format!("{ROLES}; {STORE}"), ALL);
+    pair.target.sql(ROLES);
+    pair.follows(&[]);
+    pair.without_reload(&["buyers", "orders", "log_1"], || {
+        pair.follows(&[
+            "ALTER TABLE orders ADD note text NOT NULL DEFAULT '', ADD CHECK (net < 1000), RESET (fillfactor)",
+            "CREATE TYPE tier AS ENUM ('gold'); ALTER TABLE buyers ADD tier tier, ALTER name SET DEFAULT 'x'",
+            "CREATE TABLE refunds (id serial PRIMARY KEY, of bigint REFERENCES orders, why text UNIQUE)",
+            "INSERT INTO orders (buyer, net) VALUES (2, 5); INSERT INTO refunds (of) VALUES (3)",
+            r#"CREATE TABLE log_2 PARTITION OF "odd; name"."a ""log""" FOR VALUES FROM (10) TO (20)"#,
+            "INSERT INTO log_2 VALUES (11, 'second'); ALTER INDEX open_orders RENAME TO unpaid",
+            "DROP VIEW names; ALTER TABLE buyers ALTER name TYPE text; CREATE VIEW names AS SELECT name FROM buyers",
+            r#"REVOKE SELECT ON orders FROM "re; ports"; GRANT SELECT ON refunds TO app"#,
+        ]);
+        pair.follows(&[
+            "ALTER TABLE refunds RENAME TO returns; ALTER TABLE returns DROP CONSTRAINT refunds_why_key",
+            "ALTER INDEX refunds_pkey RENAME TO returns_pkey; ALTER SEQUENCE refunds_id_seq RENAME TO returns_id_seq",
+            "ALTER TABLE buyers DROP tier, ALTER email DROP NOT NULL; DROP TYPE tier",
+            "ALTER TABLE orders ALTER buyer SET NOT NULL, ALTER state DROP DEFAULT; DROP POLICY own ON orders",
+            "CREATE OR REPLACE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END'",
+            "COMMENT ON COLUMN buyers.email IS NULL; ALTER DOMAIN amount SET DEFAULT 1",
+        ]);
+        pair.follows(&["INSERT INTO returns (of) VALUES (1)", "DROP TABLE returns; DELETE FROM buyers WHERE id = 2"]);
+    });
+    assert_eq!(pair.target.value("SELECT count(*) FROM walstep.tables"), "3");
+}
+
+#[test]
+fn no_rule_refuses_a_row_that_the_source_took() {
+    let pair = Pair::new(ITEMS, ALL);
+    pair.follows(&[]);
+    pair.without_reload(&["items"], || {
+        // The rules go and come back, so the catalog never shows them missing.
+        pair.follows(&[
+            "DROP INDEX one_name; ALTER TABLE items DROP CONSTRAINT items_size_check",
+            "INSERT INTO items VALUES (3, 'still', -1)",
+            "ALTER TABLE items ALTER name DROP NOT NULL; INSERT INTO items VALUES (4, NULL, NULL)",
+            "DELETE FROM items WHERE id > 2",
+            "CREATE UNIQUE INDEX one_name ON items (name)",
+            "ALTER TABLE items ADD CHECK (size > 0), ALTER name SET NOT NULL",
+        ]);
+        // These rules are newer than rows that break them.
+        pair.follows(&[
+            "INSERT INTO items VALUES (5, 'five', NULL), (6, 'six', 2)",
+            "UPDATE items SET size = id WHERE id > 2",
+            "ALTER TABLE items ALTER size SET NOT NULL, ADD UNIQUE (size)",
+        ]);
+    });
+}
+
+#[test]
+fn a_table_that_cannot_be_altered_to_match_is_made_anew_and_reloaded() {
+    let schema = format!(
+        "{ITEMS}; CREATE VIEW sizes AS SELECT size FROM items;
+         CREATE TABLE notes (id int PRIMARY KEY, item int REFERENCES items); INSERT INTO notes VALUES (1, 1);
+         CREATE TYPE pair AS (a int); CREATE TABLE pairs (id int PRIMARY KEY, value pair);
+         INSERT INTO pairs VALUES (1, ROW(1));
+         CREATE TABLE log (id int PRIMARY KEY) PARTITION BY RANGE (id);
+         CREATE TABLE log_1 PARTITION OF log FOR VALUES FROM (0) TO (10);
+         CREATE TABLE log_2 PARTITION OF log FOR VALUES FROM (10) TO (20); INSERT INTO log VALUES (1), (11)"
+    );
+    let pair = Pair::new(&schema, ALL);
+    pair.follows(&[]);
+    pair.without_reload(&["notes"], || {
+        pair.follows(&[
+            "ALTER TABLE items ADD twice int GENERATED ALWAYS AS (size * 2) STORED, ADD last text",
+            "ALTER TYPE pair ADD ATTRIBUTE b text; INSERT INTO pairs VALUES (2, ROW(2, 'b'))",
+            "ALTER TABLE log DETACH PARTITION log_1",
+        ]);
+        pair.follows(&[
+            "ALTER TABLE log ATTACH PARTITION log_1 FOR VALUES FROM (0) TO (10); DROP TABLE log_2",
+        ]);
+    });
+}
+
+#[test]
+fn a_running_mirror_follows_a_quiet_table_and_keeps_what_a_user_added() {
+    let pair = Pair::new(ITEMS, ALL);
+    let has = |name: &str| format!("SELECT to_regclass('{name}') IS NOT NULL");
+    let run = pair.rig.start(&["run"]);
+    pair.target.wait_until(&has("one_name"));
+    pair.target.sql("CREATE INDEX mine ON items (size); CREATE TABLE my_own (id int)");
+    pair.source.sql("DROP INDEX one_name; CREATE INDEX later ON items (size, name); CREATE TABLE empty (id int PRIMARY KEY)");
+    pair.target.wait_until(&has("later"));
+    pair.target.wait_until(&has("empty_pkey"));
+    wait_for("the index goes", || pair.target.value(&has("one_name")) == "f");
+    run.stop();
+    pair.target.sql("DROP INDEX mine; DROP TABLE my_own");
+    pair.assert_same_schema();
+}
+
+#[test]
+fn a_mirror_says_what_it_needs_and_logs_in_as_walstep_does() {
+    let schema = format!(
+        "CREATE EXTENSION file_fdw; CREATE ROLE app; {ITEMS}; GRANT SELECT ON items TO app"
+    );
+    let mut pair = Pair::new(&schema, ALL);
+    let path = pair.source.server.program("pg_dump").parent().unwrap().display().to_string();
+
+    pair.rig.set_env("PATH", pair.rig.path(""));
+    pair.rig.run(&["run", "--once"]).exits(1).says(&["needs pg_dump on PATH", "Install"]);
+    let old = pair.rig.write("pg_dump", "#!/bin/sh\necho 'pg_dump (PostgreSQL) 13.9'\n");
+    fs::set_permissions(old, fs::Permissions::from_mode(0o755)).unwrap();
+    pair.rig.run(&["doctor"]).exits(1).prints(&["PATH has pg_dump (PostgreSQL) 13.9"]);
+    assert_eq!(pair.target.value("SELECT to_regclass('items') IS NULL"), "t");
+
+    // The role has a password and is no superuser, so the extension is beyond it.
+    pair.target.each(&[
+        "CREATE ROLE keeper LOGIN PASSWORD 'hunter2'",
+        "CREATE DATABASE shop OWNER keeper",
+    ]);
+    pair.target.prepend_hba("host all keeper 127.0.0.1/32 scram-sha-256");
+    let url = format!("postgres://keeper:hunter2@127.0.0.1:{}/shop", pair.target.port());
+    pair.rig.set_env("WALSTEP_SINK", &url);
+    pair.rig.set_env("PATH", format!("{path}:/usr/bin:/bin"));
+    pair.catch_up().says(&["cannot follow the extension file_fdw"]).hides(&["hunter2"]);
+    assert_eq!(Db::at(url).digest("items"), pair.source.digest("items"));
+    pair.rig
+        .run(&["cutover"])
+        .exits(1)
+        .prints(&["lacks the extension file_fdw: permission denied"]);
+    Db::at(pair.target.server.url("shop")).sql("CREATE EXTENSION file_fdw");
+    pair.rig.ok(&["cutover"]).prints(&["has no role app"]);
+}
