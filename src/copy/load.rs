@@ -106,6 +106,7 @@ impl Target {
     ) -> Result<Entry> {
         let Order { entry, progress, .. } = order;
         let name = &table.name;
+        *locked(&progress.stage) = Stage::Reading;
         let existed = self.describe(name)?;
         let unproven = Vec::from_iter(existed.iter().filter(|_| entry.state == State::New));
         if !target_table::with_rows(&mut self.sql, &unproven)?.is_empty() {
@@ -130,7 +131,6 @@ impl Target {
 
         let started = Instant::now();
         let target = self.describe(name)?.ok_or_else(|| Error::temporary("it was dropped"))?;
-        *locked(&progress.stage) = Stage::Reading;
         self.fill(supply, progress, table, &target)?;
         *locked(&progress.stage) = Stage::Indexing;
         // Building an index afterwards is faster than keeping it up row by row.

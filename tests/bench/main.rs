@@ -9,6 +9,7 @@ mod support;
 mod copy;
 mod footprint;
 mod latency;
+mod migrate;
 mod receiver;
 mod report;
 mod routes;
@@ -32,6 +33,8 @@ from memory. In a `one-core` row only walstep is pinned.
 - `copy` is timed from starting walstep, or enabling the subscription, until the last row can be \
 read in the target. walstep commits synchronously; the subscription keeps its default, \
 `synchronous_commit=off`.
+- `migrate` writes 100 rows a second to a small table beside the large one. A row's lag runs from \
+its insert on the source to its insert in the copy.
 - `latency` runs from just before the commit, on a source with `fsync=off`, until the row is read.
 - `memory` runs once. Its ntfy sink gets one row in a thousand, by `--when`, and posts to a \
 stand-in.";
@@ -52,6 +55,9 @@ const ROWS: &[Row] = &[
     ("copy-large", || copy::follow(Backlog::large(300), 1.0)),
     ("copy-pgbench", || copy::pgbench(scaled(40_000), 0.7)),
     ("copy-load", || copy::first_load(scaled(1_000_000), 0.9)),
+    ("migrate-column", || migrate::add_column(scaled(1_000_000))),
+    ("migrate-reload", || migrate::reload(scaled(1_000_000))),
+    ("migrate-memory", || migrate::memory(scaled(1_000_000))),
     ("latency", || latency::compare(scaled(1500), [2.0, 4.0])),
     ("memory", || footprint::memory(scaled(1_000_000))),
     ("idle", footprint::idle),

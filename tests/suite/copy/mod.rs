@@ -1,9 +1,12 @@
 //! The Postgres copy. Tables are compared here by their text, without `walstep verify`.
 
 mod apply;
+mod loads;
+mod migrate;
 mod outside;
 mod position;
 mod random;
+mod random_migrations;
 mod reload;
 mod target;
 mod verify;

@@ -8,6 +8,7 @@ const T: &str = "CREATE TABLE t (id int PRIMARY KEY, a int NOT NULL, b text);
 
 const COLUMNS: &str = "SELECT attname, format_type(atttypid, atttypmod), attnotnull
                        FROM pg_attribute WHERE attrelid = 't'::regclass AND attnum > 0
+                         AND NOT attisdropped
                        ORDER BY attnum";
 
 #[test]
@@ -72,7 +73,7 @@ fn a_change_of_key_is_followed() {
 fn a_dropped_column_only_loses_its_not_null_and_a_dropped_table_stays() {
     let pair = Pair::with_own_schema(T.split(';').next().unwrap(), "", &["t"]);
     pair.follows(&["ALTER TABLE t DROP a", "INSERT INTO t VALUES (3, '3')"], &["t"]);
-    assert_eq!(pair.target.rows(COLUMNS), ["id|integer|t", "a|integer|f", "b|text|f"]);
+    assert_eq!(pair.target.rows(COLUMNS), ["id|integer|t", "b|text|f", "a|integer|f"]);
     pair.follows(&["DROP TABLE t"], &[]);
     assert_eq!(pair.target.value("SELECT id FROM t"), "3");
 }
@@ -154,11 +155,23 @@ fn under_all_tables_one_that_was_renamed_swapped_or_made_anew_is_followed() {
 }
 
 #[test]
+fn a_table_made_anew_is_reloaded_although_only_its_oid_differs() {
+    let pair = Pair::loaded(&format!("{T}; CREATE PUBLICATION walstep FOR ALL TABLES"), &[]);
+    // It sends no event that could give it away.
+    pair.source.each(&["DROP TABLE t", T.split(';').next().unwrap()]);
+    pair.catch_up().says(&["public.t needs a reload: another table has its name"]);
+    assert_eq!(pair.target.value("SELECT count(*) FROM t"), "0");
+    pair.applies(&["INSERT INTO t VALUES (1, 11)"], &["t"]);
+}
+
+#[test]
 fn a_table_made_anew_outside_a_list_of_tables_is_reloaded_once_it_is_added() {
     let pair = Pair::loaded(T, &["t"]);
     pair.source.each(&["DROP TABLE t", &T.replace("10", "11")]);
     pair.rig.ok(&["init", "--table", "t"]);
-    pair.follows(&[], &["t"]);
+    assert_eq!(pair.target.value("SELECT sum(a) FROM t"), "30");
+    pair.catch_up().says(&["public.t needs a reload: another table has its name"]);
+    assert_eq!(pair.target.value("SELECT sum(a) FROM t"), "31");
     pair.applies(&["UPDATE t SET a = a + 1"], &["t"]);
 }
 
@@ -206,30 +219,37 @@ fn a_load_that_was_killed_is_still_owed_although_its_cause_is_gone() {
     let pair = Pair::loaded(&schema, &["t", "other"]);
     let mut blocker = pair.target.session();
     blocker.sql("BEGIN; LOCK t IN SHARE MODE");
-    pair.source.each(&["ALTER TABLE t ADD brief int", "UPDATE t SET a = 0"]);
+    pair.source.each(&[
+        "ALTER TABLE t DROP CONSTRAINT t_pkey, REPLICA IDENTITY FULL",
+        "UPDATE t SET a = 0",
+    ]);
     while_writing(&pair.source, "INSERT INTO other DEFAULT VALUES", || {
         let running = pair.rig.start(&["run"]);
         pair.target.wait_until("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted");
         running.kill();
     });
     blocker.sql("COMMIT");
-    pair.follows(&["ALTER TABLE t DROP brief"], &["t", "other"]);
+    let as_it_was = "ALTER TABLE t ADD PRIMARY KEY (id), REPLICA IDENTITY DEFAULT";
+    pair.follows(&[as_it_was], &["t", "other"]);
 }
 
 #[test]
 fn routine_work_on_the_source_causes_no_reload() {
+    const WRITTEN: &str = "SELECT xmin FROM t WHERE id = 1";
     let pair = Pair::loaded(T, &["t"]);
-    let routine = [
-        "VACUUM ANALYZE t",
-        "CREATE INDEX ON t (b)",
-        "GRANT SELECT ON t TO PUBLIC",
-        "ALTER TABLE t ALTER b SET DEFAULT 'x'",
-        "UPDATE t SET a = 0",
+    let written = pair.target.value(WRITTEN);
+    // A new file alone is no sign of other rows, nor is an altered column alone. Nor is one after
+    // the other, with a look in between.
+    let routine: [&[&str]; 4] = [
+        &["VACUUM ANALYZE t", "CREATE INDEX ON t (b)", "GRANT SELECT ON t TO PUBLIC"],
+        &["ALTER TABLE t ALTER b SET DEFAULT 'x', ALTER a SET STATISTICS 10"],
+        &["VACUUM FULL t", "CLUSTER t USING t_pkey", "REINDEX TABLE t"],
+        &["GRANT SELECT (b) ON t TO PUBLIC", "COMMENT ON TABLE t IS 'x'"],
     ];
-    pair.applies(&routine, &["t"]);
-    // A new file alone is no sign of other rows, nor is an altered column alone.
-    pair.rig.ok(&["snapshot"]);
-    pair.applies(&["VACUUM FULL t", "CLUSTER t USING t_pkey", "UPDATE t SET a = 1"], &["t"]);
+    for work in routine {
+        pair.applies(&[work, &["UPDATE t SET a = a + 1 WHERE id = 2"]].concat(), &["t"]);
+        assert_eq!(pair.target.value(WRITTEN), written, "a row was written anew after {work:?}");
+    }
     pair.applies(&["TRUNCATE t", "INSERT INTO t VALUES (3, 30)"], &["t"]);
 }
 

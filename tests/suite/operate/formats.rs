@@ -116,6 +116,54 @@ fn a_copy_keeps_its_position_and_its_tables() {
     done.exits(1).says(&["format 1000", "later walstep"]);
 }
 
+/// Restores a copy, and gives its record the OIDs and xids that `purchases` has in this source.
+fn restored_copy(source: &Pg, dump: &str) -> Pg {
+    let target = Pg::start();
+    target.sql(dump);
+    let [oid, version, membership] = [
+        "SELECT 'purchases'::regclass::oid",
+        "SELECT xmin FROM pg_attribute WHERE attrelid = 'purchases'::regclass AND attnum = 1",
+        "SELECT concat_ws(' ', p.oid, p.xmin, r.oid) FROM pg_publication p, pg_publication_rel r",
+    ]
+    .map(|query| source.value(query));
+    target.sql(&format!(
+        r#"UPDATE walstep.tables
+           SET definition = regexp_replace(definition::text, '"version": "\d+"', '"version": "{version}"', 'g')::jsonb
+               || '{{"oid": {oid}, "file": {oid}, "membership": "{membership}"}}'"#
+    ));
+    target
+}
+
+#[test]
+fn a_copy_of_format_1_goes_on_with_no_reload_and_then_follows_a_migration_in_place() {
+    let (source, rig) = resumed("copy");
+    let target = restored_copy(&source, &text("copy.sql"));
+    let run = ["run", "--once", "--sink", target.url()];
+    source.buy(7..=7);
+    rig.ok(&run);
+    source.sql("ALTER TABLE purchases ADD tax int DEFAULT 7");
+    rig.ok(&run);
+    // A reload would bring the source's 99, and take away the fixture's rows.
+    assert_eq!(
+        target.rows("SELECT id, tax FROM purchases ORDER BY 1"),
+        ["1|7", "2|7", "3|7", "7|7"]
+    );
+    assert_eq!(target.value("SELECT format FROM walstep.streams"), "2");
+}
+
+/// Its table is hidden, was loaded at 0/7000000, and has had a column added in place.
+#[test]
+fn a_copy_of_format_2_keeps_its_hidden_table_and_that_tables_own_position() {
+    let (source, rig) = resumed("copy");
+    let target = restored_copy(&source, &text("../v2/copy.sql"));
+    source.buy(7..=7);
+    source.sql("SELECT pg_switch_wal()");
+    source.buy(8..=8);
+    rig.ok(&["run", "--once", "--sink", target.url()]);
+    assert_eq!(target.rows("SELECT id FROM purchases ORDER BY 1"), ["1", "8"]);
+    assert_eq!(target.value("SELECT count(*) FROM walstep.positions"), "0");
+}
+
 #[test]
 fn drop_knows_a_publication_by_its_comment() {
     let (source, rig) = resumed("walstep");
