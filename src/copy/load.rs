@@ -130,8 +130,8 @@ impl Target {
         self.sql.with_limit(limit, |sql| sql.with_own_search_path(|sql| sql.execute(&script)))?;
 
         let started = Instant::now();
-        let target = self.describe(name)?.ok_or_else(|| Error::temporary("it was dropped"))?;
-        self.fill(supply, progress, table, &target)?;
+        let reshaped = if existed.is_some() { self.describe(name)? } else { None };
+        self.fill(supply, progress, table, reshaped.as_ref())?;
         *locked(&progress.stage) = Stage::Indexing;
         // Building an index afterwards is faster than keeping it up row by row.
         self.sql.with_limit(self.limit + started.elapsed() * 10, |sql| {
@@ -145,14 +145,15 @@ impl Target {
             }
             Ok(())
         })?;
-        let hidden_as = (order.hidden && existed.is_none()).then(|| hidden::name_for(target.oid));
+        let copy_oid = self.sql.value("SELECT $1::regclass::oid", &[&name.sql()])?;
+        let hidden_as = (order.hidden && existed.is_none()).then(|| hidden::name_for(copy_oid));
         if let Some(hidden_as) = &hidden_as {
             self.sql.execute(&hidden::rename(name, hidden_as))?;
         }
         Ok(Entry {
             state: State::Loaded,
             created,
-            copy_oid: Some(target.oid),
+            copy_oid: Some(copy_oid),
             definition: Some(table.clone()),
             hidden_as,
             ..Entry::new(&entry.stream)
@@ -160,6 +161,10 @@ impl Target {
     }
 
     fn describe(&mut self, name: &Name) -> Result<Option<TargetTable>> {
+        // Planning the description takes longer than loading a small table.
+        if self.sql.value("SELECT to_regclass($1) IS NULL", &[&name.sql()])? {
+            return Ok(None);
+        }
         Ok(target_table::read(&mut self.sql, [name].into_iter())?.remove(name))
     }
 
@@ -169,9 +174,10 @@ impl Target {
         supply: &Supply<'_>,
         progress: &Progress,
         table: &Definition,
-        target: &TargetTable,
+        target: Option<&TargetTable>,
     ) -> Result<()> {
-        let generated = |name: &str| target.column(name).is_some_and(|own| own.generated);
+        let generated =
+            |name: &str| target.and_then(|it| it.column(name)).is_some_and(|own| own.generated);
         let written: Vec<bool> =
             table.columns.iter().map(|column| !generated(&column.name)).collect();
         let names = table.columns.iter().map(|column| &column.name).filter(|name| !generated(name));

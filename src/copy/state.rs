@@ -136,7 +136,7 @@ impl CopyState {
             return Ok(read);
         }
         let format: Option<i32> = sql.value("SELECT max(format) FROM walstep.streams", &[])?;
-        if format == Some(cutover_record::FORMAT) {
+        if format == Some(cutover_record::FORMAT) && cutover_record::read(sql)?.is_some() {
             return Err(cutover_record::refusal(sql)?);
         }
         if let Some(format) = format.filter(|&format| format > FORMAT) {
@@ -246,9 +246,13 @@ impl CopyState {
 
     /// The loaded table that follows one of the stream, which may have had another name there.
     pub fn follower(&self, table: &Table) -> Option<&Name> {
-        let same_name = self.tables.get_key_value(&table.name).map(|(name, _)| name);
-        let follows = |name: &&Name| self.following(name).is_some_and(|it| it.oid == table.oid);
-        same_name.into_iter().chain(self.tables.keys()).find(follows)
+        let follows = |(_, entry): &(&Name, &Entry)| {
+            entry.definition.as_ref().is_some_and(|it| it.oid == table.oid)
+                && entry.state == State::Loaded
+                && entry.stream == self.stream
+        };
+        let same_name = self.tables.get_key_value(&table.name);
+        same_name.into_iter().chain(&self.tables).find(follows).map(|(name, _)| name)
     }
 
     pub fn lsn(&self) -> Option<Lsn> {

@@ -30,6 +30,7 @@ pub struct CopyDestination {
     status: Arc<StatusFile>,
     /// When loads were last reported, unless there were none.
     reported_at: Option<Instant>,
+    was_loading: bool,
     /// The copy has marked the tables that `snapshot` asks for, and so will not forget them.
     request_noted: bool,
 }
@@ -41,7 +42,15 @@ impl CopyDestination {
         lease: Arc<Lease>,
         status: Arc<StatusFile>,
     ) -> Self {
-        CopyDestination { copy, view, lease, status, reported_at: None, request_noted: false }
+        CopyDestination {
+            copy,
+            view,
+            lease,
+            status,
+            reported_at: None,
+            was_loading: false,
+            request_noted: false,
+        }
     }
 
     fn report_loads(&mut self) {
@@ -52,6 +61,9 @@ impl CopyDestination {
         let mut loads = self.copy.loads(&self.view.name);
         loads.sort_by_cached_key(|it| (it.error.is_none(), it.rows == 0, it.table.clone()));
         self.reported_at = is_busy.then(Instant::now);
+        if std::mem::replace(&mut self.was_loading, !loads.is_empty()) && loads.is_empty() {
+            log::info!("all tables are loaded, and level with the stream");
+        }
         if let Some(line) = progress_bar(&loads) {
             log::info!(target: LIVE, "{line}");
         }
