@@ -17,6 +17,7 @@ use crate::model::table::{Name, Table};
 use crate::model::transaction::{Body, Transaction};
 use crate::pg::quote;
 use crate::protocol::pgoutput::Oid;
+use crate::source::slot;
 use crate::state::columns::{self, Columns, History};
 
 /// The oid of a table that was read from a file of events, and is known only by its name.
@@ -100,7 +101,13 @@ impl Exclusions {
             self.queries.with_columns(|columns| {
                 columns.forget_if_not_of(origin);
                 let is_new = columns.family(&exclusion.to_string()).is_empty();
-                let family = self.family_now(exclusion, columns, &[])?;
+                let mut family = self.family_now(exclusion, columns, &[])?;
+                if is_new
+                    && !family.is_empty()
+                    && !family.iter().any(|it| it.had(&exclusion.column))
+                {
+                    self.look_in_the_backlog(exclusion, &mut family);
+                }
                 let members: Vec<_> = family
                     .iter()
                     .filter_map(|it| {
@@ -132,6 +139,18 @@ impl Exclusions {
     /// `None` if the change may be shown as it is.
     pub fn projection(&self, change: Change<'_>) -> Option<Arc<Projection>> {
         self.of_table(change.table()?).cloned()
+    }
+
+    /// The column may have been dropped or renamed before anyone excluded it.
+    fn look_in_the_backlog(&self, exclusion: &Exclusion, family: &mut [History]) {
+        let peeked = self.queries.ask(|sql, source| slot::peek_at_relations(source, sql));
+        let peeked = peeked.inspect_err(|error| log::debug!("cannot peek at the slot: {error}"));
+        for relation in peeked.unwrap_or_default() {
+            let row: Vec<_> = relation.attributes.iter().map(|it| it.name.as_str()).collect();
+            if let Some(history) = family.iter_mut().find(|it| it.oid == relation.oid) {
+                history.find(&row, &exclusion.column);
+            }
+        }
     }
 
     fn of_table(&self, table: &Arc<Table>) -> Option<&Arc<Projection>> {
@@ -233,7 +252,7 @@ fn check_members(
             "Check its name, which is read as in SQL. For a partition, name its partitioned table",
         ));
     }
-    if is_new && !members.iter().any(|(history, _)| history.is_alias(excluded, excluded)) {
+    if is_new && !members.iter().any(|(history, _)| history.had(excluded)) {
         return Err(exclusion.refusal("the table has no such column").fix(
             "Check its name, and put one with capitals in double quotes. If it was renamed, give \
              its new name",

@@ -9,6 +9,7 @@ use crate::lsn::Lsn;
 use crate::pg::client::{Client, field, parsed};
 use crate::pg::quote;
 use crate::protocol::malformed;
+use crate::protocol::pgoutput::{Message, Relation};
 use crate::{shutdown, units, watchdog};
 
 pub struct Slot {
@@ -238,4 +239,15 @@ fn advise_on_limit(error: Error) -> Error {
         }
         _ => error,
     }
+}
+
+/// The shapes that tables have at the start of the backlog. It fails while the slot is being read.
+pub fn peek_at_relations(source: &Source, sql: &mut Client) -> Result<Vec<Relation>> {
+    let query = include_str!("../../sql/relations_in_backlog.sql");
+    let messages = sql.column::<Vec<u8>>(query, &[&source.slot, &source.publication])?;
+    let relation = |message: &Vec<u8>| match Message::parse(message) {
+        Ok(Message::Relation(relation)) => Some(relation),
+        _ => None,
+    };
+    Ok(messages.iter().filter_map(relation).collect())
 }

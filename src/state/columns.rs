@@ -90,18 +90,24 @@ pub fn learn(family: &mut Vec<History>, layout: Layout) {
 }
 
 impl History {
+    pub fn had(&self, name: &str) -> bool {
+        self.is_alias(name, name)
+    }
+
     /// Whether a column that was ever called `name` was ever called `excluded`.
     pub fn is_alias(&self, name: &str, excluded: &str) -> bool {
         self.columns.iter().any(|names| names.contains(name) && names.contains(excluded))
     }
 
-    /// For each of a row's columns, whether it may be one that was ever called `excluded`.
+    /// For each of a row's columns, whether it may be one that was ever called `excluded`. It
+    /// also learns from the row.
     pub fn find(&mut self, row: &[&str], excluded: &str) -> Vec<bool> {
         let candidates = self.candidates(row);
         // The catalog may never have shown that name, if it came and went within the backlog.
-        for (name, candidates) in row.iter().zip(&candidates) {
-            if let (true, [only]) = (*name == excluded, candidates.as_slice()) {
-                self.columns[*only].insert(excluded.to_owned());
+        // A guess must not hide a column for good, so it may only fall on those that are dropped.
+        for (_, numbers) in row.iter().zip(&candidates).filter(|(name, _)| **name == excluded) {
+            if numbers.len() == 1 || numbers.iter().all(|it| self.columns[*it].is_empty()) {
+                numbers.iter().for_each(|it| _ = self.columns[*it].insert(excluded.to_owned()));
             }
         }
         let is_excluded = |number: &usize| self.columns[*number].contains(excluded);

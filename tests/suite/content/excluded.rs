@@ -93,6 +93,14 @@ fn an_excluded_column_stays_hidden_through_renames_and_in_the_backlog_after_a_dr
         "INSERT INTO people VALUES (7, 'a', 'n', 'hush')",
     ]);
     assert_eq!(field(&running.wait_for_events(1), "after"), json!([row(7)]));
+    running.stop();
+
+    // Only the backlog knows this one when it is first named.
+    source.each(&["INSERT INTO people VALUES (8, 'hush', 'n')", "ALTER TABLE people DROP name"]);
+    let run = |column| rig.run(&["run", "--once", "--exclude-column", column]);
+    run("people.nme").exits(2).says(&["no such column"]);
+    let events = run("people.name").exits(0).events();
+    assert_eq!(field(&events, "after"), json!([{"id": 8, "note": "n", "hash": null}]));
 }
 
 #[test]
