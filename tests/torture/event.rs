@@ -80,7 +80,8 @@ impl Event {
             _ => None,
         };
         let before = before.first().map(|id| id.parse()).transpose().ok()?;
-        let (op, table) = (op.to_lowercase(), table.into());
+        let op = op.to_lowercase();
+        let table = table.into();
         Some(Self { lsn: 0, seq: 0, last: false, xid: 0, op, table, before, after })
     }
 }
@@ -89,20 +90,23 @@ pub fn start_recording(source: &Db) {
     source.sql("SELECT pg_create_logical_replication_slot('judge', 'test_decoding')");
 }
 
-/// All that was committed since [`start_recording`], in commit order.
+/// All that was committed since [`start_recording`], in commit order, but for the table `parts`.
 pub fn truth(source: &Db) -> Vec<Event> {
     let query = "SELECT lsn::text, data FROM pg_logical_slot_peek_changes('judge', NULL, NULL)";
     let mut session = source.session();
     let mut lines = session.0.query_raw(query, [0; 0]).unwrap();
-    let (mut committed, mut open) = (Vec::new(), Vec::<Event>::new());
+    let mut committed = Vec::new();
+    let mut open = Vec::<Event>::new();
     while let Some(row) = lines.next().unwrap() {
         let line: &str = row.get(1);
         if let Some(xid) = line.strip_prefix("COMMIT ") {
             // A COMMIT line's position is the end of the commit record.
-            let (lsn, xid, count) = (lsn(row.get(0)), xid.parse().unwrap(), open.len() as u64);
+            let lsn = lsn(row.get(0));
+            let xid = xid.parse().unwrap();
+            let count = open.len() as u64;
             let place = |(seq, event)| Event { lsn, xid, seq, last: seq == count, ..event };
             committed.extend((1..).zip(open.drain(..)).map(place));
-        } else if !line.starts_with("BEGIN ") {
+        } else if !line.starts_with("BEGIN ") && !line.starts_with("table public.parts:") {
             open.push(Event::from_test_decoding(line).unwrap_or_else(|| panic!("{line:.200}")));
         }
     }

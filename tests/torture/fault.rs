@@ -3,8 +3,10 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use crate::handler::{Handler, Mishap};
 use crate::lane::Lane;
 use crate::link::{Harm, Link, Toward, Trap};
+use crate::migration::Migration;
 use crate::sink::Sink;
 use crate::support::{Pg, Rng};
 use crate::workload::LARGE;
@@ -23,7 +25,7 @@ pub const RECOVERY: Duration = Duration::from_secs(75);
 /// The time that a fast shutdown may wait for walstep, which holds a hand-over's link for 10 s.
 const SHUTDOWN: Duration = Duration::from_secs(10).saturating_add(SLACK);
 
-/// A fault that strikes one walstep, or its sink.
+/// A fault that strikes one walstep, or one of its sinks.
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     Kill,
@@ -42,30 +44,60 @@ pub enum Fault {
     PipeFull,
     PipeClosed,
     FileRotated,
+    RedisCrashes,
+    PoolerCrashes,
+    KillInLoad,
+    /// Another host takes over, with no state folder, while the first is still alive.
+    HostCutOff,
+    HostFreezes,
+    Handler(Mishap),
 }
 
 impl Fault {
-    pub fn all_for(sink: &Sink) -> Vec<Self> {
+    /// Each fault once, if it can strike any of these sinks.
+    pub fn all_for(sinks: &[Sink]) -> Vec<Self> {
         use Fault::*;
         let mut faults = vec![Kill, KillAtStart, KillInLargeTransaction, Terminate, FullDisk];
-        faults.extend([SourceLinkCut, SourceLinkSilent]);
-        if sink.link().is_some() {
-            faults.extend([SinkLinkCut, SinkUnreachable, SinkHangs]);
-            faults.extend([SinkAcceptsWithoutAnswer, SinkAcceptsLate]);
+        faults.extend([SourceLinkCut, SourceLinkSilent, SinkLinkCut, SinkUnreachable, SinkHangs]);
+        faults.extend([SinkAcceptsWithoutAnswer, SinkAcceptsLate, SinkFails]);
+        faults.extend([PipeFull, PipeClosed, FileRotated, RedisCrashes, PoolerCrashes]);
+        faults.push(KillInLoad);
+        // A file, a pipe and a handler belong to their host.
+        if sinks.iter().all(|sink| sink.link().is_some()) {
+            faults.extend([HostCutOff, HostFreezes]);
         }
-        match sink {
-            Sink::Stdout(_) => faults.extend([PipeFull, PipeClosed]),
-            Sink::File(_) => faults.push(FileRotated),
-            Sink::Webhook(_) | Sink::Ntfy(..) => faults.push(SinkFails),
-            Sink::Copy(..) => {}
-        }
+        faults.extend([Mishap::Fails, Mishap::Hangs, Mishap::DiesAfterItsWork].map(Handler));
+        faults.retain(|fault| sinks.iter().any(|sink| fault.can_strike(sink)));
         faults
+    }
+
+    fn can_strike(self, sink: &Sink) -> bool {
+        use Fault::*;
+        match self {
+            Kill | KillAtStart | KillInLargeTransaction | Terminate | FullDisk => true,
+            SourceLinkCut | SourceLinkSilent | HostCutOff | HostFreezes => true,
+            SinkLinkCut | SinkUnreachable | SinkHangs => sink.link().is_some(),
+            SinkAcceptsWithoutAnswer | SinkAcceptsLate => sink.link().is_some(),
+            SinkFails => matches!(sink, Sink::Webhook(_) | Sink::Ntfy(..) | Sink::Redis(..)),
+            PipeFull | PipeClosed => matches!(sink, Sink::Stdout(_)),
+            FileRotated => matches!(sink, Sink::File(_)),
+            RedisCrashes => matches!(sink, Sink::Redis(..)),
+            PoolerCrashes => matches!(sink, Sink::Copy(.., Some(_))),
+            KillInLoad => matches!(sink, Sink::Copy(..)),
+            Handler(_) => matches!(sink, Sink::Handler(_)),
+        }
     }
 
     /// Returns when the fault has struck, and its cause is gone.
     pub fn strike(self, lane: &mut Lane, rng: &mut Rng) {
-        let (moment, outage) = (millis(rng, 40), millis(rng, 700));
-        let (cut, way) = (Harm::Cut(rng.below(100)), *rng.pick(&[Toward::Server, Toward::Client]));
+        let exposed = (0..lane.sinks.len()).filter(|&at| self.can_strike(&lane.sinks[at]));
+        let at = *rng.pick(&exposed.collect::<Vec<_>>());
+        let source_link = Side::Source;
+        let sink_link = Side::Sink(at);
+        let moment = millis(rng, 40);
+        let outage = millis(rng, 700);
+        let cut = Harm::Cut(rng.below(100));
+        let way = *rng.pick(&[Toward::Server, Toward::Client]);
         let spare = rng.below(8);
         let trap = |toward, harm| Trap { toward, spare, harm };
         match self {
@@ -99,23 +131,62 @@ impl Fault {
             }
             Self::SinkUnreachable | Self::SinkFails | Self::PipeFull => {
                 let status = *rng.pick(&[408, 429, 500, 502, 503]);
-                self.impair(&mut lane.sink, Some(status));
-                lane.pass(if matches!(self, Self::PipeFull) { outage * 5 } else { outage });
-                self.impair(&mut lane.sink, None);
+                // Long enough to fill a pipe, or for a route to be left behind.
+                let is_long = matches!(self, Self::PipeFull) || lane.sinks.len() > 1;
+                self.impair(&mut lane.sinks[at], Some(status));
+                lane.pass(if is_long { outage * 5 } else { outage });
+                self.impair(&mut lane.sinks[at], None);
             }
             Self::PipeClosed => {
-                let Sink::Stdout(pipe) = &lane.sink else { unreachable!() };
+                let Sink::Stdout(pipe) = &lane.sinks[at] else { unreachable!() };
                 pipe.close();
                 lane.await_good_exit();
             }
             Self::FileRotated => {
                 // Before and after, no kill leaves half a transaction in a file out of reach.
                 lane.recover();
-                lane.wait("the file is there to rotate", RECOVERY, |lane| match &mut lane.sink {
-                    Sink::File(files) => files.rotate(),
-                    _ => unreachable!(),
+                lane.wait("the file is there to rotate", RECOVERY, |lane| {
+                    match &mut lane.sinks[at] {
+                        Sink::File(files) => files.rotate(),
+                        _ => unreachable!(),
+                    }
                 });
                 lane.recover();
+            }
+            Self::RedisCrashes => {
+                let Sink::Redis(_, redis) = &mut lane.sinks[at] else { unreachable!() };
+                redis.server.restart().expect("Redis restarts");
+            }
+            Self::PoolerCrashes => {
+                let pooler = lane.sinks[at].pooler().unwrap();
+                pooler.bouncer.server.restart().expect("PgBouncer restarts");
+            }
+            Self::KillInLoad => {
+                lane.wait("the table is rewritten", RECOVERY, |lane| {
+                    Migration::RewriteTable.apply(&lane.source.db, rng)
+                });
+                // Most of what a load sends are the rows, of some twenty bytes each.
+                lane.await_burst(10_000);
+                sleep(moment);
+                lane.end(libc::SIGKILL);
+            }
+            Self::HostCutOff | Self::HostFreezes => {
+                let mut former = lane.move_to_another_host();
+                if matches!(self, Self::HostFreezes) {
+                    former.walstep.signal(libc::SIGSTOP);
+                    lane.pass(WAL_SENDER_TIMEOUT + outage * 2);
+                }
+                former.source_link.set_down(true);
+                former.walstep.signal(libc::SIGCONT);
+                lane.pass(outage);
+                let log = former.walstep.kill().stderr;
+                assert!(!log.contains("panicked"), "on its former host: {log}");
+            }
+            Self::Handler(mishap) => {
+                handlers(lane).for_each(|handler| handler.ask_for(mishap));
+                lane.wait("the handlers are called", RECOVERY, |lane| {
+                    handlers(lane).all(|handler| handler.has_had(mishap))
+                });
             }
         }
     }
@@ -127,36 +198,54 @@ impl Fault {
             (Self::SinkFails, Sink::Webhook(endpoint) | Sink::Ntfy(endpoint, _)) => {
                 endpoint.answer_with(status.unwrap_or(200));
             }
+            (Self::SinkFails, Sink::Redis(_, redis)) => {
+                redis.run(&format!("CONFIG SET maxmemory {}", u8::from(status.is_some())));
+            }
             (_, sink) => sink.link().unwrap().set_down(status.is_some()),
         }
     }
 }
 
-/// A link, and for how long walstep may wait on it in silence.
-type Side = for<'a> fn(&'a Lane) -> (&'a Link, Duration);
-
-fn source_link<'a>(lane: &'a Lane) -> (&'a Link, Duration) {
-    (&lane.source_link, (4 * WAL_SENDER_TIMEOUT).max(12 * TIMEOUT))
+fn handlers<'a>(lane: &'a Lane) -> impl Iterator<Item = &'a Handler> {
+    lane.sinks.iter().filter_map(|sink| if let Sink::Handler(it) = sink { Some(it) } else { None })
 }
 
-fn sink_link<'a>(lane: &'a Lane) -> (&'a Link, Duration) {
-    let bound = if matches!(lane.sink, Sink::Copy(..)) { 12 * TIMEOUT } else { TIMEOUT };
-    (lane.sink.link().unwrap(), bound)
+#[derive(Clone, Copy)]
+enum Side {
+    Source,
+    Sink(usize),
 }
 
-/// A silent connection is never mended: walstep must give it up by itself.
+impl Side {
+    /// A link, and for how long walstep may wait on it in silence.
+    fn of<'a>(self, lane: &'a Lane) -> (&'a Link, Duration) {
+        let Self::Sink(at) = self else {
+            return (&lane.source_link, (4 * WAL_SENDER_TIMEOUT).max(12 * TIMEOUT));
+        };
+        let sink = &lane.sinks[at];
+        (sink.link().unwrap(), if matches!(sink, Sink::Copy(..)) { 12 * TIMEOUT } else { TIMEOUT })
+    }
+}
+
+/// A silent connection is never mended: walstep must give it up by itself. That of its health
+/// checks it merely leaves open, which shows in a stream that goes on without it.
 fn spring(lane: &mut Lane, side: Side, trap: Trap) {
-    let (link, bound) = side(lane);
+    let (link, bound) = side.of(lane);
     link.lay(trap);
-    lane.wait("the link carries traffic", RECOVERY, |lane| side(lane).0.has_sprung());
+    lane.wait("the link carries traffic", RECOVERY, |lane| side.of(lane).0.has_sprung());
+    let mut goal = None;
     lane.wait("a silent connection is given up", bound + SLACK, |lane| {
-        !side(lane).0.client_is_left_waiting()
+        goal = goal.or(lane.wal_end);
+        let goes_on =
+            matches!(side, Side::Source) && goal.is_some_and(|it| lane.was_seen_at(it + 1));
+        goes_on || !side.of(lane).0.client_is_left_waiting()
     });
 }
 
 /// Leaves no room at all, or enough for the start of a line, or for part of a large transaction.
 fn fill_disk(lane: &mut Lane, rng: &mut Rng, outage: Duration) {
-    let used = if let Sink::File(files) = &lane.sink { files.size() } else { 0 };
+    let size = |sink: &Sink| if let Sink::File(files) = sink { files.size() } else { 0 };
+    let used: u64 = lane.sinks.iter().map(size).sum();
     let room = rng.below(LARGE as usize / 2) as u64;
     let (limit, awaits_large) =
         *rng.pick(&[(0, false), (used + room % 2000, false), (used + room, true)]);

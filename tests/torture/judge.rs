@@ -6,9 +6,13 @@ use crate::event::{Event, Row};
 
 #[derive(Clone)]
 pub struct Evidence {
-    pub sink: &'static str,
+    pub sink: String,
     pub looks: Vec<Look>,
     pub holdings: Holdings,
+    /// For a copy, the table under migration: as the source has it, and as the copy does.
+    pub migrated: Option<[Vec<String>; 2]>,
+    /// What other clients of its pooler have found in their sessions.
+    pub leaks: Vec<String>,
 }
 
 /// The slot's confirmed position at one moment, and the sink's mark just afterwards.
@@ -43,6 +47,8 @@ pub enum Verdict {
     OutOfOrder(String),
     Repeated(String),
     EarlyAck(String),
+    Diverged(String),
+    Leaked(String),
 }
 
 /// The first broken promise, or else a summary of what was checked.
@@ -53,6 +59,15 @@ pub fn examine(truth: &[Event], evidence: &Evidence) -> Result<String, Verdict> 
         Holdings::Log { arrivals, exactly_once } => log(truth, looks, arrivals, *exactly_once)?,
         Holdings::Tables(tables) => copy(truth, looks, tables)?,
     };
+    if !evidence.leaks.is_empty() {
+        return Err(Verdict::Leaked(evidence.leaks.join(", ")));
+    }
+    if let Some([source, copy]) = &evidence.migrated
+        && source != copy
+    {
+        let at = source.iter().zip(copy).take_while(|(ours, theirs)| ours == theirs).count();
+        return Err(Verdict::Diverged(format!("{:?}, for {:?}", copy.get(at), source.get(at))));
+    }
     Ok(format!("{found}; no early ACK in {} looks", looks.len()))
 }
 

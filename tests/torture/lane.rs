@@ -1,7 +1,7 @@
-//! One walstep with its slot and its sink. The lane is its cron, and its witness.
+//! One walstep with its slot, and its sink or its routes. The lane is its cron, and its witness.
 //!
 //! Whatever a lane waits for, it keeps restarting a walstep that exits 75, and noting how far the
-//! slot is confirmed against what the sink holds. Any exit that no fault asked for is a failure.
+//! slot is confirmed against what each sink holds. Any exit that no fault asked for is a failure.
 
 use std::os::unix::process::CommandExt;
 use std::thread::sleep;
@@ -10,11 +10,15 @@ use std::time::{Duration, Instant};
 use crate::fault::{RECOVERY, TIMEOUT};
 use crate::judge::{Evidence, Look};
 use crate::link::Link;
+use crate::migration;
 use crate::sink::{Probe, Sink};
-use crate::support::{Done, Pg, Rig, Running, lsn};
+use crate::support::{Db, Done, Pg, Rig, Running, lsn};
 use crate::trial::Tally;
 
 pub const TICK: Duration = Duration::from_millis(30);
+/// The name of the lane that has several sinks.
+pub const ROUTES: &str = "routes";
+const CONFIG: &str = "routes.toml";
 
 #[derive(Clone, Copy)]
 pub struct Slot {
@@ -25,34 +29,47 @@ pub struct Slot {
 pub struct Lane<'a> {
     /// First, so that it stops before its folder goes.
     walstep: Option<Running>,
-    pub sink: Sink,
+    name: &'static str,
+    pub sinks: Vec<Sink>,
     pub source_link: Link,
     /// The end of the source's WAL at the last look; `None` if it was away.
-    wal_end: Option<u64>,
+    pub wal_end: Option<u64>,
     /// Whether a fault has asked the present walstep to leave with exit 0.
     dismissed: bool,
-    looks: Vec<Look>,
-    source: Probe,
+    /// Those at each sink.
+    looks: Vec<Vec<Look>>,
+    pub source: Probe,
+    source_port: u16,
     rig: Rig,
     tally: &'a Tally,
 }
 
+/// A host that has lost its stream to another.
+pub struct FormerHost {
+    pub walstep: Running,
+    pub source_link: Link,
+    _rig: Rig,
+}
+
 impl<'a> Lane<'a> {
-    pub fn new(source: &Pg, sink: Sink, tally: &'a Tally) -> Self {
-        let mut rig = Rig::new(source).with_env("WALSTEP_SLOT", sink.name());
-        rig.ok(&["init", "--table", "stock", "--table", "journal"]);
-        let source_link = Link::to(source.port());
-        let url = format!("postgres://postgres@127.0.0.1:{}/postgres", source_link.port());
-        rig.set_env("WALSTEP_SOURCE", url);
-        rig.set_env("WALSTEP_TIMEOUT", format!("{}ms", TIMEOUT.as_millis()));
+    pub fn new(source: &Pg, sinks: Vec<Sink>, tally: &'a Tally) -> Self {
+        let name = if let [only] = &sinks[..] { only.name() } else { ROUTES };
+        let has_copy = sinks.iter().any(|sink| sink.target().is_some());
+        let tables = ["--table=stock", "--table=journal", "--table=parts"];
+        let init = [&["init", "--slot", name], &tables[..if has_copy { 3 } else { 2 }]].concat();
+        Rig::new(source).ok(&init);
+        let (rig, source_link) = host(name, source.port());
+        rig.write(CONFIG, sinks.iter().map(route).collect::<String>());
         Self {
             walstep: None,
-            sink,
+            name,
+            looks: vec![Vec::new(); sinks.len()],
+            sinks,
             source_link,
             wal_end: None,
             dismissed: false,
-            looks: Vec::new(),
             source: Probe::new(source),
+            source_port: source.port(),
             rig,
             tally,
         }
@@ -65,21 +82,39 @@ impl<'a> Lane<'a> {
         }
         self.walstep.get_or_insert_with(|| {
             self.rig.start_with(&["run"], |command| {
-                self.sink.attach(command);
+                if let [only] = &self.sinks[..] {
+                    command.args(only.settings().iter().map(|(key, it)| format!("--{key}={it}")));
+                } else {
+                    command.args(["--config", CONFIG]);
+                }
+                if let [Sink::Stdout(pipe)] = &mut self.sinks[..] {
+                    command.stdout(pipe.renew());
+                }
                 // SAFETY: `signal` may be called between fork and exec.
                 unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGXFSZ, libc::SIG_IGN))) };
             })
         })
     }
 
+    /// The next walstep starts with an empty state folder, beside the one that runs now.
+    pub fn move_to_another_host(&mut self) -> FormerHost {
+        self.tend();
+        let (rig, source_link) = host(self.name, self.source_port);
+        FormerHost {
+            walstep: self.walstep.take().unwrap(),
+            source_link: std::mem::replace(&mut self.source_link, source_link),
+            _rig: std::mem::replace(&mut self.rig, rig),
+        }
+    }
+
     fn account_for(&mut self, ended: Running) {
         let Done { code, stderr, .. } = ended.wait();
-        assert!(!stderr.contains("panicked"), "{}: walstep panicked", self.sink.name());
+        assert!(!stderr.contains("panicked"), "{}: walstep panicked", self.name);
         match (code, std::mem::take(&mut self.dismissed)) {
             (Some(75), _) => self.tally.note_temporary_exit(),
             // A signal can come before its handler is in place.
             (Some(0) | None, true) => {}
-            _ => panic!("{}: walstep ended with {code:?}", self.sink.name()),
+            _ => panic!("{}: walstep ended with {code:?}", self.name),
         }
     }
 
@@ -93,7 +128,7 @@ impl<'a> Lane<'a> {
         let mut walstep = self.walstep.take().expect("a walstep was started");
         let started = Instant::now();
         while walstep.is_running() {
-            assert!(started.elapsed() < RECOVERY, "{}: walstep does not end", self.sink.name());
+            assert!(started.elapsed() < RECOVERY, "{}: walstep does not end", self.name);
             self.drain_pipe();
             sleep(TICK / 6);
         }
@@ -114,7 +149,8 @@ impl<'a> Lane<'a> {
     /// Waits until the source has sent this much more, which takes a large transaction. None may
     /// come for a while, or walstep may be in no state to read it, so this does not wait long.
     pub fn await_burst(&mut self, bytes: u64) {
-        let (started, goal) = (Instant::now(), self.source_link.bytes_to_client() + bytes);
+        let started = Instant::now();
+        let goal = self.source_link.bytes_to_client() + bytes;
         self.wait("a large transaction is sent", Duration::MAX, |lane| {
             // Many glances to a tick, or the transaction would be delivered before we knew.
             (0..TICK.as_millis()).any(|_| {
@@ -126,7 +162,8 @@ impl<'a> Lane<'a> {
 
     /// Waits until all that is committed by now has been acknowledged.
     pub fn recover(&mut self) {
-        let (started, mut goal) = (Instant::now(), None);
+        let started = Instant::now();
+        let mut goal = None;
         self.wait("delivery resumes", RECOVERY, |lane| {
             goal = goal.or(lane.wal_end);
             goal.is_some_and(|goal| lane.was_seen_at(goal))
@@ -135,8 +172,8 @@ impl<'a> Lane<'a> {
     }
 
     /// A copy is not seen before its first load, wherever its slot may be.
-    fn was_seen_at(&self, position: u64) -> bool {
-        self.looks.last().is_some_and(|look| look.confirmed >= position)
+    pub fn was_seen_at(&self, position: u64) -> bool {
+        self.looks.iter().all(|looks| looks.last().is_some_and(|look| look.confirmed >= position))
     }
 
     pub fn pass(&mut self, time: Duration) {
@@ -147,7 +184,9 @@ impl<'a> Lane<'a> {
     /// Fails if the wait outlives its bound. A walstep that is delivering a backlog is busy, not
     /// stuck, and gets a few bounds more. Returns at once if the run has failed elsewhere.
     pub fn wait(&mut self, what: &str, bound: Duration, mut holds: impl FnMut(&mut Self) -> bool) {
-        let (started, mut mark, mut bounds) = (Instant::now(), self.sink.mark(), 1);
+        let started = Instant::now();
+        let mut marks = self.marks();
+        let mut bounds = 1;
         while !self.tally.has_failed() {
             let tick = Instant::now();
             self.tend();
@@ -157,42 +196,85 @@ impl<'a> Lane<'a> {
                 return;
             }
             if started.elapsed() / bounds > bound {
-                let earlier = std::mem::replace(&mut mark, self.sink.mark());
-                let name = self.sink.name();
-                assert!(mark != earlier && bounds < 5, "{name}: not within {bound:?}: {what}");
+                let earlier = std::mem::replace(&mut marks, self.marks());
+                let name = self.name;
+                assert!(marks != earlier && bounds < 5, "{name}: not within {bound:?}: {what}");
                 bounds += 1;
             }
             sleep(TICK.saturating_sub(tick.elapsed()));
         }
     }
 
+    fn marks(&mut self) -> Vec<Option<u64>> {
+        self.sinks.iter_mut().map(Sink::mark).collect()
+    }
+
     fn drain_pipe(&mut self) {
-        if let Sink::Stdout(pipe) = &mut self.sink {
+        if let [Sink::Stdout(pipe)] = &mut self.sinks[..] {
             pipe.drain();
         }
     }
 
-    /// Reads the slot first: the sink must already hold whatever that confirms.
+    /// Reads the slot first: each sink must already hold whatever that confirms.
     fn look(&mut self) {
         let row = self.source.ask(&format!(
             "SELECT confirmed_flush_lsn, pg_current_wal_flush_lsn()
              FROM pg_replication_slots WHERE slot_name = '{}'",
-            self.sink.name()
+            self.name
         ));
         let row = row.as_ref().and_then(|row| row.split_once('|'));
         let slot = row.map(|(slot, end)| Slot { confirmed: lsn(slot), wal_end: lsn(end) });
         self.wal_end = slot.map(|slot| slot.wal_end);
         let Some(slot @ Slot { confirmed, .. }) = slot else { return };
-        self.tally.note_slot(self.sink.name(), slot);
-        if self.looks.last().is_none_or(|look| look.confirmed != confirmed) {
-            self.looks.extend(self.sink.mark().map(|mark| Look { confirmed, mark }));
+        self.tally.note_slot(self.name, slot);
+        for (sink, looks) in self.sinks.iter_mut().zip(&mut self.looks) {
+            if looks.last().is_none_or(|look| look.confirmed != confirmed) {
+                looks.extend(sink.mark().map(|mark| Look { confirmed, mark }));
+            }
         }
     }
 
-    /// Lets walstep deliver through `end`, stops it, and gives what was seen.
-    pub fn finish(mut self, end: u64) -> Evidence {
+    /// Lets walstep deliver through `end` and finish its loads, and stops it.
+    pub fn finish(&mut self, end: u64) {
         self.wait("the last transaction is acknowledged", RECOVERY, |lane| lane.was_seen_at(end));
+        // If a copy never comes to agree, the judge says how it differs.
+        let started = Instant::now();
+        self.wait("the copies agree", Duration::MAX, |lane| {
+            let mut copies = lane.sinks.iter().filter_map(|sink| migrated(sink, &lane.source.db));
+            copies.all(|[source, copy]| source == copy) || started.elapsed() > RECOVERY
+        });
         self.end(libc::SIGTERM);
-        Evidence { sink: self.sink.name(), holdings: self.sink.holdings(), looks: self.looks }
     }
+
+    pub fn evidence(&mut self) -> Vec<Evidence> {
+        let prefix = if self.sinks.len() > 1 { "the route " } else { "" };
+        let evidence = |(sink, looks): (&mut Sink, &Vec<Look>)| Evidence {
+            sink: format!("{prefix}{}", sink.name()),
+            holdings: sink.holdings(),
+            looks: looks.clone(),
+            migrated: migrated(sink, &self.source.db),
+            leaks: sink.pooler().map_or(Vec::new(), |it| it.leaks.iter().cloned().collect()),
+        };
+        self.sinks.iter_mut().zip(&self.looks).map(evidence).collect()
+    }
+}
+
+/// A machine with a state folder and a link to the source of its own.
+fn host(slot: &str, source_port: u16) -> (Rig, Link) {
+    let link = Link::to(source_port);
+    let url = format!("postgres://postgres@127.0.0.1:{}/postgres", link.port());
+    let rig = Rig::bare().with_env("WALSTEP_SOURCE", url).with_env("WALSTEP_SLOT", slot);
+    (rig.with_env("WALSTEP_TIMEOUT", format!("{}ms", TIMEOUT.as_millis())), link)
+}
+
+fn migrated(sink: &Sink, source: &Db) -> Option<[Vec<String>; 2]> {
+    Some([source, sink.target()?].map(|db| migration::contents(db, source)))
+}
+
+/// Batches keep a handler that is started for each hand-over from setting a crawling pace.
+fn route(sink: &Sink) -> String {
+    let when = sink.target().is_none().then(|| ("when", "table != 'parts'".into()));
+    let lines =
+        sink.settings().into_iter().chain(when).map(|(key, value)| format!("{key} = {value:?}\n"));
+    format!("[[route]]\nname = {:?}\nbatch = 100\n{}", sink.name(), lines.collect::<String>())
 }

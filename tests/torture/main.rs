@@ -1,7 +1,8 @@
 //! The torture run: walstep feeds every sink at once from one busy source, while faults strike.
 //!
-//! `cargo test` strikes each fault once for each sink. `make torture` goes on until `FAULTS` have
-//! struck. `SEED` repeats the transactions and the faults, though not their timing.
+//! Each sink has a walstep of its own, and one more walstep has a route to most of them.
+//! `cargo test` strikes each fault once for each walstep. `make torture` goes on until `FAULTS`
+//! have struck. `SEED` repeats the transactions and the faults, though not their timing.
 
 // A full disk is imitated with `prlimit`.
 #![cfg(target_os = "linux")]
@@ -11,22 +12,26 @@ mod support;
 
 mod event;
 mod fault;
+mod handler;
 mod judge;
 mod lane;
 mod link;
+mod migration;
+mod pooler;
 mod sink;
 mod trial;
 mod workload;
 
 use std::sync::LazyLock;
 
-use judge::{Evidence, Holdings, Verdict};
+use judge::{Evidence, Holdings, Look, Verdict};
 use support::variable;
 use trial::{Outcome, Plan};
 
 #[test]
 fn under_faults_nothing_is_lost_invented_or_out_of_order() {
-    let (seed, faults) = (variable("SEED", 1), variable("FAULTS", 0));
+    let seed = variable("SEED", 1);
+    let faults = variable("FAULTS", 0);
     let again = format!("make torture SEED={seed} FAULTS={faults}");
     println!("{again}");
     let passed = std::panic::catch_unwind(|| {
@@ -48,6 +53,38 @@ fn the_judge_finds_an_early_ack() {
     for evidence in &outcome.sinks {
         let verdict = judge::examine(&outcome.truth, evidence);
         assert!(matches!(verdict, Err(Verdict::EarlyAck(_))), "{}: {verdict:?}", evidence.sink);
+    }
+}
+
+#[test]
+fn the_judge_finds_a_missed_migration_a_leak_in_the_pool_and_a_second_deliverer() {
+    let Outcome { truth, sinks, .. } = trial::run(4, Plan::Meddling);
+    for mut evidence in sinks {
+        let mut verdict = judge::examine(&truth, &evidence);
+        if evidence.sink == "redis" {
+            assert!(matches!(verdict, Err(Verdict::Invented(_))), "{verdict:?}");
+            continue;
+        }
+        if evidence.sink == "pooled" {
+            assert!(matches!(verdict, Err(Verdict::Leaked(_))), "{verdict:?}");
+            evidence.leaks.clear();
+            verdict = judge::examine(&truth, &evidence);
+        }
+        assert!(matches!(verdict, Err(Verdict::Diverged(_))), "{verdict:?}");
+    }
+}
+
+#[test]
+fn the_judge_finds_an_ack_that_leaves_any_one_route_behind() {
+    let routes: Vec<_> = CALM.sinks.iter().filter(|it| it.sink.starts_with("the route")).collect();
+    assert!(["exec", "pipe"].iter().all(|kind| routes.iter().any(|it| it.sink.ends_with(kind))));
+    for route in routes {
+        // As if the slot had been confirmed to its end while this route still held nothing.
+        let mut evidence = route.clone();
+        let confirmed = evidence.looks.last().unwrap().confirmed;
+        evidence.looks.insert(0, Look { confirmed, mark: 0 });
+        let verdict = judge::examine(&CALM.truth, &evidence);
+        assert!(matches!(verdict, Err(Verdict::EarlyAck(_))), "{}: {verdict:?}", route.sink);
     }
 }
 
@@ -108,7 +145,7 @@ fn verdicts_after(tamper: impl Fn(&mut Holdings)) -> Vec<Verdict> {
         judge::examine(&CALM.truth, evidence).expect("the run itself is good");
         let mut evidence = evidence.clone();
         tamper(&mut evidence.holdings);
-        judge::examine(&CALM.truth, &evidence).expect_err(evidence.sink)
+        judge::examine(&CALM.truth, &evidence).expect_err(&evidence.sink)
     };
     CALM.sinks.iter().map(judge).collect()
 }

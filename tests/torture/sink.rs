@@ -6,23 +6,28 @@ use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
 
 use crate::event::{self, Event, Row};
+use crate::handler::Handler;
 use crate::judge::{Arrival, Holdings, Tables};
 use crate::link::Link;
-use crate::support::{Db, Folder, Pg, Receiver, Reply, Request, Session, Topics};
+use crate::pooler::Pooler;
+use crate::support::{Db, Folder, Pg, Receiver, Redis, Reply, Request, Session, Topics};
+
+const STREAM: &str = "torture";
 
 pub enum Sink {
     Stdout(Pipe),
     File(Files),
     Webhook(Endpoint),
     Ntfy(Endpoint, Arc<Topics>),
-    Copy(Link, Box<Probe>),
+    Copy(Link, Box<Probe>, Option<Box<Pooler>>),
+    Redis(Link, Box<Redis>),
+    Handler(Handler),
 }
 
 impl Sink {
@@ -49,8 +54,30 @@ impl Sink {
         Self::Ntfy(Endpoint::start(forward), topics)
     }
 
-    pub fn copy(target: &Pg) -> Self {
-        Self::Copy(Link::to(target.port()), Probe::new(target).into())
+    pub fn copy(target: &Pg, database: &str) -> Self {
+        Self::Copy(
+            Link::to(target.port()),
+            Probe::new(&target.create_database(database)).into(),
+            None,
+        )
+    }
+
+    /// A copy behind a pooler. `None` if there is no PgBouncer.
+    pub fn pooled(target: &Pg, database: &str) -> Option<Self> {
+        let pooler = Pooler::in_front_of(target, database)?;
+        let link = Link::to(pooler.bouncer.server.port());
+        let probe = Probe::new(&target.create_database(database));
+        Some(Self::Copy(link, probe.into(), Some(pooler.into())))
+    }
+
+    /// A server that loses nothing when it is killed. `None` if there is no Redis.
+    pub fn redis() -> Option<Self> {
+        let redis = Redis::with("appendonly yes\nappendfsync no\nauto-aof-rewrite-percentage 0")?;
+        Some(Self::Redis(Link::to(redis.server.port()), redis.into()))
+    }
+
+    pub fn handler(kind: &'static str) -> Self {
+        Self::Handler(Handler::new(kind))
     }
 
     pub fn name(&self) -> &'static str {
@@ -59,30 +86,39 @@ impl Sink {
             Self::File(_) => "file",
             Self::Webhook(_) => "webhook",
             Self::Ntfy(..) => "ntfy",
-            Self::Copy(..) => "copy",
+            Self::Copy(.., None) => "copy",
+            Self::Copy(.., Some(_)) => "pooled",
+            Self::Redis(..) => "redis",
+            Self::Handler(handler) => handler.kind,
         }
     }
 
     pub fn link(&self) -> Option<&Link> {
         match self {
-            Self::Stdout(_) | Self::File(_) => None,
+            Self::Stdout(_) | Self::File(_) | Self::Handler(_) => None,
             Self::Webhook(endpoint) | Self::Ntfy(endpoint, _) => Some(&endpoint.link),
-            Self::Copy(link, _) => Some(link),
+            Self::Copy(link, ..) | Self::Redis(link, _) => Some(link),
         }
     }
 
-    /// Points a new `walstep run` at this sink.
-    pub fn attach(&mut self, run: &mut Command) {
+    /// What points walstep at this sink: the names of flags, which are also keys of a route.
+    pub fn settings(&self) -> Vec<(&'static str, String)> {
         let address = self.link().map_or(String::new(), |it| format!("127.0.0.1:{}", it.port()));
-        match self {
-            Self::Stdout(pipe) => run.arg("--sink=stdout").stdout(pipe.renew()),
-            Self::File(files) => run.arg(format!("--sink=file:{}", files.current().display())),
-            Self::Webhook(_) => run.arg(format!("--sink=http://{address}/hook")),
-            Self::Ntfy(..) => run
-                .arg(format!("--sink=ntfy+http://{address}/torture"))
-                .args(["--message", event::TEMPLATE]),
-            Self::Copy(..) => run.arg(format!("--sink=postgres://postgres@{address}/postgres")),
+        let (sink, other) = match self {
+            Self::Stdout(_) => ("stdout".into(), None),
+            Self::File(files) => (format!("file:{}", files.current().display()), None),
+            Self::Webhook(_) => (format!("http://{address}/hook"), None),
+            Self::Ntfy(..) => {
+                (format!("ntfy+http://{address}/torture"), Some(("message", event::TEMPLATE)))
+            }
+            Self::Copy(_, target, _) => {
+                let (_, database) = target.db.url().rsplit_once('/').unwrap();
+                (format!("postgres://postgres@{address}/{database}"), None)
+            }
+            Self::Redis(..) => (format!("redis://{address}"), Some(("stream", STREAM))),
+            Self::Handler(handler) => (handler.sink(), Some(("sink-timeout", "3s"))),
         };
+        [("sink", sink)].into_iter().chain(other.map(|(key, it)| (key, it.into()))).collect()
     }
 
     /// See [`crate::judge::Look`]. `None` if the sink cannot be seen just now.
@@ -93,8 +129,22 @@ impl Sink {
             Self::Webhook(endpoint) | Self::Ntfy(endpoint, _) => {
                 Some(endpoint.arrivals.lock().unwrap().len() as u64)
             }
-            Self::Copy(_, target) => target.ask(Tables::CHECKSUM)?.parse().ok(),
+            Self::Copy(_, target, pooler) => {
+                pooler.iter_mut().for_each(|pooler| pooler.look());
+                target.ask(Tables::CHECKSUM)?.parse().ok()
+            }
+            Self::Redis(_, redis) => Some(redis.length(STREAM)),
+            Self::Handler(handler) => Some(handler.log_size()),
         }
+    }
+
+    /// The database, if this is a copy.
+    pub fn target(&self) -> Option<&Db> {
+        if let Self::Copy(_, target, _) = self { Some(&target.db) } else { None }
+    }
+
+    pub fn pooler(&mut self) -> Option<&mut Pooler> {
+        if let Self::Copy(.., pooler) = self { pooler.as_deref_mut() } else { None }
     }
 
     pub fn holdings(&mut self) -> Holdings {
@@ -109,9 +159,15 @@ impl Sink {
                 let events = topics.messages().into_iter().map(|text| parse(text.as_bytes()));
                 (1..).zip(events).map(|(mark, json)| arrival(mark, &json)).collect()
             }
-            Self::Copy(_, target) => return Holdings::Tables(tables(&target.db)),
+            Self::Redis(_, redis) => {
+                (1..).zip(redis.events(STREAM)).map(|(mark, json)| arrival(mark, &json)).collect()
+            }
+            Self::Handler(handler) => {
+                handler.events().iter().map(|(mark, json)| arrival(*mark, json)).collect()
+            }
+            Self::Copy(_, target, _) => return Holdings::Tables(tables(&target.db)),
         };
-        Holdings::Log { arrivals, exactly_once: matches!(self, Self::File(_)) }
+        Holdings::Log { arrivals, exactly_once: matches!(self, Self::File(_) | Self::Redis(..)) }
     }
 }
 
@@ -164,7 +220,7 @@ impl Pipe {
     }
 
     /// A stdout for the next process. The last one may have died in the middle of a line.
-    fn renew(&mut self) -> OwnedFd {
+    pub fn renew(&mut self) -> OwnedFd {
         self.stalled = false;
         self.drain();
         self.unfinished_line.clear();
@@ -227,14 +283,16 @@ pub struct Endpoint {
 impl Endpoint {
     /// `accept` acts on one request at a time, and gives its events.
     fn start(accept: impl Fn(&Request) -> Vec<Value> + Send + Sync + 'static) -> Self {
-        let (status, arrivals) = (Arc::new(AtomicU16::new(200)), Arc::new(Mutex::new(Vec::new())));
+        let status = Arc::new(AtomicU16::new(200));
+        let arrivals = Arc::new(Mutex::new(Vec::new()));
         let shared = (status.clone(), arrivals.clone());
         let receiver = Receiver::start(move |request| {
             // A request that was cut within its head reads as one with no body.
             if request.body.is_empty() {
                 return Reply::Drop;
             }
-            let (status, mut arrivals) = (shared.0.load(SeqCst), shared.1.lock().unwrap());
+            let status = shared.0.load(SeqCst);
+            let mut arrivals = shared.1.lock().unwrap();
             if status == 200 {
                 for event in accept(request) {
                     let mark = arrivals.len() as u64 + 1;
@@ -254,7 +312,7 @@ impl Endpoint {
 
 /// A connection of our own to a server that comes and goes.
 pub struct Probe {
-    db: Db,
+    pub db: Db,
     session: Option<Session>,
 }
 

@@ -7,6 +7,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use crate::migration;
 use crate::support::{Db, Rng, Session};
 
 pub const SCHEMA: &str = "
@@ -45,6 +46,10 @@ impl Writer {
             });
         }
         self.perform(&steps, 100);
+        if self.rng.one_in(4) {
+            let step = migration::write(&mut self.rng);
+            self.perform(&[step], 0);
+        }
     }
 
     pub fn large_transaction(&mut self) {
@@ -69,8 +74,10 @@ impl Writer {
     }
 
     fn change(&mut self) -> String {
-        let (id, other) = (self.rng.range(1..=60), self.rng.range(1..=60));
-        let (token, units) = (self.token(), *self.rng.pick(&[1, 1, 1, 500]));
+        let id = self.rng.range(1..=60);
+        let other = self.rng.range(1..=60);
+        let token = self.token();
+        let units = *self.rng.pick(&[1, 1, 1, 500]);
         let note = format!("repeat('{token:08x}', {units})");
         match self.rng.below(200) {
             0 => "TRUNCATE stock".into(),
