@@ -191,3 +191,10 @@ impl Sink for Pipe {
         self.launcher.check_syntax().map(|()| Stored::Nothing)
     }
 }
+
+/// A handler that has answered everything is not killed at a stop, but sees the end of its input.
+impl Drop for Pipe {
+    fn drop(&mut self) {
+        let _nothing_is_acknowledged_any_more = self.close();
+    }
+}
