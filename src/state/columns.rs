@@ -102,7 +102,7 @@ impl History {
     /// For each of a row's columns, whether it may be one that was ever called `excluded`. It
     /// also learns from the row.
     pub fn find(&mut self, row: &[&str], excluded: &str) -> Vec<bool> {
-        let candidates = self.candidates(row);
+        let candidates = self.candidates(row, excluded);
         // The catalog may never have shown that name, if it came and went within the backlog.
         // A guess must not hide a column for good, so it may only fall on those that are dropped.
         for (_, numbers) in row.iter().zip(&candidates).filter(|(name, _)| **name == excluded) {
@@ -116,32 +116,54 @@ impl History {
     }
 
     /// The columns that each name in a row could stand for.
-    fn candidates(&self, row: &[&str]) -> Vec<Vec<usize>> {
+    fn candidates(&self, row: &[&str], excluded: &str) -> Vec<Vec<usize>> {
+        let count = self.columns.len();
         let called = |name: &str, among: Range<usize>| -> Vec<usize> {
             among.filter(|&number| self.columns[number].contains(name)).collect()
         };
-        let sole = |name: &&str| match called(name, 0..self.columns.len())[..] {
+        let sole = |name: &&str| match called(name, 0..count)[..] {
             [number] => Some(number),
             _ => None,
         };
-        let claimed: Vec<_> = row.iter().map(sole).collect();
-        // A name that stands out of order has belonged to another column too.
-        let in_order = |place: usize| {
-            claimed[place].filter(|number| {
-                claimed[..place].iter().flatten().all(|earlier| earlier < number)
-                    && claimed[place + 1..].iter().flatten().all(|later| later > number)
-            })
-        };
-        let sure: Vec<_> = (0..row.len()).map(in_order).collect();
+        let mut claimed: Vec<_> = row.iter().map(sole).collect();
+        // Out of order, the excluded name is that of another column, if there is one in its place.
+        if let Some(place) = row.iter().position(|name| *name == excluded)
+            && in_order(&claimed)[place].is_none()
+        {
+            let claim = claimed[place].take();
+            if between(&in_order(&claimed), place, count).is_empty() {
+                claimed[place] = claim;
+            }
+        }
+        let sure = in_order(&claimed);
         let candidates = |(place, name): (usize, &&str)| {
-            let start = sure[..place].iter().flatten().next_back().map_or(0, |number| number + 1);
-            let end = sure[place + 1..].iter().flatten().next().copied();
-            let between = start..end.unwrap_or(self.columns.len());
-            let known = called(name, between.clone());
-            if known.is_empty() { between.collect() } else { known }
+            let possible = between(&sure, place, count);
+            let known = called(name, possible.clone());
+            if known.is_empty() || sure[place] != claimed[place] {
+                possible.collect()
+            } else {
+                known
+            }
         };
         row.iter().enumerate().map(candidates).collect()
     }
+}
+
+/// Leaves out the numbers that stand out of order, whose names have belonged to other columns too.
+fn in_order(numbers: &[Option<usize>]) -> Vec<Option<usize>> {
+    let checked = |place: usize| {
+        numbers[place].filter(|number| {
+            numbers[..place].iter().flatten().all(|earlier| earlier < number)
+                && numbers[place + 1..].iter().flatten().all(|later| later > number)
+        })
+    };
+    (0..numbers.len()).map(checked).collect()
+}
+
+/// The numbers, of `count` in all, that its neighbours leave for a place in a row.
+fn between(sure: &[Option<usize>], place: usize, count: usize) -> Range<usize> {
+    let start = sure[..place].iter().flatten().next_back().map_or(0, |number| number + 1);
+    start..sure[place + 1..].iter().flatten().next().copied().unwrap_or(count)
 }
 
 #[cfg(test)]
@@ -178,6 +200,7 @@ mod tests {
             ("id secret note hash", "id secret note hash", "id note"),
             // The two have swapped their names.
             ("id note hash", "id note hash", "id"),
+            ("id hash note", "id note hash", "id"),
             // Either could be it.
             ("id secret remark", "id this that", "id"),
         ] {
