@@ -62,8 +62,10 @@ fn check_route(route: &RouteConfig, file: &str, input: &Metadata) -> Result<Form
     if let Some(path) = &events.dead_letter
         && fs::metadata(path).is_ok_and(is_input)
     {
-        let [now, aside] =
-            ["", ".1"].map(|end| quote::shell_word(&format!("{}{end}", path.display())));
+        let now = path.display().to_string();
+        let mut numbered = (1..).map(|number| format!("{now}.{number}"));
+        let aside = numbered.find(|name| !Path::new(name).exists()).unwrap_or_default();
+        let [now, aside] = [now, aside].map(|name| quote::shell_word(&name));
         let cause =
             format!("{file} is also the file for dead letters, and would get its own events");
         return Err(Error::usage(cause).fix(format!(

@@ -4,7 +4,9 @@
 use walstep::config::{env_file, toml_file};
 use walstep::digest::digest;
 use walstep::env::Env;
-use walstep::format::value;
+use walstep::format::decode::{Decoder, Line};
+use walstep::format::{json, value};
+use walstep::model::Event;
 use walstep::model::table::ValueType;
 use walstep::pg::conninfo::ConnInfo;
 use walstep::protocol::frame::{self, Frames, Report};
@@ -17,7 +19,7 @@ use walstep::state::record;
 
 pub type Parser = fn(&[u8]);
 
-pub const PARSERS: [(&str, Parser); 7] = [
+pub const PARSERS: [(&str, Parser); 8] = [
     ("frames", frames),
     ("pgoutput", pgoutput),
     ("values", values),
@@ -25,6 +27,7 @@ pub const PARSERS: [(&str, Parser); 7] = [
     ("config", config),
     ("toml", toml),
     ("position", position),
+    ("events", events),
 ];
 
 /// The frames in a stream that arrives in pieces of this size, and whether it ended in an error.
@@ -127,5 +130,22 @@ fn position(input: &[u8]) {
         if let Ok(position) = record::decode::<Position>(bytes) {
             assert_eq!(record::decode(&record::encode(&position)), Ok(position));
         }
+    }
+}
+
+/// A line that `replay` accepts is sent as one that it would send again unchanged.
+fn events(input: &[u8]) {
+    let rewrite = |text: &[u8]| {
+        let line = Line::parse(text).ok()?;
+        let mut decoder = Decoder::default();
+        let change = decoder.change(&line).ok()?;
+        let Line { id, replay_of, last, .. } = line;
+        let event = Event { id, replay_of, last, commit: line.commit().ok()?, change };
+        let mut written = Vec::new();
+        json::Encoder::default().write(&event, &mut written);
+        Some(written)
+    };
+    if let Some(written) = rewrite(input) {
+        assert_eq!(rewrite(&written), Some(written));
     }
 }

@@ -45,6 +45,16 @@ pub fn of(parser: &str) -> Vec<Vec<u8>> {
             let bytes = record::encode(&position());
             vec![bytes[16..].trim_ascii().to_vec(), bytes]
         }
+        "events" => texts(&[
+            include_str!("../fixtures/v1/dead-letters.jsonl"),
+            r#"{"id":"0000000a-000000000000000b-0000000002","op":"update","schema":"s","table":"é",
+                "key":{"a":2},"before":{"a":1},"after":{"b\n":[{"c":1.10}],"a":2},"unchanged":["d"],
+                "xid":7,"committed_at":"2024-03-04T10:00:00.5Z","last":false}"#,
+            r#"{"id":"0000000a-000000000000000b-0000000001","op":"message","prefix":"p",
+                "content_base64":"/wA=","last":true}"#,
+            r#"{"source":{"version":"3.6.3.walstep-0000000a","sequence":"[\"11\",\"2\"]","ts_us":5,
+                "txId":7,"lsn":11,"schema":"s","table":"t"},"before":{"a":1},"op":"d","ts_ns":5001}"#,
+        ]),
         other => panic!("no samples for {other}"),
     }
 }

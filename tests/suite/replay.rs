@@ -148,7 +148,8 @@ fn a_replay_refuses_a_copy_and_its_own_input_under_any_name() {
     fs::hard_link(rig.path("events"), rig.path("twin")).unwrap();
     rig.run(&["replay", "events", "--sink", "postgres:///copy"]).exits(2).says(&["a copy"]);
     rig.run(&["replay", "events", "--sink", "file:twin"]).exits(2).says(&["also the sink"]);
-    rig.run(&["replay", "events", "--dead-letter", "./twin"]).exits(2).says(&["dead letters"]);
+    rig.write("twin.1", "older dead letters");
+    rig.run(&["replay", "events", "--dead-letter", "twin"]).exits(2).says(&["`mv twin twin.2`"]);
     let appending = File::options().append(true).open(rig.path("events")).unwrap();
     let walstep = rig.start_with(&["replay", "events"], |command| {
         command.stdout(appending);

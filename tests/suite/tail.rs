@@ -106,6 +106,8 @@ fn tail_shows_exactly_what_each_route_then_sends_and_touches_nothing() {
     rig.run(&["tail", "--route", "chap"]).exits(2).says(&["no route chap"]);
 
     rig.ok(&["run", "--once"]);
+    assert_eq!(rig.ok(&["tail", "--once"]).says(&["nothing would be sent"]).stdout, "");
+    assert_eq!((&alone[2]["op"], &alone[2]["count"]), (&json!("transaction"), &json!(3)));
     let bodies = |it: &Receiver| it.requests().iter().map(|it| it.json()).collect::<Vec<_>>();
     let mut notifications = bodies(&phone);
     notifications[2].as_object_mut().unwrap().remove("topic");

@@ -14,8 +14,8 @@ pub struct Item<'a> {
 pub enum Events<'a> {
     /// JSON, each line with its newline.
     Lines(&'a [u8]),
-    /// A whole transaction, or a digest.
-    Counted { first: Id, subject: &'a Subject<'a> },
+    /// A whole transaction, or a digest, which counts none.
+    Counted { first: Id, count: u64, subject: &'a Subject<'a> },
 }
 
 pub enum Outcome<'a> {

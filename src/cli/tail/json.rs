@@ -17,9 +17,12 @@ pub fn write(item: &Item<'_>, out: &mut Vec<u8>) {
                 }
             }
         }
-        Events::Counted { first, subject } => {
-            let op = if subject.is_digest { "digest" } else { "transaction" };
-            out.extend(format!(r#"{{"id":"{first}","op":"{op}","summary":"#).bytes());
+        Events::Counted { first, count, subject } => {
+            let kind = match subject.is_digest {
+                true => r#""op":"digest""#.to_owned(),
+                false => format!(r#""op":"transaction","count":{count}"#),
+            };
+            out.extend(format!(r#"{{"id":"{first}",{kind},"summary":"#).bytes());
             let start = out.len();
             write_string(subject.summary.to_string().as_bytes(), out);
             out.extend(ending);

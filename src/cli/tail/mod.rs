@@ -10,7 +10,7 @@ mod terminal;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::guards;
@@ -38,15 +38,7 @@ pub fn run(settings: &Settings, route: Option<&str>, goal: Goal) -> Result<ExitC
     let chosen = routes.into_iter().filter(|it| route.is_none_or(|name| name == it.name));
     let routes = chosen.map(|route| divert(route, is_named, &screen)).collect();
     Pipeline::new(stream, routes, None, goal)?.run()?;
-    match screen.stops.load(Ordering::Relaxed) {
-        0 => Ok(ExitCode::SUCCESS),
-        stops => {
-            let cause =
-                format!("{}, and `run` would stop at the first", units::count(stops, "rejection"));
-            Err(Error::fatal(cause)
-                .fix("Mend the setting that is named above, or add --dead-letter"))
-        }
-    }
+    screen.conclude().map(|()| ExitCode::SUCCESS)
 }
 
 /// Turns all that a route would send or dead-letter to the screen.
@@ -94,7 +86,9 @@ impl Sink for Preview {
         self.screen.show(&Item {
             route: self.route.as_deref(),
             events: match (&request.lines[..], &request.subject) {
-                ([], Some(subject)) => Events::Counted { first: request.first, subject },
+                ([], Some(subject)) => {
+                    Events::Counted { first: request.first, count: request.count, subject }
+                }
                 (lines, _) => Events::Lines(lines),
             },
             outcome: rendered.as_deref().map_or(Outcome::AsItIs, Outcome::Rendered),
@@ -107,6 +101,7 @@ struct Screen {
     terminal: Option<Mutex<Terminal>>,
     /// The rejections that no dead-letter file would take.
     stops: AtomicU64,
+    is_blank: AtomicBool,
 }
 
 impl Screen {
@@ -114,10 +109,25 @@ impl Screen {
         let declined = env.get("NO_COLOR").is_some_and(|value| !value.is_empty());
         let color = !declined && env.get("TERM") != Some("dumb");
         let terminal = io::stdout().is_terminal().then(|| Mutex::new(Terminal::new(color)));
-        Screen { terminal, stops: AtomicU64::new(0) }
+        Screen { terminal, stops: AtomicU64::new(0), is_blank: AtomicBool::new(true) }
+    }
+
+    /// After `--once`. It fails where `run --once` would.
+    fn conclude(&self) -> Result<()> {
+        if self.is_blank.load(Ordering::Relaxed) {
+            log::info!("nothing would be sent: no change is waiting, or none passes --when");
+        }
+        match self.stops.load(Ordering::Relaxed) {
+            0 => Ok(()),
+            stops => {
+                Err(Error::fatal(format!("`run` would stop: {}", units::count(stops, "rejection")))
+                    .fix("Mend the cause, which is shown with the event, or add --dead-letter"))
+            }
+        }
     }
 
     fn show(&self, item: &Item<'_>) -> Result<()> {
+        self.is_blank.store(false, Ordering::Relaxed);
         let mut text = Vec::new();
         match &self.terminal {
             Some(it) => text = it.lock().unwrap_or_else(PoisonError::into_inner).text(item).into(),

@@ -46,6 +46,8 @@ pub struct Terminal {
     day: String,
     /// The tables that were said to log no old rows.
     explained: HashSet<Name>,
+    /// They wait for the end of the item.
+    hints: Vec<String>,
 }
 
 impl Terminal {
@@ -69,6 +71,9 @@ impl Terminal {
                 _ => self.block(PLAIN, &String::from_utf8_lossy(json)),
             },
             Outcome::Rejected(error) => self.block(RED, &format!("rejected: {error}")),
+        }
+        for hint in std::mem::take(&mut self.hints) {
+            self.put_line(DIM, &format!("{MARGIN}{hint}"));
         }
         std::mem::take(&mut self.out)
     }
@@ -101,12 +106,10 @@ impl Terminal {
         if let (Op::Update, None, Some(name)) = (event.op, &event.before, name)
             && self.explained.insert(name.clone())
         {
-            self.put(PLAIN, MARGIN);
-            let how = format!("ALTER TABLE {name} REPLICA IDENTITY FULL");
-            self.put_line(
-                DIM,
-                &format!("(Postgres logs no old values here. To see changes: {how})"),
-            );
+            self.hints.push(format!(
+                "Postgres logs no old values of {name}. To see what an update changes: ALTER TABLE \
+                 {name} REPLICA IDENTITY FULL"
+            ));
         }
     }
 
