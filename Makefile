@@ -5,8 +5,9 @@
 # make soak       a steady load for MINUTES (60); memory, threads and descriptors must stay flat
 # make fuzz       fuzzes each parser for MINUTES (10)
 # make bench      the benchmark, as Markdown; ONLY=copy,latency picks rows, and SCALE=0.1 shrinks them
-# make install    copies the binary to PREFIX/bin
+# make install    copies the binary to PREFIX/bin, and man pages and completions to PREFIX/share
 # make cron       prints the crontab line for this checkout
+# make systemd    prints a unit that does the same
 
 PREFIX ?= /usr/local
 POSTGRES_VERSIONS ?= 14 15 16 17 18
@@ -35,7 +36,7 @@ endif
 # cron's shell leaves the ~ in CONFIG=~/file as it is.
 export CONFIG_FILE := $(if $(filter ~/%,$(firstword $(CONFIG))),$(HOME)$(CONFIG:~/%=/%),$(CONFIG))
 
-.PHONY: run build test test-all torture soak bench fuzz install cron
+.PHONY: run build test test-all torture soak bench fuzz install cron systemd
 .SILENT:
 
 run: $(BINARY)
@@ -91,6 +92,15 @@ install: $(BINARY)
 	mkdir -p "$$bin" && install -m 755 $(BINARY) "$$bin/walstep" \
 	    || { echo 'Try `sudo make install`, or `make install PREFIX=~/.local`' >&2; exit 1; }; \
 	echo "Installed $$bin/walstep"
+	set -e; share="$(DESTDIR)$(PREFIX:~/%=$(HOME)/%)/share"; \
+	put() { file=$$share/$$1; shift; mkdir -p "$${file%/*}"; $(BINARY) "$$@" >"$$file"; }; \
+	put bash-completion/completions/walstep completions bash; \
+	put zsh/site-functions/_walstep completions zsh; \
+	put fish/vendor_completions.d/walstep.fish completions fish; \
+	put man/man1/walstep.1 man; \
+	for command in $$($(BINARY) --help | sed -n '/^Commands:/,/^$$/s/^  \([a-z]*\) .*/\1/p'); do \
+	    [ "$$command" = help ] || put "man/man1/walstep-$$command.1" man "$$command"; \
+	done
 
 # A word is quoted if the shell needs that, and % is escaped because cron reads it as a line end.
 cron:
@@ -99,3 +109,17 @@ cron:
 	printf '* * * * * cd %s && make -s run CONFIG=%s 2>&1 | logger -t walstep\n' \
 	    "$$(quote "$$PWD")" "$$(quote "$$CONFIG_FILE")"
 	test -f "$$CONFIG_FILE" || echo "Write $$CONFIG_FILE before you add that line." >&2
+
+# systemd reads % anywhere, \ and " in a command, and $ in its arguments.
+systemd: $(BINARY)
+	plain() { printf '%s\n' "$$1" | sed 's/%/%%/g'; }; \
+	word() { plain "$$1" | sed -e 's/[\\"]/\\&/g' -e 's/.*/"&"/'; }; \
+	binary=$(BINARY); case $$binary in /*) ;; *) binary=$$PWD/$$binary ;; esac; \
+	printf '%s\n' '[Unit]' "Description=walstep, as $$(plain "$${CONFIG_FILE##*/}") says" \
+	    'Wants=network-online.target' 'After=network-online.target' 'StartLimitIntervalSec=0' '' \
+	    '[Service]' "User=$$(id -un)" "WorkingDirectory=$$(plain "$$PWD")" \
+	    "ExecStart=$$(word "$$binary") run --config $$(word "$$CONFIG_FILE" | sed 's/\$$/$$$$/g')" \
+	    'Restart=always' 'RestartSec=30' \
+	    '# A stop goes to walstep alone, which lets a handler finish its call.' 'KillMode=mixed' '' \
+	    '[Install]' 'WantedBy=multi-user.target'
+	test -f "$$CONFIG_FILE" || echo "Write $$CONFIG_FILE before you start that unit." >&2

@@ -8,12 +8,15 @@ use std::time::{Duration, Instant};
 use crate::receiver::{Rows, Server};
 use crate::report::{Figure, Line, Target, grouped};
 use crate::stage::{Backlog, Source, scale, seconds_until, server};
-use crate::support::{Pg, Running, Usage};
+use crate::support::{Pg, Receiver, Running, Usage, free_port};
 
 const SINKS: [&str; 5] = ["stdout", "file", "webhook", "ntfy", "copy"];
 
 /// ntfy takes a request for each row, so it gets only one row in this many.
 const NTFY_STEP: i64 = 1000;
+
+/// In 20 s, as a busy Prometheus would.
+const SCRAPES: u32 = 4;
 
 /// One transaction of `rows`, and one of ten times as many.
 pub fn memory(rows: i64) -> Vec<Line> {
@@ -37,19 +40,33 @@ pub fn memory(rows: i64) -> Vec<Line> {
     lines
 }
 
+/// With all that watches a stream turned on.
 pub fn idle() -> Vec<Line> {
     let stage = Stage::new();
-    let all = SINKS.map(|sink| stage.start(sink, &["run"]));
+    let watcher = Receiver::ok();
+    let ports = SINKS.map(|_| free_port().unwrap());
+    let all: [_; SINKS.len()] = std::array::from_fn(|at| {
+        let port = ports[at].to_string();
+        let url = watcher.url();
+        let watch = ["--listen", &port, "--alert", &url, "--ping-url", &url, "--max-delay", "1m"];
+        stage.start(SINKS[at], &[&["run"], &watch[..]].concat())
+    });
     stage.source.pg.wait_until("SELECT count(*) = 5 FROM pg_replication_slots WHERE active");
     sleep(Duration::from_secs(1));
     let usage = || all.each_ref().map(|it| Usage::of(it.pid()).expect("walstep runs"));
     let (before, time) = (usage(), Duration::from_secs(20).mul_f64(scale()));
-    sleep(time);
+    for _ in 0..SCRAPES {
+        for port in ports {
+            let mut page = ureq::get(format!("http://127.0.0.1:{port}/metrics")).call().unwrap();
+            assert!(page.body_mut().read_to_string().unwrap().contains("\nwalstep_healthy 1\n"));
+        }
+        sleep(time / SCRAPES);
+    }
     let after = usage();
 
     let megabytes = after.iter().map(|it| it.peak_megabytes).fold(0.0, f64::max);
     let cpu = before.iter().zip(after).map(|(before, after)| after.cpu - before.cpu).max().unwrap();
-    let work = |what| format!("idle for {time:?}, {what} with the costliest sink");
+    let work = |what| format!("idle and watched for {time:?}, {what} with the costliest sink");
     vec![
         bounded(work("peak memory"), "MB", megabytes, 10.0),
         bounded(work("CPU"), "ms", cpu.as_secs_f64() * 1e3, 40.0 * scale()),

@@ -37,7 +37,8 @@ read in the target. walstep commits synchronously; the subscription keeps its de
 its insert on the source to its insert in the copy.
 - `latency` runs from just before the commit, on a source with `fsync=off`, until the row is read.
 - `memory` runs once. Its ntfy sink gets one row in a thousand, by `--when`, and posts to a \
-stand-in.";
+stand-in.
+- `idle` has `--alert`, `--max-delay`, `--ping-url` and `--listen` on, and is scraped every 5 s.";
 
 type Row = (&'static str, fn() -> Vec<Line>);
 

@@ -108,6 +108,11 @@ pub fn path_with(programs: &[&str]) -> Option<String> {
     Some(programs.iter().map(folder).collect::<Option<String>>()? + "/usr/bin:/bin")
 }
 
+/// The path of a program. If that is not installed, the calling test is named as [`left_out`].
+pub fn program(name: &str) -> Option<std::path::PathBuf> {
+    sandbox::find_server(name).map_err(|error| left_out(&error.to_string())).ok()
+}
+
 /// Names the calling test as one that this machine cannot run. With `CI=true` that is a failure.
 pub fn left_out(why: &str) {
     assert!(!std::env::var("CI").is_ok_and(|ci| ci == "true"), "CI must run every test, but {why}");

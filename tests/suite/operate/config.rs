@@ -118,8 +118,10 @@ fn the_example_works_as_it_stands_and_with_every_setting_turned_on() {
     source.sql("ALTER TABLE purchases ADD card_number text");
     rig.write("walstep.env", EXAMPLE.replace("\n#WALSTEP_", "\nWALSTEP_"));
     let root = super::certificates::authority("root").self_signed();
-    let rig =
-        rig.with_env("WALSTEP_PING_URL", receiver.url()).with_env("WALSTEP_CA_FILE", "ca.pem");
+    let rig = rig
+        .with_env("WALSTEP_ALERT", receiver.url())
+        .with_env("WALSTEP_PING_URL", receiver.url())
+        .with_env("WALSTEP_CA_FILE", "ca.pem");
     rig.write("ca.pem", root.certificate);
     rig.ok(&["run", "--once", "--sink", &receiver.url()]);
     source.buy(2..=2);

@@ -1,8 +1,10 @@
 //! Running unattended: connections, the commands that watch over a stream, gaps and stored formats.
 
+mod alerts;
 mod certificates;
 mod config;
 mod connections;
+mod deploy;
 mod doctor;
 mod failover;
 mod formats;
@@ -10,6 +12,7 @@ mod gaps;
 mod health;
 mod standbys;
 mod tls;
+mod watch;
 
 use serde_json::Value;
 

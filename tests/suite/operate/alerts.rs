@@ -1,0 +1,152 @@
+//! `--alert`: one message for each episode, whoever starts the process and however often.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::json;
+
+use super::status;
+use crate::support::{self, Pg, Receiver, Reply, Rig, assert_mentions, wait_for};
+
+fn texts(phone: &Receiver) -> Vec<String> {
+    let text = |request: &support::Request| request.json()["text"].as_str().unwrap().to_owned();
+    phone.accepted().iter().map(text).collect()
+}
+
+#[test]
+fn a_stop_is_told_once_across_restarts_with_no_row_and_no_secret_and_so_is_its_end() {
+    let source = Pg::start();
+    let receiver = Receiver::start(|_| Reply::with_body(400, "no such buyer: Private"));
+    let phone = Receiver::replies([Reply::Status(503)]);
+    let rig = Rig::shop(&source)
+        .with_env("WALSTEP_SINK", receiver.url() + "/s3cr3t")
+        .with_env("WALSTEP_ALERT", phone.url() + "/s3cr3t");
+    let buy =
+        |id| source.sql(&format!("INSERT INTO purchases (id, buyer) VALUES ({id}, 'Private')"));
+    buy(1);
+    rig.run(&["run", "--once"])
+        .exits(1)
+        .says(&["cannot send an alert", "Private"])
+        .hides(&["s3cr3t"]);
+    for _ in 0..3 {
+        rig.run(&["run"]).exits(1);
+    }
+    let [alert] = &texts(&phone)[..] else { panic!("{:?}", texts(&phone)) };
+    assert_mentions(alert, &["needs a person", "400", "--skip 0/", "of WAL", "`walstep status`"]);
+
+    rig.ok(&["run", "--once", "--dead-letter", "dead"]);
+    rig.ok(&["run", "--once", "--dead-letter", "dead"]);
+    let [_, recovery, letters] = &texts(&phone)[..] else { panic!("{:?}", texts(&phone)) };
+    assert_mentions(recovery, &["has recovered"]);
+    assert_mentions(letters, &["dead letters", "1 event", "walstep replay"]);
+
+    // Each kind of failure that quotes a row, and a mistake that keeps `run` from starting.
+    let copy = source.create_database("copy");
+    let handler = "exec:cat >&2; exit 65";
+    for (id, (flag, value, exit, cause)) in (2..).zip([
+        ("--sink", handler, 1, "exited with 65"),
+        ("--when", "after.buyer | fixed(2)", 1, "--when failed"),
+        ("--batch", "many", 2, "cannot start: --batch"),
+    ]) {
+        buy(id);
+        let before = texts(&phone).len();
+        rig.run(&["run", "--once", flag, value]).exits(exit);
+        rig.run(&["run", "--once", flag, value]).exits(exit);
+        rig.drain(&[]);
+        let all = texts(&phone);
+        assert_eq!(all.len(), before + 2, "{all:?}");
+        assert_mentions(&all[before], &["needs a person", cause, "of WAL"]);
+    }
+    rig.ok(&["run", "--once", "--sink", copy.url()]);
+    copy.sql("ALTER TABLE purchases ADD CHECK (id < 9)");
+    buy(987_654);
+    rig.run(&["run", "--once", "--sink", copy.url()]).exits(1).says(&["Private", "987654"]);
+    assert_mentions(texts(&phone).last().unwrap(), &["SQLSTATE 23514"]);
+    for text in texts(&phone) {
+        assert!(["Private", "987654", "s3cr3t"].iter().all(|it| !text.contains(it)), "{text}");
+    }
+}
+
+#[test]
+fn a_route_that_is_left_behind_is_told_and_then_that_the_slot_is_at_risk() {
+    let Some(ntfy) = support::ntfy() else { return };
+    let source = Pg::with(&[("max_slot_wal_keep_size", "64MB")]);
+    let sick = Receiver::start(|_| Reply::Status(503));
+    let rig = Rig::shop(&source).with_env("WALSTEP_CONFIG", "walstep.toml");
+    let config = |max_delay: &str| {
+        let routes = format!(
+            "[[route]]\nname = 'sound'\nsink = 'stdout'\n[[route]]\nname = 'sick'\nsink = '{}'",
+            sick.url()
+        );
+        let alert = ntfy.sink("ops");
+        rig.write(
+            "walstep.toml",
+            format!("alert = '{alert}'\nmax-delay = '{max_delay}'\n{routes}"),
+        );
+    };
+    let alerts = || ntfy.read("ops").unwrap();
+    let titles = || -> Vec<String> {
+        let title = |alert: &serde_json::Value| alert["title"].as_str().unwrap().to_owned();
+        alerts().iter().map(title).map(|it| it.split_once("/postgres ").unwrap().1.into()).collect()
+    };
+    config("2s");
+    source.buy(1..=1);
+    let mut running = rig.start(&["run"]);
+    running.wait_for("an alert", |_| !alerts().is_empty());
+    assert_eq!(alerts()[0]["priority"], 4);
+    assert_mentions(alerts()[0]["message"].as_str().unwrap(), &["route sick", "503", "--config"]);
+
+    let report = status(&rig, &[]);
+    let routes = report["routes"].as_array().unwrap();
+    let names: Vec<_> = routes.iter().map(|it| (&it["name"], it["last_error"].is_null())).collect();
+    assert_eq!(json!(names), json!([["sound", true], ["sick", false]]));
+    let table = rig.run(&["status"]).exits(1).stdout;
+    let rows = table.lines().rev().take(2).map(|it| it.split_whitespace().take(3).collect());
+    let rows: Vec<Vec<_>> = rows.collect();
+    assert_eq!(rows, [["sick", "webhook", "FAILING"], ["sound", "stdout", "ok"]]);
+    rig.ok(&["doctor"]).prints(&["ok    alert address", "ok    route sick: the webhook", "503"]);
+
+    running.kill();
+    let mut running = rig.start(&["run"]);
+    while source.slot("safe_wal_size < 32 * 2^20") == "f" {
+        source.sql("SELECT pg_logical_emit_message(true, '', ''), pg_switch_wal()");
+    }
+    running.wait_for("a second alert", |_| alerts().len() > 1);
+    assert_mentions(&status(&rig, &[])["problems"].to_string(), &["max_slot_wal_keep_size"]);
+    running.stop();
+
+    source.each(&["ALTER SYSTEM SET max_slot_wal_keep_size = -1", "SELECT pg_reload_conf()"]);
+    source.wait_for_slot("safe_wal_size IS NULL");
+    sick.answer(|_| Reply::OK);
+    config("10m");
+    let mut running = rig.start(&["run"]);
+    running.wait_for("the recovery", |_| alerts().len() > 2);
+    assert_eq!(sick.row_ids(), [1]);
+    assert_eq!(titles(), ["is unhealthy", "is about to lose its slot", "has recovered"]);
+}
+
+#[test]
+fn a_stored_episode_is_recalled_and_a_receiver_that_hangs_delays_no_delivery() {
+    let source = Pg::start();
+    let phone = Receiver::ok();
+    let rig = Rig::shop(&source).with_env("WALSTEP_ALERT", phone.url());
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v2");
+    fs::create_dir_all(rig.state("")).unwrap();
+    for name in ["alerts", "caught-up"] {
+        fs::copy(fixtures.join(name), rig.state(name)).unwrap();
+    }
+    assert!(status(&rig, &[])["behind_seconds"].as_u64() > Some(365 * 86_400));
+    rig.run(&["run", "--publication", "gone"]).exits(1);
+    let [reminder] = &texts(&phone)[..] else { panic!("{:?}", texts(&phone)) };
+    assert_mentions(reminder, &["is still unhealthy", " days", "gone"]);
+
+    phone.answer(|_| Reply::Hang);
+    let mut running = rig.start(&["run", "--timeout", "10m"]);
+    phone.wait_for_requests(2);
+    source.buy(1..=1);
+    running.wait_for_events(1);
+    wait_for("health", || status(&rig, &["--max-delay", "1m"])["healthy"] == true);
+    running.stop();
+    rig.ok(&["drop", "--yes"]);
+    assert!(!rig.state("alerts").exists() && !rig.state("caught-up").exists());
+}
