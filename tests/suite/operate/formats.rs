@@ -1,5 +1,4 @@
-//! What version 1 of each stored format looks like, in `tests/fixtures/v1`, and that we go on from
-//! it.
+//! What each version of a stored format looks like, in `tests/fixtures`, and that we go on from it.
 //!
 //! Users have such files, so the fixtures never change. A new format gets a new folder.
 
@@ -185,4 +184,44 @@ fn a_position_from_a_later_release_is_refused_and_left_alone() {
     fs::write(rig.state("position"), record::encode(&Later {})).unwrap();
     rig.run(&["run", "--once"]).exits(1).says(&["format 1000", "later walstep"]);
     assert_eq!(fs::read(rig.state("position")).unwrap(), record::encode(&Later {}));
+}
+
+fn two_routes(hook: &Receiver) -> String {
+    format!(
+        "[[route]]\nname = 'hook'\nsink = '{}'\nmax-body = 1\ndead-letter = 'dead'\noutbox = 'shop'\n\
+         [[route]]\nname = 'script'\nsink = 'exec:cat >>seen'\nwhen = 'true'\n",
+        hook.url()
+    )
+}
+
+/// The route `hook` has dead-lettered one event, and then failed in the middle of a transaction.
+#[test]
+fn the_positions_and_the_status_of_routes_are_read_and_continued() {
+    use walstep::state::position::Position;
+    let (source, rig) = resumed("routes");
+    let stored = fixture("../v2/routes");
+    for file in ["status", "routes/hook/position", "routes/script/position"] {
+        let copy = rig.path("routes").join(file);
+        fs::create_dir_all(copy.parent().unwrap()).unwrap();
+        fs::copy(stored.join(file), copy).unwrap();
+    }
+    let position: Position = record::read(&stored.join("routes/hook")).unwrap().unwrap();
+    let begun = position.begun.unwrap();
+    assert!(begun.lsn == position.partial.unwrap().lsn && begun.outbox.unwrap() == "shop");
+
+    let hook = Receiver::start(|_| Reply::Status(422));
+    rig.write("walstep.toml", two_routes(&hook));
+    let rig = rig.with_env("WALSTEP_CONFIG", "walstep.toml");
+    let before = &status(&rig, &[])["routes"];
+    assert!(before[0]["dead_lettered"] == 1 && before[1]["sink"] == "exec", "{before}");
+    assert_mentions(before[0]["last_error"].as_str().unwrap(), &["401"]);
+
+    rig.write("dead", fs::read(stored.join("dead-letters.jsonl")).unwrap());
+    source.buy(7..=7);
+    rig.ok(&["run", "--once"]);
+    assert_eq!(row_ids(&rig.json_lines("seen")), [7]);
+    let letters = rig.json_lines("dead");
+    assert_eq!(row_ids(&letters), [1, 7]);
+    assert_eq!(letters[0]["route"], letters[1]["route"]);
+    assert_eq!(letters[0]["id"].as_str().unwrap()[..8], letters[1]["id"].as_str().unwrap()[..8]);
 }
