@@ -87,7 +87,7 @@ fn a_row_that_memory_cannot_hold_is_a_rejection_that_skip_passes() {
         rig
     });
     // Too large to read, too large to work on, too large once it is escaped, and one that fits.
-    let values = [("'x'", 70), ("'x'", 20), ("chr(1)", 5), ("'x'", 2)];
+    let values = [("'x'", 50), ("'x'", 12), ("chr(1)", 3), ("'x'", 2)];
     for ((letter, megabytes), id) in values.into_iter().zip(1..) {
         let value = format!("repeat(repeat({letter}, 1000), {megabytes}000)");
         source.sql(&format!("INSERT INTO purchases (id, buyer) VALUES ({id}, {value})"));
@@ -110,6 +110,6 @@ fn a_row_that_memory_cannot_hold_is_a_rejection_that_skip_passes() {
     assert_eq!(copy.rows("SELECT id FROM purchases ORDER BY 1"), ["4", "5"]);
     capped(&to_file, &["snapshot"]).exits(1).says(&["public.purchases", "too little memory"]);
 
-    source.sql("SELECT pg_logical_emit_message(true, 'other', repeat(repeat('x', 1000), 70000))");
+    source.sql("SELECT pg_logical_emit_message(true, 'other', repeat(repeat('x', 1000), 50000))");
     capped(&to_file, &["run", "--once", "--outbox", "mail"]).exits(0);
 }
