@@ -64,7 +64,7 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
     let route = text("route");
     let tables =
         || matches.get_many::<String>("table").into_iter().flatten().cloned().collect::<Vec<_>>();
-    let outcome = match command {
+    let work = || match command {
         "init" => init::run(settings, &init::request(matches)),
         "run" if matches.get_flag("once") => run::run(settings, Goal::CatchUp),
         "run" => run::run(settings, Goal::Follow),
@@ -78,6 +78,11 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         "doctor" => doctor::run(settings),
         "stop" => instance::stop(settings),
         _ => drop::run(settings, route, matches.get_flag("yes")),
+    };
+    // For the others, a signal is no ordinary end, and exit 0 would say that their work is done.
+    let outcome = match command {
+        "run" | "tail" => work(),
+        _ => shutdown::must_finish(command, work),
     };
     outcome.map_err(|error| settings.explain(error))
 }

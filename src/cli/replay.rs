@@ -13,10 +13,10 @@ use crate::pg::quote;
 use crate::pipeline::replay::{Input, Replay};
 use crate::route::config::{EventsConfig, RouteConfig, Target};
 use crate::sink::Unit;
-use crate::{shutdown, state};
+use crate::state;
 
 pub fn run(settings: &Settings, route: Option<&str>, file: &str) -> Result<ExitCode> {
-    shutdown::must_finish("replay", || replay(settings, route, file)).map(|()| ExitCode::SUCCESS)
+    replay(settings, route, file).map(|()| ExitCode::SUCCESS)
 }
 
 fn replay(settings: &Settings, route: Option<&str>, file: &str) -> Result<()> {

@@ -14,7 +14,6 @@ use crate::health::monitor::{self, Monitor};
 use crate::pipeline::{Goal, Options, Pipeline};
 use crate::retry::Retry;
 use crate::route::destination::Purpose;
-use crate::shutdown;
 use crate::source::condition;
 use crate::state::lock::{self, Lock};
 
@@ -82,16 +81,8 @@ pub fn in_place_of_run<T>(
     command: &str,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let lock = instance::take_over(&stream.folder, command, &stream.source);
-    let outcome = lock.map(keep).and_then(|()| work());
-    outcome.map_err(|error| match error.kind() {
-        // Exit 0 would say that it has finished.
-        Kind::Stopped if shutdown::requested() => {
-            Error::new(Kind::GaveUp, format!("{command} was stopped before it had finished"))
-                .fix("Run it again")
-        }
-        _ => error,
-    })
+    keep(instance::take_over(&stream.folder, command, &stream.source)?);
+    work()
 }
 
 /// The worker may outlive a stop that could not wait for it, so the lock ends with the process.

@@ -13,7 +13,6 @@ use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::pg::client::Client;
 use crate::retry::Retry;
-use crate::shutdown;
 use crate::source::link::Link;
 use crate::source::published::Published;
 use crate::source::{Source, publication, server, slot};
@@ -56,7 +55,7 @@ pub fn run(settings: &Settings, request: &Request) -> Result<ExitCode> {
         }
         Ok(ExitCode::SUCCESS)
     };
-    shutdown::must_finish("init", || Retry::new(settings.retry_for(true)?).run(attempt))
+    Retry::new(settings.retry_for(true)?).run(attempt)
 }
 
 fn provide_publication(

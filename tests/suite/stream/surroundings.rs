@@ -4,7 +4,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use crate::support::{Pg, Rig, SHOP, binary, row_ids, wait_for};
+use crate::support::{Pg, Receiver, Reply, Rig, SHOP, binary, row_ids, wait_for};
 
 #[test]
 fn a_hangup_under_nohup_and_a_deleted_state_folder_leave_the_one_instance_running() {
@@ -67,4 +67,25 @@ fn an_interrupted_init_exits_75_and_an_error_carries_the_servers_hint() {
     rig.ok(&["init"]);
     let second = ["init", "--slot", "second", "--table", "purchases", "--retry-for", "1ms"];
     rig.run(&second).exits(75).says(&["hint: Free one or increase", "Drop an unused slot"]);
+}
+
+#[test]
+fn a_drop_or_a_snapshot_that_signals_cut_short_exits_75() {
+    let source = Pg::start();
+    let receiver = Receiver::start(|_| Reply::Hang);
+    let rig = Rig::shop(&source).with_env("WALSTEP_SINK", receiver.url());
+    source.buy(1..=1);
+    let mut snapshot = rig.start(&["snapshot", "--timeout", "90s"]);
+    receiver.wait_for_requests(1);
+
+    let elsewhere = Rig::new(&source).with_env("WALSTEP_RETRY_FOR", "forever");
+    let mut drop = elsewhere.start(&["drop", "--yes"]);
+    drop.wait_for_log("cannot drop the slot");
+    drop.signal(libc::SIGTERM);
+    drop.wait().exits(75).says(&["stopped before it had finished"]);
+
+    snapshot.signal(libc::SIGTERM);
+    snapshot.wait_for_log("signal again");
+    snapshot.signal(libc::SIGTERM);
+    snapshot.wait().exits(75);
 }
