@@ -252,9 +252,7 @@ impl<'a> Editor<'a> {
             None => "NULL".to_owned(),
         };
         if self.make_room(&column.name) {
-            let kind = self.style.type_of(column, None);
-            self.act(format!("ADD COLUMN {name} {kind} DEFAULT {value}"));
-            self.act(format!("ALTER COLUMN {name} DROP DEFAULT"));
+            self.add_showing(&column.name, &self.style.type_of(column, None), &value);
             return Ok(());
         }
         match self.table.column(&column.name) {
@@ -265,6 +263,13 @@ impl<'a> Editor<'a> {
             }
             _ => Err(taken(&column.name)),
         }
+    }
+
+    /// Even a null is spelled out, since a domain may have a default of its own.
+    fn add_showing(&mut self, column: &str, kind: &str, value: &str) {
+        let name = identifier(column);
+        self.act(format!("ADD COLUMN {name} {kind} DEFAULT {value}"));
+        self.act(format!("ALTER COLUMN {name} DROP DEFAULT"));
     }
 
     fn drop_keys(&mut self, loaded: &Definition) {
@@ -296,7 +301,7 @@ impl<'a> Editor<'a> {
     fn finish(mut self) -> String {
         for own in std::mem::take(&mut self.dropped) {
             let kind = with_collation(&own.type_name, own.collation.as_ref());
-            self.act(format!("ADD COLUMN {} {kind} DEFAULT NULL", identifier(&own.name)));
+            self.add_showing(&own.name, &kind, "NULL");
         }
         if !self.fills.is_empty() {
             self.script += &format!("UPDATE {} SET {};", self.table.rows(), self.fills.join(", "));

@@ -318,10 +318,8 @@ impl Follower {
             self.copy.attempt(&self.loads, None, |_, target| target.discard_outdated_hidden())?;
             self.ensure_reconciled(&[])?;
             let due = self.due()?;
-            let mut must_wait = false;
-            if !due.is_empty() {
-                must_wait = !self.order_loads(due)?;
-            } else if !self.loads.has_hidden() {
+            let must_wait = !due.is_empty() && !self.order_loads(due)?;
+            if !must_wait && !self.loads.has_hidden() {
                 self.copy.attempt(&self.loads, None, |_, target| target.reveal())?;
             }
             self.copy.target.iter_mut().for_each(|target| target.state.needs_tending = must_wait);

@@ -36,6 +36,7 @@ pub mod source_tables;
 mod state;
 
 mod cutover_record;
+mod entry;
 mod history;
 mod target_table;
 

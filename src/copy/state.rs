@@ -7,11 +7,10 @@
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::cutover_record;
-use super::history::Earlier;
+pub use super::entry::{Entry, State};
 use super::target_table::MOST_LOCKED;
 use crate::error::{Error, Result, SqlState};
 use crate::id::Origin;
@@ -22,65 +21,6 @@ use crate::pg::client::{Client, field, parsed};
 use crate::pg::quote;
 
 const FORMAT: i32 = 2;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    /// To be loaded, provided that it is empty.
-    New,
-    /// To be loaded, whatever it holds. Its changes are being ignored. It is stored as `owed`.
-    Stale,
-    Loaded,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
-    pub stream: String,
-    pub state: State,
-    pub created: bool,
-    pub copy_oid: Option<u32>,
-    /// The source's table, as the copy's was last made to match it.
-    pub definition: Option<Definition>,
-    /// What the backlog may still show of it, oldest first.
-    pub history: Vec<Earlier>,
-    /// Its name in the copy, until the other tables of its first load are finished.
-    pub hidden_as: Option<String>,
-}
-
-/// The JSON in `walstep.tables`.
-#[derive(Serialize, Deserialize)]
-struct StoredDefinition {
-    #[serde(flatten)]
-    definition: Definition,
-    #[serde(default)]
-    history: Vec<Earlier>,
-    #[serde(default)]
-    hidden_as: Option<String>,
-}
-
-impl Entry {
-    pub fn new(stream: &str) -> Self {
-        Entry {
-            stream: stream.to_owned(),
-            state: State::New,
-            created: false,
-            copy_oid: None,
-            definition: None,
-            history: Vec::new(),
-            hidden_as: None,
-        }
-    }
-
-    pub fn stop_following(&mut self) {
-        if self.state == State::Loaded {
-            self.state = State::Stale;
-        }
-    }
-
-    /// The latest columns that a transaction cannot be older than, unless those are the present ones.
-    pub fn columns_before(&self, transaction: Lsn) -> Option<&Earlier> {
-        self.history.iter().find(|earlier| transaction <= earlier.until)
-    }
-}
 
 #[derive(Default)]
 pub struct CopyState {
@@ -198,23 +138,7 @@ impl CopyState {
         for row in sql.query(&query, &[])? {
             let name =
                 Name { schema: field(&row, "schema_name")?, table: field(&row, "table_name")? };
-            let json: Option<String> = field(&row, "definition")?;
-            let stored = json.and_then(|json| serde_json::from_str::<StoredDefinition>(&json).ok());
-            let hidden_as = stored.as_ref().and_then(|it| it.hidden_as.clone());
-            let (definition, history) = stored.map(|it| (it.definition, it.history)).unzip();
-            let entry = Entry {
-                stream: field(&row, "stream")?,
-                state: match field::<String>(&row, "state")?.as_str() {
-                    "new" => State::New,
-                    "loaded" if definition.is_some() => State::Loaded,
-                    _ => State::Stale,
-                },
-                created: field(&row, "created")?,
-                copy_oid: field(&row, "copy_oid")?,
-                definition,
-                history: history.unwrap_or_default(),
-                hidden_as,
-            };
+            let entry = Entry::read(&row)?;
             if entry.stream == self.stream && entry.state == State::Loaded {
                 self.positions.extend(parsed(&row, "lsn")?.map(|lsn| (name.clone(), lsn)));
             }
@@ -319,7 +243,7 @@ impl CopyState {
 
     pub fn record(&mut self, sql: &mut Client, entries: Vec<(Name, Entry)>) -> Result<()> {
         for some in entries.chunks(MOST_LOCKED) {
-            let rows: Vec<_> = some.iter().map(|(name, entry)| row(name, entry)).collect();
+            let rows: Vec<_> = some.iter().map(|(name, entry)| entry.to_row(name)).collect();
             let record = include_str!("../../sql/copy_record_tables.sql");
             sql.query(record, &[&json!(rows).to_string()])?;
         }
@@ -378,27 +302,6 @@ impl CopyState {
         self.needs_tending |= join;
         if join { Ok(()) } else { self.place(sql, names, to) }
     }
-}
-
-fn row(name: &Name, entry: &Entry) -> serde_json::Value {
-    let stored = entry.definition.clone().map(|definition| StoredDefinition {
-        definition,
-        history: entry.history.clone(),
-        hidden_as: entry.hidden_as.clone(),
-    });
-    json!({
-        "schema_name": name.schema,
-        "table_name": name.table,
-        "stream": entry.stream,
-        "state": match entry.state {
-            State::New => "new",
-            State::Stale => "owed",
-            State::Loaded => "loaded",
-        },
-        "created": entry.created,
-        "copy_oid": entry.copy_oid,
-        "definition": stored,
-    })
 }
 
 fn parts(names: &[Name]) -> (Vec<&String>, Vec<&String>) {

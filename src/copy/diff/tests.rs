@@ -248,7 +248,11 @@ fn a_change_of_columns_is_followed_in_place_where_the_catalog_tells_every_value(
             |it| it.altered().name = "b".into(),
             "RENAME a TO walstep_renaming_2;RENAME walstep_renaming_2 TO b;",
         ),
-        ("dropped", |it| it.source.columns.truncate(1), "DROP a;ADD a text DEFAULT NULL;"),
+        (
+            "dropped",
+            |it| it.source.columns.truncate(1),
+            "DROP a;ADD a text DEFAULT NULL;ALTER a DROP DEFAULT;",
+        ),
         (
             "dropped, under an index",
             |it| {

@@ -33,6 +33,8 @@ fn a_backlog_of_many_migrations_with_rows_between_them_needs_no_reload() {
     ];
     pair.applies(&backlog, &["t", "moved.x"]);
     assert_eq!(pair.target.value("SELECT to_regclass('log')"), "");
+    // The name of a dropped column may come back with another type.
+    pair.applies(&["ALTER TABLE moved.x ADD n bool DEFAULT true"], &["moved.x"]);
     pair.rig.ok(&["verify"]).hides(&["needs a reload"]);
 }
 
