@@ -3,7 +3,7 @@
 WITH listing AS MATERIALIZED (
     SELECT format('%I.%I', schemaname, tablename)::regclass::oid AS oid, to_jsonb(t) AS listed
     FROM pg_publication_tables t WHERE pubname = $1)
-SELECT n.nspname::text AS schema, c.relname::text AS name, c.relkind = 'p' AS partitioned, why,
+SELECT n.nspname::text AS schema, c.relname::text AS name, c.relkind = 'p' AS partitioned, why, listed IS NOT NULL AS published,
        (SELECT string_agg(quote_ident(attname), ', ' ORDER BY attname) FROM pg_attribute
         WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) AS columns
 FROM pg_class c

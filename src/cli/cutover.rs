@@ -9,6 +9,8 @@ use crate::copy::verify::Comparison;
 use crate::error::{Error, Result};
 use crate::pipeline::Goal;
 use crate::route::config::Target;
+use crate::state::position::Position;
+use crate::state::record;
 use crate::units::count;
 
 pub fn run(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
@@ -30,6 +32,11 @@ pub fn run(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
             say("The source has been written to since, and those changes are not in the mirror.");
         }
         return Ok(exit_code(!stranded));
+    }
+    // What a mistyped sink took of the stream, the real mirror would never get.
+    if record::read::<Position>(&chosen.folder)?.is_some() && !cutover.is_a_copy()? {
+        return Err(Error::usage(format!("this stream has gone to another sink, not to {mirror}"))
+            .fix("Check --sink and --slot. A new mirror is started by `walstep run`"));
     }
     // Before the lock, so that a cutover which comes too early stops nobody.
     guards::check(&config, Some(&chosen.name), &Goal::Verify)?;

@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use crate::pg::client::Client;
 
 /// The value of `walstep.streams.format` after a cutover.
-pub const FORMAT: i32 = 1000;
+pub const FORMAT: i32 = i32::MAX;
 
 pub fn write(sql: &mut Client) -> Result<()> {
     let record = format!(include_str!("../../sql/cutover_record.sql"), format = FORMAT);

@@ -40,6 +40,8 @@ pub enum Verdict {
 pub struct Cutover {
     source: Source,
     mirror: Mirror,
+    /// The source's and the mirror's, for the commands that the checklist suggests.
+    urls: [String; 2],
     theirs: Client,
     ours: Client,
 }
@@ -71,6 +73,7 @@ impl Cutover {
         let mut cutover = Cutover {
             source: source.clone(),
             mirror: Mirror::new(source, target),
+            urls: [source.info.url(), target.url()],
             theirs: source.sql()?,
             ours: ours.map_err(|error| error.context("the copy"))?,
         };
@@ -84,6 +87,11 @@ impl Cutover {
     /// When the cutover was recorded, if it was.
     pub fn recorded(&mut self) -> Result<Option<String>> {
         cutover_record::read(&mut self.ours)
+    }
+
+    /// Whether any stream has ever been delivered there.
+    pub fn is_a_copy(&mut self) -> Result<bool> {
+        self.ours.value("SELECT to_regclass('walstep.streams') IS NOT NULL", &[])
     }
 
     pub fn marks(&mut self) -> Result<Marks> {
@@ -154,7 +162,12 @@ impl Cutover {
     pub fn finish(&mut self, marks: &Marks) -> Result<Vec<Item>> {
         let report = self.mirror.compare(&mut self.theirs, &mut self.ours)?;
         let mut items = vec![
-            rows::compare_the_rest(&mut self.theirs, &mut self.ours, &self.source.publication)?,
+            rows::compare_the_rest(
+                &mut self.theirs,
+                &mut self.ours,
+                &self.source.publication,
+                &self.urls,
+            )?,
             sequences::advance(&mut self.ours, &marks.sequences)?,
             self.refresh(&report.materialized_views)?,
             Item::judge(

@@ -13,12 +13,18 @@ use crate::shutdown;
 use crate::units::count;
 
 const LARGE_OBJECTS: &str = "pg_largeobject_metadata";
+const NO_TRIGGERS: &str = "SET session_replication_role = replica;";
 
 pub fn compare_the_rest(
     source: &mut Client,
     target: &mut Client,
     publication: &str,
+    [source_url, target_url]: &[String; 2],
 ) -> Result<Item> {
+    let pipe = |what: &str, first: &str| {
+        let [from, to, first] = [source_url, target_url, first].map(quote::shell_word);
+        format!("pg_dump --data-only {what} {from} | psql -1 -c {first} -f - {to}")
+    };
     let mut faults = Vec::new();
     let mut equal = Vec::new();
     for row in
@@ -31,22 +37,26 @@ pub fn compare_the_rest(
         let why: String = field(&row, "why")?;
         let columns = field::<Option<String>>(&row, "columns")?.unwrap_or_default();
         let only = if field(&row, "partitioned")? { "" } else { "ONLY" };
-        match difference(source, target, &columns, &format!("{only} {}", name.sql()), "row")? {
-            None => equal.push(format!("{name} {why}, and is the same on both sides")),
-            Some(difference) => faults.push(format!(
-                "{name} {why}: {difference}. Empty it in the mirror, then: pg_dump --data-only \
-                 --disable-triggers --table {} SOURCE | psql TARGET",
-                quote::shell_word(&name.to_string())
-            )),
-        }
+        let rows = format!("{only} {}", name.sql());
+        let Some(difference) = difference(source, target, &columns, &rows, "row")? else {
+            equal.push(format!("{name} {why}, and is the same on both sides"));
+            continue;
+        };
+        faults.push(format!("{name} {why}: {difference}"));
+        faults.push(if field(&row, "published")? {
+            "  to mend it: publish the whole table, with ALTER PUBLICATION … SET TABLE".into()
+        } else {
+            let what = format!("--table {}", quote::shell_word(&name.to_string()));
+            format!("  to copy it: {}", pipe(&what, &format!("{NO_TRIGGERS} DELETE FROM {rows}")))
+        });
     }
     // Their contents are read only if there are as many on both sides.
     for columns in ["oid", "oid, md5(lo_get(oid))"] {
         if let Some(difference) = difference(source, target, columns, LARGE_OBJECTS, "object")? {
-            faults.push(format!(
-                "large objects are not streamed: {difference}. Copy them with: pg_dump \
-                 --data-only --blobs --exclude-table-data '*.*' SOURCE | psql TARGET"
-            ));
+            faults.push(format!("large objects are not streamed: {difference}"));
+            let unlink = format!("SELECT count(lo_unlink(oid)) FROM {LARGE_OBJECTS}");
+            let what = "--blobs --exclude-table '*.*'";
+            faults.push(format!("  to copy them: {}", pipe(what, &unlink)));
             break;
         }
     }

@@ -71,7 +71,7 @@ fn a_cutover_lists_what_stands_in_its_way_and_passes_once_that_is_mended() {
 
     pair.catch_up();
     pair.target.sql("UPDATE orders SET net = 0; CREATE INDEX mine ON orders (net)");
-    pair.rig.run(&["cutover"]).exits(1).prints(&[
+    let checklist = pair.rig.run(&["cutover"]).exits(1).prints(&[
         "walstep snapshot --table public.orders",
         "public.private is not published: 1 row in the source, 0 in the mirror",
         "public.cache is unlogged",
@@ -79,7 +79,13 @@ fn a_cutover_lists_what_stands_in_its_way_and_passes_once_that_is_mended() {
         "only the mirror has the index public.mine",
     ]);
     pair.rig.ok(&["snapshot", "--table", "orders"]);
-    pair.target.sql(&format!("DROP INDEX mine; {rows}"));
+    pair.target.sql("DROP INDEX mine");
+    for line in checklist.stdout.lines().filter(|line| line.trim().starts_with("to copy")) {
+        let command = line.split_once(": ").unwrap().1;
+        pair.rig.start_program("/bin/sh", &["-c", command], |_| {}).wait().exits(0);
+    }
+    let mistyped = pair.target.create_database("mistyped");
+    pair.rig.run(&["cutover", "--sink", mistyped.url()]).exits(2).says(&["another sink"]);
     pair.rig.unset_env("WALSTEP_MIRROR");
     pair.rig.run(&["cutover"]).exits(2).says(&["--mirror"]);
     pair.rig.ok(&["cutover", "--mirror"]);

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use super::Pair;
-use crate::support::{Db, wait_for};
+use crate::support::{Db, PgBouncer, wait_for};
 
 const ALL: &str = "ALL TABLES";
 const ROLES: &str = r#"CREATE ROLE app; CREATE ROLE "re; ports""#;
@@ -151,6 +151,12 @@ fn a_mirror_says_what_it_needs_and_logs_in_as_walstep_does() {
     pair.rig.run(&["doctor"]).exits(1).prints(&["PATH has pg_dump (PostgreSQL) 13.9"]);
     assert_eq!(pair.target.value("SELECT to_regclass('items') IS NULL"), "t");
 
+    pair.rig.set_env("PATH", format!("{path}:/usr/bin:/bin"));
+    if let Some(pooler) = PgBouncer::in_front_of(&pair.target, &[]) {
+        let through_it = ["run", "--once", "--sink", &pooler.url("postgres")];
+        pair.rig.run(&through_it).exits(1).says(&["behind a pooler", "own address"]);
+    }
+
     // The role has a password and is no superuser, so the extension is beyond it.
     pair.target.each(&[
         "CREATE ROLE keeper LOGIN PASSWORD 'hunter2'",
@@ -159,7 +165,6 @@ fn a_mirror_says_what_it_needs_and_logs_in_as_walstep_does() {
     pair.target.prepend_hba("host all keeper 127.0.0.1/32 scram-sha-256");
     let url = format!("postgres://keeper:hunter2@127.0.0.1:{}/shop", pair.target.port());
     pair.rig.set_env("WALSTEP_SINK", &url);
-    pair.rig.set_env("PATH", format!("{path}:/usr/bin:/bin"));
     pair.catch_up().says(&["cannot follow the extension file_fdw"]).hides(&["hunter2"]);
     assert_eq!(Db::at(url).digest("items"), pair.source.digest("items"));
     pair.rig
@@ -168,4 +173,27 @@ fn a_mirror_says_what_it_needs_and_logs_in_as_walstep_does() {
         .prints(&["lacks the extension file_fdw: permission denied"]);
     Db::at(pair.target.server.url("shop")).sql("CREATE EXTENSION file_fdw");
     pair.rig.ok(&["cutover"]).prints(&["has no role app"]);
+}
+
+#[test]
+fn the_stored_records_of_a_mirror_and_of_a_cutover_are_read() {
+    let schema = "CREATE TYPE mood AS ENUM ('old'); CREATE TABLE t (id int PRIMARY KEY, mood mood);
+        INSERT INTO t VALUES (1, 'old')";
+    let pair = Pair::new(schema, ALL);
+    pair.catch_up();
+    let stream = pair.target.value("SELECT stream FROM walstep.streams");
+    let record = include_str!("../../fixtures/v2/mirror.sql")
+        .replace("7000000000000000001/walstep/postgres", &stream)
+        .replace("16386", &pair.source.value("SELECT oid FROM pg_enum"))
+        .replace("16384", &pair.source.value("SELECT enumtypid FROM pg_enum"));
+    pair.target.sql(&format!(
+        "DROP TABLE walstep.types, walstep.objects, walstep.mirror; {record}
+         CREATE INDEX former ON t (mood)"
+    ));
+    // With no record, the index would stay as the user's own, and the rename would cause a reload.
+    pair.without_reload(&["t"], || {
+        pair.follows(&["ALTER TYPE mood RENAME VALUE 'old' TO 'new'"]);
+    });
+    pair.target.sql(include_str!("../../fixtures/v2/cutover.sql"));
+    pair.rig.run(&["run", "--once"]).exits(1).says(&["cutover` at 2026-01-02 03:04:05"]);
 }
