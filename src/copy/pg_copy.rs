@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::loads::Loads;
+use super::mirror;
 use super::reconcile::{self, Occasion};
 use super::schema::{SchemaFollower, Sides};
 use super::source_tables::SourceTables;
@@ -26,6 +27,8 @@ pub struct PgCopy {
     committed: Option<Lsn>,
     attempted: Option<Lsn>,
     pub(super) target: Option<Target>,
+    /// What the latest check found, and would not stop a run.
+    warnings: Vec<Error>,
 }
 
 impl PgCopy {
@@ -37,6 +40,7 @@ impl PgCopy {
             committed: None,
             attempted: None,
             target: None,
+            warnings: Vec::new(),
         }
     }
 
@@ -69,9 +73,16 @@ impl PgCopy {
             let coming_types = schema.rehearse(sides, &tables.tables)?;
             let occasion = Occasion { coming_types, ..Occasion::default() };
             reconcile::check(&self.context()?, &mut target, &tables, &occasion)?;
+            if target.mirror {
+                self.warnings = mirror::problems(&mut target.sql)?;
+            }
             self.stored(&target, None)
         });
         self.connector.conclude(checked)
+    }
+
+    pub fn warnings(&mut self) -> Vec<Error> {
+        std::mem::take(&mut self.warnings)
     }
 
     /// Forgets where the copy stood, since the stream will go on from wherever it does.

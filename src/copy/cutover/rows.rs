@@ -44,7 +44,7 @@ pub fn compare_the_rest(
         };
         faults.push(format!("{name} {why}: {difference}"));
         faults.push(if field(&row, "published")? {
-            "  to mend it: publish the whole table, with ALTER PUBLICATION … SET TABLE".into()
+            "  to mend it: publish all its rows and columns, which reloads it".into()
         } else {
             let what = format!("--table {}", quote::shell_word(&name.to_string()));
             format!("  to copy it: {}", pipe(&what, &format!("{NO_TRIGGERS} DELETE FROM {rows}")))

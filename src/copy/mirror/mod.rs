@@ -22,7 +22,7 @@ pub use plan::{Standing, Standings};
 pub use read::fingerprint;
 pub use sync::Outcome;
 
-use crate::error::{Kind, Result, SqlState, Subject};
+use crate::error::{Error, Kind, Result, SqlState, Subject};
 use crate::pg::client::Client;
 use crate::pg::conninfo::ConnInfo;
 use crate::source::Source;
@@ -161,6 +161,18 @@ pub fn own_tables(target: &mut Client, tables: &[&String]) -> Result<Vec<String>
         true => target.column(include_str!("../../../sql/mirror_own_tables.sql"), &[&tables]),
         false => Ok(Vec::new()),
     }
+}
+
+/// What the target refused when it last settled.
+pub fn problems(target: &mut Client) -> Result<Vec<Error>> {
+    if !Record::exists(target)? {
+        return Ok(Vec::new());
+    }
+    let problem = |(key, problem)| {
+        Error::fatal(format!("the mirror cannot follow the {key}: {problem}"))
+            .fix("Mend that in the target. walstep tries again, and `cutover` needs it")
+    };
+    Ok(Record::read(target)?.problems().map(problem).collect())
 }
 
 fn fingerprints(source: &str, target: &mut Client) -> Result<String> {

@@ -72,6 +72,10 @@ impl Record {
         self.rows.get(key)?.problem.as_deref()
     }
 
+    pub fn problems(&self) -> impl Iterator<Item = (&Key, &str)> {
+        self.rows.iter().filter_map(|(key, row)| Some((key, row.problem.as_deref()?)))
+    }
+
     /// Adds the objects that both sides have, and how those that were just made print.
     pub fn note(&self, sql: &mut Client, source: &Schema, target: &Schema) -> Result<()> {
         let shared: HashSet<_> = source.objects.iter().map(|object| &object.key).collect();
@@ -94,6 +98,15 @@ impl Record {
     pub fn prune(sql: &mut Client, source: &Schema) -> Result<()> {
         let (kinds, identities) = columns(source.objects.iter().map(|object| &object.key));
         let query = include_str!("../../../sql/mirror_forget_objects.sql");
+        sql.query(query, &[&kinds, &identities]).map(drop)
+    }
+
+    pub fn clear_problems<'a>(
+        sql: &mut Client,
+        except: impl Iterator<Item = &'a Key>,
+    ) -> Result<()> {
+        let (kinds, identities) = columns(except);
+        let query = include_str!("../../../sql/mirror_clear_problems.sql");
         sql.query(query, &[&kinds, &identities]).map(drop)
     }
 

@@ -74,6 +74,9 @@ impl Sync<'_> {
             }
             outcome.complete = plan.steps.is_empty() && !plan.waits && outcome.reloads.is_empty();
             outcome.keys = plan.keys;
+            if self.phase == Phase::Settle {
+                Record::clear_problems(sql, outcome.failures.iter().map(|(it, _)| &it.key))?;
+            }
             if outcome.complete && self.phase == Phase::Settle {
                 Record::prune(sql, self.source)?;
             }

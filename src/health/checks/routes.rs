@@ -82,7 +82,8 @@ pub fn destination(evidence: &mut Evidence<'_>, route: &mut RouteConfig) -> Verd
 pub fn sink_warnings(evidence: &mut Evidence<'_>, route: &mut RouteConfig) -> Vec<Error> {
     match &mut route.target {
         Target::Events(events) if evidence.stored.is_some() => events.sink.warnings(),
-        Target::Events(_) | Target::Copy(_) => Vec::new(),
+        Target::Events(_) => Vec::new(),
+        Target::Copy(copy) => copy.warnings(),
     }
 }
 

@@ -166,12 +166,15 @@ fn a_mirror_says_what_it_needs_and_logs_in_as_walstep_does() {
     let url = format!("postgres://keeper:hunter2@127.0.0.1:{}/shop", pair.target.port());
     pair.rig.set_env("WALSTEP_SINK", &url);
     pair.catch_up().says(&["cannot follow the extension file_fdw"]).hides(&["hunter2"]);
+    pair.rig.ok(&["doctor"]).prints(&["cannot follow the extension file_fdw"]);
     assert_eq!(Db::at(url).digest("items"), pair.source.digest("items"));
     pair.rig
         .run(&["cutover"])
         .exits(1)
         .prints(&["lacks the extension file_fdw: permission denied"]);
     Db::at(pair.target.server.url("shop")).sql("CREATE EXTENSION file_fdw");
+    pair.catch_up();
+    pair.rig.ok(&["doctor"]).hides(&["file_fdw"]);
     pair.rig.ok(&["cutover"]).prints(&["has no role app"]);
 }
 
