@@ -11,7 +11,7 @@ mod pace;
 mod situation;
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::mirror::{self, Mirror, Outcome};
 use super::source_tables::is_own_table;
@@ -26,6 +26,9 @@ use crate::pg::conninfo::ConnInfo;
 use crate::protocol::pgoutput::Oid;
 use crate::source::{Source, publication};
 use pace::Pace;
+
+/// Any migration may keep a new table waiting this long, and that is no trouble to report.
+const BRIEF_WAIT: Duration = Duration::from_secs(10);
 
 /// For each table, the scripts that build its keys and indexes after its rows.
 pub type Keys = HashMap<Name, Vec<String>>;
@@ -44,8 +47,8 @@ pub struct SchemaFollower {
     /// The labels whose renames wait for the stream.
     renamed: Vec<Label>,
     lacks_partitions: bool,
-    /// Why the loads that are due cannot be ordered.
-    obstacle: Option<String>,
+    /// Since when, and why, the loads that are due cannot be ordered.
+    obstacle: Option<(Instant, String)>,
 }
 
 /// Both connections, and the tables that loads have in hand.
@@ -152,7 +155,8 @@ impl SchemaFollower {
         let published = sides.published(&self.publication)?;
         self.follow_types(sides, &published, |table| due.contains(&table.name))?;
         let prepared = postponable(self.prepare(sides, due))?;
-        self.obstacle = prepared.as_ref().err().cloned();
+        let since = self.obstacle.take().map_or_else(Instant::now, |(since, _)| since);
+        self.obstacle = prepared.as_ref().err().map(|cause| (since, cause.clone()));
         let Ok(outcome) = prepared else {
             self.pace.postpone(Instant::now());
             return Ok(None);
@@ -165,9 +169,10 @@ impl SchemaFollower {
         Ok(Some(outcome.keys))
     }
 
-    /// Why [`Self::before_load`] last had to wait, unless it has passed since.
+    /// Why [`Self::before_load`] has to wait, if that has gone on for a while.
     pub fn obstacle(&self) -> Option<&String> {
-        self.obstacle.as_ref()
+        let (since, cause) = self.obstacle.as_ref()?;
+        (since.elapsed() >= BRIEF_WAIT).then_some(cause)
     }
 
     pub fn may_poll(&self) -> bool {
@@ -207,6 +212,7 @@ impl SchemaFollower {
 
     /// Does all that had to wait for the stream. Every table must be level with it.
     pub fn settle(&mut self, sides: &mut Sides<'_>) -> Result<()> {
+        self.obstacle = None;
         let started = Instant::now();
         let published = sides.published(&self.publication)?;
         self.follow_types(sides, &published, |_| true)?;
