@@ -214,18 +214,20 @@ impl SchemaFollower {
     pub fn settle(&mut self, sides: &mut Sides<'_>) -> Result<()> {
         self.obstacle = None;
         let started = Instant::now();
+        // Taken first, or a label that came after its type was followed would look like a new type.
+        let fingerprint = mirror::fingerprint(sides.source)?;
         let published = sides.published(&self.publication)?;
         self.follow_types(sides, &published, |_| true)?;
-        match postponable(self.settle_mirror(sides))? {
+        match postponable(self.settle_mirror(sides, fingerprint))? {
             Ok(()) => self.pace.settled(started, Instant::now()),
             Err(_) => self.pace.postpone(Instant::now()),
         }
         Ok(())
     }
 
-    fn settle_mirror(&self, sides: &mut Sides<'_>) -> Result<()> {
+    fn settle_mirror(&self, sides: &mut Sides<'_>, fingerprint: String) -> Result<()> {
         let Some(mirror) = &self.mirror else { return Ok(()) };
-        let situation = situation::read(sides, &self.publication, &[])?;
+        let situation = situation::read(sides, &self.publication, fingerprint, &[])?;
         let sql = &mut sides.target.sql;
         if mirror::is_settled(sql, &situation.stream, &situation.fingerprint)? {
             return Ok(());
@@ -236,7 +238,8 @@ impl SchemaFollower {
 
     fn prepare(&mut self, sides: &mut Sides<'_>, due: &[Name]) -> Result<Outcome> {
         let Some(mirror) = &self.mirror else { return Ok(Outcome::default()) };
-        let situation = situation::read(sides, &self.publication, due)?;
+        let fingerprint = mirror::fingerprint(sides.source)?;
+        let situation = situation::read(sides, &self.publication, fingerprint, due)?;
         let outcome = mirror.prepare(sides.source, &mut sides.target.sql, &situation);
         self.pace.settle_soon();
         let outcome = conclude(sides.target, outcome)?;

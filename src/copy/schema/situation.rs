@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::Sides;
-use crate::copy::mirror::{self, Situation, Standing, Standings};
+use crate::copy::mirror::{Situation, Standing, Standings};
 use crate::copy::state::{CopyState, State};
 use crate::copy::target::Target;
 use crate::copy::target_table;
@@ -12,10 +12,14 @@ use crate::model::definition::Definition;
 use crate::model::table::Name;
 use crate::protocol::pgoutput::Oid;
 
-/// The tables that are `due` are about to be loaded.
-pub fn read(sides: &mut Sides<'_>, publication: &str, due: &[Name]) -> Result<Situation> {
+/// The source has had this `fingerprint`. The tables that are `due` are about to be loaded.
+pub fn read(
+    sides: &mut Sides<'_>,
+    publication: &str,
+    fingerprint: String,
+    due: &[Name],
+) -> Result<Situation> {
     refuse_other_streams(sides.target)?;
-    let fingerprint = mirror::fingerprint(sides.source)?;
     let published = sides.published(publication)?;
     let state = &sides.target.state;
     let standings = standings(state, published, due, sides.loading);
@@ -49,8 +53,9 @@ fn standings(
 }
 
 fn has_same_columns(loaded: &Definition, present: &Definition) -> bool {
-    let [before, after] = [loaded, present]
-        .map(|table| table.columns.iter().map(|it| (it.number, &it.name, it.type_oid)));
+    let [before, after] = [loaded, present].map(|table| {
+        table.columns.iter().map(|it| (it.number, &it.name, &it.type_name, &it.collation))
+    });
     loaded.oid == present.oid && before.eq(after)
 }
 
