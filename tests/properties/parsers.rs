@@ -4,13 +4,14 @@
 use walstep::config::{env_file, toml_file};
 use walstep::digest::digest;
 use walstep::env::Env;
+use walstep::format::debezium::{self, Decimals};
 use walstep::format::decode::{Decoder, Line};
 use walstep::format::{json, value};
-use walstep::model::Event;
-use walstep::model::table::ValueType;
+use walstep::model::table::{BaseType, Column, ValueType};
+use walstep::model::{Cell, Event};
 use walstep::pg::conninfo::ConnInfo;
 use walstep::protocol::frame::{self, Frames, Report};
-use walstep::protocol::pgoutput::Message;
+use walstep::protocol::pgoutput::{Attribute, Message};
 use walstep::protocol::replication::{self, Replication};
 use walstep::protocol::tuple::Tuple;
 use walstep::protocol::{Cursor, copy_text};
@@ -19,10 +20,11 @@ use walstep::state::record;
 
 pub type Parser = fn(&[u8]);
 
-pub const PARSERS: [(&str, Parser); 8] = [
+pub const PARSERS: [(&str, Parser); 9] = [
     ("frames", frames),
     ("pgoutput", pgoutput),
     ("values", values),
+    ("debezium", debezium_values),
     ("conninfo", conninfo),
     ("config", config),
     ("toml", toml),
@@ -89,6 +91,33 @@ fn values(input: &[u8]) {
             assert!(!json.contains(['\n', '\r']), "{format:?}: {json}");
             let valid = serde_json::from_str::<serde::de::IgnoredAny>(&json);
             assert!(valid.is_ok(), "{format:?}: {json}");
+        }
+    }
+}
+
+/// The same in Debezium's format. The input names its type before a colon, as in `1700:19.90`.
+fn debezium_values(input: &[u8]) {
+    debezium::id_of(input);
+    let Some(colon) = input.iter().position(|&byte| byte == b':') else { return };
+    let name = String::from_utf8_lossy(&input[..colon]).into_owned();
+    let oid = name.parse().unwrap_or(0);
+    let array = ValueType::Array { element: Box::new(ValueType::Text), delimiter: b',' };
+    // The long modifiers are those of `numeric(10,2)` and `numeric(10,-2)`.
+    let precise = [-1, 0x000a_0006, 0x000a_0802].map(|modifier| (modifier, Decimals::Precise));
+    let settings = [&precise[..], &[(3, Decimals::String), (1, Decimals::Double)]].concat();
+    for format in [ValueType::Text, array] {
+        for &(type_modifier, decimals) in &settings {
+            let attribute =
+                Attribute { name: "a".into(), identity: false, type_oid: oid, type_modifier };
+            let base = BaseType { oid, name: name.clone(), modifier: -1 };
+            let column = Column::new(attribute, format.clone(), base);
+            for cell in [Cell::Text(&input[colon + 1..]), Cell::Unchanged] {
+                let mut json = Vec::new();
+                debezium::value::write(&column, cell, decimals, &mut json);
+                let json = String::from_utf8(json).unwrap();
+                let valid = serde_json::from_str::<serde::de::IgnoredAny>(&json);
+                assert!(valid.is_ok() && !json.contains(['\n', '\r']), "{column:?}: {json}");
+            }
         }
     }
 }

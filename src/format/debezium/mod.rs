@@ -9,7 +9,7 @@ mod extension;
 mod number;
 mod primitive;
 mod time;
-mod value;
+pub mod value;
 
 use std::io::Write;
 

@@ -88,10 +88,12 @@ fn write_unavailable(format: &ValueType, base: &BaseType, decimals: Decimals, ou
     match known {
         Some(Type::BYTEA | Type::BIT | Type::VARBIT) => write_base64(UNAVAILABLE.as_bytes(), out),
         Some(Type::UUID) => write_string(UNAVAILABLE_UUID.as_bytes(), out),
-        Some(Type::INT2 | Type::INT4 | Type::INT8 | Type::DATE | Type::TIME | Type::TIMESTAMP) => {
+        Some(Type::INT2 | Type::INT4 | Type::INT8 | Type::DATE | Type::TIME | Type::TIMESTAMP)
+            if is_array =>
+        {
             write_each_byte(out, write_integer);
         }
-        Some(Type::FLOAT4 | Type::FLOAT8) => {
+        Some(Type::FLOAT4 | Type::FLOAT8) if is_array => {
             write_each_byte(out, |byte, out| number::write_float(byte.into(), out));
         }
         Some(Type::NUMERIC) if is_array && decimals == Decimals::Double => {
