@@ -271,6 +271,8 @@ impl<'a> Reader<'a> {
                 }
             }
             Step::Continued => {}
+            // One read can hold hundreds of these, which together outlast `wal_sender_timeout`.
+            Step::Described => self.connection.report_if_due(Instant::now(), false)?,
             Step::Committed { end_lsn: lsn, commit, changes } => {
                 progress.commit(lsn);
                 if !changes.is_empty() {

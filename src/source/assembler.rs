@@ -31,9 +31,18 @@ pub struct Assembler {
 
 /// What a message meant for the reader.
 pub enum Step {
-    Began { commit_lsn: Lsn, committed_at: i64 },
+    Began {
+        commit_lsn: Lsn,
+        committed_at: i64,
+    },
     Continued,
-    Committed { end_lsn: Lsn, commit: Commit, changes: Changes },
+    /// It described a table, which took some round trips to the catalog.
+    Described,
+    Committed {
+        end_lsn: Lsn,
+        commit: Commit,
+        changes: Changes,
+    },
 }
 
 impl Assembler {
@@ -74,6 +83,7 @@ impl Assembler {
                 if self.tables.get(&table.oid).is_none_or(|known| **known != table) {
                     self.tables.insert(table.oid, Arc::new(table));
                 }
+                return Ok(Step::Described);
             }
             Message::Type { oid, schema, name } => catalog.note_type(oid, schema, name),
             Message::Insert { relation, new } => {

@@ -15,6 +15,8 @@ pub enum Fault {
     Hang,
     /// The server's answers pass a byte at a time, slowly.
     Drip,
+    /// Each answer passes 25 ms late, as over a long distance.
+    Lag,
     /// The server does the work, and the connection is closed in place of its word of success.
     AcceptThenDrop,
 }
@@ -110,7 +112,7 @@ impl Shared {
             let bytes = &buffer[..length];
             let fault = self.fault.lock().unwrap().filter(|fault| match fault {
                 Fault::Refuse | Fault::Hang => !is_answer,
-                Fault::Drip => is_answer,
+                Fault::Drip | Fault::Lag => is_answer,
                 Fault::AcceptThenDrop => is_answer && tells_of_success(bytes),
             });
             self.strikes.fetch_add(usize::from(fault.is_some()), SeqCst);
@@ -118,6 +120,10 @@ impl Shared {
                 None => to.write_all(bytes)?,
                 Some(Fault::Refuse | Fault::AcceptThenDrop) => break,
                 Some(Fault::Hang) => return io::copy(&mut from, &mut io::sink()).map(drop),
+                Some(Fault::Lag) => {
+                    thread::sleep(Duration::from_millis(25));
+                    to.write_all(bytes)?;
+                }
                 Some(Fault::Drip) => bytes.iter().try_for_each(|byte| {
                     thread::sleep(Duration::from_millis(400));
                     to.write_all(&[*byte])

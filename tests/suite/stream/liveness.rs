@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::tap::{Meddler, Seen, Tap, pgoutput};
 use super::{Gate, complaints, notifying, texts};
+use crate::support::relay::{Fault, Relay};
 use crate::support::{self, Pg, Receiver, Reply, Rig, SHOP, row_ids, wait_for};
 
 fn impatient_source() -> Pg {
@@ -18,6 +19,23 @@ fn impatient_source() -> Pg {
 fn walsender(source: &Pg) -> u32 {
     source.wait_until("SELECT state IN ('catchup', 'streaming') FROM pg_stat_replication");
     source.slot("active_pid").parse().unwrap()
+}
+
+#[test]
+fn a_backlog_of_migrations_on_a_distant_source_outlasts_wal_sender_timeout() {
+    let source = impatient_source();
+    let rig = Rig::shop(&source);
+    // Each row comes with a new description of its table, and each of those asks the catalog.
+    source.sql(
+        "DO $$ BEGIN FOR id IN 1..40 LOOP
+             ALTER TABLE purchases ALTER buyer SET DEFAULT 'someone';
+             INSERT INTO purchases (id) VALUES (id);
+         END LOOP; END $$",
+    );
+    let relay = Relay::to(source.port());
+    relay.inflict(Some(Fault::Lag));
+    let distant = format!("postgres://postgres@127.0.0.1:{}/postgres", relay.port());
+    assert_eq!(row_ids(&rig.drain(&["--source", &distant])), (1..=40).collect::<Vec<_>>());
 }
 
 #[test]
