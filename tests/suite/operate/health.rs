@@ -191,7 +191,9 @@ fn no_secret_reaches_a_log_an_error_the_status_or_the_state_folder() {
             assert!(!fs::read_to_string(file.unwrap().path()).unwrap().contains("s3cr3t"));
         }
     }
-    assert!(refusing.count() == 2 && failing.count() == 2);
+    for receiver in [refusing, failing] {
+        assert_eq!(receiver.requests().iter().filter(|it| it.method == "POST").count(), 2);
+    }
 }
 
 #[test]
