@@ -257,6 +257,11 @@ impl<'a> Reader<'a> {
                     self.deliver_batch()?;
                     self.give_idle_turn(true)?;
                     self.connection.report(false)?;
+                    // A server that shuts down asks until it has the ACK, which a route or a load
+                    // may be holding back.
+                    if self.connection.progress.confirmable() < wal_end {
+                        self.connection.notice_shutdown(Instant::now())?;
+                    }
                 }
                 return Ok(true);
             }

@@ -42,6 +42,25 @@ fn a_failing_route_holds_the_slot_alone_and_catches_up_in_order_with_no_repeat_t
 }
 
 #[test]
+fn a_route_that_is_left_behind_does_not_keep_the_source_from_shutting_down() {
+    let mut source = Pg::start();
+    let sound = Receiver::ok();
+    let sick = Receiver::start(|_| Reply::Status(503));
+    let mut rig = Rig::shop(&source);
+    configure(&mut rig, &[("sick", &sick.url(), ""), ("sound", &sound.url(), "")]);
+    let mut walstep = rig.start(&["run"]);
+    source.buy(1..=1);
+    sound.wait_for_accepted(1);
+    walstep.wait_for_log("leaving it behind");
+    source.stop();
+    source.restart();
+    sick.answer(|_| Reply::OK);
+    source.buy(2..=2);
+    source.wait_for_ack(&source.flushed_lsn());
+    assert_eq!([sick.row_ids(), sound.row_ids()], [[1, 2], [1, 2]]);
+}
+
+#[test]
 fn a_route_that_hangs_costs_the_others_one_timeout() {
     let (source, hanging) = (Pg::start(), Receiver::start(|_| Reply::Hang));
     let mut rig = Rig::shop(&source);
