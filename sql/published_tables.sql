@@ -28,6 +28,8 @@ SELECT jsonb_build_object(
           AND (a.attgenerated = '' OR current_setting('server_version_num')::int >= 180000)
         ORDER BY a.attnum),
     'last_number', c.relnatts,
+    'generated', ARRAY(SELECT attnum FROM pg_attribute
+                       WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped ORDER BY 1),
     'primary_key', coalesce(keys.primary_key, '[]'),
     'primary_key_deferrable', coalesce(keys.deferrable, false),
     'identity', coalesce(keys.identity, '[]'),

@@ -100,7 +100,14 @@ pub fn reshape(
         }
         let mut renamed = editor.clone();
         let same_table = (loaded.oid, &loaded.membership) == (table.oid, &table.membership);
-        if same_table && !existing.inherits && renamed.drop_and_rename(loaded, table).is_ok() {
+        // A column that an index or a key depends on serves its successor of the same name.
+        let is_replaced = |old: &ColumnDefinition| {
+            table.numbered(old.number).is_none()
+                && table.column(&old.name).is_some()
+                && existing.column(&old.name).is_some_and(|own| own.has_dependents)
+        };
+        let by_name = existing.inherits || loaded.columns.iter().any(is_replaced);
+        if same_table && !by_name && renamed.drop_and_rename(loaded, table).is_ok() {
             editor = renamed;
             loaded.columns.retain_mut(|old| {
                 table.numbered(old.number).map(|new| old.name.clone_from(&new.name)).is_some()

@@ -212,6 +212,9 @@ fn silent_change(old: &Definition, new: &Definition) -> Option<&'static str> {
     // column; TRUNCATE and VACUUM FULL bring only the one, SET DEFAULT only the other.
     } else if old.file != new.file && is_altered(old, new) {
         Some("it was altered and rewritten")
+    // Rows in the backlog may have it, as a column that we have never seen published.
+    } else if old.generated.iter().any(|number| !new.generated.contains(number)) {
+        Some("a generated column was dropped, or is generated no longer")
     } else if !has_same_keys(old, new) {
         Some("its key has changed")
     } else if old.partitions != new.partitions {
@@ -230,13 +233,9 @@ fn is_altered(old: &Definition, new: &Definition) -> bool {
 
 /// Whatever their columns are called now.
 fn has_same_keys(old: &Definition, new: &Definition) -> bool {
-    let keys = |table: &Definition| -> Vec<Vec<i16>> {
-        let number = |name: &String| table.column(name).map(|column| column.number);
-        table.unique_keys().iter().map(|key| key.iter().filter_map(number).collect()).collect()
-    };
     let finders = |table: &Definition| table.finders().map(|it| it.number).collect::<HashSet<_>>();
     let [before, after] = [old, new].map(finders);
-    keys(old) == keys(new)
+    old.key_numbers() == new.key_numbers()
         && old.primary_key_deferrable == new.primary_key_deferrable
         && (before == after || before.is_empty() || new.identity_full)
 }

@@ -18,6 +18,9 @@ pub struct Definition {
     /// The highest number that a column has had, be it dropped or unpublished. 0 in format 1.
     #[serde(default)]
     pub last_number: i16,
+    /// The numbers of the generated columns, which as a rule are not published.
+    #[serde(default)]
+    pub generated: Vec<i16>,
     pub primary_key: Vec<String>,
     pub primary_key_deferrable: bool,
     /// The columns of the replica identity's index; none under FULL.
@@ -76,8 +79,10 @@ pub struct ColumnDefinition {
 }
 
 impl Definition {
+    /// By name and by number, since another column may have been given a key column's name.
     pub fn has_keys_of(&self, other: &Definition) -> bool {
         self.unique_keys() == other.unique_keys()
+            && self.key_numbers() == other.key_numbers()
             && self.primary_key_deferrable == other.primary_key_deferrable
     }
 
@@ -97,6 +102,12 @@ impl Definition {
         keys.dedup();
         keys.retain(|key| !key.is_empty() && key.iter().all(|name| self.column(name).is_some()));
         keys
+    }
+
+    /// The columns of [`Self::unique_keys`], whatever they are called.
+    pub fn key_numbers(&self) -> Vec<Vec<i16>> {
+        let number = |name: &String| self.column(name).map(|column| column.number);
+        self.unique_keys().iter().map(|key| key.iter().filter_map(number).collect()).collect()
     }
 
     pub fn column(&self, name: &str) -> Option<&ColumnDefinition> {

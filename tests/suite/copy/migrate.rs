@@ -51,6 +51,30 @@ fn a_row_that_fits_the_columns_in_two_ways_is_never_guessed_at() {
 }
 
 #[test]
+fn a_key_may_be_swapped_for_a_wider_column_and_a_generated_column_may_come_and_go() {
+    let schema = "CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE mine (id int PRIMARY KEY);
+                  CREATE TABLE g (id int PRIMARY KEY, a int GENERATED ALWAYS AS (id * 2) STORED);
+                  INSERT INTO t VALUES (1); INSERT INTO mine VALUES (1); INSERT INTO g VALUES (1)";
+    let tables = ["t", "mine", "g"];
+    let pair = Pair::new(schema, &tables);
+    pair.target.sql("CREATE TABLE mine (id int PRIMARY KEY)");
+    pair.catch_up();
+    let on_both = |sql: &str| format!("{}; {}", sql.replace('@', "t"), sql.replace('@', "mine"));
+    let widen = on_both("ALTER TABLE @ ADD id2 bigint; UPDATE @ SET id2 = id");
+    let swap = on_both(
+        "ALTER TABLE @ DROP id; ALTER TABLE @ RENAME id2 TO id; ALTER TABLE @ ADD PRIMARY KEY (id);
+         UPDATE @ SET id = id + 5000000000",
+    );
+    let plain_for_a_while = "ALTER TABLE g ALTER a DROP EXPRESSION; INSERT INTO g VALUES (2, 77);
+                             ALTER TABLE g DROP a, ADD n int";
+    pair.follows(&[&widen, &swap, plain_for_a_while], &tables);
+    // The same again, with a look between the two steps.
+    pair.applies(&[&widen], &tables);
+    pair.follows(&[&swap], &tables);
+    pair.applies(&[&on_both("DELETE FROM @")], &tables);
+}
+
+#[test]
 fn a_migration_whose_commit_others_cannot_see_yet_loses_no_value() {
     let pair = Pair::loaded(T, &["t"]);
     let mut running = pair.rig.start(&["run"]);
