@@ -193,8 +193,14 @@ impl Roster {
         self.present().any(|route| route.pending() != Pending::Nothing)
     }
 
-    /// Records how far each route has got, before a stop.
+    /// Records how far each route has got, before a stop. One that is left behind may have a call
+    /// in flight, and gets as long as any other to end it.
     pub fn stop(&mut self) {
+        let mut away = self.members.iter().filter(|it| matches!(it.state, State::Retrying)).count();
+        let patience = self.shared.options.source.timeout + watchdog::GRACE / 4;
+        while away > 0 && shutdown::requested() && !shutdown::overdue(patience) {
+            away -= usize::from(self.returned.recv_timeout(TICK).is_ok());
+        }
         for member in &mut self.members {
             if let State::Present(route) = &mut member.state {
                 route.stop();
