@@ -142,12 +142,11 @@ fn refuse_shared_destinations(drafts: &[Draft<'_>]) -> Result<()> {
 
 /// `DATABASE_URL` is ours only where it names the source. Otherwise a handler may well need it.
 fn without_secrets(values: &Values) -> Env {
-    let is_ours = |name: &str| match name {
-        "PGPASSWORD" => true,
-        "DATABASE_URL" => values.text("source").is_none(),
-        _ => name.starts_with("WALSTEP_"),
+    let is_ours = |name: &str, value: &str| match (name, values.text("source")) {
+        ("PGPASSWORD", _) | ("DATABASE_URL", None) => true,
+        (_, source) => name.starts_with("WALSTEP_") || source == Some(value),
     };
-    values.env.iter().filter(|(name, _)| !is_ours(name)).collect()
+    values.env.iter().filter(|(name, value)| !is_ours(name, value)).collect()
 }
 
 impl Draft<'_> {

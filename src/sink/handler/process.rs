@@ -1,10 +1,10 @@
 //! Starts a handler, bounds the wait for it, and ends it with its children.
 //!
-//! Two handlers of one route never run at once. Each runs under a shell that leads its process
-//! group and holds a lock in the route's folder. The lock outlives a `kill -9` of walstep, ends
-//! with the handler and not with the children that it leaves, and names the group to wait for.
+//! Two handlers of one route never run at once. Each runs under a shell that leads its
+//! session and holds a lock in the route's folder. The lock outlives a `kill -9` of walstep, ends
+//! with the handler and not with the children that it leaves, and names the session to wait for.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, PipeWriter};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, bounded};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgid, getsid, setsid};
 
 use super::output::{LINGER, LastLines};
 use crate::env::Env;
@@ -76,16 +76,17 @@ impl Launcher {
         let last_lines = LastLines::of(log)?;
         let mut shell = Command::new(SHELL);
         shell.args(["-c", UNDER_A_SHELL, "sh", &self.command]).env_clear().envs(self.env.iter());
-        shell.stdin(stdin).stdout(stdout).stderr(stderr).process_group(0);
+        shell.stdin(stdin).stdout(stdout).stderr(stderr);
         let take_lock = move || {
+            setsid()?;
             fcntl(&lock, FcntlArg::F_SETFD(FdFlag::empty()))?;
             Ok(lock::take_whole(&lock)?)
         };
-        // SAFETY: between fork and exec, this only calls `fcntl`, and allocates nothing.
+        // SAFETY: between fork and exec, this only calls `setsid` and `fcntl`, and allocates nothing.
         let mut child = unsafe { shell.pre_exec(take_lock) }.spawn().map_err(cannot_start)?;
         let (exit, exited) = bounded(1);
         let process =
-            Process { group: Pid::from_raw(child.id() as i32), exited, status: None, last_lines };
+            Process { leader: Pid::from_raw(child.id() as i32), exited, status: None, last_lines };
         watchdog::spawn("handler", move || drop(child.wait().map(|status| exit.send(status))))?;
         Ok(process)
     }
@@ -114,11 +115,21 @@ impl Launcher {
             }
             if started.elapsed() > self.timeout && pid > 0 {
                 log::warn!("killing the earlier handler, which has outlasted --sink-timeout");
-                let _may_be_gone = killpg(Pid::from_raw(pid), Signal::SIGKILL);
+                kill_session(Pid::from_raw(pid));
             }
             shutdown::sleep(TICK)?;
         }
         Ok(file)
+    }
+}
+
+/// Programs such as `timeout` start a process group of their own, which only `/proc` can show.
+fn kill_session(leader: Pid) {
+    let _may_be_gone = killpg(leader, Signal::SIGKILL);
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|it| it.file_name().to_str()?.parse().ok().map(Pid::from_raw));
+    for member in pids.filter(|&pid| getsid(Some(pid)) == Ok(leader)) {
+        let _may_be_gone = getpgid(Some(member)).and_then(|group| killpg(group, Signal::SIGKILL));
     }
 }
 
@@ -154,9 +165,9 @@ impl Patience {
     }
 }
 
-/// A handler that was started. Unless it has exited 0, dropping this kills its process group.
+/// A handler that was started. Unless it has exited 0, dropping this kills it and its children.
 pub struct Process {
-    group: Pid,
+    leader: Pid,
     exited: Receiver<ExitStatus>,
     status: Option<ExitStatus>,
     last_lines: LastLines,
@@ -169,7 +180,7 @@ impl Process {
             self.status = self.exited.recv_timeout(patience).ok();
             // Its children must not work beside the next attempt. Later, the number might be reused.
             if self.status.is_some_and(|status| !status.success()) {
-                let _none_may_be_left = killpg(self.group, Signal::SIGKILL);
+                kill_session(self.leader);
             }
         }
         self.status
@@ -199,7 +210,7 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         if self.wait(Duration::ZERO).is_none() {
-            let _may_be_gone = killpg(self.group, Signal::SIGKILL);
+            kill_session(self.leader);
             self.wait(watchdog::GRACE / 4);
         }
         // Its last lines are logged before our own next one, unless a child keeps the pipe open.

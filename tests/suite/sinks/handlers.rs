@@ -63,18 +63,21 @@ fn a_handler_gets_none_of_walsteps_secrets() {
     assert!(!env.contains("hunter") && !env.contains("WALSTEP"), "{env}");
     assert!(env.contains("PRINTER=by-the-door") && env.contains("the-application"), "{env}");
 
-    rig.unset_env("WALSTEP_SOURCE");
     rig.set_env("DATABASE_URL", source.url());
-    source.buy(2..=2);
-    once(&rig, "exec:env >env", &[]).exits(0);
-    assert!(!rig.read("env").contains("DATABASE_URL"));
+    for id in [2, 3] {
+        source.buy(id..=id);
+        once(&rig, "exec:env >env", &[]).exits(0);
+        assert!(!rig.read("env").contains("DATABASE_URL"));
+        rig.unset_env("WALSTEP_SOURCE");
+    }
 }
 
 #[test]
 fn a_handler_that_hangs_is_killed_with_its_children_and_tried_again() {
     let source = Pg::start();
     let rig = Rig::shop(&source);
-    let hang_once = "test -e child || { sleep 100 & echo $! >child; wait; }";
+    // With job control, the child has a process group of its own, as it would under `timeout`.
+    let hang_once = "test -e child || bash -mc 'sleep 100 & echo $! >child; wait'";
     for (id, kind, work) in [(1, "exec", "cat >seen"), (2, "pipe", "read -r l; echo ok; cat")] {
         source.buy(id..=id);
         once(&rig, &format!("{kind}:{hang_once}; {work}"), &["--sink-timeout", "1s"])
