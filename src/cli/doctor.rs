@@ -50,7 +50,7 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
         tally.want("config file", check_private(path));
         tally.want("values in the config file", settings.check_comments());
     }
-    for problem in &settings.unknown_variables {
+    for problem in &settings.ignored() {
         tally.want("variables", Err(Error::usage(problem).fix("Rename or unset it")));
     }
     if let Some(ping) = &health.ping {

@@ -59,9 +59,13 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         _ => {}
     }
     let flags = |name: &str| Some(matches.get_many::<String>(name)?.cloned().collect());
-    let settings = &Settings::gather(flags, environment())?;
+    let mut settings = Settings::gather(flags, environment())?;
     logging::start(settings.env().get("RUST_LOG"));
     let route = text("route");
+    if matches!(command, "tail" | "replay") {
+        settings.let_flags_win(route);
+    }
+    let settings = &settings;
     let tables =
         || matches.get_many::<String>("table").into_iter().flatten().cloned().collect::<Vec<_>>();
     let work = || match command {

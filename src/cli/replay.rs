@@ -36,7 +36,7 @@ fn replay(settings: &Settings, route: Option<&str>, file: &str) -> Result<()> {
     }
 
     run::in_place_of_run(&stream, "replay", || {
-        settings.unknown_variables.iter().for_each(|problem| log::warn!("{problem}"));
+        settings.ignored().iter().for_each(|problem| log::warn!("{problem}"));
         state::create_folder(&route.folder)?;
         state::freeze();
         replay.run(&stream, route)

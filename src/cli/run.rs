@@ -97,7 +97,7 @@ pub fn pursue(
     only: Option<&str>,
     goal: Goal,
 ) -> Result<Vec<Comparison>> {
-    settings.unknown_variables.iter().for_each(|problem| log::warn!("{problem}"));
+    settings.ignored().iter().for_each(|problem| log::warn!("{problem}"));
     let is_run = goal.purpose() == Purpose::Run;
     let (pipeline, monitor) = prepare(config, only, goal).inspect_err(|error| {
         if is_run {

@@ -23,8 +23,6 @@ pub struct Settings {
     /// Each route's name and its own settings. Without any `[[route]]`, there is the default one.
     pub(super) routes: Vec<(String, Found)>,
     pub file: Option<PathBuf>,
-    /// What is wrong with variables that are meant for us, and that we ignore.
-    pub unknown_variables: Vec<String>,
 }
 
 impl Settings {
@@ -32,7 +30,6 @@ impl Settings {
     pub fn gather(flags: impl Fn(&str) -> Option<Vec<String>>, mut env: Env) -> Result<Self> {
         let named = flags("config").and_then(|mut names| names.pop());
         let file = named.as_deref().or(env.get("WALSTEP_CONFIG")).map(PathBuf::from);
-        let unknown_variables = unknown_variables(&env);
         let given = |setting: &Setting| {
             let flag = |texts| Value::new(texts, setting.flag(), Origin::Flag);
             let value = flags(setting.name).map(flag).or_else(|| from_variable(setting, &env));
@@ -51,7 +48,28 @@ impl Settings {
         if routes.is_empty() {
             routes.push((routes::DEFAULT.to_owned(), Found::new()));
         }
-        Ok(Settings { top: Values { all, env }, routes, file, unknown_variables })
+        Ok(Settings { top: Values { all, env }, routes, file })
+    }
+
+    /// For a command that tries something out: a flag is then no default, but beats the own key of
+    /// this route, or of every route.
+    pub fn let_flags_win(&mut self, route: Option<&str>) {
+        let top = &self.top;
+        for (_, own) in self.routes.iter_mut().filter(|it| route.is_none_or(|name| name == it.0)) {
+            own.retain(|name, _| !is_replacing_flag(top, name));
+        }
+    }
+
+    /// What was meant for us and has no effect, each as a sentence.
+    pub fn ignored(&self) -> Vec<String> {
+        let is_idle = |setting: &&Setting| {
+            is_replacing_flag(&self.top, setting.name)
+                && self.routes.iter().all(|(_, own)| own.contains_key(setting.name))
+        };
+        let flags = SETTINGS.iter().filter(is_idle).map(|setting| {
+            format!("{} does nothing, since each route has its own. Edit that", setting.flag())
+        });
+        unknown_variables(self.env()).into_iter().chain(flags).collect()
     }
 
     pub fn env(&self) -> &Env {
@@ -103,6 +121,13 @@ pub(super) fn overlay(values: &mut Found, stronger: Found) {
         }
         values.insert(name, value);
     }
+}
+
+/// `--skip NAME:LSN` and `--accept-gap` are read beside a route's own key, and others add up.
+fn is_replacing_flag(top: &Values, name: &str) -> bool {
+    top.origin(name) == Some(Origin::Flag)
+        && !["skip", "accept-gap"].contains(&name)
+        && !super::setting::find(name).is_some_and(Setting::adds_up)
 }
 
 fn unknown_variables(env: &Env) -> Vec<String> {

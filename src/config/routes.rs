@@ -41,6 +41,10 @@ pub fn parse(settings: &Settings, stream: &pipeline::Options) -> Result<Vec<Rout
     for (name, own) in &settings.routes {
         let mut values = settings.top.clone();
         overlay(&mut values.all, own.clone());
+        if settings.routes.len() > 1 && values.origin("sink").is_none() {
+            return Err(Error::usage(format!("the route {name} has no sink"))
+                .fix("Give it one. To consume its events here, that is sink = \"stdout\""));
+        }
         drafts.push(Draft {
             name,
             kind: kind(&values)?,

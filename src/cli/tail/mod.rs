@@ -31,7 +31,7 @@ pub fn run(settings: &Settings, route: Option<&str>, goal: Goal) -> Result<ExitC
     if route.is_some() {
         guards::chosen_route(&config, route)?;
     }
-    settings.unknown_variables.iter().for_each(|problem| log::warn!("{problem}"));
+    settings.ignored().iter().for_each(|problem| log::warn!("{problem}"));
     let Config { stream, routes, .. } = config;
     let screen = Arc::new(Screen::new(settings.env()));
     let is_named = !matches!(&routes[..], [only] if only.name == routes::DEFAULT);

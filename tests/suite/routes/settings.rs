@@ -1,7 +1,7 @@
 //! The TOML file, defaults for routes, and routes that come and go.
 
 use super::{configure, ids_in};
-use crate::support::{Pg, Receiver, Reply, Rig};
+use crate::support::{Pg, Receiver, Reply, Rig, row_ids};
 
 #[test]
 fn a_mistake_in_the_file_is_exit_2_with_its_line_and_no_secret() {
@@ -13,7 +13,7 @@ fn a_mistake_in_the_file_is_exit_2_with_its_line_and_no_secret() {
         )
     };
     let many: String = (0..101).map(|n| format!("[[route]]\nname = 'r{n}'\n")).collect();
-    let cases: [(&str, &[&str]); 16] = [
+    let cases: [(&str, &[&str]); 17] = [
         ("[[route]]\nname = 'a'\nsnik = 'hunter2'", &["line 3", "snik", "sink?"]),
         ("\nbatch = 'hunter2'", &["line 2", "whole number"]),
         ("\n\ntoken = hunter2", &["line 3", "quotes"]),
@@ -29,6 +29,7 @@ fn a_mistake_in_the_file_is_exit_2_with_its_line_and_no_secret() {
         (&two("skip = '0/1'"), &["line 1", "NAME:LSN"]),
         (&two("skip = 'c:0/1'"), &["line 1", "route's name"]),
         ("sink = 'file:x'\n[[route]]\nname = 'a'\n[[route]]\nname = 'b'", &["route a delivers"]),
+        ("[[route]]\nname = 'a'\nsink = 'file:x'\n[[route]]\nname = 'b'", &["b has no sink"]),
         (&many, &["line 201", "100 routes"]),
     ];
     for (text, parts) in cases {
@@ -91,4 +92,16 @@ fn a_stream_moves_to_toml_in_mid_transaction_and_a_route_leaves_only_by_drop() {
     rig.ok(&["run", "--once"]);
     assert!(source.confirmed(&end));
     assert_eq!((hook.row_ids(), ids_in(&rig, "audit")), (vec![1, 2, 3, 4], vec![1, 2, 3]));
+}
+
+#[test]
+fn a_flag_beats_a_routes_key_in_tail_and_replay_and_elsewhere_is_named_if_it_does_nothing() {
+    let source = Pg::start();
+    let mut rig = Rig::shop(&source);
+    configure(&mut rig, &[("first", "file:first", "when = 'after.id < 3'")]);
+    source.buy(1..=3);
+    assert_eq!(row_ids(&rig.ok(&["tail", "--once", "--when", "after.id == 3"]).events()), [3]);
+    rig.ok(&["run", "--once", "--when", "false"]).says(&["--when does nothing"]);
+    rig.ok(&["replay", "first", "--sink", "file:again", "--when", "after.id == 2"]);
+    assert_eq!((ids_in(&rig, "first"), ids_in(&rig, "again")), (vec![1, 2], vec![2]));
 }
