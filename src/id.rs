@@ -28,9 +28,10 @@ impl Tag {
         Tag::hash(&format!("{} {system_id} {resumed_at}", self.0))
     }
 
-    /// The same for as long as the file starts with the same event.
-    pub fn of_replay(route: &str, first_line: &[u8]) -> Self {
-        Tag::hash(&format!("replay {route} {}", digest(first_line)))
+    /// The same for as long as the file starts with the same event. Another filter chooses other
+    /// events, which must not be taken for repeats.
+    pub fn of_replay(route: &str, when: Option<u64>, first_line: &[u8]) -> Self {
+        Tag::hash(&format!("replay {route} {} {}", when.unwrap_or(0), digest(first_line)))
     }
 
     fn hash(text: &str) -> Self {

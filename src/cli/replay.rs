@@ -24,12 +24,11 @@ fn replay(settings: &Settings, route: Option<&str>, file: &str) -> Result<()> {
     let name = guards::chosen_route(&config, route)?.name.clone();
     let Config { stream, mut routes, .. } = config;
     let route = routes.remove(routes.iter().position(|it| it.name == name).unwrap_or(0));
-    let others = routes.into_iter().map(|route| route.name).collect();
 
     // All this comes before the lock, so that a mistake stops nobody.
     let input = Input::open(Path::new(file), &stream.folder)?;
     let format = check_route(&route, file, &input.metadata()?)?;
-    let replay = Replay::new(input, name, others, format)?;
+    let replay = Replay::new(input, &route, !routes.is_empty(), format)?;
     if replay.is_empty() {
         log::info!("{file} holds no events");
         return Ok(());

@@ -25,6 +25,7 @@ use crate::retry::lease::Lease;
 use crate::route::config::{RouteConfig, Target};
 use crate::route::destination::Opening;
 use crate::route::{Route, Surroundings};
+use crate::state::routes;
 use crate::state::status::StatusFile;
 use crate::units::count;
 use input::Entry;
@@ -33,8 +34,10 @@ pub use input::Input;
 pub struct Replay {
     input: Input,
     route: String,
-    /// The stream's other routes. Dead letters that name one of them are not this route's.
-    others: Vec<String>,
+    /// The stream has other routes.
+    several: bool,
+    /// A digest of `--when`.
+    when: Option<u64>,
     format: Format,
     found: Found,
 }
@@ -51,8 +54,10 @@ struct Found {
 
 impl Replay {
     /// Fails unless every line is an event.
-    pub fn new(input: Input, route: String, others: Vec<String>, format: Format) -> Result<Self> {
-        let mut replay = Replay { input, route, others, format, found: Found::default() };
+    pub fn new(input: Input, route: &RouteConfig, several: bool, format: Format) -> Result<Self> {
+        let when = route.choice.when;
+        let route = route.name.clone();
+        let mut replay = Replay { input, route, several, when, format, found: Found::default() };
         replay.check()?;
         if let (None, Some(other)) = (replay.found.tag, replay.found.others.keys().next()) {
             let Replay { input, route, .. } = &replay;
@@ -82,7 +87,7 @@ impl Replay {
             retry_for: options.retry_for,
             status: Arc::new(StatusFile::new(&options.folder)),
             lease: Arc::new(Lease::unlimited()),
-            several: !self.others.is_empty(),
+            several: self.several,
         };
         let mut route = Route::new(config, &surroundings)?;
         let view = route.view.clone();
@@ -106,16 +111,16 @@ impl Replay {
     }
 
     fn check(&mut self) -> Result<()> {
-        let Replay { input, route, others, format, .. } = self;
+        let Replay { input, route, several, when, format, .. } = self;
         let name = input.name.clone();
         let mut found = None;
         input.check(|entry| {
             let found = found.get_or_insert_with(Found::default);
-            match other_route(entry, others) {
+            match other_route(entry, route, *several) {
                 Some(other) => *found.others.entry(other.clone()).or_default() += 1,
                 None => {
                     check_format(entry, *format).map_err(|error| error.context(&name))?;
-                    found.tag.get_or_insert_with(|| Tag::of_replay(route, entry.text));
+                    found.tag.get_or_insert_with(|| Tag::of_replay(route, *when, entry.text));
                     found.events += 1;
                 }
             }
@@ -150,7 +155,7 @@ impl Replay {
     ) -> Result<()> {
         let mut open: Option<Gathering> = None;
         self.input.for_each(|entry| {
-            if other_route(entry, &self.others).is_some() {
+            if other_route(entry, &self.route, self.several).is_some() {
                 return Ok(());
             }
             if let Some(whole) = open.take_if(|open| !open.goes_on_with(entry)) {
@@ -198,8 +203,9 @@ impl Gathering {
     }
 }
 
-fn other_route<'a>(entry: &'a Entry<'_>, others: &[String]) -> Option<&'a String> {
-    entry.line.route.as_ref().filter(|route| others.contains(route))
+/// Settings with no routes at all take the dead letters of any.
+fn other_route<'a>(entry: &'a Entry<'_>, ours: &str, several: bool) -> Option<&'a String> {
+    entry.line.route.as_ref().filter(|route| *route != ours && (several || ours != routes::DEFAULT))
 }
 
 /// Neither format says enough of the columns' types to be turned into the other.

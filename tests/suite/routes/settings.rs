@@ -105,3 +105,20 @@ fn a_flag_beats_a_routes_key_in_tail_and_replay_and_elsewhere_is_named_if_it_doe
     rig.ok(&["replay", "first", "--sink", "file:again", "--when", "after.id == 2"]);
     assert_eq!((ids_in(&rig, "first"), ids_in(&rig, "again")), (vec![1, 2], vec![2]));
 }
+
+#[test]
+fn a_replay_takes_each_selection_and_no_dead_letter_of_a_route_that_has_gone() {
+    let (source, refusing) = (Pg::start(), Receiver::start(|_| Reply::Status(422)));
+    let mut rig = Rig::shop(&source).with_env("WALSTEP_DEAD_LETTER", "dead");
+    let url = refusing.url();
+    configure(&mut rig, &[("kept", &url, "when = 'key.id < 3'"), ("gone", &url, "when = 'true'")]);
+    source.buy(1..=3);
+    rig.ok(&["run", "--once"]);
+    rig.ok(&["drop", "--route", "gone", "--yes"]);
+    rig.unset_env("WALSTEP_DEAD_LETTER");
+    configure(&mut rig, &[("kept", "file:again", "")]);
+    for when in ["key.id > 1", "key.id == 1"] {
+        rig.ok(&["replay", "dead", "--when", when]).says(&["3 dead letters of the route gone"]);
+    }
+    assert_eq!(ids_in(&rig, "again"), [2, 1]);
+}
