@@ -1,11 +1,11 @@
-//! What the routes of a stream share for asking the source: one connection, and what is remembered
+//! What the routes of a stream share for asking the source: connections, and what is remembered
 //! of the tables that have excluded columns.
 //!
-//! The connection is made at the first use, and any failure ends it, so that the next attempt
-//! starts afresh.
+//! A connection is made at the first use, and any failure ends it, so that the next attempt starts
+//! afresh. One is kept. A route that finds it in use, by one that is left behind, makes another.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::error::Result;
 use crate::pg::client::Client;
@@ -15,7 +15,7 @@ use crate::state::record::{self, Writer};
 
 pub struct Queries {
     folder: PathBuf,
-    connection: Mutex<(Source, Option<Client>)>,
+    connection: Mutex<(Arc<Source>, Option<Client>)>,
     /// `None` until its first use.
     columns: Mutex<Option<Columns>>,
 }
@@ -23,21 +23,31 @@ pub struct Queries {
 impl Queries {
     /// Contacts nothing yet. `folder` is the stream's own.
     pub fn new(source: Source, folder: &Path) -> Self {
-        let connection = Mutex::new((source, None));
+        let connection = Mutex::new((Arc::new(source), None));
         Queries { folder: folder.to_owned(), connection, columns: Mutex::default() }
     }
 
     /// Ends the connection. The next one goes to this server.
     pub fn turn_to(&self, source: &Source) {
-        *self.connection.lock().unwrap_or_else(PoisonError::into_inner) = (source.clone(), None);
+        *self.connection() = (Arc::new(source.clone()), None);
     }
 
     pub fn ask<T>(&self, work: impl FnOnce(&mut Client, &Source) -> Result<T>) -> Result<T> {
-        let (source, kept) = &mut *self.connection.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut sql = kept.take().map_or_else(|| source.sql(), Ok)?;
-        let result = work(&mut sql, source)?;
-        *kept = Some(sql);
+        let (source, kept) = {
+            let (source, kept) = &mut *self.connection();
+            (source.clone(), kept.take())
+        };
+        let mut sql = kept.map_or_else(|| source.sql(), Ok)?;
+        let result = work(&mut sql, &source)?;
+        let (present, kept) = &mut *self.connection();
+        if Arc::ptr_eq(present, &source) {
+            *kept = Some(sql);
+        }
         Ok(result)
+    }
+
+    fn connection(&self) -> MutexGuard<'_, (Arc<Source>, Option<Client>)> {
+        self.connection.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn with_columns<T>(&self, work: impl FnOnce(&mut Columns) -> Result<T>) -> Result<T> {
