@@ -163,6 +163,9 @@ impl Route {
             if (Lsn(1)..history.slot).contains(&self.offered) {
                 log::warn!("what `run` delivered while the link was down is not shown");
             }
+            if view.position.on_disk().is_some_and(|it| it.delivered < history.slot) {
+                log::warn!("the slot is past the saved position: `run` will report a gap");
+            }
             saved.finish(history.slot);
         }
         let stored = retry.run(|| destination.open(&stream(tag)))?;

@@ -109,6 +109,11 @@ impl PositionFile {
         self.lock().0.clone()
     }
 
+    /// What the file says now, for a process that does not hold the lock.
+    pub fn on_disk(&self) -> Option<Position> {
+        record::read(&self.folder).ok().flatten()
+    }
+
     /// Cheaper than `get`, for a look at one field.
     pub fn read<T>(&self, look: impl FnOnce(&Position) -> T) -> Option<T> {
         self.lock().0.as_ref().map(look)

@@ -171,6 +171,7 @@ fn a_gap_of_the_slot_stops_every_route_until_it_is_accepted() {
     source.buy(2..=2);
     source.sql("SELECT pg_replication_slot_advance('walstep', pg_current_wal_flush_lsn())");
     source.buy(3..=3);
+    rig.ok(&["tail", "--once"]).says(&["report a gap"]);
     let lsn = hint(&rig.run(&["run", "--once"]).exits(1).says(&["lost"]), "--accept-gap");
     rig.run(&["run", "--once", "--accept-gap", &format!("hook:{lsn}")]).exits(1).says(&["audit"]);
     assert_eq!((hook.row_ids(), ids_in(&rig, "audit")), (vec![1, 3], vec![1]));
