@@ -41,12 +41,14 @@ fn ignore(which: Signal) -> bool {
 pub fn must_finish<T>(command: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     EXIT_CODE.store(Kind::GaveUp.exit_code(), Ordering::Relaxed);
     work().map_err(|error| match error.kind() {
-        Kind::Stopped if requested() => {
-            let cause = format!("`walstep {command}` was stopped before it had finished");
-            Error::new(Kind::GaveUp, cause).fix("Run it again")
-        }
+        Kind::Stopped if requested() => unfinished(command),
         _ => error,
     })
+}
+
+pub fn unfinished(command: &str) -> Error {
+    let cause = format!("`walstep {command}` was stopped before it had finished");
+    Error::new(Kind::GaveUp, cause).fix("Run it again")
 }
 
 pub fn requested() -> bool {

@@ -51,7 +51,7 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
         tally.want("values in the config file", settings.check_comments());
     }
     for problem in &settings.ignored() {
-        tally.want("variables", Err(Error::usage(problem).fix("Rename or unset it")));
+        tally.want("settings", Err(Error::usage(problem).fix("Correct it, or leave it out")));
     }
     if let Some(ping) = &health.ping {
         tally.want("ping URL", ping.probe());

@@ -7,16 +7,20 @@ use std::process::ExitCode;
 
 use super::{guards, run};
 use crate::config::{Config, Settings};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::format::lines::Format;
 use crate::pg::quote;
 use crate::pipeline::replay::{Input, Replay};
 use crate::route::config::{EventsConfig, RouteConfig, Target};
 use crate::sink::Unit;
-use crate::state;
+use crate::{shutdown, state};
 
 pub fn run(settings: &Settings, route: Option<&str>, file: &str) -> Result<ExitCode> {
-    replay(settings, route, file).map(|()| ExitCode::SUCCESS)
+    // It has no position to go on from, so a closed pipe leaves it as unfinished as a signal does.
+    replay(settings, route, file).map(|()| ExitCode::SUCCESS).map_err(|error| match error.kind() {
+        Kind::Stopped => shutdown::unfinished("replay"),
+        _ => error,
+    })
 }
 
 fn replay(settings: &Settings, route: Option<&str>, file: &str) -> Result<()> {

@@ -67,7 +67,7 @@ impl Settings {
                 && self.routes.iter().all(|(_, own)| own.contains_key(setting.name))
         };
         let flags = SETTINGS.iter().filter(is_idle).map(|setting| {
-            format!("{} does nothing, since each route has its own. Edit that", setting.flag())
+            format!("{} does nothing, since each route has its own", setting.flag())
         });
         unknown_variables(self.env()).into_iter().chain(flags).collect()
     }
