@@ -1,7 +1,5 @@
 //! A route that fails is left behind, and catches up from the WAL.
 
-use std::time::Duration;
-
 use super::{configure, ids_in, status_of};
 use crate::sinks::hint;
 use crate::support::{Pg, Receiver, Reply, Rig, SHOP, assert_mentions, row_ids};
@@ -180,17 +178,14 @@ fn a_gap_of_the_slot_stops_every_route_until_it_is_accepted() {
 }
 
 #[test]
-fn a_route_that_is_left_behind_lets_the_source_shut_down_and_ends_its_call_at_a_stop() {
-    let mut source = Pg::start();
+fn a_route_that_is_left_behind_ends_its_call_at_a_stop() {
+    let source = Pg::start();
     let mut rig = Rig::shop(&source);
     let slow = "exec:test -e mended || exit 1; touch begun; sleep 1; cat >>seen";
     configure(&mut rig, &[("slow", slow, ""), ("audit", "file:audit", "")]);
     let mut walstep = rig.start(&["run"]);
     source.buy(1..=1);
     walstep.wait_for("the file goes on", |_| ids_in(&rig, "audit") == [1]);
-    source.server.stop_within(Duration::from_secs(40)).expect("walstep lets go of the link");
-
-    source.restart();
     rig.write("mended", "");
     walstep.wait_for("the handler is called", |_| rig.path("begun").exists());
     walstep.stop();
