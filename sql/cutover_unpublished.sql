@@ -15,6 +15,8 @@ CROSS JOIN LATERAL (SELECT CASE
     WHEN EXISTS (SELECT FROM pg_attribute
                  WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
                    AND NOT listed -> 'attnames' ? attname) THEN 'has a column list'
+    WHEN listed IS NOT NULL AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 's' AND NOT attisdropped)
+        THEN 'has generated columns'
     WHEN listed IS NULL AND c.relkind = 'r' AND NOT EXISTS (
         SELECT FROM pg_partition_ancestors(c.oid) WHERE relid::oid IN (SELECT oid FROM listing)) THEN 'is not published' END) its (why)
 WHERE c.relkind IN ('r', 'p') AND why IS NOT NULL

@@ -15,6 +15,9 @@ use crate::shutdown;
 /// A transaction keeps several locks for each table that it touches, and a server has a few thousand.
 pub const MOST_LOCKED: usize = 250;
 
+/// Begins the name of a type that has made way for another, until nothing uses it any more.
+pub const SET_ASIDE: &str = "walstep_old_";
+
 #[derive(Clone, Deserialize)]
 pub struct TargetTable {
     pub oid: u32,
@@ -89,6 +92,9 @@ impl TargetTable {
             let Some(own) = existing.and_then(|existing| existing.column(&column.name)) else {
                 return true;
             };
+            if own.type_name.contains(SET_ASIDE) {
+                return true;
+            }
             let before =
                 |loaded: &'a Definition| loaded.column(&column.name).map(|old| &old.type_name);
             own.type_name != column.type_name

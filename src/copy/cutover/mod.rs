@@ -42,6 +42,8 @@ pub struct Cutover {
     mirror: Mirror,
     /// The source's and the mirror's, for the commands that the checklist suggests.
     urls: [String; 2],
+    /// What the mirror's schema gains together with the record.
+    withheld: String,
     theirs: Client,
     ours: Client,
 }
@@ -74,6 +76,7 @@ impl Cutover {
             source: source.clone(),
             mirror: Mirror::new(source, target),
             urls: [source.info.url(), target.url()],
+            withheld: String::new(),
             theirs: source.sql()?,
             ours: ours.map_err(|error| error.context("the copy"))?,
         };
@@ -161,6 +164,7 @@ impl Cutover {
     /// All that is to be done or checked once the published tables are verified.
     pub fn finish(&mut self, marks: &Marks) -> Result<Vec<Item>> {
         let report = self.mirror.compare(&mut self.theirs, &mut self.ours)?;
+        self.withheld = report.withheld;
         let mut items = vec![
             rows::compare_the_rest(
                 &mut self.theirs,
@@ -210,7 +214,9 @@ impl Cutover {
     }
 
     pub fn record(&mut self) -> Result<()> {
-        cutover_record::write(&mut self.ours)
+        self.ours.transaction(|sql| {
+            sql.execute(&self.withheld).and_then(|()| cutover_record::write(sql))
+        })
     }
 }
 

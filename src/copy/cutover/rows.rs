@@ -43,7 +43,9 @@ pub fn compare_the_rest(
             continue;
         };
         faults.push(format!("{name} {why}: {difference}"));
-        faults.push(if field(&row, "published")? {
+        faults.push(if why == "has generated columns" {
+            "  to mend it: have the source compute them anew, with an UPDATE of those rows".into()
+        } else if field(&row, "published")? {
             "  to mend it: publish all its rows and columns, which reloads it".into()
         } else {
             let what = format!("--table {}", quote::shell_word(&name.to_string()));

@@ -7,12 +7,10 @@ use std::collections::{HashMap, HashSet};
 
 use super::record::{self, Record};
 use super::schema::{GRANTS, KEYS, Key, LATE, NOTES, Object, Schema};
+use crate::copy::target_table::SET_ASIDE;
 use crate::digest::digest;
 use crate::model::table::Name;
 use crate::pg::quote;
-
-/// Begins the name of a type that has made way for another, until nothing uses it any more.
-const SET_ASIDE: &str = "walstep_old_";
 
 /// What the copy is doing with a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -224,7 +222,15 @@ impl<'a> Comparison<'a> {
         let is_table = object.is(&["TABLE"]);
         let gone = is_table && matches!(difference, Difference::Extra(_));
         if is_table && matches!(difference, Difference::Missing(_)) {
-            return plan.steps.extend(self.step(difference));
+            let mut step = self.step(difference);
+            // The rows of a new partition may still lie in the default one.
+            if let (Some(step), Some((root, Standing::Due))) =
+                (&mut step, followed(object, standings))
+                && root != name
+            {
+                step.scripts.push(format!("DELETE FROM {}; {}", root.sql(), self.create(object)));
+            }
+            return plan.steps.extend(step);
         }
         if self.is_implied(difference) {
             return;

@@ -12,6 +12,8 @@ pub struct Report {
     pub notes: Vec<String>,
     /// The source's, each after those that it reads.
     pub materialized_views: Vec<String>,
+    /// To be run when the mirror takes over.
+    pub withheld: String,
 }
 
 impl Report {
@@ -24,6 +26,7 @@ impl Report {
         let mut report = Report {
             differences: Vec::new(),
             notes: Vec::new(),
+            withheld: theirs.withheld.clone(),
             materialized_views: views.map(|view| view.key.identity.clone()).collect(),
         };
         for difference in comparison.differences() {

@@ -59,6 +59,8 @@ pub struct Schema {
     pub objects: Vec<Object>,
     /// Those that own or were granted something here, and that the target lacks.
     pub missing_roles: BTreeSet<String>,
+    /// The statements that would make triggers and rules fire for our writes. They wait for the cutover.
+    pub withheld: String,
 }
 
 impl Roles {
@@ -114,7 +116,11 @@ impl Schema {
         let details = read_objects(sql, query, &[&classes, &oids, &named_nulls])?;
 
         let mut builder = Builder {
-            schema: Schema { objects: Vec::new(), missing_roles: BTreeSet::new() },
+            schema: Schema {
+                objects: Vec::new(),
+                missing_roles: BTreeSet::new(),
+                withheld: String::new(),
+            },
             roles,
             by_id: HashMap::new(),
             by_tag: HashMap::new(),
@@ -164,6 +170,9 @@ impl<'a> Builder<'a> {
         for &statement in &entry.statements {
             match script::new_owner(statement) {
                 Some(role) => owner = Some((role, statement)),
+                None if script::enables_for_replicas(statement) => {
+                    self.schema.withheld += statement
+                }
                 None => statements.push(statement),
             }
         }

@@ -90,6 +90,12 @@ pub fn new_owner(statement: &str) -> Option<String> {
     }
 }
 
+/// Whether it makes a trigger or a rule fire for a replica's writes too.
+pub fn enables_for_replicas(statement: &str) -> bool {
+    let words: Vec<_> = tokens(statement).map(|range| &statement[range]).collect();
+    matches!(words[..], ["ALTER", .., "ENABLE", "ALWAYS" | "REPLICA", "TRIGGER" | "RULE", _, ";"])
+}
+
 /// The roles that a GRANT, a REVOKE or an ALTER DEFAULT PRIVILEGES names.
 pub fn roles(statement: &str) -> Vec<String> {
     let words: Vec<_> = tokens(statement).map(|range| &statement[range]).collect();

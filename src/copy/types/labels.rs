@@ -36,7 +36,10 @@ pub fn compare(
         now.iter().filter_map(|new| Some((before(new).filter(|old| *old != new)?, new))).collect();
     let unsure = match recorded {
         Some(recorded) => touched.iter().any(|(old, new)| {
-            has(now, &old.text) || has(recorded, &new.text) || new.version != touched[0].1.version
+            (held.contains(&old.text) && held.contains(&new.text))
+                || has(now, &old.text)
+                || has(recorded, &new.text)
+                || new.version != touched[0].1.version
         }),
         // With no record, a label that has gone and one that has come may be the same.
         None => {
@@ -122,6 +125,9 @@ mod tests {
             let found = changes(now, false);
             assert!(found.unsure && found.result == labels(now), "{now:?}");
         }
+        let with_leftover = ["a".into(), "b".into()];
+        let [before, after] = [(1, "a", "1"), (1, "b", "2")].map(|label| labels(&[label]));
+        assert!(compare(Some(&before), &after, &with_leftover, true).unsure);
         assert_eq!(changes(&reused, false).actions.last().unwrap(), "ADD VALUE 'a'");
     }
 }

@@ -10,6 +10,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::target_table::SET_ASIDE;
 use crate::error::{Error, Result};
 use crate::pg::client::{Client, field};
 use crate::pg::quote;
@@ -102,12 +103,29 @@ pub fn plan(
     let formers: Vec<_> = needed.iter().map(|it| recorded.get(&it.oid).unwrap_or(it)).collect();
     let under_former_names = find(target, &formers)?;
     let under_present_names = find(target, &needed.iter().collect::<Vec<_>>())?;
+    let in_use: HashSet<_> = needed.iter().map(|it| it.oid).collect();
     for (now, (former, present)) in
         needed.into_iter().zip(under_former_names.into_iter().zip(under_present_names))
     {
         let before = recorded.get(&now.oid);
         plan.with_enums.extend(now.tables.iter().filter(|_| now.kind == Kind::Enum));
+        let is_namesake = |old: &&Needed| {
+            old.created
+                && !in_use.contains(&old.oid)
+                && old.title() == now.title()
+                && (old.kind == Kind::Domain || now.kind == Kind::Domain)
+        };
+        let namesake = recorded.values().find(is_namesake).filter(|_| before.is_none());
         match (present, former.zip(before)) {
+            // The source has replaced a type that we made, and ours might round or cut the values.
+            (Some(_), _) if namesake.is_some() && now.kind != Kind::Other => {
+                plan.steps.extend(namesake.map(|old| {
+                    let aside = Needed { name: format!("{SET_ASIDE}{}", old.oid), ..old.clone() };
+                    let script = move_type(old, &aside);
+                    Step::Alter(aside, script)
+                }));
+                plan.steps.push(Step::Create(now));
+            }
             (Some(labels), _) => {
                 // Under another name, it is not the type that was recorded.
                 let before = before.filter(|before| before.title() == now.title());

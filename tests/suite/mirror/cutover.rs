@@ -105,3 +105,32 @@ fn a_cutover_finds_the_rows_and_columns_that_a_publication_leaves_out() {
         "public.narrow has a column list: the values differ",
     ]);
 }
+
+#[test]
+fn what_a_mirror_computes_or_routes_by_itself_ends_as_on_the_source() {
+    let schema = "CREATE TABLE t (id int PRIMARY KEY, note text) PARTITION BY RANGE (id);
+        CREATE TABLE rest PARTITION OF t DEFAULT; INSERT INTO t VALUES (1, 'a');
+        CREATE FUNCTION f(int) RETURNS int IMMUTABLE RETURN $1 * 2;
+        CREATE TABLE g (id int PRIMARY KEY, note text, n int GENERATED ALWAYS AS (f(id)) STORED);
+        CREATE FUNCTION shout() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.note = NEW.note || '!'; RETURN NEW; END $$;
+        CREATE TRIGGER shout BEFORE INSERT ON g FOR EACH ROW EXECUTE FUNCTION shout();
+        ALTER TABLE g ENABLE ALWAYS TRIGGER shout";
+    let pair = Pair::new(schema, "ALL TABLES");
+    pair.catch_up();
+    pair.source.each(&[
+        "DELETE FROM rest; CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (9); INSERT INTO t VALUES (1, 'b')",
+        "INSERT INTO g VALUES (1, 'c')",
+    ]);
+    pair.catch_up();
+    pair.assert_same_rows();
+    pair.target.sql(
+        "CREATE OR REPLACE FUNCTION f(int) RETURNS int IMMUTABLE RETURN 0; UPDATE g SET id = id",
+    );
+    pair.rig
+        .run(&["cutover"])
+        .exits(1)
+        .prints(&["public.g has generated columns: the values differ"]);
+    pair.source.sql("UPDATE g SET id = id");
+    pair.rig.ok(&["cutover"]);
+    pair.assert_same_schema();
+}

@@ -47,6 +47,8 @@ fn a_copy_gets_the_types_of_its_columns_and_follows_their_labels() {
         "INSERT INTO items VALUES (5, 'idea')",
     ])
     .says(&["may have changed their meaning"]);
+    follows(&["ALTER DOMAIN code RENAME TO former; CREATE DOMAIN code AS varchar(9);
+         ALTER TABLE items ALTER code TYPE code; UPDATE items SET code = 'very long'"]);
     // The catalog never shows this label's first text.
     follows(&[
         "ALTER TYPE kinds.state ADD VALUE 'typo'",
