@@ -1,38 +1,107 @@
 //! The Postgres copy against a built-in subscription, each into a database of its own.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use crate::report::{Line, grouped};
-use crate::stage::{Backlog, Contender, Source, Turn, scaled, seconds_until, server, take_turns};
-use crate::support::{Db, Pg, SHOP};
+use crate::report::{Figure, Line, Target, grouped};
+use crate::stage::{
+    Backlog, Contender, Source, Turn, lifetime, rounds, scaled, seconds_until, server, take_turns,
+};
+use crate::support::{Db, Distance, Pg, SHOP};
+
+/// The round trip from walstep to either server, and from a subscription to its source.
+pub const NEAR: Duration = Duration::ZERO;
+pub const FAR: Duration = Duration::from_millis(30);
 
 const BANK: [&str; 4] =
     ["pgbench_accounts", "pgbench_branches", "pgbench_tellers", "pgbench_history"];
 
 pub fn follow(backlog: Backlog, target: f64) -> Vec<Line> {
-    let race = Race::new(Source::shop(&[]), |_, _| {});
+    let race = Race::new(Source::shop(&[]), NEAR, |_, _| {});
     race.load_all();
     backlog.write(&race.source.pg);
-    let seconds = race.run(backlog.rows(), &["purchases"]);
+    let seconds = race.run(&purchase(backlog.rows()), &["purchases"]);
     vec![line(backlog.to_string(), (backlog.rows(), "rows/s"), seconds, target)]
 }
 
 pub fn first_load(rows: i64, target: f64) -> Vec<Line> {
     let source = Source::shop(&[]);
     Backlog { transactions: 1, rows_each: rows }.write(&source.pg);
-    // The rows are to be older than the slot, and to have their hint bits set for all turns alike.
-    source.pg.each(&["VACUUM FREEZE", "CHECKPOINT", "SELECT pg_drop_replication_slot('bench')"]);
-    source.rig.ok(&["init", "--slot", "bench"]);
-    let seconds = Race::new(source, |_, _| {}).run(rows, &["purchases"]);
-    vec![line(
-        format!("the first load of {} rows", grouped(rows)),
-        (rows, "rows/s"),
-        seconds,
-        target,
-    )]
+    source.start_afresh();
+    let race = Race::new(source, NEAR, |_, _| {});
+    let seconds = race.run(&purchase(rows), &["purchases"]);
+    let work = format!("the first load of {} rows", grouped(rows));
+    vec![line(work, (rows, "rows/s"), seconds, target)]
 }
 
-pub fn pgbench(transactions: i64, target: f64) -> Vec<Line> {
+/// A subscription needs its tables made for it, so walstep gets the same.
+pub fn small_tables(count: i64, target: f64) -> Vec<Line> {
+    let source = with_small_tables(count);
+    let race = Race::new(source, FAR, |_, db| create_small_tables(db, count));
+    let names = Vec::from_iter((1..=count).map(|number| format!("small{number}")));
+    let filled = names.iter().map(|name| format!("EXISTS (TABLE {name})")).collect::<Vec<_>>();
+    let look = format!("SELECT WHERE {}", filled.join(" AND "));
+    let seconds = race.run(&look, &Vec::from_iter(names.iter().map(String::as_str)));
+    let work = format!("the first load of {count} tables of 100 rows, {FAR:?} away");
+    vec![line(work, (count, "tables/s"), seconds, target)]
+}
+
+/// A first load of `count` tables, and one of ten times as many.
+pub fn many_tables(count: i64, bound: f64) -> Vec<Line> {
+    let [fewer, more] = [count, count * 10].map(|count| {
+        let (source, target) = (with_small_tables(count), server(&[]));
+        let round = |round| {
+            let name = format!("round{round}");
+            let db = target.create_database(&name);
+            source.copy_slot(&name);
+            let run = ["run", "--once", "--slot", &name, "--sink", db.url()];
+            let seconds = lifetime(|| source.rig.start(&run));
+            let tables = "SELECT count(*) FROM pg_tables WHERE tablename ~ '^small'";
+            assert_eq!(db.number(tables), count);
+            let last = format!("small{count}");
+            assert_eq!(db.digest(&last), source.pg.digest(&last));
+            seconds
+        };
+        Figure::new("s", (0..rounds()).map(round))
+    });
+    vec![Line {
+        work: format!("the first load of {} tables of 100 rows", grouped(count * 10)),
+        walstep: more,
+        against: Some(("a tenth of the tables", fewer)),
+        target: Some(Target::AtMost(bound)),
+    }]
+}
+
+fn with_small_tables(count: i64) -> Source {
+    let source = Source::shop(&[]);
+    create_small_tables(&source.pg, count);
+    for_each_small_table(
+        &source.pg,
+        count,
+        "INSERT INTO %1$s SELECT n, md5(n::text) FROM generate_series(1, 100) n;
+         ALTER PUBLICATION bench ADD TABLE %1$s",
+    );
+    source.start_afresh();
+    source
+}
+
+fn create_small_tables(db: &Db, count: i64) {
+    for_each_small_table(db, count, "CREATE TABLE %1$s (id int PRIMARY KEY, note text)");
+}
+
+fn for_each_small_table(db: &Db, count: i64, script: &str) {
+    db.each(&[&format!(
+        "DO $$ BEGIN FOR number IN 1..{count} LOOP
+             EXECUTE format('{script}', 'small' || number);
+             IF number % 100 = 0 THEN COMMIT; END IF;
+         END LOOP; END $$"
+    )]);
+}
+
+fn purchase(id: i64) -> String {
+    format!("SELECT FROM purchases WHERE id = {id}")
+}
+
+pub fn pgbench(transactions: i64, round_trip: Duration, target: f64) -> Vec<Line> {
     const CLIENTS: i64 = 4;
     let (source, scale, each) = (Source::shop(&[]), scaled(5), (transactions / CLIENTS).max(1));
     let create = |source: &Source, db: &Db| {
@@ -42,10 +111,9 @@ pub fn pgbench(transactions: i64, target: f64) -> Vec<Line> {
     create(&source, &source.pg);
     run_pgbench(&source, &source.pg, &["-i", "--init-steps=Gv", &format!("--scale={scale}")]);
     source.pg.sql(&format!("ALTER PUBLICATION bench ADD TABLE {}", BANK.join(", ")));
-    source.pg.each(&["CHECKPOINT", "SELECT pg_drop_replication_slot('bench')"]);
-    source.rig.ok(&["init", "--slot", "bench"]);
+    source.start_afresh();
 
-    let race = Race::new(source, create);
+    let race = Race::new(source, round_trip, create);
     race.load_all();
     let Race { source, .. } = &race;
     run_pgbench(
@@ -55,8 +123,10 @@ pub fn pgbench(transactions: i64, target: f64) -> Vec<Line> {
     );
     // One purchase marks the end.
     Backlog { transactions: 1, rows_each: 1 }.write(&source.pg);
-    let seconds = race.run(1, &BANK);
-    let work = format!("{} transactions of pgbench, at scale {scale}", grouped(each * CLIENTS));
+    let seconds = race.run(&purchase(1), &BANK);
+    let away = if round_trip == NEAR { String::new() } else { format!(", {round_trip:?} away") };
+    let work =
+        format!("{} transactions of pgbench, at scale {scale}{away}", grouped(each * CLIENTS));
     vec![line(work, (each * CLIENTS, "transactions/s"), seconds, target)]
 }
 
@@ -75,12 +145,19 @@ struct Race {
     /// First, so that its subscriptions go before their source.
     target: Pg,
     source: Source,
+    /// The ways to the source and to the target, unless they are near.
+    distances: Option<[Distance; 2]>,
 }
 
 impl Race {
     /// Gives each turn a slot, and a database with `purchases` and what `create` adds, all empty.
-    fn new(source: Source, create: impl Fn(&Source, &Db)) -> Self {
+    fn new(mut source: Source, round_trip: Duration, create: impl Fn(&Source, &Db)) -> Self {
         let target = server(&[]);
+        let distances = (round_trip != NEAR)
+            .then(|| [&source.pg, &target].map(|pg| Distance::to(pg.port(), round_trip)));
+        let direct = source.pg.url();
+        let source_url = distances.as_ref().map_or(direct.to_owned(), |[it, _]| it.url(direct));
+        source.rig.set_env("WALSTEP_SOURCE", &source_url);
         for turn in Turn::all() {
             let (name, db) = (turn.name(), target.create_database(&turn.name()));
             source.copy_slot(&name);
@@ -88,13 +165,16 @@ impl Race {
             create(&source, &db);
             if turn.who == Contender::Other {
                 db.sql(&format!(
-                    "CREATE SUBSCRIPTION {name} CONNECTION '{}' PUBLICATION bench
-                     WITH (create_slot = false, enabled = false)",
-                    source.pg.url()
+                    "CREATE SUBSCRIPTION {name} CONNECTION '{source_url}' PUBLICATION bench
+                     WITH (create_slot = false, enabled = false)"
                 ));
             }
         }
-        Self { target, source }
+        Self { target, source, distances }
+    }
+
+    fn sink(&self, db: &Db) -> String {
+        self.distances.as_ref().map_or(db.url().to_owned(), |[_, it]| it.url(db.url()))
     }
 
     fn database(&self, turn: Turn) -> Db {
@@ -106,7 +186,7 @@ impl Race {
         for turn in Turn::all() {
             let (name, db) = (turn.name(), self.database(turn));
             if turn.who == Contender::Walstep {
-                self.source.rig.ok(&["run", "--once", "--slot", &name, "--sink", db.url()]);
+                self.source.rig.ok(&["run", "--once", "--slot", &name, "--sink", &self.sink(&db)]);
             } else {
                 db.sql(&format!("ALTER SUBSCRIPTION {name} ENABLE"));
                 self.finish_subscription(turn);
@@ -122,8 +202,8 @@ impl Race {
         db.wait_until("SELECT count(pid) = 0 FROM pg_stat_subscription");
     }
 
-    /// Times each turn until the purchase `last_id` can be read, and then compares `tables`.
-    fn run(&self, last_id: i64, tables: &[&str]) -> [Vec<f64>; 2] {
+    /// Times each turn until `look` finds a row, and then compares `tables`.
+    fn run(&self, look: &str, tables: &[&str]) -> [Vec<f64>; 2] {
         let digests = |db: &Db| tables.iter().map(|table| db.digest(table)).collect::<Vec<_>>();
         let wanted = digests(&self.source.pg);
         take_turns(|turn| {
@@ -131,17 +211,17 @@ impl Race {
             db.each(&["VACUUM", "CHECKPOINT"]);
             let mut watcher = db.session();
             watcher.sql("SET enable_seqscan = off");
-            let look = format!("SELECT FROM purchases WHERE id = {last_id}");
+            let sink = self.sink(&db);
 
             let started = Instant::now();
             let mut walstep = (turn.who == Contender::Walstep)
-                .then(|| self.source.rig.start(&["run", "--slot", &name, "--sink", db.url()]));
+                .then(|| self.source.rig.start(&["run", "--slot", &name, "--sink", &sink]));
             if walstep.is_none() {
                 watcher.sql(&format!("ALTER SUBSCRIPTION {name} ENABLE"));
             }
             let seconds = seconds_until(started, || {
                 assert!(walstep.as_mut().is_none_or(|it| it.is_running()), "walstep has ended");
-                !watcher.rows(&look).is_empty()
+                !watcher.rows(look).is_empty()
             });
 
             match walstep {

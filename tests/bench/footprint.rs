@@ -28,13 +28,13 @@ pub fn memory(rows: i64) -> Vec<Line> {
     let mut lines = Vec::new();
     for ((sink, fewer), more) in SINKS.iter().zip(fewer).zip(more) {
         let work = |rows| format!("one transaction of {} rows to {sink}", grouped(rows));
-        lines.push(bounded(format!("{}, peak", work(rows)), "MB", fewer.megabytes, 16.0));
-        lines.push(bounded(format!("{}, peak", work(rows * 10)), "MB", more.megabytes, 16.0));
+        lines.push(bounded(format!("{}, peak", work(rows)), "MB", fewer.megabytes, 10.0));
+        lines.push(bounded(format!("{}, peak", work(rows * 10)), "MB", more.megabytes, 10.0));
         lines.push(Line {
             work: format!("{}, time", work(rows * 10)),
             walstep: Figure::new("s", [more.seconds]),
             against: Some(("a tenth of the rows", Figure::new("s", [fewer.seconds]))),
-            target: Some(Target::AtMost(12.0)),
+            target: Some(Target::AtMost(11.0)),
         });
     }
     lines

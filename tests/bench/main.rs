@@ -10,6 +10,7 @@ mod copy;
 mod footprint;
 mod latency;
 mod migrate;
+mod peers;
 mod receiver;
 mod report;
 mod routes;
@@ -30,9 +31,13 @@ machine.
 - `stdout` and `webhook` are timed from the start of the process to its exit. Both walstep and \
 `pg_recvlogical` write to a file that is not synced. The bare client replays walstep's requests \
 from memory. In a `one-core` row only walstep is pinned.
+- The ceiling is a reader that only counts the rows. pg-logical-replication writes each \
+transaction as JSON lines, with its acknowledgements off.
 - `copy` is timed from starting walstep, or enabling the subscription, until the last row can be \
 read in the target. walstep commits synchronously; the subscription keeps its default, \
 `synchronous_commit=off`.
+- In a `far` row, a relay puts a round trip of 30 ms between walstep and each server, and between \
+the subscription and its source.
 - `migrate` writes 100 rows a second to a small table beside the large one. A row's lag runs from \
 its insert on the source to its insert in the copy.
 - `latency` runs from just before the commit, on a source with `fsync=off`, until the row is read.
@@ -43,23 +48,26 @@ stand-in.
 type Row = (&'static str, fn() -> Vec<Line>);
 
 const ROWS: &[Row] = &[
-    ("stdout-single", || stream::stdout(Backlog::small(100_000), 1, All, Some(1.2))),
-    ("stdout-batch", || stream::stdout(Backlog::small(100_000), 1000, All, Some(1.8))),
-    ("stdout-large", || stream::stdout(Backlog::large(500), 1000, All, Some(1.1))),
-    ("webhook", || stream::webhook(Backlog::small(20_000), All, Some(0.25))),
+    ("stdout-single", || stream::stdout(Backlog::small(100_000), 1, All, Some(1.9))),
+    ("stdout-batch", || stream::stdout(Backlog::small(100_000), 1000, All, Some(2.4))),
+    ("stdout-large", || stream::stdout(Backlog::large(500), 1000, All, Some(1.4))),
+    ("webhook", || stream::webhook(Backlog::small(20_000), All, Some(0.5))),
     ("redis", || scale::redis(Backlog::small(100_000), 0.8)),
     ("debezium", || scale::debezium(Backlog::large(300), 1.33)),
     ("routes-cpu", || routes::source_cpu(Backlog::small(100_000))),
     ("routes-memory", || routes::memory(Backlog::large(100))),
     ("pipe", || routes::pipe(Backlog::small(20_000))),
-    ("copy-small", || copy::follow(Backlog::small(100_000), 1.1)),
-    ("copy-large", || copy::follow(Backlog::large(300), 1.0)),
-    ("copy-pgbench", || copy::pgbench(scaled(40_000), 0.7)),
-    ("copy-load", || copy::first_load(scaled(1_000_000), 0.9)),
+    ("copy-small", || copy::follow(Backlog::small(100_000), 1.5)),
+    ("copy-large", || copy::follow(Backlog::large(300), 1.3)),
+    ("copy-pgbench", || copy::pgbench(scaled(40_000), copy::NEAR, 1.0)),
+    ("copy-load", || copy::first_load(scaled(1_000_000), 1.3)),
+    ("far-pgbench", || copy::pgbench(scaled(40_000), copy::FAR, 1.0)),
+    ("far-tables", || copy::small_tables(scaled(200), 4.0)),
+    ("tables", || copy::many_tables(scaled(500), 11.0)),
     ("migrate-column", || migrate::add_column(scaled(1_000_000))),
     ("migrate-reload", || migrate::reload(scaled(1_000_000))),
     ("migrate-memory", || migrate::memory(scaled(1_000_000))),
-    ("latency", || latency::compare(scaled(1500), [2.0, 4.0])),
+    ("latency", || latency::compare(scaled(1500), [1.2, 4.0])),
     ("memory", || footprint::memory(scaled(1_000_000))),
     ("idle", footprint::idle),
     ("one-core-stdout", || stream::stdout(Backlog::small(100_000), 1, One, None)),

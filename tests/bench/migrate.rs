@@ -64,8 +64,7 @@ impl Stage {
                 "CREATE TABLE clone{clone} AS TABLE purchases; ALTER PUBLICATION bench ADD TABLE clone{clone}"
             ));
         }
-        source.pg.each(&["VACUUM FREEZE", "SELECT pg_drop_replication_slot('bench')"]);
-        source.rig.ok(&["init", "--slot", "bench"]);
+        source.start_afresh();
         let target = server(&[]);
         let walstep = source.rig.start(&["run", "--slot", "bench", "--sink", target.url()]);
         await_row(&target, "SELECT FROM pg_class WHERE relname = 'beats'");

@@ -106,6 +106,12 @@ impl Source {
         Self { rig, pg }
     }
 
+    /// Makes the rows older than the slot, and sets their hint bits for all turns alike.
+    pub fn start_afresh(&self) {
+        self.pg.each(&["VACUUM FREEZE", "CHECKPOINT", "SELECT pg_drop_replication_slot('bench')"]);
+        self.rig.ok(&["init", "--slot", "bench"]);
+    }
+
     pub fn copy_slot(&self, name: &str) {
         self.pg.sql(&format!("SELECT pg_copy_logical_replication_slot('bench', '{name}')"));
     }

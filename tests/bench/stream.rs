@@ -1,12 +1,13 @@
-//! Draining a backlog to stdout against `pg_recvlogical`, and to a webhook against a bare client.
+//! Draining a backlog to stdout against other readers, and to a webhook against a bare client.
 
 use std::fs::{self, File};
 use std::process::Command;
 use std::time::Instant;
 
+use crate::peers;
 use crate::receiver::{Rows, Server};
 use crate::report::Line;
-use crate::stage::{Backlog, Contender, Source, lifetime, take_turns};
+use crate::stage::{Backlog, Contender, Source, lifetime, rounds, take_turns};
 use crate::support::{Running, binary};
 
 /// Where walstep may run.
@@ -16,28 +17,61 @@ pub enum Cores {
     One,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Reader {
+    Walstep,
+    Recvlogical,
+    Ceiling,
+    Library,
+}
+
+/// `target` is on the ratio to `pg_recvlogical`.
 pub fn stdout(backlog: Backlog, batch: u32, cores: Cores, target: Option<f64>) -> Vec<Line> {
+    let mut others = vec![(Reader::Recvlogical, "`pg_recvlogical`", target)];
+    if let Cores::All = cores {
+        peers::install_library();
+        others.push((Reader::Ceiling, "the ceiling", None));
+        others.push((Reader::Library, "pg-logical-replication", None));
+    }
     let source = Source::shop(&[]);
     backlog.write(&source.pg);
     let (end, path) = (source.pg.flushed_lsn(), source.rig.path("rows"));
-    let seconds = take_turns(|turn| {
-        let (slot, output) = (turn.name(), File::create(&path).unwrap());
-        source.copy_slot(&slot);
-        let seconds = lifetime(|| match turn.who {
-            Contender::Walstep => drain(&source, &slot, cores, |command| {
-                command.args(["--sink=stdout", &format!("--batch={batch}")]).stdout(output);
-            }),
-            Contender::Other => source.recvlogical(&slot, |command| {
+    let time = |reader: Reader, slot: &str| {
+        source.copy_slot(slot);
+        if reader == Reader::Ceiling {
+            let started = Instant::now();
+            peers::count(&source, slot, backlog.rows());
+            return started.elapsed().as_secs_f64();
+        }
+        let output = File::create(&path).unwrap();
+        let seconds = lifetime(|| match reader {
+            Reader::Recvlogical => source.recvlogical(slot, |command| {
                 command.args(["--endpos", &end]).stdout(output);
+            }),
+            Reader::Library => peers::start_library(&source, slot, backlog.rows(), output),
+            _ => drain(&source, slot, cores, |command| {
+                command.args(["--sink=stdout", &format!("--batch={batch}")]).stdout(output);
             }),
         });
         Rows::read(File::open(&path).unwrap()).expect(1..=backlog.rows());
         // Or its writing back to disk would fall in the next turn.
         fs::remove_file(&path).unwrap();
         seconds
-    });
+    };
+    let mut readers = Vec::from_iter(others.iter().map(|it| it.0).chain([Reader::Walstep]));
+    let mut seconds: [Vec<f64>; 4] = Default::default();
+    for round in 0..rounds() {
+        readers.reverse();
+        for &reader in &readers {
+            seconds[reader as usize].push(time(reader, &format!("s{}_{round}", reader as usize)));
+        }
+    }
     let work = format!("{backlog} to stdout, `--batch {batch}`");
-    vec![Line::rates(work, (backlog.rows(), "rows/s"), seconds, "`pg_recvlogical`", target)]
+    let line = |(reader, name, target): (Reader, _, _)| {
+        let pair = [Reader::Walstep, reader].map(|it| seconds[it as usize].clone());
+        Line::rates(work.clone(), (backlog.rows(), "rows/s"), pair, name, target)
+    };
+    others.into_iter().map(line).collect()
 }
 
 pub fn webhook(backlog: Backlog, cores: Cores, target: Option<f64>) -> Vec<Line> {

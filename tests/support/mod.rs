@@ -15,6 +15,7 @@
 
 mod cluster;
 mod db;
+mod distance;
 mod json;
 pub mod manual;
 mod pgbouncer;
@@ -36,6 +37,7 @@ use nix::sys::signal::Signal;
 
 pub use cluster::Pg;
 pub use db::{Db, SHOP, Session, lsn};
+pub use distance::Distance;
 pub use json::{Exact, first_sightings, json_lines, row_ids};
 pub use pgbouncer::PgBouncer;
 pub use receiver::{Receiver, Reply, Request};
