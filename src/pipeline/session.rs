@@ -1,5 +1,6 @@
 //! Pursues a goal across links: connect, open the routes, read, and start over after a failure.
 
+use std::mem::take;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -231,7 +232,9 @@ fn conclude<T>(shared: &Shared, outcome: Result<T>) -> Result<T> {
     let error = match outcome {
         Ok(result) => {
             let completed = shared.goal == Goal::CatchUp;
-            shared.status.update(|status| *status = Status { completed, ..Status::default() });
+            shared.status.update(|status| {
+                *status = Status { completed, slow: take(&mut status.slow), ..Status::default() };
+            });
             return Ok(result);
         }
         Err(error) if shared.options.preview => return Err(error),

@@ -89,6 +89,11 @@ pub trait Destination: Send {
     /// the parts of a step that are final by themselves.
     fn deliver(&mut self, step: Step<'_>, retry: &mut Retry) -> Result<Option<Delivered>>;
 
+    /// Whether the transactions of a step share their calls, so that `--batch` saves some.
+    fn shares_calls(&self) -> bool {
+        true
+    }
+
     /// The tables whose rows it is waiting for.
     fn wanted_snapshot(&self) -> Reload {
         Reload::Nothing

@@ -267,6 +267,10 @@ impl Destination for EventsDestination {
         Ok(Some(delivered))
     }
 
+    fn shares_calls(&self) -> bool {
+        !matches!(self.sink.unit(), Unit::Event | Unit::Transaction)
+    }
+
     fn wanted_snapshot(&self) -> Reload {
         self.wanted.clone().unwrap_or(Reload::Nothing)
     }

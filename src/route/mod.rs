@@ -16,6 +16,7 @@ mod filter;
 mod limit;
 pub mod lookups;
 mod mentions;
+mod pace;
 pub mod queries;
 pub mod references;
 mod rejections;
@@ -43,8 +44,9 @@ use crate::{state, units};
 use config::{RouteConfig, Target};
 use continuity::Accepted;
 use copy::CopyDestination;
-use destination::{Destination, Opening, Pending, Purpose, Step};
+use destination::{Delivered, Destination, Opening, Pending, Purpose, Step};
 use events::EventsDestination;
+use pace::{Call, Pace, Verdict};
 use view::View;
 
 /// What the routes of a stream have in common.
@@ -70,6 +72,10 @@ pub struct Route {
     offered: Lsn,
     /// When the position last moved with nothing to deliver.
     moved_idly_at: Option<Instant>,
+    status: Arc<StatusFile>,
+    pace: Pace,
+    /// The log has said that it is too slow. Once is enough, and `doctor` goes on saying so.
+    said_slow: bool,
 }
 
 impl Route {
@@ -112,6 +118,9 @@ impl Route {
             choice,
             offered: Lsn(0),
             moved_idly_at: None,
+            status: status.clone(),
+            pace: Pace::default(),
+            said_slow: false,
         })
     }
 
@@ -287,6 +296,8 @@ impl Route {
         let step = Step { batch, through, move_if_idle };
         // A snapshot's rows can be read only once. If that fails, it is taken anew.
         let is_snapshot = batch.iter().any(|transaction| transaction.changes().is_none());
+        let started = Instant::now();
+        let (events, failures) = (view.counts.events.get(), view.counts.failures.get());
         let outcome = retry.run_nested(|retry| match destination.deliver(step, retry) {
             Err(error) if is_snapshot && error.kind() == Kind::Temporary => {
                 Err(error.with_kind(Kind::Deferred))
@@ -307,10 +318,50 @@ impl Route {
             view.counts.transactions.add(count);
             view.counts.delays.observe_since(batch.iter().filter_map(|it| Some(it.commit?.time)));
         }
-        if Some(delivered.through) <= recorded() && !delivered.accepted {
-            return Ok(());
+        if Some(delivered.through) > recorded() || delivered.accepted {
+            let finish = |position: &mut Position| position.finish(delivered.through);
+            retry.run(|| view.record(delivered.accepted, finish))?;
         }
-        retry.run(|| view.record(delivered.accepted, |position| position.finish(delivered.through)))
+        if view.counts.failures.get() > failures {
+            self.pace = Pace::default();
+        } else if let Some(commit) = batch.last().and_then(|last| last.commit) {
+            let events = view.counts.events.get() - events;
+            let Delivered { transactions, .. } = delivered;
+            let ended = Instant::now();
+            self.note_pace(&Call {
+                started,
+                ended,
+                transactions,
+                events,
+                committed_at: commit.time,
+            });
+        }
+        Ok(())
+    }
+
+    fn note_pace(&mut self, call: &Call) {
+        let Some(verdict) = self.pace.note(call) else { return };
+        let fix = match self.destination.shares_calls() {
+            true if self.batch < 100 => "Let waiting transactions share a call, with --batch 100",
+            true => "Make the sink answer sooner",
+            false => "Make fewer calls, with --per transaction, --when or --limit",
+        };
+        let hint = match verdict {
+            Verdict::KeepsUp => None,
+            Verdict::FallsBehind(why) => {
+                Some(Error::temporary(why).fix(fix).context("falling behind"))
+            }
+        };
+        if let Some(hint) = &hint
+            && !std::mem::replace(&mut self.said_slow, true)
+        {
+            log::warn!("{hint}");
+        }
+        let name = self.view.name.to_string();
+        self.status.update(|status| match hint {
+            Some(hint) => drop(status.slow.insert(name, self.view.name_in(hint).to_string())),
+            None => drop(status.slow.remove(&name)),
+        });
     }
 }
 

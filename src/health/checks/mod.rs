@@ -32,6 +32,7 @@ pub static CHECKS: &[Check] = &[
     Check::each(Trouble, "loads", state::loads).every(Tick),
     Check::stream(Trouble, "delay", state::delay).every(Tick),
     Check::each(Advice, "the last run", state::last_errors),
+    Check::each(Advice, "pace", state::slow_routes),
 
     Check::stream(Vital, "source", server::connection).every(Look).told_as(server::unusable)
         .titled(|it| format!("source {}", it.source.info)),

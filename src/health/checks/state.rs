@@ -72,6 +72,10 @@ pub fn last_errors(evidence: &mut Evidence<'_>) -> Vec<Error> {
     evidence.status.errors().map(|error| error.fix(fix)).collect()
 }
 
+pub fn slow_routes(evidence: &mut Evidence<'_>) -> Vec<Error> {
+    evidence.status.slow.values().map(Error::temporary).collect()
+}
+
 /// The other tables go on meanwhile, so no route shows these errors.
 pub fn loads(evidence: &mut Evidence<'_>) -> Vec<Error> {
     let failure = |load: &Load| {

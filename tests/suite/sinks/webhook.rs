@@ -261,3 +261,23 @@ fn a_secret_or_a_header_that_cannot_work_is_refused_without_being_shown() {
     }
     assert_eq!(receiver.count(), 0);
 }
+
+#[test]
+fn a_distant_webhook_that_falls_behind_is_told_of_batch_which_mends_it() {
+    let source = Pg::start();
+    let receiver = Receiver::start(|_| {
+        std::thread::sleep(Duration::from_millis(50));
+        Reply::OK
+    });
+    let rig = shop_with(&source, &receiver);
+    source.buy_many(1..=3000, 1);
+    let hint = ["falling behind", "ms for each call", "--batch 100"];
+    let mut running = rig.start(&["run"]);
+    running.wait_for_log("falling behind");
+    running.stop().says(&hint);
+    rig.ok(&["doctor"]).prints(&hint);
+
+    rig.ok(&["run", "--once", "--batch", "100"]).hides(&hint);
+    assert_eq!(receiver.row_ids(), Vec::from_iter(1..=3000));
+    assert!(!rig.ok(&["doctor"]).stdout.contains("falling behind"));
+}
