@@ -1,4 +1,4 @@
--- Each table of publication $1, as the JSON of a `Definition`.
+-- Each table of publication $1, as the JSON of a `Definition`; unless $2 is null, only those OIDs.
 -- The view has column lists and row filters only from 15 on, hence the detour through to_jsonb.
 WITH ties AS MATERIALIZED (
     -- The catalog rows that tie the publication to a table or a schema, by its class and oid.
@@ -103,5 +103,6 @@ CROSS JOIN LATERAL (
     CROSS JOIN unnest(i.indkey::int2[]) WITH ORDINALITY k (attnum, place)
     JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = k.attnum
     WHERE i.indrelid = c.oid AND k.place <= i.indnkeyatts) keys
-WHERE p.pubname = $1
+-- As a filter and not a join, or the planner might list the publication again for each of them.
+WHERE p.pubname = $1 AND coalesce(c.oid = ANY ($2::oid[]), true)
 ORDER BY n.nspname, c.relname

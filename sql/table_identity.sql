@@ -1,27 +1,38 @@
--- What a Relation message leaves out about table $1: its primary key, the columns of its replica
--- identity that are generated or outside a column list, and whether all of its partitions send whole
--- old rows (null if it has none).
--- This is asked at each partition's first change, so pg_partition_tree, which locks all, is too slow.
-WITH RECURSIVE below (oid) AS (
-    SELECT inhrelid FROM pg_inherits WHERE inhparent = $1
-    UNION ALL
-    SELECT inhrelid FROM below JOIN pg_inherits ON inhparent = below.oid)
-SELECT ARRAY(
+-- What a Relation message leaves out about table $1, and about up to $2 tables on either side of it:
+-- its primary key, the columns of its replica identity that are generated or outside a column list,
+-- and whether all of its partitions send whole old rows (null if it has none). The first row is that
+-- of $1, even if it has been dropped, and says how this statement stands to transaction $3.
+WITH asked (oid) AS (
+    SELECT $1::oid
+    UNION ALL (SELECT oid FROM pg_class WHERE oid > $1 AND relkind IN ('r', 'p') ORDER BY oid LIMIT $2)
+    UNION ALL (SELECT oid FROM pg_class WHERE oid < $1 AND oid >= 16384 AND relkind IN ('r', 'p')
+               ORDER BY oid DESC LIMIT $2))
+SELECT asked.oid,
+       CASE WHEN asked.oid = $1 THEN pg_current_snapshot()::text END AS snapshot,
+       EXISTS (SELECT FROM pg_locks WHERE transactionid::text = $3 AND granted) AS running,
+       ARRAY(
            SELECT a.attname::text
            FROM pg_constraint k
            JOIN pg_attribute a ON a.attrelid = k.conrelid AND a.attnum = ANY (k.conkey)
-           WHERE k.conrelid = $1 AND k.contype = 'p') AS primary_key,
+           WHERE k.conrelid = asked.oid AND k.contype = 'p') AS primary_key,
        ARRAY(
            SELECT a.attname::text
            FROM pg_class c
            JOIN pg_index i ON i.indrelid = c.oid
                AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END
            JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])
-           WHERE c.oid = $1 AND (a.attgenerated <> '' OR EXISTS (
+           WHERE c.oid = asked.oid AND (a.attgenerated <> '' OR EXISTS (
                SELECT FROM pg_publication_rel listed
                CROSS JOIN jsonb_to_record(to_jsonb(listed)) newer (prattrs int2[])
                WHERE listed.prrelid = c.oid AND a.attnum <> ALL (newer.prattrs)))) AS perhaps_unsent,
-       (SELECT NOT EXISTS (SELECT FROM below JOIN pg_class leaf USING (oid)
+       -- pg_partition_tree would lock them all.
+       (WITH RECURSIVE below (oid) AS (
+            SELECT inhrelid FROM pg_inherits WHERE inhparent = asked.oid
+            UNION ALL
+            SELECT inhrelid FROM below JOIN pg_inherits ON inhparent = below.oid)
+        SELECT NOT EXISTS (SELECT FROM below JOIN pg_class leaf USING (oid)
                            WHERE leaf.relkind <> 'p' AND leaf.relreplident <> 'f')
         FROM pg_class root
-        WHERE root.oid = $1 AND root.relkind = 'p' AND EXISTS (TABLE below)) AS partitions_full
+        WHERE root.oid = asked.oid AND root.relkind = 'p' AND EXISTS (TABLE below)) AS partitions_full
+FROM asked
+ORDER BY asked.oid <> $1

@@ -17,9 +17,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::apply::{Failure, Pass};
-use super::load::Order;
 use super::loads::{Loads, Site, Unit};
 use super::missed::Missed;
+use super::order::Order;
 use super::pg_copy::PgCopy;
 use super::reconcile::{self, Occasion};
 use super::schema::{Keys, SchemaFollower};
@@ -388,7 +388,8 @@ fn units(target: &Target, due: Vec<Definition>, mut keys: Keys, joins_hidden: bo
         let is_first = is_first(&table);
         let hidden = is_first && hide;
         let after_rows = keys.remove(&table.name).unwrap_or_default();
-        let order = Order { table, entry, hidden, after_rows, progress: Arc::default() };
+        let progress = Arc::default();
+        let order = Order { table, entry, hidden, is_tiny: false, after_rows, progress };
         match shared.last_mut() {
             _ if !(is_first && share) => units.push(vec![order]),
             Some(unit) if unit.len() < MOST_LOCKED => unit.push(order),

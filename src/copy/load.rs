@@ -4,90 +4,60 @@
 //! leaves the old rows and states, and readers see the old rows until the commit. For their sake the
 //! emptying is a DELETE: a TRUNCATE would lock them out, and would refuse a table that a foreign key
 //! points to.
+//!
+//! Tiny tables take each step together, so that the round trips do not grow with their number.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::HashMap;
 use std::time::Instant;
 
 use super::ddl::{self, Style};
+use super::fill::Filling;
+use super::order::{Order, Supply};
 use super::state::{Entry, State};
 use super::target::{Target, refusal};
 use super::target_table::{self, TargetTable};
-use super::{diff, hidden, statement};
-use crate::error::{Error, Result};
-use crate::lsn::Lsn;
+use super::{diff, hidden};
+use crate::error::{Error, Kind, Result};
 use crate::model::definition::Definition;
 use crate::model::table::Name;
-use crate::model::transaction::Snapshot;
 use crate::pg::client::Client;
-use crate::protocol::copy_text;
-use crate::shutdown;
-use crate::state::status::Stage;
 
-/// A table to load.
-pub struct Order {
-    /// As the latest look at the source showed it. The snapshot's may be newer.
-    pub table: Definition,
-    pub entry: Entry,
-    /// It is to stay out of sight when it is finished.
-    pub hidden: bool,
-    /// Scripts that build its keys, in a mirror. One that is refused is passed over.
-    pub after_rows: Vec<String>,
-    pub progress: Arc<Progress>,
-}
+/// An order, and its table as the snapshot shows it.
+type Item<'a> = (&'a Order, &'a Definition);
 
-/// What a load's thread tells the stream's.
-#[derive(Default)]
-pub struct Progress {
-    pub rows: AtomicU64,
-    pub stage: Mutex<Stage>,
-    /// Why it is being tried again.
-    pub error: Mutex<Option<String>>,
-    /// The thread is done with it. Only the copy's record says whether it was loaded.
-    pub ended: AtomicBool,
-}
-
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The rows to load, and their point in the stream.
-pub struct Supply<'a> {
-    pub snapshot: &'a Snapshot,
-    pub point: Lsn,
-    /// The stream has lost interest in them.
-    pub cancelled: &'a AtomicBool,
-}
-
-impl Supply<'_> {
-    pub fn check(&self) -> Result<()> {
-        if self.cancelled.load(Relaxed) { Err(Error::stopped()) } else { shutdown::check() }
-    }
+/// What is to become of a table before and after its rows.
+struct Plan {
+    before: String,
+    keys: String,
+    created: bool,
 }
 
 impl Target {
     /// Leaves the tables to the stream's next look if their record or their source has changed.
-    pub(super) fn load(&mut self, supply: &Supply<'_>, orders: &[Order]) -> Result<()> {
+    /// An error of the kind `Deferred` is one that no single table can be blamed for.
+    pub(super) fn load(&mut self, supply: &Supply<'_>, orders: &[&Order]) -> Result<()> {
         let started = Instant::now();
         let in_snapshot = |order: &Order| {
             let mut tables = supply.snapshot.tables.iter().map(|(table, _)| table);
             tables.find(|table| (table.oid, &table.name) == (order.table.oid, &order.table.name))
         };
-        let Some(tables) = orders.iter().map(in_snapshot).collect::<Option<Vec<_>>>() else {
-            return Ok(());
-        };
-        let names: Vec<_> = tables.iter().map(|table| table.name.clone()).collect();
+        let items = orders.iter().map(|&order| Some((order, in_snapshot(order)?)));
+        let Some(items) = items.collect::<Option<Vec<Item>>>() else { return Ok(()) };
+        let names: Vec<_> = items.iter().map(|(_, table)| table.name.clone()).collect();
         self.sql.begin_with("SET CONSTRAINTS ALL DEFERRED;")?;
         if !self.state.claim(&mut self.sql, &names)? {
             return self.sql.commit();
         }
+        supply.snapshot.announce(&Vec::from_iter(items.iter().map(|(_, table)| *table)));
         let mut entries = Vec::new();
-        for (order, table) in orders.iter().zip(tables) {
+        for group in items.chunk_by(|(one, _), (next, _)| one.is_tiny && next.is_tiny) {
             supply.check()?;
-            let name = &table.name;
-            let entry = self.load_table(supply, order, table);
-            let blame = |error| refusal(error, name).context(format!("cannot load {name}"));
-            entries.push((name.clone(), entry.map_err(blame)?));
+            entries.extend(self.load_group(supply, group).map_err(|error| match group {
+                [(_, Definition { name, .. })] => {
+                    refusal(error, name).context(format!("cannot load {name}"))
+                }
+                _ => without_culprit(error),
+            })?);
         }
         self.state.record(&mut self.sql, entries)?;
         self.state.place(&mut self.sql, &names, supply.point)?;
@@ -98,108 +68,113 @@ impl Target {
         })
     }
 
-    fn load_table(
-        &mut self,
-        supply: &Supply<'_>,
-        order: &Order,
-        table: &Definition,
-    ) -> Result<Entry> {
-        let Order { entry, progress, .. } = order;
-        let name = &table.name;
-        *locked(&progress.stage) = Stage::Reading;
-        let existed = self.describe(name)?;
-        let unproven = Vec::from_iter(existed.iter().filter(|_| entry.state == State::New));
-        if !target_table::with_rows(&mut self.sql, &unproven)?.is_empty() {
+    fn load_group(&mut self, supply: &Supply<'_>, group: &[Item]) -> Result<Vec<(Name, Entry)>> {
+        let names: Vec<_> = group.iter().map(|(_, table)| &table.name).collect();
+        let existed = self.describe(&names)?;
+        let new = group.iter().filter(|(order, _)| order.entry.state == State::New);
+        let unproven: Vec<_> = new.filter_map(|(_, table)| existed.get(&table.name)).collect();
+        if let Some(name) = target_table::with_rows(&mut self.sql, &unproven)?.iter().next() {
             return Err(diff::foreign_rows(name));
         }
-        // A mirror's table was made to match the source just before it was ordered.
-        let shape = if self.mirror { Some(&order.table) } else { entry.definition.as_ref() };
-        let created = !self.mirror && (entry.created || existed.is_none());
-        let rekey =
-            existed.is_none() || (created && shape.is_some_and(|it| !table.has_keys_of(it)));
-        let collations = target_table::collations(&mut self.sql, [table].into_iter())?;
+        let collations = target_table::collations(&mut self.sql, group.iter().map(|it| it.1))?;
         let style = Style { mirror: self.mirror, collations: &collations };
-        let script = match &existed {
-            Some(existing) => {
-                let reshape = ddl::reshape(existing, shape, table, rekey, style);
-                format!("DELETE FROM {}; {reshape}", existing.rows())
-            }
-            None => ddl::create(table, style),
-        };
-        let limit = self.limit_for(existed.iter())?;
-        self.sql.with_limit(limit, |sql| sql.with_own_search_path(|sql| sql.execute(&script)))?;
+        let plan = |&item: &Item| plan(item, existed.get(&item.1.name), style);
+        let plans: Vec<_> = group.iter().map(plan).collect();
+        let before: String = plans.iter().map(|plan| plan.before.as_str()).collect();
+        let limit = self.limit_for(existed.values())?;
+        self.sql.with_limit(limit, |sql| sql.with_own_search_path(|sql| sql.execute(&before)))?;
 
         let started = Instant::now();
-        let reshaped = if existed.is_some() { self.describe(name)? } else { None };
-        self.fill(supply, progress, table, reshaped.as_ref())?;
-        *locked(&progress.stage) = Stage::Indexing;
+        let reshaped = self.describe(&Vec::from_iter(existed.keys()))?;
+        self.sql.with_own_search_path(|sql| fill(sql, supply, group, &reshaped))?;
         // Building an index afterwards is faster than keeping it up row by row.
-        self.sql.with_limit(self.limit + started.elapsed() * 10, |sql| {
-            if rekey {
-                sql.execute(&ddl::add_keys(table))?;
-            }
-            for script in &order.after_rows {
-                if let Err(error) = sql.attempt(script)? {
-                    log::debug!("{name} goes without a key for now: {}", error.cause());
-                }
-            }
-            Ok(())
-        })?;
-        let copy_oid = self.sql.value("SELECT $1::regclass::oid", &[&name.sql()])?;
-        let hidden_as = (order.hidden && existed.is_none()).then(|| hidden::name_for(copy_oid));
-        if let Some(hidden_as) = &hidden_as {
-            self.sql.execute(&hidden::rename(name, hidden_as))?;
+        let limit = self.limit + started.elapsed() * 10;
+        self.sql.with_limit(limit, |sql| add_keys(sql, group, &plans))?;
+
+        let oids: Vec<u32> =
+            self.sql.column("SELECT unnest($1)::regclass::oid", &[&quoted(&names)])?;
+        let mut renames = String::new();
+        let mut entries = Vec::new();
+        for (((order, table), Plan { created, .. }), oid) in group.iter().zip(plans).zip(oids) {
+            let name = &table.name;
+            let hides = order.hidden && !existed.contains_key(name);
+            let hidden_as = hides.then(|| hidden::name_for(oid));
+            renames.extend(hidden_as.iter().map(|hidden_as| hidden::rename(name, hidden_as)));
+            let entry = Entry {
+                state: State::Loaded,
+                created,
+                copy_oid: Some(oid),
+                definition: Some((*table).clone()),
+                hidden_as,
+                ..Entry::new(&order.entry.stream)
+            };
+            entries.push((name.clone(), entry));
         }
-        Ok(Entry {
-            state: State::Loaded,
-            created,
-            copy_oid: Some(copy_oid),
-            definition: Some(table.clone()),
-            hidden_as,
-            ..Entry::new(&entry.stream)
-        })
+        self.sql.execute(&renames)?;
+        Ok(entries)
     }
 
-    fn describe(&mut self, name: &Name) -> Result<Option<TargetTable>> {
+    fn describe(&mut self, names: &[&Name]) -> Result<HashMap<Name, TargetTable>> {
         // Planning the description takes longer than loading a small table.
-        if self.sql.value("SELECT to_regclass($1) IS NULL", &[&name.sql()])? {
-            return Ok(None);
+        const ANY: &str = "SELECT count(to_regclass(name)) > 0 FROM unnest($1) name";
+        if names.is_empty() || !self.sql.value(ANY, &[&quoted(names)])? {
+            return Ok(HashMap::new());
         }
-        Ok(target_table::read(&mut self.sql, [name].into_iter())?.remove(name))
+        target_table::read(&mut self.sql, names.iter().copied())
     }
+}
 
-    /// The source's lines pass through as they are, unless the copy generates one of the columns.
-    fn fill(
-        &mut self,
-        supply: &Supply<'_>,
-        progress: &Progress,
-        table: &Definition,
-        target: Option<&TargetTable>,
-    ) -> Result<()> {
-        let generated =
-            |name: &str| target.and_then(|it| it.column(name)).is_some_and(|own| own.generated);
-        let written: Vec<bool> =
-            table.columns.iter().map(|column| !generated(&column.name)).collect();
-        let names = table.columns.iter().map(|column| &column.name).filter(|name| !generated(name));
-        let destination = statement::with_columns(&table.name, names);
-        let all = !written.contains(&false);
-        let mut rows = 0;
-        let copy = |sql: &mut Client| {
-            sql.copy_in(&destination, |write| {
-                supply.snapshot.read(table, &mut |line| {
-                    supply.check()?;
-                    rows += 1;
-                    progress.rows.store(rows, Relaxed);
-                    if all {
-                        return write(line);
-                    }
-                    let fields =
-                        copy_text::fields(line).zip(&written).filter(|(_, written)| **written);
-                    write(&fields.map(|(field, _)| field).collect::<Vec<_>>().join(&b'\t'))?;
-                    write(b"\n")
-                })
-            })
-        };
-        self.sql.without_statement_timeout(|sql| sql.with_own_search_path(copy)).map(drop)
+/// Marks the failure of several tables' work, unless it is clearly none of theirs.
+pub fn without_culprit(error: Error) -> Error {
+    match (error.kind(), error.sqlstate()) {
+        (Kind::Stopped | Kind::GaveUp, _) | (Kind::Temporary, None) => error,
+        _ => error.with_kind(Kind::Deferred),
     }
+}
+
+fn plan((order, table): Item, existing: Option<&TargetTable>, style: Style<'_>) -> Plan {
+    // A mirror's table was made to match the source just before it was ordered.
+    let shape = if style.mirror { Some(&order.table) } else { order.entry.definition.as_ref() };
+    let created = !style.mirror && (order.entry.created || existing.is_none());
+    let rekey = existing.is_none() || (created && shape.is_some_and(|it| !table.has_keys_of(it)));
+    let before = match existing {
+        Some(existing) => {
+            let reshape = ddl::reshape(existing, shape, table, rekey, style);
+            format!("DELETE FROM {}; {reshape}", existing.rows())
+        }
+        None => ddl::create(table, style),
+    };
+    Plan { before, keys: if rekey { ddl::add_keys(table) } else { String::new() }, created }
+}
+
+fn fill(
+    sql: &mut Client,
+    supply: &Supply<'_>,
+    group: &[Item],
+    existing: &HashMap<Name, TargetTable>,
+) -> Result<()> {
+    let mut script = String::new();
+    for (order, table) in group {
+        let filling = Filling::new(supply, &order.progress, table, existing.get(&table.name));
+        if group.len() > 1 { filling.gather(sql, &mut script) } else { filling.stream(sql) }?;
+    }
+    sql.execute(&script)
+}
+
+fn add_keys(sql: &mut Client, group: &[Item], plans: &[Plan]) -> Result<()> {
+    sql.execute(&plans.iter().map(|plan| plan.keys.as_str()).collect::<String>())?;
+    let [(order, table)] = group else {
+        let scripts = group.iter().flat_map(|(order, _)| &order.after_rows);
+        return sql.execute(&scripts.map(|script| format!("{script}\n;")).collect::<String>());
+    };
+    for script in &order.after_rows {
+        if let Err(error) = sql.attempt(script)? {
+            log::debug!("{} goes without a key for now: {}", table.name, error.cause());
+        }
+    }
+    Ok(())
+}
+
+fn quoted(names: &[&Name]) -> Vec<String> {
+    names.iter().map(|name| name.sql()).collect()
 }

@@ -13,7 +13,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::load::{Order, Progress, Supply, locked};
+use super::load::without_culprit;
+use super::order::{Order, Progress, Supply, locked};
 use super::target::Connector;
 use super::target_table::{MOST_LOCKED, Size};
 use crate::error::{Error, Kind, Result};
@@ -31,6 +32,10 @@ const MOST_AT_ONCE: usize = 4;
 /// Tables share a snapshot up to this many bytes. Such a job may also run as one more than the
 /// most, so that it need not wait for hours.
 const SMALL: u64 = 16 << 20;
+/// Tables of up to this many bytes each also share a transaction, until one of them fails. A few are
+/// better committed one by one, since none then waits for another's lock.
+const TINY: u64 = 256 << 10;
+const FEW: usize = 10;
 const TICK: Duration = Duration::from_millis(20);
 
 /// Tables that are loaded in one transaction.
@@ -107,9 +112,13 @@ impl Loads {
         let size = |order: &Order| sizes.get(&order.table.oid).copied().unwrap_or_default();
         let bytes = |unit: &Unit| unit.iter().map(|order| size(order).bytes).sum::<u64>();
         units.sort_by_cached_key(bytes);
+        let is_tiny = |order: &Order| size(order).bytes <= TINY;
+        let are_many = units.iter().flatten().filter(|order| is_tiny(order)).count() > FEW;
         let mut jobs: Vec<Job> = Vec::new();
-        for unit in units {
-            for order in &unit {
+        for mut unit in units {
+            unit.sort_by_key(|order| size(order).bytes);
+            for order in &mut unit {
+                order.is_tiny = are_many && is_tiny(order);
                 let loading = Loading {
                     oid: order.table.oid,
                     hidden: order.hidden,
@@ -231,7 +240,15 @@ struct Thread {
 impl Thread {
     fn run(mut self) {
         let outcome = Retry::new(self.site.retry_for).run_nested(|retry| {
-            self.attempt(retry).inspect_err(|error| {
+            let outcome = match self.attempt(retry) {
+                Err(error) if error.kind() == Kind::Deferred => {
+                    log::debug!("{error}; loading the tables one at a time");
+                    self.job.units.iter_mut().flatten().for_each(|order| order.is_tiny = false);
+                    self.attempt(retry)
+                }
+                outcome => outcome,
+            };
+            outcome.inspect_err(|error| {
                 for Order { progress, .. } in self.job.orders() {
                     *locked(&progress.stage) = Stage::Waiting;
                     *locked(&progress.error) = Some(status::summary(error));
@@ -259,18 +276,22 @@ impl Thread {
         }
         let target = connector.connect(&stream.origin, &stream.slot);
         let mut target = target.or_else(|error| connector.conclude(Err(error)))?;
-        let wanted = |name: &Name| self.job.orders().any(|order| order.table.name == *name);
-        let (origin, point, snapshot) = snapshot::take_for_load(source, wanted)?;
+        let tables: Vec<_> = self.job.orders().map(|order| order.table.oid).collect();
+        let (origin, point, snapshot) = snapshot::take_for_load(source, &tables)?;
         drop(turn);
         if origin != stream.origin {
             return Err(Error::temporary("the source changed while a snapshot was being taken"));
         }
         let supply = Supply { snapshot: &snapshot, point, cancelled };
-        while let Some(unit) = self.job.units.front() {
+        while !self.job.units.is_empty() {
             await_lease(lease, &supply, source.patience())?;
-            connector.conclude(target.load(&supply, unit))?;
-            unit.iter().for_each(|order| order.progress.ended.store(true, SeqCst));
-            self.job.units.pop_front();
+            let is_tiny = |unit: &&Unit| unit.iter().all(|order| order.is_tiny);
+            let count = self.job.units.iter().take_while(is_tiny).count().max(1);
+            let orders: Vec<_> = self.job.units.range(..count).flatten().collect();
+            let loaded = target.load(&supply, &orders);
+            connector.conclude(if count > 1 { loaded.map_err(without_culprit) } else { loaded })?;
+            orders.iter().for_each(|order| order.progress.ended.store(true, SeqCst));
+            self.job.units.drain(..count);
             self.job.orders().for_each(|order| *locked(&order.progress.error) = None);
             retry.recovered();
         }

@@ -14,8 +14,10 @@ pub mod cutover;
 mod loads;
 
 mod apply;
+mod fill;
 mod hidden;
 mod load;
+mod order;
 mod reconcile;
 pub mod verify;
 

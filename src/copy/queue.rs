@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::fmt::Write;
 use std::ops::Range;
+use std::time::Duration;
 
 use super::statement::{Form, Mapping};
 use super::target::refusal;
@@ -16,9 +17,11 @@ use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::protocol::copy_text;
 
-/// From this many inserted rows on, or bytes, COPY wins back its three round trips.
+/// What a COPY saves against an INSERT. It must win back its three round trips.
+const SAVED_PER_ROW: Duration = Duration::from_micros(2);
 const COPY_FROM_ROWS: usize = 64;
-const COPY_FROM_BYTES: usize = 64 << 10;
+/// Near or far, this much is better not copied into a statement.
+const COPY_FROM_BYTES: usize = 1 << 20;
 /// What is sent together runs under one deadline, so its work is limited: in statements, and in the
 /// bytes of tables that it may have to search.
 const MOST_STATEMENTS: usize = 256;
@@ -57,9 +60,10 @@ impl<'a> Queue<'a> {
 
     pub fn add(&mut self, mapping: &Mapping<'a>, run: &Run) -> Result<()> {
         let name = &mapping.target.name;
-        if run.form == Form::Insert
-            && (run.rows.len() >= COPY_FROM_ROWS || run.text.len() >= COPY_FROM_BYTES)
-        {
+        let rows = run.rows.len();
+        let is_worth_it =
+            rows >= COPY_FROM_ROWS && SAVED_PER_ROW * rows as u32 > self.sql.round_trip * 3;
+        if run.form == Form::Insert && (is_worth_it || run.text.len() >= COPY_FROM_BYTES) {
             self.send()?;
             let copied = self.sql.copy_in(&mapping.destination(), |write| write(&run.text));
             return copied.map(drop).map_err(|error| refusal(error, name));

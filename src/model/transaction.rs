@@ -248,6 +248,9 @@ pub trait TableReader: Send {
     /// Gives each row to `consume` as a line of COPY text.
     fn read(&mut self, definition: &Definition, consume: Pipe<'_>) -> Result<()>;
 
+    /// These are read next, in this order, so it need not wait for each before it asks for more.
+    fn announce(&mut self, definitions: &[&Definition]);
+
     /// From now on, gives only the rows for which the user's SQL condition holds.
     fn narrow(&mut self, condition: &str) -> Result<()>;
 }
@@ -267,6 +270,10 @@ impl Snapshot {
         self.reader.lock().unwrap_or_else(PoisonError::into_inner).read(definition, consume)
     }
 
+    pub fn announce(&self, definitions: &[&Definition]) {
+        self.reader.lock().unwrap_or_else(PoisonError::into_inner).announce(definitions);
+    }
+
     pub fn narrow(&self, condition: &str) -> Result<()> {
         self.reader.lock().unwrap_or_else(PoisonError::into_inner).narrow(condition)
     }
@@ -281,6 +288,7 @@ impl Snapshot {
             seq += 1;
             visit(seq, last, Change::Read { table, new: Tuple::parse(&mut Cursor(row))? })
         };
+        self.announce(&Vec::from_iter(self.tables.iter().map(|(definition, _)| definition)));
         for (definition, table) in &self.tables {
             self.read(definition, &mut |line| {
                 release(held.replace(table), &row, false)?;

@@ -6,8 +6,10 @@
 //! A pooled client leaves nothing in its session, which a pooler may lend to another client after
 //! each transaction. It pins its settings in each transaction, and names no statement.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::io::{BufRead, Write};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use postgres::config::{ChannelBinding, SslMode};
@@ -49,10 +51,14 @@ pub struct Client {
     pub version: i32,
     /// Whether the database stores bytes of no declared encoding.
     pub sql_ascii: bool,
+    /// The quickest call so far.
+    pub round_trip: Duration,
     pooled: bool,
     /// The statements that begin a transaction.
     opening: String,
     in_transaction: bool,
+    /// Settings for the open transaction, which go with the next call to save their round trips.
+    unsent: BTreeMap<&'static str, String>,
 }
 
 impl Client {
@@ -90,9 +96,11 @@ impl Client {
                 limit: timeout,
                 version: field(&facts, "version")?,
                 sql_ascii: field(&facts, "sql_ascii")?,
+                round_trip: timeout,
                 pooled,
                 opening: format!("BEGIN ISOLATION LEVEL READ COMMITTED {access}; {settings}"),
                 in_transaction: false,
+                unsent: BTreeMap::new(),
             };
             client.set_limit(timeout)?;
             Ok(client)
@@ -121,6 +129,7 @@ impl Client {
     /// take effect. Gives the rows that the last statement touched.
     pub fn begin_with(&mut self, script: &str) -> Result<u64> {
         self.in_transaction = true;
+        self.unsent.clear();
         let limit = millis(self.limit);
         let script = format!("{} SET LOCAL statement_timeout = {limit}; {script}", self.opening);
         Ok(self.counts(&script)?.pop().unwrap_or(0))
@@ -174,9 +183,9 @@ impl Client {
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        self.execute("SET LOCAL search_path TO DEFAULT")?;
+        self.unsent.insert("search_path", "DEFAULT".to_owned());
         let result = work(self)?;
-        self.execute("SET LOCAL search_path = ''")?;
+        self.unsent.insert("search_path", "''".to_owned());
         Ok(result)
     }
 
@@ -191,7 +200,10 @@ impl Client {
     fn set_statement_timeout(&mut self, millis: u128) -> Result<()> {
         match (self.pooled, self.in_transaction) {
             (false, _) => self.execute(&format!("SET statement_timeout = {millis}")),
-            (true, true) => self.execute(&format!("SET LOCAL statement_timeout = {millis}")),
+            (true, true) => {
+                self.unsent.insert("statement_timeout", millis.to_string());
+                Ok(())
+            }
             (true, false) => Ok(()),
         }
     }
@@ -229,27 +241,53 @@ impl Client {
         if self.inner()?.is_closed() { Err(failure::closed()) } else { Ok(()) }
     }
 
+    /// An empty script costs nothing.
     pub fn execute(&mut self, script: &str) -> Result<()> {
-        self.call(|client| client.batch_execute(script))
+        if script.is_empty() {
+            return Ok(());
+        }
+        let script = self.after_settings(script);
+        self.call(|client| client.batch_execute(&script))
+    }
+
+    fn after_settings<'a>(&mut self, script: &'a str) -> Cow<'a, str> {
+        if self.unsent.is_empty() {
+            return script.into();
+        }
+        let settings = std::mem::take(&mut self.unsent).into_iter();
+        let settings = settings.map(|(name, value)| format!("SET LOCAL {name} TO {value};"));
+        (settings.collect::<String>() + script).into()
+    }
+
+    /// For a call that can be only one statement.
+    fn send_settings(&mut self) -> Result<()> {
+        let settings = self.after_settings("");
+        self.execute(&settings)
     }
 
     /// Runs several statements in one round trip, and gives the rows that each one touched.
     pub fn counts(&mut self, script: &str) -> Result<Vec<u64>> {
-        let messages = self.call(|client| client.simple_query(script))?;
+        let settings = self.unsent.len();
+        let script = self.after_settings(script);
+        let messages = self.call(|client| client.simple_query(&script))?;
         let count = |message| match message {
             SimpleQueryMessage::CommandComplete(rows) => Some(rows),
             _ => None,
         };
-        Ok(messages.into_iter().filter_map(count).collect())
+        Ok(messages.into_iter().filter_map(count).skip(settings).collect())
     }
 
     pub fn query(&mut self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
-        if !self.pooled {
-            return self.call(|client| client.query(sql, params));
-        }
+        self.send_settings()?;
         // Given the types, the crate needs no named statement, and only one round trip.
         let typed: Vec<_> = params.iter().map(|&param| (param, type_of(param))).collect();
         self.call(|client| client.query_typed(sql, &typed))
+    }
+
+    /// For the user's own SQL, where only the server can say what types the arguments have.
+    pub fn query_inferring(&mut self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
+        self.send_settings()?;
+        self.call(|client| client.query(sql, params))
     }
 
     /// How many of `$1`, `$2` and so on a statement takes.
@@ -286,6 +324,7 @@ impl Client {
             let count = self.copy_in(table, produce)?;
             return self.commit().map(|()| count);
         }
+        self.send_settings()?;
         let sql = format!("COPY {table} FROM STDIN{}", self.copy_options());
         let watch = self.watch();
         let mut writer =
@@ -305,6 +344,7 @@ impl Client {
         if self.needs_transaction() {
             return self.transaction(|sql| sql.copy_out(query, consume));
         }
+        self.send_settings()?;
         let sql = format!("COPY ({query}) TO STDOUT{}", self.copy_options());
         let what = self.what;
         let limit = self.limit + GRACE;
@@ -342,7 +382,10 @@ impl Client {
     ) -> Result<T> {
         self.scoped(|sql| {
             let _watch = sql.watch();
-            call(sql.inner()?).map_err(|error| failure::from_client(&error))
+            let started = Instant::now();
+            let answer = call(sql.inner()?).map_err(|error| failure::from_client(&error))?;
+            sql.round_trip = sql.round_trip.min(started.elapsed());
+            Ok(answer)
         })
     }
 
@@ -392,7 +435,7 @@ fn type_of(param: &(dyn ToSql + Sync)) -> Type {
     types.into_iter().find(fits).unwrap_or(Type::UNKNOWN)
 }
 
-fn first_field<T: FromSqlOwned>(row: &Row) -> Result<T> {
+pub fn first_field<T: FromSqlOwned>(row: &Row) -> Result<T> {
     row.try_get(0).map_err(|error| failure::from_client(&error))
 }
 

@@ -3,7 +3,7 @@
 //! It serves where the `postgres` crate cannot: for replication, and for reading rows of any size,
 //! since the crate aborts the process on one that memory cannot hold.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -21,11 +21,17 @@ use crate::{memory, shutdown};
 
 /// How soon a wait notices a request to stop.
 const TICK: Duration = Duration::from_millis(250);
+/// Commands that are sent ahead must fit in the sockets' buffers, since a server that is answering
+/// does not read.
+const MOST_AHEAD: usize = 32 << 10;
 
 pub struct Connection {
     pub wire: Wire,
     /// The database's, as `server_encoding` names it.
     encoding: String,
+    /// The commands that come next, and how many of them the server has already.
+    announced: VecDeque<String>,
+    sent_ahead: usize,
 }
 
 /// Who turns the database's text into UTF-8.
@@ -37,6 +43,16 @@ pub enum Conversion {
     Client(Arc<Charset>),
 }
 
+impl Conversion {
+    pub fn copy_command(&self, query: &str) -> String {
+        let options = match self {
+            Conversion::Server => "",
+            Conversion::Nobody | Conversion::Client(_) => " (ENCODING 'SQL_ASCII')",
+        };
+        format!("COPY ({query}) TO STDOUT{options}")
+    }
+}
+
 impl Connection {
     pub fn open(
         info: &ConnInfo,
@@ -46,7 +62,8 @@ impl Connection {
         mode: Mode,
     ) -> Result<Self> {
         let wire = login::log_in(info, server, demand, timeout, mode)?;
-        let mut connection = Connection { wire, encoding: String::new() };
+        let mut connection =
+            Connection { wire, encoding: String::new(), announced: VecDeque::new(), sent_ahead: 0 };
         connection.answer()?;
         let [_] = connection.ask(PIN_SETTINGS)?;
         Ok(connection)
@@ -61,11 +78,28 @@ impl Connection {
 
     /// Sends a command, which is in the session's `client_encoding`.
     pub fn send(&mut self, command: &[u8]) -> Result<()> {
-        if command.contains(&0) {
-            return Err(Error::usage("cannot send a NUL to Postgres"));
+        if self.announced.pop_front().is_some_and(|next| next.as_bytes() != command) {
+            return Err(Error::fatal("a command is not the one that was announced"));
         }
-        let length = (command.len() as u32 + 5).to_be_bytes();
-        self.wire.send(&[b"Q", &length[..], command, b"\0"].concat())
+        if self.sent_ahead > 0 {
+            self.sent_ahead -= 1;
+            return Ok(());
+        }
+        let mut frames = query_frame(command)?;
+        for next in &self.announced {
+            if frames.len() + next.len() > MOST_AHEAD {
+                break;
+            }
+            frames.extend(query_frame(next.as_bytes())?);
+            self.sent_ahead += 1;
+        }
+        self.wire.send(&frames)
+    }
+
+    /// Lets many commands share a round trip. Each must then be given in this order, and each
+    /// still has its own answer and its own deadline.
+    pub fn announce(&mut self, commands: impl IntoIterator<Item = String>) {
+        self.announced.extend(commands);
     }
 
     /// Reads until the server is ready for a command. Gives the last row.
@@ -125,20 +159,16 @@ impl Connection {
         Ok(conversion)
     }
 
-    /// Gives each line of `COPY (query) TO STDOUT` to `consume`, whose own time is not counted
+    /// Gives each line of a [`Conversion::copy_command`] to `consume`, whose own time is not counted
     /// against `patience`. After an error the connection is of no use.
     pub fn copy_out(
         &mut self,
-        query: &str,
+        command: &str,
         conversion: &Conversion,
         patience: Duration,
         mut consume: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let options = match conversion {
-            Conversion::Server => "",
-            Conversion::Nobody | Conversion::Client(_) => " (ENCODING 'SQL_ASCII')",
-        };
-        self.send(format!("COPY ({query}) TO STDOUT{options}").as_bytes())?;
+        self.send(command.as_bytes())?;
         let mut decoded = Vec::new();
         loop {
             let Some(Frame { tag, body, dropped }) = self.wire.frames.pop()? else {
@@ -177,6 +207,14 @@ impl Connection {
         }
         Ok(())
     }
+}
+
+fn query_frame(command: &[u8]) -> Result<Vec<u8>> {
+    if command.contains(&0) {
+        return Err(Error::usage("cannot send a NUL to Postgres"));
+    }
+    let length = (command.len() as u32 + 5).to_be_bytes();
+    Ok([b"Q", &length[..], command, b"\0"].concat())
 }
 
 /// Empties `decoded` and makes room in it for `text`, if memory allows.

@@ -36,7 +36,7 @@ pub enum Step {
         committed_at: i64,
     },
     Continued,
-    /// It described a table, which took some round trips to the catalog.
+    /// It described a table, which may have taken a round trip to the catalog.
     Described,
     Committed {
         end_lsn: Lsn,
@@ -78,8 +78,7 @@ impl Assembler {
                 let (xid, changes) = self.open.as_mut().ok_or_else(outside)?;
                 changes.described = true;
                 self.partitions.note_relation(&relation);
-                catalog.await_visibility(*xid)?;
-                let table = catalog.table_of_relation(relation)?;
+                let table = catalog.table_of_relation(relation, *xid)?;
                 if self.tables.get(&table.oid).is_none_or(|known| **known != table) {
                     self.tables.insert(table.oid, Arc::new(table));
                 }

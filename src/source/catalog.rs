@@ -4,8 +4,8 @@
 //! therefore wins, and the catalog only fills in the rest.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
 
+use super::identities::{Identities, Identity};
 use crate::error::Result;
 use crate::model::definition::Definition;
 use crate::model::table::ValueType;
@@ -19,46 +19,36 @@ pub struct Catalog {
     structures: HashMap<Oid, (ValueType, BaseType)>,
     /// The schema and name that the stream gave for a type.
     type_names: HashMap<Oid, (String, String)>,
-    visible_xid: Option<u32>,
+    identities: Identities,
 }
 
 impl Catalog {
     pub fn new(sql: Client) -> Self {
-        Catalog { sql, structures: HashMap::new(), type_names: HashMap::new(), visible_xid: None }
+        Catalog {
+            sql,
+            structures: HashMap::new(),
+            type_names: HashMap::new(),
+            identities: Identities::default(),
+        }
     }
 
     pub fn note_type(&mut self, oid: Oid, schema: String, name: String) {
         self.type_names.insert(oid, (schema, name));
     }
 
-    /// A commit reaches us a moment before other sessions can see it, DDL included. It can take
-    /// longer, if the commit waits for a synchronous standby; we go on after a second regardless,
-    /// since that standby might be us.
-    pub fn await_visibility(&mut self, xid: u32) -> Result<()> {
-        const RUNNING: &str =
-            "SELECT EXISTS (SELECT FROM pg_locks WHERE transactionid::text = $1 AND granted)";
-        let deadline = Instant::now() + Duration::from_secs(1);
-        if self.visible_xid.replace(xid) != Some(xid) {
-            while self.sql.value(RUNNING, &[&xid.to_string()])? && Instant::now() < deadline {
-                std::thread::sleep(Duration::from_millis(2));
-            }
-        }
-        Ok(())
-    }
-
-    pub fn table_of_relation(&mut self, relation: Relation) -> Result<Table> {
+    /// `xid` is the transaction that the description came in.
+    pub fn table_of_relation(&mut self, relation: Relation, xid: u32) -> Result<Table> {
         let Relation { oid, schema, name, mut identity_full, mut attributes } = relation;
-        let row = self.sql.row(include_str!("../../sql/table_identity.sql"), &[&oid])?;
+        let Identity { primary_key, perhaps_unsent, partitions_full } =
+            self.identities.of(&mut self.sql, oid, xid)?;
         let mut partial_key = false;
         if identity_full || !attributes.iter().any(|attribute| attribute.identity) {
-            let primary_key: Vec<String> = field(&row, "primary_key")?;
             let keyed = identity_full && covers(&attributes, &primary_key);
             attributes.iter_mut().for_each(|a| a.identity = keyed && primary_key.contains(&a.name));
             // The message describes the root, but a partition's own identity shapes its old rows.
-            identity_full =
-                field::<Option<bool>>(&row, "partitions_full")?.unwrap_or(identity_full);
+            identity_full = partitions_full.unwrap_or(identity_full);
         } else {
-            partial_key = !covers(&attributes, &field::<Vec<String>>(&row, "perhaps_unsent")?);
+            partial_key = !covers(&attributes, &perhaps_unsent);
         }
         let name = Name { schema, table: name };
         Ok(Table { oid, name, identity_full, partial_key, columns: self.columns(attributes)? })

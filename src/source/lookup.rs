@@ -8,8 +8,9 @@ use bytes::BytesMut;
 use postgres::types::{Format, IsNull, Kind as TypeKind, ToSql, Type, to_sql_checked};
 use serde_json::value::RawValue;
 
+use super::sight::Sight;
 use crate::error::{Error, Kind, Result, SqlState};
-use crate::pg::client::Client;
+use crate::pg::client::{Client, first_field, parsed};
 use crate::{shutdown, units};
 
 /// The most that a template could make use of.
@@ -30,7 +31,7 @@ pub fn check(sql: &mut Client, query: &str) -> Result<usize> {
     let query = first_row_as_json(query, 0);
     let checked = read_only(sql, |sql| {
         let count = sql.parameter_count(&query)?;
-        match sql.query(&query, &vec![&Argument::Null as _; count]) {
+        match sql.query_inferring(&query, &vec![&Argument::Null as _; count]) {
             // A null may be no value of the argument's domain.
             Err(error) if !is_about_the_data(&error) => Err(error),
             _ => Ok(count),
@@ -43,7 +44,8 @@ pub fn check(sql: &mut Client, query: &str) -> Result<usize> {
 pub fn run(sql: &mut Client, query: &str, arguments: &[Argument]) -> Result<Option<String>> {
     let query = first_row_as_json(query, 1);
     let arguments: Vec<_> = arguments.iter().map(|argument| argument as _).collect();
-    match read_only(sql, |sql| sql.column::<String>(&query, &arguments)).map(|mut it| it.pop()) {
+    let rows = read_only(sql, |sql| sql.query_inferring(&query, &arguments));
+    match rows.and_then(|rows| rows.first().map(first_field::<String>).transpose()) {
         Ok(Some(row)) if row.len() > LARGEST_ROW => {
             Err(Error::rejected("its row is larger than the limit of 16 MiB"))
         }
@@ -75,9 +77,9 @@ fn first_row_as_json(query: &str, rows: u8) -> String {
 /// A commit reaches us before other sessions see it: by a moment, or for as long as it waits for a
 /// synchronous standby.
 pub fn await_visibility(sql: &mut Client, xid: u32, timeout: Duration) -> Result<()> {
-    let is_visible = include_str!("../../sql/transaction_is_visible.sql");
+    const NOW: &str = "SELECT pg_current_snapshot()::text AS snapshot";
     let started = Instant::now();
-    while !sql.value::<bool>(is_visible, &[&i64::from(xid)])? {
+    while !parsed::<Sight>(&sql.row(NOW, &[])?, "snapshot")?.is_some_and(|it| it.sees(xid)) {
         if started.elapsed() >= timeout {
             log::warn!(
                 "transaction {xid} is still not visible after {}, so its lookups miss its changes. \

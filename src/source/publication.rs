@@ -100,7 +100,17 @@ pub fn require(sql: &mut Client, name: &str) -> Result<Publication> {
 }
 
 pub fn tables(sql: &mut Client, name: &str) -> Result<Vec<Definition>> {
-    let rows = sql.column::<String>(include_str!("../../sql/published_tables.sql"), &[&name]);
+    tables_among(sql, name, None)
+}
+
+/// With `among`, only those, which is cheaper if there are thousands of others.
+pub fn tables_among(
+    sql: &mut Client,
+    name: &str,
+    among: Option<&[Oid]>,
+) -> Result<Vec<Definition>> {
+    let query = include_str!("../../sql/published_tables.sql");
+    let rows = sql.column::<String>(query, &[&name, &among]);
     let rows = rows.map_err(|error| match error.sqlstate() {
         Some(&SqlState::QUERY_CANCELED) => error.context("cannot list the published tables").fix(
             "Another session may hold an exclusive lock on one. If they are very many, raise \

@@ -51,15 +51,30 @@ impl Rows {
         })
     }
 
-    /// Planning the query takes its locks, on partitions too, and checks that we may read every row.
-    pub fn lock(&mut self, table: &Definition) -> Result<()> {
-        shutdown::check()?;
-        let locked = self.connection.ask(&format!("{} LIMIT 0", query(table)));
-        locked.map(|[]| ()).map_err(|error| unreadable(error, table, &self.source))
+    /// Planning a query takes its locks, on partitions too, and checks that we may read every row.
+    pub fn lock(&mut self, tables: &[Definition]) -> Result<()> {
+        // After the locks, only lack of progress bounds the reading.
+        const UNBOUND: &str = "SET LOCAL statement_timeout = 0";
+        self.connection.announce(tables.iter().map(planning).chain([UNBOUND.to_owned()]));
+        for table in tables {
+            shutdown::check()?;
+            let locked = self.connection.ask(&planning(table));
+            let [] = locked.map_err(|error| unreadable(error, table, &self.source))?;
+        }
+        self.connection.ask(UNBOUND).map(|[]| ())
+    }
+
+    fn copy_command(&self, table: &Definition) -> String {
+        self.conversion.copy_command(&(query(table) + &self.narrowing))
     }
 }
 
 impl TableReader for Rows {
+    fn announce(&mut self, tables: &[&Definition]) {
+        let commands: Vec<_> = tables.iter().map(|table| self.copy_command(table)).collect();
+        self.connection.announce(commands);
+    }
+
     fn narrow(&mut self, condition: &str) -> Result<()> {
         self.narrowing = format!(" AND {}", condition::enclosed(condition));
         self.connection.ask("SET LOCAL search_path TO DEFAULT").map(|[]| ())
@@ -86,12 +101,8 @@ impl TableReader for Rows {
             }
             Ok(())
         };
-        let query = query(table) + &self.narrowing;
-        // Only lack of progress bounds the reading.
-        let read = self.connection.ask("SET LOCAL statement_timeout = 0").and_then(|[]| {
-            self.connection.copy_out(&query, &self.conversion, self.source.patience(), each)
-        });
-        match read {
+        let command = self.copy_command(table);
+        match self.connection.copy_out(&command, &self.conversion, self.source.patience(), each) {
             // Elsewhere this code means a standby, which may yet be promoted.
             Err(error)
                 if !consumer_failed
@@ -116,8 +127,12 @@ impl TableReader for Rows {
 
 /// Whether a snapshot could read every row of the table.
 pub fn check_readable(source: &Source, sql: &mut Client, table: &Definition) -> Result<()> {
-    let planned = sql.execute(&format!("{} LIMIT 0", query(table)));
+    let planned = sql.execute(&planning(table));
     planned.map_err(|error| unreadable(error, table, source))
+}
+
+fn planning(table: &Definition) -> String {
+    format!("{} LIMIT 0", query(table))
 }
 
 /// Reads what the stream would: the published columns, the row filter, and no inheritance children.

@@ -19,22 +19,21 @@ use crate::model::table::Name;
 use crate::model::transaction::Snapshot;
 use crate::pg::client::Client;
 use crate::pg::quote;
+use crate::protocol::pgoutput::Oid;
 
 /// Takes the published tables that `wanted` chooses.
 pub fn take(source: &Source, wanted: impl Fn(&Name) -> bool) -> Result<(Origin, Lsn, Snapshot)> {
-    open(source, wanted, true)
+    open(source, None, wanted, true)
 }
 
 /// As [`take`], for a caller that shows the progress of several at once.
-pub fn take_for_load(
-    source: &Source,
-    wanted: impl Fn(&Name) -> bool,
-) -> Result<(Origin, Lsn, Snapshot)> {
-    open(source, wanted, false)
+pub fn take_for_load(source: &Source, tables: &[Oid]) -> Result<(Origin, Lsn, Snapshot)> {
+    open(source, Some(tables), |_| true, false)
 }
 
 fn open(
     source: &Source,
+    among: Option<&[Oid]>,
     wanted: impl Fn(&Name) -> bool,
     shows_progress: bool,
 ) -> Result<(Origin, Lsn, Snapshot)> {
@@ -53,18 +52,16 @@ fn open(
     drop(link);
 
     let describe = |sql: &mut Client| -> Result<Vec<Definition>> {
-        let mut tables = publication::tables(sql, &source.publication)?;
+        let mut tables = publication::tables_among(sql, &source.publication, among)?;
         tables.retain(|table| wanted(&table.name));
         Ok(tables)
     };
     let changed = || Error::temporary("a table was altered while its snapshot was being taken");
     let definitions = describe(&mut past)?;
-    for definition in &definitions {
-        rows.lock(definition).map_err(|error| match error.sqlstate() {
-            Some(&SqlState::UNDEFINED_TABLE) | Some(&SqlState::UNDEFINED_COLUMN) => changed(),
-            _ => error,
-        })?;
-    }
+    rows.lock(&definitions).map_err(|error| match error.sqlstate() {
+        Some(&SqlState::UNDEFINED_TABLE) | Some(&SqlState::UNDEFINED_COLUMN) => changed(),
+        _ => error,
+    })?;
     let oids: Vec<_> = definitions.iter().map(|definition| definition.oid).collect();
     let rewritten = past.value(include_str!("../../sql/rewritten_since_snapshot.sql"), &[&oids])?;
     if rewritten || describe(&mut present)? != definitions {

@@ -1,6 +1,7 @@
 //! The Postgres copy. Tables are compared here by their text, without `walstep verify`.
 
 mod apply;
+mod distance;
 mod loads;
 mod migrate;
 mod outside;

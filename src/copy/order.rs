@@ -1,0 +1,55 @@
+//! What the stream's thread asks of a load, and what it hears back.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::state::Entry;
+use crate::error::{Error, Result};
+use crate::lsn::Lsn;
+use crate::model::definition::Definition;
+use crate::model::transaction::Snapshot;
+use crate::shutdown;
+use crate::state::status::Stage;
+
+/// A table to load.
+pub struct Order {
+    /// As the latest look at the source showed it. The snapshot's may be newer.
+    pub table: Definition,
+    pub entry: Entry,
+    /// It is to stay out of sight when it is finished.
+    pub hidden: bool,
+    /// Its round trips would take longer than its rows, so it shares them with others.
+    pub is_tiny: bool,
+    /// Scripts that build its keys, in a mirror. One that is refused is passed over.
+    pub after_rows: Vec<String>,
+    pub progress: Arc<Progress>,
+}
+
+/// What a load's thread tells the stream's.
+#[derive(Default)]
+pub struct Progress {
+    pub rows: AtomicU64,
+    pub stage: Mutex<Stage>,
+    /// Why it is being tried again.
+    pub error: Mutex<Option<String>>,
+    /// The thread is done with it. Only the copy's record says whether it was loaded.
+    pub ended: AtomicBool,
+}
+
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The rows to load, and their point in the stream.
+pub struct Supply<'a> {
+    pub snapshot: &'a Snapshot,
+    pub point: Lsn,
+    /// The stream has lost interest in them.
+    pub cancelled: &'a AtomicBool,
+}
+
+impl Supply<'_> {
+    pub fn check(&self) -> Result<()> {
+        if self.cancelled.load(Relaxed) { Err(Error::stopped()) } else { shutdown::check() }
+    }
+}

@@ -1,0 +1,93 @@
+//! What a Relation message leaves out about a table's key, read from the catalog in few round trips.
+//!
+//! The server describes each table anew on each link, so descriptions come in bursts. In a burst, one
+//! query also reads the neighbouring tables. An answer serves each transaction that it could see.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::sight::Sight;
+use crate::error::Result;
+use crate::pg::client::{Client, field, parsed};
+use crate::protocol::pgoutput::Oid;
+
+/// Queries that follow each other within this time are a burst.
+const BURST: Duration = Duration::from_secs(1);
+/// To either side, in the order of their OIDs.
+const NEIGHBOURS: i64 = 250;
+/// Answers are kept no longer, since transaction ids wrap around.
+const LIFETIME: Duration = Duration::from_secs(60);
+/// A commit that waits for a synchronous standby stays unseen, and that standby might be us.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Default)]
+pub struct Identity {
+    pub primary_key: Vec<String>,
+    /// The columns of the replica identity that are generated, or outside a column list.
+    pub perhaps_unsent: Vec<String>,
+    /// Whether all partitions send whole old rows, if there are any.
+    pub partitions_full: Option<bool>,
+}
+
+#[derive(Default)]
+pub struct Identities {
+    known: HashMap<Oid, (Identity, Arc<Answer>)>,
+    asked_at: Option<Instant>,
+    /// The transaction that was last waited for.
+    awaited: Option<u32>,
+}
+
+struct Answer {
+    at: Instant,
+    /// It serves this transaction in any case.
+    asked_for: u32,
+    sight: Sight,
+}
+
+impl Identities {
+    /// As transaction `xid` left it, or newer. Afterwards the catalog shows that transaction's DDL.
+    pub fn of(&mut self, sql: &mut Client, table: Oid, xid: u32) -> Result<Identity> {
+        let serves =
+            |it: &Answer| it.at.elapsed() < LIFETIME && (it.asked_for == xid || it.sight.sees(xid));
+        if !self.known.get(&table).is_some_and(|(_, answer)| serves(answer))
+            && !self.ask(sql, table, xid)?
+            && self.awaited.replace(xid) != Some(xid)
+        {
+            let started = Instant::now();
+            while is_running(sql, xid)? && started.elapsed() < PATIENCE {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            self.ask(sql, table, xid)?;
+        }
+        Ok(self.known.get(&table).map(|(identity, _)| identity.clone()).unwrap_or_default())
+    }
+
+    /// Gives whether the transaction had ended. Its commit reaches us a moment before it has.
+    fn ask(&mut self, sql: &mut Client, table: Oid, xid: u32) -> Result<bool> {
+        let is_burst = self.asked_at.is_some_and(|at| at.elapsed() < BURST);
+        let neighbours = if is_burst { NEIGHBOURS } else { 0 };
+        let query = include_str!("../../sql/table_identity.sql");
+        let rows = sql.query(query, &[&table, &neighbours, &xid.to_string()])?;
+        let Some(first) = rows.first() else { return Ok(true) };
+        let sight: Sight = parsed(first, "snapshot")?.unwrap_or_default();
+        let has_ended = sight.sees(xid) && !field::<bool>(first, "running")?;
+        let answer = Arc::new(Answer { at: Instant::now(), asked_for: xid, sight });
+        for row in &rows {
+            let identity = Identity {
+                primary_key: field(row, "primary_key")?,
+                perhaps_unsent: field(row, "perhaps_unsent")?,
+                partitions_full: field(row, "partitions_full")?,
+            };
+            self.known.insert(field(row, "oid")?, (identity, answer.clone()));
+        }
+        self.asked_at = Some(answer.at);
+        Ok(has_ended)
+    }
+}
+
+fn is_running(sql: &mut Client, xid: u32) -> Result<bool> {
+    const RUNNING: &str =
+        "SELECT EXISTS (SELECT FROM pg_locks WHERE transactionid::text = $1 AND granted)";
+    sql.value(RUNNING, &[&xid.to_string()])
+}
