@@ -313,6 +313,19 @@ fn a_long_file_adds_no_memory_and_a_replay_that_is_stopped_says_so() {
 }
 
 #[test]
+fn a_signal_stops_a_replay_whose_pipe_is_full() {
+    let rig = offline().with_env("WALSTEP_TIMEOUT", "1s");
+    let line = EVENTS.lines().nth(1).unwrap().replace("buyer 2", &"x".repeat(2000));
+    rig.write("input", (line + "\n").repeat(1000));
+    let mut walstep = rig.start_with(&["replay", "input"], |command| {
+        command.stdout(Stdio::piped());
+    });
+    let _open_and_unread = walstep.take_pipe();
+    walstep.wait_for_log("whose reader is slow");
+    walstep.stop().exits(75).says(&["Run it again"]);
+}
+
+#[test]
 fn the_recipe_mends_a_receiver_and_replays_its_dead_letters() {
     let recipes = include_str!("../../docs/recipes.md");
     let recipe = recipes.split("\n## ").find(|it| it.starts_with("Mending a receiver")).unwrap();

@@ -11,8 +11,10 @@ mod input;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::batch::Batch;
+use super::connection::receive;
 use super::goal::Options;
 use crate::error::{Error, Result};
 use crate::format::decode;
@@ -28,8 +30,12 @@ use crate::route::{Route, Surroundings};
 use crate::state::routes;
 use crate::state::status::StatusFile;
 use crate::units::count;
+use crate::watchdog;
 use input::Entry;
 pub use input::Input;
+
+/// How soon a request to stop is noticed.
+const TICK: Duration = Duration::from_millis(100);
 
 pub struct Replay {
     input: Input,
@@ -74,7 +80,22 @@ impl Replay {
     }
 
     /// The caller holds the stream's lock, and has frozen its state.
-    pub fn run(mut self, options: &Options, mut config: RouteConfig) -> Result<()> {
+    ///
+    /// A thread delivers, so that a stop need not wait for a call with no bound, such as a write to
+    /// a full pipe.
+    pub fn run(self, options: &Options, config: RouteConfig) -> Result<()> {
+        let timeout = options.source.timeout;
+        let options = options.clone();
+        let (answer, answered) = crossbeam_channel::bounded(1);
+        watchdog::spawn("worker", move || drop(answer.send(self.deliver(&options, config))))?;
+        loop {
+            if let Some(outcome) = receive(&answered, TICK, timeout)? {
+                return outcome;
+            }
+        }
+    }
+
+    fn deliver(mut self, options: &Options, mut config: RouteConfig) -> Result<()> {
         // The instance that we have stopped may have added to the file.
         self.check()?;
         let Some(tag) = self.found.tag else { return Ok(()) };
