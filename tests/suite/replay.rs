@@ -10,7 +10,9 @@ use std::sync::{Arc, LazyLock, Mutex};
 use serde_json::{Value, json};
 
 use crate::support::samples::Samples;
-use crate::support::{Done, Pg, Receiver, Redis, Reply, Rig, Rng, binary, json_lines, row_ids};
+use crate::support::{
+    Done, Pg, Receiver, Redis, Reply, Rig, Rng, binary, json_lines, manual, row_ids,
+};
 
 /// As the first release wrote them. A crash has torn the fifth event.
 const CRASHED: &str = include_str!("../fixtures/v1/events.jsonl");
@@ -327,10 +329,9 @@ fn a_signal_stops_a_replay_whose_pipe_is_full() {
 
 #[test]
 fn the_recipe_mends_a_receiver_and_replays_its_dead_letters() {
-    let recipes = include_str!("../../docs/recipes.md");
-    let recipe = recipes.split("\n## ").find(|it| it.starts_with("Mending a receiver")).unwrap();
-    let blocks = recipe.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
-    let [init, run, replay] = blocks.collect::<Vec<_>>()[..] else { panic!("three steps") };
+    let heading = "Mending a receiver and replaying its dead letters";
+    let blocks = manual::blocks("recipes.md", heading, "sh");
+    let [init, run, replay] = &blocks[..] else { panic!("three steps") };
 
     let mended = Arc::new(AtomicBool::new(false));
     let applied = Arc::new(Mutex::new((HashMap::<String, String>::new(), Vec::new())));

@@ -2,13 +2,11 @@
 
 use serde_json::Value;
 
-use crate::support::{Pg, Receiver, Rig, binary};
+use crate::support::{Pg, Receiver, Rig, binary, manual};
 
 /// Runs a recipe's `sql` and `sh` blocks, with the receiver for its sink and its `run` last. Gives
 /// its `text` block, which says what arrives.
-fn cook(source: &Pg, title: &str, receiver: &Receiver) -> &'static str {
-    let page = include_str!("../../../docs/recipes.md");
-    let recipe = page.split("\n## ").find(|it| it.starts_with(title)).expect("the recipe is there");
+fn cook(source: &Pg, title: &str, receiver: &Receiver) -> String {
     let rig = Rig::new(source);
     std::os::unix::fs::symlink(binary(), rig.path("walstep")).unwrap();
     let path = format!("{}:/usr/bin:/bin", rig.path("").display());
@@ -16,16 +14,16 @@ fn cook(source: &Pg, title: &str, receiver: &Receiver) -> &'static str {
     let rig = rig.with_env("DISCORD_URL", receiver.url());
     let shell = |script: &str| rig.start_program("sh", &["-ec", script], |_| {}).wait().exits(0);
     let mut run = String::new();
-    let mut expected = "";
-    for block in recipe.split("```").skip(1).step_by(2) {
-        match block.split_once('\n').unwrap() {
+    let mut expected = String::new();
+    for (language, code) in manual::all_blocks("recipes.md", title) {
+        match (language.as_str(), code.as_str()) {
             ("sql", script) => source.each(&script.split_inclusive(";\n").collect::<Vec<_>>()),
             ("sh", script) => {
                 let (init, flags) = script.split_once("walstep run").unwrap();
                 shell(init);
                 run = format!("walstep run --once{flags}");
             }
-            (_, text) => expected = text.trim_end(),
+            (_, text) => expected = text.trim_end().to_owned(),
         }
     }
     shell(&run.replace("https://ntfy.example.com", &receiver.url())).hides(&["WARN"]);
@@ -44,7 +42,8 @@ fn the_recipes_for_notifications_send_what_they_say() {
     }
     for title in ["Slack", "Discord"] {
         let chat = Receiver::ok();
-        let expected = cook(&source, title, &chat).lines().map(|it| it.parse().unwrap());
+        let expected = cook(&source, title, &chat);
+        let expected = expected.lines().map(|it| it.parse().unwrap());
         let bodies: Vec<_> = chat.requests().iter().map(|request| request.json()).collect();
         assert_eq!(bodies, expected.collect::<Vec<Value>>(), "{title}");
     }

@@ -8,15 +8,15 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::support::sandbox::Program;
-use crate::support::{self, PATIENCE, Pg, Redis, Rig, Running, binary, json_lines, row_ids};
+use crate::support::{
+    self, PATIENCE, Pg, Redis, Rig, Running, binary, json_lines, manual, row_ids,
+};
 
 const PRODUCTS: &str = "CREATE TABLE products (id int PRIMARY KEY, name text, stock int)";
 
 /// The first block of code in `language` under a heading.
-fn block(heading: &str, language: &str) -> &'static str {
-    let (_, section) = include_str!("../../../docs/redis.md").split_once(heading).unwrap();
-    let (_, code) = section.split_once(&format!("```{language}\n")).unwrap();
-    code.split_once("```").unwrap().0
+fn block(heading: &str, language: &str) -> String {
+    manual::blocks("redis.md", heading, language).remove(0)
 }
 
 /// A user who has walstep and Python on the path. `None` if the calling test is left out.
@@ -39,7 +39,7 @@ fn start_script(rig: &Rig, script: &str) -> Running {
 
 #[test]
 fn three_workers_keep_each_keys_order_when_one_is_killed() {
-    const HEADING: &str = "## Recipe: three workers";
+    const HEADING: &str = "Recipe: three workers, with each key in order";
     let Some(redis) = Redis::start() else { return };
     let source = Pg::start();
     let Some(rig) = user(&source) else { return };
@@ -100,14 +100,14 @@ fn jetstream(port: u16, subject: &str, body: Value) -> Value {
 
 #[test]
 fn the_nats_recipe_stores_each_event_once_and_waits_for_its_stream() {
-    const HEADING: &str = "## Recipe: NATS";
+    const HEADING: &str = "Recipe: NATS or Kafka, through a handler";
     let config = |port| format!("listen: 127.0.0.1:{port}\njetstream {{ store_dir: data }}\n");
     let Some(mut nats) = support::server(NATS, |_, port| Ok(config(port))) else { return };
     let source = Pg::start();
     let Some(rig) = user(&source) else { return };
     let port = nats.port();
     rig.write("to_nats.py", block(HEADING, "python").replace("4222", &port.to_string()));
-    let mut walstep = start_script(&rig, block(HEADING, "sh"));
+    let mut walstep = start_script(&rig, &block(HEADING, "sh"));
     source.wait_until("SELECT confirmed_flush_lsn IS NOT NULL FROM pg_replication_slots");
     let add = |ids| source.sql(&format!("INSERT INTO products SELECT generate_series({ids})"));
     let is_acknowledged = || {
