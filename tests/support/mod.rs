@@ -52,15 +52,8 @@ pub const PATIENCE: Duration = Duration::from_secs(90);
 
 #[track_caller]
 pub fn wait_for(what: &str, mut holds: impl FnMut() -> bool) {
-    wait_for_some(what, PATIENCE, || holds().then_some(()));
-}
-
-#[track_caller]
-pub fn wait_for_some<T>(what: &str, limit: Duration, mut look: impl FnMut() -> Option<T>) -> T {
-    match sandbox::poll(limit, || Ok(look())) {
-        Ok(Some(found)) => found,
-        _ => panic!("not within {limit:?}: {what}"),
-    }
+    let held = sandbox::poll(PATIENCE, || Ok(holds().then_some(())));
+    assert!(matches!(held, Ok(Some(()))), "not within {PATIENCE:?}: {what}");
 }
 
 /// A setting of a run, from the environment.
@@ -97,16 +90,13 @@ pub fn server(
     program: sandbox::Program,
     configure: impl Fn(&std::path::Path, u16) -> std::io::Result<String>,
 ) -> Option<sandbox::Server> {
-    sandbox::find_server(program.name).map_err(|error| left_out(&error.to_string())).ok()?;
+    self::program(program.name)?;
     Some(sandbox::Server::start(program, configure).unwrap_or_else(|error| panic!("{error}")))
 }
 
 /// A `PATH` that has `programs`. If one is not installed, the calling test is named as [`left_out`].
 pub fn path_with(programs: &[&str]) -> Option<String> {
-    let folder = |name: &&str| {
-        let program = sandbox::find_server(name).map_err(|error| left_out(&error.to_string()));
-        Some(format!("{}:", program.ok()?.parent()?.display()))
-    };
+    let folder = |name: &&str| Some(format!("{}:", program(name)?.parent()?.display()));
     Some(programs.iter().map(folder).collect::<Option<String>>()? + "/usr/bin:/bin")
 }
 

@@ -124,6 +124,14 @@ impl Rig {
         self.start_program(binary(), args, adjust)
     }
 
+    /// Starts walstep with a cap on all its data.
+    pub fn start_capped(&self, megabytes: u32, args: &[&str]) -> Running {
+        let script = format!("ulimit -d {} && exec \"$0\" \"$@\"", megabytes << 10);
+        let binary = binary();
+        let shell = ["-c", &script, binary.to_str().unwrap()];
+        self.start_program("/bin/sh", &[&shell, args].concat(), |_| {})
+    }
+
     /// Starts any program, such as `pgbench` or a shell, in the way that walstep is started.
     pub fn start_program(
         &self,

@@ -142,10 +142,7 @@ fn a_template_sees_each_field_as_the_json_has_it() {
 
 /// Runs to the end, with a cap on the memory that walstep may ask for and on its time.
 fn capped(rig: &Rig, megabytes: u32, args: &[&str]) -> Done {
-    let script = format!("ulimit -d {}; exec \"$@\"", megabytes << 10);
-    let binary = support::binary();
-    let start = ["-c", &script, "sh", binary.to_str().unwrap(), "run", "--once"];
-    rig.start_program("/bin/sh", &[&start, args].concat(), |_| {})
+    rig.start_capped(megabytes, &[&["run", "--once"], args].concat())
         .wait_within(Duration::from_secs(60))
 }
 

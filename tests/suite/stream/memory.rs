@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use super::tap::{Meddler, Tap, pgoutput};
 use super::{notifying, texts};
-use crate::support::{Done, Pg, Receiver, Reply, Rig, binary, json_lines, row_ids};
+use crate::support::{Done, Pg, Receiver, Reply, Rig, json_lines, row_ids};
 
 #[test]
 fn a_large_transaction_adds_no_memory_and_leaves_no_file() {
@@ -67,9 +67,7 @@ fn a_frame_over_the_limit_of_postgres_is_refused_on_its_header() {
 
 /// Runs walstep with 64 MiB for all its data.
 fn capped(rig: &Rig, args: &[&str]) -> Done {
-    let binary = binary();
-    let shell = ["-c", "ulimit -d 65536 && exec \"$0\" \"$@\"", binary.to_str().unwrap()];
-    rig.start_program("sh", &[&shell, args].concat(), |_| {}).wait()
+    rig.start_capped(64, args).wait()
 }
 
 #[test]
