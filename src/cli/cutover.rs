@@ -2,7 +2,8 @@
 
 use std::process::ExitCode;
 
-use super::{exit_code, guards, run, say, verify};
+use super::report::{exit_code, say};
+use super::{guards, run, verify};
 use crate::config::Settings;
 use crate::copy::cutover::{Cutover, Item, Verdict};
 use crate::copy::verify::Comparison;

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::ExitCode;
 
-use super::{exit_code, say};
+use super::report::{exit_code, say};
 use crate::config::{Config, Settings};
 use crate::error::{Error, Result};
 use crate::health::check::Finding;

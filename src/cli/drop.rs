@@ -5,7 +5,8 @@ use std::fs;
 use std::path::Path;
 use std::process::ExitCode;
 
-use super::{instance, say};
+use super::instance;
+use super::report::say;
 use crate::config::Settings;
 use crate::error::{Error, Result, SqlState};
 use crate::pg::client::Client;

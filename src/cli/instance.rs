@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use super::say;
+use super::report::say;
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::source::Source;

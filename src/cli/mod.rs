@@ -10,6 +10,7 @@ mod instance;
 mod logging;
 mod manual;
 mod replay;
+mod report;
 mod run;
 mod status;
 mod tail;
@@ -122,13 +123,4 @@ fn usage(complaint: &clap::Error) -> ExitCode {
     }
     let _ = io::stderr().write_all(text.as_bytes());
     Kind::Usage.exit_code().into()
-}
-
-/// Prints one line of a report. A reader that has gone is no error.
-fn say(line: impl std::fmt::Display) {
-    let _ = writeln!(io::stdout(), "{}", logging::one_line(&line.to_string()));
-}
-
-fn exit_code(good: bool) -> ExitCode {
-    if good { ExitCode::SUCCESS } else { Kind::Fatal.exit_code().into() }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{exit_code, say};
+use super::report::{exit_code, say};
 use crate::config::Settings;
 use crate::error::Result;
 use crate::health::evidence::{Asker, Evidence};

@@ -2,7 +2,8 @@
 
 use std::process::ExitCode;
 
-use super::{exit_code, guards, run, say};
+use super::report::{exit_code, say};
+use super::{guards, run};
 use crate::config::Settings;
 use crate::copy::verify::Comparison;
 use crate::error::{Error, Result};

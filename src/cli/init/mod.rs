@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use clap::ArgMatches;
 
-use super::say;
+use super::report::say;
 use crate::config::Settings;
 use crate::error::{Error, Result};
 use crate::pg::client::Client;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::slice;
 
-use crate::cli::say;
+use crate::cli::report::say;
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::model::table::Name;
 use crate::pg::client::Client;

@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use super::process::Sweeper;
+use super::random::random;
 
 pub struct Folder {
     path: PathBuf,
@@ -14,7 +15,7 @@ pub struct Folder {
 
 impl Folder {
     pub fn new() -> io::Result<Self> {
-        let path = parent().join(format!("walstep-{:012x}", super::random()? >> 80));
+        let path = parent().join(format!("walstep-{:012x}", random()? >> 80));
         // The pause lets a server in the folder stop first.
         let sweeper = Sweeper::new(r#"sleep 2; rm -rf -- "$1""#, path.as_os_str())?;
         DirBuilder::new().mode(0o700).create(&path).map_err(|error| {

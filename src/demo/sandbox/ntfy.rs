@@ -9,8 +9,10 @@ use serde_json::Value;
 
 use nix::sys::signal::Signal;
 
-use super::process::bare;
-use super::{Folder, Process, find_ntfy, free_port, until_port_is_ours};
+use super::folder::Folder;
+use super::port::{free_port, until_port_is_ours};
+use super::process::{Process, bare};
+use super::programs::find_ntfy;
 
 pub struct Ntfy {
     /// First, so that the server stops before its folder goes.

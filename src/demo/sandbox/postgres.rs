@@ -11,8 +11,12 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use super::process::{server_user, unprivileged};
-use super::{Folder, PATIENCE, Process, find_postgres, free_port, output, until_port_is_ours};
+use super::folder::Folder;
+use super::port::{free_port, until_port_is_ours};
+use super::process::{Process, output, server_user, unprivileged};
+use super::programs::find_postgres;
+use super::random::random;
+use super::wait::PATIENCE;
 
 /// Small, quick and not durable against a crash of the machine. [`Options::set`] overrides these.
 const SETTINGS: [(&str, &str); 7] = [
@@ -59,7 +63,7 @@ impl Options {
             bin: self.bin.clone().map_or_else(find_postgres, Ok)?,
             folder: Folder::new()?,
             port: 0,
-            password: if self.trust { None } else { Some(format!("{:032x}", super::random()?)) },
+            password: if self.trust { None } else { Some(format!("{:032x}", random()?)) },
         };
         give_to_server(server.folder())?;
         fill(&server)?;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
 
-use super::{PATIENCE, poll};
+use super::wait::{PATIENCE, poll};
 
 /// A child in its own process group, which a Ctrl-C on our terminal does not reach.
 pub struct Process {

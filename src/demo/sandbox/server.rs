@@ -9,9 +9,11 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
 
+use super::folder::Folder;
+use super::port::{free_port, until_port_is_ours};
 use super::postgres::give_to_server;
-use super::process::unprivileged;
-use super::{Folder, Process, find_server, free_port, until_port_is_ours};
+use super::process::{Process, unprivileged};
+use super::programs::find_server;
 
 /// How one program is run.
 #[derive(Clone, Copy)]
