@@ -38,7 +38,7 @@ impl Grade {
         matches!(self, Grade::Needed | Grade::Vital | Grade::Loss)
     }
 
-    pub fn is_unhealthy(self) -> bool {
+    fn is_unhealthy(self) -> bool {
         matches!(self, Grade::Vital | Grade::Loss | Grade::Trouble)
     }
 

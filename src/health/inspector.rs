@@ -51,7 +51,7 @@ impl Inspector {
         *lock(&self.caught_up_at)
     }
 
-    pub fn note_caught_up(&self, time: i64) {
+    fn note_caught_up(&self, time: i64) {
         let mut known = lock(&self.caught_up_at);
         // The clock may have been set back.
         *known = time.max(*known).min(clock::now());

@@ -12,6 +12,7 @@ pub mod ntfy;
 pub mod options;
 mod redis;
 mod stdout;
+mod unread;
 mod webhook;
 
 pub use contract::{Request, Sink, Stored, Stream, Subject, Unit};

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::fs::{File, Metadata};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::contract::{Request, Sink, Unit};
 use super::options::Options;
+use super::unread;
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
 use crate::{shutdown, watchdog};
@@ -35,16 +36,12 @@ struct Stdout {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Outlet {
     Pipe,
+    /// Node gives its children a socket where others give a pipe.
     Socket,
     /// A socket whose reader has gone, and whose unread bytes the kernel has discarded.
     Reset,
     Other,
 }
-
-nix::ioctl_read_bad!(unread_in_pipe, libc::FIONREAD, libc::c_int);
-// Node gives its children a socket where others give a pipe. This counts the kernel's overhead
-// too, so it errs on the side of less having been read.
-nix::ioctl_read_bad!(unread_in_socket, libc::TIOCOUTQ, libc::c_int);
 
 pub fn make(options: Options) -> Result<Box<dyn Sink>> {
     let out: File = io::stdout().as_fd().try_clone_to_owned().map_err(|e| failure(&e))?.into();
@@ -67,17 +64,14 @@ pub fn make(options: Options) -> Result<Box<dyn Sink>> {
 impl Stdout {
     /// The bytes that nobody has read yet, or `None` if that can no longer be known.
     fn unread(&self) -> Option<u64> {
-        let request = match self.outlet {
-            Outlet::Pipe => unread_in_pipe,
-            Outlet::Socket => unread_in_socket,
+        let bytes = match self.outlet {
+            Outlet::Pipe => unread::in_pipe(self.out.as_fd()),
+            Outlet::Socket => unread::in_socket(self.out.as_fd()),
             Outlet::Reset => return None,
             Outlet::Other => return Some(0),
         };
-        let mut bytes = 0;
-        // SAFETY: the descriptor is open, and both requests write one `int`.
-        let _zero_if_unsupported = unsafe { request(self.out.as_raw_fd(), &raw mut bytes) };
         let is_reset = self.outlet == Outlet::Socket && self.events().contains(PollFlags::POLLERR);
-        (!is_reset).then_some(bytes.unsigned_abs().into())
+        (!is_reset).then_some(bytes.into())
     }
 
     fn is_closed(&self) -> bool {

@@ -35,7 +35,7 @@ impl Slot {
         Some(Lsn(self.confirmed?.0 + self.lag_bytes))
     }
 
-    pub fn why_lost(&self) -> String {
+    fn why_lost(&self) -> String {
         let cause = match self.invalidation_reason.as_deref() {
             None | Some("wal_removed") => "the server has removed WAL that it needs",
             Some("rows_removed") => {

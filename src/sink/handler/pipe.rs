@@ -5,7 +5,7 @@
 //! the route.
 
 use std::io::{self, PipeWriter, Write};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
@@ -18,8 +18,7 @@ use crate::error::{Error, Result};
 use crate::lsn::Lsn;
 use crate::sink::contract::{Request, Sink, Stored, Stream, Unit};
 use crate::sink::options::Options;
-
-nix::ioctl_read_bad!(unread_in_pipe, libc::FIONREAD, libc::c_int);
+use crate::sink::unread;
 
 struct Pipe {
     launcher: Launcher,
@@ -75,11 +74,7 @@ impl Handler {
     }
 
     fn unread(&self) -> usize {
-        let mut bytes = 0;
-        // SAFETY: the descriptor is open, and the request writes one `int`.
-        let _zero_if_unsupported =
-            unsafe { unread_in_pipe(self.stdin.as_raw_fd(), &raw mut bytes) };
-        bytes.unsigned_abs() as usize
+        unread::in_pipe(self.stdin.as_fd()) as usize
     }
 
     /// An outer error means that the handler is of no more use.
