@@ -3,6 +3,7 @@
 //! Nothing here writes to the source. Every step can be repeated, and only the last one, the record,
 //! cannot be taken back: from then on the copy refuses to be opened.
 
+mod item;
 mod rows;
 mod sequences;
 
@@ -11,31 +12,17 @@ use std::time::{Duration, Instant};
 use super::cutover_record;
 use super::mirror::{self, Mirror};
 use super::target::Connector;
-use crate::error::{Kind, Result, SqlState};
+use crate::error::{Result, SqlState};
 use crate::pg::client::Client;
 use crate::pg::conninfo::ConnInfo;
 use crate::shutdown;
 use crate::source::Source;
 use crate::units::count;
+use item::refused;
+pub use item::{Item, Verdict};
 
 /// Writes count as stopped when the source has taken none for this long.
 const QUIET: Duration = Duration::from_secs(2);
-
-/// One line of the checklist.
-pub struct Item {
-    pub topic: &'static str,
-    pub verdict: Verdict,
-    pub summary: String,
-    pub details: Vec<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
-    Good,
-    /// Worth knowing, and no obstacle.
-    Note,
-    Bad,
-}
 
 pub struct Cutover {
     source: Source,
@@ -53,20 +40,6 @@ pub struct Cutover {
 pub struct Marks {
     schema: String,
     sequences: Vec<sequences::Sequence>,
-}
-
-impl Item {
-    fn new(topic: &'static str, verdict: Verdict, summary: impl Into<String>) -> Self {
-        Item { topic, verdict, summary: summary.into(), details: Vec::new() }
-    }
-
-    /// Good if there are no faults.
-    pub fn judge(topic: &'static str, faults: Vec<String>, good: String, bad: &str) -> Self {
-        match faults.is_empty() {
-            true => Item::new(topic, Verdict::Good, good),
-            false => Item { details: faults, ..Item::new(topic, Verdict::Bad, bad) },
-        }
-    }
 }
 
 impl Cutover {
@@ -223,14 +196,4 @@ impl Cutover {
 fn writes(signs: Vec<String>) -> Item {
     let bad = "writes still arrive at the source. Stop the application, and run this again";
     Item::judge("writes", signs, "none arrive at the source".into(), bad)
-}
-
-/// Turns a statement that the server refuses for good into a line for the checklist.
-fn refused<T>(outcome: Result<T>) -> Result<std::result::Result<T, String>> {
-    match outcome {
-        Err(error) if error.kind() == Kind::Fatal && error.sqlstate().is_some() => {
-            Ok(Err(error.cause().to_owned()))
-        }
-        outcome => outcome.map(Ok),
-    }
 }

@@ -3,7 +3,7 @@
 //!
 //! They are compared, not merely listed, so that a cutover passes once they were copied by hand.
 
-use super::{Item, Verdict, refused};
+use super::item::{Item, Verdict, refused};
 use crate::copy::source_tables;
 use crate::error::Result;
 use crate::model::table::Name;

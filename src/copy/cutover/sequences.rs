@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Item, refused};
+use super::item::{Item, refused};
 use crate::error::{Result, SqlState};
 use crate::pg::client::{Client, field};
 use crate::units::count;

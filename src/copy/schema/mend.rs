@@ -4,7 +4,8 @@
 //! that may help, and the last resort is a reload. A row that is missing, or a key that is taken,
 //! is not mended: someone else has written to the copy, and a person should know.
 
-use super::{SchemaFollower, Sides};
+use super::SchemaFollower;
+use super::sides::Sides;
 use crate::copy::{mirror, types};
 use crate::error::{Error, Result, SqlState, Subject};
 use crate::model::table::Name;

@@ -8,13 +8,13 @@
 mod make_way;
 mod mend;
 mod pace;
+mod sides;
 mod situation;
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::mirror::{self, Mirror, Outcome};
-use super::source_tables::is_own_table;
 use super::target::Target;
 use super::types::{self, Label};
 use crate::error::{Error, Kind, Result};
@@ -24,8 +24,9 @@ use crate::model::table::Name;
 use crate::pg::client::{Client, parsed};
 use crate::pg::conninfo::ConnInfo;
 use crate::protocol::pgoutput::Oid;
-use crate::source::{Source, publication};
+use crate::source::Source;
 use pace::Pace;
+pub use sides::Sides;
 
 /// Any migration may keep a new table waiting this long, and that is no trouble to report.
 const BRIEF_WAIT: Duration = Duration::from_secs(10);
@@ -49,21 +50,6 @@ pub struct SchemaFollower {
     lacks_partitions: bool,
     /// Since when, and why, the loads that are due cannot be ordered.
     obstacle: Option<(Instant, String)>,
-}
-
-/// Both connections, and the tables that loads have in hand.
-pub struct Sides<'a> {
-    pub source: &'a mut Client,
-    pub target: &'a mut Target,
-    pub loading: &'a HashMap<Name, Oid>,
-}
-
-impl Sides<'_> {
-    fn published(&mut self, publication: &str) -> Result<Vec<Definition>> {
-        let mut tables = publication::tables(self.source, publication)?;
-        tables.retain(|table| !is_own_table(&table.name));
-        Ok(tables)
-    }
 }
 
 impl SchemaFollower {

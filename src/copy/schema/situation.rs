@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::Sides;
+use super::sides::Sides;
 use crate::copy::mirror::{Situation, Standing, Standings};
 use crate::copy::state::{CopyState, State};
 use crate::copy::target::Target;
