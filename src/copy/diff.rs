@@ -7,12 +7,13 @@ use std::collections::{HashMap, HashSet};
 
 use super::ddl::{self, Reason, Style};
 use super::history::Earlier;
-use super::source_tables::{Reload, SourceTables};
+use super::source_tables::SourceTables;
 use super::state::{CopyState, Entry, State};
 use super::target_table::TargetTable;
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
 use crate::model::definition::{Definition, Partition};
+use crate::model::reload::Reload;
 use crate::model::table::Name;
 use crate::protocol::pgoutput::Oid;
 

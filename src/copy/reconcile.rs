@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::ddl::Style;
 use super::diff::{self, Catalogs, Change, Circumstances};
-use super::source_tables::{Reload, SourceTables};
+use super::source_tables::SourceTables;
 use super::state::{self, Entry, State};
 use super::target::{self, Kinship, Target};
 use super::target_table::{self, MOST_LOCKED, TargetTable};
@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::id::Origin;
 use crate::lsn::Lsn;
 use crate::model::definition::Definition;
+use crate::model::reload::Reload;
 use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::pg::conninfo::ConnInfo;

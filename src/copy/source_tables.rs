@@ -1,4 +1,4 @@
-//! What the source's catalog shows now, and which of its tables a person wants loaded anew.
+//! What the source's catalog shows now.
 
 use std::collections::HashMap;
 
@@ -56,23 +56,4 @@ pub fn altered_unseen(sql: &mut Client, batch: &[Transaction]) -> Result<Vec<Oid
 
 pub fn is_own_table(name: &Name) -> bool {
     name.schema == "walstep" && OWN_TABLES.contains(&name.table.as_str())
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Reload {
-    #[default]
-    Nothing,
-    All,
-    /// Naming a table also allows replacing rows that we did not load.
-    Named(Vec<Name>),
-}
-
-impl Reload {
-    pub fn includes(&self, table: &Name) -> bool {
-        *self == Reload::All || self.names(table)
-    }
-
-    pub fn names(&self, table: &Name) -> bool {
-        matches!(self, Reload::Named(names) if names.contains(table))
-    }
 }

@@ -17,7 +17,7 @@ use crate::pg::quote;
 use crate::watchdog::LONG;
 
 /// A statement over a whole table gets a second more for each of these bytes.
-const BYTES_PER_SECOND: u64 = 1 << 20;
+pub const BYTES_PER_SECOND: u64 = 1 << 20;
 
 /// How to reach the copy.
 #[derive(Clone)]

@@ -9,8 +9,9 @@ use std::collections::HashMap;
 use super::target::Target;
 use crate::digest::digest;
 use crate::error::{Error, Result};
+use crate::model::comparison::{Comparison, Rows};
 use crate::model::definition::Definition;
-use crate::model::table::{Name, Table};
+use crate::model::table::Table;
 use crate::model::transaction::Snapshot;
 use crate::pg::quote;
 use crate::protocol::copy_text;
@@ -20,27 +21,6 @@ const BUCKETS: usize = 1 << 16;
 const MOST_KEYS: u64 = 20_000;
 const LONGEST_KEY: usize = 60;
 const EXAMPLES: usize = 5;
-
-#[derive(Debug)]
-pub struct Comparison {
-    pub name: Name,
-    pub source_rows: u64,
-    pub copy_rows: u64,
-    pub equal: bool,
-    /// The columns that the examples show.
-    pub key: Vec<String>,
-    pub missing: Rows,
-    pub extra: Rows,
-    pub changed: Rows,
-    /// If not, there were too many differences to count them all.
-    pub exhaustive: bool,
-}
-
-#[derive(Debug, Default)]
-pub struct Rows {
-    pub count: u64,
-    pub examples: Vec<String>,
-}
 
 /// The source's rows less the copy's.
 #[derive(Clone, Copy, Default, PartialEq)]

@@ -1,7 +1,9 @@
 //! What the stream is made of: transactions, their changes, and the tables that those belong to.
 
+pub mod comparison;
 pub mod definition;
 pub mod projection;
+pub mod reload;
 mod spill;
 pub mod summary;
 pub mod table;

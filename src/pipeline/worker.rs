@@ -7,10 +7,10 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::roster::{Roster, Work};
-use crate::copy::source_tables::Reload;
-use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
 use crate::lsn::Lsn;
+use crate::model::comparison::Comparison;
+use crate::model::reload::Reload;
 use crate::model::transaction::{Body, Snapshot, Transaction};
 use crate::route::Route;
 use crate::route::destination::Opening;
@@ -103,6 +103,7 @@ fn never_preempt() {
     #[cfg(target_os = "linux")]
     // SAFETY: both calls concern only this thread, and the parameter outlives them.
     unsafe {
+        use nix::libc;
         if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
             libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
         }

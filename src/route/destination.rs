@@ -2,11 +2,11 @@
 
 use super::continuity::{History, Resume};
 pub use crate::copy::Pending;
-use crate::copy::source_tables::Reload;
-use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
 use crate::id::{Origin, Tag};
 use crate::lsn::Lsn;
+use crate::model::comparison::Comparison;
+use crate::model::reload::Reload;
 use crate::model::transaction::{Snapshot, Transaction};
 use crate::retry::Retry;
 use crate::sink::{Stored, Stream};

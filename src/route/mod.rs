@@ -28,10 +28,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::copy::Follower;
-use crate::copy::source_tables::Reload;
-use crate::copy::verify::Comparison;
 use crate::error::{Error, Kind, Result};
 use crate::lsn::Lsn;
+use crate::model::comparison::Comparison;
+use crate::model::reload::Reload;
 use crate::model::transaction::{Snapshot, Transaction};
 use crate::retry::Retry;
 use crate::retry::lease::Lease;

@@ -8,8 +8,8 @@
 use std::sync::Arc;
 
 use super::catalog::Catalog;
+pub use super::rows::LIVE;
 use super::rows::Rows;
-pub use super::rows::{LIVE, check_readable as lock};
 use super::{Source, publication, slot};
 use crate::error::{Error, Result, SqlState};
 use crate::id::Origin;

@@ -22,6 +22,7 @@ pub use plan::{Standing, Standings};
 pub use read::fingerprint;
 pub use sync::Outcome;
 
+use super::target::BYTES_PER_SECOND;
 use crate::error::{Error, Kind, Result, SqlState, Subject};
 use crate::pg::client::Client;
 use crate::pg::conninfo::ConnInfo;
@@ -31,9 +32,6 @@ use plan::Phase;
 use read::Reader;
 use record::Record;
 use report::Report;
-
-/// A statement that may read whole tables gets a second for each of these bytes in the database.
-const BYTES_PER_SECOND: u64 = 1 << 20;
 
 pub struct Mirror {
     source: ConnInfo,

@@ -3,7 +3,7 @@
 use crate::error::Error;
 use crate::health::check::Verdict;
 use crate::health::evidence::{Asker, Evidence};
-use crate::source::{snapshot, table_checks};
+use crate::source::{rows, table_checks};
 
 pub fn publication(evidence: &mut Evidence<'_>) -> Verdict {
     Some(evidence.try_published()?.map(drop))
@@ -79,5 +79,5 @@ fn readable(evidence: &mut Evidence<'_>) -> Verdict {
     let source = evidence.source;
     let tables = evidence.definitions()?;
     let sql = evidence.sql()?;
-    Some(tables.and_then(|all| all.iter().try_for_each(|it| snapshot::lock(source, sql, it))))
+    Some(tables.and_then(|all| all.iter().try_for_each(|it| rows::check_readable(source, sql, it))))
 }
