@@ -20,7 +20,8 @@ pub fn from_report(report: &Report) -> Error {
     let hint = hint.as_deref().map(|hint| format!("hint: {}", sentence(hint))).unwrap_or_default();
     let cause = format!("{message} ({detail}{hint}SQLSTATE {code})");
     let sqlstate = SqlState::from_code(code);
-    let error = Error::new(kind(&sqlstate), cause).with_sqlstate(sqlstate.clone());
+    let kind = if is_pooler_outage(report) { Kind::Temporary } else { kind(&sqlstate) };
+    let error = Error::new(kind, cause).with_sqlstate(sqlstate.clone());
     let error = error.with_gist(match code.get(..2) {
         Some(class) if ABOUT_NO_ROW.contains(&class) => format!("{message} (SQLSTATE {code})"),
         _ => format!("Postgres answered with SQLSTATE {code}"),
@@ -47,6 +48,16 @@ pub fn from_frame(body: &[u8]) -> Error {
     Report::parse(body).map_or_else(|error| error, |report| from_report(&report))
 }
 
+/// PgBouncer has one code for a wrong password and for a server that has crashed, so here alone
+/// the words decide. It never translates them, and unlike Postgres it names no source file.
+fn is_pooler_outage(report: &Report) -> bool {
+    const REFUSALS: [&str; 6] =
+        ["authentication", "no such", "not allowed", "rejected", "required", "unsupported"];
+    report.sqlstate == SqlState::PROTOCOL_VIOLATION.code()
+        && report.file.is_none()
+        && !REFUSALS.iter().any(|words| report.message.contains(words))
+}
+
 fn kind(sqlstate: &SqlState) -> Kind {
     /// A class is the first two letters of a code.
     const TEMPORARY_CLASSES: [SqlState; 4] = [
@@ -59,7 +70,6 @@ fn kind(sqlstate: &SqlState) -> Kind {
     const TRANSACTION_TIMEOUT: &str = "25P04";
     let in_class = |class: &SqlState| class.code().get(..2) == sqlstate.code().get(..2);
     match *sqlstate {
-        // This is also how a pooler refuses a login or a startup parameter.
         SqlState::PROTOCOL_VIOLATION => Kind::Fatal,
         SqlState::IO_ERROR
         | SqlState::OBJECT_IN_USE

@@ -22,7 +22,7 @@ const SLACK: Duration = Duration::from_secs(10);
 /// and the attempt after it may meet a fault that has struck a server.
 pub const RECOVERY: Duration = Duration::from_secs(75);
 
-/// The time that a fast shutdown may wait for walstep, which holds a hand-over's link for 10 s.
+/// The time that a fast shutdown may wait for walstep.
 const SHUTDOWN: Duration = Duration::from_secs(10).saturating_add(SLACK);
 
 /// A fault that strikes one walstep, or one of its sinks.

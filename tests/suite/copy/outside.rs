@@ -75,3 +75,25 @@ fn a_key_may_be_a_domain_over_an_enum() {
     pair.applies(&changes, &["t"]);
     pair.applies(&["DELETE FROM t WHERE id::size = 'm'"], &["t"]);
 }
+
+#[test]
+fn an_outage_behind_a_pooler_is_waited_out_and_its_refusal_needs_a_person() {
+    let mut pair = Pair::loaded(T, &["t"]);
+    let hasty = [("server_login_retry", "0.1"), ("query_wait_timeout", "0.2")];
+    let Some(pooler) = PgBouncer::in_front_of(&pair.target, &hasty) else { return };
+    pair.rig.set_env("WALSTEP_SINK", pooler.url("postgres"));
+    let mut blocker = pair.target.session();
+    blocker.sql("BEGIN; LOCK t IN SHARE MODE");
+    pair.source.sql("INSERT INTO t VALUES (2)");
+    let mut running = pair.rig.start(&["run"]);
+    pair.target.wait_until("SELECT count(*) = 1 FROM pg_locks WHERE NOT granted");
+    pair.target.crash();
+    running.wait_for_log("SQLSTATE 08P01");
+    running.stop();
+    pair.rig.run(&["run", "--once", "--retry-for", "1s"]).exits(75);
+
+    pair.target.restart();
+    pair.applies(&[], &["t"]);
+    let refused = pooler.url("postgres") + "?options=-cwork_mem%3D1MB";
+    pair.rig.run(&["run", "--once", "--sink", &refused]).exits(1).says(&["startup parameter"]);
+}
