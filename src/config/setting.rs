@@ -125,7 +125,7 @@ pub static SETTINGS: &[Setting] = {
         setting(Setup, "failover", "BOOL", "Keep the slot on standbys too (PostgreSQL 17 and later)").of(Form::Switch),
         setting(Delivery, "sink", "SINK", "stdout, file:PATH, https://…, ntfy+https://host/topic, exec:COMMAND, pipe:COMMAND, redis://… or postgres://… [default: stdout]"),
         setting(Delivery, "sink-file", "FILE", "Read --sink from this file"),
-        setting(Delivery, "batch", "N", "Waiting transactions to deliver at once [default: 1; file, Redis, copy: 1000]").of(Form::Number),
+        setting(Delivery, "batch", "N", "Waiting transactions to deliver at once [default: 1; file, Redis: 1000; copy: 5000]").of(Form::Number),
         setting(Delivery, "skip", "LSN", "Pass over the transaction with this lsn; with several routes, NAME:LSN").of(Form::List),
         setting(Delivery, "accept-gap", "LSN", "Go on although changes were lost; the error prints the LSN").of(Form::List),
         setting(Delivery, "sink-timeout", "TIME", "How long the sink may make no progress [default: --timeout; a handler: 60s]"),

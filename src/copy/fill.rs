@@ -5,11 +5,14 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use postgres::types::Type;
+
 use super::order::{Progress, Supply, locked};
 use super::statement;
 use super::target_table::TargetTable;
 use crate::error::Result;
-use crate::model::definition::Definition;
+use crate::model::definition::{ColumnDefinition, Definition};
+use crate::model::transaction::Form;
 use crate::pg::client::{Client, Pipe};
 use crate::pg::quote;
 use crate::protocol::copy_text;
@@ -17,6 +20,26 @@ use crate::state::status::Stage;
 
 /// What is held here before it is sent, of one table's lines and of statements.
 const MOST_HELD: usize = 512 << 10;
+
+/// The copy reads these a third faster in binary, and that form of theirs is the same on any server.
+const PORTABLE: [Type; 16] = [
+    Type::BOOL,
+    Type::BPCHAR,
+    Type::BYTEA,
+    Type::DATE,
+    Type::FLOAT4,
+    Type::FLOAT8,
+    Type::INT2,
+    Type::INT4,
+    Type::INT8,
+    Type::JSONB,
+    Type::NUMERIC,
+    Type::TEXT,
+    Type::TIMESTAMP,
+    Type::TIMESTAMPTZ,
+    Type::UUID,
+    Type::VARCHAR,
+];
 
 /// The rows of one table, and where they go.
 pub struct Filling<'a> {
@@ -28,6 +51,8 @@ pub struct Filling<'a> {
     destination: String,
     /// An INSERT would do what a COPY does: there is a column to name, and no rule to obey.
     may_insert: bool,
+    /// Each column has the same portable type on both sides.
+    is_portable: bool,
 }
 
 impl<'a> Filling<'a> {
@@ -41,7 +66,13 @@ impl<'a> Filling<'a> {
             |name: &str| target.and_then(|it| it.column(name)).is_some_and(|own| own.generated);
         let names = table.columns.iter().map(|column| &column.name);
         let written: Vec<bool> = names.clone().map(|name| !generated(name)).collect();
+        let is_portable = |column: &ColumnDefinition| {
+            let own = target.and_then(|target| target.column(&column.name));
+            PORTABLE.iter().any(|portable| portable.oid() == column.type_oid)
+                && own.is_none_or(|own| own.type_name == column.type_name && !own.generated)
+        };
         Filling {
+            is_portable: table.columns.iter().all(is_portable),
             supply,
             progress,
             table,
@@ -53,18 +84,26 @@ impl<'a> Filling<'a> {
 
     /// One COPY, which only lack of progress bounds.
     pub fn stream(&self, sql: &mut Client) -> Result<()> {
-        let copy = |sql: &mut Client| sql.copy_in(&self.destination, |write| self.read(write));
-        sql.without_statement_timeout(copy).map(drop)
+        if !self.is_portable || sql.sql_ascii || !self.supply.snapshot.reader().has_binary() {
+            return self.stream_text(sql);
+        }
+        let rows = |write: Pipe<'_>| self.read(Form::Binary, write);
+        sql.without_statement_timeout(|sql| sql.copy_in_binary(&self.destination, rows)).map(drop)
+    }
+
+    fn stream_text(&self, sql: &mut Client) -> Result<()> {
+        let rows = |write: Pipe<'_>| self.read(Form::Text, write);
+        sql.without_statement_timeout(|sql| sql.copy_in(&self.destination, rows)).map(drop)
     }
 
     /// Adds to `script`, which the caller must run in the end. The table need not be as small as it
     /// seemed.
     pub fn gather(&self, sql: &mut Client, script: &mut String) -> Result<()> {
         if !self.may_insert {
-            return self.stream(sql);
+            return self.stream_text(sql);
         }
         let mut lines = Vec::new();
-        self.read(&mut |line| {
+        self.read(Form::Text, &mut |line| {
             if lines.len() + line.len() <= MOST_HELD {
                 lines.extend_from_slice(line);
             } else {
@@ -79,15 +118,16 @@ impl<'a> Filling<'a> {
         if script.len() > MOST_HELD { sql.execute(&std::mem::take(script)) } else { Ok(()) }
     }
 
-    /// Gives each row as a whole line.
-    fn read(&self, write: Pipe<'_>) -> Result<()> {
+    /// Gives each row whole.
+    fn read(&self, form: Form, write: Pipe<'_>) -> Result<()> {
         *locked(&self.progress.stage) = Stage::Reading;
         let all = !self.written.contains(&false);
-        let mut rows = 0;
-        self.supply.snapshot.read(self.table, &mut |line| {
+        // The binary form ends with a message that is no row.
+        let mut rows = if form == Form::Binary { -1 } else { 0_i64 };
+        self.supply.snapshot.reader().read(self.table, form, &mut |line| {
             self.supply.check()?;
             rows += 1;
-            self.progress.rows.store(rows, Relaxed);
+            self.progress.rows.store(rows.unsigned_abs(), Relaxed);
             if all {
                 return write(line);
             }

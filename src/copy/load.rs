@@ -48,7 +48,6 @@ impl Target {
         if !self.state.claim(&mut self.sql, &names)? {
             return self.sql.commit();
         }
-        supply.snapshot.announce(&Vec::from_iter(items.iter().map(|(_, table)| *table)));
         let mut entries = Vec::new();
         for group in items.chunk_by(|(one, _), (next, _)| one.is_tiny && next.is_tiny) {
             supply.check()?;
@@ -153,11 +152,15 @@ fn fill(
     group: &[Item],
     existing: &HashMap<Name, TargetTable>,
 ) -> Result<()> {
-    let mut script = String::new();
-    for (order, table) in group {
-        let filling = Filling::new(supply, &order.progress, table, existing.get(&table.name));
-        if group.len() > 1 { filling.gather(sql, &mut script) } else { filling.stream(sql) }?;
+    let mut fillings = group.iter().map(|(order, table)| {
+        Filling::new(supply, &order.progress, table, existing.get(&table.name))
+    });
+    if group.len() == 1 {
+        return fillings.try_for_each(|filling| filling.stream(sql));
     }
+    supply.snapshot.reader().announce(&Vec::from_iter(group.iter().map(|(_, table)| *table)));
+    let mut script = String::new();
+    fillings.try_for_each(|filling| filling.gather(sql, &mut script))?;
     sql.execute(&script)
 }
 

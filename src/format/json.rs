@@ -83,7 +83,8 @@ impl Encoder {
 /// terminal that shows the string would obey them.
 pub fn escape_controls(json: &mut Vec<u8>, start: usize) {
     // With no early exit, this check compiles to vector instructions.
-    if !json[start..].iter().fold(false, |any, &byte| any | (byte == 0x7f) | (byte == 0xc2)) {
+    let is_suspect = |byte: u8| u8::from(byte == 0x7f) | u8::from(byte == 0xc2);
+    if json[start..].iter().fold(0, |any, &byte| any | is_suspect(byte)) == 0 {
         return;
     }
     let is_control = |pair: &[u8]| matches!(pair, [_, 0x7f] | [0xc2, 0x80..0xa0]);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::definition::Definition;
 use super::spill::Spill;
@@ -243,12 +243,24 @@ impl Changes {
     }
 }
 
+/// One of COPY's formats.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    /// A line for each row.
+    Text,
+    /// The first row comes with a header, and after the last comes a trailer.
+    Binary,
+}
+
 /// The source's side of a snapshot: an open transaction that holds the tables' locks.
 pub trait TableReader: Send {
-    /// Gives each row to `consume` as a line of COPY text.
-    fn read(&mut self, definition: &Definition, consume: Pipe<'_>) -> Result<()>;
+    /// Gives each row to `consume`.
+    fn read(&mut self, definition: &Definition, form: Form, consume: Pipe<'_>) -> Result<()>;
 
-    /// These are read next, in this order, so it need not wait for each before it asks for more.
+    /// Whether [`Form::Binary`] may be asked for.
+    fn has_binary(&self) -> bool;
+
+    /// These are read next, as text and in this order, so it need not wait for each before it asks for more.
     fn announce(&mut self, definitions: &[&Definition]);
 
     /// From now on, gives only the rows for which the user's SQL condition holds.
@@ -267,15 +279,11 @@ impl Snapshot {
     }
 
     pub fn read(&self, definition: &Definition, consume: Pipe<'_>) -> Result<()> {
-        self.reader.lock().unwrap_or_else(PoisonError::into_inner).read(definition, consume)
+        self.reader().read(definition, Form::Text, consume)
     }
 
-    pub fn announce(&self, definitions: &[&Definition]) {
-        self.reader.lock().unwrap_or_else(PoisonError::into_inner).announce(definitions);
-    }
-
-    pub fn narrow(&self, condition: &str) -> Result<()> {
-        self.reader.lock().unwrap_or_else(PoisonError::into_inner).narrow(condition)
+    pub fn reader(&self) -> MutexGuard<'_, Box<dyn TableReader>> {
+        self.reader.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Holds each row back until the next one arrives, since only then is it known not to be last.
@@ -288,7 +296,8 @@ impl Snapshot {
             seq += 1;
             visit(seq, last, Change::Read { table, new: Tuple::parse(&mut Cursor(row))? })
         };
-        self.announce(&Vec::from_iter(self.tables.iter().map(|(definition, _)| definition)));
+        self.reader()
+            .announce(&Vec::from_iter(self.tables.iter().map(|(definition, _)| definition)));
         for (definition, table) in &self.tables {
             self.read(definition, &mut |line| {
                 release(held.replace(table), &row, false)?;

@@ -319,16 +319,31 @@ impl Client {
         table: &str,
         produce: impl FnOnce(Pipe<'_>) -> Result<()>,
     ) -> Result<u64> {
+        self.run_copy_in(&format!("COPY {table} FROM STDIN{}", self.copy_options()), produce)
+    }
+
+    pub fn copy_in_binary(
+        &mut self,
+        table: &str,
+        produce: impl FnOnce(Pipe<'_>) -> Result<()>,
+    ) -> Result<u64> {
+        self.run_copy_in(&format!("COPY {table} FROM STDIN (FORMAT binary)"), produce)
+    }
+
+    fn run_copy_in(
+        &mut self,
+        sql: &str,
+        produce: impl FnOnce(Pipe<'_>) -> Result<()>,
+    ) -> Result<u64> {
         if self.needs_transaction() {
             self.begin()?;
-            let count = self.copy_in(table, produce)?;
+            let count = self.run_copy_in(sql, produce)?;
             return self.commit().map(|()| count);
         }
         self.send_settings()?;
-        let sql = format!("COPY {table} FROM STDIN{}", self.copy_options());
         let watch = self.watch();
         let mut writer =
-            self.inner()?.copy_in(&sql).map_err(|error| failure::from_client(&error))?;
+            self.inner()?.copy_in(sql).map_err(|error| failure::from_client(&error))?;
         // The writer keeps whatever it is given, so a large value goes in pieces.
         produce(&mut |bytes| {
             bytes.chunks(64 << 10).try_for_each(|piece| {

@@ -43,16 +43,6 @@ pub enum Conversion {
     Client(Arc<Charset>),
 }
 
-impl Conversion {
-    pub fn copy_command(&self, query: &str) -> String {
-        let options = match self {
-            Conversion::Server => "",
-            Conversion::Nobody | Conversion::Client(_) => " (ENCODING 'SQL_ASCII')",
-        };
-        format!("COPY ({query}) TO STDOUT{options}")
-    }
-}
-
 impl Connection {
     pub fn open(
         info: &ConnInfo,
@@ -159,7 +149,7 @@ impl Connection {
         Ok(conversion)
     }
 
-    /// Gives each line of a [`Conversion::copy_command`] to `consume`, whose own time is not counted
+    /// Gives each row of a `COPY … TO STDOUT` to `consume`, whose own time is not counted
     /// against `patience`. After an error the connection is of no use.
     pub fn copy_out(
         &mut self,

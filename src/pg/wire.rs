@@ -8,6 +8,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::RcvBuf;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConnection, StreamOwned};
 
@@ -19,6 +21,10 @@ use crate::memory;
 use crate::protocol::frame::{Frame, Frames};
 use crate::protocol::unexpected;
 use crate::watchdog::{self, GRACE, timed_out};
+
+/// Over loopback no window needs to grow. One that does is never scarce, so each of a walsender's
+/// messages is acknowledged at once, and then travels alone. That can halve its rate.
+const NEARBY_BUFFER: usize = 200_000;
 
 trait Stream: Read + Write + Send {
     fn socket(&self) -> BorrowedFd<'_>;
@@ -173,6 +179,9 @@ fn connect_tcp(server: &Server, timeout: Duration) -> Result<TcpStream> {
     }
     let configure = |socket: TcpStream| {
         socket.set_nodelay(true)?;
+        if socket.peer_addr()?.ip().is_loopback() {
+            setsockopt(&socket, RcvBuf, &NEARBY_BUFFER)?;
+        }
         socket.set_read_timeout(Some(timeout))?;
         socket.set_write_timeout(Some(timeout))?;
         Ok(socket)

@@ -131,7 +131,8 @@ pub static KINDS: &[SinkKind] = &[
         prefixes: &["postgres:", "postgresql:"],
         example: "postgres://user@host/database",
         settings: &["mirror"],
-        default_batch: 1000,
+        // Each batch takes three round trips, however far away the copy is.
+        default_batch: 5000,
         // Each step is a commit, which in the source's own cluster makes the next step.
         idle_interval: Duration::from_secs(10),
         position: Place::WithTheData,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Source, condition};
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::model::definition::Definition;
-use crate::model::transaction::TableReader;
+use crate::model::transaction::{Form, TableReader};
 use crate::pg::client::{self, Client, Pipe};
 use crate::pg::connection::{Connection, Conversion};
 use crate::pg::login::Mode;
@@ -64,14 +64,20 @@ impl Rows {
         self.connection.ask(UNBOUND).map(|[]| ())
     }
 
-    fn copy_command(&self, table: &Definition) -> String {
-        self.conversion.copy_command(&(query(table) + &self.narrowing))
+    fn copy_command(&self, table: &Definition, form: Form) -> String {
+        let options = match (form, &self.conversion) {
+            (Form::Binary, _) => " (FORMAT binary)",
+            (Form::Text, Conversion::Server) => "",
+            (Form::Text, Conversion::Nobody | Conversion::Client(_)) => " (ENCODING 'SQL_ASCII')",
+        };
+        format!("COPY ({}{}) TO STDOUT{options}", query(table), self.narrowing)
     }
 }
 
 impl TableReader for Rows {
     fn announce(&mut self, tables: &[&Definition]) {
-        let commands: Vec<_> = tables.iter().map(|table| self.copy_command(table)).collect();
+        let commands: Vec<_> =
+            tables.iter().map(|table| self.copy_command(table, Form::Text)).collect();
         self.connection.announce(commands);
     }
 
@@ -80,7 +86,11 @@ impl TableReader for Rows {
         self.connection.ask("SET LOCAL search_path TO DEFAULT").map(|[]| ())
     }
 
-    fn read(&mut self, table: &Definition, consume: Pipe<'_>) -> Result<()> {
+    fn has_binary(&self) -> bool {
+        matches!(self.conversion, Conversion::Server)
+    }
+
+    fn read(&mut self, table: &Definition, form: Form, consume: Pipe<'_>) -> Result<()> {
         shutdown::check()?;
         let started = Instant::now();
         let mut shown = started;
@@ -101,7 +111,7 @@ impl TableReader for Rows {
             }
             Ok(())
         };
-        let command = self.copy_command(table);
+        let command = self.copy_command(table, form);
         match self.connection.copy_out(&command, &self.conversion, self.source.patience(), each) {
             // Elsewhere this code means a standby, which may yet be promoted.
             Err(error)
@@ -117,6 +127,7 @@ impl TableReader for Rows {
             )),
             Err(error) => Err(error),
             Ok(()) => {
+                let rows = rows - u64::from(form == Form::Binary);
                 let took = units::duration(started.elapsed());
                 log::info!("read {} of {} in {took}", units::count(rows, "row"), table.name);
                 Ok(())

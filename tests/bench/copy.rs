@@ -6,7 +6,7 @@ use crate::report::{Figure, Line, Target, grouped};
 use crate::stage::{
     Backlog, Contender, Source, Turn, lifetime, rounds, scaled, seconds_until, server, take_turns,
 };
-use crate::support::{Db, Distance, Pg, SHOP};
+use crate::support::{Db, Distance, Pg, Running, SHOP};
 
 /// The round trip from walstep to either server, and from a subscription to its source.
 pub const NEAR: Duration = Duration::ZERO;
@@ -101,6 +101,7 @@ fn purchase(id: i64) -> String {
     format!("SELECT FROM purchases WHERE id = {id}")
 }
 
+/// `target` is on the backlog if the servers are near, and else on the pace beside pgbench.
 pub fn pgbench(transactions: i64, round_trip: Duration, target: f64) -> Vec<Line> {
     const CLIENTS: i64 = 4;
     let (source, scale, each) = (Source::shop(&[]), scaled(5), (transactions / CLIENTS).max(1));
@@ -116,18 +117,36 @@ pub fn pgbench(transactions: i64, round_trip: Duration, target: f64) -> Vec<Line
     let race = Race::new(source, round_trip, create);
     race.load_all();
     let Race { source, .. } = &race;
-    run_pgbench(
-        source,
-        &source.pg,
-        &["--no-vacuum", &format!("-c{CLIENTS}"), &format!("-t{each}")],
-    );
-    // One purchase marks the end.
-    Backlog { transactions: 1, rows_each: 1 }.write(&source.pg);
+    // A purchase marks the end.
+    let write = |mark: i64| {
+        let args = ["--no-vacuum", &format!("-c{CLIENTS}"), &format!("-t{each}")];
+        run_pgbench(source, &source.pg, &args);
+        source.pg.buy(mark..=mark);
+    };
+    let count = (each * CLIENTS, "transactions/s");
+    let work = format!("{} transactions of pgbench, at scale {scale}", grouped(count.0));
+    write(1);
+    source.pg.sql("CHECKPOINT");
     let seconds = race.run(&purchase(1), &BANK);
-    let away = if round_trip == NEAR { String::new() } else { format!(", {round_trip:?} away") };
-    let work =
-        format!("{} transactions of pgbench, at scale {scale}{away}", grouped(each * CLIENTS));
-    vec![line(work, (each * CLIENTS, "transactions/s"), seconds, target)]
+    if round_trip == NEAR {
+        return vec![line(format!("a backlog of {work}"), count, seconds, target)];
+    }
+    let work = format!("{work}, {round_trip:?} away");
+    let backlog =
+        Line { target: None, ..line(format!("a backlog of {work}"), count, seconds, target) };
+    let mut mark = 1;
+    let seconds = take_turns(|turn| {
+        let walstep = race.start(turn);
+        let db = race.database(turn);
+        db.wait_until(&format!("SELECT EXISTS ({})", purchase(mark)));
+        mark += 1;
+        let (started, mut watcher) = (Instant::now(), db.session());
+        write(mark);
+        let seconds = seconds_until(started, || !watcher.rows(&purchase(mark)).is_empty());
+        race.finish(turn, walstep, &BANK);
+        seconds
+    });
+    vec![line(format!("keeping up with {work}"), count, seconds, target), backlog]
 }
 
 fn run_pgbench(source: &Source, db: &Db, args: &[&str]) {
@@ -202,33 +221,38 @@ impl Race {
         db.wait_until("SELECT count(pid) = 0 FROM pg_stat_subscription");
     }
 
+    /// Gives the process, if it is walstep's turn.
+    fn start(&self, turn: Turn) -> Option<Running> {
+        let (name, db) = (turn.name(), self.database(turn));
+        if turn.who == Contender::Other {
+            db.sql(&format!("ALTER SUBSCRIPTION {name} ENABLE"));
+            return None;
+        }
+        Some(self.source.rig.start(&["run", "--slot", &name, "--sink", &self.sink(&db)]))
+    }
+
+    fn finish(&self, turn: Turn, walstep: Option<Running>, tables: &[&str]) {
+        match walstep {
+            Some(walstep) => drop(walstep.stop()),
+            None => self.finish_subscription(turn),
+        }
+        let digests = |db: &Db| tables.iter().map(|table| db.digest(table)).collect::<Vec<_>>();
+        assert_eq!(digests(&self.database(turn)), digests(&self.source.pg), "{}", turn.name());
+    }
+
     /// Times each turn until `look` finds a row, and then compares `tables`.
     fn run(&self, look: &str, tables: &[&str]) -> [Vec<f64>; 2] {
-        let digests = |db: &Db| tables.iter().map(|table| db.digest(table)).collect::<Vec<_>>();
-        let wanted = digests(&self.source.pg);
         take_turns(|turn| {
-            let (name, db) = (turn.name(), self.database(turn));
+            let db = self.database(turn);
             db.each(&["VACUUM", "CHECKPOINT"]);
             let mut watcher = db.session();
-            watcher.sql("SET enable_seqscan = off");
-            let sink = self.sink(&db);
-
-            let started = Instant::now();
-            let mut walstep = (turn.who == Contender::Walstep)
-                .then(|| self.source.rig.start(&["run", "--slot", &name, "--sink", &sink]));
-            if walstep.is_none() {
-                watcher.sql(&format!("ALTER SUBSCRIPTION {name} ENABLE"));
-            }
+            watcher.sql("SET enable_seqscan = off; SET jit = off");
+            let (started, mut walstep) = (Instant::now(), self.start(turn));
             let seconds = seconds_until(started, || {
                 assert!(walstep.as_mut().is_none_or(|it| it.is_running()), "walstep has ended");
                 !watcher.rows(look).is_empty()
             });
-
-            match walstep {
-                Some(walstep) => drop(walstep.stop()),
-                None => self.finish_subscription(turn),
-            }
-            assert_eq!(digests(&db), wanted, "the tables of {name}");
+            self.finish(turn, walstep, tables);
             seconds
         })
     }

@@ -61,7 +61,7 @@ const ROWS: &[Row] = &[
     ("copy-large", || copy::follow(Backlog::large(300), 1.3)),
     ("copy-pgbench", || copy::pgbench(scaled(40_000), copy::NEAR, 1.0)),
     ("copy-load", || copy::first_load(scaled(1_000_000), 1.3)),
-    ("far-pgbench", || copy::pgbench(scaled(40_000), copy::FAR, 1.0)),
+    ("far-pgbench", || copy::pgbench(scaled(20_000), copy::FAR, 1.0)),
     ("far-tables", || copy::small_tables(scaled(200), 4.0)),
     ("tables", || copy::many_tables(scaled(500), 11.0)),
     ("migrate-column", || migrate::add_column(scaled(1_000_000))),

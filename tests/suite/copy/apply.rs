@@ -26,6 +26,12 @@ fn every_type_is_loaded_matched_and_applied_whatever_the_two_servers_settings() 
     let tables: Vec<_> = samples.tables().map(|(table, _)| table).collect();
     let tables: Vec<_> = tables.iter().map(String::as_str).collect();
     pair.follows(&[], &tables);
+    // Many small tables are loaded by INSERT, and a few by COPY.
+    for few in tables.chunks(10) {
+        let flags = few.iter().flat_map(|table| ["--table", table]);
+        pair.rig.ok(&Vec::from_iter(["snapshot"].into_iter().chain(flags)));
+    }
+    pair.assert_equal(&tables);
 
     samples.insert(&pair.source, &mut rng, 7);
     let change = |t| format!("UPDATE {t} SET n = n + 1; DELETE FROM {t} WHERE n % 3 = 0;");
