@@ -32,9 +32,9 @@ const TICK: Duration = Duration::from_millis(250);
 const BUSY_TICK: Duration = Duration::from_millis(25);
 
 /// A walsender with a backlog makes a system call for each message, and wakes us for each if we
-/// are waiting. Staying away for a moment after a short read saves it most of that work, and
-/// doubles the rate. When we are not behind, it would only add latency.
-const PAUSE: Duration = Duration::from_millis(1);
+/// are waiting. If we stay away after a short read until our window is full, its messages travel in
+/// a few large packets, which doubles the rate. When we are not behind, it would only add latency.
+const PAUSE: Duration = Duration::from_millis(15);
 const SHORT_READ: usize = 32 << 10;
 const BEHIND_MICROS: i64 = 100_000;
 

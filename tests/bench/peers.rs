@@ -45,7 +45,7 @@ pub fn count(source: &Source, slot: &str, rows: i64) {
             Some(_) => {}
             None => match link.fill(PATIENCE).unwrap() {
                 0 => panic!("{left} rows never came"),
-                1..0x8000 => sleep(Duration::from_millis(1)),
+                1..0x8000 => sleep(Duration::from_millis(15)),
                 _ => {}
             },
         }

@@ -324,7 +324,8 @@ fn a_signal_stops_a_replay_whose_pipe_is_full() {
     });
     let _open_and_unread = walstep.take_pipe();
     walstep.wait_for_log("whose reader is slow");
-    walstep.stop().exits(75).says(&["Run it again"]);
+    walstep.signal(libc::SIGTERM);
+    walstep.wait().exits(75).says(&["Run it again"]);
 }
 
 #[test]

@@ -5,6 +5,7 @@
 //! achieves nothing. Each starts from what the target really holds, so a crash leaves only work.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::plan::{self, Action, Comparison, Phase, Standing, Standings, Step};
@@ -18,6 +19,8 @@ use crate::shutdown;
 
 /// A guard against steps that undo each other. Rebuilding a table under views takes about five.
 const MOST_ROUNDS: usize = 10;
+/// So many new objects may share a transaction, and with it their round trips.
+const TOGETHER: RangeInclusive<usize> = 10..=100;
 
 #[derive(Default)]
 pub struct Outcome {
@@ -94,13 +97,19 @@ impl Sync<'_> {
         outcome: &mut Outcome,
     ) -> Result<bool> {
         let mut progressed = false;
-        for step in steps {
+        let mut made = 0;
+        for (place, step) in steps.iter().enumerate() {
             let key = &step.object.key;
             if errors.get(key).is_some_and(is_costly) {
                 continue;
             }
             shutdown::check()?;
-            if let Err(error) = self.run_step(sql, step)? {
+            if place % TOGETHER.end() == 0 {
+                made = place + self.make_together(sql, &steps[place..], errors)?;
+            }
+            if place >= made
+                && let Err(error) = self.run_step(sql, step)?
+            {
                 errors.insert(key.clone(), error);
                 continue;
             }
@@ -118,6 +127,24 @@ impl Sync<'_> {
         Ok(progressed)
     }
 
+    /// Gives how many of the first steps it has run. Only what comes ahead of the rows is sure to be
+    /// quick, and to lock no table that is in use.
+    fn make_together(
+        &self,
+        sql: &mut Client,
+        steps: &[&Step<'_>],
+        errors: &HashMap<Key, Error>,
+    ) -> Result<usize> {
+        let is_new =
+            |step: &&&Step| step.action == Action::Create && !errors.contains_key(&step.object.key);
+        let new = steps.iter().take(*TOGETHER.end()).take_while(is_new);
+        let scripts: Vec<_> = new.map_while(|step| Some(step.scripts.first()?.as_str())).collect();
+        let is_made = self.phase == Phase::Prepare
+            && TOGETHER.contains(&scripts.len())
+            && self.run_script(sql, &scripts.join("\n"))?.is_ok();
+        Ok(if is_made { scripts.len() } else { 0 })
+    }
+
     /// The inner result is about this step, and the outer one about the connection.
     fn run_step(&self, sql: &mut Client, step: &Step<'_>) -> Result<Result<()>> {
         if step.action == Action::DropIfEmpty {
@@ -132,18 +159,22 @@ impl Sync<'_> {
         }
         let mut outcome = Ok(());
         for script in &step.scripts {
-            let script = format!(
-                include_str!("../../../sql/mirror_step.sql"),
-                stream = quote::literal(self.stream),
-                script = script
-            );
-            outcome = sql.with_limit(self.limit, |sql| own_failure(sql.execute(&script)))?;
+            outcome = self.run_script(sql, script)?;
             // A harsher way is no answer to a lock.
             if !outcome.as_ref().is_err_and(|error| error.kind() != Kind::Temporary) {
                 break;
             }
         }
         Ok(outcome)
+    }
+
+    fn run_script(&self, sql: &mut Client, script: &str) -> Result<Result<()>> {
+        let script = format!(
+            include_str!("../../../sql/mirror_step.sql"),
+            stream = quote::literal(self.stream),
+            script = script
+        );
+        sql.with_limit(self.limit, |sql| own_failure(sql.execute(&script)))
     }
 
     fn announce(&self, step: &Step<'_>) {
