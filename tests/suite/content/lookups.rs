@@ -121,7 +121,7 @@ fn a_lookup_waits_until_its_commit_is_visible_and_outlives_its_connection() {
             )
         });
         let waiting =
-            "SELECT 1 FROM pg_stat_activity WHERE query LIKE '-- Whether a new snapshot%'";
+            "SELECT 1 FROM pg_stat_activity WHERE query LIKE 'SELECT pg_current_snapshot()%'";
         wait_for("the lookup waits", || !source.rows(waiting).is_empty());
         source.sql(
             "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'",
