@@ -1,7 +1,7 @@
 //! What a handler prints. It goes to the log, and the end of its stderr into any error.
 
 use std::collections::VecDeque;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{ErrorKind, PipeReader, Read};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -11,29 +11,42 @@ use crate::error::Result;
 use crate::{log_scope, watchdog};
 
 /// Of a longer line, only the start is kept.
-const LONGEST_LINE: u64 = 2000;
+const LONGEST_LINE: usize = 2000;
+const PIPE_CAPACITY: usize = 64 << 10;
 const LAST_LINES: usize = 3;
 /// How long to wait for the end of a pipe after the handler's own. A child may hold it open.
 pub const LINGER: Duration = Duration::from_millis(250);
 
-/// Gives each line to `take` on a thread of its own, until the pipe ends.
-pub fn each_line(
-    pipe: impl Read + Send + 'static,
-    mut take: impl FnMut(&str) + Send + 'static,
-) -> Result<()> {
-    let route = log_scope::current();
-    watchdog::spawn("handler output", move || {
-        let _scope = log_scope::enter(route);
-        let mut pipe = BufReader::new(pipe);
-        let mut line = Vec::new();
-        while let Ok(1..) = (&mut pipe).take(LONGEST_LINE).read_until(b'\n', &mut line) {
-            take(String::from_utf8_lossy(&line).trim_end());
-            if !line.ends_with(b"\n") && pipe.skip_until(b'\n').is_err() {
-                return;
+/// Cuts what comes from a pipe into lines.
+pub struct Lines {
+    buffer: Vec<u8>,
+    unfinished: Vec<u8>,
+}
+
+impl Default for Lines {
+    fn default() -> Self {
+        Lines { buffer: vec![0; PIPE_CAPACITY], unfinished: Vec::new() }
+    }
+}
+
+impl Lines {
+    /// Reads once, and gives `take` each line that this completes. Returns false at the pipe's end.
+    pub fn read(&mut self, mut pipe: &PipeReader, mut take: impl FnMut(&str)) -> bool {
+        let (bytes, goes_on) = match pipe.read(&mut self.buffer) {
+            Ok(count @ 1..) => (&self.buffer[..count], true),
+            Err(error) if error.kind() == ErrorKind::Interrupted => return true,
+            Ok(0) | Err(_) => (&b"\n"[..], false),
+        };
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            let room = LONGEST_LINE - self.unfinished.len();
+            self.unfinished.extend(piece.iter().take(room));
+            if piece.ends_with(b"\n") {
+                take(String::from_utf8_lossy(&self.unfinished).trim_end());
+                self.unfinished.clear();
             }
-            line.clear();
         }
-    })
+        goes_on
+    }
 }
 
 pub fn log(line: &str) {
@@ -49,18 +62,22 @@ pub struct LastLines {
 }
 
 impl LastLines {
-    pub fn of(pipe: impl Read + Send + 'static) -> Result<Self> {
+    pub fn of(pipe: PipeReader) -> Result<Self> {
         let lines = Arc::new(Mutex::new(VecDeque::new()));
         let (open, ended) = bounded(0);
-        let kept = lines.clone();
-        each_line(pipe, move |line| {
-            let _until_the_pipe_ends = &open;
+        let (kept, route) = (lines.clone(), log_scope::current());
+        let keep = move |line: &str| {
             log(line);
             let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
             kept.extend((!line.is_empty()).then(|| line.trim_start().to_owned()));
             if kept.len() > LAST_LINES {
                 kept.pop_front();
             }
+        };
+        watchdog::spawn("handler output", move || {
+            let (_scope, _until_the_pipe_ends) = (log_scope::enter(route), open);
+            let mut lines = Lines::default();
+            while lines.read(&pipe, &keep) {}
         })?;
         Ok(LastLines { lines, ended })
     }

@@ -6,13 +6,14 @@
 
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::output::{self, LINGER};
+use super::answers::{Answer, Answers};
+use super::output::LINGER;
 use super::process::{Launcher, Patience, Process, TICK};
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
@@ -29,27 +30,13 @@ struct Pipe {
 
 struct Handler {
     stdin: PipeWriter,
-    answers: Receiver<Answer>,
+    answers: Arc<Answers>,
     process: Process,
 }
-
-/// What the handler says of a request.
-type Answer = Result<()>;
 
 pub fn make(options: Options) -> Result<Box<dyn Sink>> {
     let launcher = Launcher::new(&options)?;
     Ok(Box::new(Pipe { launcher, max_body: options.max_body as usize, handler: None }))
-}
-
-/// Gives `None` for a line that is no answer.
-fn parse(line: &str) -> Option<Answer> {
-    let (word, why) = line.split_once(' ').unwrap_or((line, "it gave no reason"));
-    match word {
-        "ok" if line == word => Some(Ok(())),
-        "reject" => Some(Err(Error::rejected("the handler rejected it").quoting(why))),
-        "retry" => Some(Err(Error::temporary("the handler asked for a retry").quoting(why))),
-        _ => None,
-    }
 }
 
 fn out_of_step() -> Error {
@@ -64,12 +51,7 @@ impl Handler {
         let (its_stdin, stdin) = io::pipe().map_err(failed)?;
         let (stdout, its_stdout) = io::pipe().map_err(failed)?;
         fcntl(&stdin, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map_err(|it| failed(it.into()))?;
-        // There is room for one answer too many, which is all that it takes to notice.
-        let (answer, answers) = bounded(2);
-        output::each_line(stdout, move |line| match parse(line) {
-            Some(said) => drop(answer.try_send(said)),
-            None => output::log(line),
-        })?;
+        let answers = Answers::of(stdout)?;
         Ok(Handler { stdin, answers, process: launcher.start(its_stdin, Some(its_stdout))? })
     }
 
@@ -83,22 +65,22 @@ impl Handler {
         loop {
             written += self.write(&line[written..]);
             let wait = if written < line.len() { Duration::ZERO } else { TICK };
-            let mut answer = self.answers.recv_timeout(wait);
-            if let Err(silence) = answer {
-                let wait = if silence == RecvTimeoutError::Timeout { Duration::ZERO } else { TICK };
+            let mut answer = self.answers.next(wait);
+            if answer.is_none() {
+                let wait = if self.answers.have_ended() { TICK } else { Duration::ZERO };
                 let Some(status) = self.process.wait(wait) else {
                     patience.check(written.saturating_sub(self.unread()) as u64)?;
                     continue;
                 };
                 // Its last line may still be on its way.
-                answer = self.answers.recv_timeout(LINGER);
-                if answer.is_err() {
+                answer = self.answers.next(LINGER);
+                if answer.is_none() {
                     return Err(self.process.failure(status));
                 }
             }
             // A reader of JSON may leave the newline for later.
             let has_read_it = written.saturating_sub(self.unread()) + 1 >= line.len();
-            return answer.ok().filter(|_| has_read_it).ok_or_else(out_of_step);
+            return answer.filter(|_| has_read_it).ok_or_else(out_of_step);
         }
     }
 
@@ -123,7 +105,7 @@ impl Pipe {
     /// Between requests: notices a handler that has spoken out of turn, or has ended.
     fn look_in(&mut self) -> Result<()> {
         let Some(mut handler) = self.handler.take() else { return Ok(()) };
-        if !handler.answers.is_empty() {
+        if handler.answers.next(Duration::ZERO).is_some() {
             return Err(out_of_step());
         }
         match handler.process.wait(Duration::ZERO) {
@@ -179,7 +161,7 @@ impl Sink for Pipe {
             }
         }
         drop(process);
-        if answers.recv_timeout(LINGER).is_ok() { Err(out_of_step()) } else { Ok(()) }
+        if answers.next(LINGER).is_some() { Err(out_of_step()) } else { Ok(()) }
     }
 
     fn check(&mut self, _: Option<&Stream>) -> Result<Stored> {

@@ -121,6 +121,16 @@ fn a_handler_may_write_much_read_nothing_and_leave_children_behind() {
 }
 
 #[test]
+fn a_pipe_handler_may_print_much_between_requests() {
+    let source = Pg::start();
+    let rig = Rig::shop(&source);
+    source.buy(1..=1);
+    let noise = "head -c 1000000 /dev/zero; echo; echo all printed";
+    let sink = format!("pipe:while read -r line; do echo ok; {noise}; done");
+    rig.start(&["run", "--sink", &sink]).wait_for_log("handler: all printed");
+}
+
+#[test]
 fn two_handlers_never_run_at_once_even_after_kill_9() {
     let source = Pg::start();
     let rig = Rig::shop(&source);

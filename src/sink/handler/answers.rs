@@ -1,0 +1,99 @@
+//! A `pipe:` handler's stdout: its answers, and other lines, which go to the log.
+//!
+//! Whoever waits for an answer reads the pipe, which saves waking a thread for each request. A
+//! thread looks in the rest of the time, so that a handler that prints much never blocks.
+
+use std::collections::VecDeque;
+use std::io::PipeReader;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::output::{self, Lines};
+use crate::error::{Error, Result};
+use crate::{log_scope, watchdog};
+
+/// Keeps the thread out of the way while requests follow each other closely.
+const REST: Duration = Duration::from_millis(5);
+/// One answer too many is all that it takes to notice.
+const MOST_KEPT: usize = 2;
+
+/// What the handler says of a request.
+pub type Answer = Result<()>;
+
+pub struct Answers {
+    pipe: PipeReader,
+    heard: Mutex<Heard>,
+}
+
+#[derive(Default)]
+struct Heard {
+    lines: Lines,
+    answers: VecDeque<Answer>,
+    has_ended: bool,
+}
+
+/// Gives `None` for a line that is no answer.
+fn parse(line: &str) -> Option<Answer> {
+    let (word, why) = line.split_once(' ').unwrap_or((line, "it gave no reason"));
+    match word {
+        "ok" if line == word => Some(Ok(())),
+        "reject" => Some(Err(Error::rejected("the handler rejected it").quoting(why))),
+        "retry" => Some(Err(Error::temporary("the handler asked for a retry").quoting(why))),
+        _ => None,
+    }
+}
+
+impl Answers {
+    pub fn of(pipe: PipeReader) -> Result<Arc<Self>> {
+        let answers = Arc::new(Answers { pipe, heard: Mutex::default() });
+        let (shared, route) = (answers.clone(), log_scope::current());
+        watchdog::spawn("handler output", move || {
+            let _scope = log_scope::enter(route);
+            while !shared.have_ended() {
+                shared.is_readable(PollTimeout::NONE);
+                shared.read(&mut shared.heard(), Duration::ZERO);
+                thread::sleep(REST);
+            }
+        })?;
+        Ok(answers)
+    }
+
+    /// Gives `None` after `patience`, or at once if the handler has closed its stdout.
+    pub fn next(&self, patience: Duration) -> Option<Answer> {
+        let deadline = Instant::now() + patience;
+        let mut heard = self.heard();
+        while heard.answers.is_empty() && !heard.has_ended {
+            self.read(&mut heard, deadline.saturating_duration_since(Instant::now()));
+            if Instant::now() >= deadline {
+                break;
+            }
+        }
+        heard.answers.pop_front()
+    }
+
+    pub fn have_ended(&self) -> bool {
+        self.heard().has_ended
+    }
+
+    fn read(&self, Heard { lines, answers, has_ended }: &mut Heard, patience: Duration) {
+        let patience = PollTimeout::try_from(patience.as_micros().div_ceil(1000));
+        if self.is_readable(patience.unwrap_or(PollTimeout::MAX)) {
+            *has_ended = !lines.read(&self.pipe, |line| match parse(line) {
+                Some(answer) => answers.extend((answers.len() < MOST_KEPT).then_some(answer)),
+                None => output::log(line),
+            });
+        }
+    }
+
+    fn is_readable(&self, patience: PollTimeout) -> bool {
+        poll(&mut [PollFd::new(self.pipe.as_fd(), PollFlags::POLLIN)], patience) == Ok(1)
+    }
+
+    fn heard(&self) -> MutexGuard<'_, Heard> {
+        self.heard.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
