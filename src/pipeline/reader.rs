@@ -27,7 +27,7 @@ use crate::source::snapshot;
 use crate::{shutdown, units, watchdog};
 
 /// How soon an idle reader notices a request to stop, and how often it gives the routes a turn.
-const TICK: Duration = Duration::from_millis(250);
+const TICK: Duration = Duration::from_millis(500);
 /// The same while a route is busy, and may be waiting for its turn.
 const BUSY_TICK: Duration = Duration::from_millis(25);
 
