@@ -351,6 +351,9 @@ impl<'a> Reader<'a> {
     fn hand_over(&mut self, job: Job) -> Result<Outcome> {
         self.worker.send(job)?;
         self.worker_is_busy = true;
+        if self.behind {
+            self.worker.linger();
+        }
         let (reply, kept) = self.connection.await_answer(&self.worker.replies)?;
         self.worker_is_busy = false;
         self.handed_over_at = Instant::now();

@@ -2,7 +2,7 @@
 
 use std::slice;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
@@ -18,6 +18,8 @@ use crate::watchdog;
 
 /// How long a failing sink may keep a snapshot, and so the tables' locks, waiting.
 const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(10);
+/// Enough for a file, or for a handler or webhook on this machine.
+const QUICK_REPLY: Duration = Duration::from_micros(150);
 
 pub enum Job {
     /// `moved` says that the slot is not where this process left it.
@@ -78,6 +80,14 @@ impl Channels {
         // The worker may need this very core, and the channel would spin before it gave way.
         std::thread::yield_now();
         Ok(())
+    }
+
+    /// Stays awake for a moment, since waking this thread can take longer than a small job does.
+    pub fn linger(&self) {
+        let started = Instant::now();
+        while self.replies.is_empty() && started.elapsed() < QUICK_REPLY {
+            std::thread::yield_now();
+        }
     }
 }
 
