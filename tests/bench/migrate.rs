@@ -11,6 +11,10 @@ use crate::support::{Db, Pg, Running};
 const PACE: Duration = Duration::from_millis(10);
 const BEATS: &str =
     "CREATE TABLE beats (id serial PRIMARY KEY, at timestamptz DEFAULT clock_timestamp())";
+const REPUBLISH: &str =
+    "ALTER PUBLICATION bench DROP TABLE purchases; ALTER PUBLICATION bench ADD TABLE purchases";
+/// The server decodes each row that this writes, although it sends none of them.
+const REWRITE: &str = "ALTER TABLE purchases ALTER product_id TYPE int USING product_id + 1";
 
 /// The longest that a change of either table waits while a column with a default is added.
 pub fn add_column(rows: i64) -> Vec<Line> {
@@ -31,10 +35,13 @@ pub fn add_column(rows: i64) -> Vec<Line> {
 
 pub fn reload(rows: i64) -> Vec<Line> {
     let stage = Stage::new(rows, 0);
-    let rewrite = "ALTER TABLE purchases ALTER product_id TYPE int USING product_id + 1";
-    let round = |round| stage.lags_during(|| stage.await_effect(rewrite, round)).0.percentile(99);
-    let work = format!("a reload of {} rows, p99 lag of another table", grouped(rows));
-    vec![bounded(work, Figure::new("s", (0..rounds()).map(round)), 2.0)]
+    let mut marks = 0..;
+    let line = |(what, cause)| {
+        let round = |mark| stage.lags_during(|| stage.await_effect(cause, mark)).0.percentile(99);
+        let work = format!("{what} of {} rows, p99 lag of another table", grouped(rows));
+        bounded(work, Figure::new("s", marks.by_ref().take(rounds()).map(round)), 2.0)
+    };
+    [("a reload", REPUBLISH), ("a rewrite and then a reload", REWRITE)].map(line).into()
 }
 
 pub fn memory(rows: i64) -> Vec<Line> {
