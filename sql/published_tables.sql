@@ -75,7 +75,9 @@ SELECT jsonb_build_object(
         JOIN pg_class relative ON relative.oid = family.oid
         CROSS JOIN LATERAL (VALUES ('pg_class'::regclass, relative.oid),
                                    ('pg_namespace'::regclass, relative.relnamespace)) target (class, oid))),
-    'file', c.relfilenode::int8
+    'file', c.relfilenode::int8,
+    'toast', CASE WHEN EXISTS (SELECT FROM pg_publication_rel WHERE (prrelid, prpubid) = (c.oid, p.oid))
+                  THEN 0 ELSE c.reltoastrelid::int8 END
 )::text
 FROM pg_publication p
 JOIN pg_publication_tables t USING (pubname)

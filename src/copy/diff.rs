@@ -213,6 +213,8 @@ fn silent_change(old: &Definition, new: &Definition) -> Option<&'static str> {
     // column; TRUNCATE and VACUUM FULL bring only the one, SET DEFAULT only the other.
     } else if old.file != new.file && is_altered(old, new) {
         Some("it was altered and rewritten")
+    } else if old.toast != 0 && old.toast != new.toast {
+        Some("it was rewritten, and may have been unlogged for a while")
     // Rows in the backlog may have it, as a column that we have never seen published.
     } else if old.generated.iter().any(|number| !new.generated.contains(number)) {
         Some("a generated column was dropped, or is generated no longer")

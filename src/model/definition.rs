@@ -39,6 +39,10 @@ pub struct Definition {
     pub membership: String,
     /// Changes when the table is rewritten or truncated.
     pub file: Oid,
+    /// Its TOAST table, which `SET UNLOGGED` replaces and `TRUNCATE` and `VACUUM FULL` keep. 0 if it
+    /// has none, or if the publication names it, since then it cannot be made unlogged.
+    #[serde(default)]
+    pub toast: Oid,
     /// If the source is itself a copy, the streams that bring it this table, nearest first.
     #[serde(default)]
     pub fed_by: Vec<String>,

@@ -262,6 +262,18 @@ fn a_table_that_was_seen_outside_a_publication_of_all_tables_is_reloaded() {
 }
 
 #[test]
+fn a_table_that_was_unlogged_between_two_looks_is_reloaded_but_not_one_that_was_vacuumed() {
+    const WRITTEN: &str = "SELECT xmin FROM t WHERE id = 1";
+    let pair = Pair::loaded(&format!("{T}; CREATE PUBLICATION walstep FOR ALL TABLES"), &[]);
+    let written = pair.target.value(WRITTEN);
+    pair.applies(&["VACUUM FULL t", "UPDATE t SET a = 5 WHERE id = 2"], &["t"]);
+    assert_eq!(pair.target.value(WRITTEN), written);
+    let unseen = ["ALTER TABLE t SET UNLOGGED", "UPDATE t SET a = 1", "ALTER TABLE t SET LOGGED"];
+    pair.follows(&unseen, &["t"]);
+    pair.applies(&["TRUNCATE t", "INSERT INTO t VALUES (3, 30)"], &["t"]);
+}
+
+#[test]
 fn a_row_that_enters_a_row_filter_brings_its_large_values() {
     let pair = Pair::loaded(&format!("{T}; ALTER TABLE t ALTER b SET STORAGE EXTERNAL"), &["t"]);
     if pair.source.version() >= 15 {
