@@ -6,32 +6,26 @@
 //! A pooled client leaves nothing in its session, which a pooler may lend to another client after
 //! each transaction. It pins its settings in each transaction, and names no statement.
 
+mod connect;
+mod copy;
+
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::io::{BufRead, Write};
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
-use postgres::config::{ChannelBinding, SslMode};
 use postgres::fallible_iterator::FallibleIterator;
 use postgres::types::{FromSqlOwned, ToSql, Type};
-use postgres::{CancelToken, Config, NoTls, Row, SimpleQueryMessage};
+use postgres::{Row, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::conninfo::{ConnInfo, Demand, Server};
-use super::{failure, login};
+use super::failure;
 use crate::error::{Error, Kind, Result};
 use crate::watchdog::{self, GRACE, Watch};
 
 pub const PIN_SETTINGS: &str = concat!(
     "SELECT pg_catalog.count(pg_catalog.set_config(name, value, false)) FROM (",
-    include_str!("../../sql/pin_settings.sql"),
-    ") pinned;"
-);
-
-const PIN_SETTINGS_LOCALLY: &str = concat!(
-    "SELECT pg_catalog.count(pg_catalog.set_config(name, value, true)) FROM (",
-    include_str!("../../sql/pin_settings.sql"),
+    include_str!("../../../sql/pin_settings.sql"),
     ") pinned;"
 );
 
@@ -62,51 +56,6 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn connect(info: &ConnInfo, timeout: Duration, what: &'static str) -> Result<Self> {
-        Client::open(info, timeout, what, false)
-    }
-
-    /// For a server that may be behind a pooler. Transactions must go through [`Self::begin`] and
-    /// [`Self::commit`], and any call outside of one gets its own.
-    pub fn connect_pooled(info: &ConnInfo, timeout: Duration, what: &'static str) -> Result<Self> {
-        Client::open(info, timeout, what, true)
-    }
-
-    fn open(info: &ConnInfo, timeout: Duration, what: &'static str, pooled: bool) -> Result<Self> {
-        info.connect(|server, demand| {
-            let tls = (demand != Demand::Disable).then(|| info.tls.client_config()).transpose()?;
-            let tls = tls.map(MakeRustlsConnect::new);
-            let config = configure(info, server, demand, timeout);
-            let connector = tls.clone();
-            let (inner, facts) = watchdog::abandon_after(timeout, move || {
-                log_in(&config, connector, pooled).map_err(|error| failure::from_client(&error))
-            })
-            .map_err(|error| login::explain(error, info, server, demand, timeout))?;
-            let standby = field(&facts, "standby")?;
-            if info.primary_only && standby {
-                return Err(failure::standby());
-            }
-            // A role or a database may default to read-only. A standby would refuse to be asked.
-            let access = if standby { "" } else { "READ WRITE" };
-            let settings = if pooled { PIN_SETTINGS_LOCALLY } else { "" };
-            let mut client = Client {
-                inner: Some(inner),
-                tls,
-                what,
-                limit: timeout,
-                version: field(&facts, "version")?,
-                sql_ascii: field(&facts, "sql_ascii")?,
-                round_trip: timeout,
-                pooled,
-                opening: format!("BEGIN ISOLATION LEVEL READ COMMITTED {access}; {settings}"),
-                in_transaction: false,
-                unsent: BTreeMap::new(),
-            };
-            client.set_limit(timeout)?;
-            Ok(client)
-        })
-    }
-
     /// Runs these statements at the start of each later transaction.
     pub fn add_settings(&mut self, statements: &str) {
         self.opening.push_str(statements);
@@ -313,84 +262,6 @@ impl Client {
         first_field(&self.row(sql, params)?)
     }
 
-    /// Runs `COPY table FROM STDIN` on the lines that `produce` writes. Gives their count.
-    pub fn copy_in(
-        &mut self,
-        table: &str,
-        produce: impl FnOnce(Pipe<'_>) -> Result<()>,
-    ) -> Result<u64> {
-        self.run_copy_in(&format!("COPY {table} FROM STDIN{}", self.copy_options()), produce)
-    }
-
-    pub fn copy_in_binary(
-        &mut self,
-        table: &str,
-        produce: impl FnOnce(Pipe<'_>) -> Result<()>,
-    ) -> Result<u64> {
-        self.run_copy_in(&format!("COPY {table} FROM STDIN (FORMAT binary)"), produce)
-    }
-
-    fn run_copy_in(
-        &mut self,
-        sql: &str,
-        produce: impl FnOnce(Pipe<'_>) -> Result<()>,
-    ) -> Result<u64> {
-        if self.needs_transaction() {
-            self.begin()?;
-            let count = self.run_copy_in(sql, produce)?;
-            return self.commit().map(|()| count);
-        }
-        self.send_settings()?;
-        let watch = self.watch();
-        let mut writer =
-            self.inner()?.copy_in(sql).map_err(|error| failure::from_client(&error))?;
-        // The writer keeps whatever it is given, so a large value goes in pieces.
-        produce(&mut |bytes| {
-            bytes.chunks(64 << 10).try_for_each(|piece| {
-                watch.progress();
-                writer.write_all(piece).map_err(|error| failure::from_socket(&error))
-            })
-        })?;
-        writer.finish().map_err(|error| failure::from_client(&error))
-    }
-
-    /// Gives each line of `COPY (query) TO STDOUT` to `consume`, whose own time is not counted.
-    pub fn copy_out(&mut self, query: &str, consume: Pipe<'_>) -> Result<()> {
-        if self.needs_transaction() {
-            return self.transaction(|sql| sql.copy_out(query, consume));
-        }
-        self.send_settings()?;
-        let sql = format!("COPY ({query}) TO STDOUT{}", self.copy_options());
-        let what = self.what;
-        let limit = self.limit + GRACE;
-        let cancel = self.inner()?.cancel_token();
-        let tls = self.tls.clone();
-        let watch = self.watch();
-        let mut reader =
-            self.inner()?.copy_out(&sql).map_err(|error| failure::from_client(&error))?;
-        drop(watch);
-        loop {
-            let watch = watchdog::watch(what, limit);
-            // The server sends one row in each message, and the reader gives one message at a time.
-            let line = reader.fill_buf().map_err(|error| failure::from_socket(&error))?;
-            drop(watch);
-            let length = line.len();
-            if length == 0 {
-                return Ok(());
-            }
-            if let Err(error) = consume(line) {
-                // Left alone, the crate would read the rest of the table before it closes.
-                cancel_query(cancel, tls);
-                return Err(error);
-            }
-            reader.consume(length);
-        }
-    }
-
-    fn copy_options(&self) -> &'static str {
-        if self.sql_ascii { " (ENCODING 'SQL_ASCII')" } else { "" }
-    }
-
     fn call<T>(
         &mut self,
         call: impl FnOnce(&mut postgres::Client) -> std::result::Result<T, postgres::Error>,
@@ -468,65 +339,4 @@ pub fn parsed<T: std::str::FromStr>(row: &Row, name: &str) -> Result<Option<T>> 
 /// A duration as the server's timeouts take it.
 pub fn millis(span: Duration) -> u128 {
     span.as_millis().clamp(1, i32::MAX as u128)
-}
-
-fn log_in(
-    config: &Config,
-    tls: Option<MakeRustlsConnect>,
-    pooled: bool,
-) -> std::result::Result<(postgres::Client, Row), postgres::Error> {
-    let mut client = match tls {
-        Some(tls) => config.connect(tls)?,
-        None => config.connect(NoTls)?,
-    };
-    if !pooled {
-        client.batch_execute(PIN_SETTINGS)?;
-    }
-    let facts = client.query_typed_one(include_str!("../../sql/server_facts.sql"), &[])?;
-    Ok((client, facts))
-}
-
-fn cancel_query(token: CancelToken, tls: Option<MakeRustlsConnect>) {
-    let _ = watchdog::abandon_after(GRACE, move || {
-        Ok(match tls {
-            Some(tls) => token.cancel_query(tls),
-            None => token.cancel_query(NoTls),
-        })
-    });
-}
-
-fn configure(info: &ConnInfo, server: &Server, tls: Demand, timeout: Duration) -> Config {
-    let mut config = Config::new();
-    config
-        .host(&server.host)
-        .port(server.port)
-        .user(&info.user)
-        .dbname(&info.dbname)
-        .application_name(&info.application_name)
-        // For each address, so that one that never answers leaves time for the next.
-        .connect_timeout(timeout / 2)
-        .keepalives_idle(Duration::from_secs(30))
-        .keepalives_interval(Duration::from_secs(10))
-        .keepalives_retries(3)
-        .notice_callback(|notice| log::debug!("the server notes: {}", notice.message()))
-        .ssl_mode(match tls {
-            Demand::Disable => SslMode::Disable,
-            Demand::Prefer => SslMode::Prefer,
-            Demand::Require => SslMode::Require,
-        })
-        .channel_binding(match info.channel_binding {
-            Demand::Disable => ChannelBinding::Disable,
-            Demand::Prefer => ChannelBinding::Prefer,
-            Demand::Require => ChannelBinding::Require,
-        });
-    if let Some(address) = server.address {
-        config.hostaddr(address);
-    }
-    if let Some(options) = &info.options {
-        config.options(options);
-    }
-    if let Some(password) = info.password(server) {
-        config.password(password.expose());
-    }
-    config
 }

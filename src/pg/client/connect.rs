@@ -1,0 +1,119 @@
+//! Logs a client in, and learns what kind of server it has reached.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use postgres::config::{ChannelBinding, SslMode};
+use postgres::{Config, NoTls, Row};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::{Client, PIN_SETTINGS, field};
+use crate::error::Result;
+use crate::pg::conninfo::{ConnInfo, Demand, Server};
+use crate::pg::{failure, login};
+use crate::watchdog;
+
+const PIN_SETTINGS_LOCALLY: &str = concat!(
+    "SELECT pg_catalog.count(pg_catalog.set_config(name, value, true)) FROM (",
+    include_str!("../../../sql/pin_settings.sql"),
+    ") pinned;"
+);
+
+impl Client {
+    pub fn connect(info: &ConnInfo, timeout: Duration, what: &'static str) -> Result<Self> {
+        Client::open(info, timeout, what, false)
+    }
+
+    /// For a server that may be behind a pooler. Transactions must go through [`Self::begin`] and
+    /// [`Self::commit`], and any call outside of one gets its own.
+    pub fn connect_pooled(info: &ConnInfo, timeout: Duration, what: &'static str) -> Result<Self> {
+        Client::open(info, timeout, what, true)
+    }
+
+    fn open(info: &ConnInfo, timeout: Duration, what: &'static str, pooled: bool) -> Result<Self> {
+        info.connect(|server, demand| {
+            let tls = (demand != Demand::Disable).then(|| info.tls.client_config()).transpose()?;
+            let tls = tls.map(MakeRustlsConnect::new);
+            let config = configure(info, server, demand, timeout);
+            let connector = tls.clone();
+            let (inner, facts) = watchdog::abandon_after(timeout, move || {
+                log_in(&config, connector, pooled).map_err(|error| failure::from_client(&error))
+            })
+            .map_err(|error| login::explain(error, info, server, demand, timeout))?;
+            let standby = field(&facts, "standby")?;
+            if info.primary_only && standby {
+                return Err(failure::standby());
+            }
+            // A role or a database may default to read-only. A standby would refuse to be asked.
+            let access = if standby { "" } else { "READ WRITE" };
+            let settings = if pooled { PIN_SETTINGS_LOCALLY } else { "" };
+            let mut client = Client {
+                inner: Some(inner),
+                tls,
+                what,
+                limit: timeout,
+                version: field(&facts, "version")?,
+                sql_ascii: field(&facts, "sql_ascii")?,
+                round_trip: timeout,
+                pooled,
+                opening: format!("BEGIN ISOLATION LEVEL READ COMMITTED {access}; {settings}"),
+                in_transaction: false,
+                unsent: BTreeMap::new(),
+            };
+            client.set_limit(timeout)?;
+            Ok(client)
+        })
+    }
+}
+
+fn log_in(
+    config: &Config,
+    tls: Option<MakeRustlsConnect>,
+    pooled: bool,
+) -> std::result::Result<(postgres::Client, Row), postgres::Error> {
+    let mut client = match tls {
+        Some(tls) => config.connect(tls)?,
+        None => config.connect(NoTls)?,
+    };
+    if !pooled {
+        client.batch_execute(PIN_SETTINGS)?;
+    }
+    let facts = client.query_typed_one(include_str!("../../../sql/server_facts.sql"), &[])?;
+    Ok((client, facts))
+}
+
+fn configure(info: &ConnInfo, server: &Server, tls: Demand, timeout: Duration) -> Config {
+    let mut config = Config::new();
+    config
+        .host(&server.host)
+        .port(server.port)
+        .user(&info.user)
+        .dbname(&info.dbname)
+        .application_name(&info.application_name)
+        // For each address, so that one that never answers leaves time for the next.
+        .connect_timeout(timeout / 2)
+        .keepalives_idle(Duration::from_secs(30))
+        .keepalives_interval(Duration::from_secs(10))
+        .keepalives_retries(3)
+        .notice_callback(|notice| log::debug!("the server notes: {}", notice.message()))
+        .ssl_mode(match tls {
+            Demand::Disable => SslMode::Disable,
+            Demand::Prefer => SslMode::Prefer,
+            Demand::Require => SslMode::Require,
+        })
+        .channel_binding(match info.channel_binding {
+            Demand::Disable => ChannelBinding::Disable,
+            Demand::Prefer => ChannelBinding::Prefer,
+            Demand::Require => ChannelBinding::Require,
+        });
+    if let Some(address) = server.address {
+        config.hostaddr(address);
+    }
+    if let Some(options) = &info.options {
+        config.options(options);
+    }
+    if let Some(password) = info.password(server) {
+        config.password(password.expose());
+    }
+    config
+}
