@@ -13,6 +13,10 @@ pub enum Fault {
     Refuse,
     /// What the client sends is swallowed.
     Hang,
+    /// As [`Self::Refuse`], once the client sends these bytes.
+    RefuseAt(&'static [u8]),
+    /// As [`Self::Hang`], once the client sends these bytes.
+    HangAt(&'static [u8]),
     /// The server's answers pass a byte at a time, slowly.
     Drip,
     /// Each answer passes 25 ms late, as over a long distance.
@@ -112,14 +116,17 @@ impl Shared {
             let bytes = &buffer[..length];
             let fault = self.fault.lock().unwrap().filter(|fault| match fault {
                 Fault::Refuse | Fault::Hang => !is_answer,
+                Fault::RefuseAt(part) | Fault::HangAt(part) => !is_answer && has(bytes, part),
                 Fault::Drip | Fault::Lag => is_answer,
                 Fault::AcceptThenDrop => is_answer && tells_of_success(bytes),
             });
             self.strikes.fetch_add(usize::from(fault.is_some()), SeqCst);
             match fault {
                 None => to.write_all(bytes)?,
-                Some(Fault::Refuse | Fault::AcceptThenDrop) => break,
-                Some(Fault::Hang) => return io::copy(&mut from, &mut io::sink()).map(drop),
+                Some(Fault::Refuse | Fault::RefuseAt(_) | Fault::AcceptThenDrop) => break,
+                Some(Fault::Hang | Fault::HangAt(_)) => {
+                    return io::copy(&mut from, &mut io::sink()).map(drop);
+                }
                 Some(Fault::Lag) => {
                     thread::sleep(Duration::from_millis(25));
                     to.write_all(bytes)?;
@@ -136,7 +143,9 @@ impl Shared {
 
 /// In HTTP, in Postgres's protocol, or as Redis answers walstep's script.
 fn tells_of_success(answer: &[u8]) -> bool {
-    answer.starts_with(b"HTTP/1.1 200")
-        || answer.starts_with(b"$")
-        || answer.windows(7).any(|it| it == b"COMMIT\0")
+    answer.starts_with(b"HTTP/1.1 200") || answer.starts_with(b"$") || has(answer, b"COMMIT\0")
+}
+
+fn has(bytes: &[u8], part: &[u8]) -> bool {
+    bytes.windows(part.len()).any(|it| it == part)
 }

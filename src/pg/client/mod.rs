@@ -292,10 +292,15 @@ impl Client {
         self.inner.as_mut().ok_or_else(failure::closed)
     }
 
-    /// Closing waits for the server's outstanding answers, and nothing depends on them.
+    /// Closing waits for the server's outstanding answers, as to a COPY that was broken off. We need
+    /// none of them. But the socket stays open until then, and so the session keeps its locks.
     fn close(&mut self) {
-        let inner = self.inner.take();
-        let _ = watchdog::abandon_after(GRACE, move || Ok(inner.map(postgres::Client::close)));
+        let Some(inner) = self.inner.take() else { return };
+        let watch = self.watch();
+        let _ = watchdog::abandon_after(GRACE, move || {
+            let _watch = watch;
+            Ok(inner.close())
+        });
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::{LOADED, Pair};
+use crate::support::relay::{Fault, Relay};
 use crate::support::{Pg, Session, json_lines};
 
 const TABLES: [&str; 3] = ["a", "b", "c"];
@@ -182,4 +183,22 @@ fn a_stop_takes_effect_amid_thousands_of_tables() {
     running.signal(libc::SIGTERM);
     let log = running.wait_within(Duration::from_secs(12)).exits(0).stderr;
     assert!(log.matches(LOADED).count() < 2000, "it went on to the end");
+}
+
+#[test]
+fn a_load_that_is_broken_off_on_a_silent_link_leaves_no_session_that_blocks_the_next() {
+    const COPY_FAIL: &[u8] = b"f\0\0\0\x05\0";
+    let pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)", &["t"]);
+    let faults =
+        [(&pair.source, Fault::RefuseAt(b"TO STDOUT")), (&pair.target, Fault::HangAt(COPY_FAIL))];
+    let [(_source, from), (target, to)] = faults.map(|(pg, fault)| {
+        let relay = Relay::to(pg.port());
+        relay.inflict(Some(fault));
+        let url = pg.url().replace(&pg.port().to_string(), &relay.port().to_string());
+        (relay, url)
+    });
+    let run = ["run", "--source", &from, "--sink", &to, "--sink-timeout", "300ms"];
+    pair.rig.start(&run).wait().exits(75).says(&["a statement on the copy made no progress"]);
+    assert_eq!(target.strikes(), 1);
+    pair.follows(&[], &["t"]);
 }
