@@ -7,7 +7,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::client::PIN_SETTINGS;
 use super::conninfo::{ConnInfo, Demand, Server};
 use super::failure;
 use super::login::{self, Mode};
@@ -18,6 +17,12 @@ use crate::protocol::frame::{self, Frame};
 use crate::protocol::{Cursor, malformed, unexpected};
 use crate::watchdog::timed_out;
 use crate::{memory, shutdown};
+
+pub const PIN_SETTINGS: &str = concat!(
+    "SELECT pg_catalog.count(pg_catalog.set_config(name, value, false)) FROM (",
+    include_str!("../../sql/pin_settings.sql"),
+    ") pinned;"
+);
 
 /// How soon a wait notices a request to stop.
 const TICK: Duration = Duration::from_millis(250);
@@ -51,11 +56,28 @@ impl Connection {
         timeout: Duration,
         mode: Mode,
     ) -> Result<Self> {
-        let wire = login::log_in(info, server, demand, timeout, mode)?;
+        let mut connection =
+            Connection::after(login::log_in(info, server, demand, timeout, mode)?)?;
+        let [_] = connection.ask(PIN_SETTINGS)?;
+        Ok(connection)
+    }
+
+    /// Logs in and runs a query, leaving nothing in a session that may be a pooler's.
+    pub fn probe(
+        info: &ConnInfo,
+        server: &Server,
+        demand: Demand,
+        timeout: Duration,
+    ) -> Result<()> {
+        let wire = login::log_in(info, server, demand, timeout, Mode::Sql)?;
+        Connection::after(wire)?.ask::<1>("SELECT 1").map(drop)
+    }
+
+    /// Waits until a server that has accepted the login is ready.
+    fn after(wire: Wire) -> Result<Self> {
         let mut connection =
             Connection { wire, encoding: String::new(), announced: VecDeque::new(), sent_ahead: 0 };
         connection.answer()?;
-        let [_] = connection.ask(PIN_SETTINGS)?;
         Ok(connection)
     }
 

@@ -11,7 +11,7 @@ use postgres_protocol::message::frontend;
 use super::conninfo::{ConnInfo, Demand, Server};
 use super::failure;
 use super::wire::Wire;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::protocol::{Cursor, malformed, unexpected};
 
 const OK: u32 = 0;
@@ -38,21 +38,6 @@ pub fn log_in(
     let mut wire = Wire::connect(server, demand, &info.tls, timeout)?;
     authenticate(&mut wire, info, server, mode)?;
     Ok(wire)
-}
-
-/// The `postgres` crate tells a missing password, missing TLS and an unbound channel apart only in
-/// its text. So where its login fails for no cause that has a type, ours is tried, and says why.
-pub fn explain(
-    error: Error,
-    info: &ConnInfo,
-    server: &Server,
-    demand: Demand,
-    timeout: Duration,
-) -> Error {
-    if error.kind() != Kind::Fatal || error.sqlstate().is_some() || error.advice().is_some() {
-        return error;
-    }
-    log_in(info, server, demand, timeout, Mode::Sql).err().unwrap_or(error)
 }
 
 fn authenticate(wire: &mut Wire, info: &ConnInfo, server: &Server, mode: Mode) -> Result<()> {

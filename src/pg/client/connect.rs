@@ -7,10 +7,11 @@ use postgres::config::{ChannelBinding, SslMode};
 use postgres::{Config, NoTls, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::{Client, PIN_SETTINGS, field};
-use crate::error::Result;
+use super::{Client, field};
+use crate::error::{Error, Kind, Result};
+use crate::pg::connection::{Connection, PIN_SETTINGS};
 use crate::pg::conninfo::{ConnInfo, Demand, Server};
-use crate::pg::{failure, login};
+use crate::pg::failure;
 use crate::watchdog;
 
 const PIN_SETTINGS_LOCALLY: &str = concat!(
@@ -36,10 +37,10 @@ impl Client {
             let tls = tls.map(MakeRustlsConnect::new);
             let config = configure(info, server, demand, timeout);
             let connector = tls.clone();
-            let (inner, facts) = watchdog::abandon_after(timeout, move || {
-                log_in(&config, connector, pooled).map_err(|error| failure::from_client(&error))
-            })
-            .map_err(|error| login::explain(error, info, server, demand, timeout))?;
+            let login = move || Ok(log_in(&config, connector, pooled));
+            let probe = || Connection::probe(info, server, demand, timeout);
+            let (inner, facts) =
+                watchdog::abandon_after(timeout, login)?.map_err(|error| explain(&error, probe))?;
             let standby = field(&facts, "standby")?;
             if info.primary_only && standby {
                 return Err(failure::standby());
@@ -80,6 +81,16 @@ fn log_in(
     }
     let facts = client.query_typed_one(include_str!("../../../sql/server_facts.sql"), &[])?;
     Ok((client, facts))
+}
+
+/// The crate tells a missing password, missing TLS and an unbound channel apart only in its text.
+/// And it drops an error that arrives together with the end of the connection, as a pooler's does.
+/// Where it gives no cause that has a type, the same login on our own socket says why.
+fn explain(error: &postgres::Error, probe: impl FnOnce() -> Result<()>) -> Error {
+    let told = failure::from_client(error);
+    let untyped =
+        told.kind() == Kind::Fatal && told.sqlstate().is_none() && told.advice().is_none();
+    if untyped || error.is_closed() { probe().err().unwrap_or(told) } else { told }
 }
 
 fn configure(info: &ConnInfo, server: &Server, tls: Demand, timeout: Duration) -> Config {

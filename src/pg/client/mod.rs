@@ -23,12 +23,6 @@ use super::failure;
 use crate::error::{Error, Kind, Result};
 use crate::watchdog::{self, GRACE, Watch};
 
-pub const PIN_SETTINGS: &str = concat!(
-    "SELECT pg_catalog.count(pg_catalog.set_config(name, value, false)) FROM (",
-    include_str!("../../../sql/pin_settings.sql"),
-    ") pinned;"
-);
-
 pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
 /// Receives the bytes of a COPY.
