@@ -235,7 +235,7 @@ impl Roster {
     pub fn positions(&self) -> Vec<Lsn> {
         let position = |member: &Member| {
             let counts = member.checked || matches!(member.state, State::LeftOut);
-            member.view.position.read(|it| it.delivered).filter(|_| counts).unwrap_or(Lsn(0))
+            member.view.position.recorded().filter(|_| counts).unwrap_or(Lsn(0))
         };
         self.members.iter().map(position).collect()
     }

@@ -94,7 +94,7 @@ impl Destination for CopyDestination {
         let before = self.copy.position();
         let through = self.copy.deliver(batch, through, move_if_idle)?;
         self.report_loads();
-        let has_moved = Some(through) > self.view.position.read(|position| position.delivered);
+        let has_moved = Some(through) > self.view.position.recorded();
         if batch.is_empty() && !move_if_idle && !has_moved {
             return Ok(None);
         }

@@ -290,7 +290,7 @@ impl Route {
 
     fn attempt(&mut self, batch: &[Transaction], through: Lsn, urgent: bool) -> Result<()> {
         let Route { view, destination, retry, .. } = self;
-        let recorded = || view.position.read(|position| position.delivered);
+        let recorded = || view.position.recorded();
         let is_due = || self.moved_idly_at.is_none_or(|at| at.elapsed() >= view.kind.idle_interval);
         let move_if_idle = Some(through) > recorded() && (urgent || is_due());
         let step = Step { batch, through, move_if_idle };

@@ -81,8 +81,8 @@ impl View {
     /// The destination lacks nothing up to here. It leads the position, which moves only now and
     /// then while there is nothing to deliver.
     pub fn reached(&self) -> Lsn {
-        let recorded = self.position.read(|position| position.delivered).unwrap_or(Lsn(0));
-        recorded.max(Lsn(self.reached.load(Ordering::Relaxed)))
+        let delivered = self.position.read(|position| position.delivered).unwrap_or(Lsn(0));
+        delivered.max(Lsn(self.reached.load(Ordering::Relaxed)))
     }
 
     pub fn reach(&self, lsn: Lsn) {

@@ -93,20 +93,29 @@ impl Record for Position {
 /// Shared by the worker, which moves the position, and the reader, which syncs it.
 pub struct PositionFile {
     folder: PathBuf,
-    inner: Mutex<(Option<Position>, Writer)>,
+    inner: Mutex<Inner>,
     /// It was written since the last sync.
     unsynced: AtomicBool,
 }
 
+struct Inner {
+    current: Option<Position>,
+    /// The `delivered` of the last write that succeeded.
+    recorded: Option<Lsn>,
+    writer: Writer,
+}
+
 impl PositionFile {
     pub fn open(folder: &Path) -> Result<Self> {
-        let inner = Mutex::new((record::read(folder)?, Writer::new(folder)));
+        let current: Option<Position> = record::read(folder)?;
+        let recorded = current.as_ref().map(|position| position.delivered);
+        let inner = Mutex::new(Inner { current, recorded, writer: Writer::new(folder) });
         Ok(PositionFile { folder: folder.to_owned(), inner, unsynced: AtomicBool::new(true) })
     }
 
     /// `None` until the first connect.
     pub fn get(&self) -> Option<Position> {
-        self.lock().0.clone()
+        self.lock().current.clone()
     }
 
     /// What the file says now, for a process that does not hold the lock.
@@ -116,23 +125,32 @@ impl PositionFile {
 
     /// Cheaper than `get`, for a look at one field.
     pub fn read<T>(&self, look: impl FnOnce(&Position) -> T) -> Option<T> {
-        self.lock().0.as_ref().map(look)
+        self.lock().current.as_ref().map(look)
+    }
+
+    /// How far the file says that we have delivered, which is all that may be acknowledged.
+    pub fn recorded(&self) -> Option<Lsn> {
+        self.lock().recorded
     }
 
     pub fn set(&self, position: Position) -> Result<()> {
-        let (current, writer) = &mut *self.lock();
+        let Inner { current, recorded, writer } = &mut *self.lock();
         self.unsynced.store(true, Ordering::SeqCst);
         writer.write(&position)?;
+        *recorded = Some(position.delivered);
         *current = Some(position);
         Ok(())
     }
 
     /// The change holds in memory even if the write fails: what was delivered stays delivered.
     pub fn update<T: Default>(&self, change: impl FnOnce(&mut Position) -> T) -> Result<T> {
-        let (Some(position), writer) = &mut *self.lock() else { return Ok(T::default()) };
+        let Inner { current: Some(position), recorded, writer } = &mut *self.lock() else {
+            return Ok(T::default());
+        };
         let result = change(position);
         self.unsynced.store(true, Ordering::SeqCst);
         writer.write(position)?;
+        *recorded = Some(position.delivered);
         Ok(result)
     }
 
@@ -141,7 +159,7 @@ impl PositionFile {
     pub fn sync(&self) -> Result<()> {
         let file = {
             let inner = self.lock();
-            inner.1.file().filter(|_| self.unsynced.swap(false, Ordering::SeqCst))
+            inner.writer.file().filter(|_| self.unsynced.swap(false, Ordering::SeqCst))
         };
         let _watch = watch_disk("syncing the position");
         file.map_or(Ok(()), |file| file.sync_data()).map_err(|error| {
@@ -150,7 +168,7 @@ impl PositionFile {
         })
     }
 
-    fn lock(&self) -> MutexGuard<'_, (Option<Position>, Writer)> {
+    fn lock(&self) -> MutexGuard<'_, Inner> {
         self.inner.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -222,6 +222,17 @@ impl Running {
         self.events()
     }
 
+    /// To it, a write that would take any file past this size fails as on a full disk.
+    #[cfg(target_os = "linux")]
+    pub fn limit_file_size(&self, bytes: u64) {
+        let limit = libc::rlimit { rlim_cur: bytes, rlim_max: libc::RLIM_INFINITY };
+        let pid = self.pid() as libc::pid_t;
+        // SAFETY: the new limit outlives the call, and the old one may be null.
+        let result =
+            unsafe { libc::prlimit(pid, libc::RLIMIT_FSIZE, &limit, std::ptr::null_mut()) };
+        assert_eq!(result, 0, "prlimit: {}", std::io::Error::last_os_error());
+    }
+
     pub fn peak_megabytes(&self) -> f64 {
         super::peak_megabytes(self.pid())
     }

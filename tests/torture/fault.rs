@@ -249,12 +249,12 @@ fn fill_disk(lane: &mut Lane, rng: &mut Rng, outage: Duration) {
     let room = rng.below(LARGE as usize / 2) as u64;
     let (limit, awaits_large) =
         *rng.pick(&[(0, false), (used + room % 2000, false), (used + room, true)]);
-    lane.limit_file_size(limit);
+    lane.tend().limit_file_size(limit);
     if awaits_large {
         lane.await_burst(LARGE);
     }
     lane.pass(outage);
-    lane.limit_file_size(libc::RLIM_INFINITY);
+    lane.tend().limit_file_size(libc::RLIM_INFINITY);
 }
 
 /// A fault that strikes a server, and so each walstep that uses it.

@@ -136,16 +136,6 @@ impl<'a> Lane<'a> {
         self.account_for(walstep);
     }
 
-    /// To walstep, a write that would take any file past this size fails as on a full disk.
-    pub fn limit_file_size(&mut self, bytes: u64) {
-        let limit = libc::rlimit { rlim_cur: bytes, rlim_max: libc::RLIM_INFINITY };
-        let pid = self.tend().pid() as libc::pid_t;
-        // SAFETY: the new limit outlives the call, and the old one may be null.
-        let result =
-            unsafe { libc::prlimit(pid, libc::RLIMIT_FSIZE, &limit, std::ptr::null_mut()) };
-        assert_eq!(result, 0, "prlimit: {}", std::io::Error::last_os_error());
-    }
-
     /// Waits until the source has sent this much more, which takes a large transaction. None may
     /// come for a while, or walstep may be in no state to read it, so this does not wait long.
     pub fn await_burst(&mut self, bytes: u64) {

@@ -162,3 +162,20 @@ fn once_ends_only_after_the_server_has_taken_the_ack() {
         assert!(source.confirmed(events[0]["lsn"].as_str().unwrap()));
     }
 }
+
+/// The next start would take a slot that is ahead of the record for a gap.
+#[test]
+#[cfg(target_os = "linux")]
+fn nothing_is_acknowledged_that_a_full_disk_kept_out_of_the_record() {
+    let (source, gate) = (still_source(), Gate::closed());
+    let rig = gate.in_front_of(Rig::shop(&source));
+    source.buy(1..=2);
+    let walstep = rig.start(&["run"]);
+    gate.wait_for_requests(1);
+    walstep.limit_file_size(0);
+    gate.open();
+    walstep.stop();
+
+    rig.ok(&["run", "--once"]);
+    assert_eq!(gate.messages(), ["1", "1", "2"]);
+}
