@@ -131,6 +131,10 @@ impl<'a> Lane<'a> {
             assert!(started.elapsed() < RECOVERY, "{}: walstep does not end", self.name);
             self.drain_pipe();
             sleep(TICK / 6);
+            // Only a write meets a closed pipe, and the writers wait while this lane seems behind.
+            if started.elapsed() > TICK {
+                self.look();
+            }
         }
         self.dismissed = true;
         self.account_for(walstep);
