@@ -164,8 +164,8 @@ fn once_ends_only_after_the_server_has_taken_the_ack() {
 }
 
 /// The next start would take a slot that is ahead of the record for a gap.
-#[test]
 #[cfg(target_os = "linux")]
+#[test]
 fn nothing_is_acknowledged_that_a_full_disk_kept_out_of_the_record() {
     let (source, gate) = (still_source(), Gate::closed());
     let rig = gate.in_front_of(Rig::shop(&source));
