@@ -33,6 +33,8 @@ needed (rank, object) AS (
         'oid', t.oid::int8, 'schema', n.nspname, 'name', t.typname, 'tables', used.tables,
         'labels', ARRAY(SELECT jsonb_build_object('oid', oid::int8, 'text', enumlabel, 'version', xmin::text)
                         FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder),
+        'extension', (SELECT extname FROM pg_depend JOIN pg_extension ON pg_extension.oid = refobjid
+                      WHERE (classid, objid, deptype) = (t.tableoid, t.oid, 'e')),
         'printed', format_type(t.oid, NULL),
         'base', format_type(t.typbasetype, t.typtypmod),
         'collation', (SELECT nullif(t.typcollation, base.typcollation)::regcollation::text FROM pg_type base WHERE base.oid = t.typbasetype),

@@ -29,6 +29,11 @@ THEN jsonb_strip_nulls(jsonb_build_object(
     'drop', CASE
         WHEN con.oid IS NOT NULL THEN format('ALTER TABLE %s DROP CONSTRAINT %I CASCADE;', con.conrelid::regclass, con.conname)
         WHEN counted.attname IS NOT NULL THEN format('ALTER TABLE %s ALTER %I DROP IDENTITY;', owner.oid::regclass, counted.attname)
+        -- A partition's trigger has an entry of its own only while it is not enabled as its parent is.
+        WHEN tg.tgparentid <> 0 THEN (
+            SELECT format('ALTER TABLE %s %s TRIGGER %I;', tg.tgrelid::regclass,
+                          CASE tgenabled WHEN 'D' THEN 'DISABLE' ELSE 'ENABLE' END, tg.tgname)
+            FROM pg_trigger WHERE oid = tg.tgparentid)
         -- With CASCADE, these would take columns and their values along.
         WHEN entry.kind IN ('SCHEMA', 'EXTENSION', 'TYPE', 'DOMAIN', 'COLLATION') THEN format('DROP %s %s;', entry.kind, it.identity)
         WHEN entry.kind = 'USER MAPPING' THEN (

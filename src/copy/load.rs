@@ -21,6 +21,7 @@ use crate::error::{Error, Kind, Result};
 use crate::model::definition::Definition;
 use crate::model::table::Name;
 use crate::pg::client::Client;
+use crate::pg::search_path;
 
 /// An order, and its table as the snapshot shows it.
 type Item<'a> = (&'a Order, &'a Definition);
@@ -63,7 +64,7 @@ impl Target {
         supply.check()?;
         // Deferred constraints are checked now, and take time in proportion to the load.
         self.sql.with_limit(self.limit + started.elapsed() * 4, |sql| {
-            sql.commit_after("SET LOCAL search_path TO DEFAULT;")
+            sql.commit_after(search_path::OWN)
         })
     }
 

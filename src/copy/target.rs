@@ -18,6 +18,8 @@ use crate::watchdog::LONG;
 
 /// A statement over a whole table gets a second more for each of these bytes.
 pub const BYTES_PER_SECOND: u64 = 1 << 20;
+/// Keeps triggers, event triggers, rules and foreign keys from acting on what we do.
+pub const AS_REPLICA: &str = "SET LOCAL session_replication_role = replica;";
 
 /// How to reach the copy.
 #[derive(Clone)]
@@ -66,7 +68,7 @@ impl Connector {
                 Error::fatal("it is the source itself").fix("Name another database in --sink")
             );
         }
-        let replica_role = sql.try_setting("SET LOCAL session_replication_role = replica;")?;
+        let replica_role = sql.try_setting(AS_REPLICA)?;
         let limit = self.timeout * LONG * (1 << self.overruns.min(10));
         sql.add_settings(&format!(
             "{} SET LOCAL lock_timeout = {}; SET LOCAL idle_in_transaction_session_timeout = {};",

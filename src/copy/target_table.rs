@@ -142,7 +142,8 @@ pub fn with_rows(sql: &mut Client, tables: &[&TargetTable]) -> Result<HashSet<Na
     for some in tables.chunks(MOST_LOCKED) {
         shutdown::check()?;
         let probe = |table: &&TargetTable| format!("SELECT FROM {} LIMIT 1;", table.rows());
-        let counts = sql.counts(&some.iter().map(probe).collect::<String>())?;
+        let script: String = some.iter().map(probe).collect();
+        let counts = sql.with_own_search_path(|sql| sql.counts(&script))?;
         let found = some.iter().zip(counts).filter(|(_, count)| *count > 0);
         occupied.extend(found.map(|(table, _)| table.name.clone()));
     }

@@ -14,6 +14,7 @@ use crate::model::definition::Definition;
 use crate::model::table::Table;
 use crate::model::transaction::Snapshot;
 use crate::pg::quote;
+use crate::pg::search_path::EMPTY_FOR_ROWS;
 use crate::protocol::copy_text;
 use crate::shutdown;
 
@@ -127,13 +128,15 @@ impl Target {
         let existing = existing
             .ok_or_else(|| Error::temporary(format!("{} is not loaded yet", table.name)))?;
         let columns = quote::identifiers(table.columns.iter().map(|column| &column.name));
-        let query = format!("SELECT {columns} FROM {}", existing.rows());
+        let query = format!("SELECT {columns} FROM {} WHERE {EMPTY_FOR_ROWS}", existing.rows());
         let mut side = |sign: i64, row: &[u8]| {
             visit(sign, row);
             shutdown::check()
         };
         snapshot.read(table, &mut |row| side(1, row))?;
-        self.sql.without_statement_timeout(|sql| sql.copy_out(&query, &mut |row| side(-1, row)))
+        self.sql.with_own_search_path(|sql| {
+            sql.without_statement_timeout(|sql| sql.copy_out(&query, &mut |row| side(-1, row)))
+        })
     }
 }
 

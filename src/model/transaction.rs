@@ -264,7 +264,7 @@ pub trait TableReader: Send {
     fn announce(&mut self, definitions: &[&Definition]);
 
     /// From now on, gives only the rows for which the user's SQL condition holds.
-    fn narrow(&mut self, condition: &str) -> Result<()>;
+    fn narrow(&mut self, condition: &str);
 }
 
 /// The rows of some tables at one point. They are read as they are delivered, and never stored.

@@ -202,7 +202,7 @@ impl Connection {
                 (b'd', _) => consume(body)?,
                 (b'c', _) => return self.answer().map(drop),
                 (b'E', _) => return Err(failure::from_frame(body)),
-                (b'H' | b'N' | b'S', _) => {}
+                (b'C' | b'H' | b'N' | b'S', _) => {}
                 _ => return Err(unexpected("the rows of a table", tag)),
             }
         }

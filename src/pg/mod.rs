@@ -8,5 +8,6 @@ mod keywords;
 pub mod login;
 mod passfile;
 pub mod quote;
+pub mod search_path;
 pub mod tls;
 pub mod wire;

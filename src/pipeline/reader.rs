@@ -211,7 +211,7 @@ impl<'a> Reader<'a> {
             return Err(Error::temporary("the source changed while a snapshot was being taken"));
         }
         if let Goal::Snapshot { condition: Some(condition), .. } = &self.shared.goal {
-            snapshot.reader().narrow(condition)?;
+            snapshot.reader().narrow(condition);
         }
         Ok(Phase::Joining { point, snapshot, route })
     }

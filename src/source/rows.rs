@@ -9,7 +9,7 @@ use crate::model::transaction::{Form, TableReader};
 use crate::pg::client::{self, Client, Pipe};
 use crate::pg::connection::{Connection, Conversion};
 use crate::pg::login::Mode;
-use crate::pg::quote;
+use crate::pg::{quote, search_path};
 use crate::watchdog::GRACE;
 use crate::{shutdown, units};
 
@@ -20,7 +20,7 @@ pub struct Rows {
     source: Source,
     connection: Connection,
     conversion: Conversion,
-    /// What `--where` adds to each table's query.
+    /// What each table's query gains. The functions of a `--where` need the role's path throughout.
     narrowing: String,
     /// If not, the caller does.
     pub shows_progress: bool,
@@ -46,7 +46,7 @@ impl Rows {
             source: source.clone(),
             connection,
             conversion,
-            narrowing: String::new(),
+            narrowing: search_path::EMPTY_FOR_ROWS.to_owned(),
             shows_progress: true,
         })
     }
@@ -70,7 +70,8 @@ impl Rows {
             (Form::Text, Conversion::Server) => "",
             (Form::Text, Conversion::Nobody | Conversion::Client(_)) => " (ENCODING 'SQL_ASCII')",
         };
-        format!("COPY ({}{}) TO STDOUT{options}", query(table), self.narrowing)
+        let query = format!("{} AND {}", query(table), self.narrowing);
+        format!("{} COPY ({query}) TO STDOUT{options}", search_path::OWN)
     }
 }
 
@@ -81,9 +82,8 @@ impl TableReader for Rows {
         self.connection.announce(commands);
     }
 
-    fn narrow(&mut self, condition: &str) -> Result<()> {
-        self.narrowing = format!(" AND {}", condition::enclosed(condition));
-        self.connection.ask("SET LOCAL search_path TO DEFAULT").map(|[]| ())
+    fn narrow(&mut self, condition: &str) {
+        self.narrowing = condition::enclosed(condition);
     }
 
     fn has_binary(&self) -> bool {
@@ -143,7 +143,7 @@ pub fn check_readable(source: &Source, sql: &mut Client, table: &Definition) -> 
 }
 
 fn planning(table: &Definition) -> String {
-    format!("{} LIMIT 0", query(table))
+    format!("{} {} LIMIT 0", search_path::OWN, query(table))
 }
 
 /// Reads what the stream would: the published columns, the row filter, and no inheritance children.

@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use super::cutover_record;
 use super::mirror::{self, Mirror};
-use super::target::Connector;
+use super::target::{AS_REPLICA, Connector};
 use crate::error::{Result, SqlState};
-use crate::pg::client::Client;
+use crate::pg::client::{Client, field};
 use crate::pg::conninfo::ConnInfo;
 use crate::shutdown;
 use crate::source::Source;
@@ -57,6 +57,7 @@ impl Cutover {
         let limit = mirror::limit(&mut cutover.theirs, source.timeout)?;
         cutover.theirs.set_limit(limit)?;
         cutover.ours.set_limit(limit)?;
+        cutover.ours.try_setting(AS_REPLICA)?;
         Ok(cutover)
     }
 
@@ -154,11 +155,10 @@ impl Cutover {
                 "not the same as the source's",
             ),
         ];
-        let query = include_str!("../../../sql/cutover_database.sql");
-        let held: Vec<String> = self.ours.column(query, &[])?;
-        let wanted: Vec<String> = self.theirs.column(query, &[])?;
+        let held = database_facts(&mut self.ours)?;
+        let wanted = database_facts(&mut self.theirs)?;
         let lacking = wanted.into_iter().filter(|fact| !held.contains(fact));
-        let lacking = lacking.map(|fact| format!("only the source's database has {fact}"));
+        let lacking = lacking.map(|(fact, _)| format!("only the source's database has {fact}"));
         let notes = report.notes.into_iter().chain(lacking);
         items.extend(notes.map(|note| Item::new("schema", Verdict::Note, note)));
         Ok(items)
@@ -174,9 +174,7 @@ impl Cutover {
                 continue;
             }
             shutdown::check()?;
-            // Its functions may rely on the path that the application has.
-            let script =
-                format!("SET LOCAL search_path TO DEFAULT; REFRESH MATERIALIZED VIEW {view}");
+            let script = format!(include_str!("../../../sql/cutover_refresh.sql"), view = view);
             match refused(self.ours.execute(&script))? {
                 Ok(()) => refreshed += 1,
                 Err(cause) => faults.push(format!("{view}: {cause}")),
@@ -188,9 +186,14 @@ impl Cutover {
 
     pub fn record(&mut self) -> Result<()> {
         self.ours.transaction(|sql| {
-            sql.execute(&self.withheld).and_then(|()| cutover_record::write(sql))
+            cutover_record::write(sql).and_then(|()| sql.execute(&self.withheld))
         })
     }
+}
+
+fn database_facts(sql: &mut Client) -> Result<Vec<(String, String)>> {
+    let rows = sql.query(include_str!("../../../sql/cutover_database.sql"), &[])?;
+    rows.iter().map(|row| Ok((field(row, "fact")?, field(row, "value")?))).collect()
 }
 
 fn writes(signs: Vec<String>) -> Item {

@@ -8,7 +8,7 @@ use crate::copy::source_tables;
 use crate::error::Result;
 use crate::model::table::Name;
 use crate::pg::client::{Client, field};
-use crate::pg::quote;
+use crate::pg::{quote, search_path};
 use crate::shutdown;
 use crate::units::count;
 
@@ -77,10 +77,11 @@ fn difference(
     let query = format!(
         include_str!("../../../sql/cutover_rows_digest.sql"),
         columns = columns,
-        rows = rows
+        rows = rows,
+        empty_path = search_path::EMPTY_FOR_ROWS
     );
     let digest = |sql: &mut Client| {
-        refused(sql.row(&query, &[]).and_then(|row| {
+        refused(sql.with_own_search_path(|sql| sql.row(&query, &[])).and_then(|row| {
             Ok((field::<i64>(&row, "rows")?.unsigned_abs(), field::<String>(&row, "hash")?))
         }))
     };

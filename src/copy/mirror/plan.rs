@@ -7,6 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::record::{self, Record};
 use super::schema::{GRANTS, KEYS, Key, LATE, NOTES, Object, Schema};
+use super::script;
 use crate::copy::target_table::SET_ASIDE;
 use crate::digest::digest;
 use crate::model::table::Name;
@@ -309,6 +310,7 @@ impl<'a> Comparison<'a> {
             "FUNCTION" | "PROCEDURE" | "AGGREGATE" | "VIEW" => {
                 Some(create.replacen("CREATE ", "CREATE OR REPLACE ", 1))
             }
+            "EXTENSION" => script::move_extension(&theirs.key.identity, &create),
             "RULE" if create.starts_with("CREATE OR REPLACE VIEW") => Some(create.clone()),
             "NOT NULL" if !theirs.name.is_empty() && theirs.name != ours.name => {
                 rename(ours, &theirs.name)

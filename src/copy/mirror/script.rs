@@ -93,7 +93,17 @@ pub fn new_owner(statement: &str) -> Option<String> {
 /// Whether it makes a trigger or a rule fire for a replica's writes too.
 pub fn enables_for_replicas(statement: &str) -> bool {
     let words: Vec<_> = tokens(statement).map(|range| &statement[range]).collect();
-    matches!(words[..], ["ALTER", .., "ENABLE", "ALWAYS" | "REPLICA", "TRIGGER" | "RULE", _, ";"])
+    matches!(
+        words[..],
+        ["ALTER", .., "ENABLE", "ALWAYS" | "REPLICA", "TRIGGER" | "RULE", _, ";"]
+            | ["ALTER", "EVENT", "TRIGGER", _, "ENABLE", "ALWAYS" | "REPLICA", ";"]
+    )
+}
+
+/// What moves an extension to the schema that its `CREATE EXTENSION … WITH SCHEMA` names.
+pub fn move_extension(name: &str, create: &str) -> Option<String> {
+    let schema = &create[find(create, &["SCHEMA"])?.start..];
+    Some(format!("ALTER EXTENSION {name} SET {schema}"))
 }
 
 /// The roles that a GRANT, a REVOKE or an ALTER DEFAULT PRIVILEGES names.

@@ -14,7 +14,7 @@ use super::schema::{GRANTS, Key, Object, Schema};
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::model::table::Name;
 use crate::pg::client::Client;
-use crate::pg::quote;
+use crate::pg::{quote, search_path};
 use crate::shutdown;
 
 /// A guard against steps that undo each other. Rebuilding a table under views takes about five.
@@ -149,7 +149,7 @@ impl Sync<'_> {
     fn run_step(&self, sql: &mut Client, step: &Step<'_>) -> Result<Result<()>> {
         if step.action == Action::DropIfEmpty {
             let query = format!("SELECT EXISTS (SELECT FROM {})", step.object.key.identity);
-            match own_failure(sql.value(&query, &[]))? {
+            match own_failure(sql.with_own_search_path(|sql| sql.value(&query, &[])))? {
                 Ok(false) => {}
                 Ok(true) => {
                     return Ok(Err(Error::fatal("it holds rows that walstep does not follow")));
@@ -168,13 +168,21 @@ impl Sync<'_> {
         Ok(outcome)
     }
 
+    /// Only under our own settings is each name sure to mean what pg_dump meant. But a function's
+    /// body may rely on the role's path, and a check on its time zone.
     fn run_script(&self, sql: &mut Client, script: &str) -> Result<Result<()>> {
         let script = format!(
             include_str!("../../../sql/mirror_step.sql"),
             stream = quote::literal(self.stream),
             script = script
         );
-        sql.with_limit(self.limit, |sql| own_failure(sql.execute(&script)))
+        sql.with_limit(self.limit, |sql| match own_failure(sql.execute(&script))? {
+            Err(error) if may_need_usual_settings(&error) => {
+                let usual = format!("{} SET LOCAL TimeZone TO DEFAULT;", search_path::OWN);
+                own_failure(sql.execute(&format!("{usual}\n{script}")))
+            }
+            outcome => Ok(outcome),
+        })
     }
 
     fn announce(&self, step: &Step<'_>) {
@@ -223,6 +231,18 @@ fn own_failure<T>(outcome: Result<T>) -> Result<Result<T>> {
         }
         outcome => Ok(outcome),
     }
+}
+
+fn may_need_usual_settings(error: &Error) -> bool {
+    matches!(
+        error.sqlstate(),
+        Some(
+            &SqlState::UNDEFINED_FUNCTION
+                | &SqlState::UNDEFINED_OBJECT
+                | &SqlState::UNDEFINED_TABLE
+                | &SqlState::CHECK_VIOLATION
+        )
+    )
 }
 
 /// Whether another try in the next round would only read the table, or wait for it, once more.

@@ -33,6 +33,8 @@ struct Needed {
     #[serde(skip_serializing)]
     printed: String,
     #[serde(skip_serializing)]
+    extension: Option<String>,
+    #[serde(skip_serializing)]
     base: String,
     #[serde(skip_serializing)]
     collation: Option<String>,
@@ -274,7 +276,12 @@ fn move_type(before: &Needed, now: &Needed) -> String {
     if before.schema != now.schema {
         let renamed = quote::qualified(&before.schema, &now.name);
         let schema = quote::identifier(&now.schema);
-        script += &format!("ALTER {keyword} {renamed} SET SCHEMA {schema};");
+        // Moved alone, a type would keep its extension from ever following it.
+        let what = match &now.extension {
+            Some(extension) => format!("EXTENSION {}", quote::identifier(extension)),
+            None => format!("{keyword} {renamed}"),
+        };
+        script += &format!("ALTER {what} SET SCHEMA {schema};");
     }
     script
 }

@@ -120,16 +120,18 @@ impl Client {
         }
     }
 
-    /// Runs work in the open transaction under the `search_path` that any other client of this role
-    /// has, since the user's triggers, checks and index functions may rely on it.
+    /// Runs work in a transaction, under the [`search_path`](super::search_path) that any other
+    /// client of this role has.
     pub fn with_own_search_path<T>(
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        self.unsent.insert("search_path", "DEFAULT".to_owned());
-        let result = work(self)?;
-        self.unsent.insert("search_path", "''".to_owned());
-        Ok(result)
+        self.transaction(|sql| {
+            sql.unsent.insert("search_path", "DEFAULT".to_owned());
+            let result = work(sql)?;
+            sql.unsent.insert("search_path", "''".to_owned());
+            Ok(result)
+        })
     }
 
     /// Bounds each later statement. A rollback would undo this, so one that follows it must be

@@ -134,3 +134,50 @@ fn what_a_mirror_computes_or_routes_by_itself_ends_as_on_the_source() {
     pair.rig.ok(&["cutover"]);
     pair.assert_same_schema();
 }
+
+#[test]
+fn views_and_checks_get_the_applications_time_zone_and_row_security() {
+    let zone = "CREATE ROLE app; ALTER DATABASE postgres SET timezone = 'America/New_York'";
+    let schema = "SET timezone = 'America/New_York';
+        CREATE TABLE t (id int PRIMARY KEY, at timestamptz, day date CHECK (at::date = day));
+        INSERT INTO t SELECT n, '2024-01-01 23:30', '2024-01-01' FROM generate_series(1, 2) n;
+        ALTER TABLE t ENABLE ROW LEVEL SECURITY; CREATE POLICY one ON t USING (id = 1); GRANT SELECT ON t TO app;
+        CREATE MATERIALIZED VIEW daily AS SELECT at::date, count(*) FROM t GROUP BY 1;
+        ALTER MATERIALIZED VIEW daily OWNER TO app";
+    let pair = Pair::new(&format!("{zone}; {schema}"), "ALL TABLES");
+    pair.target.sql(zone);
+    pair.catch_up();
+    pair.rig.ok(&["cutover"]).hides(&["note"]);
+    assert_eq!(pair.target.value("TABLE daily"), "2024-01-01|1");
+}
+
+#[test]
+fn a_cutover_notes_how_the_databases_differ_and_prints_no_settings_value() {
+    let pair = Pair::new(SHOP, "ALL TABLES");
+    pair.source.sql(
+        "CREATE ROLE app; ALTER ROLE app IN DATABASE postgres SET work_mem = '1GB';
+         ALTER DATABASE postgres SET timezone = 'Asia/Tokyo'; ALTER DATABASE postgres SET app.key = 'hunter2';
+         REVOKE CONNECT ON DATABASE postgres FROM PUBLIC",
+    );
+    pair.target.sql("ALTER DATABASE postgres SET app.key = 'other'");
+    pair.catch_up();
+    let notes = ["time zone Asia/Tokyo", "setting app.key", "work_mem for the role app", "CONNECT"];
+    pair.rig.ok(&["cutover"]).prints(&notes).hides(&["hunter2"]);
+}
+
+#[test]
+fn no_event_trigger_fires_for_walsteps_own_statements() {
+    let audit = "CREATE TABLE audit (id serial PRIMARY KEY);
+        CREATE TABLE orders (id int PRIMARY KEY); CREATE MATERIALIZED VIEW ids AS TABLE orders;
+        CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.audit DEFAULT VALUES; END';
+        CREATE EVENT TRIGGER usual ON ddl_command_end EXECUTE FUNCTION note();
+        CREATE EVENT TRIGGER always ON ddl_command_end EXECUTE FUNCTION note();
+        ALTER EVENT TRIGGER always ENABLE ALWAYS";
+    let pair = Pair::new(audit, "ALL TABLES");
+    pair.catch_up();
+    pair.source.sql("ALTER TABLE orders ADD note text");
+    pair.catch_up();
+    pair.rig.ok(&["cutover"]);
+    pair.assert_same_rows();
+    pair.assert_same_schema();
+}

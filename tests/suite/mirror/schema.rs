@@ -121,6 +121,51 @@ fn a_table_that_cannot_be_altered_to_match_is_made_anew_and_reloaded() {
 }
 
 #[test]
+fn functions_that_rely_on_the_search_path_are_no_obstacle() {
+    let schema = "CREATE FUNCTION helper(text) RETURNS text IMMUTABLE LANGUAGE sql AS 'SELECT lower($1)';
+        CREATE FUNCTION inlined(text) RETURNS text IMMUTABLE LANGUAGE sql AS 'SELECT helper($1)';
+        CREATE FUNCTION called(text) RETURNS text IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN helper($1); END';
+        CREATE TABLE t (id int PRIMARY KEY, a text CHECK (inlined(a) <> ''), class regclass,
+            b text GENERATED ALWAYS AS (inlined(a)) STORED);
+        INSERT INTO t VALUES (1, 'A', 't'); CREATE STATISTICS folded ON (inlined(a)) FROM t";
+    let pair = Pair::new(schema, ALL);
+    // From 17 on, Postgres itself builds an index under an empty path.
+    if pair.source.version() < 17 {
+        pair.source.sql("CREATE INDEX ON t (inlined(a)); CREATE INDEX ON t (called(a))");
+    }
+    pair.target.sql("ALTER DATABASE postgres SET search_path = public, other");
+    pair.rig.ok(&["doctor"]);
+    pair.follows(&[]);
+    pair.follows(&[
+        "ALTER TABLE t ADD CHECK (called(a) <> ''); INSERT INTO t VALUES (2, 'B', 't')",
+        "CREATE TABLE child (id int PRIMARY KEY REFERENCES t); INSERT INTO child VALUES (1)",
+    ]);
+    pair.rig.ok(&["snapshot", "--table", "t"]);
+    pair.rig.ok(&["verify"]);
+    pair.rig.ok(&["cutover"]);
+}
+
+#[test]
+fn an_extension_that_moves_and_a_partitions_trigger_that_is_switched_are_followed() {
+    let schema = "CREATE EXTENSION citext;
+        CREATE TABLE t (id int PRIMARY KEY, email citext) PARTITION BY RANGE (id);
+        CREATE TABLE rest PARTITION OF t DEFAULT; INSERT INTO t VALUES (1, 'a');
+        CREATE TRIGGER g BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()";
+    let pair = Pair::new(schema, ALL);
+    pair.follows(&[]);
+    pair.follows(&["ALTER TABLE rest DISABLE TRIGGER g"]);
+    pair.follows(&["ALTER TABLE rest ENABLE TRIGGER g"]);
+    pair.follows(&[
+        r#"CREATE SCHEMA "SCHEMA"; ALTER EXTENSION citext SET SCHEMA "SCHEMA""#,
+        r#"CREATE TABLE later (email "SCHEMA".citext PRIMARY KEY); INSERT INTO later VALUES ('b')"#,
+    ]);
+    pair.follows(&[
+        r#"ALTER SCHEMA "SCHEMA" RENAME TO extensions"#,
+        "INSERT INTO t VALUES (2, 'c')",
+    ]);
+}
+
+#[test]
 fn a_running_mirror_follows_a_quiet_table_and_keeps_what_a_user_added() {
     let pair = Pair::new(ITEMS, ALL);
     let has = |name: &str| format!("SELECT to_regclass('{name}') IS NOT NULL");
