@@ -249,6 +249,7 @@ fn redis_gets_each_replayed_event_once_and_keeps_the_position_of_the_stream() {
     for count in [2, 2, 4, 4] {
         replay(&rig, lines[..count].join("\n")).exits(0);
     }
+    replay(&rig, *EVENTS).exits(0).says(&["earlier replay", "DEL walstep:{walstep}:replay:"]);
     rig.ok(&["run", "--once"]);
     assert_eq!(row_ids(&redis.events("walstep")), [8, 1, 2, 3, 4, 9]);
 }

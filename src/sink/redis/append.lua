@@ -7,6 +7,12 @@
 local KEYS, ARGV, call, type = KEYS, ARGV, redis.pcall, type
 local most, may = ARGV[3], redis.acl_check_cmd or function() return true end
 
+-- Without LIMIT 0, one call trims less than a part can add.
+local function trim()
+  if most == '' then return end
+  for i = 2, #KEYS do redis.call('XTRIM', KEYS[i], 'MAXLEN', '~', most, 'LIMIT', '0') end
+end
+
 -- Redis has no rollback, so all that can be checked is checked before the first write.
 for i, key in ipairs(KEYS) do
   local kind = call('TYPE', key)
@@ -25,8 +31,12 @@ local found = call('GET', KEYS[1]) or ''
 if found ~= ARGV[1] then return found end
 
 -- A server that is full or read-only refuses a script's first write, and no later one.
+-- A full one can still be trimmed, which may make room for the next attempt.
 local moved = call('SET', KEYS[1], ARGV[2])
-if moved.err then return moved end
+if moved.err then
+  if moved.err:find('^OOM') then trim() end
+  return moved
+end
 
 local added, count = {}, 0
 for i = 4, #ARGV, 3 do
@@ -46,8 +56,6 @@ for i = 4, #ARGV, 3 do
   added[count] = id
 end
 
--- Last, since it cannot be undone. Without LIMIT 0, one call trims less than a part can add.
-if most ~= '' then
-  for i = 2, #KEYS do redis.call('XTRIM', KEYS[i], 'MAXLEN', '~', most, 'LIMIT', '0') end
-end
+-- Last, since it cannot be undone.
+trim()
 return found

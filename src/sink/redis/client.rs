@@ -6,7 +6,7 @@
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, slice};
 
 use redis::{Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, Parser, RedisError, Value};
@@ -75,11 +75,15 @@ impl Client {
 
     /// On a cluster, it goes on to the node that has the keys, and stays there until a failure.
     pub fn call<T: FromRedisValue>(&mut self, command: &Cmd) -> Result<T> {
-        if self.socket.is_none() {
-            self.connect()?;
-        }
         let packed = command.get_packed_command();
-        let mut reply = self.exchange(&packed)?;
+        // Redis, or a balancer in front of it, may have closed a connection that was idle.
+        let started = Instant::now();
+        let mut reply = match self.exchange(&packed) {
+            Err(_) if started.elapsed() < self.timeout / 2 => {
+                self.connect().and_then(|()| self.exchange(&packed))?
+            }
+            reply => reply?,
+        };
         if let Err(error) = &reply
             && error.code() == Some("MOVED")
             && let Some((address, _)) = error.redirect_node()

@@ -211,6 +211,12 @@ impl Sink for Redis {
         read.arg(APPEND).arg(keys.len()).arg(keys).arg("\0").arg("").arg(&self.max_entries);
         let expected: Vec<u8> = self.client.call(&read)?;
         let held = Position::parse(&key, &expected).map_err(|error| error.context(&self.client))?;
+        if stream.replay && held.is_some() {
+            log::info!(
+                "Redis passes over what an earlier replay of this file has sent, to whichever \
+                 stream. To send all of it again, first: DEL {key}"
+            );
+        }
         let position = held.as_ref().map(|held| (held.origin.clone(), held.delivered));
         self.state = Some(State {
             origin: stream.origin.clone(),

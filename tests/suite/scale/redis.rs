@@ -77,6 +77,29 @@ fn a_transaction_of_any_size_reaches_redis_in_flat_memory_and_streams_are_trimme
 }
 
 #[test]
+fn a_full_redis_is_trimmed_and_a_connection_that_it_has_closed_is_no_failure() {
+    let Some(redis) = Redis::start() else { return };
+    let source = Pg::start();
+    let rig = Rig::shop(&source).with_env("WALSTEP_SINK", redis.url());
+    source.sql(
+        "INSERT INTO purchases (id, buyer) SELECT generate_series(1, 2000), repeat('x', 4000)",
+    );
+    rig.ok(&["run", "--once"]);
+    redis.run("CONFIG SET maxmemory 5mb");
+    source.buy(2001..=2001);
+    rig.ok(&["run", "--once", "--max-entries", "10"]).says(&["OOM"]);
+
+    let run = rig.start(&["run"]);
+    for id in 2002..=2003 {
+        source.buy(id..=id);
+        source.wait_for_ack(&source.flushed_lsn());
+        redis.run("CLIENT KILL TYPE normal");
+    }
+    run.stop().hides(&["retrying"]);
+    assert!(ids(&redis, "walstep").ends_with(&[2000, 2001, 2002, 2003]));
+}
+
+#[test]
 fn a_redis_that_is_full_read_only_or_loading_is_waited_for() {
     let config = "enable-debug-command yes\nrdbcompression no\n\
                   loading-process-events-interval-bytes 1024";
