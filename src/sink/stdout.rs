@@ -74,8 +74,10 @@ impl Stdout {
         (!is_reset).then_some(bytes.into())
     }
 
-    fn is_closed(&self) -> bool {
-        self.events().intersects(PollFlags::POLLERR | PollFlags::POLLHUP)
+    /// Whether the reader has gone, and has not taken the rest just before.
+    fn is_abandoned(&mut self) -> Result<bool> {
+        let is_closed = self.events().intersects(PollFlags::POLLERR | PollFlags::POLLHUP);
+        Ok(is_closed && self.catch_up()? > 0)
     }
 
     fn events(&self) -> PollFlags {
@@ -151,7 +153,11 @@ impl Sink for Stdout {
             self.commits.pop_back();
         }
         self.commits.push_back((self.written, through));
-        self.catch_up()?;
+        // What a reader took before it went is reported first, and the next call ends the run.
+        let reported = self.delivered;
+        if self.catch_up()? > 0 && self.is_abandoned()? && self.delivered == reported {
+            return Err(Error::stopped());
+        }
         Ok(self.delivered)
     }
 
@@ -161,9 +167,8 @@ impl Sink for Stdout {
         let mut read_at = Instant::now();
         loop {
             let unread = self.catch_up()?;
-            if unread > 0 && self.is_closed() {
-                // The reader may have taken the rest just before it went.
-                return if self.catch_up()? == 0 { Ok(()) } else { Err(Error::stopped()) };
+            if unread > 0 && self.is_abandoned()? {
+                return Err(Error::stopped());
             }
             if unread < least {
                 least = unread;

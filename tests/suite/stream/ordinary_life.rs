@@ -18,8 +18,8 @@ fn what_lies_unread_in_a_pipe_is_not_acknowledged_unless_once_ends_with_the_pipe
     pipe.read_line(&mut line).unwrap();
     source.wait_for_ack(json_lines(&line)[0]["lsn"].as_str().unwrap());
     drop(pipe);
-    source.buy(6..=6);
     walstep.wait().exits(0);
+    source.buy(6..=6);
 
     let mut walstep = piped(&["run", "--once", "--sink-timeout", "500ms"]);
     let mut pipe = walstep.take_pipe();
