@@ -60,7 +60,14 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         _ => {}
     }
     let flags = |name: &str| Some(matches.get_many::<String>(name)?.cloned().collect());
-    let mut settings = Settings::gather(flags, environment())?;
+    let mut settings = Settings::gather(flags, environment()).inspect_err(|error| {
+        if command == "run"
+            && let Ok(rest) = Settings::salvage(flags, environment())
+        {
+            logging::start(rest.env().get("RUST_LOG"));
+            run::alert_of_mistake(&rest, error);
+        }
+    })?;
     logging::start(settings.env().get("RUST_LOG"));
     let route = text("route");
     if matches!(command, "tail" | "replay") {

@@ -18,11 +18,8 @@ use crate::source::condition;
 use crate::state::lock::{self, Lock};
 
 pub fn run(settings: &Settings, goal: Goal) -> Result<ExitCode> {
-    let config = settings.config(goal != Goal::Follow).inspect_err(|error| {
-        if let Some(_held) = lock_for_an_alert(settings) {
-            alert_of_refusal(settings, error);
-        }
-    })?;
+    let config = settings.config(goal != Goal::Follow);
+    let config = config.inspect_err(|error| alert_of_mistake(settings, error))?;
     match instance::claim(&config.stream.folder, "run", &config.stream.source)? {
         Claim::Ours(lock) => {
             keep(lock);
@@ -118,16 +115,19 @@ fn prepare(config: Config, only: Option<&str>, goal: Goal) -> Result<(Pipeline, 
 
 /// Under cron, a mistake in the settings would stop the stream unseen. At a terminal, it is seen.
 fn alert_of_refusal(settings: &Settings, error: &Error) {
-    if let Ok(Some(options)) = settings.alert()
+    if let Some(options) = settings.alert_despite_mistakes()
         && !io::stderr().is_terminal()
     {
         alert::tell_of_refusal(options, settings.source().ok(), error);
     }
 }
 
-/// `None` also if the stream is running, with the settings that it has read before.
-fn lock_for_an_alert(settings: &Settings) -> Option<Lock> {
-    let folder = settings.alert().ok()??.folder;
+/// The same without the lock. A stream that is running has the settings that it read before.
+pub fn alert_of_mistake(settings: &Settings, error: &Error) {
     let database = settings.source().map(|source| source.info.to_string()).unwrap_or_default();
-    lock::try_take(&folder, "run", &database).ok()?
+    if let Some(options) = settings.alert_despite_mistakes()
+        && let Ok(Some(_held)) = lock::try_take(&options.folder, "run", &database)
+    {
+        alert_of_refusal(settings, error);
+    }
 }

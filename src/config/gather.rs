@@ -1,6 +1,6 @@
 //! Finds each setting's value: a flag first, then a variable, then the config file.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -27,7 +27,20 @@ pub struct Settings {
 
 impl Settings {
     /// `flags` gives the values that the command line has for a name.
-    pub fn gather(flags: impl Fn(&str) -> Option<Vec<String>>, mut env: Env) -> Result<Self> {
+    pub fn gather(flags: impl Fn(&str) -> Option<Vec<String>>, env: Env) -> Result<Self> {
+        Settings::assemble(flags, env, read)
+    }
+
+    /// The same without what is wrong in the config file, so that an alert can tell of that.
+    pub fn salvage(flags: impl Fn(&str) -> Option<Vec<String>>, env: Env) -> Result<Self> {
+        Settings::assemble(flags, env, |path| Ok(sound_lines(path)))
+    }
+
+    fn assemble(
+        flags: impl Fn(&str) -> Option<Vec<String>>,
+        mut env: Env,
+        read: fn(&Path) -> Result<Vec<u8>>,
+    ) -> Result<Self> {
         let named = flags("config").and_then(|mut names| names.pop());
         let file = named.as_deref().or(env.get("WALSTEP_CONFIG")).map(PathBuf::from);
         let given = |setting: &Setting| {
@@ -37,8 +50,8 @@ impl Settings {
         };
         let mut given: Found = SETTINGS.iter().filter_map(given).collect();
         let (mut all, mut routes) = match &file {
-            Some(path) if is_toml(path) => from_toml(path)?,
-            Some(path) => (from_env_file(path, &mut env)?, Vec::new()),
+            Some(path) if is_toml(path) => from_toml(path, &read(path)?)?,
+            Some(path) => (from_env_file(path, &read(path)?, &mut env)?, Vec::new()),
             None => Default::default(),
         };
         let places =
@@ -94,9 +107,10 @@ impl Settings {
     /// Without these flags, a suggested command would act on another stream.
     pub fn reminder(&self) -> Option<String> {
         let given = ["source", "slot", "publication", "state-dir", "sink"];
-        let given = given.into_iter().filter(|name| self.top.origin(name) == Some(Origin::Flag));
-        let flags = self.file.iter().map(|_| "config").chain(given);
-        let flags = flags.map(|name| format!("--{name}")).collect::<Vec<_>>().join(", ");
+        let given = given.into_iter().filter_map(|name| self.top.all.get(name));
+        let given = given.filter(|it| it.origin == Origin::Flag).map(|it| it.place.as_str());
+        let flags = self.file.iter().map(|_| "--config").chain(given);
+        let flags = flags.collect::<Vec<_>>().join(", ");
         (!flags.is_empty()).then(|| format!("Give that command the same {flags}"))
     }
 
@@ -153,8 +167,8 @@ fn is_toml(path: &Path) -> bool {
 }
 
 /// Its other keys act as variables that the environment lacks.
-fn from_env_file(path: &Path, env: &mut Env) -> Result<Found> {
-    let entries = read(path, env_file::parse)?;
+fn from_env_file(path: &Path, bytes: &[u8], env: &mut Env) -> Result<Found> {
+    let entries = env_file::parse(bytes).map_err(|problem| mistake(path, problem))?;
     let find = |setting: &Setting| {
         let variable = setting.variable();
         let lines = || entries.iter().filter(|it| it.key == variable && !it.value.is_empty());
@@ -166,8 +180,8 @@ fn from_env_file(path: &Path, env: &mut Env) -> Result<Found> {
     Ok(SETTINGS.iter().filter_map(find).collect())
 }
 
-fn from_toml(path: &Path) -> Result<(Found, Vec<(String, Found)>)> {
-    let document = read(path, toml_file::parse)?;
+fn from_toml(path: &Path, bytes: &[u8]) -> Result<(Found, Vec<(String, Found)>)> {
+    let document = toml_file::parse(bytes).map_err(|problem| mistake(path, problem))?;
     let found = |entries: Vec<toml_file::Entry>, origin: Origin| {
         let value = |toml_file::Entry { line, setting, texts }| {
             let place = format!("{} ({}, line {line})", setting.name, path.display());
@@ -179,7 +193,24 @@ fn from_toml(path: &Path) -> Result<(Found, Vec<(String, Found)>)> {
     Ok((found(document.top, Origin::Toml), routes.collect()))
 }
 
-fn read<T>(path: &Path, parse: fn(&[u8]) -> std::result::Result<T, Problem>) -> Result<T> {
+fn mistake(path: &Path, (line, problem): Problem) -> Error {
+    Error::usage(format!("{}, line {line}: {problem}", path.display()))
+}
+
+/// Those above any table that each parse alone, and the first of any that set the same name.
+fn sound_lines(path: &Path) -> Vec<u8> {
+    let text = env_file::decode(&read(path).unwrap_or_default());
+    let parses = |line: &&str| match is_toml(path) {
+        true => toml_file::parse(line.as_bytes()).is_ok(),
+        false => env_file::parse(line.as_bytes()).is_ok(),
+    };
+    let mut names = HashSet::new();
+    let lines = text.lines().take_while(|line| !line.trim_start().starts_with('[')).filter(parses);
+    let lines = lines.filter(|line| names.insert(line.split('=').next().map(str::trim)));
+    lines.collect::<Vec<_>>().join("\n").into()
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
     const FIX: &str = "Check the path in --config or WALSTEP_CONFIG";
     let name = path.display();
     let mut bytes = Vec::new();
@@ -190,5 +221,5 @@ fn read<T>(path: &Path, parse: fn(&[u8]) -> std::result::Result<T, Problem>) -> 
         let cause = format!("{name} is too large to be a config file, whose limit is 1 MiB");
         return Err(Error::usage(cause).fix(FIX));
     }
-    parse(&bytes).map_err(|(line, problem)| Error::usage(format!("{name}, line {line}: {problem}")))
+    Ok(bytes)
 }

@@ -31,7 +31,18 @@ impl Settings {
         })
     }
 
-    /// It needs few other settings, so that it can tell of a mistake in the rest.
+    /// The alert's address needs few other settings, and can do without those that are wrong.
+    pub fn alert_despite_mistakes(&self) -> Option<alert::Options> {
+        let mut rest =
+            Settings { top: self.top.clone(), routes: Vec::new(), file: self.file.clone() };
+        for name in ["timeout", "ca-file"] {
+            if rest.alert().is_err() {
+                rest.top.all.remove(name);
+            }
+        }
+        rest.alert().ok()?
+    }
+
     pub fn alert(&self) -> Result<Option<alert::Options>> {
         self.top.check_read("alert")?;
         let Some(receiver) = self.endpoint("alert", alert::Receiver::new)? else { return Ok(None) };

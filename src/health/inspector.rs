@@ -1,5 +1,6 @@
 //! What a running instance knows of its own health, and how it finds out.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::check::Pace;
@@ -25,6 +26,7 @@ pub struct Inspector {
     delay: Mutex<Delay>,
     caught_up_at: Mutex<i64>,
     record: Mutex<Kept<CaughtUp>>,
+    has_checked_all: AtomicBool,
 }
 
 impl Inspector {
@@ -38,6 +40,7 @@ impl Inspector {
             delay: Mutex::default(),
             caught_up_at: Mutex::new(record.current.at.map_or(now, |at| at.min(now))),
             record: Mutex::new(record),
+            has_checked_all: AtomicBool::new(false),
             shared,
             limits,
         }
@@ -49,6 +52,11 @@ impl Inspector {
 
     pub fn caught_up_at(&self) -> i64 {
         *lock(&self.caught_up_at)
+    }
+
+    /// Until then, a lack of findings does not show that an earlier process's problems are over.
+    pub fn has_checked_all(&self) -> bool {
+        self.has_checked_all.load(Ordering::Acquire)
     }
 
     fn note_caught_up(&self, time: i64) {
@@ -85,9 +93,8 @@ impl Inspector {
             lock(&self.delay).interrupt();
             return false;
         };
-        // First, since being caught up is what shows that an earlier process's problems are over.
-        if slowest == Pace::Minute {
-            self.ask(Pace::Minute);
+        if slowest == Pace::Minute && self.ask(Pace::Minute).is_some() {
+            self.has_checked_all.store(true, Ordering::Release);
         }
         lock(&self.delay).note_wal_end(asked_at, wal_end);
         true
@@ -111,7 +118,14 @@ impl Inspector {
         time.into_iter().for_each(|time| self.note_caught_up(time));
     }
 
-    pub fn save(&self) {
+    /// Gives what was noted before. A process that is killed cannot take its note back.
+    pub fn note_running(&self, running: bool) -> bool {
+        let before = std::mem::replace(&mut lock(&self.record).current.running, running);
+        self.save();
+        before
+    }
+
+    fn save(&self) {
         let mut record = lock(&self.record);
         record.current.at = Some(self.caught_up_at());
         record.save();

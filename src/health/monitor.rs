@@ -15,7 +15,7 @@ use super::evidence::Evidence;
 use super::inspector::Inspector;
 use super::limits::Limits;
 use super::{checks, listen, metrics};
-use crate::error::{Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::net::http::Endpoint;
 use crate::pipeline::{self, Goal, Shared};
 use crate::route::config::RouteConfig;
@@ -71,6 +71,7 @@ impl Monitor {
             let inspector = inspector.clone();
             listen::serve(address, move |path| metrics::page(&inspector, path))?;
         }
+        let last_run_has_died = inspector.note_running(true);
         let tick = limits.max_delay.map_or(LONGEST_TICK, |delay| delay / 10);
         let monitor = Arc::new(Monitor {
             alerter: alert.map(|it| Mutex::new(Alerter::new(it, Some(dead_letters(&inspector))))),
@@ -88,6 +89,11 @@ impl Monitor {
         if monitor.alerter.is_some() {
             let watching = monitor.clone();
             watchdog::spawn("alerts", move || {
+                if last_run_has_died {
+                    watching.alert_of_end(Error::temporary("Its last run died").fix(
+                        "Look for the watchdog in walstep's log, and for a lack of memory in the system's",
+                    ));
+                }
                 while watching.await_tick() {
                     watching.alert(|alerter, situation| alerter.attend(&situation));
                 }
@@ -101,6 +107,7 @@ impl Monitor {
         self.finished.store(true, Ordering::Relaxed);
         self.summarize();
         let inspector = &self.inspector;
+        inspector.note_running(false);
         match outcome.as_ref().map_err(|error| error.kind()) {
             Ok(_) if inspector.shared.goal == Goal::CatchUp => {
                 inspector.look(Pace::Minute);
@@ -110,7 +117,10 @@ impl Monitor {
                 inspector.findings.loss().map_or(Ok(()), Err)?;
                 self.ping(false);
             }
-            Ok(_) | Err(Kind::Stopped) => inspector.save(),
+            Err(Kind::Stopped) if !shutdown::requested() => self.alert_of_end(
+                Error::temporary("Its stdout was closed").fix("Mend the program that reads it"),
+            ),
+            Ok(_) | Err(Kind::Stopped) => {}
             Err(_) => {
                 if self.alerter.is_some() {
                     inspector.look(Pace::Look);
@@ -172,13 +182,21 @@ impl Monitor {
         let Some(alerter) = &self.alerter else { return };
         let mut alerter = alerter.lock().unwrap_or_else(PoisonError::into_inner);
         let situation = Situation {
-            caught_up_at: self.inspector.caught_up_at(),
+            caught_up_at: self.inspector.has_checked_all().then(|| self.inspector.caught_up_at()),
             problems: self.inspector.findings.problems(),
             completed: false,
             dead_letters: Some(dead_letters(&self.inspector)),
             pinned: self.inspector.slot().map(|slot| slot.retained_bytes),
         };
         act(&mut alerter, situation);
+    }
+
+    /// Such an end is harmless once. It is told if it repeats while the stream gets no further.
+    fn alert_of_end(&self, end: Error) {
+        self.alert(|alerter, mut situation| {
+            situation.problems.push(checks::of_the_process(end));
+            alerter.conclude(&situation);
+        });
     }
 
     fn summarize(&self) {

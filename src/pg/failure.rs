@@ -22,10 +22,12 @@ pub fn from_report(report: &Report) -> Error {
     let sqlstate = SqlState::from_code(code);
     let kind = if is_pooler_outage(report) { Kind::Temporary } else { kind(&sqlstate) };
     let error = Error::new(kind, cause).with_sqlstate(sqlstate.clone());
-    let error = error.with_gist(match code.get(..2) {
-        Some(class) if ABOUT_NO_ROW.contains(&class) => format!("{message} (SQLSTATE {code})"),
-        _ => format!("Postgres answered with SQLSTATE {code}"),
-    });
+    let error = match code.get(..2) {
+        Some(class) if ABOUT_NO_ROW.contains(&class) => {
+            error.with_gist(format!("{message} (SQLSTATE {code})"))
+        }
+        _ => may_quote_a_row(error),
+    };
     match sqlstate {
         SqlState::INVALID_PASSWORD => error.fix(PASSWORD),
         SqlState::INVALID_AUTHORIZATION_SPECIFICATION => error.fix(
@@ -40,6 +42,14 @@ pub fn from_report(report: &Report) -> Error {
         }
         SqlState::INSUFFICIENT_PRIVILEGE => error.fix("GRANT that privilege to walstep's role"),
         _ => error,
+    }
+}
+
+/// Leaves only the code in the gist of a server's error.
+pub fn may_quote_a_row(error: Error) -> Error {
+    match error.sqlstate().map(|it| format!("Postgres answered with SQLSTATE {}", it.code())) {
+        Some(gist) => error.with_gist(gist),
+        None => error,
     }
 }
 

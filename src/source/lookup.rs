@@ -11,6 +11,7 @@ use serde_json::value::RawValue;
 use super::sight::Sight;
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::pg::client::{Client, first_field, parsed};
+use crate::pg::failure;
 use crate::{shutdown, units};
 
 /// The most that a template could make use of.
@@ -45,11 +46,18 @@ pub fn run(sql: &mut Client, query: &str, arguments: &[Argument]) -> Result<Opti
     let query = first_row_as_json(query, 1);
     let arguments: Vec<_> = arguments.iter().map(|argument| argument as _).collect();
     let rows = read_only(sql, |sql| sql.query_inferring(&query, &arguments));
-    match rows.and_then(|rows| rows.first().map(first_field::<String>).transpose()) {
+    let row = rows.and_then(|rows| rows.first().map(first_field::<String>).transpose());
+    // The user's functions can put an argument into the message of any error.
+    match row.map_err(failure::may_quote_a_row) {
         Ok(Some(row)) if row.len() > LARGEST_ROW => {
             Err(Error::rejected("its row is larger than the limit of 16 MiB"))
         }
-        Err(error) if is_about_the_data(&error) => Err(error.with_kind(Kind::Rejected)),
+        // The query has passed its check, so a syntax error is an argument's, as in `to_tsquery`.
+        Err(error)
+            if is_about_the_data(&error) || error.sqlstate() == Some(&SqlState::SYNTAX_ERROR) =>
+        {
+            Err(error.with_kind(Kind::Rejected))
+        }
         outcome => outcome.map_err(name_a_write),
     }
 }

@@ -15,6 +15,9 @@ use crate::error::Result;
 pub struct CaughtUp {
     /// Every route has all that was committed before this, or the stream first ran then.
     pub at: Option<i64>,
+    /// A process is at work, or has died.
+    #[serde(default)]
+    pub running: bool,
 }
 
 impl Record for CaughtUp {

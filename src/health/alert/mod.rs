@@ -40,7 +40,8 @@ pub struct Options {
 #[derive(Default)]
 pub struct Situation {
     pub problems: Vec<Finding>,
-    pub caught_up_at: i64,
+    /// `None` until every check has had its turn.
+    pub caught_up_at: Option<i64>,
     /// A `--once` has just ended well.
     pub completed: bool,
     /// `None` if the routes could not be opened.
@@ -63,7 +64,7 @@ pub fn tell_of_refusal(options: Options, source: Option<Source>, error: &Error) 
         watchdog::abandon_after(watchdog::GRACE, ask).ok()
     };
     Alerter::new(options, None).conclude(&Situation {
-        problems: vec![checks::refusal(error.clone())],
+        problems: vec![checks::of_the_process(error.clone().context("It cannot start"))],
         pinned: source.and_then(look).map(|slot| slot.retained_bytes),
         ..Situation::default()
     });
@@ -88,7 +89,10 @@ impl Alerter {
         let seen = Observation {
             now: clock::now(),
             reasons: situation.problems.iter().map(reason).collect(),
-            caught_up_at: if situation.completed { i64::MAX } else { situation.caught_up_at },
+            caught_up_at: match situation.completed {
+                true => i64::MAX,
+                false => situation.caught_up_at.unwrap_or(i64::MIN),
+            },
             dead_letters: situation.dead_letters,
         };
         let grace = self.options.max_delay.map_or(LONGEST_GRACE, |it| it.min(LONGEST_GRACE));

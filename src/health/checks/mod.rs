@@ -74,10 +74,9 @@ pub static CHECKS: &[Check] = &[
     Check::route(Needed, "no gap", routes::no_gap),
 ];
 
-/// For a `run` that was refused before there was anything to check.
-pub fn refusal(error: Error) -> Finding {
-    let outcome = Err(error.context("It cannot start"));
-    Finding { check: &DELIVERY, title: DELIVERY.subject.to_owned(), outcome }
+/// For what no check can see: how a `run` was refused, or was cut short.
+pub fn of_the_process(error: Error) -> Finding {
+    Finding { check: &DELIVERY, title: DELIVERY.subject.to_owned(), outcome: Err(error) }
 }
 
 /// Goes through the checks of the stream that concern the asker, one as each finding is taken.

@@ -88,7 +88,15 @@ pub fn room_for_wal(evidence: &mut Evidence<'_>) -> Verdict {
         units::size(slot.retained_bytes),
         units::size(left)
     );
-    let fix = format!("{}. To gain time, raise max_slot_wal_keep_size", how_to_catch_up(evidence));
+    // The slot also keeps what it has delivered, from the start of the oldest open write.
+    let fix = match evidence.is_running() && slot.lag_bytes < slot.retained_bytes / 2 {
+        true => {
+            "Most of that is delivered, so look in pg_stat_activity for a write transaction \
+             that has long been open"
+        }
+        false => how_to_catch_up(evidence),
+    };
+    let fix = format!("{fix}. To gain time, raise max_slot_wal_keep_size");
     Some(Err(Error::fatal(cause).fix(fix)))
 }
 

@@ -2,8 +2,11 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Stdio;
 
 use serde_json::json;
+use walstep::state::health::{self, Alerts};
+use walstep::state::record;
 
 use super::status;
 use crate::support::{self, Pg, Receiver, Reply, Rig, assert_mentions, wait_for};
@@ -46,12 +49,14 @@ fn a_stop_is_told_once_across_restarts_with_no_row_and_no_secret_and_so_is_its_e
     for (id, (flag, value, exit, cause)) in (2..).zip([
         ("--sink", handler, 1, "exited with 65"),
         ("--when", "after.buyer | fixed(2)", 1, "--when failed"),
+        ("--when", "query(after.buyer ~ ' !').it", 1, "SQLSTATE 42601"),
         ("--batch", "many", 2, "cannot start: --batch"),
     ]) {
         buy(id);
         let before = texts(&phone).len();
-        rig.run(&["run", "--once", flag, value]).exits(exit);
-        rig.run(&["run", "--once", flag, value]).exits(exit);
+        let run = ["run", "--once", "--lookup", "query=SELECT to_tsquery($1) AS it", flag, value];
+        rig.run(&run).exits(exit);
+        rig.run(&run).exits(exit);
         rig.drain(&[]);
         let all = texts(&phone);
         assert_eq!(all.len(), before + 2, "{all:?}");
@@ -149,4 +154,123 @@ fn a_stored_episode_is_recalled_and_a_receiver_that_hangs_delays_no_delivery() {
     running.stop();
     rig.ok(&["drop", "--yes"]);
     assert!(!rig.state("alerts").exists() && !rig.state("caught-up").exists());
+}
+
+#[test]
+fn a_mistake_in_the_config_file_or_in_what_the_alert_itself_uses_is_told() {
+    let source = Pg::start();
+    let phone = Receiver::ok();
+    let rig = Rig::shop(&source);
+    let url = phone.url();
+    rig.write("typo.env", format!("WALSTEP_MAX_DEALY=1m\nWALSTEP_ALERT={url}"));
+    rig.write("twice.env", format!("WALSTEP_BATCH=1\nWALSTEP_BATCH=2\nWALSTEP_ALERT={url}"));
+    rig.write("quote.toml", format!("batch = '1\nalert = '{url}'\n[[route]]\nname = 'a'"));
+    for (flags, cause) in [
+        (&["--config", "typo.env"][..], "WALSTEP_MAX_DEALY"),
+        (&["--config", "twice.env"], "already set"),
+        (&["--config", "quote.toml"], "not TOML"),
+        (&["--config", "absent.env", "--alert", &url], "cannot read the config file"),
+        (&["--timeout", "10", "--alert", &url], "--timeout"),
+        (&["--ca-file", "absent.pem", "--alert", &url], "absent.pem"),
+    ] {
+        let before = texts(&phone).len();
+        for _ in 0..2 {
+            rig.run(&[&["run"], flags].concat()).says(&[cause]);
+        }
+        rig.drain(&["--alert", &url]);
+        let [alert, _recovery] = &texts(&phone)[before..] else { panic!("{:?}", texts(&phone)) };
+        assert_mentions(alert, &["needs a person", cause]);
+    }
+}
+
+#[test]
+fn a_run_that_dies_at_each_start_is_told_and_so_is_a_reader_that_does() {
+    let source = Pg::start();
+    let phone = Receiver::ok();
+    let hanging = Receiver::start(|_| Reply::Hang);
+    let rig = Rig::shop(&source).with_env("WALSTEP_ALERT", phone.url());
+    // As if the first such end had been long ago.
+    let backdate = || {
+        let mut alerts: Alerts = health::read(&rig.state(""));
+        alerts.episode.as_mut().unwrap().since = 0;
+        fs::write(rig.state("alerts"), record::encode(&alerts)).unwrap();
+    };
+    source.buy(1..=1);
+    let run = ["run", "--sink", &hanging.url(), "--sink-timeout", "10m"];
+    for calls in 1..=2 {
+        let running = rig.start(&run);
+        hanging.wait_for_requests(calls);
+        let has_episode = || health::read::<Alerts>(&rig.state("")).episode.is_some();
+        wait_for("the death is noted", || has_episode() == (calls == 2));
+        running.kill();
+    }
+    assert!(texts(&phone).is_empty());
+    backdate();
+    let mut running = rig.start(&run);
+    running.wait_for_log("sent the alert");
+    running.kill();
+    assert_mentions(&texts(&phone)[0], &["is unhealthy", "last run died"]);
+    rig.drain(&[]);
+
+    source.buy(2..=2);
+    let unread = || {
+        let mut running = rig.start_with(&["run"], |it| _ = it.stdout(Stdio::piped()));
+        drop(running.take_pipe());
+        running.wait().exits(0);
+    };
+    unread();
+    assert_eq!(texts(&phone).len(), 2);
+    backdate();
+    unread();
+    assert_mentions(&texts(&phone)[2], &["is unhealthy", "stdout was closed"]);
+}
+
+#[test]
+fn a_restart_that_gets_on_is_no_recovery_before_the_source_has_been_checked() {
+    let source = Pg::start();
+    let phone = Receiver::ok();
+    let receiver = Receiver::ok();
+    let table = "CREATE TABLE t (id int PRIMARY KEY)";
+    let rig = Rig::follow(
+        &source,
+        &format!("{table}; CREATE TABLE w (LIKE t INCLUDING ALL)"),
+        &["t", "w"],
+    )
+    .with_env("WALSTEP_ALERT", phone.url())
+    .with_env("WALSTEP_SINK", receiver.url());
+    rig.ok(&["run", "--once"]);
+    source.sql(&format!("DROP TABLE t; {table}"));
+    rig.run(&["run", "--once"]).exits(1);
+    source.sql("INSERT INTO w VALUES (1)");
+
+    // The transaction in hand is later than the episode, while the checks wait for a catalog.
+    let mut holder = source.session();
+    receiver.answer(|_| Reply::Hang);
+    let mut running = rig.start(&["run", "--timeout", "1m", "--sink-timeout", "1m"]);
+    receiver.wait_for_requests(1);
+    holder.sql("BEGIN; LOCK pg_publication_rel");
+    source.wait_until(
+        "SELECT count(*) > 0 FROM pg_stat_activity
+         WHERE wait_event_type = 'Lock' AND now() - query_start > '2s'",
+    );
+    holder.sql("COMMIT");
+    running.wait_for_log("public.t");
+    assert_eq!(texts(&phone).len(), 1, "{:?}", texts(&phone));
+}
+
+#[test]
+fn a_slot_that_an_open_write_holds_back_is_not_blamed_on_the_sink() {
+    let source = Pg::with(&[("max_slot_wal_keep_size", "64MB")]);
+    let phone = Receiver::ok();
+    let rig = Rig::shop(&source);
+    rig.write("source", source.url());
+    let mut open = source.session();
+    open.sql("BEGIN; INSERT INTO purchases (id) VALUES (1)");
+    while source.slot("safe_wal_size < 32 * 2^20") == "f" {
+        source.sql("SELECT pg_logical_emit_message(true, '', ''), pg_switch_wal()");
+    }
+    rig.drain(&[]);
+    let mut running = rig.start(&["run", "--source-file", "source", "--alert", &phone.url()]);
+    running.wait_for("an alert", |_| !texts(&phone).is_empty());
+    assert_mentions(&texts(&phone)[0], &["lose its slot", "long been open", "same --source-file"]);
 }
