@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use walstep::demo::sandbox::{Folder, Process};
 
-use super::{Db, PATIENCE, SHOP, assert_mentions, json_lines, show_on_failure, wait_for};
+use super::{Db, PATIENCE, Pg, SHOP, assert_mentions, json_lines, show_on_failure, wait_for};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_walstep");
 
@@ -61,6 +61,12 @@ impl Rig {
     pub fn with_env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.set_env(name, value);
         self
+    }
+
+    /// Puts this server's own client programs first on PATH, since an older pg_dump refuses it.
+    pub fn with_programs_of(self, pg: &Pg) -> Self {
+        let programs = pg.server.program("pg_dump").parent().unwrap().to_owned();
+        self.with_env("PATH", format!("{}:/usr/bin:/bin", programs.display()))
     }
 
     pub fn set_env(&mut self, name: &str, value: impl AsRef<OsStr>) {

@@ -35,7 +35,7 @@ impl Pair {
     #[track_caller]
     fn of(source: Pg, target: Pg, schema: &str, tables: &[&str]) -> Self {
         let rig = Rig::follow(&source, schema, tables).with_env("WALSTEP_SINK", target.url());
-        Self { rig, source, target }
+        Self { rig: rig.with_programs_of(&source), source, target }
     }
 
     /// After the first load, into tables that walstep made.

@@ -23,11 +23,10 @@ impl Pair {
         let source = Pg::start();
         let target = Pg::start();
         source.sql(schema);
-        let programs = source.server.program("pg_dump").parent().unwrap().to_owned();
         let rig = Rig::new(&source)
             .with_env("WALSTEP_SINK", target.url())
             .with_env("WALSTEP_MIRROR", "true")
-            .with_env("PATH", format!("{}:/usr/bin:/bin", programs.display()));
+            .with_programs_of(&source);
         source.sql(&format!(
             "CREATE PUBLICATION walstep FOR {published} WITH (publish_via_partition_root)"
         ));
