@@ -187,7 +187,6 @@ fn a_mirror_says_what_it_needs_and_logs_in_as_walstep_does() {
         "CREATE EXTENSION file_fdw; CREATE ROLE app; {ITEMS}; GRANT SELECT ON items TO app"
     );
     let mut pair = Pair::new(&schema, ALL);
-    let path = pair.source.server.program("pg_dump").parent().unwrap().display().to_string();
 
     pair.rig.set_env("PATH", pair.rig.path(""));
     pair.rig.run(&["run", "--once"]).exits(1).says(&["needs pg_dump on PATH", "Install"]);
@@ -196,7 +195,7 @@ fn a_mirror_says_what_it_needs_and_logs_in_as_walstep_does() {
     pair.rig.run(&["doctor"]).exits(1).prints(&["PATH has pg_dump (PostgreSQL) 13.9"]);
     assert_eq!(pair.target.value("SELECT to_regclass('items') IS NULL"), "t");
 
-    pair.rig.set_env("PATH", format!("{path}:/usr/bin:/bin"));
+    pair.rig = pair.rig.with_programs_of(&pair.source);
     if let Some(pooler) = PgBouncer::in_front_of(&pair.target, &[]) {
         let through_it = ["run", "--once", "--sink", &pooler.url("postgres")];
         pair.rig.run(&through_it).exits(1).says(&["behind a pooler", "own address"]);
