@@ -60,7 +60,7 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
     }
 
     let mut evidence =
-        Evidence::read(Caller::Doctor, &stream.source, &stream.folder, health.limits);
+        Evidence::read(Caller::Doctor, &stream.source, &stream.folder, health.limits)?;
     evidence.routes = &mut routes;
     checks::of_stream(&mut evidence).for_each(|finding| checklist.finding("", finding));
     let several = evidence.routes.len() > 1;

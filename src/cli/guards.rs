@@ -1,12 +1,16 @@
 //! Refuses settings that would consume a stream in a way that its owner cannot have meant.
 
+use super::instance;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::health::checks::routes::{refuse_forgotten_sink, refuse_missing_routes};
-use crate::pipeline::Goal;
+use crate::health::owner;
+use crate::pipeline::{Goal, StreamOptions};
 use crate::route::config::RouteConfig;
+use crate::route::continuity::History;
+use crate::source::slot;
 use crate::state::position::Position;
-use crate::state::record;
+use crate::state::{lock, record};
 
 /// The route that `--route` names, or the only one.
 pub fn chosen_route<'a>(config: &'a Config, name: Option<&str>) -> Result<&'a RouteConfig> {
@@ -32,6 +36,24 @@ pub fn check(config: &Config, only: Option<&str>, goal: &Goal) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Refuses a second database before it takes the lock, and so before it writes any record.
+/// `--accept-gap` gives the folder to that database.
+pub fn refuse_other_database(Config { stream, routes, .. }: &Config) -> Result<()> {
+    let StreamOptions { source, folder, .. } = stream;
+    if owner::guest_folder(source, folder).is_none() {
+        return Ok(());
+    }
+    if let Some(note) = lock::holder(folder)?.and_then(|holder| holder.note(folder)) {
+        instance::check_source(folder, &note, source)?;
+    }
+    let (mut link, mut sql) = source.connect()?;
+    let slot = slot::await_free(&mut sql, &source.slot)?;
+    if routes.iter().any(|it| [it.accept_gap.stream, it.accept_gap.route].contains(&Some(slot))) {
+        return Ok(());
+    }
+    owner::refuse_gap(&History::read(&mut link, slot)?, &owner::positions(folder))
 }
 
 /// Refuses filters that differ from `run`'s. A snapshot delivers the backlog too, and the changes

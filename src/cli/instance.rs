@@ -48,7 +48,7 @@ pub fn claim(folder: &Path, ours: &Note, source: &Source) -> Result<Claim> {
 
 /// Fails if the holder reads another source. A note with no source comes from a `run` that is only
 /// recording why it was refused.
-fn check_source(folder: &Path, holder: &Note, source: &Source) -> Result<()> {
+pub fn check_source(folder: &Path, holder: &Note, source: &Source) -> Result<()> {
     if holder.source.is_empty() || owner::has_same_address(holder, source) {
         return Ok(());
     }

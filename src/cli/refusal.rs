@@ -3,6 +3,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
+use std::path::PathBuf;
 
 use clap::ArgMatches;
 use clap::error::{ContextKind, ErrorKind};
@@ -11,7 +12,7 @@ use super::{args, instance};
 use crate::config::Settings;
 use crate::config::salvage::naming_setting;
 use crate::error::{Error, Kind};
-use crate::health::alert;
+use crate::health::{alert, owner};
 use crate::state::lock;
 use crate::state::status::StatusFile;
 
@@ -19,6 +20,8 @@ use crate::state::status::StatusFile;
 pub fn report(settings: &Settings, error: &Error) {
     let folder = settings.folder_despite_mistakes().ok().filter(|_| is_unseen(error));
     let Some(folder) = folder else { return };
+    let guest = settings.source().ok().and_then(|source| owner::guest_folder(&source, &folder));
+    let folder = guest.unwrap_or(folder);
     let mut note = instance::note(settings, "run", None);
     let is_certain = settings.is_folder_certain();
     if !is_certain {
@@ -26,17 +29,15 @@ pub fn report(settings: &Settings, error: &Error) {
     }
     match lock::try_take(&folder, &note) {
         Ok(None) => {}
-        Ok(Some(_held)) if is_certain => report_under_lock(settings, error),
-        _held => send_alert(settings, error),
+        Ok(Some(_lock)) if is_certain => report_under_lock(settings, folder, error),
+        _lock => send_alert(settings, folder, error),
     }
 }
 
-pub fn report_under_lock(settings: &Settings, error: &Error) {
-    if is_unseen(error)
-        && let Ok(folder) = settings.folder()
-    {
+pub fn report_under_lock(settings: &Settings, folder: PathBuf, error: &Error) {
+    if is_unseen(error) {
         StatusFile::record_refusal(&folder, error);
-        send_alert(settings, error);
+        send_alert(settings, folder, error);
     }
 }
 
@@ -44,9 +45,13 @@ fn is_unseen(error: &Error) -> bool {
     error.kind() != Kind::Stopped && !io::stderr().is_terminal()
 }
 
-fn send_alert(settings: &Settings, error: &Error) {
+fn send_alert(settings: &Settings, folder: PathBuf, error: &Error) {
     if let Some(options) = settings.alert_despite_mistakes() {
-        alert::send_refusal(options, settings.source().ok(), error);
+        alert::send_refusal(
+            alert::AlertOptions { folder, ..options },
+            settings.source().ok(),
+            error,
+        );
     }
 }
 

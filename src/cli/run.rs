@@ -16,6 +16,7 @@ use crate::state::lock::Lock;
 pub fn run(settings: &Settings, goal: Goal) -> Result<ExitCode> {
     let report = |error: &_| refusal::report(settings, error);
     let config = settings.config(goal != Goal::Follow).inspect_err(report)?;
+    guards::refuse_other_database(&config).inspect_err(report)?;
     let StreamOptions { folder, source, .. } = &config.stream;
     let note = instance::note(settings, "run", None);
     match instance::claim(folder, &note, source).inspect_err(report)? {
@@ -47,6 +48,7 @@ pub fn run_for_route(
     let route = guards::chosen_route(&config, route)?.name.clone();
     // Check before taking the lock too, so that a mistake stops no `run`.
     guards::check(&config, Some(&route), &goal)?;
+    guards::refuse_other_database(&config)?;
     take_over_for(settings, &config.stream, command, &route)?;
     run_pipeline(settings, config, Some(&route), goal)
 }
@@ -75,9 +77,10 @@ pub fn run_pipeline(
     goal: Goal,
 ) -> Result<Vec<Comparison>> {
     settings.ignored().iter().for_each(|problem| log::warn!("{problem}"));
+    let folder = config.stream.folder.to_path_buf();
     let (pipeline, monitor) = prepare(config, only, goal).inspect_err(|error| {
         if only.is_none() {
-            refusal::report_under_lock(settings, error);
+            refusal::report_under_lock(settings, folder, error);
         }
     })?;
     monitor.finish(pipeline.run())

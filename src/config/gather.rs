@@ -18,6 +18,8 @@ pub(super) type ValueMap = HashMap<&'static str, Value>;
 pub struct Settings {
     /// The stream's settings, and the defaults for its routes.
     pub(super) top: Values,
+    /// The part of `top` that comes from flags and variables.
+    pub(super) given: ValueMap,
     /// Each route's name and its own settings. With no `[[route]]`, only the default route is here.
     pub(super) routes: Vec<(String, ValueMap)>,
     pub file: Option<PathBuf>,
@@ -53,11 +55,11 @@ impl Settings {
             [&mut all, &mut given].into_iter().chain(routes.iter_mut().map(|it| &mut it.1));
         places.for_each(|place| indirect::resolve(place, &env));
         doubtful.retain(|name| !given.contains_key(name));
-        overlay(&mut all, given);
+        overlay(&mut all, given.clone());
         if routes.is_empty() {
             routes.push((routes::DEFAULT.to_owned(), ValueMap::new()));
         }
-        Settings { top: Values { all, env }, routes, file, noted_file, mistake, doubtful }
+        Settings { top: Values { all, env }, given, routes, file, noted_file, mistake, doubtful }
     }
 
     /// Makes flags beat the own keys of this route, or of every route, where otherwise they are
@@ -79,6 +81,15 @@ impl Settings {
             format!("{} does nothing, since each route has its own", setting.flag())
         });
         unknown_variables(self.env()).into_iter().chain(flags).collect()
+    }
+
+    /// Other unknown variables get a warning, but an exclusion that is ignored would leak.
+    pub(super) fn refuse_misspelt_exclusion(&self) -> Result<()> {
+        let is_meant = |name: &&str| {
+            name.starts_with("WALSTEP_") && (name.contains("EXCL") || name.contains("COLUMN"))
+        };
+        let mut names = self.env().names().filter(is_meant);
+        names.try_for_each(spelling::check_variable).map_err(Error::usage)
     }
 
     pub fn env(&self) -> &Env {

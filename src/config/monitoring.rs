@@ -20,6 +20,7 @@ impl Settings {
             limits: self.limits()?,
             alert: self.alert()?,
             listen: self.top.parse("listen", listening_address)?,
+            flags: self.run_flags(),
         })
     }
 

@@ -5,11 +5,12 @@ use std::path::Path;
 
 use super::NAMED_BY_LIBPQ;
 use super::gather::Settings;
-use super::values::SettingOrigin;
+use super::values::{SettingOrigin, Value};
 use crate::content::exclusions::ColumnName;
 use crate::error::{Error, Result};
 use crate::health::checks::routes::refuse_missing_routes;
 use crate::source::Source;
+use crate::state::health::{self, CaughtUp, RunFlags};
 use crate::state::lock;
 use crate::state::note::ExcludedColumns;
 
@@ -60,6 +61,21 @@ impl Settings {
         self.routes.iter().map(of_route).collect()
     }
 
+    /// The flags and variables that change what the config file's keys mean. A query and a body
+    /// may hold a secret, so each has a stand-in.
+    pub(super) fn run_flags(&self) -> RunFlags {
+        let of_setting = |name: &str| {
+            let stand_in = |text: &String| match name {
+                "lookup" => format!("{}=SELECT", text.split('=').next().unwrap_or_default()),
+                "body" => "{}".to_owned(),
+                _ => text.clone(),
+            };
+            let texts = self.given.get(name)?.texts.iter().filter(|text| !text.trim().is_empty());
+            Some((name.to_owned(), texts.map(stand_in).collect()))
+        };
+        ["lookup", "body", "per", "format"].into_iter().filter_map(of_setting).collect()
+    }
+
     /// Why `run` would refuse these settings, as far as `status` can tell. `run` may be able to
     /// read secrets that `status` cannot, and may be given a sink that `status` is not.
     pub fn mistake_for_run(&self, folder: &Path) -> Option<Error> {
@@ -67,6 +83,12 @@ impl Settings {
             return self.mistake.clone();
         }
         let mut rest = self.clone();
+        let run_flags = health::read::<CaughtUp>(folder).ok()?.run_flags.into_iter();
+        let as_given = |(name, texts): (String, _)| {
+            let setting = super::setting::find(&name)?;
+            Some((setting.name, Value::new(texts, setting.flag(), SettingOrigin::Variable)))
+        };
+        rest.top = rest.top.overlaid(&run_flags.filter_map(as_given).collect());
         let places = rest.routes.iter_mut().map(|(_, own)| own).chain([&mut rest.top.all]);
         for place in places {
             if place.get("sink").is_some_and(|sink| sink.unreadable.is_some()) {

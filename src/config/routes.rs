@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::content::{self, Templates};
 use super::gather::Settings;
 use super::setting::{Group, SETTINGS, Setting};
-use super::values::{SettingOrigin, Values};
+use super::values::{SettingOrigin, Value, Values};
 use crate::content::queries::Queries;
 use crate::copy::PgCopy;
 use crate::error::{Error, Kind, Result};
@@ -39,6 +39,7 @@ struct RawRoute<'a> {
 }
 
 pub fn parse(settings: &Settings, stream: &pipeline::StreamOptions) -> Result<Vec<RouteConfig>> {
+    settings.refuse_misspelt_exclusion()?;
     let mut raw_routes = Vec::new();
     for (name, own) in &settings.routes {
         let values = settings.top.overlaid(own);
@@ -189,6 +190,10 @@ impl RawRoute<'_> {
         let RawRoute { name, kind, values, .. } = self;
         let folder = state::routes::folder(&stream.folder, name);
         let outbox = values.text("outbox").map(str::to_owned);
+        // No message has such a prefix, so all messages would be acknowledged and never sent.
+        if values.all.get("outbox").is_some_and(Value::seems_to_have_a_comment) {
+            return Err(values.blame("outbox", Error::usage("the prefix ends in a comment")));
+        }
         let timeout = values.timeout("sink-timeout")?.or(kind.timeout);
         let timeout = timeout.unwrap_or(stream.source.timeout);
         let address = values.text("sink").unwrap_or_default();

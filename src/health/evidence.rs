@@ -13,7 +13,7 @@ use crate::model::definition::Definition;
 use crate::pg::client::Client;
 use crate::route::config::{RouteConfig, Target, first_tag};
 use crate::route::continuity::History;
-use crate::runtime::clock::{self, Moment};
+use crate::runtime::clock;
 use crate::sink::{Stored, Stream};
 use crate::source::Source;
 use crate::source::link::Link;
@@ -53,7 +53,8 @@ pub struct Evidence<'a> {
     pub holder: Result<Option<i32>>,
     /// What the holder wrote in the lock file. `None` also if the holder is the caller.
     pub note: Option<Note>,
-    pub heartbeat: Option<Moment>,
+    /// Empty if the caller is the holder.
+    pub record: CaughtUp,
     /// The route for which a `snapshot` is running.
     pub snapshot_route: Option<String>,
     pub status: Status,
@@ -83,21 +84,26 @@ struct SelectedRoute {
 
 impl<'a> Evidence<'a> {
     /// For a command that does not hold the lock, and so reads the state folder.
-    pub fn read(caller: Caller, source: &'a Source, folder: &'a Path, limits: Limits) -> Self {
+    pub fn read(
+        caller: Caller,
+        source: &'a Source,
+        folder: &'a Path,
+        limits: Limits,
+    ) -> Result<Self> {
         let holder = lock::holder(folder);
         let note = holder.iter().flatten().find_map(|holder| holder.note(folder));
         let of_a_snapshot = note.as_ref().filter(|note| note.command == "snapshot");
-        let caught_up: CaughtUp = health::read(folder);
-        let in_future = caught_up.at.filter(|&time| clock::is_future(time));
-        Evidence {
+        let record: CaughtUp = health::read(folder)?;
+        let in_future = record.at.filter(|&time| clock::is_future(time));
+        Ok(Evidence {
             caller,
             holder: holder.map(|holder| holder.map(|holder| holder.pid)),
             snapshot_route: of_a_snapshot.and_then(|note| note.route.clone()),
             note,
-            heartbeat: caught_up.heartbeat,
-            caught_up_at: in_future.or_else(|| Some(caught_up.moment()?.wall)),
+            caught_up_at: in_future.or_else(|| Some(record.moment()?.wall)),
+            record,
             ..Evidence::own(source, folder, limits, status::stored(folder))
-        }
+        })
     }
 
     /// For the holder of the lock, which would release the lock by opening its file again.
@@ -109,7 +115,7 @@ impl<'a> Evidence<'a> {
             limits,
             holder: Ok(Some(std::process::id().cast_signed())),
             note: None,
-            heartbeat: None,
+            record: CaughtUp::default(),
             snapshot_route: None,
             status,
             caught_up_at: None,
@@ -137,6 +143,11 @@ impl<'a> Evidence<'a> {
 
     pub fn is_running(&self) -> bool {
         matches!(self.holder, Ok(Some(_)))
+    }
+
+    /// Whether `status` is asked between two runs of `--once`.
+    pub fn is_between_runs(&self) -> bool {
+        self.caller == Caller::Status && self.status.completed && !self.is_running()
     }
 
     /// Whether nobody holds the stream, as of this moment.

@@ -9,13 +9,16 @@ use super::check::Frequency;
 use super::delay::{Delay, StreamProgress};
 use super::evidence::{Evidence, Limits};
 use super::findings::Findings;
+use super::owner;
+use crate::error::Result;
 use crate::pg::client::Client;
 use crate::pipeline::{self, Goal, Shared};
 use crate::protocol::lsn::Lsn;
+use crate::route::opening::Purpose;
 use crate::runtime::clock::{self, Moment};
 use crate::runtime::watchdog;
 use crate::source::slot::Slot;
-use crate::state::health::{self, CaughtUp};
+use crate::state::health::{self, CaughtUp, RunFlags};
 use crate::state::record::Writer;
 
 pub struct Inspector {
@@ -31,16 +34,23 @@ pub struct Inspector {
     source_offset: Mutex<i64>,
     caught_up: Mutex<Moment>,
     record: Mutex<(CaughtUp, Writer)>,
+    /// How long no process had run before this one, in microseconds.
+    idle_before: i64,
     has_checked_all: AtomicBool,
 }
 
 impl Inspector {
-    pub fn new(shared: Arc<Shared>, limits: Limits) -> Self {
-        let record: CaughtUp = health::read(&shared.options.folder);
+    pub fn new(shared: Arc<Shared>, limits: Limits, flags: RunFlags) -> Result<Self> {
+        let mut record: CaughtUp = health::read(&shared.options.folder)?;
+        if shared.goal.purpose() == Purpose::Run {
+            record.run_flags = flags;
+        }
+        let idle_before = record.idle_for().unwrap_or(0);
         let now = Moment::now();
         let caught_up = record.moment().unwrap_or(now);
         let record = CaughtUp { boot_id: clock::boot_id(), ..record };
-        Inspector {
+        Ok(Inspector {
+            idle_before,
             findings: Findings::default(),
             sql: Mutex::default(),
             slot: Mutex::default(),
@@ -51,7 +61,7 @@ impl Inspector {
             has_checked_all: AtomicBool::new(false),
             shared,
             limits,
-        }
+        })
     }
 
     pub fn slot(&self) -> Option<Arc<Slot>> {
@@ -114,9 +124,13 @@ impl Inspector {
     pub fn note_completed(&self, started_at: i64) {
         self.note_caught_up(started_at);
         self.advance(Some(started_at));
+        // The pause only halves, so that a run by hand does not make cron's next run seem late.
+        let pause = &mut self.record.lock().0.pause;
+        *pause = Some(self.idle_before.max(pause.unwrap_or(0) / 2));
     }
 
     fn advance(&self, waiting_since: Option<i64>) {
+        self.record.lock().0.source = Some(self.shared.options.source.info.to_string());
         let reached: Vec<Lsn> =
             self.shared.routes.iter().map(|route| route.position.lsns().reached).collect();
         let progress = StreamProgress {
@@ -163,6 +177,9 @@ impl Inspector {
         let query = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::int8";
         if let Ok(time) = sql.value::<i64>(query, &[]) {
             *self.source_offset.lock() = time.saturating_sub(clock::uptime());
+        }
+        if let Ok(time) = owner::server_started_at(sql) {
+            self.record.lock().0.server_started_at = Some(time);
         }
     }
 

@@ -3,6 +3,7 @@
 //! No label needs escaping, since a route's name is only letters, digits, `_` and `-`.
 
 use std::fmt::{Display, Write};
+use std::time::Duration;
 
 use ureq::http::StatusCode;
 
@@ -10,25 +11,35 @@ use super::inspector::Inspector;
 use super::listen::Page;
 use crate::route::view::{Histogram, RouteView};
 use crate::runtime::clock;
+use crate::runtime::wait::poll_until;
 use crate::source::slot::Slot;
 
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
+/// How long a request waits for the first checks.
+const FIRST_CHECKS: Duration = Duration::from_secs(1);
 
 pub fn page(inspector: &Inspector, path: &str) -> Page {
     match path {
         "/metrics" => {
             Page { status: StatusCode::OK, content_type: PROMETHEUS, body: metrics(inspector) }
         }
-        "/healthz" => {
-            let problems = inspector.findings.problems();
-            let lines = problems.iter().filter_map(|problem| Some(problem.redacted()? + "\n"));
-            if problems.is_empty() {
-                return Page::plain(StatusCode::OK, "healthy\n");
-            }
-            Page::plain(StatusCode::SERVICE_UNAVAILABLE, lines.collect::<String>())
-        }
+        "/healthz" => match problems(inspector).as_slice() {
+            [] => Page::plain(StatusCode::OK, "healthy\n"),
+            problems => Page::plain(StatusCode::SERVICE_UNAVAILABLE, problems.join("\n") + "\n"),
+        },
         _ => Page::plain(StatusCode::NOT_FOUND, "Try /metrics or /healthz.\n"),
     }
+}
+
+/// A stream is not healthy before every check has run.
+fn problems(inspector: &Inspector) -> Vec<String> {
+    let known = poll_until(FIRST_CHECKS, || {
+        let has_checked_all = inspector.has_checked_all();
+        let problems = inspector.findings.problems();
+        let lines: Vec<_> = problems.iter().filter_map(|problem| problem.redacted()).collect();
+        Ok::<_, ()>((has_checked_all || !lines.is_empty()).then_some(lines))
+    });
+    known.ok().flatten().unwrap_or(vec!["The first health checks have not ended yet".to_owned()])
 }
 
 fn metrics(inspector: &Inspector) -> String {
@@ -39,7 +50,7 @@ fn metrics(inspector: &Inspector) -> String {
 }
 
 fn of_stream(inspector: &Inspector, text: &mut Text) {
-    let healthy = inspector.findings.problems().is_empty();
+    let healthy = problems(inspector).is_empty();
     text.gauge("healthy", "1 if no health check finds a problem.", u8::from(healthy));
     let connected = inspector.shared.lease.is_held();
     text.gauge("connected", "1 while this process holds the slot.", u8::from(connected));

@@ -21,6 +21,7 @@ use crate::net::http::Endpoint;
 use crate::pipeline::{Goal, Shared};
 use crate::route::opening::Purpose;
 use crate::runtime::{clock, shutdown, units, watchdog};
+use crate::state::health::RunFlags;
 
 const SHORTEST_TICK: Duration = Duration::from_millis(100);
 const LONGEST_TICK: Duration = Duration::from_secs(1);
@@ -36,6 +37,7 @@ pub struct MonitorOptions {
     pub ping: Option<Endpoint>,
     pub alert: Option<alert::AlertOptions>,
     pub listen: Option<SocketAddr>,
+    pub flags: RunFlags,
 }
 
 pub struct Monitor {
@@ -53,19 +55,22 @@ pub struct Monitor {
 impl Monitor {
     /// Only `run` sends alerts, and only `run` without `--once` listens.
     pub fn start(shared: Arc<Shared>, options: MonitorOptions) -> Result<Arc<Self>> {
-        let MonitorOptions { limits, ping, alert, listen } = options;
+        let MonitorOptions { limits, ping, alert, listen, flags } = options;
         let alert = alert.filter(|_| shared.goal.purpose() == Purpose::Run);
         let listen = listen.filter(|_| shared.goal == Goal::Follow);
         let summarized = Mutex::new(vec![0; shared.routes.len()]);
-        let inspector = Arc::new(Inspector::new(shared, limits));
+        let inspector = Arc::new(Inspector::new(shared, limits, flags)?);
+        let alerter =
+            alert.map(|it| Alerter::new(it, Some(dead_letters(&inspector)))).transpose()?;
         if let Some(address) = &listen {
+            inspector.tick();
             let inspector = inspector.clone();
             listen::serve(address, move |path| metrics::page(&inspector, path))?;
         }
         let last_run_has_died = inspector.note_running(true);
         let tick = limits.max_delay.map_or(LONGEST_TICK, |delay| delay / 10);
         let monitor = Arc::new(Monitor {
-            alerter: alert.map(|it| Mutex::new(Alerter::new(it, Some(dead_letters(&inspector))))),
+            alerter: alerter.map(Mutex::new),
             tick: tick.clamp(SHORTEST_TICK, LONGEST_TICK),
             started_at: clock::uptime(),
             finished: AtomicBool::new(false),

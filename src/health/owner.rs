@@ -3,32 +3,72 @@
 //! A folder is named after its slot alone, so two databases may be given the same folder. Addresses
 //! cannot tell them apart, as one database has many. The server's system identifier can.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::model::id::Origin;
 use crate::pg::client::{Client, field};
 use crate::pg::quote;
+use crate::route::continuity::{self, Accepted, History};
+use crate::runtime::digest::digest;
 use crate::runtime::shutdown;
 use crate::runtime::wait::poll_until;
+use crate::sink::Stored;
+use crate::source::followed::Followed;
 use crate::source::{Source, slot};
+use crate::state::health::{self, CaughtUp};
 use crate::state::lock::Note;
 use crate::state::position::Position;
-use crate::state::{record, routes};
+use crate::state::record::{self, Record, Writer};
+use crate::state::{create_folder, routes};
 
 pub const SEPARATE_STREAMS: &str = "Give each stream its own --slot or --state-dir";
 
 /// Enough for a process that has just started, or is reading the WAL again, to take the slot.
 const TO_CONNECT: Duration = Duration::from_secs(2);
 
-/// The readable position of each route, with the route's name.
-pub fn positions(folder: &Path) -> Vec<(String, Position)> {
-    let read = |name: String| {
-        let position = record::read(&routes::folder(folder, &name)).ok()??;
-        Some((name, position))
-    };
+/// The readable position of each route.
+pub fn positions(folder: &Path) -> Vec<Position> {
+    let read = |name: String| record::read(&routes::folder(folder, &name)).ok()?;
     routes::known(folder).into_iter().filter_map(read).collect()
+}
+
+/// Fails as `run` would, unless the slot continues each of these positions.
+pub fn refuse_gap(history: &History, positions: &[Position]) -> Result<()> {
+    positions.iter().try_for_each(|saved| {
+        let accepted = Accepted::default();
+        continuity::resume(history, saved.tag, Some(saved), &Stored::Nothing, &accepted).map(drop)
+    })
+}
+
+pub fn server_started_at(sql: &mut Client) -> Result<i64> {
+    sql.value("SELECT (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8", &[])
+}
+
+/// If `folder` belongs to another database than `source`, gives the folder in which commands for
+/// `source` keep their records, so that they change none of the owner's. A new database at the
+/// owner's address is the owner's own problem, and gets no such folder.
+pub fn guest_folder(source: &Source, folder: &Path) -> Option<PathBuf> {
+    let address = source.info.to_string();
+    let record: CaughtUp = health::read(folder).ok()?;
+    if record.source.as_ref() == Some(&address) || positions(folder).is_empty() {
+        return None;
+    }
+    let guest = folder.join(health::OTHER_SOURCES).join(format!("{:016x}", digest(address)));
+    let is_owner = source.sql().and_then(|mut sql| is_folder_of(&mut sql, folder));
+    is_owner.map_or(guest.exists(), |is_owner| is_owner == Some(false)).then_some(guest)
+}
+
+/// The folder in which `init` notes the tables. A guest starts with a copy of the owner's record,
+/// because the guest may be the owner's successor, and must then keep its column lists.
+pub fn folder_for_init(source: &Source, folder: PathBuf) -> Result<PathBuf> {
+    let Some(guest) = guest_folder(source, &folder) else { return Ok(folder) };
+    if !guest.join(Followed::FILE).exists() {
+        create_folder(&guest)?;
+        Writer::new(&guest).write(&Followed::read(&folder)?)?;
+    }
+    Ok(guest)
 }
 
 /// Whether the folder has a position of this database. `None` if it has no position at all.
@@ -42,7 +82,7 @@ pub fn is_folder_of(sql: &mut Client, folder: &Path) -> Result<Option<bool>> {
     let system_id = field::<i64>(&row, "system_identifier")?.cast_unsigned();
     let database: String = field(&row, "current_database")?;
     let is_here = |origin: &Origin| origin.system_id == system_id && origin.database == database;
-    Ok(Some(saved.iter().any(|(_, position)| is_here(&position.origin))))
+    Ok(Some(saved.iter().any(|position| is_here(&position.origin))))
 }
 
 /// Refuses to remove another database's state: after a mistyped source, the real slot needs it.

@@ -3,7 +3,7 @@
 //! Delivery does not depend on these records. So they are never synced, a damaged record counts as
 //! missing, and a failed write does not fail the run. A crash may repeat one alert.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -12,9 +12,12 @@ use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
 use super::record::{self, Record, Writer};
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::runtime::clock::{self, Moment};
 use crate::runtime::digest::digest;
+
+/// Has a folder for each other database that was given this state folder by mistake.
+pub const OTHER_SOURCES: &str = "other-sources";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CaughtUp {
@@ -29,17 +32,38 @@ pub struct CaughtUp {
     pub boot_id: Option<String>,
     /// When a process last wrote this record, which it does each second.
     pub heartbeat: Option<Moment>,
+    /// The usual pause between two runs of `--once`, in microseconds.
+    pub pause: Option<i64>,
+    /// The address at which a process last read the slot.
+    pub source: Option<String>,
+    /// When the source's server had started, which tells a server from its clone.
+    pub server_started_at: Option<i64>,
+    #[serde(default)]
+    pub run_flags: RunFlags,
 }
 
+/// The settings that `run` last had besides its config file, as far as they decide whether that
+/// file is valid. No secret is among the values.
+pub type RunFlags = BTreeMap<String, Vec<String>>;
+
 impl CaughtUp {
-    /// Gives `at` by both clocks. With no uptime of this boot, the age of a time in the future is
-    /// unknown, and its distance from the present counts as its age.
     pub fn moment(&self) -> Option<Moment> {
-        let wall = self.at?;
-        let by_wall_clock =
-            || Moment::now().earlier_by(clock::now().saturating_sub(wall).saturating_abs());
-        let uptime = self.uptime.filter(|_| self.boot_id == clock::boot_id());
-        Some(uptime.map_or_else(by_wall_clock, |uptime| Moment { wall, uptime }.corrected()))
+        Some(self.by_both_clocks(self.at?, self.uptime))
+    }
+
+    /// Microseconds since a process last ran.
+    pub fn idle_for(&self) -> Option<i64> {
+        let heartbeat = self.heartbeat.map(|it| self.by_both_clocks(it.wall, Some(it.uptime)));
+        Some(heartbeat.or(self.moment())?.age_at(Moment::now()))
+    }
+
+    /// With no uptime of this boot, the age of a time in the future is unknown, and its distance
+    /// from the present counts as its age.
+    fn by_both_clocks(&self, wall: i64, uptime: Option<i64>) -> Moment {
+        match uptime.filter(|_| self.boot_id == clock::boot_id()) {
+            Some(uptime) => Moment { wall, uptime }.corrected(),
+            None => Moment::now().earlier_by(clock::now().saturating_sub(wall).saturating_abs()),
+        }
     }
 }
 
@@ -83,12 +107,17 @@ impl Record for Alerts {
     const SIZE: usize = 512;
 }
 
-pub fn read<T: Record + Default>(folder: &Path) -> T {
-    record::read_if_intact(folder).unwrap_or_default()
+/// A read that may work later is an error, since the caller would overwrite a sound record.
+pub fn read<T: Record + Default>(folder: &Path) -> Result<T> {
+    match record::read(folder) {
+        Err(error) if error.kind() == Kind::Temporary => Err(error),
+        found => Ok(found.ok().flatten().unwrap_or_default()),
+    }
 }
 
 pub fn remove(folder: &Path) -> Result<()> {
     remove_spare(folder);
+    let _may_be_absent = fs::remove_dir_all(folder.join(OTHER_SOURCES));
     record::remove::<CaughtUp>(folder).and_then(|()| record::remove::<Alerts>(folder))
 }
 
@@ -101,10 +130,10 @@ pub struct AlertsFile {
 }
 
 impl AlertsFile {
-    pub fn open(folder: &Path) -> Self {
+    pub fn open(folder: &Path) -> Result<Self> {
         let spare = spare_folder(folder);
-        let written: Alerts = read(if is_private(&spare) { &spare } else { folder });
-        AlertsFile { current: written.clone(), written, folder: folder.to_owned() }
+        let written: Alerts = read(if is_private(&spare) { &spare } else { folder })?;
+        Ok(AlertsFile { current: written.clone(), written, folder: folder.to_owned() })
     }
 
     /// Writes the record only if `current` has changed.

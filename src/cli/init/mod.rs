@@ -14,6 +14,7 @@ use clap::ArgMatches;
 use super::report::say;
 use crate::config::Settings;
 use crate::error::{Error, Result};
+use crate::health::owner;
 use crate::pg::client::Client;
 use crate::runtime::retry::Retry;
 use crate::source::link::Link;
@@ -35,7 +36,7 @@ pub fn request(flags: &ArgMatches) -> PublishRequest {
 
 pub fn run(settings: &Settings, request: &PublishRequest) -> Result<ExitCode> {
     let source = settings.source()?;
-    let folder = settings.folder()?;
+    let folder = owner::folder_for_init(&source, settings.folder()?)?;
     let failover = settings.failover()?;
     let attempt = || {
         let mut sql = source.sql()?;

@@ -100,13 +100,18 @@ struct CheckResults {
 }
 
 /// Runs the checks. If the source hangs, they run again without it, so that the rest is reported.
-fn examine(source: &Source, folder: &Path, limits: Limits, mistake: Option<Error>) -> CheckResults {
+fn examine(
+    source: &Source,
+    folder: &Path,
+    limits: Limits,
+    mistake: Option<Error>,
+) -> Result<CheckResults> {
     let pass = {
         let source = source.clone();
         let folder = folder.to_owned();
         move |sql| {
             let mut evidence =
-                Evidence::read(Caller::Status, &source, &folder, limits).with_connection(sql);
+                Evidence::read(Caller::Status, &source, &folder, limits)?.with_connection(sql);
             evidence.mistake = mistake;
             let findings: Vec<_> = checks::of_stream(&mut evidence).collect();
             let slot = evidence.slot();
@@ -114,14 +119,14 @@ fn examine(source: &Source, folder: &Path, limits: Limits, mistake: Option<Error
                 findings.iter().find(|it| it.check.subject == checks::FOLDER_SOURCE)
             {
                 let problems = foreign.sentence().into_iter().collect();
-                return CheckResults {
+                return Ok(CheckResults {
                     problems,
                     is_foreign: true,
                     slot,
                     ..CheckResults::default()
-                };
+                });
             }
-            CheckResults {
+            Ok(CheckResults {
                 problems: findings.iter().filter_map(|finding| finding.sentence()).collect(),
                 is_foreign: false,
                 pid: evidence.holder.ok().flatten(),
@@ -129,12 +134,12 @@ fn examine(source: &Source, folder: &Path, limits: Limits, mistake: Option<Error
                 status: evidence.status,
                 caught_up_at: evidence.caught_up_at,
                 slot,
-            }
+            })
         }
     };
     let whole = pass.clone();
-    watchdog::abandon_after(source.timeout + watchdog::GRACE / 2, move || Ok(whole(None)))
-        .unwrap_or_else(|error| pass(Some(Err(error))))
+    watchdog::abandon_after(source.timeout + watchdog::GRACE / 2, move || whole(None))
+        .or_else(|error| pass(Some(Err(error))))
 }
 
 /// The settings' routes in their order, and then any other route that the stream has. With no
@@ -163,7 +168,7 @@ fn gather(settings: &Settings) -> Result<Report> {
     }
     let source = settings.source().map_err(|error| settings.mistake.clone().unwrap_or(error))?;
     let CheckResults { problems, is_foreign, pid, note, status, caught_up_at, slot } =
-        examine(&source, &folder, settings.limits()?, settings.mistake_for_run(&folder));
+        examine(&source, &folder, settings.limits()?, settings.mistake_for_run(&folder))?;
     let names = route_names(settings, &folder, &status);
     let read = |name: &String| {
         record::read(&routes::folder(&folder, name)).ok().flatten().filter(|_| !is_foreign)

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::check::{Finding, Grade};
 use super::checks::{self, SLOT_AT_RISK};
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
 use crate::runtime::{clock, units, watchdog};
 use crate::source::{Source, slot};
 use crate::state::health::{AlertsFile, Reason};
@@ -66,7 +66,8 @@ pub fn send_refusal(options: AlertOptions, source: Option<Source>, error: &Error
         let ask = move || slot::require(&mut source.sql()?, &source.slot);
         watchdog::abandon_after(watchdog::GRACE, ask).ok()
     };
-    Alerter::new(options, None).send_due_now(&AlertInput {
+    let Ok(mut alerter) = Alerter::new(options, None) else { return };
+    alerter.send_due_now(&AlertInput {
         problems: vec![checks::process_failure(error.clone().context("walstep cannot start"))],
         pinned: source.and_then(read_slot).map(|slot| slot.retained_bytes),
         ..AlertInput::default()
@@ -75,10 +76,10 @@ pub fn send_refusal(options: AlertOptions, source: Option<Source>, error: &Error
 
 impl Alerter {
     /// The caller holds the stream's lock. Dead letters from before alerts were set up cause none.
-    pub fn new(options: AlertOptions, dead_letters: Option<u64>) -> Self {
-        let mut record = AlertsFile::open(&options.folder);
+    pub fn new(options: AlertOptions, dead_letters: Option<u64>) -> Result<Self> {
+        let mut record = AlertsFile::open(&options.folder)?;
         record.current.dead_letters = record.current.dead_letters.or(dead_letters);
-        Alerter { options, record, failed: None }
+        Ok(Alerter { options, record, failed: None })
     }
 
     /// Sends what is due even during the pause after a failure, for a process that may end next.

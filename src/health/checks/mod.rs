@@ -30,12 +30,14 @@ const DELIVERY: Check = Check::stream(Vital, "delivery", state::delivery).every(
 pub static CHECKS: &[Check] = &[
     Check::stream(Vital, FOLDER_SOURCE, process::folder_source),
     Check::stream(Vital, "the running process's source", process::holder_source),
+    Check::stream(Vital, "the last run's source", process::same_server),
     Check::stream(Vital, "settings", process::settings),
     Check::stream(Vital, "state folder", state::writable).every(Poll)
         .titled(|it| format!("state folder {}", it.folder.display())),
     Check::stream(Vital, "state folder", state::readable),
     Check::stream(Needed, "routes", routes::all_configured),
     DELIVERY,
+    Check::stream(Trouble, "the next run", process::next_run),
     Check::stream(Trouble, "heartbeat", process::reporting),
     Check::stream(Trouble, "held routes", process::held_routes),
     Check::stream(Trouble, "snapshots", state::unfinished_snapshots).every(Poll),

@@ -6,14 +6,17 @@ use crate::error::Error;
 use crate::health::check::{Outcomes, failures, outcome};
 use crate::health::evidence::{Caller, Evidence};
 use crate::health::owner::{self, SEPARATE_STREAMS};
-use crate::route::continuity::{self, Accepted};
-use crate::sink::Stored;
+use crate::runtime::units;
 use crate::state::record::Record;
 use crate::state::routes;
 use crate::state::status::Status;
 
 /// A heartbeat is due each second.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+/// With no `--max-delay`, a `--once` is overdue after this many of its usual pauses, and never
+/// before the shortest time.
+const PAUSES_UNTIL_OVERDUE: u32 = 3;
+const SHORTEST_OVERDUE: Duration = Duration::from_secs(600);
 
 /// Checks that the state folder belongs to this source. With nothing running, `run` and `doctor`
 /// meet a foreign folder as a gap instead, which `--accept-gap` can excuse.
@@ -65,7 +68,12 @@ pub fn reporting(evidence: &mut Evidence<'_>) -> Outcomes {
     };
     let of_a_run = evidence.note.as_ref().filter(|note| note.command == "run");
     let is_silent = of_a_run.and_then(|note| note.started).is_some_and(|started| {
-        !evidence.heartbeat.iter().chain([&started]).any(|sign| sign.is_within(LONGEST_SILENCE))
+        !evidence
+            .record
+            .heartbeat
+            .iter()
+            .chain([&started])
+            .any(|sign| sign.is_within(LONGEST_SILENCE))
     });
     if !is_silent && evidence.folder.join(Status::FILE).exists() {
         return None;
@@ -90,10 +98,39 @@ pub fn held_routes(evidence: &mut Evidence<'_>) -> Outcomes {
     failures([Error::temporary(cause).fix("Wait for it, or end it with `walstep stop`")])
 }
 
+/// Finds that whatever started `run --once` has stopped doing so.
+pub fn next_run(evidence: &mut Evidence<'_>) -> Outcomes {
+    let span = |micros: i64| Duration::from_micros(micros.try_into().unwrap_or(0));
+    let idle = span(evidence.record.idle_for()?);
+    let usual = span(evidence.record.pause.unwrap_or(0));
+    let is_overdue = idle > SHORTEST_OVERDUE.max(usual * PAUSES_UNTIL_OVERDUE);
+    if !is_overdue || !evidence.is_between_runs() || evidence.limits.max_delay.is_some() {
+        return None;
+    }
+    let cause = format!("walstep is not running, and last ran {} ago", units::duration(idle));
+    failures([Error::fatal(cause).fix(
+        "Check that something starts `walstep run`. If so long a pause is meant, give --max-delay",
+    )])
+}
+
+/// Between two runs of `--once`, checks that a source at another address is the very server that
+/// was read, and not a clone of it.
+pub fn same_server(evidence: &mut Evidence<'_>) -> Outcomes {
+    let given = evidence.source.info.to_string();
+    let read = evidence.record.source.clone().filter(|read| *read != given)?;
+    let started_at = evidence.record.server_started_at.filter(|_| evidence.is_between_runs())?;
+    if owner::server_started_at(evidence.sql()?).ok()? == started_at {
+        return None;
+    }
+    let cause = format!("the last run read {read}, and nothing shows that source to be {given}");
+    failures([Error::fatal(cause).fix(format!(
+        "{SEPARATE_STREAMS}. If both are one database, spell --source as `run` does"
+    ))])
+}
+
 /// Finds a gap between two runs of `--once`, before the next run refuses the slot for it.
 pub fn continuous(evidence: &mut Evidence<'_>) -> Outcomes {
-    let is_between_runs = evidence.status.completed && !evidence.is_running();
-    if evidence.caller != Caller::Status || !is_between_runs || folder_source(evidence).is_some() {
+    if !evidence.is_between_runs() || folder_source(evidence).is_some() {
         return None;
     }
     let saved = owner::positions(evidence.folder);
@@ -102,8 +139,5 @@ pub fn continuous(evidence: &mut Evidence<'_>) -> Outcomes {
     if !evidence.is_still_free() || saved != owner::positions(evidence.folder) {
         return None;
     }
-    outcome(saved.iter().try_for_each(|(_, saved)| {
-        let accepted = Accepted::default();
-        continuity::resume(&history, saved.tag, Some(saved), &Stored::Nothing, &accepted).map(drop)
-    }))
+    outcome(owner::refuse_gap(&history, &saved))
 }

@@ -191,7 +191,7 @@ fn a_run_that_dies_at_each_start_is_told_and_so_is_a_reader_that_does() {
     let rig = Rig::shop(&source).with_env("WALSTEP_ALERT", phone.url());
     // As if the first such end had been long ago.
     let backdate = || {
-        let mut alerts: Alerts = health::read(&rig.state(""));
+        let mut alerts: Alerts = health::read(&rig.state("")).unwrap();
         alerts.episode.as_mut().unwrap().since = 0;
         fs::write(rig.state("alerts"), record::encode(&alerts)).unwrap();
     };
@@ -200,7 +200,7 @@ fn a_run_that_dies_at_each_start_is_told_and_so_is_a_reader_that_does() {
     for calls in 1..=2 {
         let running = rig.start(&run);
         hanging.wait_for_requests(calls);
-        let has_episode = || health::read::<Alerts>(&rig.state("")).episode.is_some();
+        let has_episode = || health::read::<Alerts>(&rig.state("")).unwrap().episode.is_some();
         wait_for("the death is noted", || has_episode() == (calls == 2));
         running.kill();
     }

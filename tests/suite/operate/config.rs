@@ -138,3 +138,15 @@ fn an_error_names_the_line_of_its_setting_and_the_flags_that_its_fix_needs() {
     rig.run(&["run", "--config", "shop.env"]).exits(2).says(&["WALSTEP_WHEN (shop.env, line 2)"]);
     rig.run(&["run", "--slot", "other"]).exits(1).says(&["`walstep init", "the same --slot"]);
 }
+
+#[test]
+fn a_slip_that_would_leak_a_column_or_drop_the_outbox_is_refused() {
+    let rig = Rig::bare().with_env("WALSTEP_SOURCE", "host=/nowhere");
+    rig.write("walstep.env", "WALSTEP_OUTBOX=orders # for the warehouse");
+    let once = ["run", "--once", "--retry-for", "0"];
+    rig.run(&[&once[..], &["--config", "walstep.env"]].concat())
+        .exits(2)
+        .says(&["line of its own"]);
+    let rig = rig.with_env("WALSTEP_EXCLUDE_COLUMNS", "users.pw");
+    rig.run(&once).exits(2).says(&["Did you mean WALSTEP_EXCLUDE_COLUMN?"]);
+}

@@ -230,8 +230,8 @@ fn a_config_file_that_others_can_read_or_whose_value_has_a_comment_gets_a_warnin
     rig.start_program("sh", &["-c", &fix], |_| {}).wait().exits(0);
     passes(&rig, "config file");
 
-    rig.write("my shop.env", "WALSTEP_TITLE=Order #1\nWALSTEP_OUTBOX=orders # ours");
-    rig.ok(&["doctor"]).prints(&["WALSTEP_OUTBOX (my shop.env, line 2)", "a line of its own"]);
+    rig.write("my shop.env", "WALSTEP_TITLE=Order #1\nWALSTEP_DEAD_LETTER=dead # ours");
+    rig.ok(&["doctor"]).prints(&["WALSTEP_DEAD_LETTER (my shop.env, line 2)", "a line of its own"]);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::{other_shop, problems, status};
-use crate::support::{Options, Pg, Receiver, Rig, SHOP, assert_mentions, wait_for};
+use crate::support::{Options, Pg, Receiver, Rig, SHOP, assert_mentions, sandbox, wait_for};
 
 #[test]
 fn a_second_database_is_not_taken_for_the_stream_and_a_second_spelling_is() {
@@ -45,6 +45,48 @@ fn a_second_database_is_not_taken_for_the_stream_and_a_second_spelling_is() {
     rig.ok(&["run", "--source", &respelt]);
     rig.ok(&["stop", "--source", &respelt]);
     running.wait().exits(0);
+}
+
+#[test]
+fn a_second_database_that_takes_turns_changes_no_record_of_the_first_and_is_told_once() {
+    let (source, mut other, phone) = (Pg::start(), Pg::start(), Receiver::ok());
+    let rig = Rig::shop(&source).with_env("WALSTEP_ALERT", phone.url());
+    rig.drain(&[]);
+    let tables = fs::read(rig.state("tables")).unwrap();
+    other.sql("CREATE TABLE refunds (id int PRIMARY KEY)");
+    let url = other.url().to_owned();
+    let second = |args: &[&str], code| {
+        let done = rig.run(&[args, &["--source", &url]].concat()).exits(code);
+        assert_eq!(problems(&rig, &[]), "[]");
+        assert!(fs::read(rig.state("tables")).unwrap() == tables);
+        rig.drain(&[]);
+        done
+    };
+    second(&["init", "--table", "refunds"], 0);
+    for command in [&["run", "--once"][..], &["run", "--once"], &["snapshot"]] {
+        second(command, 1).says(&["another cluster", "--state-dir", "--accept-gap"]);
+    }
+    second(&["run", "--once", "--when", "after.id >"], 2);
+    other.stop();
+    second(&["run", "--once"], 75);
+    let [alert] = &phone.requests()[..] else { panic!("{} alerts", phone.count()) };
+    assert_mentions(alert.text(), &["needs a person", "another cluster"]);
+}
+
+#[test]
+fn a_clone_whose_slot_fits_the_position_is_not_healthy_between_two_runs() {
+    let mut source = Pg::start();
+    let rig = Rig::shop(&source);
+    rig.drain(&[]);
+    source.stop();
+    let clone = Pg::filled(Options::default(), |clone| {
+        let mut copy = std::process::Command::new("cp");
+        copy.arg("-a").arg(source.server.data()).arg(clone.data());
+        sandbox::output(copy).map(drop)
+    });
+    source.restart();
+    assert_eq!(problems(&rig, &[]), "[]");
+    assert_mentions(&problems(&rig, &["--source", clone.url()]), &["the last run read"]);
 }
 
 #[test]

@@ -152,7 +152,7 @@ fn neither_a_clock_that_is_set_back_nor_a_frozen_process_nor_a_moved_slot_is_hea
     let (source, phone) = (Pg::start(), Receiver::ok());
     let rig = Rig::shop(&source);
     let edit = |change: &dyn Fn(&mut CaughtUp)| {
-        let mut caught_up: CaughtUp = health::read(&rig.state(""));
+        let mut caught_up: CaughtUp = health::read(&rig.state("")).unwrap();
         change(&mut caught_up);
         fs::write(rig.state("caught-up"), record::encode(&caught_up)).unwrap();
     };
@@ -194,6 +194,66 @@ fn neither_a_clock_that_is_set_back_nor_a_frozen_process_nor_a_moved_slot_is_hea
 }
 
 #[test]
+fn a_stream_whose_once_is_no_longer_started_is_unhealthy_by_its_own_pace() {
+    let source = Pg::start();
+    let rig = Rig::shop(&source);
+    let pass = |micros: i64| {
+        let mut caught_up: CaughtUp = health::read(&rig.state("")).unwrap();
+        caught_up.heartbeat = caught_up.heartbeat.map(|time| time.earlier_by(micros));
+        fs::write(rig.state("caught-up"), record::encode(&caught_up)).unwrap();
+    };
+    rig.drain(&[]);
+    source.buy(1..=1);
+    pass(HOUR / 12);
+    assert_eq!(status(&rig, &[])["healthy"], true);
+    pass(24 * HOUR);
+    assert_mentions(&problems(&rig, &[]), &["not running", "last ran", "--max-delay"]);
+    assert_eq!(status(&rig, &["--max-delay", "2d"])["healthy"], true);
+
+    // Cron runs it daily, and someone runs it once more by hand.
+    rig.drain(&[]);
+    rig.drain(&[]);
+    pass(25 * HOUR);
+    assert_eq!(status(&rig, &[])["healthy"], true);
+    pass(24 * HOUR);
+    assert_mentions(&problems(&rig, &[]), &["last ran"]);
+}
+
+#[test]
+fn a_health_record_that_cannot_be_read_just_now_is_neither_ignored_nor_replaced() {
+    let (source, phone) = (Pg::start(), Receiver::ok());
+    let rig = Rig::shop(&source).with_env("WALSTEP_ALERT", phone.url());
+    rig.drain(&[]);
+    // Opening a link to itself fails as opening with no descriptor does, but for this file alone.
+    for name in ["caught-up", "alerts"] {
+        let _ = fs::remove_file(rig.state(name));
+        std::os::unix::fs::symlink(name, rig.state(name)).unwrap();
+        rig.run(&["run", "--once"]).exits(75).says(&["cannot read", name]);
+        assert!(rig.state(name).is_symlink());
+        assert_ne!(rig.run(&["status"]).code, Some(0));
+        fs::remove_file(rig.state(name)).unwrap();
+    }
+}
+
+#[test]
+fn an_edited_config_is_checked_with_the_flags_that_run_has() {
+    let source = Pg::start();
+    let rig = Rig::shop(&source).with_env("WALSTEP_CONFIG", "shop.toml");
+    let configure = |when: &str| {
+        let route = "[[route]]\nname = 'default'\nsink = 'stdout'\ndecimals = 'string'";
+        rig.write("shop.toml", format!("{route}\nwhen = '{when}'"));
+    };
+    configure("is_vip(after.id)");
+    let lookup = "is_vip=SELECT $1::int8 > 0 AND 's3cr3t' <> ''";
+    rig.ok(&["run", "--once", "--lookup", lookup, "--format", "debezium"]);
+    assert!(!fs::read_to_string(rig.state("caught-up")).unwrap().contains("s3cr3t"));
+    configure("not is_vip(after.id)");
+    assert_eq!(problems(&rig, &[]), "[]");
+    configure("is_vop(after.id)");
+    assert_mentions(&problems(&rig, &[]), &["cannot start", "is_vop"]);
+}
+
+#[test]
 fn a_stored_note_heartbeat_and_unfinished_snapshot_are_read_and_continued() {
     let source = Pg::start();
     let rig = Rig::shop(&source);
@@ -202,7 +262,7 @@ fn a_stored_note_heartbeat_and_unfinished_snapshot_are_read_and_continued() {
     let note = lock::last_note(&stored).unwrap();
     assert!(note.started.is_some() && note.config.is_some() && !note.holds_up("default"));
     assert!(note.excluded.unwrap()["default"].contains("purchases.buyer"));
-    let caught_up: CaughtUp = health::read(&stored);
+    let caught_up: CaughtUp = health::read(&stored).unwrap();
     assert!(
         caught_up.uptime.is_some() && caught_up.boot_id.is_some() && caught_up.heartbeat.is_some()
     );

@@ -52,6 +52,21 @@ fn ask(port: u16, request: &str) -> String {
 }
 
 #[test]
+fn nothing_is_served_as_healthy_before_the_source_has_answered() {
+    let source = Pg::start();
+    let rig = Rig::shop(&source);
+    let port = free_port().unwrap();
+    let get = |path: &str| ask(port, &format!("GET {path} HTTP/1.1\r\n\r\n"));
+    let frozen = source.freeze();
+    let mut running = rig.start(&["run", "--listen", &port.to_string(), "--timeout", "90s"]);
+    running.wait_for_log("serving /metrics");
+    assert_mentions(&get("/healthz"), &["HTTP/1.1 503 ", "first health checks"]);
+    assert_mentions(&get("/metrics"), &["\nwalstep_healthy 0\n"]);
+    frozen.thaw();
+    wait_for("health", || get("/healthz").starts_with("HTTP/1.1 200 "));
+}
+
+#[test]
 fn metrics_and_health_are_served_past_silent_clients_and_a_stuck_sink() {
     let source = Pg::start();
     let receiver = Receiver::ok();
