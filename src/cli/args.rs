@@ -60,21 +60,13 @@ fn init() -> Command {
         "--config walstep.env --table '\"Audit Log\"' --insert-only",
         "--config walstep.env --all-tables --identity-full",
     ];
+    let choices = ["table", "schema", "remove-table"];
     configured("init", &[Setup], &examples)
         .about("Create the publication and the slot; safe to repeat")
-        .arg(table("Publish this table, named as in SQL; may repeat"))
-        .arg(
-            table("Publish this schema's tables; may repeat")
-                .id("schema")
-                .long("schema")
-                .value_name("SCHEMA"),
-        )
-        .arg(switch("all-tables", "Publish every table").conflicts_with_all([
-            "table",
-            "schema",
-            "remove-table",
-        ]))
-        .arg(table("Stop following this table; may repeat").id("remove-table").long("remove-table"))
+        .arg(repeated("table", "TABLE", "Publish this table, named as in SQL; may repeat"))
+        .arg(repeated("schema", "SCHEMA", "Publish this schema's tables; may repeat"))
+        .arg(switch("all-tables", "Publish every table").conflicts_with_all(choices))
+        .arg(repeated("remove-table", "TABLE", "Stop following this table; may repeat"))
         .arg(switch("identity-full", "Set REPLICA IDENTITY FULL on tables with no key"))
         .arg(
             switch("insert-only", "Publish inserts alone, which needs no key")
@@ -102,13 +94,10 @@ fn run() -> Command {
         "--sink https://example.com/hook --secret whsec_…",
         "--sink postgres://app@db2/shop_copy",
     ];
-    configured(
-        "run",
-        &[Delivery, Events, Json, Shape, Notification, Request, Redis, Postgres, Health],
-        &examples,
-    )
-    .about("Deliver changes until stopped")
-    .arg(switch("once", "Deliver what is committed now, then exit"))
+    let groups = [Delivery, Events, Json, Shape, Notification, Request, Redis, Postgres, Health];
+    configured("run", &groups, &examples)
+        .about("Deliver changes until stopped")
+        .arg(switch("once", "Deliver what is committed now, then exit"))
 }
 
 fn snapshot() -> Command {
@@ -118,16 +107,17 @@ fn snapshot() -> Command {
         "--config walstep.env --table purchases --where \"created_at >= '2026-01-01'\"",
     ];
     let condition = Arg::new("where").long("where").value_name("SQL").requires("table");
-    configured(
-        "snapshot",
-        &[Delivery, Events, Json, Shape, Notification, Request, Redis, Postgres],
-        &examples,
-    )
-    .about("Deliver the rows that exist now, in their place in the stream")
-    .arg(table("Only this table; in a copy, its rows are replaced [default: all published]"))
-    .arg(condition.help("Only the rows for which this holds; the backlog is not filtered"))
-    .arg(route("The route that gets them; needed if there are several"))
-    .arg(switch("cancel", "Give up a snapshot that was not finished").conflicts_with("table"))
+    let groups = [Delivery, Events, Json, Shape, Notification, Request, Redis, Postgres];
+    configured("snapshot", &groups, &examples)
+        .about("Deliver the rows that exist now, in their place in the stream")
+        .arg(repeated(
+            "table",
+            "TABLE",
+            "Only this table; in a copy, its rows are replaced [default: all published]",
+        ))
+        .arg(condition.help("Only the rows for which this holds; the backlog is not filtered"))
+        .arg(route("The route that gets them; needed if there are several"))
+        .arg(switch("cancel", "Give up a snapshot that was not finished").conflicts_with("table"))
 }
 
 fn replay() -> Command {
@@ -192,8 +182,8 @@ fn switch(name: &'static str, help: &'static str) -> Arg {
     Arg::new(name).long(name).action(ArgAction::SetTrue).help(help)
 }
 
-fn table(help: &'static str) -> Arg {
-    let flag = Arg::new("table").long("table").value_name("TABLE");
+fn repeated(name: &'static str, value_name: &'static str, help: &'static str) -> Arg {
+    let flag = Arg::new(name).long(name).value_name(value_name);
     flag.num_args(1..).action(ArgAction::Append).help(help)
 }
 

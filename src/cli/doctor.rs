@@ -46,11 +46,8 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
         checklist.show(false, "values in the config file", settings.check_comments());
     }
     for problem in &settings.ignored() {
-        checklist.show(
-            false,
-            "settings",
-            Err(Error::usage(problem).fix("Correct that setting, or remove it")),
-        );
+        let error = Error::usage(problem).fix("Correct that setting, or remove it");
+        checklist.show(false, "settings", Err(error));
     }
     if let Some(ping) = &health.ping {
         checklist.show(false, "ping URL", ping.probe());

@@ -38,7 +38,7 @@ pub fn run(settings: &Settings, route: Option<&str>, confirmed: bool) -> Result<
         ))
         .fix("To go ahead, add --yes"));
     }
-    let _lock = instance::take_over(&folder, "drop", &source)?;
+    instance::take_over(&folder, "drop", &source)?;
     Retry::new(settings.retry_for(true)?).run(|| {
         let sql = &mut source.sql()?;
         owner::check_folder(sql, &source, &folder)?;
@@ -112,7 +112,7 @@ fn drop_route(source: &Source, folder: &Path, route: &str, confirmed: bool) -> R
         let cause = format!("the route {route} would never get the changes that it still lacks");
         return Err(Error::usage(cause).fix("To go ahead, add --yes"));
     }
-    let _lock = instance::take_over(folder, "drop", source)?;
+    instance::take_over(folder, "drop", source)?;
     owner::check_folder_if_reachable(source, folder)?;
     forget(folder, route)?;
     if let Ok(Some(mut status)) = record::read::<Status>(folder) {

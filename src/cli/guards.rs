@@ -26,13 +26,14 @@ pub fn chosen_route<'a>(config: &'a Config, name: Option<&str>) -> Result<&'a Ro
     Err(Error::usage(cause).fix(format!("Name one with --route: {}", names.join(", "))))
 }
 
+/// Refuses settings that contradict the saved positions of all routes, or of `only` one.
 pub fn check(config: &Config, only: Option<&str>, goal: &Goal) -> Result<()> {
     refuse_missing_routes(&config.stream.folder, &config.routes)?;
     for route in config.routes.iter().filter(|it| only.is_none_or(|only| only == it.name)) {
         let Some(saved) = record::read(&route.folder)? else { continue };
         refuse_forgotten_sink(route, &saved)?;
         if let Goal::Snapshot { .. } = goal {
-            refuse_other_choice(route, &saved)?;
+            refuse_other_filter(route, &saved)?;
         }
     }
     Ok(())
@@ -58,7 +59,7 @@ pub fn refuse_other_database(Config { stream, routes, .. }: &Config) -> Result<(
 
 /// Refuses filters that differ from `run`'s. A snapshot delivers the backlog too, and the changes
 /// that it filters out are gone.
-fn refuse_other_choice(route: &RouteConfig, saved: &Position) -> Result<()> {
+fn refuse_other_filter(route: &RouteConfig, saved: &Position) -> Result<()> {
     let Some(last_run) = &saved.last_run else { return Ok(()) };
     let given = &route.choice;
     let (cause, flag) = if given.when.is_some() && given.when != last_run.when {

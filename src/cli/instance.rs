@@ -12,12 +12,7 @@ use crate::runtime::wait::wait_until;
 use crate::runtime::watchdog::GRACE;
 use crate::runtime::{shutdown, units};
 use crate::source::Source;
-use crate::state::lock::{self, Holder, Lock, Note};
-
-pub enum Claim {
-    Ours(Lock),
-    Theirs(Holder, Option<Box<Note>>),
-}
+use crate::state::lock::{self, Holder, Note};
 
 /// The note that this process will write in the lock file.
 pub fn note(settings: &Settings, command: &str, route: Option<&str>) -> Note {
@@ -30,19 +25,18 @@ pub fn note(settings: &Settings, command: &str, route: Option<&str>) -> Note {
     }
 }
 
-/// Takes the lock, or gives its holder. Fails if the holder reads another source.
-pub fn claim(folder: &Path, ours: &Note, source: &Source) -> Result<Claim> {
+/// Takes the lock, or else gives its holder. Fails if the holder reads another source.
+pub fn lock_or_holder(folder: &Path, ours: &Note, source: &Source) -> Result<Option<Holder>> {
     loop {
         if let Some(lock) = lock::try_take(folder, ours)? {
-            return Ok(Claim::Ours(lock));
+            // The worker may outlive a stop, so only the end of the process releases the lock.
+            std::mem::forget(lock);
+            return Ok(None);
         }
         // If the holder has just ended, the lock is free again.
         let Some(holder) = lock::holder(folder)? else { continue };
-        let note = holder.note(folder);
-        if let Some(note) = &note {
-            check_source(folder, note, source)?;
-        }
-        return Ok(Claim::Theirs(holder, note.map(Box::new)));
+        holder.note(folder).map_or(Ok(()), |note| check_source(folder, &note, source))?;
+        return Ok(Some(holder));
     }
 }
 
@@ -57,31 +51,24 @@ pub fn check_source(folder: &Path, holder: &Note, source: &Source) -> Result<()>
 }
 
 /// Takes the lock from a running `run`, for a command that does not read the stream.
-pub fn take_over(folder: &Path, command: &str, source: &Source) -> Result<Lock> {
+pub fn take_over(folder: &Path, command: &str, source: &Source) -> Result<()> {
     take_over_as(folder, &Note::new(command, source.info.to_string()), source)
 }
 
 /// Stops any `run` and takes the lock. This repeats, since cron may start another `run` first.
-pub fn take_over_as(folder: &Path, ours: &Note, source: &Source) -> Result<Lock> {
+pub fn take_over_as(folder: &Path, ours: &Note, source: &Source) -> Result<()> {
     for _ in 0..5 {
-        match claim(folder, ours, source)? {
-            Claim::Ours(lock) => return Ok(lock),
-            Claim::Theirs(holder, Some(note)) if note.command != "run" => {
-                return Err(Error::temporary(format!(
-                    "`walstep {}` is at work, as process {}",
-                    note.command, holder.pid
-                ))
-                .fix("Wait for it, or end it with `walstep stop`"));
-            }
-            Claim::Theirs(holder, _) => {
-                log::info!(
-                    "asking the running instance (process {}) to stop; start it again \
-                     afterwards, unless cron does",
-                    holder.pid
-                );
-                stop_holder(folder, &holder, source.timeout)?;
-            }
+        let Some(holder) = lock_or_holder(folder, ours, source)? else { return Ok(()) };
+        let pid = holder.pid;
+        if let Some(note) = holder.note(folder).filter(|note| note.command != "run") {
+            let cause = format!("`walstep {}` is at work, as process {pid}", note.command);
+            return Err(Error::temporary(cause).fix("Wait for it, or end it with `walstep stop`"));
         }
+        log::info!(
+            "asking the running instance (process {pid}) to stop; start it again afterwards, \
+             unless cron does"
+        );
+        stop_holder(folder, &holder, source.timeout)?;
     }
     Err(Error::temporary("something keeps starting `walstep run` again")
         .fix("Pause that supervisor first"))
@@ -126,7 +113,7 @@ fn check_is_meant(settings: &Settings, folder: &Path, holder: &Note) -> Result<(
     check_source(folder, holder, &settings.source_despite_mistakes()?)
 }
 
-/// Signals the holder and waits for its end, generously, as its timeout may be longer than ours.
+/// Signals the holder and waits for its end. The wait is long, since its timeout may exceed ours.
 fn stop_holder(folder: &Path, holder: &Holder, timeout: Duration) -> Result<()> {
     let patience = timeout.max(Duration::from_secs(5)) * 4 + GRACE * 5;
     holder.terminate()?;

@@ -37,10 +37,8 @@ pub fn main() -> ExitCode {
         Ok(matches) => matches,
         Err(complaint) => return usage(&complaint),
     };
-    let outcome = matches
-        .subcommand()
-        .map_or(Ok(ExitCode::SUCCESS), |(command, matches)| dispatch(command, matches));
-    outcome.unwrap_or_else(|error| {
+    let Some((command, matches)) = matches.subcommand() else { return ExitCode::SUCCESS };
+    dispatch(command, matches).unwrap_or_else(|error| {
         // The settings may have failed before the log could start.
         logging::start(None);
         if error.kind() != Kind::Stopped {
@@ -64,16 +62,14 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         _ => {}
     }
     let mut settings = gather(matches);
-    if let Some(mistake) = &settings.mistake {
-        match command {
-            // These two matter most when something is wrong, and handle the mistake themselves.
-            "status" | "stop" => {}
-            "run" => {
-                refusal::report(&settings, mistake);
-                return Err(mistake.clone());
-            }
-            _ => return Err(mistake.clone()),
+    // `status` and `stop` matter most when something is wrong, and handle a mistake themselves.
+    if let Some(mistake) =
+        settings.mistake.clone().filter(|_| !matches!(command, "status" | "stop"))
+    {
+        if command == "run" {
+            refusal::report(&settings, &mistake);
         }
+        return Err(mistake);
     }
     let route = text("route");
     if matches!(command, "tail" | "replay") {
@@ -82,6 +78,7 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
     let settings = &settings;
     let tables =
         || matches.get_many::<String>("table").into_iter().flatten().cloned().collect::<Vec<_>>();
+    let goal = || if matches.get_flag("once") { Goal::CatchUp } else { Goal::Follow };
     let work = || match command {
         "init" => {
             let only_removes = matches.contains_id("remove-table")
@@ -92,10 +89,8 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
             }
             init::run(settings, &init::request(matches))
         }
-        "run" if matches.get_flag("once") => run::run(settings, Goal::CatchUp),
-        "run" => run::run(settings, Goal::Follow),
-        "tail" if matches.get_flag("once") => tail::run(settings, route, Goal::CatchUp),
-        "tail" => tail::run(settings, route, Goal::Follow),
+        "run" => run::run(settings, goal()),
+        "tail" => tail::run(settings, route, goal()),
         "snapshot" if matches.get_flag("cancel") => snapshot::cancel(settings, route),
         "snapshot" => snapshot::run(settings, route, tables(), text("where")),
         "replay" => replay::run(settings, route, text("file").unwrap_or_default()),
@@ -122,7 +117,7 @@ fn gather(matches: &ArgMatches) -> Settings {
     settings
 }
 
-/// libpq takes the user's name and home from the system where the variables are missing.
+/// The environment. As in libpq, a missing `USER` or `HOME` comes from the user's account.
 fn environment() -> Env {
     let text = |name: std::ffi::OsString| name.to_string_lossy().into_owned();
     let mut env: Env = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();

@@ -10,13 +10,14 @@ use clap::error::{ContextKind, ErrorKind};
 
 use super::{args, instance};
 use crate::config::Settings;
-use crate::config::salvage::naming_setting;
+use crate::config::faulty_file::naming_setting;
 use crate::error::{Error, Kind};
 use crate::health::{alert, owner};
 use crate::state::lock;
 use crate::state::status::StatusFile;
 
-/// For a caller without the lock. Reports nothing beside a running stream, whose settings work.
+/// Reports the error for a caller that lacks the lock. While another process runs the stream,
+/// nothing is reported.
 pub fn report(settings: &Settings, error: &Error) {
     let folder = settings.folder_despite_mistakes().ok().filter(|_| is_unseen(error));
     let Some(folder) = folder else { return };
@@ -55,7 +56,8 @@ fn send_alert(settings: &Settings, folder: PathBuf, error: &Error) {
     }
 }
 
-/// Parses `run`'s known arguments, unless an unknown argument may have named the stream.
+/// Parses `run`'s arguments without the unknown ones. Gives `None` if an unknown argument may have
+/// been meant to name the stream.
 pub fn known_flags_of_run() -> Option<ArgMatches> {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
     loop {

@@ -4,7 +4,7 @@ use std::fs::Metadata;
 use std::path::Path;
 use std::process::ExitCode;
 
-use super::{guards, instance, run};
+use super::{guards, instance};
 use crate::config::{Config, Settings};
 use crate::error::{Error, Kind, Result};
 use crate::format::lines::Format;
@@ -17,11 +17,11 @@ use crate::sink::file::FileId;
 use crate::state;
 
 pub fn run(settings: &Settings, route: Option<&str>, file: &str) -> Result<ExitCode> {
-    // A replay cannot resume, so a closed pipe leaves it as unfinished as a signal does.
-    replay(settings, route, file).map(|()| ExitCode::SUCCESS).map_err(|error| match error.kind() {
-        Kind::Stopped => shutdown::unfinished("replay"),
-        _ => error,
-    })
+    match replay(settings, route, file) {
+        // A replay cannot resume, so a closed pipe leaves it as unfinished as a signal does.
+        Err(error) if error.kind() == Kind::Stopped => Err(shutdown::unfinished("replay")),
+        outcome => outcome.map(|()| ExitCode::SUCCESS),
+    }
 }
 
 fn replay(settings: &Settings, route: Option<&str>, file: &str) -> Result<()> {
@@ -39,7 +39,7 @@ fn replay(settings: &Settings, route: Option<&str>, file: &str) -> Result<()> {
         return Ok(());
     }
 
-    run::hold_until_exit(instance::take_over(&stream.folder, "replay", &stream.source)?);
+    instance::take_over(&stream.folder, "replay", &stream.source)?;
     settings.ignored().iter().for_each(|problem| log::warn!("{problem}"));
     state::create_folder(&route.folder)?;
     replay.run(&stream, route)

@@ -1,17 +1,15 @@
-//! `run`, and what the commands that read the stream in its place share with it.
+//! `run`, and the steps that `snapshot`, `verify` and `cutover` share with `run`.
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use super::instance::{self, Claim};
-use super::{guards, refusal};
+use super::{guards, instance, refusal};
 use crate::config::{Config, Settings};
 use crate::error::{Kind, Result};
 use crate::health::monitor::Monitor;
 use crate::model::comparison::Comparison;
 use crate::pipeline::{Goal, Pipeline, StreamOptions};
-use crate::state::lock::Lock;
 
 pub fn run(settings: &Settings, goal: Goal) -> Result<ExitCode> {
     let report = |error: &_| refusal::report(settings, error);
@@ -19,22 +17,14 @@ pub fn run(settings: &Settings, goal: Goal) -> Result<ExitCode> {
     guards::refuse_other_database(&config).inspect_err(report)?;
     let StreamOptions { folder, source, .. } = &config.stream;
     let note = instance::note(settings, "run", None);
-    match instance::claim(folder, &note, source).inspect_err(report)? {
-        Claim::Ours(lock) => {
-            hold_until_exit(lock);
-            run_pipeline(settings, config, None, goal).map(|_| ExitCode::SUCCESS)
-        }
-        // Cron starts `run` every minute, and mails whatever is printed.
-        Claim::Theirs(holder, _) => {
-            if io::stderr().is_terminal() {
-                log::info!("already running, as process {}", holder.pid);
-            }
-            Ok(match goal {
-                Goal::Follow => ExitCode::SUCCESS,
-                _ => Kind::Temporary.exit_code().into(),
-            })
-        }
+    let Some(holder) = instance::lock_or_holder(folder, &note, source).inspect_err(report)? else {
+        return run_pipeline(settings, config, None, goal).map(|_| ExitCode::SUCCESS);
+    };
+    // Cron starts `run` every minute, and mails whatever is printed.
+    if io::stderr().is_terminal() {
+        log::info!("already running, as process {}", holder.pid);
     }
+    Ok(if goal == Goal::Follow { ExitCode::SUCCESS } else { Kind::Temporary.exit_code().into() })
 }
 
 /// Stops any `run`, and runs the pipeline for one route until `goal` is reached.
@@ -61,12 +51,7 @@ pub fn take_over_for(
     route: &str,
 ) -> Result<()> {
     let note = instance::note(settings, command, Some(route));
-    instance::take_over_as(&stream.folder, &note, &stream.source).map(hold_until_exit)
-}
-
-/// The worker may outlive a stop that could not wait for it, so the lock ends with the process.
-pub fn hold_until_exit(lock: Lock) {
-    std::mem::forget(lock);
+    instance::take_over_as(&stream.folder, &note, &stream.source)
 }
 
 /// Runs the pipeline and its monitor, for all routes or `only` one. The caller holds the lock.

@@ -1,4 +1,4 @@
-//! `snapshot`, and giving up one that was not finished.
+//! `snapshot`, and `snapshot --cancel`, which gives up an unfinished snapshot.
 
 use std::process::ExitCode;
 
@@ -50,16 +50,15 @@ pub fn cancel(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
         return Err(Error::usage(format!("this stream has no route {name}"))
             .fix(format!("Name one with --route: {}", known.join(", "))));
     }
-    let folder = routes::folder(&folder, name);
-    if known.is_empty() || snapshots::unfinished(&folder).is_ok_and(|requests| requests.is_empty())
-    {
+    let of_route = routes::folder(&folder, name);
+    if known.is_empty() || snapshots::unfinished(&of_route).is_ok_and(|all| all.is_empty()) {
         say("No snapshot is unfinished.");
-    } else {
-        if let Ok(source) = settings.source() {
-            owner::check_folder_if_reachable(&source, &settings.folder()?)?;
-        }
-        snapshots::forget(&folder)?;
-        say("Gave up the snapshot. Its receiver keeps the rows that it got, and lacks the rest.");
+        return Ok(ExitCode::SUCCESS);
     }
+    if let Ok(source) = settings.source() {
+        owner::check_folder_if_reachable(&source, &folder)?;
+    }
+    snapshots::forget(&of_route)?;
+    say("Gave up the snapshot. Its receiver keeps the rows that it got, and lacks the rest.");
     Ok(ExitCode::SUCCESS)
 }

@@ -22,15 +22,17 @@ type Compile = fn(&Scope, &'static str, &str) -> Result<Template>;
 pub struct Templates<'a> {
     values: &'a Values,
     lookups: Arc<Lookups>,
-    references: References,
+    pub references: References,
+    /// What a text or a body is rendered for.
+    subject: TemplateSubject,
     pub per: Unit,
 }
 
 impl<'a> Templates<'a> {
     pub fn new(values: &'a Values, queries: &Arc<Queries>, route: &str) -> Result<Self> {
         let per = values.parse("per", |text| match text.to_lowercase().as_str() {
-            "event" => Ok(Unit::Event),
-            "transaction" => Ok(Unit::Transaction),
+            "event" => Ok((Unit::Event, TemplateSubject::Event)),
+            "transaction" => Ok((Unit::Transaction, TemplateSubject::Transaction)),
             _ => Err("expected event or transaction"),
         })?;
         let rules = Rules {
@@ -41,23 +43,24 @@ impl<'a> Templates<'a> {
         };
         let lookups = Arc::new(Lookups::new(rules.clone(), lookups(values)?));
         let references = References::new(queries.clone(), lookups.clone(), rules);
-        Ok(Templates { values, lookups, references, per: per.unwrap_or(Unit::Event) })
+        let (per, subject) = per.unwrap_or((Unit::Event, TemplateSubject::Event));
+        Ok(Templates { values, lookups, references, subject, per })
     }
 
     /// Compiles a text template over an event, or over a transaction under `--per transaction`.
     pub fn text(&mut self, name: &str) -> Result<Option<Template>> {
-        self.compile(name, self.subject(), Scope::text)
+        self.compile(name, self.subject, Scope::text)
     }
 
     pub fn json(&mut self, name: &str) -> Result<Option<Template>> {
-        self.compile(name, self.subject(), Scope::json)
+        self.compile(name, self.subject, Scope::json)
     }
 
     pub fn condition(&mut self, name: &str) -> Result<Option<Template>> {
         self.compile(name, TemplateSubject::Event, Scope::condition)
     }
 
-    /// Compiles `--digest`. Beside `--body`, a JSON object is the whole body. All else is a text.
+    /// Compiles `--digest`. With `--body`, a digest that is a JSON object is the whole body.
     pub fn digest(&mut self) -> Result<Digest> {
         let source = self.values.text("digest").unwrap_or_default().trim_start();
         let scope = Scope { subject: TemplateSubject::Digest, lookups: None };
@@ -76,18 +79,6 @@ impl<'a> Templates<'a> {
         })?;
         let digest = digest.map_or_else(|| scope.text("--digest", DIGEST), Ok)?;
         Ok(if is_body { Digest::Body(digest) } else { Digest::Text(digest) })
-    }
-
-    pub fn into_references(self) -> References {
-        self.references
-    }
-
-    fn subject(&self) -> TemplateSubject {
-        if self.per == Unit::Transaction {
-            TemplateSubject::Transaction
-        } else {
-            TemplateSubject::Event
-        }
     }
 
     fn compile(
@@ -110,7 +101,7 @@ fn column_names(values: &Values, setting: &str) -> Result<Vec<ColumnName>> {
     given.map(|text| values.parse_text(setting, text, ColumnName::parse)).collect()
 }
 
-/// Each lookup's query by its name. Of two with one name, that of the stronger place counts.
+/// Each lookup's query by its name. If a name repeats, the later query counts.
 fn lookups(values: &Values) -> Result<BTreeMap<String, String>> {
     let parse = |text: &str| {
         let (name, query) = text.split_once('=').unwrap_or_default();

@@ -1,20 +1,17 @@
 //! Finds each setting's value: a flag first, then a variable, then the config file.
 
-use std::collections::HashMap;
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::file::FileSettings;
 use super::setting::{SETTINGS, Setting};
-use super::values::{SettingOrigin, Value, Values};
+use super::values::{SettingOrigin, Value, ValueMap, Values};
 use super::{indirect, spelling};
 use crate::error::{Error, Result};
 use crate::runtime::env::Env;
 use crate::state::note::ConfigFile;
 use crate::state::routes;
 
-pub(super) type ValueMap = HashMap<&'static str, Value>;
-
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Settings {
     /// The stream's settings, and the defaults for its routes.
     pub(super) top: Values,
@@ -27,14 +24,14 @@ pub struct Settings {
     pub noted_file: Option<ConfigFile>,
     /// Why only a part of the file could be used.
     pub mistake: Option<Error>,
-    /// Those settings that name the stream and that an unusable line of the file may have set.
+    /// Which of `slot`, `state-dir` and `source` an unusable line of the file may have set.
     pub(super) doubtful: Vec<&'static str>,
 }
 
 impl Settings {
     /// `flags` gives the values that the command line has for a name. A mistake in the config file
     /// is left in [`Self::mistake`], beside what is sound in that file.
-    pub fn gather(flags: impl Fn(&str) -> Option<Vec<String>>, mut env: Env) -> Self {
+    pub fn gather(flags: impl Fn(&str) -> Option<Vec<String>>, env: Env) -> Self {
         let named = flags("config").and_then(|mut names| names.pop());
         let file = named.as_deref().or(env.get("WALSTEP_CONFIG")).map(PathBuf::from);
         let given = |setting: &Setting| {
@@ -48,22 +45,25 @@ impl Settings {
             };
             Some((setting.name, value))
         };
-        let mut given: ValueMap = SETTINGS.iter().filter_map(given).collect();
-        let FileSettings { top: mut all, mut routes, noted_file, mistake, mut doubtful } =
-            file.as_deref().map(|path| FileSettings::read(path, &mut env)).unwrap_or_default();
-        let places =
-            [&mut all, &mut given].into_iter().chain(routes.iter_mut().map(|it| &mut it.1));
-        places.for_each(|place| indirect::resolve(place, &env));
+        let given = SETTINGS.iter().filter_map(given).collect();
+        let top = Values { all: ValueMap::new(), env };
+        let mut settings = Settings { top, given, file: file.clone(), ..Settings::default() };
+        if let Some(path) = &file {
+            settings.read_file(path);
+        }
+        let Settings { top, given, routes, doubtful, .. } = &mut settings;
+        let places = [&mut top.all, given].into_iter().chain(routes.iter_mut().map(|it| &mut it.1));
+        places.for_each(|place| indirect::resolve(place, &top.env));
         doubtful.retain(|name| !given.contains_key(name));
-        overlay(&mut all, given.clone());
+        overlay(&mut top.all, given.clone());
         if routes.is_empty() {
             routes.push((routes::DEFAULT.to_owned(), ValueMap::new()));
         }
-        Settings { top: Values { all, env }, given, routes, file, noted_file, mistake, doubtful }
+        settings
     }
 
-    /// Makes flags beat the own keys of this route, or of every route, where otherwise they are
-    /// only defaults. It serves the commands that try something out.
+    /// For `tail` and `replay`: lets flags override the keys inside this route, or inside every
+    /// route. For other commands, a flag is only the routes' default.
     pub fn let_flags_win(&mut self, route: Option<&str>) {
         let top = &self.top;
         for (_, own) in self.routes.iter_mut().filter(|it| route.is_none_or(|name| name == it.0)) {
@@ -73,14 +73,16 @@ impl Settings {
 
     /// One sentence for each `WALSTEP_` variable or flag that has no effect.
     pub fn ignored(&self) -> Vec<String> {
-        let is_idle = |setting: &&Setting| {
+        let is_overridden = |setting: &&Setting| {
             is_replacing_flag(&self.top, setting.name)
                 && self.routes.iter().all(|(_, own)| own.contains_key(setting.name))
         };
-        let flags = SETTINGS.iter().filter(is_idle).map(|setting| {
+        let flags = SETTINGS.iter().filter(is_overridden).map(|setting| {
             format!("{} does nothing, since each route has its own", setting.flag())
         });
-        unknown_variables(self.env()).into_iter().chain(flags).collect()
+        let ours = |name: &&str| name.starts_with("WALSTEP_") && *name != "WALSTEP_CONFIG";
+        let ours: BTreeSet<_> = self.env().names().filter(ours).collect();
+        ours.into_iter().filter_map(|it| spelling::check_variable(it).err()).chain(flags).collect()
     }
 
     /// Other unknown variables get a warning, but an exclusion that is ignored would leak.
@@ -155,20 +157,12 @@ fn overlay(values: &mut ValueMap, stronger: ValueMap) {
     }
 }
 
-/// Whether the setting is a flag that competes with a route's own key. `--skip` and `--accept-gap`
-/// are read beside that key, and some settings add up.
+/// Whether the setting is given as a flag that a route's own key would replace. That is not so for
+/// `--skip` and `--accept-gap`, or for a setting that adds up.
 fn is_replacing_flag(top: &Values, name: &str) -> bool {
     top.origin(name) == Some(SettingOrigin::Flag)
         && !["skip", "accept-gap"].contains(&name)
         && !super::setting::find(name).is_some_and(Setting::adds_up)
-}
-
-fn unknown_variables(env: &Env) -> Vec<String> {
-    let ours = env.names().filter(|name| name.starts_with("WALSTEP_") && *name != "WALSTEP_CONFIG");
-    let mut problems: Vec<_> =
-        ours.filter_map(|name| spelling::check_variable(name).err()).collect();
-    problems.sort();
-    problems
 }
 
 fn from_variable(setting: &Setting, env: &Env) -> Option<Value> {

@@ -3,29 +3,22 @@
 //! `--token-file` becomes `--token` in the place where it was set, and has that place's precedence.
 //! A file that cannot be read is an error only for a command that needs its value.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use super::env_file::{self, NOT_TEXT};
-use super::values::{SettingOrigin, Value};
+use super::setting::{SETTINGS, Setting, find};
+use super::values::{SettingOrigin, Value, ValueMap};
 use crate::error::{Error, Result};
 use crate::runtime::env::Env;
-
-const PAIRS: [(&str, &str); 5] = [
-    ("source-file", "source"),
-    ("sink-file", "sink"),
-    ("token-file", "token"),
-    ("secret-file", "secret"),
-    ("alert-file", "alert"),
-];
 
 const LARGEST_FILE: u64 = 64 << 10;
 
 /// Replaces one place's `-file` settings by the files' content. Flags and variables are one place.
-pub fn resolve(values: &mut HashMap<&'static str, Value>, env: &Env) {
-    for (indirect, name) in PAIRS {
+pub fn resolve(values: &mut ValueMap, env: &Env) {
+    for Setting { name: indirect, .. } in SETTINGS {
+        let Some(name) = indirect.strip_suffix("-file").filter(|it| find(it).is_some()) else {
+            continue;
+        };
         let Some(Value { texts, place, origin, .. }) = values.remove(indirect) else { continue };
         let Some(path) = texts.last().filter(|path| !path.is_empty()) else { continue };
         let content = match values.get(name) {
@@ -46,9 +39,7 @@ fn read(path: &Path) -> Result<String> {
     let refuse = |cause: String| {
         Error::usage(cause).fix("Name a file that this user may read, with the value on one line")
     };
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+    let bytes = super::file::read_start(path, LARGEST_FILE + 1)
         .map_err(|error| refuse(format!("cannot read the file: {error}")))?;
     let text = env_file::decode(&bytes);
     let fault = match text.trim() {

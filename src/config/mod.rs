@@ -6,13 +6,13 @@
 
 mod content;
 pub mod env_file;
+pub mod faulty_file;
 mod file;
 mod gather;
 mod indirect;
+mod mistakes;
 mod monitoring;
-mod outline;
 mod routes;
-pub mod salvage;
 pub mod setting;
 mod spelling;
 pub mod toml_file;
@@ -38,11 +38,12 @@ const NAMED_BY_LIBPQ: [&str; 6] =
 pub struct Config {
     pub stream: pipeline::StreamOptions,
     pub routes: Vec<RouteConfig>,
-    pub health: health::MonitorOptions,
+    pub health: health::monitor::MonitorOptions,
 }
 
 impl Settings {
-    /// Parses all settings, and contacts nothing. `command_ends` bounds the retries by default.
+    /// Parses all settings, and contacts nothing. If `command_ends` by itself, its retries are
+    /// bounded by default.
     pub fn config(&self, command_ends: bool) -> Result<Config> {
         self.parse(command_ends, Storage::Disk, false)
     }

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use super::gather::Settings;
 use crate::error::Result;
-use crate::health::{Limits, MonitorOptions, alert};
+use crate::health::alert;
+use crate::health::evidence::Limits;
+use crate::health::monitor::MonitorOptions;
 use crate::net::http::address::Address;
 use crate::net::http::{self, Endpoint};
 use crate::runtime::units;

@@ -4,6 +4,7 @@
 //! route, and a credential goes to one host only.
 
 use std::collections::BTreeSet;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use super::content::{self, Templates};
@@ -62,9 +63,9 @@ pub fn parse(settings: &Settings, stream: &pipeline::StreamOptions) -> Result<Ve
         raw.values.all.retain(|name, _| unused.iter().all(|setting| setting.name != *name));
         CREDENTIALS.into_iter().try_for_each(|name| raw.values.check_read(name))?;
     }
-    CREDENTIALS
-        .into_iter()
-        .try_for_each(|name| refuse_if_spread(name, &settings.top, &raw_routes))?;
+    for name in CREDENTIALS {
+        refuse_if_spread(name, &settings.top, &raw_routes)?;
+    }
     refuse_shared_destinations(&raw_routes)?;
     let names: Vec<&str> = settings.route_names().collect();
     let queries = Arc::new(Queries::new(stream.source.clone(), &stream.folder, stream.storage));
@@ -85,17 +86,19 @@ fn kind(values: &Values) -> Result<&'static SinkKind> {
     })
 }
 
-/// Refuses a flag, a route's own key or a `when` that has no effect, since the user surely meant
-/// it. Any other setting for another kind of sink is ignored, so that one file serves all sinks.
+/// Refuses a flag, a route's own key or a `when` that has no effect, since the user expects one.
+/// Any other setting for another kind of sink is ignored, so that one file serves all sinks.
 fn refuse_if_unused(setting: &Setting, top: &Values, raw_routes: &[RawRoute<'_>]) -> Result<()> {
     let name = setting.name;
     let is_used = raw_routes.iter().any(|raw| raw.takes(setting));
     let is_meant = top.origin(name) == Some(SettingOrigin::Flag) || name == "when";
-    let strays = |raw: &&RawRoute<'_>| match raw.values.origin(name) {
+    let is_unused = |raw: &&RawRoute<'_>| match raw.values.origin(name) {
         Some(SettingOrigin::Route) => !raw.takes(setting),
         origin => origin.is_some() && is_meant && !is_used,
     };
-    let Some(RawRoute { kind, values, .. }) = raw_routes.iter().find(strays) else { return Ok(()) };
+    let Some(RawRoute { kind, values, .. }) = raw_routes.iter().find(is_unused) else {
+        return Ok(());
+    };
     let (cause, fix) = match (name, values.origin(name)) {
         ("when", _) if values.text(name).is_none() => return Ok(()),
         ("when", _) => (
@@ -150,6 +153,10 @@ fn refuse_shared_destinations(raw_routes: &[RawRoute<'_>]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn positive<T: FromStr + PartialOrd + Default>(text: &str) -> std::result::Result<T, &'static str> {
+    text.parse().ok().filter(|count| *count > T::default()).ok_or("expected a number from 1 up")
 }
 
 /// A handler's environment, without walstep's secrets. `DATABASE_URL` is removed only if it names
@@ -220,16 +227,15 @@ impl RawRoute<'_> {
                     stop_within: stream.source.timeout,
                     env: without_secrets(values),
                     ca_file: values.path("ca-file"),
-                    token: values.secret("token"),
+                    token: values.text("token").map(Secret::new),
                     headers: values.texts("header").map(Secret::new).collect(),
                     secret: values.texts("secret").last().map(Secret::new),
                     max_body: values.parse("max-body", units::parse_size)?.unwrap_or(96 << 10),
                     format,
                     stream: templates.text("stream")?,
-                    max_entries: values.parse("max-entries", |text| {
-                        let count = text.parse::<i64>().ok().filter(|&count| count > 0);
-                        count.map(i64::unsigned_abs).ok_or("expected a number from 1 up")
-                    })?,
+                    max_entries: values
+                        .parse("max-entries", positive::<i64>)?
+                        .map(i64::unsigned_abs),
                     title: templates.text("title")?,
                     message: templates.text("message")?,
                     tags: templates.text("tags")?,
@@ -253,7 +259,7 @@ impl RawRoute<'_> {
                     paths: paths.clone(),
                     on_rejection: None,
                     limit: values.parse("limit", Limit::parse)?,
-                    references: templates.into_references(),
+                    references: templates.references,
                 }))
             }
         };
@@ -287,7 +293,7 @@ impl RawRoute<'_> {
         digest(["stream", "when", "outbox", "format"].map(text).join("\0"))
     }
 
-    /// Gives the LSN that `--skip` or `--accept-gap` has for this route, and the one with no route.
+    /// Parses `--skip` or `--accept-gap`. Gives the LSN for this route, and the LSN that names no route.
     fn positions(
         &self,
         setting: &str,
@@ -339,9 +345,7 @@ impl RawRoute<'_> {
 
     fn batch(&self) -> Result<usize> {
         let RawRoute { kind, values, .. } = self;
-        let given = values.parse("batch", |text| {
-            text.parse().ok().filter(|&count| count > 0).ok_or("expected a number from 1 up")
-        })?;
+        let given = values.parse("batch", positive::<usize>)?;
         if self.is_own("batch") && given > Some(kind.largest_batch) {
             let error = Error::usage(format!("{} takes one event at a time", kind.name));
             return Err(values.blame("batch", error.fix("Leave out --batch")));

@@ -19,9 +19,9 @@ pub enum ValueKind {
     TextOrNumber,
     /// True or false. The flag needs no value.
     Switch,
-    /// May repeat. A stronger place replaces all values of a weaker one.
+    /// May repeat. Flags replace a variable's values, which replace the file's.
     List,
-    /// May repeat. The values of all places add up.
+    /// May repeat. The values of flags, the variable and the file add up.
     Additive,
     /// Like `Additive`, with each value as `NAME=TEXT`.
     Table,

@@ -2,36 +2,27 @@
 //!
 //! No error quotes a value, since many are secret.
 
+use std::collections::HashMap;
+
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::env_file::{self, NOT_TEXT, Problem};
-use super::setting::{Setting, ValueKind, find};
+use super::setting::ValueKind::*;
+use super::setting::{Setting, find};
 use super::spelling;
+use super::values::{SettingOrigin, Value, ValueMap};
 
 const MOST_ROUTES: usize = 100;
+const ROUTE_HEADER: &str = "each route starts with the line [[route]]";
 
-#[derive(Default)]
-pub struct Document {
-    pub top: Vec<TomlKey>,
-    pub routes: Vec<RouteTable>,
-}
+/// A route's name and its own settings.
+type Route = (String, ValueMap);
 
-pub struct RouteTable {
-    pub line: usize,
-    pub name: String,
-    pub entries: Vec<TomlKey>,
-}
-
-pub struct TomlKey {
-    pub line: usize,
-    pub setting: &'static Setting,
-    pub texts: Vec<String>,
-}
-
-pub fn parse(bytes: &[u8]) -> Result<Document, Problem> {
+/// Gives the settings above the routes, and the routes. `name` is the file's, for messages.
+pub fn parse(bytes: &[u8], name: &str) -> Result<(ValueMap, Vec<Route>), Problem> {
     let text = env_file::decode(bytes);
-    let file = File { text: &text };
+    let file = File { name, text: &text };
     let mut lines = text.lines().zip(1..);
     let is_unreadable = |line: &str| line.contains(NOT_TEXT) && !line.trim_start().starts_with('#');
     if let Some((_, line)) = lines.find(|(line, _)| is_unreadable(line)) {
@@ -41,21 +32,24 @@ pub fn parse(bytes: &[u8]) -> Result<Document, Problem> {
         let line = file.line(error.span().unwrap_or_default().start);
         (line, format!("this is not TOML: {}. A text stands in straight quotes", error.message()))
     })?;
-    let mut document = Document::default();
+    let mut top = ValueMap::new();
+    let mut routes = Vec::new();
     for (key, value) in table.get_ref() {
         let line = file.line(key.span().start);
         match (key.get_ref().as_ref(), value.get_ref()) {
-            ("route", DeValue::Array(routes)) => document.routes = file.routes(routes)?,
-            ("route" | "routes", _) => {
-                return Err((line, "each route starts with the line [[route]]".to_owned()));
+            ("route", DeValue::Array(tables)) => routes = file.routes(tables)?,
+            ("route" | "routes", _) => return Err((line, ROUTE_HEADER.to_owned())),
+            (key, value) => {
+                let (setting, texts) = entry(line, key, value)?;
+                top.insert(setting.name, file.value(key, line, texts, SettingOrigin::Toml));
             }
-            (key, value) => document.top.push(entry(line, key, value)?),
         }
     }
-    Ok(document)
+    Ok((top, routes))
 }
 
 struct File<'a> {
+    name: &'a str,
     text: &'a str,
 }
 
@@ -64,47 +58,47 @@ impl File<'_> {
         1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
     }
 
-    fn routes(&self, tables: &[Spanned<DeValue<'_>>]) -> Result<Vec<RouteTable>, Problem> {
-        let mut routes: Vec<RouteTable> = Vec::new();
+    fn value(&self, key: &str, line: usize, texts: Vec<String>, origin: SettingOrigin) -> Value {
+        Value::new(texts, format!("{key} ({}, line {line})", self.name), origin)
+    }
+
+    fn routes(&self, tables: &[Spanned<DeValue<'_>>]) -> Result<Vec<Route>, Problem> {
+        let mut routes = Vec::new();
+        // A route's name is also a folder's name, and some file systems ignore case.
+        let mut lines_by_name = HashMap::new();
         for table in tables {
-            let line = self.line(table.span().start);
+            let start = self.line(table.span().start);
             if routes.len() == MOST_ROUTES {
-                return Err((line, format!("a stream has at most {MOST_ROUTES} routes")));
+                return Err((start, format!("a stream has at most {MOST_ROUTES} routes")));
             }
-            let DeValue::Table(table) = table.get_ref() else {
-                return Err((line, "each route starts with the line [[route]]".to_owned()));
-            };
-            let route = self.route(line, table)?;
-            // A route's name is also a folder's name, and some file systems ignore case.
-            if let Some(twin) = routes.iter().find(|it| it.name.eq_ignore_ascii_case(&route.name)) {
-                let RouteTable { line, name, .. } = &route;
-                let problem = format!("the name {name} is taken, on line {}", twin.line);
-                return Err((*line, format!("{problem}. Give each route its own name")));
+            let table = table.get_ref().as_table().ok_or((start, ROUTE_HEADER.to_owned()))?;
+            let values = self.route_values(table)?;
+            let no_name = "this route has no name. Add one: name = \"sales\"";
+            let value = table.get("name").ok_or((start, no_name.to_owned()))?;
+            let line = self.line(value.span().start);
+            let name = name(line, value.get_ref())?;
+            if let Some(earlier) = lines_by_name.insert(name.to_lowercase(), line) {
+                let problem = format!("the name {name} is taken, on line {earlier}");
+                return Err((line, format!("{problem}. Give each route its own name")));
             }
-            routes.push(route);
+            routes.push((name, values));
         }
         Ok(routes)
     }
 
-    fn route(&self, start: usize, table: &DeTable<'_>) -> Result<RouteTable, Problem> {
-        let mut named = None;
-        let mut entries = Vec::new();
-        for (key, value) in table {
+    fn route_values(&self, table: &DeTable<'_>) -> Result<ValueMap, Problem> {
+        let mut values = ValueMap::new();
+        for (key, value) in table.iter().filter(|(key, _)| key.get_ref() != "name") {
             let line = self.line(key.span().start);
-            if key.get_ref() == "name" {
-                named = Some((line, name(line, value.get_ref())?));
-                continue;
-            }
-            let entry = entry(line, key.get_ref(), value.get_ref())?;
-            if !entry.setting.is_per_route() {
-                let problem = format!("{} is a setting of the whole stream", entry.setting.name);
+            let (setting, texts) = entry(line, key.get_ref(), value.get_ref())?;
+            if !setting.is_per_route() {
+                let problem = format!("{key} is a setting of the whole stream");
                 return Err((line, format!("{problem}. Put it above the first [[route]]")));
             }
-            entries.push(entry);
+            values
+                .insert(setting.name, self.value(setting.name, line, texts, SettingOrigin::Route));
         }
-        let missing = || (start, "this route has no name. Add one: name = \"sales\"".to_owned());
-        let (line, name) = named.ok_or_else(missing)?;
-        Ok(RouteTable { line, name, entries })
+        Ok(values)
     }
 }
 
@@ -117,7 +111,11 @@ fn name(line: usize, value: &DeValue<'_>) -> Result<String, Problem> {
     })
 }
 
-fn entry(line: usize, key: &str, value: &DeValue<'_>) -> Result<TomlKey, Problem> {
+fn entry(
+    line: usize,
+    key: &str,
+    value: &DeValue<'_>,
+) -> Result<(&'static Setting, Vec<String>), Problem> {
     let Some(setting) = find(key) else {
         let hint = match spelling::nearest(key) {
             _ if key == "name" => "A route's name stands below its [[route]]".to_owned(),
@@ -127,31 +125,23 @@ fn entry(line: usize, key: &str, value: &DeValue<'_>) -> Result<TomlKey, Problem
         return Err((line, format!("{key} is not a setting. {hint}")));
     };
     let text = |value: &Spanned<DeValue<'_>>| value.get_ref().as_str().map(str::to_owned);
-    let texts = match (setting.value_kind, value) {
-        (
-            ValueKind::Text | ValueKind::TextOrNumber | ValueKind::List | ValueKind::Additive,
-            DeValue::String(text),
-        ) => Some(vec![text.to_string()]),
-        (ValueKind::Number | ValueKind::TextOrNumber, DeValue::Integer(number)) => {
-            i64::from_str_radix(number.as_str(), number.radix()).ok().map(|it| vec![it.to_string()])
-        }
-        (ValueKind::Switch, DeValue::Boolean(on)) => Some(vec![on.to_string()]),
-        (ValueKind::List | ValueKind::Additive, DeValue::Array(items)) => {
-            items.iter().map(text).collect()
-        }
-        (ValueKind::Table, DeValue::Table(pairs)) => {
-            pairs.iter().map(|(key, value)| Some(format!("{key}={}", text(value)?))).collect()
-        }
-        _ => None,
+    let one_text = || Some(vec![value.as_str()?.to_owned()]);
+    let number = || {
+        let number = value.as_integer()?;
+        Some(vec![i64::from_str_radix(number.as_str(), number.radix()).ok()?.to_string()])
     };
-    let expected = match setting.value_kind {
-        ValueKind::Text => "a text in quotes",
-        ValueKind::Number => "a whole number, with no quotes",
-        ValueKind::TextOrNumber => "a whole number, or a text in quotes",
-        ValueKind::Switch => "true or false, with no quotes",
-        ValueKind::List | ValueKind::Additive => "a text in quotes, or a list of them",
-        ValueKind::Table => "a table whose values are texts in quotes",
+    let list = || value.as_array()?.iter().map(text).collect();
+    let pair = |(key, value)| Some(format!("{key}={}", text(value)?));
+    let (texts, expected) = match setting.value_kind {
+        Text => (one_text(), "a text in quotes"),
+        Number => (number(), "a whole number, with no quotes"),
+        TextOrNumber => (one_text().or_else(number), "a whole number, or a text in quotes"),
+        Switch => (value.as_bool().map(|on| vec![on.to_string()]), "true or false, with no quotes"),
+        List | Additive => (one_text().or_else(list), "a text in quotes, or a list of them"),
+        Table => {
+            let pairs = value.as_table().and_then(|pairs| pairs.iter().map(pair).collect());
+            (pairs, "a table whose values are texts in quotes")
+        }
     };
-    let texts = texts.ok_or_else(|| (line, format!("{key} takes {expected}")))?;
-    Ok(TomlKey { line, setting, texts })
+    Ok((setting, texts.ok_or_else(|| (line, format!("{key} takes {expected}")))?))
 }

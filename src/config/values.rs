@@ -8,7 +8,6 @@ use std::time::Duration;
 use super::setting::{Setting, find};
 use crate::error::{Error, Result};
 use crate::runtime::env::Env;
-use crate::runtime::secret::Secret;
 use crate::runtime::units;
 use crate::template::Template;
 
@@ -46,9 +45,11 @@ impl Value {
     }
 }
 
-#[derive(Clone)]
+pub type ValueMap = HashMap<&'static str, Value>;
+
+#[derive(Clone, Default)]
 pub struct Values {
-    pub all: HashMap<&'static str, Value>,
+    pub all: ValueMap,
     /// The process's variables, and behind them those of an env file.
     pub env: Env,
 }
@@ -72,10 +73,6 @@ impl Values {
 
     pub fn origin(&self, name: &str) -> Option<SettingOrigin> {
         self.all.get(name).map(|value| value.origin)
-    }
-
-    pub fn secret(&self, name: &str) -> Option<Secret> {
-        self.text(name).map(Secret::new)
     }
 
     pub fn path(&self, name: &str) -> Option<PathBuf> {
@@ -118,7 +115,7 @@ impl Values {
         })
     }
 
-    /// Compiles a template. Its errors name the flag already, so only another place is added.
+    /// Compiles a template. An error names the flag, and also the place if that is no flag.
     pub fn compile(
         &self,
         name: &str,

@@ -12,8 +12,9 @@ use nix::sys::signal::Signal;
 use postgres::{Client, SimpleQueryMessage};
 
 use super::screen::Screen;
-use crate::demo::sandbox::{self, Folder, Ntfy, Options, Postgres, Process};
+use crate::demo::sandbox::{self, Folder, Ntfy, Postgres, PostgresOptions, Process};
 use crate::error::{Error, Result};
+use crate::pg::quote::shell_word;
 use crate::runtime::shutdown;
 use crate::runtime::wait::{poll_until, wait_until};
 
@@ -34,24 +35,28 @@ impl Servers {
     /// Starts the servers and loads the shop.
     pub fn set_up(screen: Screen) -> Result<Self> {
         // The socket is in a private folder, so psql needs no password there.
-        let options = Options { initdb: vec!["--auth-local=trust".into()], ..Options::default() };
-        let postgres = options.set("max_slot_wal_keep_size", "1GB").start().map_err(failed)?;
+        let options = PostgresOptions {
+            initdb: vec!["--auth-local=trust".into()],
+            ..PostgresOptions::default()
+        };
+        let postgres =
+            options.set("max_slot_wal_keep_size", "1GB").start().map_err(cannot_go_on)?;
         shutdown::check()?;
         let ntfy = match sandbox::find_ntfy() {
             Err(error) => {
                 screen.say(&format!("Showing the events on stdout instead of ntfy: {error}."))?;
                 None
             }
-            Ok(_) => Some(Ntfy::start().map_err(failed)?),
+            Ok(_) => Some(Ntfy::start().map_err(cannot_go_on)?),
         };
-        let servers = Self { screen, postgres, ntfy, state: Folder::new().map_err(failed)? };
+        let servers = Self { screen, postgres, ntfy, state: Folder::new().map_err(cannot_go_on)? };
         servers.connect("postgres")?.query(&format!("CREATE DATABASE {SHOP}"))?;
         servers.connect(SHOP)?.query(include_str!("../../sql/demo/shop.sql"))?;
         Ok(servers)
     }
 
     pub fn connect(&self, database: &str) -> Result<Session> {
-        self.postgres.connect(database).map(Session).map_err(failed)
+        self.postgres.connect(database).map(Session).map_err(cannot_go_on)
     }
 
     pub fn psql_line(&self) -> String {
@@ -71,13 +76,13 @@ impl Servers {
         let sink = copy.map(|name| format!(" --sink postgres://…/{name}")).unwrap_or_default();
         self.screen.command(&format!("walstep {}{sink}", words.join(" ")))?;
 
-        let mut command = Command::new(std::env::current_exe().map_err(failed)?);
+        let mut command = Command::new(std::env::current_exe().map_err(cannot_go_on)?);
         // The URLs hold a password, and other users can read arguments but not variables.
         command.args(arguments).env_clear().env("WALSTEP_SOURCE", self.postgres.url(SHOP));
         command.envs(copy.map(|name| ("WALSTEP_SINK", self.postgres.url(name))));
         command.env("HOME", self.state.path()).env("WALSTEP_STATE_DIR", self.state.path());
         command.current_dir(self.state.path());
-        Walstep::spawn(command, self.screen).map_err(failed)
+        Walstep::spawn(command, self.screen).map_err(cannot_go_on)
     }
 }
 
@@ -139,29 +144,24 @@ impl Walstep {
         what: &str,
         mut holds: impl FnMut(&[String]) -> Result<bool>,
     ) -> Result<()> {
-        let has_held = poll_until(PATIENCE, || -> Result<_> {
+        let is_met = poll_until(PATIENCE, || -> Result<_> {
             let is_running = self.show_output()?;
-            let has_held = holds(&self.lines)?;
-            Ok((has_held || !is_running).then_some(has_held))
+            let is_met = holds(&self.lines)?;
+            Ok((is_met || !is_running).then_some(is_met))
         })?;
-        if has_held == Some(true) { Ok(()) } else { self.screen.check(false, what) }
+        if is_met == Some(true) { Ok(()) } else { self.screen.check(false, what) }
     }
 
     /// Shows walstep's output to the end, and expects exit 0.
     pub fn finish(mut self) -> Result<()> {
         wait_until(PATIENCE, || self.show_output().map(|is_running| !is_running))?;
-        match self.process.wait(Duration::from_secs(5)).map_err(failed)? {
+        match self.process.wait(Duration::from_secs(5)).map_err(cannot_go_on)? {
             status if status.success() => Ok(()),
             status => self.screen.check(false, &format!("exit 0 from that command ({status})")),
         }
     }
 }
 
-pub fn failed(error: io::Error) -> Error {
+pub fn cannot_go_on(error: io::Error) -> Error {
     Error::fatal(format!("the demo cannot go on: {error}"))
-}
-
-fn shell_word(word: &str) -> String {
-    let plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "+-./:@_".contains(c));
-    if plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }

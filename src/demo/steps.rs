@@ -7,7 +7,7 @@ use std::fs;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use super::servers::{SHOP, Servers, Session, TOPIC, Walstep, failed};
+use super::servers::{SHOP, Servers, Session, TOPIC, Walstep, cannot_go_on};
 use crate::demo::sandbox;
 use crate::error::Result;
 
@@ -88,7 +88,7 @@ pub fn ntfy_hangs(servers: &Servers, stream: &mut Walstep) -> Result<()> {
     };
     let mut shop = servers.connect(SHOP)?;
     screen.say("Freezing the ntfy process. A call to it is given 5 seconds.")?;
-    sandbox::signal(ntfy, Signal::SIGSTOP).map_err(failed)?;
+    sandbox::signal(ntfy, Signal::SIGSTOP).map_err(cannot_go_on)?;
     show(servers, &mut shop, "", &buy("spoon"))?;
     show(servers, &mut shop, "", &buy("teapot"))?;
 
@@ -96,11 +96,11 @@ pub fn ntfy_hangs(servers: &Servers, stream: &mut Walstep) -> Result<()> {
     stream.until("the call times out", warned)?;
     let begun = logged(&stream.lines, "processing");
     let first = begun.first().copied().unwrap_or_default();
-    let held = begun.iter().all(|id| *id == first) && !acknowledged(&mut shop, first)?;
-    screen.check(held, "the call timed out, and nothing was acknowledged to Postgres")?;
+    let is_stuck = begun.iter().all(|id| *id == first) && !acknowledged(&mut shop, first)?;
+    screen.check(is_stuck, "the call timed out, and nothing was acknowledged to Postgres")?;
 
     screen.say("Thawing it.")?;
-    sandbox::signal(ntfy, Signal::SIGCONT).map_err(failed)?;
+    sandbox::signal(ntfy, Signal::SIGCONT).map_err(cannot_go_on)?;
     let arrived = arrivals(servers, stream, 2)?;
     stream.until("both are acknowledged", |lines| {
         acknowledged(&mut shop, logged(lines, "notified").last().unwrap_or(&""))
@@ -111,18 +111,14 @@ pub fn ntfy_hangs(servers: &Servers, stream: &mut Walstep) -> Result<()> {
 pub fn a_copy(servers: &Servers) -> Result<()> {
     let screen = servers.screen;
     screen.step("4. A copy of the stock, in an empty database")?;
-    let mut shop = servers.connect(SHOP)?;
-    shop.query(&format!("CREATE DATABASE {COPY}"))?;
+    servers.connect(SHOP)?.query(&format!("CREATE DATABASE {COPY}"))?;
     servers.start(&["init", "--slot", "copy", "--table", "products"], None)?.finish()?;
     let catch_up = || servers.start(&["run", "--slot", "copy", "--once"], Some(COPY))?.finish();
     let stock = || servers.connect(COPY)?.query("SELECT stock FROM products WHERE name = 'teapot'");
 
     catch_up()?;
     screen.check(stock()? == "6", "the table is created and loaded: the copy has 6 teapots")?;
-    for left in [5, 4] {
-        let sale = format!("UPDATE products SET stock = {left} WHERE name = 'teapot';");
-        show(servers, &mut shop, "", &sale)?;
-    }
+    set_stock(servers, &[5, 4])?;
     catch_up()?;
     screen.check(stock()? == "4", "stock went 5, then 4, in the source, and the copy ends at 4")
 }
@@ -130,7 +126,7 @@ pub fn a_copy(servers: &Servers) -> Result<()> {
 pub fn two_routes(servers: &Servers) -> Result<()> {
     let screen = servers.screen;
     screen.step("5. Two routes on one slot, and one of them is down")?;
-    fs::write(servers.path("walstep.toml"), ROUTES).map_err(failed)?;
+    fs::write(servers.path("walstep.toml"), ROUTES).map_err(cannot_go_on)?;
     screen.command("cat walstep.toml")?;
     ROUTES.lines().try_for_each(|line| screen.say(&format!("    {line}")))?;
     servers.start(&["init", "--config", "walstep.toml", "--table", "products"], None)?.finish()?;
@@ -141,11 +137,7 @@ pub fn two_routes(servers: &Servers) -> Result<()> {
         events.filter_map(|event| event["after"]["stock"].as_i64()).collect()
     };
 
-    let mut shop = servers.connect(SHOP)?;
-    for left in [3, 2, 1] {
-        let sale = format!("UPDATE products SET stock = {left} WHERE name = 'teapot';");
-        show(servers, &mut shop, "", &sale)?;
-    }
+    set_stock(servers, &[3, 2, 1])?;
     let left_behind =
         |lines: &[String]| lines.iter().any(|line| line.contains("leaving it behind"));
     stream.until("the audit file gets three changes", |lines| {
@@ -155,7 +147,7 @@ pub fn two_routes(servers: &Servers) -> Result<()> {
     screen.check(stocks("packed.jsonl").is_empty(), claim)?;
 
     screen.command("touch open")?;
-    fs::write(servers.path("open"), "").map_err(failed)?;
+    fs::write(servers.path("open"), "").map_err(cannot_go_on)?;
     stream.until("the warehouse gets them", |_| Ok(stocks("packed.jsonl").len() >= 3))?;
     stream.show_output()?;
     let once_each = stocks("packed.jsonl") == [3, 2, 1] && stocks("audit.jsonl") == [3, 2, 1];
@@ -166,6 +158,12 @@ fn begin(servers: &Servers, stream: &mut Walstep, title: &str) -> Result<()> {
     stream.show_output()?;
     stream.lines.clear();
     servers.screen.step(title)
+}
+
+fn set_stock(servers: &Servers, stocks: &[u32]) -> Result<()> {
+    let mut shop = servers.connect(SHOP)?;
+    let sale = |left| format!("UPDATE products SET stock = {left} WHERE name = 'teapot';");
+    stocks.iter().try_for_each(|left| show(servers, &mut shop, "", &sale(left)))
 }
 
 fn buy(product: &str) -> String {
@@ -192,7 +190,7 @@ fn arrivals(servers: &Servers, stream: &mut Walstep, count: usize) -> Result<Vec
 
     // Ids sort in delivery order, so the step's notifications are those from its first id on.
     let first = logged(&stream.lines, "processing").first().copied().unwrap_or_default();
-    let mut notes = ntfy.read(TOPIC).map_err(failed)?;
+    let mut notes = ntfy.read(TOPIC).map_err(cannot_go_on)?;
     notes.retain(|note| note["sequence_id"].as_str().is_some_and(|id| id >= first));
     let messages: Vec<_> = notes.iter().map(|note| text(&note["message"])).collect();
     servers.screen.say(&format!("Read back from ntfy: {}", messages.join(", ")))?;

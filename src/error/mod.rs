@@ -2,11 +2,11 @@
 
 mod shortage;
 
+use std::io::ErrorKind::*;
 use std::time::Duration;
 use std::{fmt, io};
 
 pub use postgres::error::SqlState;
-use shortage::Shortage;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -59,7 +59,7 @@ struct Details {
     /// The cause without any value of a row. `None` if the cause holds no such value.
     redacted: Option<String>,
     fix: Option<String>,
-    shortage: Option<Shortage>,
+    is_shortage: bool,
     sqlstate: Option<SqlState>,
     retry_after: Option<Duration>,
     setting: Option<&'static str>,
@@ -79,44 +79,38 @@ pub struct ErrorObject {
 }
 
 impl Error {
-    /// A cause that ends in the system's "too many open files" makes the error a [`Shortage`],
+    /// A cause that ends in the system's "too many open files" makes the error a shortage,
     /// whatever `kind` says. A rejection is exempt, since its cause may end in a row's text.
     pub fn new(kind: Kind, cause: impl Into<String>) -> Self {
         let cause = cause.into();
-        let shortage = Shortage::of_descriptors(&cause).filter(|_| kind != Kind::Rejected);
+        let shortage = shortage::fix_for_descriptors(&cause).filter(|_| kind != Kind::Rejected);
         let error = Error(Box::new(Details {
             kind,
             cause,
-            // A rejection may quote its row, so its cause is hidden until `with_redacted` is
-            // called.
+            // A rejection may quote its row, so its cause is redacted by default.
             redacted: (kind == Kind::Rejected).then(|| "the log says why".to_owned()),
             fix: None,
-            shortage: None,
+            is_shortage: false,
             sqlstate: None,
             retry_after: None,
             setting: None,
             object: ErrorObject::default(),
         }));
-        match shortage {
-            Some(shortage) => error.because_of(shortage),
-            None => error,
-        }
+        if let Some(fix) = shortage { error.into_shortage(fix) } else { error }
     }
 
-    /// A failure to start a thread or a program. A program that is missing stays missing.
+    /// A failure to start a thread or a program. Only a lack of resources is temporary.
     pub fn cannot_start(what: impl fmt::Display, error: &io::Error) -> Self {
         let failure = Error::fatal(format!("cannot start {what}: {error}"));
         match error.kind() {
-            io::ErrorKind::WouldBlock | io::ErrorKind::OutOfMemory => {
-                failure.because_of(Shortage::Threads)
-            }
+            WouldBlock | OutOfMemory => failure.into_shortage(shortage::FIX_FOR_THREADS),
             _ => failure,
         }
     }
 
-    fn because_of(mut self, shortage: Shortage) -> Self {
-        self.0.shortage = Some(shortage);
-        self.0.fix = Some(shortage.fix().to_owned());
+    fn into_shortage(mut self, fix: &str) -> Self {
+        self.0.is_shortage = true;
+        self.0.fix = Some(fix.to_owned());
         if self.0.kind != Kind::GaveUp && !self.0.kind.is_transient() {
             self.0.kind = Kind::Temporary;
         }
@@ -124,7 +118,7 @@ impl Error {
     }
 
     pub fn is_shortage(&self) -> bool {
-        self.0.shortage.is_some()
+        self.0.is_shortage
     }
 
     pub fn temporary(cause: impl Into<String>) -> Self {
@@ -147,9 +141,8 @@ impl Error {
         Error::new(Kind::Stopped, "stopped")
     }
 
-    /// A failure of a local file. A full disk may empty; a wrong path or mode stays wrong.
+    /// A failure of a local file. A full disk is temporary, and a wrong path or mode is fatal.
     pub fn disk(what: impl fmt::Display, error: &io::Error) -> Self {
-        use io::ErrorKind::*;
         let cause = format!("cannot {what}: {error}");
         match error.kind() {
             StorageFull | QuotaExceeded | FileTooLarge => {
@@ -163,8 +156,7 @@ impl Error {
         }
     }
 
-    /// Says what to do next. Replaces any earlier advice, except a shortage's, which is always
-    /// right.
+    /// Says what to do next. Replaces any earlier advice, except a shortage's.
     pub fn fix(mut self, fix: impl Into<String>) -> Self {
         if !self.is_shortage() {
             self.0.fix = Some(fix.into());

@@ -3,8 +3,8 @@
 use super::evidence::{Caller, Evidence};
 use crate::error::{Error, Result};
 
-/// What a check has found. Each item is one line of `doctor`'s. `None` if the check does not apply,
-/// or needs something whose absence another check reports.
+/// What a check has found. `doctor` prints a line for each item. `None` if the check does not
+/// apply, or lacks evidence for a reason that another check reports.
 pub type Outcomes = Option<Vec<Result<()>>>;
 
 type Test = fn(&mut Evidence<'_>) -> Outcomes;
@@ -23,8 +23,8 @@ pub fn failures(errors: impl IntoIterator<Item = Error>) -> Outcomes {
 ///
 /// | grade     | `doctor` | unhealthy | `run`                       |
 /// |-----------|----------|-----------|-----------------------------|
-/// | `Needed`  | FAIL     |           | meets it by itself          |
-/// | `Vital`   | FAIL     | yes       | meets it by itself          |
+/// | `Needed`  | FAIL     |           | fails on it unaided         |
+/// | `Vital`   | FAIL     | yes       | fails on it unaided         |
 /// | `Loss`    | FAIL     | yes       | warns, and `--once` exits 1 |
 /// | `Trouble` | warn     | yes       | warns                       |
 /// | `Risk`    | warn     |           | warns                       |

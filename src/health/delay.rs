@@ -1,10 +1,10 @@
 //! Works out when the stream was last caught up. The time is an argument, so tests need no clock.
 //!
-//! A *mark* says that all commits before some time end at or before some position. Once every route
+//! A *sample* says that all commits before some time end at or before some position. Once every route
 //! has reached that position, the stream is caught up to that time. Each poll of the source gives a
-//! mark. So does the reader, at no cost: by the commit that it holds, or by being idle. But a dead
+//! sample. So does the reader, at no cost: by the commit that it is at, or by being idle. But a dead
 //! link and a busy walsender also leave the reader idle, so idleness counts only as far as the
-//! source's own marks support it.
+//! source's own samples support it.
 //!
 //! All times are the machine's uptime, so that a step of the wall clock changes nothing.
 
@@ -16,7 +16,7 @@ const WAL_PAGE: u64 = 8192;
 const UNFINISHED_RECORD: u64 = 8 * WAL_PAGE;
 
 #[derive(Clone, Copy)]
-struct Mark {
+struct Sample {
     time: i64,
     lsn: Lsn,
 }
@@ -24,7 +24,7 @@ struct Mark {
 /// How far the stream is at one moment.
 pub struct StreamProgress {
     pub now: i64,
-    /// When the oldest transaction that the reader holds was committed.
+    /// When the oldest transaction that is being delivered was committed.
     pub waiting_since: Option<i64>,
     /// The positions of the route that is furthest behind, and of the one that leads.
     pub least: Lsn,
@@ -33,10 +33,10 @@ pub struct StreamProgress {
 
 #[derive(Default)]
 pub struct Delay {
-    /// The oldest and the newest of the source's marks that are yet to be reached.
-    of_source: Vec<Mark>,
-    of_reader: Option<Mark>,
-    /// One of the source's marks has been reached on this link.
+    /// The oldest and the newest of the source's samples that are yet to be reached.
+    of_source: Vec<Sample>,
+    of_reader: Option<Sample>,
+    /// One of the source's samples has been reached on this link.
     is_link_proven: bool,
 }
 
@@ -46,29 +46,30 @@ impl Delay {
         // The server flushes whole pages ahead of a commit, and sends no part of a record.
         let unsent = if end.0.is_multiple_of(WAL_PAGE) { UNFINISHED_RECORD } else { 0 };
         self.of_source.truncate(1);
-        self.of_source.push(Mark { time, lsn: Lsn(end.0.saturating_sub(unsent)) });
+        self.of_source.push(Sample { time, lsn: Lsn(end.0.saturating_sub(unsent)) });
     }
 
-    /// Forgets all marks, because the link is gone or the source has not answered.
+    /// Forgets all samples, because the link is gone or the source has not answered.
     pub fn interrupt(&mut self) {
         *self = Delay::default();
     }
 
     /// Gives a time up to which the stream is caught up, if its progress shows any.
     pub fn advance(&mut self, progress: &StreamProgress) -> Option<i64> {
-        let is_reached = |mark: &mut Mark| mark.lsn <= progress.least;
-        let by_source = self.of_source.extract_if(.., is_reached).map(|mark| mark.time).max();
+        let is_reached = |sample: &mut Sample| sample.lsn <= progress.least;
+        let by_source = self.of_source.extract_if(.., is_reached).map(|sample| sample.time).max();
         self.is_link_proven |= by_source.is_some();
-        let by_reader = self.of_reader.take_if(is_reached).map(|mark| mark.time);
-        let idle_until = self.of_source.first().map_or(progress.now, |mark| mark.time);
+        let by_reader = self.of_reader.take_if(is_reached).map(|sample| sample.time);
+        let idle_until = self.of_source.first().map_or(progress.now, |sample| sample.time);
         let time = progress.waiting_since.or(self.is_link_proven.then_some(idle_until));
         // A commit from the future shows a wrong clock, and not that the stream is caught up.
         let time = time.filter(|&time| time <= progress.now + SLACK);
-        let mark = time.map(|time| Mark { time: time.min(progress.now), lsn: progress.furthest });
+        let sample =
+            time.map(|time| Sample { time: time.min(progress.now), lsn: progress.furthest });
         if progress.least >= progress.furthest {
-            return by_source.max(by_reader).max(mark.map(|mark| mark.time));
+            return by_source.max(by_reader).max(sample.map(|sample| sample.time));
         }
-        self.of_reader = self.of_reader.or(mark);
+        self.of_reader = self.of_reader.or(sample);
         by_source.max(by_reader)
     }
 }

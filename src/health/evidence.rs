@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use crate::content::references::References;
 use crate::error::{Error, Result};
-use crate::model::definition::Definition;
 use crate::pg::client::Client;
 use crate::route::config::{RouteConfig, Target, first_tag};
 use crate::route::continuity::History;
@@ -17,7 +16,6 @@ use crate::runtime::clock;
 use crate::sink::{Stored, Stream};
 use crate::source::Source;
 use crate::source::link::Link;
-use crate::source::publication;
 use crate::source::published::Published;
 use crate::source::server::Facts;
 use crate::source::slot::{self, Slot};
@@ -64,8 +62,9 @@ pub struct Evidence<'a> {
     pub mistake: Option<Error>,
     /// Empty unless the caller is `doctor`.
     pub routes: &'a mut [RouteConfig],
-    selected: SelectedRoute,
-    sql: Option<Result<Client>>,
+    pub selected: SelectedRoute,
+    /// The caller may put an open connection here, or an error that need not be repeated.
+    pub sql: Option<Result<Client>>,
     facts: Option<Result<Arc<Facts>>>,
     slot: Option<Result<Arc<Slot>>>,
     published: Option<Result<Arc<Published>>>,
@@ -76,8 +75,8 @@ pub struct Evidence<'a> {
 
 /// The route that is being checked, and what has been fetched for it.
 #[derive(Default)]
-struct SelectedRoute {
-    index: usize,
+pub struct SelectedRoute {
+    pub index: usize,
     references: Option<Result<()>>,
     stored: Option<Result<Stored>>,
 }
@@ -132,15 +131,6 @@ impl<'a> Evidence<'a> {
         }
     }
 
-    /// Sets an open connection to use, or the error of an attempt that need not be repeated.
-    pub fn with_connection(self, sql: Option<Result<Client>>) -> Self {
-        Evidence { sql, ..self }
-    }
-
-    pub fn into_connection(self) -> Option<Client> {
-        self.sql?.ok()
-    }
-
     pub fn is_running(&self) -> bool {
         matches!(self.holder, Ok(Some(_)))
     }
@@ -150,7 +140,7 @@ impl<'a> Evidence<'a> {
         self.caller == Caller::Status && self.status.completed && !self.is_running()
     }
 
-    /// Whether nobody holds the stream, as of this moment.
+    /// Whether nobody holds the lock now, which may have changed since `holder` was read.
     pub fn is_still_free(&self) -> bool {
         self.caller != Caller::Run && lock::holder(self.folder).is_ok_and(|holder| holder.is_none())
     }
@@ -218,13 +208,6 @@ impl<'a> Evidence<'a> {
         self.published.iter().flatten().map(|published| published.names.len()).sum()
     }
 
-    /// The published tables with their columns. Each call asks the source, and waits for locks.
-    pub fn definitions(&mut self) -> Option<Result<Vec<Definition>>> {
-        self.published()?;
-        let name = &self.source.publication;
-        Some(publication::tables(self.sql()?, name))
-    }
-
     pub fn try_link(&mut self) -> Option<Result<&mut Link>> {
         let facts = self.facts()?;
         let Source { info, timeout, .. } = self.source;
@@ -255,10 +238,6 @@ impl<'a> Evidence<'a> {
         self.routes.get(self.selected.index)
     }
 
-    pub fn route_mut(&mut self) -> Option<&mut RouteConfig> {
-        self.routes.get_mut(self.selected.index)
-    }
-
     /// The route's saved position, read anew each time.
     pub fn position(&self) -> Option<Position> {
         record::read(&self.route()?.folder).ok()?
@@ -273,7 +252,7 @@ impl<'a> Evidence<'a> {
         Some(Stream { origin, slot, tag, replay: false, is_new_route: saved_tag.is_none() })
     }
 
-    /// What the route's settings name on the source, once that has been checked against it.
+    /// Checks the tables and columns that the route's settings name against the source.
     pub fn try_references(&mut self) -> Option<Result<&References>> {
         let history = self.history()?;
         let references = match &mut self.routes.get_mut(self.selected.index)?.target {
@@ -284,7 +263,7 @@ impl<'a> Evidence<'a> {
         Some(self.selected.references.get_or_insert_with(check).clone().map(|()| &*references))
     }
 
-    /// Checks the route's destination, and gives what that knows of its own position.
+    /// Checks the route's destination, and gives the position that the destination stores.
     pub fn try_stored(&mut self) -> Option<Result<Stored>> {
         if self.selected.stored.is_none() {
             let stream = self.stream();

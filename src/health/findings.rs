@@ -29,7 +29,7 @@ impl Findings {
         let is_due = |check: &Check| check.concerns(Caller::Run) && check.frequency == frequency;
         for (index, check) in CHECKS.iter().enumerate().filter(|(_, check)| is_due(check)) {
             let findings = check.run(evidence);
-            // A question that got no answer neither finds a fault nor shows that it has gone.
+            // If the source did not answer, the earlier findings stand.
             let is_unanswered = || match findings.as_slice() {
                 [] => evidence.has_source_failed(),
                 _ => errors(&findings).any(|error| error.kind() == Kind::Temporary),

@@ -25,12 +25,12 @@ pub struct Inspector {
     pub shared: Arc<Shared>,
     pub findings: Findings,
     limits: Limits,
-    /// The connection that the checks last used. The mutex is held while the source is checked.
+    /// The connection that the checks last used. Its mutex lets one thread check at a time.
     sql: Mutex<Option<Client>>,
     /// The slot as the last poll found it.
     slot: Mutex<Option<Arc<Slot>>>,
     delay: Mutex<Delay>,
-    /// The source's clock less this machine's uptime. It turns the time of a commit into an uptime.
+    /// The source's clock minus this machine's uptime, which turns a commit's time into an uptime.
     source_offset: Mutex<i64>,
     caught_up: Mutex<Moment>,
     record: Mutex<(CaughtUp, Writer)>,
@@ -92,13 +92,13 @@ impl Inspector {
         } else {
             self.delay.lock().interrupt();
         }
-        self.findings.refresh(&mut self.evidence(), Frequency::Tick);
+        self.findings.refresh(&mut self.evidence(None), Frequency::Tick);
         self.save();
     }
 
     /// Runs the checks of [`Self::tick`] after the run has ended, as `status` will see the stream.
     pub fn last_tick(&self) {
-        let mut evidence = self.evidence();
+        let mut evidence = self.evidence(None);
         evidence.holder = Ok(None);
         self.findings.refresh(&mut evidence, Frequency::Tick);
         self.save();
@@ -129,6 +129,7 @@ impl Inspector {
         *pause = Some(self.idle_before.max(pause.unwrap_or(0) / 2));
     }
 
+    /// Notes how far the stream is caught up. Only a process that has read the slot calls this.
     fn advance(&self, waiting_since: Option<i64>) {
         self.record.lock().0.source = Some(self.shared.options.source.info.to_string());
         let reached: Vec<Lsn> =
@@ -143,7 +144,7 @@ impl Inspector {
         self.note_caught_up(time);
     }
 
-    /// Gives the earlier value, which is still true if the last process was killed.
+    /// Records whether a process runs. Gives the earlier value, which is true after a kill.
     pub fn note_running(&self, running: bool) -> bool {
         let before = std::mem::replace(&mut self.record.lock().0.running, running);
         self.save();
@@ -162,10 +163,11 @@ impl Inspector {
     }
 
     /// Also brings the status file up to date.
-    fn evidence(&self) -> Evidence<'_> {
+    fn evidence(&self, sql: Option<Result<Client>>) -> Evidence<'_> {
         let pipeline::StreamOptions { source, folder, .. } = &self.shared.options;
         let status = self.shared.status.update(|_| ());
         let mut evidence = Evidence::own(source, folder, self.limits, status);
+        evidence.sql = sql;
         evidence.caught_up_at = Some(self.caught_up_at());
         if let Goal::Snapshot { .. } = self.shared.goal {
             evidence.snapshot_route = self.shared.status.only_route();
@@ -173,7 +175,7 @@ impl Inspector {
         evidence
     }
 
-    fn read_source_clock(&self, sql: &mut Client) {
+    fn read_source_times(&self, sql: &mut Client) {
         let query = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::int8";
         if let Ok(time) = sql.value::<i64>(query, &[]) {
             *self.source_offset.lock() = time.saturating_sub(clock::uptime());
@@ -192,22 +194,21 @@ impl Inspector {
         let patience = self.shared.options.source.timeout * 2 + watchdog::GRACE;
         let answer = watchdog::abandon_after(patience, move || {
             let was_open = sql.is_some();
-            let mut evidence = inspector.evidence().with_connection(sql.map(Ok));
+            let mut evidence = inspector.evidence(sql.map(Ok));
             // The connection may have been closed since the last poll.
             if was_open && evidence.slot().is_none() {
-                evidence = inspector.evidence();
+                evidence = inspector.evidence(None);
             }
             inspector.findings.refresh(&mut evidence, frequency);
             if frequency == Frequency::Poll
                 && let Some(sql) = evidence.sql()
             {
-                inspector.read_source_clock(sql);
+                inspector.read_source_times(sql);
             }
-            Ok((evidence.slot(), evidence.into_connection()))
+            Ok((evidence.slot(), evidence.sql.and_then(Result::ok)))
         });
         let (slot, sql) = answer.unwrap_or_else(|error| {
-            self.findings
-                .refresh(&mut self.evidence().with_connection(Some(Err(error))), frequency);
+            self.findings.refresh(&mut self.evidence(Some(Err(error))), frequency);
             (None, None)
         });
         *kept = sql;

@@ -20,17 +20,10 @@ const MOST_HEADERS: usize = 100;
 const TIMEOUT: Duration = Duration::from_secs(10);
 const AFTER_A_FAILURE: Duration = Duration::from_millis(100);
 
-pub struct Page {
-    pub status: StatusCode,
-    pub content_type: &'static str,
-    pub body: String,
-}
+pub const PLAIN: &str = "text/plain; charset=utf-8";
 
-impl Page {
-    pub fn plain(status: StatusCode, body: impl Into<String>) -> Self {
-        Page { status, content_type: "text/plain; charset=utf-8", body: body.into() }
-    }
-}
+/// The status, the content type and the body.
+pub type Page = (StatusCode, &'static str, String);
 
 /// Starts the server. `page` answers a GET of a path.
 pub fn serve(
@@ -59,7 +52,7 @@ pub fn serve(
             let client = Arc::new(client);
             clients.push_back(Arc::downgrade(&client));
             let page = page.clone();
-            let _it_may_try_again =
+            let _client_may_try_again =
                 watchdog::spawn("client", move || drop(answer(&client, &*page)));
         }
     })
@@ -70,10 +63,10 @@ fn answer(mut client: &TcpStream, page: &impl Fn(&str) -> Page) -> io::Result<()
     client.set_write_timeout(Some(TIMEOUT))?;
     let request = read_request(client)?;
     let method = request.as_ref().map(|(method, _)| method.as_str());
-    let Page { status, content_type, body } = match (&request, method) {
+    let (status, content_type, body) = match (&request, method) {
         (Some((_, path)), Some("GET" | "HEAD")) => page(path),
-        (Some(_), _) => Page::plain(StatusCode::METHOD_NOT_ALLOWED, "Use GET.\n"),
-        (None, _) => Page::plain(StatusCode::BAD_REQUEST, "This is not HTTP, or too long.\n"),
+        (Some(_), _) => (StatusCode::METHOD_NOT_ALLOWED, PLAIN, "Use GET.\n".into()),
+        (None, _) => (StatusCode::BAD_REQUEST, PLAIN, "This is not HTTP, or too long.\n".into()),
     };
     let length = body.len();
     let body = if method == Some("HEAD") { "" } else { &body };

@@ -2,13 +2,13 @@
 //!
 //! No label needs escaping, since a route's name is only letters, digits, `_` and `-`.
 
-use std::fmt::{Display, Write};
+use std::fmt::Display;
 use std::time::Duration;
 
 use ureq::http::StatusCode;
 
 use super::inspector::Inspector;
-use super::listen::Page;
+use super::listen::{PLAIN, Page};
 use crate::route::view::{Histogram, RouteView};
 use crate::runtime::clock;
 use crate::runtime::wait::poll_until;
@@ -21,13 +21,16 @@ const FIRST_CHECKS: Duration = Duration::from_secs(1);
 pub fn page(inspector: &Inspector, path: &str) -> Page {
     match path {
         "/metrics" => {
-            Page { status: StatusCode::OK, content_type: PROMETHEUS, body: metrics(inspector) }
+            let mut text = Text::default();
+            of_stream(inspector, &mut text);
+            of_routes(inspector, &mut text);
+            (StatusCode::OK, PROMETHEUS, text.0)
         }
         "/healthz" => match problems(inspector).as_slice() {
-            [] => Page::plain(StatusCode::OK, "healthy\n"),
-            problems => Page::plain(StatusCode::SERVICE_UNAVAILABLE, problems.join("\n") + "\n"),
+            [] => (StatusCode::OK, PLAIN, "healthy\n".into()),
+            problems => (StatusCode::SERVICE_UNAVAILABLE, PLAIN, problems.join("\n") + "\n"),
         },
-        _ => Page::plain(StatusCode::NOT_FOUND, "Try /metrics or /healthz.\n"),
+        _ => (StatusCode::NOT_FOUND, PLAIN, "Try /metrics or /healthz.\n".into()),
     }
 }
 
@@ -40,13 +43,6 @@ fn problems(inspector: &Inspector) -> Vec<String> {
         Ok::<_, ()>((has_checked_all || !lines.is_empty()).then_some(lines))
     });
     known.ok().flatten().unwrap_or(vec!["The first health checks have not ended yet".to_owned()])
-}
-
-fn metrics(inspector: &Inspector) -> String {
-    let mut text = Text::default();
-    of_stream(inspector, &mut text);
-    of_routes(inspector, &mut text);
-    text.0
 }
 
 fn of_stream(inspector: &Inspector, text: &mut Text) {
@@ -129,11 +125,10 @@ impl Text {
     }
 
     fn heading(&mut self, name: &str, kind: &str, help: &str) {
-        let _cannot_fail =
-            writeln!(self.0, "# HELP walstep_{name} {help}\n# TYPE walstep_{name} {kind}");
+        self.0 += &format!("# HELP walstep_{name} {help}\n# TYPE walstep_{name} {kind}\n");
     }
 
     fn line(&mut self, name: &str, labels: &str, value: impl Display) {
-        let _cannot_fail = writeln!(self.0, "walstep_{name}{labels} {value}");
+        self.0 += &format!("walstep_{name}{labels} {value}\n");
     }
 }

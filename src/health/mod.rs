@@ -14,6 +14,3 @@ mod listen;
 mod metrics;
 pub mod monitor;
 pub mod owner;
-
-pub use evidence::Limits;
-pub use monitor::MonitorOptions;

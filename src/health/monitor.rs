@@ -1,7 +1,7 @@
 //! The threads that watch a stream's health, even while the reader and the worker are stuck.
 //!
-//! So that no thread holds up another, each waits for only one of these: the state folder, the
-//! source and the ping, the alerts' receiver, and the clients of `--listen`.
+//! So that no thread delays another, one waits for the state folder, one for the source and the
+//! ping, one for the alerts' receiver, and one for the clients of `--listen`.
 
 use std::mem::replace;
 use std::net::SocketAddr;
@@ -28,7 +28,7 @@ const LONGEST_TICK: Duration = Duration::from_secs(1);
 const TICKS_BETWEEN_POLLS: u32 = 5;
 const AFTER_NO_ANSWER: Duration = Duration::from_secs(20);
 const MINUTE: Duration = Duration::from_secs(60);
-/// A `--once` that fails this long after the stream was caught up is not being run each minute.
+/// If a `--once` fails this long after the stream was caught up, the next run may be far off.
 const FAR_APART: Duration = Duration::from_secs(300);
 const BETWEEN_SUMMARIES: Duration = Duration::from_secs(600);
 
@@ -91,7 +91,7 @@ impl Monitor {
                     watching.alert_of_abnormal_end(Error::temporary("The last run died").fix(fix));
                 }
                 while watching.await_tick() {
-                    watching.alert(|alerter, input| alerter.send_due(&input));
+                    watching.alert(|input| input.is_last = false);
                 }
             })?;
         }
@@ -111,9 +111,7 @@ impl Monitor {
                     inspector.note_completed(self.started_at);
                 }
                 inspector.last_tick();
-                self.alert(|alerter, input| {
-                    alerter.send_due_now(&AlertInput { completed: true, ..input })
-                });
+                self.alert(|input| input.caught_up_at = Some(i64::MAX));
                 inspector.findings.loss().map_or(Ok(()), Err)?;
                 if inspector.findings.problems().is_empty() {
                     self.ping(false);
@@ -131,7 +129,7 @@ impl Monitor {
                 inspector.last_tick();
                 let overdue = inspector.shared.goal == Goal::CatchUp
                     && clock::since(inspector.caught_up_at()) > FAR_APART;
-                self.alert(|alerter, input| alerter.send_due_now(&AlertInput { overdue, ..input }));
+                self.alert(|input| input.overdue = overdue);
             }
         }
         outcome
@@ -153,8 +151,8 @@ impl Monitor {
         }
     }
 
-    /// Polls the source, and pings. Unless the metrics need figures `at_once`, the stream connects
-    /// first, in case the source has room for no more connections.
+    /// Polls the source, and pings. The first poll waits for the stream to connect, in case the
+    /// source has room for no more connections, unless `--listen` needs the poll `at_once`.
     fn watch_source(&self, at_once: bool) {
         let between_polls = self.tick * TICKS_BETWEEN_POLLS;
         if at_once {
@@ -184,28 +182,28 @@ impl Monitor {
         }
     }
 
-    fn alert(&self, act: impl FnOnce(&mut Alerter, AlertInput)) {
+    /// Sends the alerts that are due, once `adjust` has added what only the caller knows.
+    fn alert(&self, adjust: impl FnOnce(&mut AlertInput)) {
         let Some(alerter) = &self.alerter else { return };
         let mut alerter = alerter.lock();
-        let input = AlertInput {
+        let mut input = AlertInput {
             caught_up_at: self.inspector.has_checked_all().then(|| self.inspector.caught_up_at()),
             problems: self.inspector.findings.problems(),
-            completed: false,
+            is_last: true,
             overdue: false,
             dead_letters: Some(dead_letters(&self.inspector)),
             pinned: self.inspector.slot().map(|slot| slot.retained_bytes),
         };
-        act(&mut alerter, input);
+        adjust(&mut input);
+        alerter.send_due(&input);
     }
 
-    /// Such an end is harmless once. It causes an alert if it repeats while the stream is stuck.
+    /// One abnormal end is harmless. It causes an alert if it repeats while the stream is stuck.
     fn alert_of_abnormal_end(&self, end: Error) {
-        self.alert(|alerter, mut input| {
-            input.problems.push(checks::process_failure(end));
-            alerter.send_due_now(&input);
-        });
+        self.alert(|input| input.problems.push(checks::process_failure(end)));
     }
 
+    /// Logs how many transactions each route has delivered since the last summary.
     fn summarize(&self) {
         let mut summarized = self.summarized.lock();
         for (route, known) in self.inspector.shared.routes.iter().zip(summarized.iter_mut()) {

@@ -85,7 +85,7 @@ pub fn is_folder_of(sql: &mut Client, folder: &Path) -> Result<Option<bool>> {
     Ok(Some(saved.iter().any(|position| is_here(&position.origin))))
 }
 
-/// Refuses to remove another database's state: after a mistyped source, the real slot needs it.
+/// Refuses to remove another database's state, which its slot still needs if `source` is mistyped.
 pub fn check_folder(sql: &mut Client, source: &Source, folder: &Path) -> Result<()> {
     if is_folder_of(sql, folder)? != Some(false) {
         return Ok(());

@@ -1,20 +1,32 @@
 //! What TLS needs for Postgres and HTTPS alike: the cryptography, and certificates from files.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
+use rustls::client::WantsClientCert;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, ConfigBuilder, SupportedProtocolVersion};
 
+use super::verifier::Verifier;
 use crate::error::{Error, Result};
 
 #[allow(
     deprecated,
     reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone"
 )]
-pub fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));
+
+pub fn builder(
+    verifier: Verifier,
+    versions: &[&'static SupportedProtocolVersion],
+) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
+    let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+        .with_protocol_versions(versions)
+        .map_err(|error| Error::fatal(format!("cannot set up TLS: {error}")))?;
+    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)))
 }
 
 /// An unreadable file of roots is left out, but a lack of file descriptors is an error.

@@ -1,4 +1,4 @@
-//! Judges a server's certificate as libpq does.
+//! Checks a server's certificate as libpq does.
 //!
 //! rustls follows the web's rules. The certificates that Postgres's manual teaches people to make
 //! break those rules: X.509 v1, self-signed with `CA:TRUE`, the host in the common name. So we
@@ -8,8 +8,8 @@
 use std::net::IpAddr;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::verify_server_cert_signed_by_trust_anchor;
-use rustls::crypto::WebPkiSupportedAlgorithms;
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, ServerName, SignatureVerificationAlgorithm, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
@@ -19,116 +19,76 @@ use x509_cert::der::{Any, Decode, Encode};
 use x509_cert::ext::pkix::name::GeneralName;
 use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage, SubjectAltName};
 
+use super::tls::PROVIDER;
+
 const MOST_INTERMEDIATES: u8 = 6;
 
 #[derive(Debug)]
 pub struct Verifier {
     /// With `None`, any certificate is accepted: the connection is encrypted, to an unknown peer.
-    roots: Option<Vec<CertificateDer<'static>>>,
-    check_name: bool,
-    algorithms: WebPkiSupportedAlgorithms,
+    pub roots: Option<Vec<CertificateDer<'static>>>,
+    pub check_name: bool,
+    /// For HTTPS: roots that count by the web's rules alone, and are tried first.
+    pub web_roots: Option<RootCertStore>,
 }
 
 impl Verifier {
-    pub fn new(
-        roots: Option<Vec<CertificateDer<'static>>>,
-        check_name: bool,
-        algorithms: WebPkiSupportedAlgorithms,
-    ) -> Self {
-        Verifier { roots, check_name, algorithms }
-    }
-
-    /// Whether signatures lead from the certificate to a root. Only a root may sign as X.509 v1.
-    fn by_plain_rules(
-        &self,
-        leaf: &Certificate,
-        intermediates: &[CertificateDer<'_>],
-        roots: &[&CertificateDer<'_>],
-        now: UnixTime,
-    ) -> bool {
-        let roots: Vec<_> = roots.iter().flat_map(|root| parse(root)).collect();
-        let intermediates: Vec<_> = intermediates.iter().flat_map(parse).collect();
-        let mut subject = leaf;
-        for below in 0..=MOST_INTERMEDIATES {
-            let issued = |issuer: &&Certificate| {
-                issuer.tbs_certificate.subject == subject.tbs_certificate.issuer
-                    && check_dates(issuer, now).is_ok()
-                    && is_plain(issuer)
-                    && is_plain(subject)
-                    && subject.tbs_certificate.to_der().is_ok_and(|body| {
-                        signed_by(issuer, self.algorithms.all, &body, subject.signature.raw_bytes())
-                    })
-            };
-            if roots.iter().any(|root| may_sign(root, below).unwrap_or(true) && issued(&root)) {
-                return true;
-            }
-            match intermediates.iter().filter(|ca| may_sign(ca, below) == Some(true)).find(issued) {
-                Some(issuer) => subject = issuer,
-                None => break,
-            }
-        }
-        false
-    }
-
-    fn by_web_rules(
-        &self,
-        leaf: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        roots: &[&CertificateDer<'_>],
-        now: UnixTime,
-    ) -> bool {
-        let mut store = RootCertStore::empty();
-        let algorithms = self.algorithms.all;
-        store.add_parsable_certificates(roots.iter().map(|&root| root.clone()));
-        ParsedCertificate::try_from(leaf).is_ok_and(|leaf| {
-            verify_server_cert_signed_by_trust_anchor(&leaf, &store, intermediates, now, algorithms)
-                .is_ok()
-        })
-    }
-
-    fn verify_handshake(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        let scheme = self.algorithms.mapping.iter().find(|(scheme, _)| *scheme == signed.scheme);
-        let algorithms = scheme.map_or(&[][..], |(_, algorithms)| algorithms);
-        if signed_by(&parse(certificate)?, algorithms, message, signed.signature()) {
-            Ok(HandshakeSignatureValid::assertion())
-        } else {
-            Err(CertificateError::BadSignature.into())
-        }
-    }
-}
-
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
+    fn by_libpq_rules(
         &self,
         end_entity: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
-        server_name: &ServerName<'_>,
-        _ocsp_response: &[u8],
+        host: &ServerName<'_>,
         now: UnixTime,
-    ) -> Result<ServerCertVerified, Error> {
-        let Some(roots) = &self.roots else { return Ok(ServerCertVerified::assertion()) };
+    ) -> Result<(), Error> {
+        let Some(roots) = &self.roots else { return Ok(()) };
         let leaf = parse(end_entity)?;
         check_dates(&leaf, now)?;
         // rustls does not check a root. libpq wants it in date, and not marked as "not a CA".
         let is_fit = |root: Certificate| {
             check_dates(&root, now).is_ok() && may_sign(&root, 0).unwrap_or(true)
         };
-        let issuers: Vec<_> =
-            roots.iter().filter(|root| parse(root).map_or(true, is_fit)).collect();
+        let issuers = roots.iter().filter(|root| parse(root).map_or(true, is_fit));
         let plain = roots.iter().any(|root| root.as_ref() == end_entity.as_ref())
-            || self.by_plain_rules(&leaf, intermediates, &issuers, now);
-        if !plain && !self.by_web_rules(end_entity, intermediates, &issuers, now) {
-            return Err(CertificateError::UnknownIssuer.into());
+            || has_plain_chain(
+                &leaf,
+                intermediates,
+                issuers.clone().flat_map(parse).collect(),
+                now,
+            );
+        if !plain {
+            let mut store = RootCertStore::empty();
+            store.add_parsable_certificates(issuers.cloned());
+            check_web_chain(end_entity, intermediates, &store, now)
+                .map_err(|_| CertificateError::UnknownIssuer)?;
         }
         // rustls checks a CA's name constraints against the alternative names alone, so the common
         // name counts only in a plain chain.
-        if self.check_name && !is_named(&leaf, &server_name.to_str(), plain) {
+        if self.check_name && !is_named(&leaf, &host.to_str(), plain) {
             return Err(CertificateError::NotValidForName.into());
+        }
+        Ok(())
+    }
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        host: &ServerName<'_>,
+        _ocsp_response: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let by_web_rules = self.web_roots.as_ref().map(|roots| {
+            verify_server_name(&check_web_chain(leaf, intermediates, roots, now)?, host)
+        });
+        let by_libpq_rules = || self.by_libpq_rules(leaf, intermediates, host, now);
+        match by_web_rules {
+            // The refusal by the web's rules says more, unless it is about the certificate's form.
+            None | Some(Err(Error::InvalidCertificate(CertificateError::Other(_)))) => {
+                by_libpq_rules()?
+            }
+            Some(outcome) => outcome.or_else(|refusal| by_libpq_rules().or(Err(refusal)))?,
         }
         Ok(ServerCertVerified::assertion())
     }
@@ -139,7 +99,13 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.verify_handshake(message, certificate, signed)
+        crypto::verify_tls12_signature(message, certificate, signed, algorithms()).or_else(|_| {
+            let scheme = algorithms().mapping.iter().find(|(scheme, _)| *scheme == signed.scheme);
+            let algorithms = scheme.map_or(&[][..], |(_, algorithms)| algorithms);
+            signed_by(&parse(certificate)?, algorithms, message, signed.signature())
+                .then(HandshakeSignatureValid::assertion)
+                .ok_or(CertificateError::BadSignature.into())
+        })
     }
 
     fn verify_tls13_signature(
@@ -148,14 +114,61 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let key = parse(certificate)?.tbs_certificate.subject_public_key_info.to_der();
-        let key = key.map_err(|_| CertificateError::BadEncoding)?.into();
-        rustls::crypto::verify_tls13_signature_with_raw_key(message, &key, signed, &self.algorithms)
+        crypto::verify_tls13_signature(message, certificate, signed, algorithms()).or_else(|_| {
+            let key = parse(certificate)?.tbs_certificate.subject_public_key_info.to_der();
+            let key = key.map_err(|_| CertificateError::BadEncoding)?.into();
+            crypto::verify_tls13_signature_with_raw_key(message, &key, signed, algorithms())
+        })
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+        algorithms().supported_schemes()
     }
+}
+
+fn algorithms() -> &'static WebPkiSupportedAlgorithms {
+    &PROVIDER.signature_verification_algorithms
+}
+
+/// Whether signatures lead from the certificate to a root. Only a root may sign as X.509 v1.
+fn has_plain_chain(
+    leaf: &Certificate,
+    intermediates: &[CertificateDer<'_>],
+    roots: Vec<Certificate>,
+    now: UnixTime,
+) -> bool {
+    let intermediates: Vec<_> = intermediates.iter().flat_map(parse).collect();
+    let mut subject = leaf;
+    for below in 0..=MOST_INTERMEDIATES {
+        let issued = |issuer: &&Certificate| {
+            issuer.tbs_certificate.subject == subject.tbs_certificate.issuer
+                && check_dates(issuer, now).is_ok()
+                && is_plain(issuer)
+                && is_plain(subject)
+                && subject.tbs_certificate.to_der().is_ok_and(|body| {
+                    signed_by(issuer, algorithms().all, &body, subject.signature.raw_bytes())
+                })
+        };
+        if roots.iter().any(|root| may_sign(root, below).unwrap_or(true) && issued(&root)) {
+            return true;
+        }
+        match intermediates.iter().filter(|ca| may_sign(ca, below) == Some(true)).find(issued) {
+            Some(issuer) => subject = issuer,
+            None => break,
+        }
+    }
+    false
+}
+
+fn check_web_chain<'a>(
+    leaf: &'a CertificateDer<'a>,
+    intermediates: &[CertificateDer<'_>],
+    roots: &RootCertStore,
+    now: UnixTime,
+) -> Result<ParsedCertificate<'a>, Error> {
+    let leaf = ParsedCertificate::try_from(leaf)?;
+    verify_server_cert_signed_by_trust_anchor(&leaf, roots, intermediates, now, algorithms().all)?;
+    Ok(leaf)
 }
 
 fn parse(certificate: &CertificateDer<'_>) -> Result<Certificate, Error> {

@@ -1,6 +1,6 @@
 //! A session on our own socket, with simple queries and `COPY TO`.
 //!
-//! The `postgres` crate does not do: it lacks replication, and it aborts the process on a row that
+//! The `postgres` crate cannot serve here: it lacks replication, and it aborts the process on a row that
 //! memory cannot hold.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -17,7 +17,7 @@ use postgres_protocol::message::backend::{
 use super::conninfo::{ConnInfo, Demand, Server};
 use super::failure;
 use super::login::{self, Mode};
-use super::session_attrs::{SessionAttrs, SessionFacts};
+use super::session_attrs::SessionAttrs;
 use super::wire::Wire;
 use crate::error::{Error, Result, SqlState};
 use crate::protocol::charset::Charset;
@@ -43,8 +43,9 @@ pub struct Connection {
     pub wire: Wire,
     /// The database's encoding, as `server_encoding` names it.
     encoding: String,
-    /// The commands that come next, and how many of them the server has already.
+    /// The commands that come next.
     announced: VecDeque<String>,
+    /// How many of the announced commands have been sent already.
     sent_ahead: usize,
 }
 
@@ -74,7 +75,7 @@ impl Connection {
             Connection::ready(login::log_in(info, server, demand, timeout, mode)?)?;
         if info.target_session_attrs != SessionAttrs::Any {
             let [standby, read_only] = connection.ask(SERVER_FACTS)?.map(|field| field == "t");
-            info.target_session_attrs.check(SessionFacts { standby, read_only })?;
+            info.target_session_attrs.check(standby, read_only)?;
         }
         let [_] = connection.ask(PIN_SETTINGS)?;
         Ok(connection)
@@ -162,6 +163,8 @@ impl Connection {
     /// Chooses who converts text: the server, unless the encoding has bytes on which the server
     /// would fail. Call this outside any transaction.
     pub fn conversion(&mut self) -> Result<Conversion> {
+        const NO_PLPGSQL: [SqlState; 2] =
+            [SqlState::INSUFFICIENT_PRIVILEGE, SqlState::UNDEFINED_OBJECT];
         static KNOWN: Mutex<BTreeMap<String, Conversion>> = Mutex::new(BTreeMap::new());
         match (self.encoding.as_str(), KNOWN.lock().get(&self.encoding)) {
             ("UTF8", _) => return Ok(Conversion::Server),
@@ -171,13 +174,11 @@ impl Connection {
         }
         let charset = match self.ask(include_str!("../../sql/pg/charset.sql")) {
             Ok([pairs]) => Charset::parse(&pairs)?,
-            Err(error) => match error.sqlstate() {
-                // This role may not use PL/pgSQL. The server can still convert all ordinary text.
-                Some(&SqlState::INSUFFICIENT_PRIVILEGE | &SqlState::UNDEFINED_OBJECT) => {
-                    return Ok(Conversion::Server);
-                }
-                _ => return Err(error),
-            },
+            // This role may not use PL/pgSQL. The server can still convert all ordinary text.
+            Err(error) if error.sqlstate().is_some_and(|it| NO_PLPGSQL.contains(it)) => {
+                return Ok(Conversion::Server);
+            }
+            Err(error) => return Err(error),
         };
         let conversion = if charset.is_complete() {
             Conversion::Server

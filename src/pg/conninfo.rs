@@ -80,6 +80,7 @@ pub struct Server {
     pub port: u16,
 }
 
+/// Whether a connection uses TLS, or channel binding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Demand {
     Disable,

@@ -13,8 +13,8 @@ use crate::protocol::frame::Report;
 /// names, resources and the server's own state.
 const SAFE_CLASSES: [&str; 11] = ["08", "25", "28", "3D", "3F", "40", "42", "53", "55", "57", "58"];
 
-/// An error that the server reported. The server's hint becomes part of the error's message rather
-/// than its advice, because a later call of [`Error::fix`] replaces the advice.
+/// An error that the server reported. The server's hint goes in the cause, because
+/// [`Error::fix`] would replace it as advice.
 pub fn from_report(report: &Report) -> Error {
     let Report { sqlstate: code, message, detail, hint, .. } = report;
     let sentence = |text: &str| format!("{}; ", text.trim_end_matches('.'));
@@ -171,18 +171,4 @@ pub fn from_client(error: &postgres::Error) -> Error {
 
 pub fn closed() -> Error {
     Error::temporary("the server closed the connection")
-}
-
-pub fn no_password() -> Error {
-    Error::fatal("the server asks for a password, and none was given").fix(PASSWORD_ADVICE)
-}
-
-pub fn no_tls() -> Error {
-    Error::fatal("the server does not support TLS, which sslmode demands")
-        .fix("Turn on ssl in the server, or use sslmode=prefer on a network that you trust")
-}
-
-pub fn no_channel_binding() -> Error {
-    Error::fatal("channel_binding=require, but this login does not bind the channel")
-        .fix("Use TLS and a SCRAM password, or set channel_binding=prefer")
 }

@@ -1,6 +1,6 @@
 //! Reads a libpq connection string, either a URL or `key=value` pairs, into keywords and values.
 //!
-//! `postgres::Config` does not do: it refuses `sslrootcert` and `sslmode=verify-full`.
+//! `postgres::Config` cannot serve here: it refuses `sslrootcert` and `sslmode=verify-full`.
 //!
 //! No error here quotes the input: a mistyped password can end up in any part of it.
 
@@ -13,8 +13,8 @@ pub type Keywords = Vec<(String, String)>;
 pub fn parse(text: &str) -> Result<Keywords, &'static str> {
     let text = unwrap_pasted(text);
     let keywords = match text.split_once("://") {
-        Some(("postgres" | "postgresql", rest)) => url(rest, Driver::Libpq)?,
-        Some(("jdbc:postgres" | "jdbc:postgresql", rest)) => url(rest, Driver::Jdbc)?,
+        Some(("postgres" | "postgresql", rest)) => url(rest, false)?,
+        Some(("jdbc:postgres" | "jdbc:postgresql", rest)) => url(rest, true)?,
         _ if text.is_empty() => Vec::new(),
         _ if text.chars().all(|letter| letter.is_alphanumeric() || "_-".contains(letter)) => {
             vec![("dbname".to_owned(), text.to_owned())]
@@ -38,14 +38,8 @@ fn unwrap_pasted(text: &str) -> &str {
 const UNESCAPED: &str =
     "the URL is malformed; in a password, write / as %2F, @ as %40, ? as %3F and % as %25";
 
-/// The driver that a URL was written for. The drivers differ in what `ssl=true` means.
-#[derive(Clone, Copy, PartialEq)]
-enum Driver {
-    Libpq,
-    Jdbc,
-}
-
-fn url(rest: &str, driver: Driver) -> Result<Keywords, &'static str> {
+/// JDBC and libpq differ in what `ssl=true` means.
+fn url(rest: &str, is_jdbc: bool) -> Result<Keywords, &'static str> {
     let authority = &rest[..rest.find('/').unwrap_or(rest.len())];
     let (login, rest) =
         authority.rfind('@').map_or(("", rest), |at| (&rest[..at], &rest[at + 1..]));
@@ -66,9 +60,7 @@ fn url(rest: &str, driver: Driver) -> Result<Keywords, &'static str> {
     for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
         match parameter.split_once('=').ok_or(UNESCAPED)? {
             // Inserted first, so that an `sslmode` anywhere in the URL overrides it, as in JDBC.
-            ("ssl", "true") if driver == Driver::Jdbc => {
-                encoded.insert(0, ("sslmode", "verify-full"))
-            }
+            ("ssl", "true") if is_jdbc => encoded.insert(0, ("sslmode", "verify-full")),
             ("ssl", "true") => encoded.push(("sslmode", "require")),
             pair => encoded.push(pair),
         }

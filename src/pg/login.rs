@@ -8,7 +8,7 @@ use postgres_protocol::authentication::sasl::{self, ChannelBinding, ScramSha256}
 use postgres_protocol::message::{backend, frontend};
 
 use super::conninfo::{ConnInfo, Demand, Server};
-use super::failure;
+use super::failure::{self, PASSWORD_ADVICE};
 use super::wire::Wire;
 use crate::error::{Error, Result};
 use crate::protocol::{Cursor, malformed, unexpected};
@@ -46,11 +46,12 @@ pub fn log_in(
     parameters.extend(info.options.as_deref().map(|options| ("options", options)));
     wire.send_message(|out| frontend::startup_message(parameters, out))?;
 
-    let password = || info.password(server)?.ok_or_else(failure::no_password);
+    let no_password = || Error::fatal("the server asks for a password, and none was given");
+    let password = || info.password(server)?.ok_or_else(|| no_password().fix(PASSWORD_ADVICE));
     let (method, data) = read_request(&mut wire, deadline)?;
     match method {
         SASL => scram(&mut wire, deadline, &data, password()?.expose(), info.channel_binding)?,
-        _ if info.channel_binding == Demand::Require => return Err(failure::no_channel_binding()),
+        _ if info.channel_binding == Demand::Require => return Err(no_channel_binding()),
         OK => return Ok(wire),
         CLEARTEXT => {
             let password = password()?;
@@ -80,7 +81,7 @@ fn scram(
             Some(hash) if offered(sasl::SCRAM_SHA_256_PLUS) => {
                 (sasl::SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash))
             }
-            _ if demand == Demand::Require => return Err(failure::no_channel_binding()),
+            _ if demand == Demand::Require => return Err(no_channel_binding()),
             _ if !offered(sasl::SCRAM_SHA_256) => return Err(unsupported()),
             Some(_) => (sasl::SCRAM_SHA_256, ChannelBinding::unrequested()),
             None => (sasl::SCRAM_SHA_256, ChannelBinding::unsupported()),
@@ -107,6 +108,11 @@ fn read_request(wire: &mut Wire, deadline: Instant) -> Result<(u32, Vec<u8>)> {
 fn expect(wire: &mut Wire, deadline: Instant, step: u32) -> Result<Vec<u8>> {
     let (found, data) = read_request(wire, deadline)?;
     if found == step { Ok(data) } else { Err(malformed("the steps of the login out of order")) }
+}
+
+fn no_channel_binding() -> Error {
+    Error::fatal("channel_binding=require, but this login does not bind the channel")
+        .fix("Use TLS and a SCRAM password, or set channel_binding=prefer")
 }
 
 fn unsupported() -> Error {

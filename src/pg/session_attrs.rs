@@ -10,12 +10,6 @@ pub enum SessionAttrs {
     ReadWrite,
 }
 
-/// A session as the login left it, before our settings override `default_transaction_read_only`.
-pub struct SessionFacts {
-    pub standby: bool,
-    pub read_only: bool,
-}
-
 impl SessionAttrs {
     pub(super) fn parse(text: Option<&str>) -> Result<Self> {
         match text {
@@ -27,14 +21,14 @@ impl SessionAttrs {
     }
 
     /// Refuses an unsuitable server. The error is temporary, so the next server is tried, and the
-    /// refused server is tried again later.
-    pub fn check(self, session: SessionFacts) -> Result<()> {
+    /// refused server is tried again later. `read_only` is as the login left it, before our settings.
+    pub fn check(self, standby: bool, read_only: bool) -> Result<()> {
         match self {
-            SessionAttrs::Primary | SessionAttrs::ReadWrite if session.standby => {
+            SessionAttrs::Primary | SessionAttrs::ReadWrite if standby => {
                 let cause = "the server is a standby, and target_session_attrs asks for a primary";
                 Err(Error::temporary(cause).fix("Promote the standby, or list the primary too"))
             }
-            SessionAttrs::ReadWrite if session.read_only => Err(Error::temporary(
+            SessionAttrs::ReadWrite if read_only => Err(Error::temporary(
                 "default_transaction_read_only is on, and target_session_attrs asks for read-write",
             )
             .fix(

@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustls::ClientConfig;
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
@@ -14,7 +13,7 @@ use x509_cert::der::oid::db::rfc5912 as oids;
 
 use super::keywords::one_of;
 use crate::error::{Error, Result};
-use crate::net::tls::{provider, read_certificates, system_roots};
+use crate::net::tls::{self, PROVIDER, read_certificates, system_roots};
 use crate::net::verifier::Verifier;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,23 +77,18 @@ impl Tls {
 
     /// Reads the files at each call, so that a renewed certificate counts at the next connect.
     pub fn client_config(&self) -> Result<ClientConfig> {
-        let provider = provider();
-        let algorithms = provider.signature_verification_algorithms;
         let roots = self.roots()?;
         let revoked = self.file(&None, "root.crl");
         if let Some(path) = revoked.filter(|path| roots.is_some() && path.exists()) {
             return Err(Error::fatal(format!("walstep cannot check {}", path.display()))
                 .fix("To go without revocation lists, move that file away"));
         }
-        let verifier = Verifier::new(roots, self.mode == SslMode::VerifyFull, algorithms);
+        let verifier =
+            Verifier { roots, check_name: self.mode == SslMode::VerifyFull, web_roots: None };
         let versions: &[_] =
             if self.only_tls13 { &[&rustls::version::TLS13] } else { rustls::DEFAULT_VERSIONS };
-        let builder = ClientConfig::builder_with_provider(provider.clone())
-            .with_protocol_versions(versions)
-            .map_err(|error| Error::fatal(format!("cannot set up TLS: {error}")))?
-            .dangerous()
-            .with_custom_certificate_verifier(Arc::new(verifier));
-        let mut config = match self.identity(&provider)? {
+        let builder = tls::builder(verifier, versions)?;
+        let mut config = match self.identity()? {
             Some(identity) => builder.with_client_cert_resolver(Arc::new(identity)),
             None => builder.with_no_client_auth(),
         };
@@ -117,7 +111,7 @@ impl Tls {
         }
     }
 
-    fn identity(&self, provider: &CryptoProvider) -> Result<Option<SingleCertAndKey>> {
+    fn identity(&self) -> Result<Option<SingleCertAndKey>> {
         let certificate = self.file(&self.certificate, "postgresql.crt");
         let Some(certificate) = certificate.filter(|path| path.exists()) else { return Ok(None) };
         let path = self.file(&self.key, "postgresql.key").unwrap_or_default();
@@ -127,7 +121,7 @@ impl Tls {
         };
         let key =
             PrivateKeyDer::from_pem_file(&path).map_err(|error| unusable(error.to_string()))?;
-        let key = (provider.key_provider.load_private_key(key))
+        let key = (PROVIDER.key_provider.load_private_key(key))
             .map_err(|error| unusable(error.to_string()))?;
         // Built by hand, because rustls's shortcut parses the certificate and refuses X.509 v1.
         Ok(Some(CertifiedKey::new(read_certificates(&certificate)?, key).into()))

@@ -1,4 +1,4 @@
-//! A blocking socket to Postgres, plain or encrypted, on which every call has a timeout.
+//! A socket to Postgres, plain or encrypted, on which every call has a timeout.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -25,9 +25,9 @@ use crate::protocol::unexpected;
 use crate::runtime::memory;
 use crate::runtime::watchdog::{self, GRACE, timed_out};
 
-/// The size of the receive buffer over loopback, where the TCP window need not grow. A growing
-/// window is never scarce, so each of a walsender's messages is acknowledged at once, and travels
-/// in a packet of its own. That can halve the walsender's rate.
+/// The size of the receive buffer over loopback, where the TCP window need not grow. With a
+/// growing window, each of a walsender's messages is acknowledged at once, and travels in a packet
+/// of its own. That can halve the walsender's rate.
 const LOOPBACK_BUFFER: usize = 200_000;
 
 trait Transport: Read + Write + Send {
@@ -53,7 +53,7 @@ impl Transport for StreamOwned<ClientConnection, TcpStream> {
 }
 
 pub struct Wire {
-    /// The socket is non-blocking; `wait` does the blocking, under a deadline.
+    /// Non-blocking. [`Self::wait`] does the blocking, under a deadline.
     stream: Box<dyn Transport>,
     /// How long one request and its answer may take.
     pub timeout: Duration,
@@ -221,7 +221,12 @@ fn handshake(
     match answer[0] {
         b'S' => {}
         b'N' if demand == Demand::Prefer => return Ok(None),
-        b'N' => return Err(failure::no_tls()),
+        b'N' => {
+            return Err(Error::fatal("the server does not support TLS, which sslmode demands")
+                .fix(
+                    "Turn on ssl in the server, or use sslmode=prefer on a network that you trust",
+                ));
+        }
         b'E' => return Err(Error::temporary("the server could not start a session")),
         other => return Err(unexpected("answer to the request for TLS", other)),
     }

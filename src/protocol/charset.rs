@@ -4,10 +4,10 @@
 //! for UTF-8 fails on the first such byte at every attempt. Here the byte stays as it is, like a
 //! byte from a SQL_ASCII database: an event shows U+FFFD, and a copy can still store the byte.
 //!
-//! `encoding_rs` does not do: its tables differ from the server's, and it lacks EUC_TW.
+//! `encoding_rs` cannot serve here: its tables differ from the server's, and it lacks EUC_TW.
 
 use super::pgoutput::Message;
-use super::tuple::{Cell, Tuple, write_text};
+use super::tuple::Tuple;
 use super::{Cursor, malformed};
 use crate::error::Result;
 
@@ -89,7 +89,9 @@ impl Charset {
                 out.extend(cursor.bytes(5)?);
                 while !cursor.0.is_empty() {
                     out.push(cursor.u8()?);
-                    self.decode_tuple(Tuple::parse(cursor)?, out);
+                    let tuple = Tuple::parse(cursor)?;
+                    out.extend(tuple.encoded().0);
+                    tuple.cells().for_each(|cell| cell.write(out, |it, out| self.decode(it, out)));
                 }
             }
             Message::Relation(relation) => {
@@ -124,17 +126,6 @@ impl Charset {
             out.push(0);
         }
         Ok(())
-    }
-
-    fn decode_tuple(&self, tuple: Tuple<'_>, out: &mut Vec<u8>) {
-        out.extend(tuple.encoded().0);
-        for cell in tuple.cells() {
-            match cell {
-                Cell::Null => out.push(b'n'),
-                Cell::Unchanged => out.push(b'u'),
-                Cell::Text(text) => write_text(out, |out| self.decode(text, out)),
-            }
-        }
     }
 
     /// The first character's bytes, and its meaning if any. `text` must not start with ASCII.

@@ -1,6 +1,6 @@
 //! The text format of COPY: a row is one line, with tabs between its fields.
 
-use super::tuple::{Cell, write_text};
+use super::tuple::Cell;
 
 /// The fields of a line, still escaped.
 pub fn fields(line: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -11,11 +11,8 @@ pub fn fields(line: &[u8]) -> impl Iterator<Item = &[u8]> {
 pub fn to_tuple(line: &[u8], width: u16, out: &mut Vec<u8>) {
     out.extend(width.to_be_bytes());
     for field in fields(line).take(width.into()) {
-        if field == b"\\N" {
-            out.push(b'n');
-        } else {
-            write_text(out, |out| unescape(field, out));
-        }
+        let cell = if field == b"\\N" { Cell::Null } else { Cell::Text(field) };
+        cell.write(out, unescape);
     }
 }
 

@@ -4,7 +4,7 @@
 //! loses nothing. The buffer grows with the bytes that arrive, never with the length a peer claims.
 //! If memory cannot hold a frame, only its start is kept, and the stream goes on after it.
 //!
-//! `postgres-protocol`'s parser does not do: it reserves whatever length the peer claims.
+//! `postgres-protocol`'s parser cannot serve here: it reserves whatever length the peer claims.
 
 use super::{Cursor, malformed};
 use crate::error::Result;
@@ -27,7 +27,7 @@ pub struct Frame<'a> {
     pub dropped: usize,
 }
 
-/// Given the bytes that are held and the further bytes that are wanted, says whether they fit.
+/// Says whether memory allows a buffer of the first size to grow by the second.
 pub type HasRoom = fn(usize, usize) -> bool;
 
 pub struct Frames {
@@ -35,8 +35,9 @@ pub struct Frames {
     start: usize,
     end: usize,
     has_room: HasRoom,
-    /// How many bytes are cut from the next frame, and how many of them have yet to arrive.
+    /// How many bytes are cut from the next frame.
     dropped: usize,
+    /// How many of those bytes have yet to arrive.
     dropping: usize,
 }
 
@@ -102,10 +103,10 @@ impl Frames {
     /// Reserves memory for a frame of `size` bytes, or else cuts the frame short. The buffer must
     /// hold the first part of that frame, and nothing else.
     fn reserve_or_cut(&mut self, size: usize) {
-        let held = self.buffer.capacity();
+        let capacity = self.buffer.capacity();
         let wanted = size + READ_SIZE;
-        let fits = wanted <= held
-            || (self.has_room)(held, wanted - held)
+        let fits = wanted <= capacity
+            || (self.has_room)(capacity, wanted - capacity)
                 && self.buffer.try_reserve_exact(wanted - self.buffer.len()).is_ok();
         if !fits {
             self.dropped = size - KEPT_START;
@@ -183,7 +184,7 @@ mod tests {
             [&b"d"[..], &(size as u32 + 4).to_be_bytes(), &vec![byte; size]].concat()
         };
         let stream = [frame(2 << 20, 1), frame(9 << 20, 2), frame(3, 3)].concat();
-        let mut frames = Frames::new(|held, more| held + more < 4 << 20);
+        let mut frames = Frames::new(|capacity, more| capacity + more < 4 << 20);
         let mut found = Vec::new();
         for piece in stream.chunks(100_003) {
             frames.room()[..piece.len()].copy_from_slice(piece);

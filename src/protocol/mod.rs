@@ -10,6 +10,8 @@ pub mod pgoutput;
 pub mod replication;
 pub mod tuple;
 
+use bytes::Buf;
+
 use crate::error::{Error, Result};
 use lsn::Lsn;
 
@@ -24,30 +26,23 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline]
-    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let (head, rest) = self.0.split_first_chunk().ok_or_else(cut_short)?;
-        self.0 = rest;
-        Ok(*head)
-    }
-
-    #[inline]
     pub fn u8(&mut self) -> Result<u8> {
-        self.array().map(u8::from_be_bytes)
+        self.0.try_get_u8().map_err(|_| cut_short())
     }
 
     #[inline]
     pub fn u16(&mut self) -> Result<u16> {
-        self.array().map(u16::from_be_bytes)
+        self.0.try_get_u16().map_err(|_| cut_short())
     }
 
     #[inline]
     pub fn u32(&mut self) -> Result<u32> {
-        self.array().map(u32::from_be_bytes)
+        self.0.try_get_u32().map_err(|_| cut_short())
     }
 
     #[inline]
     pub fn u64(&mut self) -> Result<u64> {
-        self.array().map(u64::from_be_bytes)
+        self.0.try_get_u64().map_err(|_| cut_short())
     }
 
     pub fn lsn(&mut self) -> Result<Lsn> {

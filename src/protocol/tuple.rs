@@ -14,6 +14,23 @@ pub enum Cell<'a> {
     Text(&'a [u8]),
 }
 
+impl Cell<'_> {
+    /// Appends the cell. `convert` appends a text's bytes.
+    pub(super) fn write(self, out: &mut Vec<u8>, convert: impl FnOnce(&[u8], &mut Vec<u8>)) {
+        match self {
+            Cell::Null => out.push(b'n'),
+            Cell::Unchanged => out.push(b'u'),
+            Cell::Text(text) => {
+                out.extend(b"t\0\0\0\0");
+                let start = out.len();
+                convert(text, out);
+                let length = (out.len() - start) as u32;
+                out[start - 4..start].copy_from_slice(&length.to_be_bytes());
+            }
+        }
+    }
+}
+
 /// A row. It is checked when it is parsed, so that reading its cells cannot fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tuple<'a> {
@@ -50,29 +67,13 @@ impl<'a> Tuple<'a> {
     pub fn write_only(self, kept: &[bool], out: &mut Vec<u8>) {
         let cells = self.cells().zip(kept).filter_map(|(cell, kept)| kept.then_some(cell));
         out.extend_from_slice(&(cells.clone().count() as u16).to_be_bytes());
-        for cell in cells {
-            match cell {
-                Cell::Null => out.push(b'n'),
-                Cell::Unchanged => out.push(b'u'),
-                Cell::Text(text) => write_text(out, |out| out.extend_from_slice(text)),
-            }
-        }
+        cells.for_each(|cell| cell.write(out, |text, out| out.extend_from_slice(text)));
     }
 
     /// The two pieces that, written one after the other, parse as this tuple.
     pub fn encoded(self) -> ([u8; 2], &'a [u8]) {
         (self.width.to_be_bytes(), self.cells)
     }
-}
-
-/// Appends a text cell whose value `write` appends.
-#[inline]
-pub(super) fn write_text(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
-    out.extend(b"t\0\0\0\0");
-    let start = out.len();
-    write(out);
-    let length = (out.len() - start) as u32;
-    out[start - 4..start].copy_from_slice(&length.to_be_bytes());
 }
 
 #[inline]

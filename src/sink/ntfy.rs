@@ -167,7 +167,7 @@ impl Ntfy {
     /// Turns a refusal into an error. `topic_varies` says that another event might name another
     /// topic.
     fn judge(&self, answer: &HttpResponse, topic_varies: bool) -> Result<()> {
-        let Err(error) = self.endpoint.judge(answer) else { return Ok(()) };
+        let Err(error) = self.endpoint.check_status(answer) else { return Ok(()) };
         let pause = error.retry_after();
         Err(match (answer.status.as_u16(), code(answer)) {
             (_, Some(DAILY_QUOTA)) => error
@@ -245,7 +245,7 @@ impl Inspect for Ntfy {
         if field(&answer, "healthy").is_some() {
             self.check_access()?;
         } else if matches!(answer.status.as_u16(), 300..=399 | 401 | 403 | 407) {
-            self.endpoint.judge(&answer)?;
+            self.endpoint.check_status(&answer)?;
         }
         Ok(Stored::Nothing)
     }

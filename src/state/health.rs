@@ -75,18 +75,20 @@ impl Record for CaughtUp {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Alerts {
-    pub episode: Option<Episode>,
+    #[serde(rename = "episode")]
+    pub incident: Option<Incident>,
     /// How many dead letters need no further alert.
     pub dead_letters: Option<u64>,
     pub dead_letters_told_at: Option<i64>,
 }
 
-/// A spell of trouble, from its first problem until the stream has shown that it works again.
+/// Lasts from a first problem until the stream has shown that it works again.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Episode {
+pub struct Incident {
     pub since: i64,
     /// When a problem was last seen.
     pub seen_at: i64,
+    /// The reasons that alerts have given, and when the last alert was sent.
     pub told: BTreeSet<Reason>,
     pub told_at: Option<i64>,
 }

@@ -146,8 +146,8 @@ fn config(input: &[u8]) {
 
 /// Each route's name is safe as a folder's. A problem names a line that exists.
 fn toml(input: &[u8]) {
-    match toml_file::parse(input) {
-        Ok(read) => assert!(read.routes.iter().all(|route| !route.name.contains(['/', '.']))),
+    match toml_file::parse(input, "") {
+        Ok((_, routes)) => assert!(routes.iter().all(|(name, _)| !name.contains(['/', '.']))),
         Err((line, _)) => assert!((1..=input.len() + 1).contains(&line)),
     }
 }

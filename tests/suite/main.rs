@@ -16,4 +16,3 @@ mod scale;
 mod sinks;
 mod stream;
 mod tail;
-mod versions;

@@ -2,7 +2,9 @@
 
 use std::net::TcpStream;
 
-use crate::support::{self, Db, NtfyControl, Options, Pg, PgBouncer, PostgresControl, SHOP};
+use crate::support::{
+    self, Db, NtfyControl, Pg, PgBouncer, PostgresControl, PostgresOptions, SHOP,
+};
 
 #[test]
 fn a_server_keeps_its_port_and_its_commits_through_a_crash() {
@@ -24,7 +26,7 @@ fn each_server_is_a_cluster_of_its_own_and_a_standby_is_not() {
     let id = |server: &Pg| server.value("SELECT system_identifier FROM pg_control_system()");
     let (one, two) = (Pg::start(), Pg::start());
     assert_ne!(id(&one), id(&two));
-    let standby = two.base_backup(&["-R"], Options::default());
+    let standby = two.base_backup(&["-R"], PostgresOptions::default());
     two.sql(SHOP);
     standby.wait_until("SELECT count(*) = 0 FROM purchases");
     assert_eq!(id(&standby), id(&two));
@@ -32,7 +34,7 @@ fn each_server_is_a_cluster_of_its_own_and_a_standby_is_not() {
 
 #[test]
 fn the_demos_server_admits_no_one_without_its_password_and_leaves_nothing() {
-    let server = Options::default().start().unwrap();
+    let server = PostgresOptions::default().start().unwrap();
     let (port, folder) = (server.port(), server.folder().to_owned());
     assert!(server.connect("postgres").is_ok());
     assert!(Db::at(format!("postgres://postgres@127.0.0.1:{port}")).try_session().is_err());

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use walstep::demo::sandbox::{self, Options, Postgres};
+use walstep::demo::sandbox::{self, Postgres, PostgresOptions};
 
 use super::{Db, Frozen, PostgresControl, Rng};
 
@@ -27,32 +27,37 @@ impl Pg {
 
     /// With these lines in `postgresql.conf`.
     pub fn with(settings: &[(&str, &str)]) -> Self {
-        Self::with_options(settings.iter().fold(Options::default(), |it, (k, v)| it.set(k, v)))
+        Self::with_options(
+            settings.iter().fold(PostgresOptions::default(), |it, (k, v)| it.set(k, v)),
+        )
     }
 
-    pub fn with_options(options: Options) -> Self {
+    pub fn with_options(options: PostgresOptions) -> Self {
         let arguments = options.initdb.clone();
         Self::filled(options, |server| fresh_cluster(server, &arguments))
     }
 
     /// As if it were the cluster that has this system id.
     pub fn with_system_id(id: u64) -> Self {
-        Self::filled(Options::default(), |server| {
+        Self::filled(PostgresOptions::default(), |server| {
             fresh_cluster(server, &[])?;
             set_system_id(&server.data(), id)
         })
     }
 
     /// A server on the cluster that `fill` puts at `server.data()`.
-    pub fn filled(options: Options, fill: impl FnOnce(&Postgres) -> io::Result<()>) -> Self {
+    pub fn filled(
+        options: PostgresOptions,
+        fill: impl FnOnce(&Postgres) -> io::Result<()>,
+    ) -> Self {
         let bin = options.bin.clone().or_else(|| Some(BIN.clone()));
-        let server = Options { bin, trust: true, ..options }.start_from(fill);
+        let server = PostgresOptions { bin, trust: true, ..options }.start_from(fill);
         let server = server.unwrap_or_else(|error| panic!("{error}"));
         Self { db: Db::at(server.url("postgres")), server }
     }
 
     /// A running copy of this cluster by `pg_basebackup`. With `-R` it is a standby.
-    pub fn base_backup(&self, arguments: &[&str], options: Options) -> Self {
+    pub fn base_backup(&self, arguments: &[&str], options: PostgresOptions) -> Self {
         Self::filled(options, |copy| {
             let mut backup = copy.command("pg_basebackup");
             backup.args(["--checkpoint=fast", "--no-sync", "-d", self.url()]).args(arguments);

@@ -49,7 +49,7 @@ pub use rng::Rng;
 pub use server::{Program, Server, find_server};
 pub use topics::Topics;
 pub use usage::Usage;
-pub use walstep::demo::sandbox::{self, Folder, Ntfy, Options, free_port};
+pub use walstep::demo::sandbox::{self, Folder, Ntfy, PostgresOptions, free_port};
 
 /// How long a test waits for anything. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
@@ -115,6 +115,20 @@ pub fn program(name: &str) -> Option<std::path::PathBuf> {
 /// Names the calling test as one that this machine cannot run. With `CI=true` that is a failure.
 pub fn left_out(why: &str) {
     assert!(!std::env::var("CI").is_ok_and(|ci| ci == "true"), "CI must run every test, but {why}");
+    say_left_out(why);
+}
+
+/// Whether the server is older than `major`. If so, the rest of the calling test is named as left
+/// out. Unlike a missing server, that is no failure in CI, which may run any supported Postgres.
+pub fn left_out_before(major: u32, server: &Db) -> bool {
+    let version = server.version();
+    if version < major {
+        say_left_out(&format!("it needs Postgres {major} to finish, not {version}"));
+    }
+    version < major
+}
+
+fn say_left_out(why: &str) {
     let line = format!("LEFT OUT {}: {why}\n", std::thread::current().name().unwrap_or("a test"));
     // Unlike `eprintln!`, this is not captured by the test harness.
     std::io::stderr().write_all(line.as_bytes()).unwrap();

@@ -2,23 +2,18 @@
 
 mod text;
 
-use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 
 use super::report::{exit_code, say};
 use crate::config::Settings;
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::health::checks;
 use crate::health::evidence::{Caller, Evidence};
-use crate::health::{Limits, checks};
 use crate::protocol::lsn::Lsn;
 use crate::runtime::{clock, watchdog};
-use crate::source::Source;
-use crate::source::slot::Slot;
-use crate::state::lock::Note;
 use crate::state::position::Position;
 use crate::state::status::{Load, Status};
 use crate::state::{record, routes};
@@ -62,7 +57,8 @@ struct RouteReport {
     #[serde(skip)]
     needs_person: bool,
     #[serde(skip)]
-    is_held: bool,
+    /// The route waits for another command to end.
+    is_waiting: bool,
 }
 
 pub fn run(settings: &Settings, json: bool) -> Result<ExitCode> {
@@ -86,68 +82,35 @@ fn print_json(report: &Report) {
     say(json.replace(|letter: char| letter.is_control(), " "));
 }
 
-/// What one pass through the health checks has shown.
-#[derive(Default)]
-struct CheckResults {
-    problems: Vec<String>,
-    /// The state folder is another stream's, so nothing in it is reported.
-    is_foreign: bool,
-    pid: Option<i32>,
-    note: Option<Note>,
-    status: Status,
-    caught_up_at: Option<i64>,
-    slot: Option<Arc<Slot>>,
-}
-
 /// Runs the checks. If the source hangs, they run again without it, so that the rest is reported.
-fn examine(
-    source: &Source,
-    folder: &Path,
-    limits: Limits,
-    mistake: Option<Error>,
-) -> Result<CheckResults> {
-    let pass = {
-        let source = source.clone();
-        let folder = folder.to_owned();
-        move |sql| {
-            let mut evidence =
-                Evidence::read(Caller::Status, &source, &folder, limits)?.with_connection(sql);
-            evidence.mistake = mistake;
-            let findings: Vec<_> = checks::of_stream(&mut evidence).collect();
-            let slot = evidence.slot();
-            if let Some(foreign) =
-                findings.iter().find(|it| it.check.subject == checks::FOLDER_SOURCE)
-            {
-                let problems = foreign.sentence().into_iter().collect();
-                return Ok(CheckResults {
-                    problems,
-                    is_foreign: true,
-                    slot,
-                    ..CheckResults::default()
-                });
-            }
-            Ok(CheckResults {
-                problems: findings.iter().filter_map(|finding| finding.sentence()).collect(),
-                is_foreign: false,
-                pid: evidence.holder.ok().flatten(),
-                note: evidence.note,
-                status: evidence.status,
-                caught_up_at: evidence.caught_up_at,
-                slot,
-            })
-        }
+fn gather(settings: &Settings) -> Result<Report> {
+    let folder = settings.folder()?;
+    if let Some(mistake) = &settings.mistake
+        && (settings.is_source_in_doubt() || !settings.is_folder_certain())
+    {
+        return Err(mistake.clone());
+    }
+    let source = settings.source().map_err(|error| settings.mistake.clone().unwrap_or(error))?;
+    let patience = source.timeout + watchdog::GRACE / 2;
+    let limits = settings.limits()?;
+    let mistake = settings.mistake_for_run(&folder);
+    let configured = settings.route_names().map(str::to_owned).collect();
+    let check = move |sql| {
+        let mut evidence = Evidence::read(Caller::Status, &source, &folder, limits)?;
+        evidence.sql = sql;
+        evidence.mistake = mistake;
+        Ok(report(evidence, configured))
     };
-    let whole = pass.clone();
-    watchdog::abandon_after(source.timeout + watchdog::GRACE / 2, move || whole(None))
-        .or_else(|error| pass(Some(Err(error))))
+    let with_source = check.clone();
+    watchdog::abandon_after(patience, move || with_source(None))
+        .or_else(|error| check(Some(Err(error))))
 }
 
 /// The settings' routes in their order, and then any other route that the stream has. With no
 /// config file, the settings have the default route whether or not the stream does.
-fn route_names(settings: &Settings, folder: &Path, status: &Status) -> Vec<String> {
-    let mut known = routes::known(folder);
-    known.extend(status.routes.keys().cloned());
-    let mut names: Vec<String> = settings.route_names().map(str::to_owned).collect();
+fn route_names(evidence: &Evidence<'_>, mut names: Vec<String>) -> Vec<String> {
+    let mut known = routes::known(evidence.folder);
+    known.extend(evidence.status.routes.keys().cloned());
     if names == [routes::DEFAULT] && !known.is_empty() {
         names.clear();
     }
@@ -159,46 +122,47 @@ fn route_names(settings: &Settings, folder: &Path, status: &Status) -> Vec<Strin
     names
 }
 
-fn gather(settings: &Settings) -> Result<Report> {
-    let folder = settings.folder()?;
-    if let Some(mistake) = &settings.mistake
-        && (settings.is_source_in_doubt() || !settings.is_folder_certain())
-    {
-        return Err(mistake.clone());
+fn report(mut evidence: Evidence<'_>, configured: Vec<String>) -> Report {
+    let mut findings: Vec<_> = checks::of_stream(&mut evidence).collect();
+    let slot = evidence.slot();
+    // If the state folder is another stream's, nothing in the folder is reported.
+    let is_foreign = findings.iter().any(|it| it.check.subject == checks::FOLDER_SOURCE);
+    if is_foreign {
+        findings.retain(|it| it.check.subject == checks::FOLDER_SOURCE);
+        evidence =
+            Evidence::own(evidence.source, evidence.folder, evidence.limits, Status::default());
     }
-    let source = settings.source().map_err(|error| settings.mistake.clone().unwrap_or(error))?;
-    let CheckResults { problems, is_foreign, pid, note, status, caught_up_at, slot } =
-        examine(&source, &folder, settings.limits()?, settings.mistake_for_run(&folder))?;
-    let names = route_names(settings, &folder, &status);
-    let read = |name: &String| {
-        record::read(&routes::folder(&folder, name)).ok().flatten().filter(|_| !is_foreign)
-    };
-    let positions: Vec<Option<Position>> = names.iter().map(read).collect();
-    let tallies = || positions.iter().flatten().map(|position| &position.tally);
-    let last_delivery_at = tallies().filter_map(|tally| tally.last_delivery_at).max();
+    let problems: Vec<_> = findings.iter().filter_map(|finding| finding.sentence()).collect();
+    let names = route_names(&evidence, configured);
+    let Evidence { source, folder, holder, note, status, caught_up_at, .. } = evidence;
+    let pid = holder.ok().flatten().filter(|_| !is_foreign);
     let wal_end = slot.as_ref().and_then(|slot| slot.wal_end());
-    let route = |(name, position): (&String, &Option<Position>)| {
+    let route = |name: String| {
+        let position = record::read(&routes::folder(folder, &name)).ok().flatten();
+        let position: Option<Position> = position.filter(|_| !is_foreign);
         let delivered_lsn = position.as_ref().map(|position| position.delivered);
         RouteReport {
-            name: name.clone(),
-            sink: position.as_ref().map(|position| position.sink.clone()),
             delivered_lsn,
             lag_bytes: wal_end.zip(delivered_lsn).map(|(end, lsn)| end.0.saturating_sub(lsn.0)),
             dead_lettered: position.as_ref().map_or(0, |position| position.tally.dead_lettered),
-            last_error: status.routes.get(name).map(|trouble| trouble.error.clone()),
             delivered_at: position.as_ref().and_then(|it| it.tally.last_delivery_at),
-            is_held: note.as_ref().is_some_and(|note| note.holds_up(name)),
-            needs_person: status.routes.get(name).is_some_and(|trouble| trouble.needs_person),
+            sink: position.map(|position| position.sink),
+            last_error: status.routes.get(&name).map(|trouble| trouble.error.clone()),
+            needs_person: status.routes.get(&name).is_some_and(|trouble| trouble.needs_person),
+            is_waiting: note.as_ref().is_some_and(|note| note.holds_up(&name)),
+            name,
         }
     };
+    let routes: Vec<_> = names.into_iter().map(route).collect();
+    let delivered_at = routes.iter().filter_map(|route| route.delivered_at).max();
     let waited = status.waiting_since.map_or(Duration::ZERO, clock::since);
-    Ok(Report {
+    Report {
         healthy: problems.is_empty(),
         running: pid.is_some(),
         pid,
-        command: note.as_ref().map(|note| note.command.clone()),
-        slot: source.slot,
-        sink: positions.iter().flatten().next().map(|position| position.sink.clone()),
+        command: note.map(|note| note.command),
+        slot: source.slot.clone(),
+        sink: routes.iter().find_map(|route| route.sink.clone()),
         confirmed_lsn: slot.as_ref().and_then(|slot| slot.confirmed),
         lag_bytes: slot.as_ref().map(|slot| slot.lag_bytes),
         lag_seconds: waited.as_millis() as f64 / 1000.0,
@@ -206,13 +170,13 @@ fn gather(settings: &Settings) -> Result<Report> {
             .filter(|&time| !clock::is_future(time))
             .map(|time| clock::since(time).as_secs()),
         retained_bytes: slot.as_ref().map(|slot| slot.retained_bytes),
-        last_delivery_at: last_delivery_at.map(|time| format!("{:.6}", clock::display(time))),
-        dead_lettered: tallies().map(|tally| tally.dead_lettered).sum(),
+        last_delivery_at: delivered_at.map(|time| format!("{:.6}", clock::display(time))),
+        dead_lettered: routes.iter().map(|route| route.dead_lettered).sum(),
         last_error: status.last_error().map(str::to_owned),
         problems,
-        routes: names.iter().zip(&positions).map(route).collect(),
-        loads: if pid.is_some() { status.loads.clone() } else { Vec::new() },
-        delivered_at: last_delivery_at,
+        routes,
+        loads: if pid.is_some() { status.loads } else { Vec::new() },
+        delivered_at,
         caught_up_at,
-    })
+    }
 }

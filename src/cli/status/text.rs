@@ -57,7 +57,7 @@ fn print_routes(routes: &[RouteReport]) {
         let state = match (&route.last_error, route.delivered_lsn) {
             (Some(_), _) if route.needs_person => "NEEDS A PERSON",
             (Some(_), _) => "FAILING",
-            (None, _) if route.is_held => "HELD",
+            (None, _) if route.is_waiting => "HELD",
             (None, Some(_)) => "ok",
             (None, None) => "new",
         };

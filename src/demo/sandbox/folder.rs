@@ -1,41 +1,35 @@
-//! A private temporary folder that is removed with its owner.
+//! A private temporary folder that is removed when its value is dropped.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use tempfile::TempDir;
+
 use super::process::Sweeper;
-use super::random::random;
 
 pub struct Folder {
-    path: PathBuf,
+    folder: TempDir,
     _sweeper: Sweeper,
 }
 
 impl Folder {
     pub fn new() -> io::Result<Self> {
-        let path = parent().join(format!("walstep-{:012x}", random()? >> 80));
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("walstep-").rand_bytes(12).permissions(Permissions::from_mode(0o700));
+        let folder = builder.tempdir_in(parent())?;
         // The pause lets a server in the folder stop first.
-        let sweeper = Sweeper::new(r#"sleep 2; rm -rf -- "$1""#, path.as_os_str())?;
-        DirBuilder::new().mode(0o700).create(&path).map_err(|error| {
-            io::Error::new(error.kind(), format!("cannot create {}: {error}", path.display()))
-        })?;
-        Ok(Self { path, _sweeper: sweeper })
+        let sweeper = Sweeper::new(r#"sleep 2; rm -rf -- "$1""#, folder.path().as_os_str())?;
+        Ok(Self { folder, _sweeper: sweeper })
     }
 
     pub fn path(&self) -> &Path {
-        &self.path
+        self.folder.path()
     }
 
     pub fn join(&self, name: impl AsRef<Path>) -> PathBuf {
-        self.path.join(name)
-    }
-}
-
-impl Drop for Folder {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.path);
+        self.path().join(name)
     }
 }
 

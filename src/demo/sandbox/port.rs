@@ -4,9 +4,9 @@ use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::time::Duration;
 
-use super::random::random;
+use super::random;
 
-/// How often a server is started before a taken port is given up on.
+/// The most attempts to start a server whose port is taken.
 const PORT_TRIES: u32 = 8;
 
 /// A loopback port that is free just now.

@@ -10,14 +10,13 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use super::PATIENCE;
 use super::folder::Folder;
 use super::port::{free_port, until_port_is_ours};
 use super::process::{Process, output, server_user, unprivileged};
 use super::programs::find_postgres;
-use super::random::random;
+use super::{PATIENCE, random};
 
-/// A small, quick server that a crash of the machine may damage. [`Options::set`] overrides these.
+/// A small, quick server that a crash of the machine may damage. [`PostgresOptions::set`] overrides these.
 const SETTINGS: [(&str, &str); 7] = [
     ("listen_addresses", "127.0.0.1"),
     ("wal_level", "logical"),
@@ -30,7 +29,7 @@ const SETTINGS: [(&str, &str); 7] = [
 
 /// How a server is to be made.
 #[derive(Clone, Default)]
-pub struct Options {
+pub struct PostgresOptions {
     /// The folder of the programs; by default, what [`find_postgres`] finds.
     pub bin: Option<PathBuf>,
     /// Lets anyone on this machine in without a password.
@@ -41,7 +40,7 @@ pub struct Options {
     pub settings: Vec<(String, String)>,
 }
 
-impl Options {
+impl PostgresOptions {
     pub fn set(mut self, name: &str, value: impl ToString) -> Self {
         self.settings.push((name.into(), value.to_string()));
         self

@@ -172,12 +172,8 @@ pub fn unprivileged(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-pub(super) fn own_uid() -> u32 {
-    geteuid().as_raw()
-}
-
 /// Gives `nobody`'s uid and gid if this process is root's, since Postgres refuses to run as root.
 pub(super) fn server_user() -> Option<(u32, u32)> {
     let nobody = if cfg!(target_os = "macos") { u32::MAX - 1 } else { 65534 };
-    (own_uid() == 0).then_some((nobody, nobody))
+    geteuid().is_root().then_some((nobody, nobody))
 }

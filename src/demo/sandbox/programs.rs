@@ -7,7 +7,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use super::process::{bare, output, own_uid, server_user, unprivileged};
+use nix::unistd::geteuid;
+
+use super::process::{bare, output, server_user, unprivileged};
 
 const OLDEST_POSTGRES: u32 = 14;
 
@@ -26,7 +28,7 @@ const USUAL: [&str; 4] =
 
 /// The folder that holds `postgres` and `initdb`. `PG_BIN` names it outright.
 pub fn find_postgres() -> io::Result<PathBuf> {
-    if let Some(folder) = chosen("PG_BIN")? {
+    if let Some(folder) = path_in_variable("PG_BIN")? {
         return check_postgres(&folder).map_err(|error| {
             let reader = if server_user().is_some() { ", readable by the user nobody" } else { "" };
             io::Error::other(format!(
@@ -42,7 +44,7 @@ pub fn find_postgres() -> io::Result<PathBuf> {
     let packaged = VERSIONED.iter().flat_map(|(parent, prefix)| versions(parent.as_ref(), prefix));
     let mut folders = search_path().chain(configured).chain(packaged).chain(installed("postgres"));
     folders.find_map(|folder| check_postgres(&folder).ok()).ok_or_else(|| {
-        missing(format!(
+        io::Error::other(format!(
             "no Postgres server, {OLDEST_POSTGRES} or later, was found. Install one with `apt-get \
              install postgresql`, `brew install postgresql@18` or `conda install -c conda-forge \
              postgresql`, or set PG_BIN to the folder that holds initdb"
@@ -52,16 +54,15 @@ pub fn find_postgres() -> io::Result<PathBuf> {
 
 /// An `ntfy` that has the server in it. `NTFY_BIN` names it outright.
 pub fn find_ntfy() -> io::Result<PathBuf> {
-    if let Some(program) = chosen("NTFY_BIN")? {
+    if let Some(program) = path_in_variable("NTFY_BIN")? {
         return check_ntfy(&program).map(|()| program).map_err(|error| {
             io::Error::other(format!("NTFY_BIN must name the ntfy server's program: {error}"))
         });
     }
     candidates("ntfy").find(|program| check_ntfy(program).is_ok()).ok_or_else(|| {
-        missing(
+        io::Error::other(
             "no ntfy server was found. Install one with `conda install -c conda-forge ntfy` or as \
-             https://docs.ntfy.sh/install/ describes, or set NTFY_BIN to the program"
-                .into(),
+             https://docs.ntfy.sh/install/ describes, or set NTFY_BIN to the program",
         )
     })
 }
@@ -101,11 +102,7 @@ fn major_version(text: &str) -> Option<u32> {
     text.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok())
 }
 
-fn missing(advice: String) -> io::Error {
-    io::Error::new(io::ErrorKind::NotFound, advice)
-}
-
-fn chosen(variable: &str) -> io::Result<Option<PathBuf>> {
+fn path_in_variable(variable: &str) -> io::Result<Option<PathBuf>> {
     env::var_os(variable).filter(|path| !path.is_empty()).map(std::path::absolute).transpose()
 }
 
@@ -131,7 +128,9 @@ fn installed(name: &str) -> Vec<PathBuf> {
     let in_target = binary.ancestors().skip(2).take(2).map(|target| target.join("servers"));
     in_target
         .chain(["/var/cache/walstep".into()])
-        .filter(|folder| fs::metadata(folder).is_ok_and(|it| [0, own_uid()].contains(&it.uid())))
+        .filter(|folder| {
+            fs::metadata(folder).is_ok_and(|it| [0, geteuid().as_raw()].contains(&it.uid()))
+        })
         .flat_map(|folder| versions(&folder, name))
         .collect()
 }

@@ -3,7 +3,7 @@
 //! An alert counts as sent only when its receiver has accepted it, so a failed alert is tried
 //! again, by this process or the next. Alerts quote redacted errors, and so hold no value of a row.
 
-mod episode;
+mod incident;
 mod receiver;
 
 use std::path::PathBuf;
@@ -15,8 +15,7 @@ use crate::error::{Error, Kind, Result};
 use crate::runtime::{clock, units, watchdog};
 use crate::source::{Source, slot};
 use crate::state::health::{AlertsFile, Reason};
-use episode::{Alert, Observation};
-use receiver::Message;
+use incident::{Alert, Observation};
 pub use receiver::Receiver;
 
 const LONGEST_GRACE: Duration = Duration::from_secs(60);
@@ -43,8 +42,8 @@ pub struct AlertInput {
     pub problems: Vec<Finding>,
     /// When the stream was last caught up. `None` until every check has run once.
     pub caught_up_at: Option<i64>,
-    /// A `--once` has just ended well.
-    pub completed: bool,
+    /// The process may end next, so the pause after a failed alert does not apply.
+    pub is_last: bool,
     /// The next run may be far off, so a problem is sent without a grace period.
     pub overdue: bool,
     /// The total of dead letters. `None` if the routes could not be opened.
@@ -67,7 +66,7 @@ pub fn send_refusal(options: AlertOptions, source: Option<Source>, error: &Error
         watchdog::abandon_after(watchdog::GRACE, ask).ok()
     };
     let Ok(mut alerter) = Alerter::new(options, None) else { return };
-    alerter.send_due_now(&AlertInput {
+    alerter.send_due(&AlertInput {
         problems: vec![checks::process_failure(error.clone().context("walstep cannot start"))],
         pinned: source.and_then(read_slot).map(|slot| slot.retained_bytes),
         ..AlertInput::default()
@@ -75,46 +74,44 @@ pub fn send_refusal(options: AlertOptions, source: Option<Source>, error: &Error
 }
 
 impl Alerter {
-    /// The caller holds the stream's lock. Dead letters from before alerts were set up cause none.
+    /// The caller holds the stream's lock. Dead letters older than the record cause no alert.
     pub fn new(options: AlertOptions, dead_letters: Option<u64>) -> Result<Self> {
         let mut record = AlertsFile::open(&options.folder)?;
         record.current.dead_letters = record.current.dead_letters.or(dead_letters);
         Ok(Alerter { options, record, failed: None })
     }
 
-    /// Sends what is due even during the pause after a failure, for a process that may end next.
-    pub fn send_due_now(&mut self, input: &AlertInput) {
-        self.failed = self.failed.map(|(at, _)| (at, Duration::ZERO));
-        self.send_due(input);
-    }
-
     pub fn send_due(&mut self, input: &AlertInput) {
-        let caught_up_at = input.completed.then_some(i64::MAX).or(input.caught_up_at);
+        if input.is_last {
+            self.failed = self.failed.map(|(at, _)| (at, Duration::ZERO));
+        }
         let seen = Observation {
             now: clock::now(),
             reasons: input.problems.iter().map(reason).collect(),
-            caught_up_at: caught_up_at.unwrap_or(i64::MIN),
+            caught_up_at: input.caught_up_at.unwrap_or(i64::MIN),
             dead_letters: input.dead_letters,
         };
         let grace = self.options.max_delay.map_or(LONGEST_GRACE, |it| it.min(LONGEST_GRACE));
         let grace = if input.overdue { Duration::ZERO } else { grace };
-        while let Some(alert) = episode::due(&mut self.record.current, &seen, grace) {
-            if !self.send(&self.compose(alert, input)) {
+        while let Some(alert) = incident::due(&mut self.record.current, &seen, grace) {
+            if !self.send(alert, input) {
                 break;
             }
-            episode::mark_sent(&mut self.record.current, &seen, alert);
+            incident::mark_sent(&mut self.record.current, &seen, alert);
             self.record.save();
         }
         self.record.save();
     }
 
-    /// Gives whether the receiver accepted the message.
-    fn send(&mut self, message: &Message) -> bool {
+    /// Gives whether the receiver accepted the alert.
+    fn send(&mut self, alert: Alert, input: &AlertInput) -> bool {
         if self.failed.is_some_and(|(at, pause)| at.elapsed() < pause) {
             return false;
         }
-        let Err(error) = self.options.receiver.send(message) else {
-            log::info!("sent the alert \"{}\"", message.title);
+        let (title, body) = self.compose(alert, input);
+        let is_urgent = !matches!(alert, Alert::Recovery(_));
+        let Err(error) = self.options.receiver.send(&title, &body, is_urgent) else {
+            log::info!("sent the alert \"{title}\"");
             self.failed = None;
             return true;
         };
@@ -126,7 +123,8 @@ impl Alerter {
         false
     }
 
-    fn compose(&self, alert: Alert, input: &AlertInput) -> Message {
+    /// Gives the title and the body.
+    fn compose(&self, alert: Alert, input: &AlertInput) -> (String, String) {
         let AlertOptions { stream, reminder, .. } = &self.options;
         let problems = || sentences(&input.problems);
         let (state, mut lines) = match alert {
@@ -146,20 +144,17 @@ impl Alerter {
                 ("wrote dead letters", vec![line])
             }
             Alert::Recovery(age) => {
-                let title = format!("{stream} has recovered");
                 let body = format!("The stream is healthy again, after {}.", units::duration(age));
-                return Message { title, body, urgent: false };
+                return (format!("{stream} has recovered"), body);
             }
         };
         let pins = |bytes| format!("The slot pins {} of WAL on the source", units::size(bytes));
         lines.extend(input.pinned.map(pins));
-        lines.push(match reminder {
-            Some(reminder) => format!("For the whole story, run `walstep status`. {reminder}"),
-            None => "For the whole story, run `walstep status`".to_owned(),
-        });
+        let reminder = reminder.as_deref().map(|it| format!(". {it}")).unwrap_or_default();
+        lines.push(format!("For the whole story, run `walstep status`{reminder}"));
         let lines: Vec<_> =
             lines.iter().map(|line| format!("{}.", line.trim_end_matches('.'))).collect();
-        Message { title: format!("{stream} {state}"), body: lines.join("\n"), urgent: true }
+        (format!("{stream} {state}"), lines.join("\n"))
     }
 }
 

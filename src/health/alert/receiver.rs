@@ -18,12 +18,6 @@ pub struct Receiver {
     topic: Option<Secret>,
 }
 
-pub struct Message {
-    pub title: String,
-    pub body: String,
-    pub urgent: bool,
-}
-
 impl Receiver {
     pub fn new(address: &str, options: &http::HttpOptions<'_>) -> Result<Self> {
         let (endpoint, topic) = match SinkKind::of(address).map(|kind| kind.name) {
@@ -37,13 +31,13 @@ impl Receiver {
         Ok(Receiver { endpoint, topic })
     }
 
-    pub fn send(&self, Message { title, body, urgent }: &Message) -> Result<()> {
+    pub fn send(&self, title: &str, body: &str, is_urgent: bool) -> Result<()> {
         let request = match &self.topic {
             Some(topic) => json!({
                 "topic": topic.expose(),
                 "title": title,
                 "message": body,
-                "priority": if *urgent { URGENT } else { USUAL },
+                "priority": if is_urgent { URGENT } else { USUAL },
             }),
             None => json!({ "text": format!("{title}\n{body}") }),
         };

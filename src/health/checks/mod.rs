@@ -1,4 +1,5 @@
-//! The list of health checks. A new check is a function in this folder, and a row here.
+//! The list of health checks. A new check is a row here, with a function in this folder if it
+//! is longer than a line.
 //!
 //! Most checks call the code that `init` and `run` use, so that findings and errors agree. No check
 //! depends on another having run, and a check changes nothing unless its caller holds the lock.
@@ -12,7 +13,7 @@ mod tables;
 
 use super::check::Frequency::{Poll, Tick};
 use super::check::Grade::{Advice, Loss, Needed, Risk, Trouble, Vital};
-use super::check::{Check, Finding};
+use super::check::{Check, Finding, failures, outcome};
 use super::evidence::Evidence;
 use crate::error::Error;
 use crate::runtime::units;
@@ -32,59 +33,65 @@ pub static CHECKS: &[Check] = &[
     Check::stream(Vital, "the running process's source", process::holder_source),
     Check::stream(Vital, "the last run's source", process::same_server),
     Check::stream(Vital, "settings", process::settings),
-    Check::stream(Vital, "state folder", state::writable).every(Poll)
+    Check::stream(Vital, "state folder", |it| outcome(state::check_folder(it.folder))).every(Poll)
         .titled(|it| format!("state folder {}", it.folder.display())),
     Check::stream(Vital, "state folder", state::readable),
-    Check::stream(Needed, "routes", routes::all_configured),
+    Check::stream(Needed, "routes",
+        |it| failures(routes::refuse_missing_routes(it.folder, it.routes).err())),
     DELIVERY,
     Check::stream(Trouble, "the next run", process::next_run),
-    Check::stream(Trouble, "heartbeat", process::reporting),
-    Check::stream(Trouble, "held routes", process::held_routes),
+    Check::stream(Trouble, "heartbeat", process::heartbeat),
+    Check::stream(Trouble, "waiting routes", process::waiting_routes),
     Check::stream(Trouble, "snapshots", state::unfinished_snapshots).every(Poll),
     Check::stream(Trouble, "loads", state::loads).every(Tick),
     Check::stream(Trouble, "delay", state::delay).every(Tick),
     Check::stream(Advice, "the last run", state::last_errors),
-    Check::stream(Advice, "pace", state::slow_routes),
+    Check::stream(Advice, "pace", |it| failures(it.status.slow.values().map(Error::temporary))),
 
-    Check::stream(Vital, "source", server::connection).every(Poll).worded_by(server::unusable)
-        .titled(|it| format!("source {}", it.source.info)),
-    Check::stream(Needed, "wal_level", server::wal_level),
-    Check::stream(Advice, "max_slot_wal_keep_size", server::wal_limit),
-    Check::stream(Advice, "synchronous_standby_names", server::synchronous_standby),
-    Check::stream(Advice, "free slots and senders", server::room),
+    Check::stream(Vital, "source", |it| outcome(it.connection())).every(Poll)
+        .worded_by(server::unusable).titled(|it| format!("source {}", it.source.info)),
+    Check::stream(Needed, "wal_level",
+        |it| outcome(it.try_facts()?.and_then(|facts| facts.check_wal_level()))),
+    Check::stream(Advice, "max_slot_wal_keep_size", |it| outcome(it.facts()?.check_wal_limit())),
+    Check::stream(Advice, "synchronous_standby_names",
+        |it| outcome(it.facts()?.check_synchronous_standby())),
+    Check::stream(Advice, "free slots and senders", |it| outcome(it.facts()?.check_room())),
     Check::stream(Needed, "replication login", server::replication_login),
-    Check::stream(Vital, "slot", server::slot).every(Poll).worded_by(server::unusable)
-        .titled(|it| format!("slot {}", it.source.slot)),
-    Check::stream(Vital, "the slot's position", process::continuous),
+    Check::stream(Vital, "slot", |it| outcome(it.try_slot()?)).every(Poll)
+        .worded_by(server::unusable).titled(|it| format!("slot {}", it.source.slot)),
+    Check::stream(Vital, "the slot's position", process::no_gap),
     Check::stream(Needed, "no other reader", server::no_other_reader),
     Check::stream(Advice, "failover", server::failover),
-    Check::stream(Trouble, "synchronized standbys", server::standbys).every(Poll),
+    Check::stream(Trouble, "synchronized standbys", server::awaited_standbys).every(Poll),
     Check::stream(Trouble, "lag", server::lag).every(Poll),
     Check::stream(Trouble, SLOT_AT_RISK, server::room_for_wal).every(Poll),
 
-    Check::stream(Needed, "publication", tables::publication)
+    Check::stream(Needed, "publication", |it| outcome(it.try_published()?))
         .titled(|it| format!("publication {}", it.source.publication)),
-    Check::stream(Advice, "published tables", tables::any)
+    Check::stream(Advice, "published tables", tables::not_empty)
         .titled(|it| units::count(it.table_count() as u64, "published table")),
-    Check::stream(Risk, "noting the tables", tables::remembered).every(Poll),
+    Check::stream(Risk, "noting the tables", |it| outcome(it.save_followed_tables()?)).every(Poll),
     Check::stream(Loss, "followed tables", tables::followed).every(Poll),
     Check::stream(Loss, "columns hidden on suspicion", suspects::unanswered).every(Poll),
     Check::stream(Trouble, "tables that were asked for", tables::asked_for),
     Check::stream(Trouble, "unlogged and foreign tables", tables::logged),
-    Check::stream(Advice, "pg_repack", tables::repack),
+    Check::stream(Advice, "pg_repack", |it| failures(it.published()?.check_repack(it.sql()?).err())),
     Check::stream(Risk, "old rows of partitions", tables::old_rows),
     Check::stream(Risk, "keys", tables::keys),
     Check::stream(Trouble, "replica identities", tables::identities),
-    Check::stream(Advice, "reading the tables, for snapshots", tables::readable_for_snapshots),
-    Check::stream(Needed, "reading the tables", tables::readable_for_a_copy),
-    Check::stream(Needed, "timelines", server::timelines),
+    Check::stream(Advice, "reading the tables, for snapshots", |it| tables::readable(it, false)),
+    Check::stream(Needed, "reading the tables", |it| tables::readable(it, true)),
+    Check::stream(Needed, "timelines", |it| failures(it.try_history()?.err())),
 
     Check::route(Needed, "sink", routes::sink_is_remembered),
     Check::route(Needed, "dead-letter file", routes::dead_letter_file),
-    Check::route(Needed, "templates, lookups and excluded columns", routes::references),
-    Check::route(Advice, "names in templates", routes::names_in_templates),
-    Check::route(Advice, "large values in templates", routes::large_values),
-    Check::route(Needed, "destination", routes::destination).titled(routes::describe),
+    Check::route(Needed, "templates, lookups and excluded columns",
+        |it| outcome(it.try_references()?)),
+    Check::route(Advice, "names in templates",
+        |it| failures(it.try_references()?.ok()?.warnings.clone())),
+    Check::route(Advice, "large values in templates",
+        |it| failures(it.try_references()?.ok()?.advice.clone())),
+    Check::route(Needed, "destination", |it| outcome(it.try_stored()?)).titled(routes::describe),
     Check::route(Advice, "destination", routes::sink_warnings).titled(routes::describe),
     Check::route(Needed, "no gap", routes::no_gap),
 ];
@@ -94,7 +101,7 @@ pub fn process_failure(error: Error) -> Finding {
     Finding { check: &DELIVERY, title: DELIVERY.subject.to_owned(), outcome: Err(error) }
 }
 
-/// Runs the stream's checks that concern the caller, each when the iterator reaches it.
+/// Runs the stream's checks that concern the caller. Lazily, so that `doctor` prints as it goes.
 pub fn of_stream(evidence: &mut Evidence<'_>) -> impl Iterator<Item = Finding> {
     let caller = evidence.caller;
     let checks = CHECKS.iter().filter(move |check| !check.is_per_route && check.concerns(caller));

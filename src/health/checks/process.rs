@@ -50,6 +50,7 @@ pub fn holder_source(evidence: &mut Evidence<'_>) -> Outcomes {
     outcome(owner::check_holder(Ok(evidence.sql()?), source, folder, &note))
 }
 
+/// Reports a mistake in the settings, unless the last run has recorded that mistake already.
 pub fn settings(evidence: &mut Evidence<'_>) -> Outcomes {
     let recorded = evidence.status.run_error.as_deref().unwrap_or_default();
     let mistake = evidence.mistake.clone().filter(|mistake| !recorded.contains(mistake.cause()));
@@ -62,7 +63,7 @@ pub fn settings(evidence: &mut Evidence<'_>) -> Outcomes {
 }
 
 /// Finds a process that has stopped writing its records, which would go on saying that all is well.
-pub fn reporting(evidence: &mut Evidence<'_>) -> Outcomes {
+pub fn heartbeat(evidence: &mut Evidence<'_>) -> Outcomes {
     let (Caller::Status, Ok(Some(pid))) = (evidence.caller, &evidence.holder) else {
         return None;
     };
@@ -84,11 +85,12 @@ pub fn reporting(evidence: &mut Evidence<'_>) -> Outcomes {
     failures([Error::temporary(cause).fix(fix)])
 }
 
-pub fn held_routes(evidence: &mut Evidence<'_>) -> Outcomes {
+/// Finds the routes that get no changes while another command has taken the place of `run`.
+pub fn waiting_routes(evidence: &mut Evidence<'_>) -> Outcomes {
     let note = evidence.note.as_ref()?;
-    let mut held = routes::known(evidence.folder);
-    held.retain(|route| note.holds_up(route));
-    let waiting = match held.as_slice() {
+    let mut routes = routes::known(evidence.folder);
+    routes.retain(|route| note.holds_up(route));
+    let waiting = match routes.as_slice() {
         [] => return None,
         [only] if only == routes::DEFAULT => "no change is delivered".to_owned(),
         [only] => format!("the route {only} gets no change"),
@@ -129,7 +131,7 @@ pub fn same_server(evidence: &mut Evidence<'_>) -> Outcomes {
 }
 
 /// Finds a gap between two runs of `--once`, before the next run refuses the slot for it.
-pub fn continuous(evidence: &mut Evidence<'_>) -> Outcomes {
+pub fn no_gap(evidence: &mut Evidence<'_>) -> Outcomes {
     if !evidence.is_between_runs() || folder_source(evidence).is_some() {
         return None;
     }

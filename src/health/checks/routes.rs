@@ -13,10 +13,6 @@ use crate::source::sink_note::Sinks;
 use crate::state::position::Position;
 use crate::state::routes;
 
-pub fn all_configured(evidence: &mut Evidence<'_>) -> Outcomes {
-    failures(refuse_missing_routes(evidence.folder, evidence.routes).err())
-}
-
 /// Refuses settings that lack one of the stream's routes, since the slot would move on without it.
 pub fn refuse_missing_routes(folder: &Path, configured: &[RouteConfig]) -> Result<()> {
     let mut known = routes::known(folder).into_iter();
@@ -31,7 +27,7 @@ pub fn refuse_missing_routes(folder: &Path, configured: &[RouteConfig]) -> Resul
         .fix(format!("{keep}. To give that route up, run `walstep drop --route {name} --yes`")))
 }
 
-/// Both the state folder and the source record which kind of sink the stream last had.
+/// Fails if no sink is named, although the state folder or the source shows that the stream had one.
 pub fn sink_is_remembered(evidence: &mut Evidence<'_>) -> Outcomes {
     let route = evidence.route()?;
     if let Some(saved) = evidence.position()
@@ -62,30 +58,14 @@ pub fn dead_letter_file(evidence: &mut Evidence<'_>) -> Outcomes {
     outcome(check_writable(events.dead_letter.as_ref()?))
 }
 
-pub fn references(evidence: &mut Evidence<'_>) -> Outcomes {
-    outcome(evidence.try_references()?)
-}
-
-pub fn names_in_templates(evidence: &mut Evidence<'_>) -> Outcomes {
-    failures(evidence.try_references()?.ok()?.warnings.clone())
-}
-
-pub fn large_values(evidence: &mut Evidence<'_>) -> Outcomes {
-    failures(evidence.try_references()?.ok()?.advice.clone())
-}
-
 /// Says where the route delivers to.
 pub fn describe(evidence: &Evidence<'_>) -> String {
     evidence.route().map(|route| route.target.describe()).unwrap_or_default()
 }
 
-pub fn destination(evidence: &mut Evidence<'_>) -> Outcomes {
-    outcome(evidence.try_stored()?)
-}
-
 pub fn sink_warnings(evidence: &mut Evidence<'_>) -> Outcomes {
     let is_usable = evidence.try_stored()?.is_ok();
-    match &mut evidence.route_mut()?.target {
+    match &mut evidence.routes.get_mut(evidence.selected.index)?.target {
         Target::Events(events) if is_usable => failures(events.sink.warnings()),
         Target::Events(_) => None,
         Target::Copy(copy) => failures(copy.warnings()),

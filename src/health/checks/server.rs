@@ -6,31 +6,12 @@ use crate::health::evidence::Evidence;
 use crate::runtime::units;
 use crate::source::slot::await_free;
 
-pub fn connection(evidence: &mut Evidence<'_>) -> Outcomes {
-    outcome(evidence.connection())
-}
-
+/// Words an error of the source for `status`.
 pub fn unusable(error: &Error) -> String {
     match error.kind() {
         Kind::Fatal => format!("The source cannot be used: {error}"),
         _ => format!("The source is unreachable: {error}"),
     }
-}
-
-pub fn wal_level(evidence: &mut Evidence<'_>) -> Outcomes {
-    outcome(evidence.try_facts()?.and_then(|facts| facts.check_wal_level()))
-}
-
-pub fn wal_limit(evidence: &mut Evidence<'_>) -> Outcomes {
-    outcome(evidence.facts()?.check_wal_limit())
-}
-
-pub fn synchronous_standby(evidence: &mut Evidence<'_>) -> Outcomes {
-    outcome(evidence.facts()?.check_synchronous_standby())
-}
-
-pub fn room(evidence: &mut Evidence<'_>) -> Outcomes {
-    outcome(evidence.facts()?.check_room())
 }
 
 pub fn replication_login(evidence: &mut Evidence<'_>) -> Outcomes {
@@ -42,17 +23,13 @@ pub fn replication_login(evidence: &mut Evidence<'_>) -> Outcomes {
     }
 }
 
-pub fn slot(evidence: &mut Evidence<'_>) -> Outcomes {
-    outcome(evidence.try_slot()?)
-}
-
 pub fn no_other_reader(evidence: &mut Evidence<'_>) -> Outcomes {
     evidence.slot().filter(|_| !evidence.is_running())?;
     let name = &evidence.source.slot;
     outcome(await_free(evidence.sql()?, name))
 }
 
-pub fn standbys(evidence: &mut Evidence<'_>) -> Outcomes {
+pub fn awaited_standbys(evidence: &mut Evidence<'_>) -> Outcomes {
     outcome(evidence.slot().filter(|slot| slot.failover)?.check_standbys())
 }
 
@@ -105,8 +82,4 @@ fn how_to_catch_up(evidence: &Evidence<'_>) -> &'static str {
     } else {
         "Start `walstep run`, or if this stream is over, run `walstep drop --yes`"
     }
-}
-
-pub fn timelines(evidence: &mut Evidence<'_>) -> Outcomes {
-    failures(evidence.try_history()?.err())
 }

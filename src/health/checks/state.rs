@@ -1,6 +1,8 @@
-//! Checks of the state folder, and of what the process has left there.
+//! Checks of the state folder, and of what its records say about delivery.
 
 use std::path::Path;
+
+use nix::sys::statvfs::{Statvfs, statvfs};
 
 use crate::error::{Error, Result};
 use crate::health::check::{Outcomes, failures, outcome};
@@ -16,11 +18,7 @@ use crate::state::status::{Load, Status};
 use crate::state::{lock, record, routes};
 
 /// A `run` that cannot write to the folder cannot record that fault, so `status` tests the folder.
-pub fn writable(evidence: &mut Evidence<'_>) -> Outcomes {
-    outcome(check_folder(evidence.folder))
-}
-
-fn check_folder(folder: &Path) -> Result<()> {
+pub fn check_folder(folder: &Path) -> Result<()> {
     const LEAST_FREE_BYTES: u128 = 1 << 20;
     let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     let or_move = |fix: &str| format!("{fix}, or choose another folder with --state-dir");
@@ -37,16 +35,13 @@ fn check_folder(folder: &Path) -> Result<()> {
     for path in paths.iter().filter(|path| path.exists()) {
         check_writable(path).map_err(|error| error.fix(or_move("Let this user write there")))?;
     }
-    if free_bytes(nearest).is_some_and(|free| free < LEAST_FREE_BYTES) {
+    let free =
+        |disk: Statvfs| u128::from(disk.blocks_available()) * u128::from(disk.fragment_size());
+    if statvfs(nearest).is_ok_and(|disk| free(disk) < LEAST_FREE_BYTES) {
         let cause = format!("the disk of {} is full", folder.display());
         return Err(Error::fatal(cause).fix("Free some space there"));
     }
     Ok(())
-}
-
-fn free_bytes(folder: &Path) -> Option<u128> {
-    let stats = nix::sys::statvfs::statvfs(folder).ok()?;
-    Some(u128::from(stats.blocks_available()) * u128::from(stats.fragment_size()))
 }
 
 /// Checks that the lock and each route's position can be read.
@@ -54,7 +49,7 @@ pub fn readable(evidence: &mut Evidence<'_>) -> Outcomes {
     let folder = evidence.folder;
     let lock = match evidence.caller {
         Caller::Status => evidence.holder.clone().err(),
-        // An unreadable lock cannot be written either, which `writable` reports.
+        // An unreadable lock cannot be written either, which `check_folder` reports.
         Caller::Doctor => None,
         // `run` has read both, and a second read could overlap its own writes.
         Caller::Run => return None,
@@ -84,10 +79,6 @@ pub fn delivery(evidence: &mut Evidence<'_>) -> Outcomes {
 pub fn last_errors(evidence: &mut Evidence<'_>) -> Outcomes {
     let fix = "If the cause of this error remains, fix it. Then start `walstep run` again";
     failures(evidence.status.errors().map(|error| error.fix(fix)))
-}
-
-pub fn slow_routes(evidence: &mut Evidence<'_>) -> Outcomes {
-    failures(evidence.status.slow.values().map(Error::temporary))
 }
 
 /// Reports loads that are failing. The other tables go on meanwhile, so no route shows the error.

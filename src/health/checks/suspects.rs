@@ -29,7 +29,7 @@ fn of_route(evidence: &mut Evidence<'_>, route: &str) -> Result<Vec<Error>> {
     if suspects.all.is_empty() || evidence.sql().is_none() {
         return Ok(Vec::new());
     }
-    // `doctor` judges the settings that it was given.
+    // `doctor` applies the settings that it was given, which may be newer than the record.
     if let Some(RouteConfig { target: Target::Events(events), .. }) =
         evidence.routes.iter().find(|config| config.name == route)
     {

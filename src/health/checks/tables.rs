@@ -6,13 +6,9 @@ use crate::error::Error;
 use crate::health::check::{Outcomes, failures, outcome};
 use crate::health::evidence::Evidence;
 use crate::source::followed::Followed;
-use crate::source::{rows, table_checks};
+use crate::source::{publication, rows, table_checks};
 
-pub fn publication(evidence: &mut Evidence<'_>) -> Outcomes {
-    outcome(evidence.try_published()?)
-}
-
-pub fn any(evidence: &mut Evidence<'_>) -> Outcomes {
+pub fn not_empty(evidence: &mut Evidence<'_>) -> Outcomes {
     let published = evidence.published()?;
     let has_outbox = evidence.routes.iter().any(|route| route.choice.outbox.is_some());
     if has_outbox || !published.names.is_empty() {
@@ -22,12 +18,8 @@ pub fn any(evidence: &mut Evidence<'_>) -> Outcomes {
     failures([Error::fatal("the publication has no table").fix(fix)])
 }
 
-pub fn remembered(evidence: &mut Evidence<'_>) -> Outcomes {
-    outcome(evidence.save_followed_tables()?)
-}
-
 pub fn followed(evidence: &mut Evidence<'_>) -> Outcomes {
-    let _reported_by_remembered = evidence.save_followed_tables();
+    let _reported_by_its_own_check = evidence.save_followed_tables();
     let folder = evidence.folder;
     outcome(evidence.published()?.check_replaced(evidence.sql()?, folder))
 }
@@ -52,10 +44,6 @@ pub fn old_rows(evidence: &mut Evidence<'_>) -> Outcomes {
     outcome(table_checks::check_old_rows(evidence.sql()?, &published.names))
 }
 
-pub fn repack(evidence: &mut Evidence<'_>) -> Outcomes {
-    failures(evidence.published()?.check_repack(evidence.sql()?).err())
-}
-
 pub fn keys(evidence: &mut Evidence<'_>) -> Outcomes {
     let published = evidence.published()?;
     let name = &published.publication.name;
@@ -67,22 +55,15 @@ pub fn identities(evidence: &mut Evidence<'_>) -> Outcomes {
     outcome(published.check_identities(evidence.sql()?))
 }
 
-pub fn readable_for_snapshots(evidence: &mut Evidence<'_>) -> Outcomes {
-    if has_a_copy(evidence) { None } else { readable(evidence) }
-}
-
-pub fn readable_for_a_copy(evidence: &mut Evidence<'_>) -> Outcomes {
-    if has_a_copy(evidence) { readable(evidence) } else { None }
-}
-
-fn has_a_copy(evidence: &Evidence<'_>) -> bool {
-    evidence.routes.iter().any(|route| !route.kind.takes_events())
-}
-
-fn readable(evidence: &mut Evidence<'_>) -> Outcomes {
+/// Checks the role's right to read the tables, if `for_a_copy` is whether the stream has a copy.
+pub fn readable(evidence: &mut Evidence<'_>, for_a_copy: bool) -> Outcomes {
+    if evidence.routes.iter().any(|route| !route.kind.takes_events()) != for_a_copy {
+        return None;
+    }
+    evidence.published()?;
     let source = evidence.source;
-    let tables = evidence.definitions()?;
     let sql = evidence.sql()?;
+    let tables = publication::tables(sql, &source.publication);
     outcome(
         tables.and_then(|all| all.iter().try_for_each(|it| rows::check_readable(source, sql, it))),
     )

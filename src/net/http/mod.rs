@@ -76,7 +76,7 @@ impl Endpoint {
             .timeout_resolve(Some(options.timeout))
             .timeout_connect(Some(options.timeout))
             .timeout_await_100(Some(options.timeout / 5))
-            // Following one would turn the POST into a GET, and its 200 into a false delivery.
+            // Following a redirect would turn the POST into a GET, and its 200 into a false delivery.
             .max_redirects(0)
             .http_status_as_error(false)
             .proxy(proxy)
@@ -131,10 +131,10 @@ impl Endpoint {
     }
 
     pub fn post_json(&self, body: &[u8], extra: &[(&'static str, String)]) -> Result<()> {
-        self.judge(&self.answer_to_post(body, extra)?)
+        self.check_status(&self.answer_to_post(body, extra)?)
     }
 
-    /// Posts JSON and gives the reply, for a caller that needs more than [`Self::judge`] gives.
+    /// Posts JSON and gives the reply, for a caller that needs more than [`Self::check_status`] gives.
     pub fn answer_to_post(
         &self,
         body: &[u8],
@@ -156,7 +156,7 @@ impl Endpoint {
     }
 
     pub fn get(&self) -> Result<()> {
-        self.judge(&self.call(self.request(Method::GET, ()))?)
+        self.check_status(&self.call(self.request(Method::GET, ()))?)
     }
 
     /// Sends a GET for the URL with `path` appended, and gives the reply.
@@ -189,7 +189,7 @@ impl Endpoint {
     }
 
     /// Turns a reply into success or an error, by its status alone.
-    pub fn judge(&self, answer: &HttpResponse) -> Result<()> {
+    pub fn check_status(&self, answer: &HttpResponse) -> Result<()> {
         let HttpResponse { status, body, retry_after } = answer;
         if status.is_success() {
             return Ok(());

@@ -11,7 +11,6 @@ use super::{Client, field};
 use crate::error::{Error, Kind, Result};
 use crate::pg::connection::{Connection, PIN_SETTINGS, SERVER_FACTS};
 use crate::pg::conninfo::{ConnInfo, Demand, Server};
-use crate::pg::session_attrs::SessionFacts;
 use crate::pg::{failure, wire};
 use crate::runtime::watchdog;
 
@@ -43,8 +42,7 @@ impl Client {
             let (inner, facts) =
                 watchdog::abandon_after(timeout, login)?.map_err(|error| explain(&error, probe))?;
             let standby = field(&facts, "standby")?;
-            let read_only = field(&facts, "read_only")?;
-            info.target_session_attrs.check(SessionFacts { standby, read_only })?;
+            info.target_session_attrs.check(standby, field(&facts, "read_only")?)?;
             // A role or a database may default to read-only. A standby refuses READ WRITE.
             let access = if standby { "" } else { "READ WRITE" };
             let settings = if pooled { PIN_SETTINGS_LOCALLY } else { "" };

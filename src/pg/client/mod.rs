@@ -33,6 +33,7 @@ pub struct Client {
     tls: Option<MakeRustlsConnect>,
     /// How the watchdog names a call, such as "a query on the source".
     what: &'static str,
+    /// The bound on each statement.
     limit: Duration,
     /// As in `server_version_num`.
     pub version: i32,

@@ -6,7 +6,7 @@ use std::fs;
 
 use super::{Pair, assert_equal};
 use crate::sinks::hint;
-use crate::support::{Options, Pg, Rig, wait_for};
+use crate::support::{Pg, PostgresOptions, Rig, wait_for};
 
 const LEDGER: &str = "CREATE TABLE ledger (n int); ALTER TABLE ledger REPLICA IDENTITY FULL";
 const ENTRY: &str = "INSERT INTO ledger VALUES (1)";
@@ -113,7 +113,7 @@ fn a_slot_that_fell_back_repeats_nothing_in_the_copy() {
 #[test]
 fn a_copy_restored_from_a_backup_is_a_gap_and_accepting_it_reloads() {
     let mut pair = Pair::loaded(LEDGER, &["ledger"]);
-    let restored = pair.target.base_backup(&[], Options::default());
+    let restored = pair.target.base_backup(&[], PostgresOptions::default());
     pair.applies(&[ENTRY], &["ledger"]);
     pair.rig.set_env("WALSTEP_SINK", restored.url());
     pair.target = restored;

@@ -1,8 +1,8 @@
 //! Loads and reloads: rows that change with no event are noticed in the catalog.
 
 use super::Pair;
+use crate::support::left_out_before;
 use crate::support::traffic::{between_point_and_lock, while_writing};
-use crate::versions::left_out_before;
 
 const T: &str = "CREATE TABLE t (id int PRIMARY KEY, a int NOT NULL, b text);
                  INSERT INTO t VALUES (1, 10, '1'), (2, 20, '2')";

@@ -2,8 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{self, Db, Done, Pg, Receiver, Rig, json_lines, row_ids};
-use crate::versions::left_out_before;
+use crate::support::{self, Db, Done, Pg, Receiver, Rig, json_lines, left_out_before, row_ids};
 
 /// Too long and too random to stay in its row.
 const LARGE: &str = "(SELECT string_agg(md5(i::text), ' ') FROM generate_series(1, 200) i)";

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use super::Pair;
-use crate::versions::left_out_before;
+use crate::support::left_out_before;
 
 /// The check is one that Postgres prints in other words once it has been restored.
 const SHOP: &str = "

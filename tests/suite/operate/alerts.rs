@@ -1,4 +1,4 @@
-//! `--alert`: one message for each episode, whoever starts the process and however often.
+//! `--alert`: one message for each incident, whoever starts the process and however often.
 
 use std::fs;
 use std::path::Path;
@@ -131,7 +131,7 @@ fn a_route_that_is_left_behind_is_told_and_then_that_the_slot_is_at_risk() {
 }
 
 #[test]
-fn a_stored_episode_is_recalled_and_a_receiver_that_hangs_delays_no_delivery() {
+fn a_stored_incident_is_recalled_and_a_receiver_that_hangs_delays_no_delivery() {
     let source = Pg::start();
     let phone = Receiver::ok();
     let rig = Rig::shop(&source).with_env("WALSTEP_ALERT", phone.url());
@@ -192,7 +192,7 @@ fn a_run_that_dies_at_each_start_is_told_and_so_is_a_reader_that_does() {
     // As if the first such end had been long ago.
     let backdate = || {
         let mut alerts: Alerts = health::read(&rig.state("")).unwrap();
-        alerts.episode.as_mut().unwrap().since = 0;
+        alerts.incident.as_mut().unwrap().since = 0;
         fs::write(rig.state("alerts"), record::encode(&alerts)).unwrap();
     };
     source.buy(1..=1);
@@ -200,8 +200,8 @@ fn a_run_that_dies_at_each_start_is_told_and_so_is_a_reader_that_does() {
     for calls in 1..=2 {
         let running = rig.start(&run);
         hanging.wait_for_requests(calls);
-        let has_episode = || health::read::<Alerts>(&rig.state("")).unwrap().episode.is_some();
-        wait_for("the death is noted", || has_episode() == (calls == 2));
+        let has_incident = || health::read::<Alerts>(&rig.state("")).unwrap().incident.is_some();
+        wait_for("the death is noted", || has_incident() == (calls == 2));
         running.kill();
     }
     assert!(texts(&phone).is_empty());
@@ -243,7 +243,7 @@ fn a_restart_that_gets_on_is_no_recovery_before_the_source_has_been_checked() {
     rig.run(&["run", "--once"]).exits(1);
     source.sql("INSERT INTO w VALUES (1)");
 
-    // The transaction in hand is later than the episode, while the checks wait for a catalog.
+    // The transaction in hand is later than the incident, while the checks wait for a catalog.
     let mut holder = source.session();
     receiver.answer(|_| Reply::Hang);
     let mut running = rig.start(&["run", "--timeout", "1m", "--sink-timeout", "1m"]);

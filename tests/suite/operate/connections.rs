@@ -7,7 +7,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use super::psql;
 use crate::support::{
-    self, Options, Pg, PgBouncer, PostgresControl, Receiver, Rig, free_port, row_ids, wait_for,
+    self, Pg, PgBouncer, PostgresControl, PostgresOptions, Receiver, Rig, free_port, row_ids,
+    wait_for,
 };
 
 pub const PASSWORD: &str = "p@:/#%? ñ'\\";
@@ -22,7 +23,7 @@ pub struct Door {
 }
 
 impl Door {
-    pub fn new(options: Options, rule: &str) -> Self {
+    pub fn new(options: PostgresOptions, rule: &str) -> Self {
         let server = Pg::with_options(options);
         let mut rig = Rig::shop(&server);
         rig.unset_env("WALSTEP_SOURCE");
@@ -106,13 +107,13 @@ fn as_copy(text: &str) -> Option<String> {
     Some(format!("{server}/copy?{query}"))
 }
 
-fn with_passwords(options: Options) -> Door {
+fn with_passwords(options: PostgresOptions) -> Door {
     Door::new(options, "host all cdc all scram-sha-256\nlocal all cdc scram-sha-256")
 }
 
 #[test]
 fn both_spellings_of_a_connection_string_work_as_in_psql() {
-    let door = with_passwords(Options::default());
+    let door = with_passwords(PostgresOptions::default());
     let (port, folder) = (door.server.port(), door.server.server.folder().display().to_string());
     let quoted = PASSWORD.replace('\\', r"\\").replace('\'', r"\'");
     for text in [
@@ -133,7 +134,7 @@ fn both_spellings_of_a_connection_string_work_as_in_psql() {
 
 #[test]
 fn a_string_works_as_a_console_or_another_driver_prints_it() {
-    let door = with_passwords(Options::default());
+    let door = with_passwords(PostgresOptions::default());
     let port = door.server.port();
     for text in [
         format!("psql '{}'", door.url("localhost", "sslmode=prefer&channel_binding=prefer")),
@@ -176,7 +177,7 @@ fn a_string_that_cannot_be_honoured_is_refused_without_showing_its_password() {
 
 #[test]
 fn libpqs_variables_fill_in_what_the_string_leaves_out() {
-    let mut door = with_passwords(Options::default());
+    let mut door = with_passwords(PostgresOptions::default());
     let port = door.server.port().to_string();
     let variables = [("PGHOST", "localhost"), ("PGPORT", &port), ("PGDATABASE", "postgres")];
     for (name, value) in variables.into_iter().chain([("PGUSER", "cdc"), ("PGPASSWORD", PASSWORD)])
@@ -198,7 +199,7 @@ fn libpqs_variables_fill_in_what_the_string_leaves_out() {
 
 #[test]
 fn the_password_file_is_read_as_psql_reads_it() {
-    let mut door = with_passwords(Options::default());
+    let mut door = with_passwords(PostgresOptions::default());
     let port = door.server.port();
     let url = format!("postgres://cdc@localhost:{port}/postgres?");
     let escaped = PASSWORD.replace('\\', r"\\").replace(':', r"\:");
@@ -225,7 +226,7 @@ fn an_ipv6_address_works() {
     if TcpListener::bind("[::1]:0").is_err() {
         return support::left_out("this machine has no IPv6 loopback");
     }
-    let door = with_passwords(Options::default().set("listen_addresses", "127.0.0.1,::1"));
+    let door = with_passwords(PostgresOptions::default().set("listen_addresses", "127.0.0.1,::1"));
     door.admit("host all cdc ::1/128 scram-sha-256");
     door.opens(&door.url("[::1]", ""));
     door.opens(&door.url("localhost", "hostaddr=::1"));
@@ -234,8 +235,8 @@ fn an_ipv6_address_works() {
 
 #[test]
 fn several_hosts_are_tried_in_turn_and_a_standby_can_be_passed_over() {
-    let door = with_passwords(Options::default());
-    let standby = door.server.base_backup(&["-R"], Options::default());
+    let door = with_passwords(PostgresOptions::default());
+    let standby = door.server.base_backup(&["-R"], PostgresOptions::default());
     let dead = format!("127.0.0.1:{}", free_port().unwrap());
     door.opens(&door.url(&format!("{dead},127.0.0.1"), ""));
     let hosts = format!("127.0.0.1:{},{dead},127.0.0.1", standby.port());

@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::thread;
 
 use super::{after, psql};
-use crate::support::{Db, Options, Pg, Receiver, Rig, SHOP, free_port, row_ids, wait_for};
+use crate::support::{Db, Pg, PostgresOptions, Receiver, Rig, SHOP, free_port, row_ids, wait_for};
 
 /// The fix for the finding that starts with `heading`, such as `FAIL  wal_level`.
 #[track_caller]
@@ -135,7 +135,8 @@ fn its_fix_keeps_walstep_from_becoming_a_synchronous_standby_and_blocks_no_commi
     passes(&rig, SUBJECT);
     source.buy(1..=1);
 
-    let _standby = source.base_backup(&["-R"], Options::default().set("cluster_name", "Spare 1"));
+    let _standby =
+        source.base_backup(&["-R"], PostgresOptions::default().set("cluster_name", "Spare 1"));
     source.wait_until("SELECT count(*) = 1 FROM pg_stat_replication WHERE state = 'streaming'");
     set("ANY 1 (*)");
     type_sql(&source, &fix_for(&rig, &format!("warn  {SUBJECT}")));

@@ -2,8 +2,9 @@
 //! delivered.
 
 use super::Streams;
-use crate::support::{Options, Pg, PostgresControl, Rig, SHOP, row_ids, wait_for};
-use crate::versions::left_out_before;
+use crate::support::{
+    Pg, PostgresControl, PostgresOptions, Rig, SHOP, left_out_before, row_ids, wait_for,
+};
 
 fn promote(standby: &Pg) {
     assert_eq!(standby.value("SELECT pg_promote(true, 90)"), "t");
@@ -13,7 +14,7 @@ fn promote(standby: &Pg) {
 fn a_promoted_standby_that_lacks_the_slot_is_a_gap() {
     let mut primary = Pg::start();
     let mut streams = Streams::of(&primary);
-    let standby = primary.base_backup(&["-R"], Options::default());
+    let standby = primary.base_backup(&["-R"], PostgresOptions::default());
     streams.go_on(&primary, 2, &[2]);
     primary.wait_until("SELECT count(*) = 1 FROM pg_stat_replication WHERE state = 'streaming'");
     primary.stop();
@@ -35,7 +36,7 @@ fn a_promoted_standby_that_lacks_the_slot_is_a_gap() {
 fn a_timeline_that_forked_before_our_position_is_a_gap() {
     let primary = Pg::start();
     let mut streams = Streams::of(&primary);
-    let standby = primary.base_backup(&["-R"], Options::default());
+    let standby = primary.base_backup(&["-R"], PostgresOptions::default());
     promote(&standby);
     streams.point_at(standby.url());
     streams.init();
@@ -73,7 +74,7 @@ fn a_failover_slot_carries_a_running_stream_over_a_promotion_from_17_on() {
         done.exits(1).says(&["PostgreSQL 17"]);
         return assert_eq!(primary.slot("count(*)"), "0");
     }
-    let standby = primary.base_backup(&["-R", "-C", "-S", "standby"], Options::default());
+    let standby = primary.base_backup(&["-R", "-C", "-S", "standby"], PostgresOptions::default());
     let target = Pg::start();
     let (first, second) = (primary.port(), standby.port());
     let both = format!(

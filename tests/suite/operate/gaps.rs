@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::{Streams, after, other_shop, status};
-use crate::support::{Db, Options, Pg, Rig, row_ids};
+use crate::support::{Db, Pg, PostgresOptions, Rig, row_ids};
 
 const AHEAD: &str = "the slot is ahead";
 
@@ -98,7 +98,7 @@ fn another_database_is_a_gap() {
 fn a_source_restored_to_before_our_position_is_a_gap() {
     let source = Pg::start();
     let mut streams = Streams::of(&source);
-    let restored = source.base_backup(&[], Options::default());
+    let restored = source.base_backup(&[], PostgresOptions::default());
     for id in 2..=3 {
         source.sql("SELECT pg_logical_emit_message(true, '', ''), pg_switch_wal()");
         streams.go_on(&source, id, &[id]);
@@ -114,7 +114,7 @@ fn a_source_restored_to_before_our_position_is_a_gap() {
 fn a_file_keeps_its_events_across_a_gap_and_takes_those_of_a_restored_source() {
     let source = Pg::start();
     let mut rig = Rig::shop(&source).with_env("WALSTEP_SINK", "file:events");
-    let restored = source.base_backup(&[], Options::default());
+    let restored = source.base_backup(&[], PostgresOptions::default());
     for id in 1..=2 {
         source.sql("SELECT pg_logical_emit_message(true, '', ''), pg_switch_wal()");
         source.buy(id..=id);

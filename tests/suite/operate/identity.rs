@@ -3,13 +3,15 @@
 use std::fs;
 
 use super::{other_shop, problems, status};
-use crate::support::{Options, Pg, Receiver, Rig, SHOP, assert_mentions, sandbox, wait_for};
+use crate::support::{
+    Pg, PostgresOptions, Receiver, Rig, SHOP, assert_mentions, sandbox, wait_for,
+};
 
 #[test]
 fn a_second_database_is_not_taken_for_the_stream_and_a_second_spelling_is() {
     let (source, other) = (Pg::start(), Pg::start());
     let rig = Rig::shop(&source).with_env("WALSTEP_SINK", "file:events");
-    let clone = source.base_backup(&[], Options::default());
+    let clone = source.base_backup(&[], PostgresOptions::default());
     other_shop(&other, 1);
     for second in [&other, &clone] {
         rig.ok(&["init", "--source", second.url(), "--table", "purchases"]);
@@ -79,7 +81,7 @@ fn a_clone_whose_slot_fits_the_position_is_not_healthy_between_two_runs() {
     let rig = Rig::shop(&source);
     rig.drain(&[]);
     source.stop();
-    let clone = Pg::filled(Options::default(), |clone| {
+    let clone = Pg::filled(PostgresOptions::default(), |clone| {
         let mut copy = std::process::Command::new("cp");
         copy.arg("-a").arg(source.server.data()).arg(clone.data());
         sandbox::output(copy).map(drop)

@@ -1,7 +1,6 @@
 //! Standbys that make the stream wait. Neither kind is a fault of the slot.
 
-use crate::support::{Options, Pg, Rig, SHOP, row_ids};
-use crate::versions::left_out_before;
+use crate::support::{Pg, PostgresOptions, Rig, SHOP, left_out_before, row_ids};
 
 const BRIEFLY: [&str; 4] = ["run", "--once", "--retry-for", "200ms"];
 
@@ -38,7 +37,7 @@ fn a_synchronized_standby_that_is_down_is_a_wait_that_status_shows_from_17_on() 
 fn a_standby_that_has_not_replayed_our_position_is_waited_for() {
     let primary = Pg::start();
     let rig = Rig::shop(&primary);
-    let standby = primary.base_backup(&["-R"], Options::default());
+    let standby = primary.base_backup(&["-R"], PostgresOptions::default());
     if left_out_before(16, &primary) {
         rig.run(&["run", "--source", standby.url()]).exits(1).says(&["does not exist"]);
         return;

@@ -4,7 +4,7 @@ use rcgen::{BasicConstraints, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Nam
 
 use super::certificates::{Identity, authority, named};
 use super::connections::Door;
-use crate::support::{self, Options, PostgresControl, row_ids};
+use crate::support::{self, PostgresControl, PostgresOptions, row_ids};
 
 const ONLY_TLS: &str = "hostssl all cdc all scram-sha-256";
 const FULL: &str = "sslmode=verify-full&sslrootcert=ca.pem";
@@ -16,7 +16,7 @@ impl Door {
     /// With a certificate for `localhost`, whose root is in `ca.pem`.
     fn with_tls() -> (Self, Identity) {
         let (door, root) =
-            (Door::new(Options::default(), ONLY_TLS), authority("root").self_signed());
+            (Door::new(PostgresOptions::default(), ONLY_TLS), authority("root").self_signed());
         door.present(&named("db", &["localhost"]).signed_by(&root), &root);
         (door, root)
     }

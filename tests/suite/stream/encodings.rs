@@ -51,3 +51,14 @@ fn a_byte_with_no_unicode_meaning_is_replaced_in_the_stream_and_in_a_snapshot() 
         assert_eq!(events[2]["prefix"], word);
     }
 }
+
+#[test]
+fn without_plpgsql_the_server_converts_the_text() {
+    let server = Pg::start();
+    let source = database(&server, "plain", "WIN1252");
+    let schema = "DROP EXTENSION plpgsql; CREATE TABLE words (word text PRIMARY KEY)";
+    let rig = Rig::follow(&source, schema, &["words"]);
+    source.sql("INSERT INTO words VALUES ('año€')");
+    let events = rig.ok(&["snapshot"]).events();
+    assert_eq!(Vec::from_iter(events.iter().map(|event| &event["after"]["word"])), ["año€"; 2]);
+}

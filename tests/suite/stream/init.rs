@@ -1,8 +1,7 @@
 //! `walstep init`, and what `run` does with a slot or a publication that is not as `init` left it.
 
 use super::tap::{Meddler, Tap};
-use crate::support::{Db, Pg, Rig, SHOP, row_ids};
-use crate::versions::left_out_before;
+use crate::support::{Db, Pg, Rig, SHOP, left_out_before, row_ids};
 
 fn published(source: &Db) -> Vec<String> {
     source.rows("SELECT schemaname || '.' || tablename FROM pg_publication_tables ORDER BY 1")

@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 use walstep::source::followed::Followed;
 
 use super::tables::obey;
-use crate::support::{Db, Pg, Rig, SHOP, row_ids};
-use crate::versions::left_out_before;
+use crate::support::{Db, Pg, Rig, SHOP, left_out_before, row_ids};
 
 const USERS: &str = "CREATE TABLE users (id int PRIMARY KEY, name text, email text)";
 const REMAKE: &str = "CREATE TABLE fresh (LIKE users INCLUDING ALL); DROP TABLE users;

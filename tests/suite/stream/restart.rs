@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{notifying, texts};
 use crate::sinks::hint;
 use crate::support::{
-    Options, Pg, Receiver, Redis, Reply, Rig, Rng, first_sightings, row_ids, sandbox,
+    Pg, PostgresOptions, Receiver, Redis, Reply, Rig, Rng, first_sightings, row_ids, sandbox,
 };
 
 #[test]
@@ -44,7 +44,7 @@ fn a_slot_that_falls_back_in_a_crash_repeats_nothing() {
 
 fn copy_of_files(source: &mut Pg) -> Pg {
     source.stop();
-    let restored = Pg::filled(Options::default(), |copy| {
+    let restored = Pg::filled(PostgresOptions::default(), |copy| {
         let mut files = Command::new("cp");
         files.arg("-a").arg(source.server.data()).arg(copy.data());
         sandbox::output(files).map(drop)

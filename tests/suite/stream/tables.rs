@@ -6,8 +6,7 @@ use serde_json::{Value, json};
 use walstep::runtime::digest::digest;
 use walstep::source::followed::Followed;
 
-use crate::support::{Db, Done, Pg, Rig, SHOP, row_ids};
-use crate::versions::left_out_before;
+use crate::support::{Db, Done, Pg, Rig, SHOP, left_out_before, row_ids};
 
 const STOCK: &str = "CREATE TABLE stock (id int PRIMARY KEY)";
 const SWAP: &str = "CREATE TABLE fresh (LIKE stock INCLUDING ALL);

@@ -5,48 +5,32 @@
 
 use std::collections::HashSet;
 
-use super::{env_file, spelling, toml_file};
+use super::{env_file, spelling};
 
-/// The settings that name a stream, each with the words that give away a line meant for it.
-const NAMING: [(&str, &[&str]); 3] = [
+/// The settings that name a stream, each with the words by which a line for it is recognised.
+pub const NAMING: [(&str, &[&str]); 3] = [
     ("slot", &["slot"]),
     ("state-dir", &["state", "home"]),
     ("source", &["source", "database", "pghost", "pgport", "pguser", "pgservice"]),
 ];
 
-pub struct Salvage {
-    /// The lines above the first table that parse alone. Of several that set one name, the first.
-    pub sound: Vec<u8>,
-    /// The settings that name the stream, and that a line which was left out may have set.
-    pub doubtful: Vec<&'static str>,
-}
-
-impl Salvage {
-    pub fn of_unreadable_file() -> Self {
-        Salvage { sound: Vec::new(), doubtful: NAMING.map(|(name, _)| name).into() }
-    }
-
-    pub fn of(bytes: &[u8], is_toml: bool) -> Self {
-        let text = env_file::decode(bytes);
-        let mut keys = HashSet::new();
-        let mut sound = Vec::new();
-        let mut doubtful = Vec::new();
-        let mut is_in_a_table = false;
-        for line in text.split(env_file::LINE_ENDS).filter(|it| !it.trim_start().starts_with('#')) {
-            is_in_a_table |= line.trim_start().starts_with('[');
-            let parses = if is_toml {
-                toml_file::parse(line.as_bytes()).is_ok()
-            } else {
-                env_file::parse(line.as_bytes()).is_ok()
-            };
-            if parses && !is_in_a_table && keys.insert(key(line)) {
-                sound.push(line);
-            } else {
-                doubtful.extend(naming_setting(&key(line)));
-            }
+/// Gives the file's sound lines: those above the first table that parse alone, and of several that
+/// set one name, the first. Also gives the naming settings that any other line may have set.
+pub fn sound_lines(bytes: &[u8], parses: impl Fn(&str) -> bool) -> (String, Vec<&'static str>) {
+    let text = env_file::decode(bytes);
+    let mut keys = HashSet::new();
+    let mut sound = Vec::new();
+    let mut doubtful = Vec::new();
+    let mut is_in_a_table = false;
+    for line in text.split(env_file::LINE_ENDS).filter(|it| !it.trim_start().starts_with('#')) {
+        is_in_a_table |= line.trim_start().starts_with('[');
+        if parses(line) && !is_in_a_table && keys.insert(key(line)) {
+            sound.push(line);
+        } else {
+            doubtful.extend(naming_setting(&key(line)));
         }
-        Salvage { sound: sound.join("\n").into(), doubtful }
     }
+    (sound.join("\n"), doubtful)
 }
 
 /// Whatever stands where the key belongs, even in a line that has no `=`.
@@ -56,7 +40,7 @@ fn key(line: &str) -> String {
     key.strip_prefix("export ").unwrap_or(key).chars().filter(is_of_a_name).collect()
 }
 
-/// The setting that names the stream, if this key may have been meant for one.
+/// The setting of [`NAMING`] that this key may have been meant for.
 pub fn naming_setting(key: &str) -> Option<&'static str> {
     let (nearest, distance) = spelling::nearest(key);
     let key = key.to_lowercase();
@@ -68,7 +52,7 @@ pub fn naming_setting(key: &str) -> Option<&'static str> {
 
 #[cfg(test)]
 mod tests {
-    use super::Salvage;
+    use crate::config::{env_file, toml_file};
 
     #[test]
     fn a_wrong_line_puts_the_stream_in_doubt_only_if_it_may_have_named_the_stream() {
@@ -81,7 +65,15 @@ mod tests {
             ("WALSTEP_SLOT=a\nexport WALSTEP_SLOT=b", false, &["slot"]),
             ("WALSTEP_SLOT a\nWALSTEP_SORCE=b", false, &["slot", "source"]),
         ] {
-            assert_eq!(Salvage::of(text.as_bytes(), is_toml).doubtful, doubtful, "{text}");
+            let parses = |line: &str| {
+                let line = line.as_bytes();
+                if is_toml {
+                    toml_file::parse(line, "").is_ok()
+                } else {
+                    env_file::parse(line).is_ok()
+                }
+            };
+            assert_eq!(super::sound_lines(text.as_bytes(), parses).1, doubtful, "{text}");
         }
     }
 }

@@ -1,13 +1,13 @@
 //! Decides which alert is due. The time is an argument, so tests need no clock.
 //!
-//! An *episode* is one spell of ill health. It ends only once the stream has caught up past the
+//! An *incident* begins with a problem. It ends only once the stream has caught up past the
 //! time when a problem was last seen: a process that cron has just started has no problem yet, but
 //! has not recovered either.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::state::health::{Alerts, Episode, Reason};
+use crate::state::health::{Alerts, Incident, Reason};
 
 const BETWEEN_REMINDERS: Duration = Duration::from_secs(86_400);
 const BETWEEN_DEAD_LETTER_ALERTS: Duration = Duration::from_secs(3600);
@@ -24,28 +24,29 @@ pub struct Observation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Alert {
     Problem(Reason),
-    /// A reminder and a recovery carry the episode's age.
+    /// A reminder and a recovery carry the incident's age.
     Reminder(Duration),
     Recovery(Duration),
     /// The number of dead letters since the last alert about them.
     DeadLetters(u64),
 }
 
-/// Gives the next alert, which stays due until [`mark_sent`]. A passing problem first gets `grace`.
+/// Gives the next alert, which stays due until [`mark_sent`]. A problem that may pass by itself
+/// is due only after `grace`.
 pub fn due(alerts: &mut Alerts, seen: &Observation, grace: Duration) -> Option<Alert> {
-    forget_the_future(alerts, seen.now, grace);
-    of_episode(&mut alerts.episode, seen, grace).or_else(|| of_dead_letters(alerts, seen))
+    clamp_to_now(alerts, seen.now, grace);
+    of_incident(&mut alerts.incident, seen, grace).or_else(|| of_dead_letters(alerts, seen))
 }
 
 /// After the clock has been set back, no alert may wait for the clock to reach a recorded time.
-fn forget_the_future(alerts: &mut Alerts, now: i64, grace: Duration) {
+fn clamp_to_now(alerts: &mut Alerts, now: i64, grace: Duration) {
     alerts.dead_letters_told_at.take_if(|told_at| *told_at > now);
-    let Some(episode) = &mut alerts.episode else { return };
-    if episode.since > now {
-        episode.since = now - grace.as_micros() as i64;
+    let Some(incident) = &mut alerts.incident else { return };
+    if incident.since > now {
+        incident.since = now - grace.as_micros() as i64;
     }
-    episode.seen_at = episode.seen_at.min(now);
-    episode.told_at = episode.told_at.map(|told_at| told_at.min(now));
+    incident.seen_at = incident.seen_at.min(now);
+    incident.told_at = incident.told_at.map(|told_at| told_at.min(now));
 }
 
 fn of_dead_letters(alerts: &mut Alerts, seen: &Observation) -> Option<Alert> {
@@ -57,20 +58,20 @@ fn of_dead_letters(alerts: &mut Alerts, seen: &Observation) -> Option<Alert> {
     is_due.then_some(Alert::DeadLetters(total - known))
 }
 
-fn of_episode(open: &mut Option<Episode>, seen: &Observation, grace: Duration) -> Option<Alert> {
+fn of_incident(open: &mut Option<Incident>, seen: &Observation, grace: Duration) -> Option<Alert> {
     let now = seen.now;
     let Some(&gravest) = seen.reasons.last() else {
-        let is_over = |episode: &Episode| seen.caught_up_at > episode.seen_at;
-        open.take_if(|episode| is_over(episode) && episode.told.is_empty());
-        let episode = open.as_ref().filter(|episode| is_over(episode))?;
-        return Some(Alert::Recovery(seen.since(episode.since)));
+        let is_over = |incident: &Incident| seen.caught_up_at > incident.seen_at;
+        open.take_if(|incident| is_over(incident) && incident.told.is_empty());
+        let incident = open.as_ref().filter(|incident| is_over(incident))?;
+        return Some(Alert::Recovery(seen.since(incident.since)));
     };
-    let begin = || Episode { since: now, seen_at: now, told: BTreeSet::new(), told_at: None };
-    let episode = open.get_or_insert_with(begin);
-    episode.seen_at = now;
-    let age = seen.since(episode.since);
-    let untold = seen.reasons.difference(&episode.told).max();
-    match (untold.filter(|&&reason| reason > Reason::Unhealthy), episode.told_at) {
+    let begin = || Incident { since: now, seen_at: now, told: BTreeSet::new(), told_at: None };
+    let incident = open.get_or_insert_with(begin);
+    incident.seen_at = now;
+    let age = seen.since(incident.since);
+    let untold = seen.reasons.difference(&incident.told).max();
+    match (untold.filter(|&&reason| reason > Reason::Unhealthy), incident.told_at) {
         (Some(&reason), _) => Some(Alert::Problem(reason)),
         (None, None) => (age >= grace).then_some(Alert::Problem(gravest)),
         (None, Some(at)) => (seen.since(at) >= BETWEEN_REMINDERS).then_some(Alert::Reminder(age)),
@@ -78,16 +79,16 @@ fn of_episode(open: &mut Option<Episode>, seen: &Observation, grace: Duration) -
 }
 
 pub fn mark_sent(alerts: &mut Alerts, seen: &Observation, alert: Alert) {
-    match (alert, &mut alerts.episode) {
+    match (alert, &mut alerts.incident) {
         (Alert::DeadLetters(_), _) => {
             alerts.dead_letters = seen.dead_letters;
             alerts.dead_letters_told_at = Some(seen.now);
         }
-        (Alert::Problem(_) | Alert::Reminder(_), Some(episode)) => {
-            episode.told.extend(&seen.reasons);
-            episode.told_at = Some(seen.now);
+        (Alert::Problem(_) | Alert::Reminder(_), Some(incident)) => {
+            incident.told.extend(&seen.reasons);
+            incident.told_at = Some(seen.now);
         }
-        (Alert::Recovery(_), _) | (_, None) => alerts.episode = None,
+        (Alert::Recovery(_), _) | (_, None) => alerts.incident = None,
     }
 }
 
@@ -134,7 +135,7 @@ mod tests {
     }
 
     #[test]
-    fn an_episode_outlasts_restarts_is_recalled_daily_and_ends_once_caught_up() {
+    fn an_incident_outlasts_restarts_is_recalled_daily_and_ends_once_caught_up() {
         let steps: &[(_, &[_], _, _)] = &[
             (1, &[Unhealthy], 0, 0),
             (55, &[], 0, 0),

@@ -1,5 +1,5 @@
-//! What the commands that deliver nothing need to know of the settings: which stream they name,
-//! which columns they exclude, and whether `run` would take them.
+//! What can be known of settings that may have a mistake: which stream they name, which columns
+//! they exclude, and whether `run` would take them.
 
 use std::path::Path;
 
@@ -41,7 +41,7 @@ impl Settings {
     }
 
     /// Whether [`Self::folder`] is surely the stream's, whatever a mistake in the config file
-    /// hides. It is, if the folder's last process had this very file. The lock's holder must not
+    /// hides. That is so if the folder's last process had this file. The lock's holder must not
     /// call this, since opening the lock file would release the lock.
     pub fn is_folder_certain(&self) -> bool {
         let Ok(folder) = self.folder() else { return false };
@@ -101,8 +101,8 @@ impl Settings {
         }
         let has_every_sink = rest.top.origin("sink").is_some()
             || rest.routes.iter().all(|(_, own)| own.contains_key("sink"));
-        // `run` may have flags that we lack, so values that a process has started with are not
-        // judged again. A note with no time of its start does not tell which file was read.
+        // `run` may have flags that `status` lacks, so a file that `run` has started with is not
+        // checked again. A note with no `started` does not tell which file was read.
         let is_tried = lock::last_note(folder)
             .is_some_and(|note| note.started.is_none() || note.config == self.noted_file);
         if !has_every_sink {
