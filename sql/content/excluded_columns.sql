@@ -1,6 +1,6 @@
 -- Tables as the JSON of a `Layout`. The family of an exclusion is the tables named $2 (in schema
 -- $1, or in any if that is null), the tables with an oid in $3, and all their descendants. The
--- relations with an oid in $4 are listed too.
+-- relations with an oid in $4 are listed too. $5 is the stream's slot.
 WITH RECURSIVE family (oid) AS (
     SELECT c.oid
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -27,7 +27,10 @@ SELECT jsonb_build_object(
                 SELECT FROM pg_index i
                 WHERE i.indrelid = c.oid AND (i.indisprimary OR i.indisreplident)
                   AND a.attnum = ANY (i.indkey[0:i.indnkeyatts - 1])),
-            'altered_by', CASE WHEN age(a.xmin) >= 0 THEN a.xmin::text::int8 END)
+            'altered_by', CASE WHEN age(a.xmin) >= 0 THEN a.xmin::text::int8 END,
+            -- A transaction below the slot's catalog_xmin ended before all that the slot still holds.
+            'may_be_in_backlog', age(a.xmin) BETWEEN 0 AND (
+                SELECT coalesce(max(age(catalog_xmin)), -1) FROM pg_replication_slots WHERE slot_name = $5::text))
         FROM pg_attribute a
         WHERE a.attrelid = c.oid AND a.attnum > 0
         ORDER BY a.attnum))::text

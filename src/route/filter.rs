@@ -93,7 +93,7 @@ impl Filter {
             {
                 return Ok(());
             }
-            let projection = self.exclusions.projection(event.change);
+            let projection = self.exclusions.projection(&event)?;
             let mut event = match &projection {
                 Some(it) => Event { change: it.apply(event.change, &mut rows)?, ..event },
                 None => event,

@@ -2,11 +2,31 @@
 
 use crate::model::table::Name;
 
+/// The words with which migrations and their tools mark a copy of a column or a table.
+const COPY_WORDS: [&str; 10] =
+    ["new", "old", "tmp", "temp", "copy", "backup", "bak", "shadow", "repack", "v2"];
+
 /// Whether `word`, which may have underscores of its own, stands in `name` between underscores or
 /// the name's ends.
 pub fn has_word(name: &str, word: &str) -> bool {
     let word = word.trim_matches('_').to_lowercase();
     !word.is_empty() && format!("_{}_", name.to_lowercase()).contains(&format!("_{word}_"))
+}
+
+/// Whether only a migration would call a column so: `_pgroll_new_hash` and `hash_tmp` are twins of
+/// `hash`, but `hash_kind` is not.
+pub fn is_twin(column: &str, original: &str) -> bool {
+    let rest = column.to_lowercase().replacen(&original.to_lowercase(), "", 1);
+    let only_marks = || rest.split('_').all(|word| word.is_empty() || COPY_WORDS.contains(&word));
+    let is_marked = column.starts_with('_') && !original.starts_with('_') || only_marks();
+    column != original && has_word(column, original) && is_marked
+}
+
+/// Whether a table's name alone suggests a copy, as `users_archive`, `tmp_1` and `repack.table_9`
+/// do. The same name in another schema does not.
+pub fn is_named_as_a_copy(table: &Name, original: &Name) -> bool {
+    table.table != original.table && is_named_after(table, original)
+        || COPY_WORDS.iter().any(|word| has_word(&table.table, word) || table.schema == *word)
 }
 
 /// For example, `users_new`, `_users_tmp` and `users2` are named after `users`.

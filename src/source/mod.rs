@@ -59,7 +59,7 @@ impl Source {
 }
 
 /// Runs a catalog query whose rows are each one JSON text.
-fn query_json<T: DeserializeOwned>(
+pub fn query_json<T: DeserializeOwned>(
     sql: &mut Client,
     query: &str,
     params: Params<'_>,

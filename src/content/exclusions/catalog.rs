@@ -7,11 +7,11 @@ use serde::Deserialize;
 
 use super::ColumnName;
 use super::family::Family;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::table::Name;
 use crate::pg::client::{Client, field};
 use crate::protocol::pgoutput::Oid;
-use crate::source::likeness;
+use crate::source::{Source, likeness, query_json};
 
 /// A table as the catalog shows it now (`sql/content/excluded_columns.sql`).
 #[derive(Deserialize)]
@@ -35,6 +35,8 @@ pub struct LayoutColumn {
     /// The transaction that last added, altered or dropped the column. `None` if that was so long
     /// ago that the transaction's id has wrapped around.
     pub altered_by: Option<u32>,
+    /// That transaction may have committed after rows that the slot still holds, whatever its id.
+    pub may_be_in_backlog: bool,
 }
 
 pub type Layouts = HashMap<Oid, Layout>;
@@ -52,24 +54,20 @@ impl LayoutColumn {
     }
 }
 
-/// What a column's type can hold.
-#[derive(Default)]
-pub struct TypeContents {
-    /// The relations whose row types are part of the type.
-    pub relations: Vec<Oid>,
-    /// The type, or a part of it, was dropped, so the catalog no longer shows what it held.
-    pub is_opaque: bool,
-}
-
 /// Updates the family from the catalog. Gives the layouts of its tables and of `others`.
-pub fn read_family(sql: &mut Client, family: &mut Family, others: &[Oid]) -> Result<Layouts> {
+pub fn read_family(
+    sql: &mut Client,
+    source: &Source,
+    family: &mut Family,
+    others: &[Oid],
+) -> Result<Layouts> {
     let oids = |is_lookalike: bool| {
         let tables = family.tables.iter().filter(move |table| table.is_lookalike == is_lookalike);
         tables.map(|table| table.oid)
     };
     let roots: Vec<_> = oids(false).collect();
     let others: Vec<_> = oids(true).chain(others.iter().copied()).collect();
-    let layouts = query_layouts(sql, Some(family.exclusion), &roots, &others)?;
+    let layouts = query_layouts(sql, source, Some(family.exclusion), &roots, &others)?;
     family.learn(&layouts);
     family.forget_oldest_dropped(&layouts);
     Ok(layouts)
@@ -77,23 +75,29 @@ pub fn read_family(sql: &mut Client, family: &mut Family, others: &[Oid]) -> Res
 
 /// As [`read_family`], but skips the rest of the family if all relations `at_hand` are known,
 /// unchanged, and in it by name or descent. Reading all partitions for each would be quadratic.
-pub fn read_tables(sql: &mut Client, family: &mut Family, at_hand: &[Oid]) -> Result<Layouts> {
+pub fn read_tables(
+    sql: &mut Client,
+    source: &Source,
+    family: &mut Family,
+    at_hand: &[Oid],
+) -> Result<Layouts> {
     if at_hand.iter().all(|&oid| family.table(oid).is_some_and(|table| !table.is_lookalike)) {
-        let layouts = layouts(sql, at_hand)?;
+        let layouts = layouts(sql, source, at_hand)?;
         if !family.learn(&layouts) {
             return Ok(layouts);
         }
     }
-    read_family(sql, family, at_hand)
+    read_family(sql, source, family, at_hand)
 }
 
 /// Leaves out the relations that were dropped.
-pub fn layouts(sql: &mut Client, oids: &[Oid]) -> Result<Layouts> {
-    query_layouts(sql, None, &[], oids)
+pub fn layouts(sql: &mut Client, source: &Source, oids: &[Oid]) -> Result<Layouts> {
+    query_layouts(sql, source, None, &[], oids)
 }
 
 fn query_layouts(
     sql: &mut Client,
+    source: &Source,
     named: Option<&ColumnName>,
     roots: &[Oid],
     others: &[Oid],
@@ -101,12 +105,10 @@ fn query_layouts(
     let schema = named.and_then(|name| name.schema.as_ref());
     let table = named.map(|name| &name.table);
     let query = include_str!("../../../sql/content/excluded_columns.sql");
-    let rows = sql.column::<String>(query, &[&schema, &table, &roots, &others]);
-    let parse = |json: String| match serde_json::from_str::<Layout>(&json) {
-        Ok(layout) => Ok((layout.oid, layout)),
-        Err(error) => Err(Error::fatal(format!("unreadable table layout: {error}"))),
-    };
-    rows.map_err(|error| error.context("--exclude-column"))?.into_iter().map(parse).collect()
+    let layouts =
+        query_json::<Layout>(sql, query, &[&schema, &table, &roots, &others, &source.slot]);
+    let layouts = layouts.map_err(|error| error.context("--exclude-column"))?;
+    Ok(layouts.into_iter().map(|layout| (layout.oid, layout)).collect())
 }
 
 /// The relations with enough of the family's column names to be taken for a shadow table: the copy
@@ -119,20 +121,21 @@ pub fn tables_like(sql: &mut Client, family: &Family) -> Result<BTreeSet<Oid>> {
     Ok(sql.column::<Oid>(query, &[&names, &fewest])?.into_iter().collect())
 }
 
-/// Gives what each type can hold. `xid` is the oldest transaction whose rows are examined.
+/// Gives the relations whose rows each type can hold, or `None` if the type or a part of it was
+/// dropped. `xid` is the oldest transaction whose rows are examined.
 pub fn type_contents(
     sql: &mut Client,
     types: &[Oid],
     xid: Option<u32>,
-) -> Result<HashMap<Oid, TypeContents>> {
+) -> Result<HashMap<Oid, Option<Vec<Oid>>>> {
     if types.is_empty() {
         return Ok(HashMap::new());
     }
     let query = include_str!("../../../sql/content/rows_in_types.sql");
     let mut contents = HashMap::new();
     for row in sql.query(query, &[&types, &xid.map(i64::from)])? {
-        let (relations, is_opaque) = (field(&row, "relations")?, field(&row, "is_opaque")?);
-        contents.insert(field(&row, "type")?, TypeContents { relations, is_opaque });
+        let is_known = !field::<bool>(&row, "is_opaque")?;
+        contents.insert(field(&row, "type")?, is_known.then_some(field(&row, "relations")?));
     }
     Ok(contents)
 }

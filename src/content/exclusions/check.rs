@@ -25,8 +25,9 @@ impl Rules {
                 columns.forget_if_not_of(origin);
                 let mut family = Family::new(exclusion, columns.family(&key));
                 let is_new = family.tables.is_empty();
-                let layouts =
-                    self.queries.ask(|sql, _| catalog::read_family(sql, &mut family, &[]))?;
+                let layouts = self
+                    .queries
+                    .ask(|sql, source| catalog::read_family(sql, source, &mut family, &[]))?;
                 note_column_lists(&mut family, &layouts, published);
                 // The suspect may be in a key, or in the backlog of a table that has gone.
                 if !answers_a_suspect {

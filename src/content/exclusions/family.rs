@@ -13,7 +13,7 @@ use super::ColumnName;
 use super::catalog::{Layout, Layouts};
 use crate::model::table::Name;
 use crate::protocol::pgoutput::Oid;
-use crate::source::likeness::{has_word, is_shadow};
+use crate::source::likeness::{fewest_shared, has_word, is_named_as_a_copy, is_shadow, is_twin};
 use crate::state::columns::ColumnHistory;
 use crate::state::columns::suspects::Suspicion;
 
@@ -28,11 +28,19 @@ pub enum Verdict {
     Excluded,
 }
 
+/// Whether a table is a lookalike, from the weakest answer to the strongest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Resemblance {
+    Unrelated,
+    Doubtful,
+    Sure,
+}
+
 pub struct Family<'a> {
     pub exclusion: &'a ColumnName,
     pub tables: Vec<ColumnHistory>,
     /// Every name that the excluded column has had, in any of the tables.
-    excluded_names: BTreeSet<String>,
+    pub excluded_names: BTreeSet<String>,
     suspected_names: BTreeSet<String>,
     /// Every name of the unmarked columns that are as old as the exclusion.
     safe_names: BTreeSet<String>,
@@ -110,8 +118,14 @@ impl<'a> Family<'a> {
         let mut index = self.tables.iter().position(|table| table.oid == oid);
         let is_successor = index.is_none_or(|index| self.tables[index].is_lookalike)
             && names.any(|name| self.is_name_of_the_table(name));
-        if index.is_none() && (is_successor || self.is_lookalike(oid, name, row, layouts, is_new)) {
+        let resemblance = match index {
+            Some(_) => Resemblance::Unrelated,
+            None if is_successor => Resemblance::Sure,
+            None => self.resemblance(oid, name, row, layouts, is_new),
+        };
+        if resemblance != Resemblance::Unrelated {
             let joined = self.push(oid, true);
+            self.tables[joined].is_doubtful = resemblance == Resemblance::Doubtful;
             let mut new_names = Vec::new();
             match layout {
                 Some(layout) => self.read_layout(joined, layout, &mut new_names),
@@ -136,16 +150,26 @@ impl<'a> Family<'a> {
         self.exclusion.names(name) || self.tables.iter().any(has_taken)
     }
 
-    /// Whether a table with the columns `names` has the excluded column, and enough of the other
-    /// columns of one of the [`Self::shadowable_tables`].
-    pub fn may_be_a_shadow(&self, table: &Name, names: &[&str]) -> bool {
+    /// Compares a table that has the columns `names` with the [`Self::shadowable_tables`]. A table
+    /// that is older than the exclusion counts only if it is named as a copy.
+    pub fn resemblance_by_names(&self, table: &Name, names: &[&str], is_new: bool) -> Resemblance {
         let has = |aliases: &&BTreeSet<String>| names.iter().any(|name| aliases.contains(*name));
-        let is_shadowed = |known: &ColumnHistory| {
+        let compare = |known: &ColumnHistory| {
             let shared = known.essential().filter(has).count();
             let all = known.essential().count();
-            known.names.iter().any(|name| is_shadow(table, name, shared, all))
+            let own: BTreeSet<_> = names.iter().filter(|name| !known.had(name)).collect();
+            if !is_new && !known.names.iter().any(|name| is_named_as_a_copy(table, name)) {
+                Resemblance::Unrelated
+            } else if known.names.iter().any(|name| is_shadow(table, name, shared, all)) {
+                Resemblance::Sure
+            } else if shared >= fewest_shared(all).max(own.len()) {
+                Resemblance::Doubtful
+            } else {
+                Resemblance::Unrelated
+            }
         };
-        self.has_the_column(names) && self.shadowable_tables().any(is_shadowed)
+        let originals = self.shadowable_tables().filter(|_| self.has_the_column(names));
+        originals.map(compare).max().unwrap_or(Resemblance::Unrelated)
     }
 
     pub fn has_the_column(&self, names: &[&str]) -> bool {
@@ -183,23 +207,23 @@ impl<'a> Family<'a> {
 
     /// The tables with which a possible shadow is compared. Lookalikes are left out: a lookalike
     /// may have so few columns that many tables would look like it in turn.
-    fn shadowable_tables(&self) -> impl Iterator<Item = &ColumnHistory> {
+    pub fn shadowable_tables(&self) -> impl Iterator<Item = &ColumnHistory> {
         self.tables_with_the_column().filter(|table| !table.is_lookalike)
     }
 
-    fn is_lookalike(
+    fn resemblance(
         &self,
         oid: Oid,
         name: &Name,
         row: &[&str],
         layouts: &Layouts,
         is_new: bool,
-    ) -> bool {
+    ) -> Resemblance {
         let layout = layouts.get(&oid);
         let mut names = row.to_vec();
         names.extend(layout.into_iter().flat_map(Layout::column_names));
         if !self.has_the_column(&names) {
-            return false;
+            return Resemblance::Unrelated;
         }
         let may_carry_the_familys_rows = match layout {
             // The rows of a partition arrive under the name of its partitioned table.
@@ -209,7 +233,10 @@ impl<'a> Family<'a> {
             // A dropped table may have been a partition, which the catalog no longer shows.
             None => self.has_a_parent(),
         };
-        may_carry_the_familys_rows || is_new && self.may_be_a_shadow(name, &names)
+        if may_carry_the_familys_rows {
+            return Resemblance::Sure;
+        }
+        self.resemblance_by_names(name, &names, is_new)
     }
 
     fn push(&mut self, oid: Oid, is_lookalike: bool) -> usize {
@@ -274,10 +301,14 @@ impl<'a> Family<'a> {
         self.collect_names();
         for index in 0..self.tables.len() {
             let table = &self.tables[index];
-            let is_suspect =
-                |number: &usize| table.columns[*number].iter().any(|name| self.is_suspicious(name));
-            let suspects: Vec<_> =
-                table.later.difference(&table.excluded).copied().filter(is_suspect).collect();
+            let is_suspect = |number: &usize| {
+                table.columns[*number].iter().any(|name| {
+                    table.later.contains(number) && self.is_suspicious(name)
+                        || self.excluded_names.iter().any(|excluded| is_twin(name, excluded))
+                })
+            };
+            let others = (0..table.columns.len()).filter(|it| !table.excluded.contains(it));
+            let suspects: Vec<_> = others.filter(is_suspect).collect();
             self.tables[index].suspected.extend(suspects);
         }
         self.collect_names();

@@ -10,6 +10,7 @@ mod family;
 mod name;
 mod row;
 mod rules;
+mod values;
 mod version;
 
 use std::collections::{HashMap, HashSet};
@@ -19,46 +20,55 @@ use crate::error::Result;
 use crate::model::projection::Projection;
 use crate::model::table::Table;
 use crate::model::transaction::{Body, Transaction};
-use crate::model::{Cell, Change};
-use crate::state::columns::suspects::Suspect;
+use crate::model::{Cell, Change, Event};
+use crate::protocol::pgoutput::Oid;
+use crate::state::columns::suspects::{Suspect, Suspects, Suspicion};
 use family::{Family, Verdict};
 pub use name::ColumnName;
 pub use rules::{Rules, question};
-use version::{Contents, TableVersion};
+use values::RowPattern;
+use version::TableVersion;
 
 pub struct Exclusions {
     rules: Rules,
     /// Keyed by the address of the `Table` that describes a version.
     decisions: HashMap<usize, Decision>,
+    /// One for each exclusion, as of the latest read of the catalog.
+    patterns: Vec<RowPattern>,
+    /// The columns in which a value has looked like a row: the table, the column and the exclusion.
+    row_holders: HashSet<(Oid, String, String)>,
 }
 
 /// Which columns are hidden in one version of a table.
 struct Decision {
     /// Keeps the address from being reused for another `Table`.
     table: Weak<Table>,
+    /// See [`TableVersion::oid`].
+    oid: Oid,
     projection: Option<Arc<Projection>>,
-    /// What each column can hold. Empty unless a shown column has a type that the catalog no longer
-    /// describes, so that its values must be inspected.
-    contents: Vec<Contents>,
+    is_shown: Vec<bool>,
+    /// For each column, whether the catalog no longer describes its type.
+    has_unknown_type: Vec<bool>,
     /// See [`TableVersion::may_go_stale`].
     may_go_stale: bool,
 }
 
 /// The verdicts of all of a route's exclusions on one version of a table.
 #[derive(Clone, Default)]
-struct Verdicts<'a> {
-    /// For each column, the strongest verdict and the exclusion that gave it.
-    by_column: Vec<(Verdict, &'a ColumnName)>,
+struct Verdicts {
+    /// For each column, the strongest verdict and the index of the exclusion that gave it.
+    by_column: Vec<(Verdict, usize)>,
     may_go_stale: bool,
 }
 
 impl Exclusions {
     pub fn new(rules: Rules) -> Self {
-        Exclusions { rules, decisions: HashMap::new() }
+        let (decisions, patterns, row_holders) = Default::default();
+        Exclusions { rules, decisions, patterns, row_holders }
     }
 
-    /// Decides what to hide in the batch, and gives whether there is anything. Call this before
-    /// [`Self::projection`].
+    /// Decides what to hide in the batch's tables. Gives whether the route has any exclusion, so
+    /// that each event must go through [`Self::projection`].
     pub fn examine(&mut self, batch: &[Transaction]) -> Result<bool> {
         if self.rules.excluded.is_empty() {
             return Ok(false);
@@ -70,56 +80,70 @@ impl Exclusions {
                 self.decisions.remove(&address(table));
             }
         }
-        let mut undecided = versions_of(batch, |table| self.decision(table).is_none());
-        if !undecided.is_empty() {
-            self.rules.queries.ask(|sql, _| version::read_contents(sql, &mut undecided))?;
-            self.decide(&undecided)?;
+        let mut seen = HashSet::new();
+        let mut undecided = Vec::new();
+        for transaction in batch {
+            let xid = transaction.commit.map(|commit| commit.xid);
+            let is_new = |it: &&Arc<Table>| self.decision(it).is_none() && seen.insert(address(it));
+            let tables = tables_of(transaction).filter(is_new);
+            undecided.extend(tables.map(|table| TableVersion::new(table, xid)));
         }
-        self.inspect_values(batch)?;
-        let mut decisions = batch.iter().flat_map(tables_of).filter_map(|it| self.decision(it));
-        Ok(decisions.any(|decision| decision.projection.is_some()))
+        if !undecided.is_empty() {
+            self.decide(undecided)?;
+        }
+        Ok(true)
     }
 
-    /// The columns of the change that may be shown. `None` if all may be.
-    pub fn projection(&self, change: Change<'_>) -> Option<Arc<Projection>> {
-        self.decision(change.table()?)?.projection.clone()
+    /// The columns of the event that may be shown. `None` if all may be.
+    pub fn projection(&mut self, event: &Event<'_>) -> Result<Option<Arc<Projection>>> {
+        let Some(table) = event.change.table() else { return Ok(None) };
+        if self.finds_new_row_holder(table, event.change) {
+            // If this fails, the retry must not find the earlier decision.
+            self.decisions.remove(&address(table));
+            self.decide(vec![TableVersion::new(table, event.commit.map(|commit| commit.xid))])?;
+        }
+        Ok(self.decision(table).and_then(|decision| decision.projection.clone()))
     }
 
     fn decision(&self, table: &Arc<Table>) -> Option<&Decision> {
         self.decisions.get(&address(table))
     }
 
-    /// Decides again on each table with a value that looks like a row, in a column of unknown type.
-    fn inspect_values(&mut self, batch: &[Transaction]) -> Result<()> {
-        let known = |table: &Arc<Table>| self.decision(table).map(|it| &it.contents);
-        let mut versions =
-            versions_of(batch, |table| known(table).is_some_and(|it| !it.is_empty()));
-        if versions.is_empty() {
-            return Ok(());
+    /// Adds to `row_holders` each shown column whose value in this change looks like a row.
+    fn finds_new_row_holder(&mut self, table: &Arc<Table>, change: Change<'_>) -> bool {
+        let Some(decision) = self.decisions.get(&address(table)) else { return false };
+        let known = self.row_holders.len();
+        let (old, new) = change.rows();
+        for row in old.map(|old| old.tuple).into_iter().chain(new) {
+            for (index, cell) in row.cells().enumerate().filter(|it| decision.is_shown[it.0]) {
+                let Cell::Text(value) = cell else { continue };
+                let has_unknown_type = decision.has_unknown_type[index];
+                for pattern in
+                    self.patterns.iter().filter(|it| it.matches(value, row, has_unknown_type))
+                {
+                    let column = table.columns[index].name.clone();
+                    self.row_holders.insert((decision.oid, column, pattern.exclusion.clone()));
+                }
+            }
         }
-        for version in &mut versions {
-            version.contents = known(version.table).cloned().unwrap_or_default();
-        }
-        // A snapshot's rows are current, so the catalog describes all of their types.
-        for transaction in batch.iter().filter(|it| it.changes().is_some()) {
-            transaction.for_each(|event| {
-                note_values(event.change, &mut versions);
-                Ok(())
-            })?;
-        }
-        versions.retain(|version| known(version.table) != Some(&version.contents));
-        if versions.is_empty() { Ok(()) } else { self.decide(&versions) }
+        self.row_holders.len() > known
     }
 
-    fn decide(&mut self, versions: &[TableVersion<'_>]) -> Result<()> {
-        let all_verdicts = judge(&self.rules, versions)?;
+    fn decide(&mut self, mut versions: Vec<TableVersion<'_>>) -> Result<()> {
+        if self.patterns.is_empty() {
+            let recorded = Suspects::read(&self.rules.folder())?.all.into_iter();
+            let holders = recorded.filter(|suspect| suspect.reason == Suspicion::RowType);
+            self.row_holders.extend(holders.map(|it| (it.oid, it.column, it.exclusion)));
+        }
+        self.rules.queries.ask(|sql, _| version::read_contents(sql, &mut versions))?;
+        let all_verdicts = self.judge(&versions)?;
         self.rules.queries.save_columns()?;
         // A suspect is a column that may hold the values of an excluded column.
         let mut suspects = Vec::new();
         let mut in_a_key = None;
         for (version, Verdicts { by_column, .. }) in versions.iter().zip(&all_verdicts) {
-            for (column, (verdict, exclusion)) in version.table.columns.iter().zip(by_column) {
-                let Verdict::Suspect(reason) = *verdict else { continue };
+            for (column, &(verdict, exclusion)) in version.table.columns.iter().zip(by_column) {
+                let Verdict::Suspect(reason) = verdict else { continue };
                 if column.key {
                     in_a_key.get_or_insert(suspects.len());
                 }
@@ -127,7 +151,7 @@ impl Exclusions {
                     oid: version.oid,
                     table: version.table.name.clone(),
                     column: column.name.clone(),
-                    exclusion: exclusion.to_string(),
+                    exclusion: self.rules.excluded[exclusion].to_string(),
                     reason,
                     is_answered: false,
                 });
@@ -143,83 +167,60 @@ impl Exclusions {
         }
         Ok(())
     }
+
+    /// Gives the verdicts on each version. For each exclusion, it also updates its pattern, and the
+    /// record of its family: the tables in which the exclusion applies.
+    fn judge(&mut self, versions: &[TableVersion<'_>]) -> Result<Vec<Verdicts>> {
+        let rules = &self.rules;
+        let relations = versions.iter().flat_map(|it| it.relations_inside().chain([it.oid]));
+        let relations: Vec<_> = relations.collect();
+        let mut all_verdicts = vec![Verdicts::default(); versions.len()];
+        let mut patterns = Vec::new();
+        for (index, exclusion) in rules.excluded.iter().enumerate() {
+            let key = exclusion.to_string();
+            rules.queries.with_columns(|columns| {
+                let mut family = Family::new(exclusion, columns.family(&key));
+                let layouts = rules.queries.ask(|sql, source| {
+                    catalog::read_tables(sql, source, &mut family, &relations)
+                })?;
+                let older = columns.older_tables(&key).cloned().unwrap_or_default();
+                for (version, combined) in versions.iter().zip(&mut all_verdicts) {
+                    let has_held_rows = |column: &str| {
+                        self.row_holders.contains(&(version.oid, column.to_owned(), key.clone()))
+                    };
+                    let verdicts =
+                        version.judge(rules, &mut family, &layouts, &older, has_held_rows);
+                    combined.may_go_stale |= version.may_go_stale(&family);
+                    combined.by_column.resize(verdicts.len(), (Verdict::Shown, index));
+                    for (strongest, verdict) in combined.by_column.iter_mut().zip(verdicts) {
+                        if verdict > strongest.0 {
+                            *strongest = (verdict, index);
+                        }
+                    }
+                }
+                patterns.push(RowPattern::of(&family));
+                columns.set_family(&key, family.tables);
+                Ok(())
+            })?;
+        }
+        self.patterns = patterns;
+        Ok(all_verdicts)
+    }
 }
 
 impl Decision {
-    fn new(version: &TableVersion<'_>, verdicts: &Verdicts<'_>) -> Self {
-        let by_column = verdicts.by_column.iter();
-        let kept: Vec<_> = by_column.map(|(verdict, _)| *verdict == Verdict::Shown).collect();
-        let mut columns = version.contents.iter().zip(&kept);
-        let must_inspect_values =
-            columns.any(|(contents, kept)| *kept && !matches!(contents, Contents::RowsOf(_)));
+    fn new(version: &TableVersion<'_>, verdicts: &Verdicts) -> Self {
+        let is_shown = Vec::from_iter(verdicts.by_column.iter().map(|it| it.0 == Verdict::Shown));
+        let projection = || Arc::new(Projection::new(version.table, is_shown.clone()));
         Decision {
             table: Arc::downgrade(version.table),
-            projection: kept
-                .contains(&false)
-                .then(|| Arc::new(Projection::new(version.table, kept))),
-            contents: if must_inspect_values { version.contents.clone() } else { Vec::new() },
+            oid: version.oid,
+            projection: is_shown.contains(&false).then(projection),
+            is_shown,
+            has_unknown_type: version.contents.iter().map(Option::is_none).collect(),
             may_go_stale: verdicts.may_go_stale,
         }
     }
-}
-
-/// Gives the verdicts on each version. For each exclusion, it also updates the record of its
-/// family: the tables in which the exclusion applies.
-fn judge<'a>(rules: &'a Rules, versions: &[TableVersion<'_>]) -> Result<Vec<Verdicts<'a>>> {
-    let relations =
-        versions.iter().flat_map(|version| version.relations_inside().chain([version.oid]));
-    let relations: Vec<_> = relations.collect();
-    let mut all_verdicts = vec![Verdicts::default(); versions.len()];
-    for exclusion in &rules.excluded {
-        let key = exclusion.to_string();
-        rules.queries.with_columns(|columns| {
-            let mut family = Family::new(exclusion, columns.family(&key));
-            let layouts =
-                rules.queries.ask(|sql, _| catalog::read_tables(sql, &mut family, &relations))?;
-            let older = columns.older_tables(&key).cloned().unwrap_or_default();
-            for (version, combined) in versions.iter().zip(&mut all_verdicts) {
-                let verdicts = version.judge(rules, &mut family, &layouts, &older);
-                combined.may_go_stale |= version.may_go_stale(&family);
-                combined.by_column.resize(verdicts.len(), (Verdict::Shown, exclusion));
-                for (strongest, verdict) in combined.by_column.iter_mut().zip(verdicts) {
-                    if verdict > strongest.0 {
-                        *strongest = (verdict, exclusion);
-                    }
-                }
-            }
-            columns.set_family(&key, family.tables);
-            Ok(())
-        })?;
-    }
-    Ok(all_verdicts)
-}
-
-fn note_values(change: Change<'_>, versions: &mut [TableVersion<'_>]) {
-    let Some(table) = change.table() else { return };
-    let Some(version) = versions.iter_mut().find(|it| Arc::ptr_eq(it.table, table)) else { return };
-    let (old, new) = change.rows();
-    for row in old.map(|old| old.tuple).into_iter().chain(new) {
-        for (contents, cell) in version.contents.iter_mut().zip(row.cells()) {
-            if let Cell::Text(text) = cell {
-                contents.note_value(text);
-            }
-        }
-    }
-}
-
-/// Each wanted version once, in the order of the stream.
-fn versions_of(
-    batch: &[Transaction],
-    is_wanted: impl Fn(&Arc<Table>) -> bool,
-) -> Vec<TableVersion<'_>> {
-    let mut seen = HashSet::new();
-    let mut versions = Vec::new();
-    for transaction in batch {
-        let xid = transaction.commit.map(|commit| commit.xid);
-        let tables = tables_of(transaction).filter(|it| is_wanted(it) && seen.insert(address(it)));
-        versions.extend(tables.map(|table| TableVersion::new(table, xid)));
-    }
-    versions
 }
 
 fn tables_of(transaction: &Transaction) -> impl Iterator<Item = &Arc<Table>> {

@@ -91,6 +91,9 @@ impl Family<'_> {
 ///
 /// If no name in the row leads to the excluded column, it was dropped before the row, or it appears
 /// under another column's name. The latter needs both columns to have been altered since the row.
+///
+/// A migration with a lower transaction id than the row's may still have committed after the row.
+/// That doubt is raised only for a column that the row need not have: an added or a dropped one.
 fn columns_in_doubt(
     table: &ColumnHistory,
     row: &RowLayout<'_>,
@@ -98,13 +101,16 @@ fn columns_in_doubt(
     layout: Option<&Layout>,
 ) -> Vec<usize> {
     let Some(xid) = row.xid else { return Vec::new() };
-    let may_be_altered = |number: usize| {
-        let column = layout.and_then(|layout| layout.columns.get(number));
-        column.is_none_or(|column| column.may_be_altered_since(xid))
-    };
+    let column = |number: usize| layout?.columns.get(number);
+    let may_be_altered = |number| column(number).is_none_or(|it| it.may_be_altered_since(xid));
+    let may_be_in_backlog = |number| column(number).is_none_or(|it| it.may_be_in_backlog);
     let already_had_the_name = |name: &str| {
         let mut columns = layout.iter().flat_map(|layout| &layout.columns);
         columns.any(|it| it.name.as_deref() == Some(name) && !it.may_be_altered_since(xid))
+    };
+    let may_be_missing = |number: &usize| {
+        (table.later.contains(number) || table.absent.contains(number))
+            && may_be_in_backlog(*number)
     };
     let is_sent =
         |number: &usize| !table.absent.contains(number) && !table.unlisted.contains(number);
@@ -113,13 +119,19 @@ fn columns_in_doubt(
         let is_found = candidates.iter().any(|numbers| numbers.contains(&excluded));
         // For a dropped table, only earlier reads of the catalog show that the column was gone.
         let had_gone = layout.is_none() && table.absent.contains(&excluded);
-        if is_found || had_gone || !may_be_altered(excluded) {
+        if is_found || had_gone {
             continue;
         }
         let first_place = layout.map_or(0, |_| (0..excluded).filter(is_sent).count());
         for (place, numbers) in candidates.iter().enumerate().take(excluded + 1).skip(first_place) {
-            if !row.is_key[place] && !already_had_the_name(row.names[place]) {
+            let is_newer = may_be_altered(excluded) && !already_had_the_name(row.names[place]);
+            let may_overlap = may_be_in_backlog(excluded) && numbers.iter().any(may_be_missing);
+            if !row.is_key[place] && (is_newer || may_overlap) {
                 in_doubt.extend(numbers);
+            } else if matches!(numbers[..], [number] if number > excluded && !may_be_altered(number))
+            {
+                // Columns keep their order, so the excluded column cannot follow this one.
+                break;
             }
         }
     }
@@ -136,11 +148,13 @@ mod tests {
     /// The rows are written by this transaction.
     const XID: u32 = 100;
 
-    /// `-` is a dropped column, and `*` follows a column that was altered after the rows.
+    /// `-` is a dropped column, and `*` follows a column that was altered after the rows. `~` follows
+    /// one that was altered by a transaction with a lower id, which may have committed after them.
     fn layouts(columns: &str) -> Layouts {
         let column = |text: &str| LayoutColumn {
-            name: Some(text.trim_end_matches('*').to_owned()).filter(|name| name != "-"),
+            name: Some(text.trim_end_matches(['*', '~']).to_owned()).filter(|name| name != "-"),
             altered_by: Some(if text.ends_with('*') { XID + 1 } else { XID - 1 }),
+            may_be_in_backlog: text.ends_with(['*', '~']),
             ..LayoutColumn::default()
         };
         let layout = Layout {
@@ -186,6 +200,7 @@ mod tests {
             ("id - note", "id note", "id note"),
             ("id - note more*", "id note passing", "id note passing"),
             ("id - - note", "id note", "id note"),
+            ("id -~ note~ town~", "id note town", "id note town"),
             ("id hash remark*", "id hash passing", "id passing"),
             ("id secret note hash", "id secret note hash", "id note"),
             // The two have swapped their names.
@@ -210,6 +225,8 @@ mod tests {
             ("id note -* town*", "id note town", "id note ?town"),
             ("id note secret* town*", "id note town", "id note ?town"),
             ("id -* -*", "id note", "id ?note"),
+            ("id note -~ town~", "id note town", "id note ?town"),
+            ("id -~ -~", "id note", "id ?note"),
             ("id note - town", "id note town", "id note town"),
             ("id note - town*", "id note town", "id note town"),
             // The excluded column was added after the row.

@@ -58,7 +58,11 @@ impl Rules {
             _ if self.kept.iter().any(|kept| keeps(kept, family, column, verdict)) => {
                 Verdict::Shown
             }
-            Verdict::Excluded if column.is_key => Verdict::Suspect(Suspicion::LookalikeKey),
+            Verdict::Excluded
+                if column.is_key || column.histories.iter().any(|it| it.is_doubtful) =>
+            {
+                Verdict::Suspect(Suspicion::Lookalike)
+            }
             Verdict::Excluded | Verdict::Suspect(_) => verdict,
         }
     }
@@ -122,7 +126,7 @@ impl Rules {
             return Ok(suspects);
         }
         let oids: Vec<_> = suspects.all.iter().map(|suspect| suspect.oid).collect();
-        let layouts = self.queries.ask(|sql, _| catalog::layouts(sql, &oids))?;
+        let layouts = self.queries.ask(|sql, source| catalog::layouts(sql, source, &oids))?;
         self.queries.with_columns(|columns| {
             let family = |name| Family::new(name, columns.family(&ColumnName::to_string(name)));
             let families: Vec<_> = self.excluded.iter().map(family).collect();
@@ -150,7 +154,7 @@ impl Rules {
         } else {
             Verdict::Shown
         };
-        let is_key = suspect.reason == Suspicion::LookalikeKey;
+        let is_key = suspect.reason == Suspicion::Lookalike;
         let column = ColumnInfo {
             table_names: &table_names,
             histories: &histories,
@@ -218,6 +222,6 @@ fn reason(suspect: &Suspect) -> String {
     match suspect.reason {
         Suspicion::Name => format!("it may hold the values of the excluded {excluded}"),
         Suspicion::RowType => format!("it may hold whole rows, with the excluded {excluded}"),
-        Suspicion::LookalikeKey => format!("it may be a copy of the excluded {excluded}"),
+        Suspicion::Lookalike => format!("it may be a copy of the excluded {excluded}"),
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::catalog::{self, Layouts};
-use super::family::{Family, Verdict};
+use super::family::{Family, Resemblance, Verdict};
 use super::row::RowLayout;
 use super::rules::{ColumnInfo, Rules};
 use crate::error::Result;
@@ -26,18 +26,9 @@ pub struct TableVersion<'a> {
     pub xid: Option<u32>,
     /// For a table from a file, the oid of the table that has its name now.
     pub oid: Oid,
-    pub contents: Vec<Contents>,
-}
-
-/// What the values of a column can hold.
-#[derive(Clone, PartialEq, Eq)]
-pub enum Contents {
-    /// The rows of these relations.
-    RowsOf(Vec<Oid>),
-    /// The catalog no longer describes the type, and no value has looked like a row so far.
-    Unknown,
-    /// The catalog no longer describes the type, and a value looked like a row of up to `fields`.
-    Record { fields: usize },
+    /// For each column, the relations whose rows its type can hold. `None` if the catalog no longer
+    /// describes the type.
+    pub contents: Vec<Option<Vec<Oid>>>,
 }
 
 impl<'a> TableVersion<'a> {
@@ -52,16 +43,18 @@ impl<'a> TableVersion<'a> {
 
     /// The relations whose rows the table's columns can hold.
     pub fn relations_inside(&self) -> impl Iterator<Item = Oid> {
-        self.contents.iter().flat_map(Contents::relations).copied()
+        self.contents.iter().flatten().flatten().copied()
     }
 
     /// Gives a verdict for each column. `older` are the tables that are older than the exclusion.
+    /// `has_held_rows` says whether a value of the named column has looked like a row of the family.
     pub fn judge(
         &self,
         rules: &Rules,
         family: &mut Family,
         layouts: &Layouts,
         older: &BTreeSet<Oid>,
+        has_held_rows: impl Fn(&str) -> bool,
     ) -> Vec<Verdict> {
         let table = &**self.table;
         let columns = table.columns.iter();
@@ -80,8 +73,12 @@ impl<'a> TableVersion<'a> {
         };
         let histories = self.histories(family);
         let table_names = [&table.name, layout.map_or(&table.name, |layout| &layout.name)];
-        let decide = |((column, contents), by_name): ((&Column, &Contents), Verdict)| {
-            let by_type = contents.verdict(family);
+        let decide = |((column, contents), by_name): ((&Column, &Option<Vec<Oid>>), Verdict)| {
+            let mut inside = contents.iter().flatten().filter_map(|&oid| family.table(oid));
+            let holds_rows =
+                inside.any(|it| !it.excluded.is_empty()) || has_held_rows(&column.name);
+            let by_type =
+                if holds_rows { Verdict::Suspect(Suspicion::RowType) } else { Verdict::Shown };
             let (name, is_key) = (&column.name, column.key);
             let column =
                 ColumnInfo { table_names: &table_names, histories: &histories, name, is_key };
@@ -112,47 +109,12 @@ impl<'a> TableVersion<'a> {
         let is_in_family = !histories.is_empty()
             || family.exclusion.names(&self.table.name)
             || may_be_a_partition && family.has_the_column(names)
-            || is_new && family.may_be_a_shadow(&self.table.name, names);
+            || family.resemblance_by_names(&self.table.name, names, is_new)
+                != Resemblance::Unrelated;
         if !is_in_family {
             return vec![Verdict::Shown; names.len()];
         }
         names.iter().map(|name| family.judge_name(&histories, name)).collect()
-    }
-}
-
-impl Contents {
-    fn relations(&self) -> &[Oid] {
-        match self {
-            Contents::RowsOf(relations) => relations,
-            Contents::Unknown | Contents::Record { .. } => &[],
-        }
-    }
-
-    fn verdict(&self, family: &Family) -> Verdict {
-        let holds_the_column = match self {
-            Contents::RowsOf(relations) => {
-                let mut tables = relations.iter().filter_map(|&oid| family.table(oid));
-                tables.any(|table| !table.excluded.is_empty())
-            }
-            Contents::Unknown => false,
-            Contents::Record { fields } => *fields > family.fewest_other_columns(),
-        };
-        if holds_the_column { Verdict::Suspect(Suspicion::RowType) } else { Verdict::Shown }
-    }
-
-    /// Notes whether a value of an unknown type looks like a row. Postgres prints a row in
-    /// parentheses, alone or as the first element of an array or a range that is not null.
-    pub fn note_value(&mut self, text: &[u8]) {
-        let most_so_far = match self {
-            Contents::RowsOf(_) => return,
-            Contents::Unknown => 0,
-            Contents::Record { fields } => *fields,
-        };
-        let is_framing = |byte: &&u8| b"{}[]\"\\,:=-0123456789NULnul".contains(byte);
-        if text.iter().find(|byte| !is_framing(byte)) == Some(&b'(') {
-            let fields = text.iter().filter(|&&byte| byte == b',').count() + 1;
-            *self = Contents::Record { fields: fields.max(most_so_far) };
-        }
     }
 }
 
@@ -173,11 +135,8 @@ pub fn read_contents(sql: &mut Client, versions: &mut [TableVersion<'_>]) -> Res
     let of_users: Vec<_> = of_users.copied().collect();
     let known =
         catalog::type_contents(sql, &of_users, versions.iter().find_map(|version| version.xid))?;
-    let contents = |type_oid: Option<Oid>| match type_oid.map(|oid| known.get(&oid)) {
-        Some(None) => Contents::RowsOf(Vec::new()),
-        Some(Some(known)) if !known.is_opaque => Contents::RowsOf(known.relations.clone()),
-        Some(Some(_)) | None => Contents::Unknown,
-    };
+    let contents =
+        |type_oid: Option<Oid>| known.get(&type_oid?).cloned().unwrap_or(Some(Vec::new()));
     for (version, types) in versions.iter_mut().zip(types) {
         version.contents = types.into_iter().map(contents).collect();
     }

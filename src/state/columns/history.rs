@@ -24,6 +24,8 @@ pub struct ColumnHistory {
     pub is_parent: bool,
     /// Only its columns connect the table with the exclusion.
     pub is_lookalike: bool,
+    /// The lookalike may as well be an unrelated table, so the user is asked about its column.
+    pub is_doubtful: bool,
     /// The names of each column, in the order of their numbers, dropped ones too.
     pub columns: Vec<BTreeSet<String>>,
     /// The columns that are known to be the excluded column.

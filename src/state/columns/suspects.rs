@@ -39,10 +39,12 @@ pub struct Suspect {
 pub enum Suspicion {
     /// The column's name suggests the excluded column, or may briefly have been that column's name.
     Name,
-    /// The column's type holds whole rows of the table.
+    /// The column holds rows of the table, as its type or a value shows.
     RowType,
-    /// The column is the excluded column of a lookalike table, and is in that table's key.
-    LookalikeKey,
+    /// The column has the excluded column's name in a table that may be a copy. Either that is in
+    /// doubt, or the column is in that table's key.
+    #[serde(alias = "lookalike_key")]
+    Lookalike,
 }
 
 impl Record for Suspects {

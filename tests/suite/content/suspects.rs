@@ -56,7 +56,8 @@ fn an_exclusion_holds_under_a_later_name_in_children_shadows_and_successors() {
         "DROP TABLE users; ALTER TABLE shadow RENAME TO users",
         "INSERT INTO users VALUES (3, 'hush', 'k')",
         "INSERT INTO older VALUES (4, 'shown', 'k')",
-        "CREATE TABLE files (id int, digest text); INSERT INTO files VALUES (5, 'shown')",
+        "CREATE TABLE files (id int, digest text, path text, size int)",
+        "INSERT INTO files VALUES (5, 'shown')",
     ]);
     let expected = [
         "child: age id pass_hash_kind",
@@ -65,7 +66,7 @@ fn an_exclusion_holds_under_a_later_name_in_children_shadows_and_successors() {
         "users_files: digest",
         "users: id pass_hash_kind",
         "older: id pass_hash pass_hash_kind",
-        "files: digest id",
+        "files: digest id path size",
     ];
     assert_eq!(columns(rig.ok(&["tail", "--once"])).len(), expected.len());
     assert_eq!(columns(rig.ok(&["run", "--once"])), expected);
@@ -209,4 +210,77 @@ fn an_excluded_column_cannot_pass_under_the_name_of_another() {
     ]);
     let done = rig.run(&["run", "--once"]).exits(1).says(&["--keep-column public.users.town"]);
     assert_eq!(columns(done), ["users: id"]);
+}
+
+#[test]
+fn copies_that_are_older_than_the_exclusion_or_lack_a_column_are_hidden() {
+    let source = Pg::start();
+    let schema = format!(
+        "{USERS}; CREATE TABLE users_new (LIKE users INCLUDING ALL);
+        CREATE SCHEMA repack; CREATE TABLE repack.table_1 (LIKE users INCLUDING ALL);
+        ALTER TABLE users ADD _pgroll_new_pass_hash text, ADD pass_hash_tmp text"
+    );
+    let rig = following_all(&source, &schema);
+    source.each(&[
+        "INSERT INTO users VALUES (1, 'hush', 'k', 'hush', 'hush')",
+        "INSERT INTO users_new VALUES (1, 'hush', 'k'); INSERT INTO repack.table_1 TABLE users_new",
+        "CREATE TABLE people AS SELECT id, pass_hash FROM users",
+    ]);
+    let done = rig.run(&["run", "--once"]).exits(1);
+    let keeping = advised(&done, "--keep-column");
+    assert!(keeping.contains(&"public.people.pass_hash".to_owned()), "{keeping:?}");
+    let whole = ["users", "users_new", "table_1"].map(|it| format!("{it}: id pass_hash_kind"));
+    assert_eq!(columns(done), [&whole[..], &["people: id".to_owned()]].concat());
+
+    source.sql("INSERT INTO people VALUES (2, 'shown')");
+    assert_eq!(columns(run_once(&rig, &keeping).exits(0)), ["people: id pass_hash"]);
+}
+
+#[test]
+fn a_migration_that_began_before_a_row_cannot_pass_the_excluded_column_off_as_another() {
+    let source = Pg::start();
+    let rig = following_all(&source, "CREATE TABLE users (id int PRIMARY KEY, pass_hash text)");
+    let mut migration = source.session();
+    migration.sql("BEGIN; SELECT pg_current_xact_id()");
+    source.each(&[
+        "ALTER TABLE users RENAME pass_hash TO town",
+        "INSERT INTO users VALUES (1, 'hush')",
+    ]);
+    migration.sql("ALTER TABLE users DROP town, ADD town text; COMMIT");
+    assert_eq!(columns(rig.run(&["run", "--once"]).exits(1)), ["users: id"]);
+}
+
+#[test]
+fn an_audit_triggers_rows_are_hidden_and_other_documents_are_not() {
+    let source = Pg::start();
+    let schema = format!(
+        "{USERS}; CREATE EXTENSION hstore; CREATE TABLE audit (id int PRIMARY KEY, about text,
+            whole jsonb, changed hstore, printed text, stripped jsonb, unrelated json)"
+    );
+    let rig = following_all(&source, &schema);
+    let elsewhere = Rig::new(&source).with_env("WALSTEP_SLOT", "unfiltered");
+    elsewhere.ok(&["init", "--all-tables"]);
+    let user = "FROM (SELECT 1 AS id, 'hush' AS pass_hash, 'k' AS pass_hash_kind) it";
+    source.each(&[
+        &format!(
+            r#"INSERT INTO audit SELECT 1, NULL, to_jsonb(it), NULL, '(a,b,c)',
+                to_jsonb(it) - 'pass_hash', '{{"pass_hash": "shown"}}' {user}"#
+        ),
+        &format!(
+            "INSERT INTO audit SELECT 2, 'users', NULL, hstore('pass_hash', 'hush'), it::text {user}"
+        ),
+    ]);
+    let expected = [
+        "audit: about changed id printed stripped unrelated",
+        "audit: about id stripped unrelated",
+    ];
+    rig.write("events", elsewhere.ok(&["run", "--once"]).stdout);
+    assert_eq!(columns(rig.ok(&["replay", "events"])), expected);
+    let first_snapshot = elsewhere.run(&["snapshot", "--exclude-column", "users.pass_hash"]);
+    assert_eq!(columns(first_snapshot), expected);
+    let done = rig.run(&["run", "--once"]).exits(1).says(&["--keep-column public.audit.whole"]);
+    assert_eq!(columns(done), expected);
+
+    source.sql("INSERT INTO audit VALUES (3)");
+    assert_eq!(columns(rig.run(&["run", "--once"]).exits(1)), expected[1..]);
 }
