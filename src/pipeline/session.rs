@@ -30,6 +30,7 @@ use crate::runtime::{shutdown, watchdog};
 use crate::source::assembler::Assembler;
 use crate::source::catalog::Catalog;
 use crate::source::link::Link;
+use crate::source::restriction_guard::RestrictionGuard;
 use crate::source::sink_note::Sinks;
 use crate::source::{Source, publication, slot};
 use crate::state::last_commit::{LastCommit, Recheck};
@@ -228,7 +229,7 @@ impl Pipeline {
     /// Reads the stream from where `progress` stands, and updates `progress` when the link ends.
     fn read(
         &mut self,
-        (link, sql): (Link, Client),
+        (link, mut sql): (Link, Client),
         slot: Lsn,
         progress: &mut Progress,
         phase: Phase,
@@ -238,6 +239,7 @@ impl Pipeline {
         let StreamOptions { source, folder, storage, .. } = &shared.options;
         let session =
             self.session.get_or_insert(SessionState { backlog_end: link.flushed, silences: 0 });
+        let guard = RestrictionGuard::new(&mut sql, source, folder, *storage)?;
         let messages = !self.outboxes.is_empty();
         let connection = Connection::start(
             shared.clone(),
@@ -248,7 +250,7 @@ impl Pipeline {
             messages,
             session.silences,
         )?;
-        let assembler = Assembler::new(storage.spill_folder(folder), self.outboxes.clone());
+        let assembler = Assembler::new(storage.spill_folder(folder), self.outboxes.clone(), guard);
         let batch = Batch::of_at_most(self.batch);
         let mut reader = Reader::new(
             connection,

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use super::catalog::Catalog;
 use super::partitions::Partitions;
+use super::restriction_guard::RestrictionGuard;
 use crate::error::{Error, Result};
 use crate::model::table::Table;
 use crate::model::transaction::Changes;
@@ -22,6 +23,7 @@ use crate::runtime::memory;
 pub struct Assembler {
     tables: HashMap<Oid, Arc<Table>>,
     partitions: Partitions,
+    guard: RestrictionGuard,
     /// The xid and the changes so far, between Begin and Commit.
     open: Option<(u32, Changes)>,
     spill_folder: Arc<Path>,
@@ -42,9 +44,9 @@ pub enum Step {
 }
 
 impl Assembler {
-    pub fn new(spill_folder: Arc<Path>, outboxes: Vec<String>) -> Self {
+    pub fn new(spill_folder: Arc<Path>, outboxes: Vec<String>, guard: RestrictionGuard) -> Self {
         let partitions = Partitions::default();
-        Assembler { tables: HashMap::new(), partitions, open: None, spill_folder, outboxes }
+        Assembler { tables: HashMap::new(), partitions, guard, open: None, spill_folder, outboxes }
     }
 
     /// The size of the unfinished transaction.
@@ -55,8 +57,12 @@ impl Assembler {
     /// `lsn` is the position that the server gave with the message.
     pub fn accept(&mut self, lsn: Lsn, payload: &[u8], catalog: &mut Catalog) -> Result<Step> {
         let table = |oid| self.tables.get(&oid).ok_or_else(unknown_table);
-        let mut push =
-            |change| self.open.as_mut().ok_or_else(outside_transaction)?.1.push(lsn, change);
+        let mut push = |change: Change<'_>| {
+            if change.table().is_some_and(|table| self.guard.withholds(table, lsn)) {
+                return Ok(());
+            }
+            self.open.as_mut().ok_or_else(outside_transaction)?.1.push(lsn, change)
+        };
         match Message::parse(payload)? {
             Message::Begin { commit_lsn, committed_at, xid } => {
                 if self.open.replace((xid, Changes::new(self.spill_folder.clone()))).is_some() {
@@ -74,6 +80,7 @@ impl Assembler {
                 changes.described = true;
                 self.partitions.note_relation(&relation);
                 let table = catalog.table_of_relation(relation, *xid)?;
+                self.guard.admit(&mut catalog.sql, &table, *xid)?;
                 if self.tables.get(&table.oid).is_none_or(|known| **known != table) {
                     self.tables.insert(table.oid, Arc::new(table));
                 }

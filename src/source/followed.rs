@@ -34,6 +34,17 @@ pub struct Followed {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     schemas: BTreeMap<String, Option<Oid>>,
     tables: Vec<FollowedTable>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub withheld: Vec<Withheld>,
+}
+
+/// A table that was published without the column list or row filter of its name. What it wrote
+/// meanwhile is whole in the WAL, whatever the publication says later, and must not be delivered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Withheld {
+    pub oid: Oid,
+    /// The end of the WAL when the publication was found repaired. `None` until then.
+    pub until: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,13 +74,15 @@ pub enum Persistence {
     Foreign,
 }
 
-/// The names that were followed, and now belong to a table that is not published.
+/// The names that were followed, and whose tables are no longer published as they were.
 #[derive(Default)]
 pub struct LapsedNames {
     /// Another table has the name.
     pub replaced: Vec<Name>,
     /// `DROP COLUMN … CASCADE` took the table out, with the list or filter that named the column.
     pub cascaded: Vec<Name>,
+    /// Another table has the name, and is published without the name's column list or row filter.
+    pub widened: Vec<Name>,
 }
 
 impl Followed {
@@ -131,7 +144,7 @@ impl Followed {
     ) -> Result<LapsedNames> {
         self.update_scope(sql, publication)?;
         let published: HashSet<&Name> = members.iter().map(|member| &member.name).collect();
-        let (earlier, absent): (Vec<_>, Vec<_>) =
+        let (mut earlier, absent): (Vec<_>, Vec<_>) =
             self.tables.drain(..).partition(|entry| published.contains(&entry.table.name));
         let names: Vec<&Name> = absent.iter().map(|entry| &entry.table.name).collect();
         let holders = name_holders(sql, &names, members)?;
@@ -164,7 +177,22 @@ impl Followed {
             }
             self.tables.push(entry);
         }
+        earlier.retain(|entry| !entry.let_go && !entry.table.restriction.is_whole());
+        let mut widened = Vec::new();
         for member in members {
+            let is_widened = |FollowedTable { table, .. }: &&FollowedTable| {
+                let is_predecessor =
+                    table.name == member.name && ![0, member.oid].contains(&table.oid);
+                is_predecessor && member.restriction.forgets(&table.restriction)
+            };
+            if let Some(predecessor) = earlier.iter().find(is_widened)
+                && !publication.covers(&member.name)
+            {
+                widened.push(member.oid);
+                lapsed.widened.push(member.name.clone());
+                self.tables.push(predecessor.clone());
+                continue;
+            }
             let mut table = member.clone();
             if let Some(filter) = &mut table.restriction.filter
                 && filter.condition.is_none()
@@ -175,7 +203,29 @@ impl Followed {
             }
             self.tables.push(FollowedTable { table, let_go: false });
         }
+        self.update_withheld(sql, &widened, members)?;
         Ok(lapsed)
+    }
+
+    fn update_withheld(
+        &mut self,
+        sql: &mut Client,
+        widened: &[Oid],
+        members: &[Member],
+    ) -> Result<()> {
+        for Withheld { oid, mut until } in std::mem::take(&mut self.withheld) {
+            let is_allowed = |it: &Member| it.oid == oid && it.restriction.is_whole_on_purpose();
+            if until.is_none() {
+                if widened.contains(&oid) || members.iter().any(is_allowed) {
+                    continue;
+                }
+                let end: i64 = sql.value(include_str!("../../sql/source/wal_end.sql"), &[])?;
+                until = Some(end.cast_unsigned());
+            }
+            self.withheld.push(Withheld { oid, until });
+        }
+        self.withheld.extend(widened.iter().map(|&oid| Withheld { oid, until: None }));
+        Ok(())
     }
 
     /// A schema that left the publication and still exists was taken out on purpose.

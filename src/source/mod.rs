@@ -12,6 +12,7 @@ mod partitions;
 pub mod present_table;
 pub mod publication;
 pub mod published;
+pub mod restriction_guard;
 pub mod rows;
 pub mod server;
 pub mod sink_note;

@@ -65,6 +65,11 @@ fn provide_publication(
     request: &PublishRequest,
     has_slot: bool,
 ) -> Result<()> {
+    if publication::find(sql, &source.publication)?.is_some() {
+        // A table that is published too widely must be on record before that is repaired.
+        let _reported_by_the_review =
+            Published::read(sql, &source.publication)?.remember(sql, folder);
+    }
     for typed in &request.removed {
         let published = Published::read(sql, &source.publication)?;
         remove::table(sql, &published, folder, typed)?;

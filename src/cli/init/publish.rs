@@ -159,8 +159,12 @@ pub fn extend(
         }
     }
     let present = published_names(sql, name)?;
-    for listing in additions.iter().filter(|listing| !present.contains(&listing.name)) {
-        changed |= add(source, sql, listing)?;
+    for listing in &additions {
+        // An addition that is published already lacks its column list or row filter.
+        let replaces = published.names.contains(&listing.name);
+        if replaces || !present.contains(&listing.name) {
+            changed |= add(source, sql, listing, replaces)?;
+        }
     }
     if !changed && request.removed.is_empty() {
         say(format!("Kept the publication {name} as it is."));
@@ -185,10 +189,11 @@ fn plan_additions(
     if existing.all_tables || asks_nothing {
         return Ok(Vec::new());
     }
-    let (followed, _) = published.followed(sql, folder)?;
+    let (followed, lapsed) = published.followed(sql, folder)?;
     choice.keep_restrictions(&followed, request.all_tables);
     choice.leave_out_let_go(sql, &followed)?;
-    let present = published_names(sql, &existing.name)?;
+    let mut present = published_names(sql, &existing.name)?;
+    present.retain(|name| !lapsed.widened.contains(name));
     let lacking: Vec<_> =
         choice.today.iter().filter(|table| !present.contains(table)).cloned().collect();
     restrict::listings(sql, &existing.name, existing.needs_identity, &followed, &lacking)
@@ -242,10 +247,13 @@ fn provide_identities(
 }
 
 /// Publishes one table. Gives false if the publication had it already.
-fn add(source: &Source, sql: &mut Client, listing: &Listing) -> Result<bool> {
+fn add(source: &Source, sql: &mut Client, listing: &Listing, replaces: bool) -> Result<bool> {
     shutdown::check()?;
     let name = &source.publication;
-    let addition = publication::addition(name, slice::from_ref(listing), &[]);
+    let mut addition = publication::addition(name, slice::from_ref(listing), &[]);
+    if replaces {
+        addition = format!("{}; {addition}", publication::removal(name, &listing.name));
+    }
     match sql.execute(&addition) {
         Err(error) if error.sqlstate() == Some(&SqlState::DUPLICATE_OBJECT) => Ok(false),
         Err(error) if is_denied(&error) => {

@@ -51,13 +51,8 @@ impl Followed {
         Ok(found?.unwrap_or_default())
     }
 
-    /// Merges the record and the note, and updates the result from the publication. Saves nothing.
-    pub fn current(
-        sql: &mut Client,
-        publication: &Publication,
-        members: &[Member],
-        folder: &Path,
-    ) -> Result<(Self, LapsedNames)> {
+    /// The record and the note, merged.
+    pub fn stored(publication: &Publication, folder: &Path) -> Result<Self> {
         let mut followed = Followed::read(folder)?;
         if followed.publication != publication.oid {
             followed = Followed { publication: publication.oid, ..followed.without_publication() };
@@ -67,6 +62,17 @@ impl Followed {
             followed = parse(note, publication)?.completed_by(followed);
         }
         followed.note = note.map(digest);
+        Ok(followed)
+    }
+
+    /// What is stored, brought up to date with the publication. Saves nothing.
+    pub fn current(
+        sql: &mut Client,
+        publication: &Publication,
+        members: &[Member],
+        folder: &Path,
+    ) -> Result<(Self, LapsedNames)> {
+        let mut followed = Followed::stored(publication, folder)?;
         let lapsed = followed.update(sql, publication, members)?;
         Ok((followed, lapsed))
     }
@@ -103,6 +109,11 @@ impl Followed {
         let known: HashSet<_> = self.names().cloned().collect();
         let lacking = older.tables.into_iter().filter(|entry| !known.contains(&entry.table.name));
         self.tables.extend(lacking);
+        for table in older.withheld {
+            if !self.withheld.iter().any(|known| known.oid == table.oid) {
+                self.withheld.push(table);
+            }
+        }
         self
     }
 
@@ -120,7 +131,7 @@ impl Followed {
         }
         // Oldest first, and in the same order on every host.
         tables.sort_by_cached_key(|entry| (entry.table.oid, entry.table.name.sql()));
-        let followed = Followed { note: None, schemas: self.schemas.clone(), tables, ..*self };
+        let followed = Followed { note: None, tables, ..self.clone() };
         serde_json::to_string(&FollowedNote { format: Self::FORMAT, followed }).ok()
     }
 
@@ -163,6 +174,7 @@ fn parse(note: &str, publication: &Publication) -> Result<Followed> {
         followed.publication = publication.oid;
         followed.schemas.values_mut().for_each(|oid| *oid = None);
         followed.tables.iter_mut().for_each(|entry| entry.table.oid = 0);
+        followed.withheld.clear();
     }
     Ok(followed)
 }

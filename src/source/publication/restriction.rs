@@ -35,6 +35,23 @@ impl Restriction {
         self.columns.is_none() && self.filter.is_none()
     }
 
+    /// `WHERE (true)` is how the user says that a table is to have no list and no filter.
+    pub fn is_whole_on_purpose(&self) -> bool {
+        let is_true = |filter: &RowFilter| {
+            filter.reads.is_empty() && filter.condition.as_ref().is_none_or(|it| it == "true")
+        };
+        self.columns.is_none() && self.filter.as_ref().is_some_and(is_true)
+    }
+
+    /// Whether this lacks the list or the filter that `earlier` has, and does not say that it may.
+    pub fn forgets(&self, earlier: &Restriction) -> bool {
+        let lacks_list = self.columns.is_none() && earlier.columns.is_some();
+        let lacks_filter = self.filter.is_none() && earlier.filter.is_some();
+        (lacks_list || lacks_filter)
+            && !self.is_whole_on_purpose()
+            && !earlier.is_whole_on_purpose()
+    }
+
     /// The columns that the list names or the filter reads.
     pub fn named_columns(&self) -> impl Iterator<Item = &String> {
         self.columns.iter().flatten().chain(self.filter.iter().flat_map(|filter| &filter.reads))

@@ -8,7 +8,7 @@ use super::Published;
 use crate::error::{Error, Result};
 use crate::model::table::Name;
 use crate::pg::client::Client;
-use crate::source::followed::{self, Persistence};
+use crate::source::followed::{self, LapsedNames, Persistence};
 use crate::source::publication;
 use crate::source::table_checks::{self, flags, identity, listed, removal_flags};
 
@@ -33,9 +33,11 @@ impl Published {
             .map(|check| check(self, sql, folder))
     }
 
-    /// Fails if a name that was followed has passed to a table that is not published.
+    /// Fails if a name that was followed has passed to a table that is not published, or is
+    /// published without the name's column list or row filter.
     pub fn check_replaced(&self, sql: &mut Client, folder: &Path) -> Result<()> {
-        let replaced = self.followed(sql, folder)?.1.replaced;
+        let LapsedNames { replaced, widened, .. } = self.followed(sql, folder)?.1;
+        crate::source::restriction_guard::refuse_widened(&widened)?;
         if replaced.is_empty() {
             return Ok(());
         }

@@ -236,3 +236,37 @@ fn the_stored_lists_filters_and_choices_hold_from_the_comment_and_from_the_folde
     rig.ok(&["init", "--table", "users"]);
     assert_eq!(source.value(published), "users|{id,name}|(id > 0)");
 }
+
+#[test]
+fn a_swapped_table_that_a_migration_publishes_whole_stops_the_stream_before_any_of_its_rows() {
+    let source = Pg::start();
+    if left_out_before(15, &source) {
+        return;
+    }
+    let publication = "CREATE PUBLICATION walstep FOR TABLE users (id, name) WHERE (id > 0)";
+    let rig = Rig::follow(&source, &format!("{USERS}; {publication}"), &[]);
+    let migrate = format!(
+        "{REMAKE}; ALTER PUBLICATION walstep ADD TABLE users;
+         INSERT INTO users VALUES (-1, 'no', 'hush'), (1, 'Ann', 'hush')"
+    );
+    let mut running = rig.start(&["run"]);
+    source.sql("INSERT INTO users VALUES (1, 'Ann', 'hush')");
+    running.wait_for_events(1);
+    source.sql(&migrate);
+    let stopped = running.wait().exits(1).hides(&["hush"]);
+    rig.run(&["snapshot"]).exits(1).hides(&["hush"]);
+    rig.ok(&["snapshot", "--cancel"]);
+    rig.run(&["status"]).exits(1).prints(&["without the column list"]);
+    obey(&rig, &stopped.stderr, "walstep init --table");
+    source.sql("INSERT INTO users VALUES (-2, 'no', 'hush'), (2, 'Bo', 'hush')");
+    assert_eq!(rows(&rig), json!([{"id": 2, "name": "Bo"}]));
+    rig.ok(&["status"]);
+
+    source.sql(&migrate);
+    Rig::new(&source).run(&["run", "--once"]).exits(1).says(&["WHERE (true)"]).hides(&["hush"]);
+    source.sql(
+        "ALTER PUBLICATION walstep DROP TABLE users;
+         ALTER PUBLICATION walstep ADD TABLE users WHERE (true)",
+    );
+    assert_eq!(row_ids(&rig.drain(&[])), [-1, 1]);
+}
