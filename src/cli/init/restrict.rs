@@ -10,7 +10,7 @@ use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::protocol::pgoutput::Oid;
 use crate::source::followed::{self, Followed, NameHolder};
-use crate::source::likeness::{is_named_after, is_shadow};
+use crate::source::likeness::{fewest_shared, is_named_after, is_shadow};
 use crate::source::publication::restriction::{Listing, Restriction, RowFilter};
 use crate::source::publication::{self, Member};
 use crate::source::table_checks::identity::{self, Part};
@@ -133,14 +133,20 @@ impl Restrictions<'_> {
             let Restriction { columns: list, filter } = &known.restriction;
             let all = original.columns.len();
             let shared = original.columns.iter().filter(|column| table.columns.contains(column));
-            let has_all = table.lacks(&original.columns).is_none();
             let is_kept_out = |column| list.as_ref().is_some_and(|list| !list.contains(column));
             let hides_columns = shared.clone().any(is_kept_out);
-            // Many tables have all the columns of a narrow table, and other rows.
+            let shared = shared.count();
+            let own = table.columns.len() - shared;
+            let is_mostly_shared = shared >= fewest_shared(all) && shared > own;
+            // Many tables have the columns of a narrow table, and other rows.
             let hides_rows = filter.is_some()
-                && has_all
-                && (table.columns.len() == all || is_named_after(name, &known.name));
-            (hides_columns || hides_rows) && is_shadow(name, &known.name, shared.count(), all)
+                && if is_named_after(name, &known.name) {
+                    shared == all || is_mostly_shared
+                } else {
+                    own == 0 && shared * 2 > all
+                };
+            hides_rows
+                || hides_columns && (is_mostly_shared || is_shadow(name, &known.name, shared, all))
         };
         let Some(original) = self.restricted.iter().find(is_original) else { return Ok(()) };
         let error = Error::fatal(format!(

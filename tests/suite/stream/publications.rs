@@ -61,12 +61,17 @@ fn a_column_list_and_a_row_filter_hold_for_a_tables_successors_children_and_twin
     source.sql(
         "CREATE TABLE users_new AS SELECT id, email FROM users;
          CREATE TABLE tags (id int PRIMARY KEY); CREATE TABLE tags2 (LIKE tags, tag text);
-         ALTER PUBLICATION walstep ADD TABLE tags WHERE (id > 0)",
+         CREATE TABLE notes (id int PRIMARY KEY, body text, day date);
+         CREATE TABLE notes_new (id int PRIMARY KEY, body text, at timestamptz);
+         CREATE TABLE memos AS SELECT id, body FROM notes; CREATE TABLE people AS TABLE users_new;
+         CREATE TABLE notes_files (id int PRIMARY KEY, day date, path text, size int);
+         ALTER PUBLICATION walstep ADD TABLE tags WHERE (id > 0), notes WHERE (id > 0)",
     );
-    for shadow in ["users_new", "tags2"] {
+    for shadow in ["users_new", "people", "tags2", "notes_new", "memos"] {
         rig.run(&["init", "--table", shadow]).exits(1).says(&["looks like a copy of"]);
     }
-    source.sql("DROP TABLE users_new, tags, tags2");
+    rig.ok(&["init", "--table", "notes_files"]);
+    source.sql("DROP TABLE users_new, people, tags, tags2, notes, notes_new, memos, notes_files");
 
     source.sql(&format!("DROP TABLE shadow, users; {}", USERS.replace("PRIMARY KEY", "")));
     let refusal = rig.run(&["init", "--table", "users", "--identity-full"]).exits(1);
