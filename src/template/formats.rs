@@ -4,14 +4,16 @@
 //! trial run at the start finds an argument that could never work.
 
 use std::fmt;
+use std::fs::File;
 
 use jiff::fmt::StdFmtWrite;
 use jiff::fmt::strtime::BrokenDownTime;
 use jiff::fmt::temporal::Pieces;
-use jiff::tz::{Offset, TimeZone};
+use jiff::tz::{Offset, TimeZone, TimeZoneDatabase};
 use jiff::{Timestamp, Zoned};
 use minijinja::value::Kwargs;
 use minijinja::{Environment, Error, Value};
+use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 
 use super::budget::{self, Result, failure};
@@ -50,15 +52,7 @@ fn date(value: &Value, format: Option<&str>, zone: Option<&str>, named: Kwargs) 
         format.ok_or_else(|| bad_argument("date needs a format, such as '%F %R'".into()))?;
     let zone = zone.or(named.get("zone")?).unwrap_or("UTC");
     named.assert_all_used()?;
-    let zone = match zone {
-        "UTC" => TimeZone::UTC,
-        name => TimeZone::get(name).map_err(|_| {
-            bad_argument(format!(
-                "the time zone {name:.60} is unknown; write one like 'Europe/Berlin', and check \
-                 that tzdata is installed"
-            ))
-        })?,
-    };
+    let zone = if zone == "UTC" { TimeZone::UTC } else { find_zone(zone)? };
     budget::read_value(value)?;
     let time = read_time(value, &zone);
     let shown = time.clone().unwrap_or_else(|| Timestamp::UNIX_EPOCH.to_zoned(zone));
@@ -74,6 +68,25 @@ fn date(value: &Value, format: Option<&str>, zone: Option<&str>, named: Kwargs) 
         (None, None) if value.as_str().is_some_and(is_beyond_the_calendar) => Ok(value.clone()),
         (None, None) => Err(failure("date got a value that is not a date or a timestamp")),
     }
+}
+
+/// jiff takes a file that it cannot open for a zone that does not exist, and remembers that. So each
+/// failure gets a fresh database, and counts only if this process can still open a file.
+fn find_zone(name: &str) -> Result<TimeZone> {
+    static ZONES: Mutex<TimeZoneDatabase> = Mutex::new(TimeZoneDatabase::none());
+    let mut zones = ZONES.lock();
+    let found = zones.get(name).or_else(|_| {
+        *zones = TimeZoneDatabase::from_env();
+        zones.get(name)
+    });
+    found.map_err(|_| match File::open("/dev/null") {
+        Ok(_) => bad_argument(format!(
+            "the time zone {name:.60} is unknown; write one like 'Europe/Berlin', and check that \
+             tzdata is installed"
+        )),
+        Err(error) => failure("a time zone cannot be read")
+            .with_source(crate::error::Error::disk("read a time zone", &error)),
+    })
 }
 
 /// A timestamp with no offset is in UTC, a date is that day in `zone`, and a number is Unix time.

@@ -237,7 +237,8 @@ impl Template {
             None if is_plain => self.render(&Context::from_json("{}")).map(drop),
             None => Ok(()),
         };
-        outcome.map_err(|error| error.with_kind(Kind::Usage))
+        outcome
+            .map_err(|error| if error.is_shortage() { error } else { error.with_kind(Kind::Usage) })
     }
 
     pub fn render(&self, context: &Context<'_>) -> Result<String> {
@@ -275,9 +276,9 @@ impl Template {
         }
         match outcome {
             Ok((value, _)) => Ok((text, value)),
-            // A lookup's error keeps its kind: an unreachable source is no fault of this event.
+            // Our own errors keep their kind: an unreachable source is no fault of this event.
             Err(error) => Err(match error.source().and_then(|it| it.downcast_ref::<Error>()) {
-                Some(failed_lookup) => failed_lookup.clone(),
+                Some(ours) => ours.clone(),
                 None => rejection(self.name, &error),
             }),
         }
