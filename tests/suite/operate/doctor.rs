@@ -276,6 +276,33 @@ fn the_least_privileged_role_can_stream_and_take_snapshots_and_touch_nothing() {
 }
 
 #[test]
+fn the_least_privileged_role_reads_only_the_columns_of_a_column_list() {
+    const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/sql/least_privilege.sql");
+    let source = Pg::start();
+    if crate::versions::left_out_before(15, &source) {
+        return;
+    }
+    source.sql(
+        "CREATE TABLE users (id int PRIMARY KEY, name text, email text);
+         INSERT INTO users VALUES (1, 'Ann', '@')",
+    );
+    let role = Db::at(source.url().replacen("//postgres", "//walstep", 1));
+    let rig = Rig::new(&role);
+    let tables = "tables=users (id, name) WHERE (id > 0)";
+    psql(&rig, &source, &["-d", source.url(), "-v", tables, "-f", SCRIPT]).exits(0);
+    rig.ok(&["init"]);
+    rig.ok(&["doctor"]).prints(&["ok    reading the tables"]);
+    assert_eq!(
+        rig.ok(&["snapshot"]).events()[0]["after"],
+        serde_json::json!({"id": 1, "name": "Ann"})
+    );
+    let copy = source.create_database("copy");
+    rig.ok(&["run", "--once", "--sink", copy.url()]);
+    rig.ok(&["verify", "--sink", copy.url()]);
+    assert!(role.session().try_rows("SELECT email FROM users").is_err());
+}
+
+#[test]
 fn a_partition_whose_changes_skip_the_wal_is_unhealthy_until_it_is_logged_or_let_go() {
     let source = Pg::start();
     source.sql(
