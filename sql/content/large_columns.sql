@@ -1,10 +1,10 @@
 -- Each of the tables $1 whose updates can reach publication $2 without a large value, with the
 -- columns that can hold such a value, and whether the table stores any now.
-WITH RECURSIVE family (root, oid) AS (
+WITH RECURSIVE tree (root, oid) AS (
     SELECT oid, oid FROM pg_class WHERE oid = ANY ($1::oid[])
     UNION ALL
     SELECT root, inhrelid
-    FROM family JOIN pg_class parent USING (oid) JOIN pg_inherits ON inhparent = family.oid
+    FROM tree JOIN pg_class parent USING (oid) JOIN pg_inherits ON inhparent = tree.oid
     WHERE parent.relkind = 'p')
 SELECT root AS oid,
        ARRAY(SELECT attname::text FROM pg_attribute
@@ -12,7 +12,7 @@ SELECT root AS oid,
                -- In practice, values of these types are never long enough to be moved out of line.
                AND atttypid NOT IN ('numeric'::regtype, 'inet'::regtype, 'cidr'::regtype)) AS columns,
        coalesce(bool_or(pg_relation_size(leaf.reltoastrelid) > 0), false) AS stores_any
-FROM family JOIN pg_class leaf USING (oid)
+FROM tree JOIN pg_class leaf USING (oid)
 WHERE leaf.reltoastrelid <> 0 AND leaf.relreplident <> 'f'
   AND (SELECT pubupdate FROM pg_publication WHERE pubname = $2)
 GROUP BY root

@@ -9,11 +9,14 @@ use crate::pg::quote;
 use identity::Part;
 
 /// A query about some tables and their partitions.
-macro_rules! on_family {
+macro_rules! with_partitions {
     ($file:literal) => {
         concat!(
-            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/sql/table_family.sql")),
-            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/sql/", $file))
+            include_str!(concat!(
+                env!("CARGO_MANIFEST_DIR"),
+                "/sql/source/table_checks/with_partitions.sql"
+            )),
+            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/sql/source/table_checks/", $file))
         )
     };
 }
@@ -36,7 +39,7 @@ pub fn check_identities(sql: &mut Client, publication: &str, tables: &[Name]) ->
 /// The tables and partitions that lack a replica identity, and may have `REPLICA IDENTITY FULL`.
 pub fn needing_full(sql: &mut Client, publication: &str, tables: &[Name]) -> Result<Vec<Part>> {
     let keyless: Vec<String> =
-        sql.column(on_family!("tables_without_identity.sql"), &[&quoted(tables), &true])?;
+        sql.column(with_partitions!("tables_without_identity.sql"), &[&quoted(tables), &true])?;
     let mut parts = identity::named(sql, &keyless, Some(publication))?;
     parts.retain(Part::allows_full);
     Ok(parts)
@@ -44,7 +47,7 @@ pub fn needing_full(sql: &mut Client, publication: &str, tables: &[Name]) -> Res
 
 fn check_keyless(sql: &mut Client, publication: &str, tables: &[Name]) -> Result<()> {
     let keyless: Vec<String> =
-        sql.column(on_family!("tables_without_identity.sql"), &[&quoted(tables), &false])?;
+        sql.column(with_partitions!("tables_without_identity.sql"), &[&quoted(tables), &false])?;
     if keyless.is_empty() {
         return Ok(());
     }
@@ -86,7 +89,7 @@ fn generated_identities(
     publication: &str,
     tables: &[Name],
 ) -> Result<Option<(Vec<String>, String)>> {
-    let query = on_family!("tables_with_generated_identity.sql");
+    let query = with_partitions!("tables_with_generated_identity.sql");
     let mut names = Vec::new();
     let mut columns = Vec::new();
     for row in sql.query(query, &[&quoted(tables), &publication])? {
@@ -100,7 +103,7 @@ fn generated_identities(
 /// Refuses a column list or row filter that does not fit the replica identity. Postgres accepts
 /// either, and objects only at the next UPDATE.
 fn check_lists_and_filters(sql: &mut Client, publication: &str, tables: &[Name]) -> Result<()> {
-    let query = on_family!("unfit_lists_and_filters.sql");
+    let query = with_partitions!("unfit_lists_and_filters.sql");
     let mut names = Vec::new();
     let mut faults = Vec::new();
     for row in sql.query(query, &[&quoted(tables), &publication])? {
@@ -139,7 +142,7 @@ pub fn check_keys(sql: &mut Client, publication: &str, tables: &[Name]) -> Resul
 /// Reports a partition without its root's `REPLICA IDENTITY FULL`, which is not inherited.
 pub fn check_old_rows(sql: &mut Client, tables: &[Name]) -> Result<()> {
     let lacking: Vec<String> =
-        sql.column(on_family!("partitions_not_full.sql"), &[&quoted(tables)])?;
+        sql.column(with_partitions!("partitions_not_full.sql"), &[&quoted(tables)])?;
     if lacking.is_empty() {
         return Ok(());
     }
@@ -154,14 +157,14 @@ pub fn check_old_rows(sql: &mut Client, tables: &[Name]) -> Result<()> {
 /// The unlogged and foreign partitions. Postgres refuses to publish such a table, but accepts it as
 /// a partition of a published table.
 pub fn unlogged_partitions(sql: &mut Client, published: &[Name]) -> Result<Vec<Name>> {
-    let rows = sql.query(on_family!("unlogged_partitions.sql"), &[&quoted(published)])?;
+    let rows = sql.query(with_partitions!("unlogged_partitions.sql"), &[&quoted(published)])?;
     rows.iter().map(name_in).collect()
 }
 
 /// The unpublished inheritance children. A query on a parent shows its children's rows, but a
 /// publication of the parent does not carry them.
 pub fn unpublished_children(sql: &mut Client, published: &[Name]) -> Result<Vec<Name>> {
-    let rows = sql.query(on_family!("unpublished_children.sql"), &[&quoted(published)])?;
+    let rows = sql.query(with_partitions!("unpublished_children.sql"), &[&quoted(published)])?;
     rows.iter().map(name_in).collect()
 }
 

@@ -26,7 +26,7 @@ pub struct Part {
     pub identity: Vec<String>,
     /// The indexes that could be the replica identity, the primary key first.
     keys: Vec<Key>,
-    limits: Vec<IdentityRule>,
+    rules: Vec<IdentityRule>,
 }
 
 #[derive(Deserialize)]
@@ -48,7 +48,7 @@ struct IdentityRule {
 /// Reads these tables, named as in SQL, and their partitions. They count as being in `publication`,
 /// which need not exist yet.
 pub fn parts(sql: &mut Client, tables: &[String], publication: Option<&str>) -> Result<Vec<Part>> {
-    let query = on_family!("identity_limits.sql");
+    let query = with_partitions!("identity_rules.sql");
     query_json(sql, query, &[&tables, &publication.unwrap_or_default()])
 }
 
@@ -90,7 +90,7 @@ impl IdentityRule {
 
 impl Part {
     pub fn allows_full(&self) -> bool {
-        self.limits.iter().all(IdentityRule::allows_full)
+        self.rules.iter().all(IdentityRule::allows_full)
     }
 
     pub fn make_full(&self) -> String {
@@ -98,7 +98,7 @@ impl Part {
     }
 
     fn allows(&self, identity: &[String]) -> bool {
-        !identity.is_empty() && self.limits.iter().all(|rule| rule.allows(identity))
+        !identity.is_empty() && self.rules.iter().all(|rule| rule.allows(identity))
     }
 
     fn is_sound(&self) -> bool {
@@ -116,7 +116,7 @@ impl Part {
     }
 
     fn needed_index(&self) -> String {
-        let demands: Vec<_> = self.limits.iter().filter_map(IdentityRule::demands).collect();
+        let demands: Vec<_> = self.rules.iter().filter_map(IdentityRule::demands).collect();
         format!(
             "Give {} a unique index on NOT NULL columns, and choose it with REPLICA IDENTITY USING \
              INDEX: {}.",
@@ -126,7 +126,7 @@ impl Part {
     }
 
     fn obstacles_to_full(&self) -> impl Iterator<Item = String> {
-        self.limits.iter().filter(|rule| !rule.allows_full()).map(|rule| {
+        self.rules.iter().filter(|rule| !rule.allows_full()).map(|rule| {
             let obstacle = match &rule.list {
                 Some(_) => "has a column list on".to_owned(),
                 None => format!("lacks the generated ({}) of", rule.unsent_generated.join(", ")),
@@ -181,7 +181,7 @@ pub fn advise_logged(
     let mut statements = Vec::new();
     let parts = parts(sql, &quoted(tables), publication)?;
     for part in parts.iter().filter(|part| part.has_rows && !part.logged) {
-        if !part.limits.is_empty() && !part.is_sound() {
+        if !part.rules.is_empty() && !part.is_sound() {
             let Some(repair) = part.repair() else {
                 sentences.push(format!("Or, before any SET LOGGED: {}", part.needed_index()));
                 continue;

@@ -1,11 +1,11 @@
--- After table_family.sql: the tables that inherit from those, and are not among them.
+-- After with_partitions.sql: the tables that inherit from those, and are not among them.
 , heirs (oid) AS (
-    SELECT i.inhrelid FROM family JOIN pg_inherits i ON i.inhparent = family.oid AND family.relkind = 'r'
+    SELECT i.inhrelid FROM checked JOIN pg_inherits i ON i.inhparent = checked.oid AND checked.relkind = 'r'
     UNION
     SELECT i.inhrelid FROM heirs JOIN pg_inherits i ON i.inhparent = heirs.oid
 )
 SELECT n.nspname::text AS schema, c.relname::text AS "table"
-FROM (SELECT oid FROM heirs EXCEPT SELECT oid FROM family) child
+FROM (SELECT oid FROM heirs EXCEPT SELECT oid FROM checked) child
 JOIN pg_class c USING (oid)
 JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE c.relpersistence <> 't'

@@ -11,7 +11,7 @@ WITH RECURSIVE tree (oid, root) AS (
     FROM tree
     JOIN pg_class parent ON parent.oid = tree.oid AND parent.relkind = 'p'
     JOIN pg_inherits i ON i.inhparent = tree.oid
-), family AS (
+), checked AS (
     SELECT c.oid, c.oid::regclass::text AS name, tree.root, c.relkind, c.relpersistence,
            c.relreplident = 'f' AS is_full,
            -- A deferrable key is no replica identity.

@@ -1,4 +1,4 @@
--- After table_family.sql: each as the JSON of a `Part`. Unless $2 is empty, they count as being in
+-- After with_partitions.sql: each table as the JSON of a `Part`. Unless $2 is empty, they count as being in
 -- that publication, which need not exist. What 14 lacks is read through to_jsonb and pg_depend.
 , publications AS (
     SELECT oid, pubname::text, puballtables OR pubname = $2 AS takes_all, pubviaroot,
@@ -21,7 +21,7 @@ SELECT jsonb_build_object(
         GROUP BY i.indisprimary, c.relname
         HAVING bool_and(a.attnotnull AND a.attgenerated = '')
         ORDER BY NOT i.indisprimary, c.relname),
-    'limits', ARRAY(
+    'rules', ARRAY(
         SELECT jsonb_build_object(
             'publication', p.pubname,
             'list', listed.columns,
@@ -52,7 +52,7 @@ SELECT jsonb_build_object(
             WHERE above.oid = ANY (lineage.oids) AND (tie.refclassid, tie.refobjid) = ('pg_publication'::regclass, p.oid))
         ORDER BY p.pubname)
 )::text
-FROM (SELECT DISTINCT oid, name, relkind, relpersistence, is_full, identity FROM family WHERE relkind <> 'f') part
+FROM (SELECT DISTINCT oid, name, relkind, relpersistence, is_full, identity FROM checked WHERE relkind <> 'f') part
 CROSS JOIN LATERAL (
     SELECT part.oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(part.oid) WHERE relid <> part.oid)) lineage (oids)
 ORDER BY name
