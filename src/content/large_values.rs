@@ -2,34 +2,16 @@
 //! a value from an update that leaves it unchanged, so walstep must fetch it from the table. This
 //! finds the tables where that would fail, for lack of a key or of a privilege.
 
-use super::exclusions::ColumnName;
+use super::template_check::{TemplateCheck, key_of};
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
 use crate::pg::client::{Client, field};
 use crate::protocol::pgoutput::Oid;
 use crate::source::present_table::{PresentTable, advise_privileges};
-use crate::source::{Source, table_checks};
-use crate::template::Uses;
+use crate::source::table_checks;
 
-#[derive(Default)]
-pub struct Findings {
-    /// Problems that would get events rejected. `mentions::check` adds the names in templates that
-    /// can never match.
-    pub warnings: Vec<Error>,
-    /// Shown only by `doctor`: the tables that already store large values. A template may see such
-    /// a value as it is now, rather than as it was at the commit.
-    pub advice: Vec<Error>,
-}
-
-/// `uses` has one pair for each template: the name of the setting that holds it, and the fields
-/// that it reads.
-pub fn check(
-    sql: &mut Client,
-    source: &Source,
-    uses: &[(&'static str, Uses)],
-    published: &[Definition],
-    excluded: &[ColumnName],
-) -> Result<Findings> {
+pub fn check(sql: &mut Client, check: &mut TemplateCheck<'_>) -> Result<()> {
+    let TemplateCheck { source, uses, published, excluded, .. } = *check;
     let setting_that_reads = |table: &Definition, column: &str| {
         let is_excluded = excluded.iter().any(|it| it.is(&table.name, column));
         let is_shown = table.column(column).is_some() && !is_excluded;
@@ -41,9 +23,8 @@ pub fn check(
         table.columns.iter().any(|column| setting_that_reads(table, &column.name).is_some())
     };
     let oids: Vec<Oid> = published.iter().filter(is_read).map(|table| table.oid).collect();
-    let mut findings = Findings::default();
     if oids.is_empty() {
-        return Ok(findings);
+        return Ok(());
     }
     let present = PresentTable::read(sql, source, &oids, None)?;
     let mut unreadable = Vec::new();
@@ -62,14 +43,14 @@ pub fn check(
             continue;
         };
         let reads = format!("{setting} reads after.{} of {}", columns[0], table.name);
-        let key = if table.identity_full { &table.primary_key } else { &table.identity };
+        let key = key_of(table);
         if key.is_empty() || key.iter().any(|name| table.column(name).is_none()) {
             let cause = format!(
                 "{reads}, whose events have no whole key, so an update that leaves a large value \
                  unchanged there is a rejection"
             );
             let fix = table_checks::advise_full(sql, &table.name)?;
-            findings.warnings.push(Error::usage(cause).fix(fix));
+            check.warnings.push(Error::usage(cause).fix(fix));
             continue;
         }
         let needed = Vec::from_iter(key.iter().chain(&columns).filter_map(|it| present.column(it)));
@@ -85,7 +66,7 @@ pub fn check(
                  it is the present value. Only REPLICA IDENTITY FULL gives the value at the commit"
             );
             let fix = table_checks::advise_full(sql, &table.name)?;
-            findings.advice.push(Error::usage(cause).fix(fix));
+            check.advice.push(Error::usage(cause).fix(fix));
         }
     }
     if !unreadable.is_empty() {
@@ -95,7 +76,7 @@ pub fn check(
             source.info.user,
             table_checks::listed(&unreadable)
         );
-        findings.warnings.push(Error::usage(cause).fix(advise_privileges(&statements)));
+        check.warnings.push(Error::usage(cause).fix(advise_privileges(&statements)));
     }
-    Ok(findings)
+    Ok(())
 }

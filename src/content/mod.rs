@@ -3,6 +3,7 @@
 pub mod exclusions;
 mod large_values;
 pub mod lookups;
-mod mentions;
 pub mod queries;
 pub mod references;
+mod template_check;
+mod template_names;

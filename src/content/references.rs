@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::exclusions::{Exclusions, Rules};
 use super::lookups::{LookupCall, Lookups};
-use super::mentions;
 use super::queries::Queries;
+use super::template_check::TemplateCheck;
+use super::{large_values, template_names};
 use crate::error::{Error, Result};
 use crate::model::id::Origin;
 use crate::source::{Source, publication};
@@ -43,7 +44,7 @@ impl References {
 
     pub fn add(&mut self, template: &Template) {
         let setting = template.name();
-        if mentions::has_any(template.uses()) {
+        if template.uses().concerns_the_source() {
             self.uses.push((setting, template.uses().clone()));
         }
         let calls = template.calls().iter();
@@ -55,7 +56,7 @@ impl References {
     }
 
     /// Leaves the templates' tables and columns unchecked. Those in a replayed file may be gone.
-    pub fn ignore_mentions(&mut self) {
+    pub fn ignore_template_names(&mut self) {
         self.uses.clear();
     }
 
@@ -85,11 +86,15 @@ impl References {
                 Ok(tables)
             })?;
             self.rules.check(origin, &published)?;
-            let References { uses, rules, .. } = &*self;
-            let findings = self
-                .queries
-                .ask(|sql, _| mentions::check(sql, source, uses, &published, &rules.excluded))?;
-            (self.warnings, self.advice) = (findings.warnings, findings.advice);
+            self.warnings.clear();
+            self.advice.clear();
+            let References { queries, uses, rules, warnings, advice, .. } = self;
+            let (published, excluded) = (&published, &rules.excluded);
+            let check = &mut TemplateCheck { source, uses, published, excluded, warnings, advice };
+            queries.ask(|sql, _| {
+                large_values::check(sql, check)?;
+                template_names::check(sql, check)
+            })?;
         }
         // Most routes make no more queries, so the connection is closed.
         self.queries.reconnect_to(source);

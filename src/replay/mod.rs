@@ -107,7 +107,7 @@ impl Replay {
         let Some(tag) = self.summary.tag else { return Ok(()) };
         let skip = config.skip.take();
         if let Target::Events(events) = &mut config.target {
-            events.references.ignore_mentions();
+            events.references.ignore_template_names();
         }
         let context = RouteContext {
             source: options.source.clone(),

@@ -32,7 +32,16 @@ pub fn advise_full(sql: &mut Client, table: &Name) -> Result<String> {
 /// Refuses tables on which the application's UPDATE and DELETE fail once they are published.
 pub fn check_identities(sql: &mut Client, publication: &str, tables: &[Name]) -> Result<()> {
     check_keyless(sql, publication, tables)?;
-    check_generated_identities(sql, publication, tables)?;
+    // From 18 on, Postgres refuses to change a row whose identity it would not send whole.
+    if sql.version >= 180_000
+        && let Some((names, columns)) = generated_identities(sql, publication, tables)?
+    {
+        return Err(Error::fatal(format!(
+            "the replica identity of {columns} has a generated column, so UPDATE and DELETE fail \
+             on it while it is published"
+        ))
+        .fix(identity::advise_repair(&identity::named(sql, &names, Some(publication))?)));
+    }
     check_lists_and_filters(sql, publication, tables)
 }
 
@@ -66,21 +75,6 @@ fn check_keyless(sql: &mut Client, publication: &str, tables: &[Name]) -> Result
         listed(&keyless)
     ))
     .fix(fix))
-}
-
-/// From 18 on, Postgres refuses to change a row whose identity it would not send whole.
-fn check_generated_identities(sql: &mut Client, publication: &str, tables: &[Name]) -> Result<()> {
-    if sql.version < 180_000 {
-        return Ok(());
-    }
-    let Some((names, columns)) = generated_identities(sql, publication, tables)? else {
-        return Ok(());
-    };
-    Err(Error::fatal(format!(
-        "the replica identity of {columns} has a generated column, so UPDATE and DELETE fail on it \
-         while it is published"
-    ))
-    .fix(identity::advise_repair(&identity::named(sql, &names, Some(publication))?)))
 }
 
 /// The tables whose identity has a generated column that is not sent, and those columns in words.

@@ -9,6 +9,7 @@ use super::xid_snapshot::XidSnapshot;
 use super::{Source, server};
 use crate::error::{Error, Result};
 use crate::pg::client::{Client, field, parsed};
+use crate::runtime::wait::wait_until;
 use crate::runtime::{shutdown, units};
 
 /// If walstep is the only standby and may be synchronous, a commit that is pending for this long is
@@ -21,15 +22,16 @@ pub fn wait_for_commit(sql: &mut Client, source: &Source, xid: u32) -> Result<()
     const SNAPSHOT: &str = "SELECT pg_current_snapshot()::text AS snapshot";
     const PENDING: &str = include_str!("../../sql/source/commit_is_pending.sql");
     let started = Instant::now();
-    loop {
+    let may_go_on = || -> Result<bool> {
+        shutdown::check()?;
         let xid_snapshot = parsed::<XidSnapshot>(&sql.row(SNAPSHOT, &[])?, "snapshot")?;
         if xid_snapshot.is_some_and(|xid_snapshot| xid_snapshot.sees(xid)) {
-            return Ok(());
+            return Ok(true);
         }
         let state = sql.row(PENDING, &[&xid.to_string(), &source.slot])?;
         // The transaction has just ended, or it is replayed from a file and is another cluster's.
         if !field::<bool>(&state, "is_pending")? {
-            return Ok(());
+            return Ok(true);
         }
         let waited = started.elapsed();
         let is_overdue = waited >= source.timeout;
@@ -41,7 +43,7 @@ pub fn wait_for_commit(sql: &mut Client, source: &Source, xid: u32) -> Result<()
                     "transaction {xid} is not visible yet, so what is read from the source \
                      misses its changes: {risk}"
                 );
-                return Ok(());
+                return Ok(true);
             }
         }
         if is_overdue {
@@ -49,6 +51,8 @@ pub fn wait_for_commit(sql: &mut Client, source: &Source, xid: u32) -> Result<()
             let cause = format!("transaction {xid} is still not visible after {timeout}");
             return Err(Error::temporary(cause).fix("Check the source's synchronous standbys"));
         }
-        shutdown::sleep((waited / 4).max(Duration::from_millis(1)))?;
-    }
+        Ok(false)
+    };
+    // The closure enforces the timeout, since its last look may still let the caller go on.
+    wait_until(Duration::MAX, may_go_on).map(drop)
 }

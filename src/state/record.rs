@@ -136,6 +136,14 @@ pub(super) fn set_content(file: &File, bytes: &[u8]) -> io::Result<()> {
     file.set_len(bytes.len() as u64)
 }
 
+/// Writes a record by way of a rename, whatever its size, so that even a power cut leaves it whole.
+pub fn replace<T: Record>(folder: &Path, record: &T) -> Result<()> {
+    let _watch = watch_disk("writing to the state folder");
+    let path = folder.join(T::FILE);
+    let written = Writer::new(folder).replace(&path, &encode(record));
+    written.map_err(|error| Error::disk(format!("write {}", path.display()), &error))
+}
+
 pub fn remove<T: Record>(folder: &Path) -> Result<()> {
     let path = folder.join(T::FILE);
     match fs::remove_file(&path) {

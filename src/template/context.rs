@@ -19,9 +19,7 @@ use crate::model::table::ValueType;
 use crate::model::{Change, Event};
 use crate::runtime::clock;
 
-pub struct Context<'a>(ContextData<'a>);
-
-enum ContextData<'a> {
+pub enum Context<'a> {
     Event(Event<'a>, Option<Arc<Unchanged>>),
     Json { fields: Value, size: usize },
     Transaction { events: Value, unchanged: Vec<Option<Arc<Unchanged>>>, count: u64, size: usize },
@@ -29,13 +27,13 @@ enum ContextData<'a> {
 
 impl<'a> Context<'a> {
     pub fn of(event: &Event<'a>) -> Self {
-        Context(ContextData::Event(*event, Unchanged::of(event)))
+        Context::Event(*event, Unchanged::of(event))
     }
 
     /// The members of a JSON object are the variables.
     pub fn from_json(json: &str) -> Self {
         let fields = document::parse(json.trim_ascii_start().to_owned());
-        Context(ContextData::Json { fields, size: json.len() })
+        Context::Json { fields, size: json.len() }
     }
 
     /// `lines` is the JSON of the transaction's first events, and `count` counts all its events.
@@ -49,7 +47,7 @@ impl<'a> Context<'a> {
         lines.iter_mut().filter(|byte| **byte == b'\n').for_each(|byte| *byte = b',');
         let list = format!("[{}]", String::from_utf8_lossy(&lines));
         let size = list.len();
-        Context(ContextData::Transaction { events: document::parse(list), unchanged, count, size })
+        Context::Transaction { events: document::parse(list), unchanged, count, size }
     }
 
     pub fn of_digest(count: u64, summary: &str) -> Self {
@@ -57,12 +55,12 @@ impl<'a> Context<'a> {
     }
 
     pub(super) fn size(&self) -> usize {
-        match &self.0 {
-            ContextData::Json { size, .. } | ContextData::Transaction { size, .. } => *size,
-            ContextData::Event(Event { change: Change::Message { content, .. }, .. }, _) => {
+        match self {
+            Context::Json { size, .. } | Context::Transaction { size, .. } => *size,
+            Context::Event(Event { change: Change::Message { content, .. }, .. }, _) => {
                 content.len()
             }
-            ContextData::Event(event, _) => {
+            Context::Event(event, _) => {
                 let (old, new) = event.change.rows();
                 old.map(|old| old.tuple).iter().chain(&new).map(|row| row.encoded().1.len()).sum()
             }
@@ -71,10 +69,10 @@ impl<'a> Context<'a> {
 
     /// Whether Postgres has left an unchanged large value out of any row.
     pub(super) fn lacks_values(&self) -> bool {
-        match &self.0 {
-            ContextData::Event(_, unchanged) => unchanged.is_some(),
-            ContextData::Json { .. } => false,
-            ContextData::Transaction { unchanged, .. } => unchanged.iter().any(Option::is_some),
+        match self {
+            Context::Event(_, unchanged) => unchanged.is_some(),
+            Context::Json { .. } => false,
+            Context::Transaction { unchanged, .. } => unchanged.iter().any(Option::is_some),
         }
     }
 
@@ -85,18 +83,18 @@ impl<'a> Context<'a> {
         members: &Members,
         run: Option<&Arc<Run>>,
     ) -> Option<Value> {
-        match &self.0 {
-            ContextData::Event(event, unchanged) => {
+        match self {
+            Context::Event(event, unchanged) => {
                 let value = field(event, name, members)?;
                 Some(match (name, unchanged, run) {
                     ("after", Some(unchanged), Some(run)) => LazyRow::value(value, unchanged, run),
                     _ => value,
                 })
             }
-            ContextData::Json { fields, .. } => {
+            Context::Json { fields, .. } => {
                 fields.get_attr(name).ok().filter(|it| !it.is_undefined())
             }
-            ContextData::Transaction { events, unchanged, count, .. } => match name {
+            Context::Transaction { events, unchanged, count, .. } => match name {
                 "events" => match run {
                     Some(run) => with_lazy_rows(events, unchanged, run),
                     None => Some(events.clone()),

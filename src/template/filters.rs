@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 
 use minijinja::value::{Kwargs, Rest, ValueKind};
-use minijinja::{Environment, State, Value, filters, functions, tests};
+use minijinja::{Environment, State, Value, filters, functions};
 
 use super::budget::{self, ITEM, Result, failure};
 use super::number::{approximate, as_decimal, from_decimal};
@@ -69,16 +69,10 @@ pub fn install(environment: &mut Environment<'static>) {
             stock.call(state, &arguments)
         });
     }
-    let scanning = [
-        ("endingwith", Value::from_function(tests::is_endingwith)),
-        ("lower", Value::from_function(tests::is_lower)),
-        ("startingwith", Value::from_function(tests::is_startingwith)),
-        ("upper", Value::from_function(tests::is_upper)),
-    ];
-    for (name, stock) in scanning {
-        environment.add_test(name, move |state: &State<'_, '_>, arguments: Rest<Value>| {
+    for name in ["endingwith", "lower", "startingwith", "upper"] {
+        environment.add_test(name, move |arguments: Rest<Value>| {
             arguments.iter().try_for_each(budget::read_value)?;
-            stock.call(state, &arguments)
+            STOCK.empty_state().perform_test(name, &arguments)
         });
     }
     for name in ["abs", "float", "int", "round"] {

@@ -34,6 +34,12 @@ impl Uses {
         ROWS.iter().chain(&values).any(|name| self.variables.contains_key(name))
     }
 
+    /// Whether the template has anything that can be checked against the publication.
+    pub fn concerns_the_source(&self) -> bool {
+        let names = [&self.tables, &self.schemas, &self.operations];
+        self.whole_after || !self.columns.is_empty() || names.iter().any(|it| !it.is_empty())
+    }
+
     pub fn may_read_after(&self, column: &str) -> bool {
         self.whole_after || self.columns.iter().any(|named| *named == ("after", column))
     }

@@ -1,4 +1,4 @@
-//! The tables that the flags of `init` mean today.
+//! What the flags of `init` ask for, and the tables that this means today.
 
 use std::collections::HashSet;
 
@@ -9,9 +9,20 @@ use crate::pg::client::Client;
 use crate::source::followed::{self, Followed, Persistence};
 use crate::source::publication;
 
+/// What the flags ask for. Names are as the user typed them.
+pub struct PublishRequest {
+    pub tables: Vec<String>,
+    pub schemas: Vec<String>,
+    pub all_tables: bool,
+    pub removed: Vec<String>,
+    pub insert_only: bool,
+    pub identity_full: bool,
+}
+
 pub struct TableChoice {
     pub named: Vec<Name>,
     pub schemas: Vec<String>,
+    pub all_tables: bool,
     /// The named tables first, then those that `--schema` or `--all-tables` covers today.
     pub today: Vec<Name>,
     /// Why `--all-tables` or `--schema` cannot take in the tables that are made later.
@@ -19,13 +30,8 @@ pub struct TableChoice {
 }
 
 impl TableChoice {
-    /// Takes the names as the user typed them.
-    pub fn read(
-        sql: &mut Client,
-        tables: &[String],
-        schemas: &[String],
-        all_tables: bool,
-    ) -> Result<Self> {
+    pub fn read(sql: &mut Client, request: &PublishRequest) -> Result<Self> {
+        let PublishRequest { ref tables, ref schemas, all_tables, .. } = *request;
         let named = tables.iter().map(|typed| publication::resolve(sql, typed));
         let named = distinct(named.collect::<Result<_>>()?);
         let schemas = schemas.iter().map(|typed| publication::resolve_schema(sql, typed));
@@ -45,13 +51,13 @@ impl TableChoice {
             };
             today.extend(found.into_iter().filter(is_logged));
         }
-        Ok(TableChoice { named, schemas, today: distinct(today), only_today })
+        Ok(TableChoice { named, schemas, all_tables, today: distinct(today), only_today })
     }
 
     /// Limits the choice to today's tables if any table has a column list or a row filter, since
     /// Postgres would publish each table of a schema whole.
-    pub fn keep_restrictions(&mut self, followed: &Followed, all_tables: bool) {
-        let takes_later_tables = all_tables || !self.schemas.is_empty();
+    pub fn keep_restrictions(&mut self, followed: &Followed) {
+        let takes_later_tables = self.all_tables || !self.schemas.is_empty();
         if takes_later_tables && !followed.restricted().is_empty() {
             self.only_today.get_or_insert("a table has a column list or a row filter");
         }

@@ -20,7 +20,7 @@ use crate::runtime::retry::Retry;
 use crate::source::link::Link;
 use crate::source::published::Published;
 use crate::source::{Source, publication, server, slot};
-use publish::PublishRequest;
+use choice::PublishRequest;
 
 pub fn request(flags: &ArgMatches) -> PublishRequest {
     let names = |flag| flags.get_many::<String>(flag).into_iter().flatten().cloned().collect();

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::slice;
 
-use super::choice::TableChoice;
+use super::choice::{PublishRequest, TableChoice};
 use super::restrict;
 use crate::cli::report::say;
 use crate::error::{Error, Kind, Result, SqlState};
@@ -18,16 +18,6 @@ use crate::source::publication::{self, Content};
 use crate::source::published::Published;
 use crate::source::{Source, table_checks};
 
-/// What the flags ask for. Names are as the user typed them.
-pub struct PublishRequest {
-    pub tables: Vec<String>,
-    pub schemas: Vec<String>,
-    pub all_tables: bool,
-    pub removed: Vec<String>,
-    pub insert_only: bool,
-    pub identity_full: bool,
-}
-
 const NO_SUPERUSER: &str = "only a superuser may publish tables that do not exist yet";
 
 pub fn create(
@@ -39,8 +29,8 @@ pub fn create(
     let name = &source.publication;
     // What an earlier publication of this stream kept out stays out.
     let earlier = Followed::read(folder).unwrap_or_default().without_publication();
-    let mut choice = TableChoice::read(sql, &request.tables, &request.schemas, request.all_tables)?;
-    choice.keep_restrictions(&earlier, request.all_tables);
+    let mut choice = TableChoice::read(sql, request)?;
+    choice.keep_restrictions(&earlier);
     let listings = restrict::listings(sql, name, !request.insert_only, &earlier, &choice.today)
         .map_err(|error| {
             let fix = "Create the publication yourself, with the column lists and row filters \
@@ -49,7 +39,7 @@ pub fn create(
             if error.kind() == Kind::Fatal { error.fix(fix) } else { error }
         })?;
     create_publication(source, sql, &choice, &listings, request)?;
-    note_scope(source, sql, folder, &choice, request);
+    note_scope(source, sql, folder, &choice);
     Ok(())
 }
 
@@ -130,14 +120,14 @@ pub fn extend(
         ))
         .fix("Leave out --insert-only, or start a second stream with another --slot"));
     }
-    let mut choice = TableChoice::read(sql, &request.tables, &request.schemas, request.all_tables)?;
-    let additions = plan_additions(sql, &published, folder, &mut choice, request)?;
+    let mut choice = TableChoice::read(sql, request)?;
+    let additions = plan_additions(sql, &published, folder, &mut choice)?;
     if existing.needs_identity {
         let fixes_all = choice.today.is_empty() && request.identity_full;
         let tables = if fixes_all { &published.names } else { &choice.today };
         provide_identities(sql, name, tables, request)?;
     }
-    note_scope(source, sql, folder, &choice, request);
+    note_scope(source, sql, folder, &choice);
     let TableChoice { mut schemas, mut only_today, .. } = choice;
     schemas.retain(|schema| !existing.schemas.contains(schema));
     let mut changed = false;
@@ -182,7 +172,6 @@ fn plan_additions(
     published: &Published,
     folder: &Path,
     choice: &mut TableChoice,
-    request: &PublishRequest,
 ) -> Result<Vec<Listing>> {
     let existing = &published.publication;
     let asks_nothing = choice.today.is_empty() && choice.schemas.is_empty();
@@ -190,7 +179,7 @@ fn plan_additions(
         return Ok(Vec::new());
     }
     let (followed, lapsed) = published.followed(sql, folder)?;
-    choice.keep_restrictions(&followed, request.all_tables);
+    choice.keep_restrictions(&followed);
     choice.leave_out_let_go(sql, &followed)?;
     let mut present = published_names(sql, &existing.name)?;
     present.retain(|name| !lapsed.widened.contains(name));
@@ -206,17 +195,11 @@ fn published_names(sql: &mut Client, publication: &str) -> Result<HashSet<Name>>
 }
 
 /// Records `--all-tables` or `--schema`, so that `status` can name a later, unpublished table.
-fn note_scope(
-    source: &Source,
-    sql: &mut Client,
-    folder: &Path,
-    choice: &TableChoice,
-    request: &PublishRequest,
-) {
-    if !request.all_tables && choice.schemas.is_empty() {
+fn note_scope(source: &Source, sql: &mut Client, folder: &Path, choice: &TableChoice) {
+    if !choice.all_tables && choice.schemas.is_empty() {
         return;
     }
-    let ask = |followed: &mut Followed| followed.ask_for(request.all_tables, &choice.schemas);
+    let ask = |followed: &mut Followed| followed.ask_for(choice.all_tables, &choice.schemas);
     let noted = publication::require(sql, &source.publication)
         .and_then(|publication| Followed::edit(sql, &publication, folder, ask));
     if let Err(error) = noted {

@@ -7,11 +7,12 @@ use serde::Deserialize;
 
 use super::ColumnName;
 use super::family::Family;
+use crate::content::queries::Queries;
 use crate::error::Result;
 use crate::model::table::Name;
 use crate::pg::client::{Client, field};
 use crate::protocol::pgoutput::Oid;
-use crate::source::{Source, likeness, query_json};
+use crate::source::{likeness, query_json};
 
 /// A table as the catalog shows it now (`sql/content/excluded_columns.sql`).
 #[derive(Deserialize)]
@@ -55,49 +56,38 @@ impl LayoutColumn {
 }
 
 /// Updates the family from the catalog. Gives the layouts of its tables and of `others`.
-pub fn read_family(
-    sql: &mut Client,
-    source: &Source,
-    family: &mut Family,
-    others: &[Oid],
-) -> Result<Layouts> {
+pub fn read_family(queries: &Queries, family: &mut Family, others: &[Oid]) -> Result<Layouts> {
     let oids = |is_lookalike: bool| {
         let tables = family.tables.iter().filter(move |table| table.is_lookalike == is_lookalike);
         tables.map(|table| table.oid)
     };
     let roots: Vec<_> = oids(false).collect();
     let others: Vec<_> = oids(true).chain(others.iter().copied()).collect();
-    let layouts = query_layouts(sql, source, Some(family.exclusion), &roots, &others)?;
+    let layouts = query_layouts(queries, Some(family.exclusion), &roots, &others)?;
     family.learn(&layouts);
     family.forget_oldest_dropped(&layouts);
     Ok(layouts)
 }
 
-/// As [`read_family`], but skips the rest of the family if all relations `at_hand` are known,
+/// As [`read_family`], but skips the rest of the family if all relations `relations` are known,
 /// unchanged, and in it by name or descent. Reading all partitions for each would be quadratic.
-pub fn read_tables(
-    sql: &mut Client,
-    source: &Source,
-    family: &mut Family,
-    at_hand: &[Oid],
-) -> Result<Layouts> {
-    if at_hand.iter().all(|&oid| family.table(oid).is_some_and(|table| !table.is_lookalike)) {
-        let layouts = layouts(sql, source, at_hand)?;
+pub fn read_tables(queries: &Queries, family: &mut Family, relations: &[Oid]) -> Result<Layouts> {
+    if relations.iter().all(|&oid| family.table(oid).is_some_and(|table| !table.is_lookalike)) {
+        let layouts = layouts(queries, relations)?;
         if !family.learn(&layouts) {
             return Ok(layouts);
         }
     }
-    read_family(sql, source, family, at_hand)
+    read_family(queries, family, relations)
 }
 
 /// Leaves out the relations that were dropped.
-pub fn layouts(sql: &mut Client, source: &Source, oids: &[Oid]) -> Result<Layouts> {
-    query_layouts(sql, source, None, &[], oids)
+pub fn layouts(queries: &Queries, oids: &[Oid]) -> Result<Layouts> {
+    query_layouts(queries, None, &[], oids)
 }
 
 fn query_layouts(
-    sql: &mut Client,
-    source: &Source,
+    queries: &Queries,
     named: Option<&ColumnName>,
     roots: &[Oid],
     others: &[Oid],
@@ -105,8 +95,9 @@ fn query_layouts(
     let schema = named.and_then(|name| name.schema.as_ref());
     let table = named.map(|name| &name.table);
     let query = include_str!("../../../sql/content/excluded_columns.sql");
-    let layouts =
-        query_json::<Layout>(sql, query, &[&schema, &table, &roots, &others, &source.slot]);
+    let layouts = queries.ask(|sql, source| {
+        query_json::<Layout>(sql, query, &[&schema, &table, &roots, &others, &source.slot])
+    });
     let layouts = layouts.map_err(|error| error.context("--exclude-column"))?;
     Ok(layouts.into_iter().map(|layout| (layout.oid, layout)).collect())
 }

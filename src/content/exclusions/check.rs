@@ -25,9 +25,7 @@ impl Rules {
                 columns.forget_if_not_of(origin);
                 let mut family = Family::new(exclusion, columns.family(&key));
                 let is_new = family.tables.is_empty();
-                let layouts = self
-                    .queries
-                    .ask(|sql, source| catalog::read_family(sql, source, &mut family, &[]))?;
+                let layouts = catalog::read_family(&self.queries, &mut family, &[])?;
                 note_column_lists(&mut family, &layouts, published);
                 // The suspect may be in a key, or in the backlog of a table that has gone.
                 if !answers_a_suspect {

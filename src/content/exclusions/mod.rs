@@ -180,9 +180,7 @@ impl Exclusions {
             let key = exclusion.to_string();
             rules.queries.with_columns(|columns| {
                 let mut family = Family::new(exclusion, columns.family(&key));
-                let layouts = rules.queries.ask(|sql, source| {
-                    catalog::read_tables(sql, source, &mut family, &relations)
-                })?;
+                let layouts = catalog::read_tables(&rules.queries, &mut family, &relations)?;
                 let older = columns.older_tables(&key).cloned().unwrap_or_default();
                 for (version, combined) in versions.iter().zip(&mut all_verdicts) {
                     let has_held_rows = |column: &str| {

@@ -126,7 +126,7 @@ impl Rules {
             return Ok(suspects);
         }
         let oids: Vec<_> = suspects.all.iter().map(|suspect| suspect.oid).collect();
-        let layouts = self.queries.ask(|sql, source| catalog::layouts(sql, source, &oids))?;
+        let layouts = catalog::layouts(&self.queries, &oids)?;
         self.queries.with_columns(|columns| {
             let family = |name| Family::new(name, columns.family(&ColumnName::to_string(name)));
             let families: Vec<_> = self.excluded.iter().map(family).collect();

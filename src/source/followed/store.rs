@@ -7,7 +7,6 @@
 //! each is replaced whole, so a crash leaves what was true a moment ago.
 
 use std::collections::HashSet;
-use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -18,7 +17,6 @@ use crate::error::{Error, Result};
 use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::runtime::digest::digest;
-use crate::runtime::watchdog::watch_disk;
 use crate::source::publication::comment::{self, FOLLOWED};
 use crate::source::publication::{Member, Publication};
 use crate::state;
@@ -145,15 +143,7 @@ impl Followed {
         }
         refuse_other_owner(folder)?;
         state::create_folder(folder)?;
-        let path = folder.join(Self::FILE);
-        let _watch = watch_disk("writing to the state folder");
-        let written = tempfile::NamedTempFile::new_in(folder).and_then(|mut draft| {
-            draft.write_all(&record::encode(self))?;
-            draft.as_file().sync_all()?;
-            draft.persist(&path)?;
-            state::sync_parent(&path)
-        });
-        written.map_err(|error| Error::disk(format!("write {}", path.display()), &error))
+        record::replace(folder, self)
     }
 }
 

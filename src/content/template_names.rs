@@ -3,47 +3,27 @@
 //! These are warnings, since a table may be published later, and the backlog may hold a column
 //! that has gone.
 
-use std::collections::BTreeSet;
-
-use super::exclusions::ColumnName;
-use super::large_values::{self, Findings};
+use super::template_check::{TemplateCheck, key_of};
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
 use crate::pg::client::Client;
 use crate::pg::quote;
-use crate::source::{Source, table_checks};
+use crate::source::table_checks;
 use crate::template::Uses;
 
 const OPERATIONS: [&str; 6] = ["insert", "update", "delete", "truncate", "read", "message"];
 
-/// Whether the template uses anything that [`check`] looks at.
-pub fn has_any(uses: &Uses) -> bool {
-    let names = [&uses.tables, &uses.schemas, &uses.operations];
-    !(names.into_iter().all(BTreeSet::is_empty) && uses.columns.is_empty()) || uses.whole_after
+pub fn check(sql: &mut Client, check: &mut TemplateCheck<'_>) -> Result<()> {
+    check.uses.iter().try_for_each(|(setting, uses)| check_template(sql, check, setting, uses))
 }
 
-/// `uses` has the name of each template's setting, with what that template reads.
-pub fn check(
+fn check_template(
     sql: &mut Client,
-    source: &Source,
-    uses: &[(&'static str, Uses)],
-    published: &[Definition],
-    excluded: &[ColumnName],
-) -> Result<Findings> {
-    let mut findings = large_values::check(sql, source, uses, published, excluded)?;
-    for (setting, uses) in uses {
-        findings.warnings.extend(check_names(sql, setting, uses, published, excluded)?);
-    }
-    Ok(findings)
-}
-
-fn check_names(
-    sql: &mut Client,
+    check: &mut TemplateCheck<'_>,
     setting: &str,
     uses: &Uses,
-    published: &[Definition],
-    excluded: &[ColumnName],
-) -> Result<Vec<Error>> {
+) -> Result<()> {
+    let published = check.published;
     let tables = || published.iter().map(|it| it.name.table.as_str());
     let schemas = || published.iter().map(|it| it.name.schema.as_str());
     let mut warnings = Vec::new();
@@ -65,21 +45,22 @@ fn check_names(
         warn(cause, format!("Use one of {}", OPERATIONS.join(", ")));
     }
     for &(row, column) in &uses.columns {
-        if let Some((fault, fix)) = check_column(sql, row, column, published, excluded)? {
+        if let Some((fault, fix)) = check_column(sql, check, row, column)? {
             warn(format!("uses {row}.{column}, {fault}"), fix);
         }
     }
-    Ok(warnings)
+    check.warnings.extend(warnings);
+    Ok(())
 }
 
 /// Gives why no event has `column` in `row` (`key`, `before` or `after`), and the fix.
 fn check_column(
     sql: &mut Client,
+    check: &TemplateCheck<'_>,
     row: &str,
     column: &str,
-    published: &[Definition],
-    excluded: &[ColumnName],
 ) -> Result<Option<(&'static str, String)>> {
+    let TemplateCheck { published, excluded, .. } = check;
     let mut tables: Vec<_> = published.iter().filter(|it| it.column(column).is_some()).collect();
     if tables.is_empty() {
         let columns = published.iter().flat_map(|it| &it.columns).map(|it| it.name.as_str());
@@ -92,10 +73,7 @@ fn check_column(
         let fix = "Remove the column from this setting, or from --exclude-column";
         return Ok(Some(("which --exclude-column hides", fix.into())));
     };
-    let is_key_of = |table: &&Definition| {
-        let key = if table.identity_full { &table.primary_key } else { &table.identity };
-        key.iter().any(|name| name == column)
-    };
+    let is_key_of = |table: &&Definition| key_of(table).iter().any(|name| name == column);
     Ok(match row {
         "key" if !tables.iter().any(is_key_of) => {
             Some(("which is in no table's key", format!("Use after.{column}")))
