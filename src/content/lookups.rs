@@ -116,11 +116,11 @@ impl template::Lookups for Lookups {
         Ok(row)
     }
 
-    fn read_unchanged(&self, row: &IncompleteRow, places: &[usize]) -> Result<Vec<PresentValue>> {
+    fn read_unchanged(&self, row: &IncompleteRow, indexes: &[usize]) -> Result<Vec<PresentValue>> {
         shutdown::check()?;
         let mut reader = self.unchanged.lock();
         let hidden = |oid| self.rules.hidden_numbers(oid);
-        self.rules.queries.ask(|sql, source| reader.read(sql, source, row, places, hidden))
+        self.rules.queries.ask(|sql, source| reader.read(sql, source, row, indexes, hidden))
     }
 }
 

@@ -1,9 +1,10 @@
-//! What the user has asked a publication to carry, which is more than Postgres remembers.
+//! The followed tables: what the user has asked a publication to carry. That is more than Postgres
+//! remembers.
 //!
 //! A publication holds tables by OID. A table that is dropped and made again, or swapped in by two
 //! renames, has the old name but is not published, and its column list and row filter are gone. So
 //! we remember each name with its list and filter, even after its table has gone. We also remember
-//! `--all-tables`, `--schema`, and the tables that the user has let go, that is, stopped following.
+//! `--all-tables`, `--schema`, and the tables that the user has removed.
 
 mod store;
 
@@ -49,15 +50,16 @@ pub struct Withheld {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct FollowedTable {
-    /// The table that had the name when it was last published, or let go.
+    /// The table that had the name when it was last published, or removed.
     #[serde(flatten)]
     table: Member,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    let_go: bool,
+    /// The user has taken the table out, so that its absence is no alarm.
+    #[serde(rename = "let_go", default, skip_serializing_if = "std::ops::Not::not")]
+    removed: bool,
 }
 
 /// The table that has some name now.
-pub struct NameHolder {
+pub struct NamedTable {
     pub oid: Oid,
     /// Whether the table is published, by itself or as a partition of a published table.
     pub published: bool,
@@ -115,27 +117,27 @@ impl Followed {
         }
     }
 
-    /// Neither a rename nor a swap brings back a table that was let go.
-    pub fn is_let_go(&self, name: &Name, oid: Oid) -> bool {
-        let mut let_go = self.tables.iter().filter(|entry| entry.let_go);
-        let_go.any(|entry| entry.table.oid == oid || entry.table.name == *name)
+    /// Neither a rename nor a swap brings back a table that was removed.
+    pub fn is_removed(&self, name: &Name, oid: Oid) -> bool {
+        let mut removed = self.tables.iter().filter(|entry| entry.removed);
+        removed.any(|entry| entry.table.oid == oid || entry.table.name == *name)
     }
 
-    pub fn let_go(&mut self, table: Member) {
+    pub fn mark_removed(&mut self, table: Member) {
         self.tables.retain(|entry| entry.table.name != table.name);
-        self.tables.insert(0, FollowedTable { table, let_go: true });
+        self.tables.insert(0, FollowedTable { table, removed: true });
     }
 
     /// What outlives a dropped publication: its tables' column lists and row filters.
     pub fn without_publication(mut self) -> Self {
         self.tables.retain(|entry| !entry.table.restriction.is_whole());
         for entry in &mut self.tables {
-            entry.let_go = true;
+            entry.removed = true;
         }
         Followed { tables: self.tables, ..Followed::default() }
     }
 
-    /// Brings the record up to date with the publication, and gives the names that have lapsed.
+    /// Brings the record up to date with the publication, and gives the names that need attention.
     fn update(
         &mut self,
         sql: &mut Client,
@@ -147,12 +149,12 @@ impl Followed {
         let (mut earlier, absent): (Vec<_>, Vec<_>) =
             self.tables.drain(..).partition(|entry| published.contains(&entry.table.name));
         let names: Vec<&Name> = absent.iter().map(|entry| &entry.table.name).collect();
-        let holders = name_holders(sql, &names, members)?;
+        let by_name = tables_by_name(sql, &names, members)?;
         let mut lapsed = LapsedNames::default();
         let mut excess = absent.len().saturating_sub(MOST_ABSENT);
         for mut entry in absent {
-            let FollowedTable { table, let_go } = &mut entry;
-            match holders.get(&table.name) {
+            let FollowedTable { table, removed } = &mut entry;
+            match by_name.get(&table.name) {
                 None if excess > 0 && table.restriction.is_whole() => {
                     excess -= 1;
                     continue;
@@ -160,24 +162,26 @@ impl Followed {
                 // Dropped or renamed, so the name may come back.
                 None => {}
                 // A partition, which is followed under its root's name.
-                Some(holder) if holder.arrives() && table.restriction.is_whole() => continue,
-                Some(holder) if *let_go || holder.published => {}
+                Some(current) if current.arrives() && table.restriction.is_whole() => continue,
+                Some(current) if *removed || current.published => {}
                 // Made since the members were read.
-                Some(holder)
-                    if holder.persistence == Persistence::Logged
+                Some(current)
+                    if current.persistence == Persistence::Logged
                         && publication.covers(&table.name) => {}
-                Some(holder) if holder.oid != table.oid => lapsed.replaced.push(table.name.clone()),
+                Some(current) if current.oid != table.oid => {
+                    lapsed.replaced.push(table.name.clone())
+                }
                 // SET UNLOGGED has unpublished the table, which `check_logged` reports.
-                Some(holder) if holder.persistence != Persistence::Logged => {}
-                Some(holder) if holder.lacks(table.restriction.named_columns()).is_some() => {
+                Some(current) if current.persistence != Persistence::Logged => {}
+                Some(current) if current.lacks(table.restriction.named_columns()).is_some() => {
                     lapsed.cascaded.push(table.name.clone());
                 }
                 // Taken out of the publication on purpose.
-                Some(_) => *let_go = true,
+                Some(_) => *removed = true,
             }
             self.tables.push(entry);
         }
-        earlier.retain(|entry| !entry.let_go && !entry.table.restriction.is_whole());
+        earlier.retain(|entry| !entry.removed && !entry.table.restriction.is_whole());
         let mut widened = Vec::new();
         for member in members {
             let is_widened = |FollowedTable { table, .. }: &&FollowedTable| {
@@ -201,7 +205,7 @@ impl Followed {
             {
                 filter.condition.clone_from(&known.condition);
             }
-            self.tables.push(FollowedTable { table, let_go: false });
+            self.tables.push(FollowedTable { table, removed: false });
         }
         self.update_withheld(sql, &widened, members)?;
         Ok(lapsed)
@@ -249,7 +253,7 @@ impl Followed {
     }
 }
 
-impl NameHolder {
+impl NamedTable {
     /// Whether the publication carries the table's changes.
     pub fn arrives(&self) -> bool {
         self.published && self.persistence == Persistence::Logged
@@ -262,18 +266,18 @@ impl NameHolder {
 }
 
 /// The table that has each name now. A name that no table has is left out.
-pub fn name_holders(
+pub fn tables_by_name(
     sql: &mut Client,
     names: &[&Name],
     members: &[Member],
-) -> Result<HashMap<Name, NameHolder>> {
+) -> Result<HashMap<Name, NamedTable>> {
     if names.is_empty() {
         return Ok(HashMap::new());
     }
     let schemas: Vec<&str> = names.iter().map(|name| name.schema.as_str()).collect();
     let tables: Vec<&str> = names.iter().map(|name| name.table.as_str()).collect();
     let members: HashSet<Oid> = members.iter().map(|member| member.oid).collect();
-    let holder = |row| {
+    let current = |row| {
         let oid = field(row, "oid")?;
         let ancestors: Vec<Oid> = field(row, "ancestors")?;
         let persistence = match (field(row, "is_foreign")?, field(row, "logged")?) {
@@ -281,16 +285,16 @@ pub fn name_holders(
             (false, true) => Persistence::Logged,
             (false, false) => Persistence::Unlogged,
         };
-        let holder = NameHolder {
+        let current = NamedTable {
             oid,
             published: ancestors.iter().chain([&oid]).any(|oid| members.contains(oid)),
             persistence,
             in_extension: field(row, "in_extension")?,
             columns: field(row, "columns")?,
         };
-        Ok((name_in(row)?, holder))
+        Ok((name_in(row)?, current))
     };
     let rows =
         sql.query(include_str!("../../sql/source/tables_by_name.sql"), &[&schemas, &tables])?;
-    rows.iter().map(holder).collect()
+    rows.iter().map(current).collect()
 }

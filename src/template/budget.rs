@@ -20,14 +20,14 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub const HEADROOM: usize = 16 << 20;
 
 /// The bytes that an item of a list takes, besides its own text.
-pub const ITEM: usize = 32;
+pub const ITEM_SIZE: usize = 32;
 
 /// How much all steps of a run may together build and read, in multiples of the largest value.
 const BUILT_IN_ALL: usize = 4;
 const READ_IN_ALL: usize = 32;
 
 /// Walking JSON or a number costs about this many times as much as scanning text.
-const WALKING: usize = 8;
+const COST_OF_WALKING: usize = 8;
 
 /// The limit on nesting, since walking and dropping a value recurse.
 const DEEPEST: usize = 64;
@@ -71,17 +71,20 @@ pub fn allow(size: usize) -> Result<()> {
     if size <= LARGEST.get() { Ok(()) } else { Err(too_large()) }
 }
 
+/// Counts a text or a list that is about to be built.
 pub fn build(size: usize) -> Result<()> {
     allow(size)?;
     LEFT_TO_BUILD.set(LEFT_TO_BUILD.get().checked_sub(size).ok_or_else(too_large)?);
     Ok(())
 }
 
+/// Counts output.
 pub fn emit(size: usize) -> Result<()> {
     LEFT_TO_EMIT.set(LEFT_TO_EMIT.get().checked_sub(size).ok_or_else(too_large)?);
     Ok(())
 }
 
+/// Counts bytes that are about to be scanned.
 pub fn read(size: usize) -> Result<()> {
     let left = LEFT_TO_READ.get().checked_sub(size);
     LEFT_TO_READ.set(left.ok_or_else(|| failure("it goes over its data too many times"))?);
@@ -92,7 +95,7 @@ pub fn read(size: usize) -> Result<()> {
 pub fn read_value(value: &Value) -> Result<()> {
     read(match value.as_str() {
         Some(text) => text.len(),
-        None => size_of(value)? * WALKING,
+        None => size_of(value)? * COST_OF_WALKING,
     })
 }
 
@@ -117,8 +120,8 @@ fn add_size(value: &Value, depth: usize, size: &mut usize) -> Result<()> {
             return Err(failure(format!("it nests values more than {DEEPEST} deep")));
         }
         for (key, item) in pairs {
-            read(ITEM)?;
-            *size += ITEM;
+            read(ITEM_SIZE)?;
+            *size += ITEM_SIZE;
             add_size(&key, depth + 1, size)?;
             add_size(&item, depth + 1, size)?;
         }
@@ -128,7 +131,7 @@ fn add_size(value: &Value, depth: usize, size: &mut usize) -> Result<()> {
 
 /// The items of a value, each accounted for as it is taken.
 pub fn items(value: &Value) -> Result<impl Iterator<Item = Result<Value>>> {
-    Ok(value.try_iter()?.map(|item| read(ITEM).map(|()| item)))
+    Ok(value.try_iter()?.map(|item| read(ITEM_SIZE).map(|()| item)))
 }
 
 /// Accounts for a list of a value's items, before it is made.
@@ -137,12 +140,12 @@ pub fn build_list_of(value: &Value) -> Result<()> {
     let mut size = 0;
     for item in items(value)? {
         count += 1;
-        size += ITEM + size_of(&item?)?;
+        size += ITEM_SIZE + size_of(&item?)?;
         allow(size)?;
     }
     // A document's items must be built. Those of any other list exist already, and are shared.
     let is_document = value.downcast_object_ref::<Document>().is_some();
-    build(if is_document { size } else { count * ITEM })
+    build(if is_document { size } else { count * ITEM_SIZE })
 }
 
 pub fn collect(value: &Value) -> Result<Vec<Value>> {

@@ -7,8 +7,8 @@ use minijinja::machinery::{self, ast::Stmt};
 use minijinja::{Environment, Error, ErrorKind, Value};
 use serde::de::IgnoredAny;
 
+use super::added_filters::BadArgument;
 use super::budget;
-use super::formats::BadArgument;
 
 /// The variables that minijinja defines in each loop and macro.
 const BUILT_IN_VARIABLES: [&str; 2] = ["loop", "caller"];

@@ -10,7 +10,7 @@ use base64::engine::general_purpose::STANDARD;
 use minijinja::Value;
 use minijinja::value::Object;
 
-use super::unchanged::{LazyRow, Run, Unchanged};
+use super::unchanged::{LazyRow, TemplateRun, Unchanged};
 use super::uses::Members;
 use super::{document, number};
 use crate::format::row::{self, Row};
@@ -81,7 +81,7 @@ impl<'a> Context<'a> {
         &self,
         name: &str,
         members: &Members,
-        run: Option<&Arc<Run>>,
+        run: Option<&Arc<TemplateRun>>,
     ) -> Option<Value> {
         match self {
             Context::Event(event, unchanged) => {
@@ -112,7 +112,7 @@ impl<'a> Context<'a> {
 fn with_lazy_rows(
     events: &Value,
     unchanged: &[Option<Arc<Unchanged>>],
-    run: &Arc<Run>,
+    run: &Arc<TemplateRun>,
 ) -> Option<Value> {
     let event = |(event, unchanged): (Value, &Option<Arc<Unchanged>>)| {
         let Some(unchanged) = unchanged else { return Some(event) };
@@ -128,9 +128,9 @@ fn with_lazy_rows(
 
 /// A few named values, which can be asked for but not listed.
 #[derive(Debug)]
-pub struct Named(pub Vec<(&'static str, Value)>);
+pub struct NamedValues(pub Vec<(&'static str, Value)>);
 
-impl Object for Named {
+impl Object for NamedValues {
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
         self.get_value_by_str(key.as_str()?)
     }
@@ -179,7 +179,7 @@ fn of_row<'a>(row: impl Row<'a>, wanted: &Members) -> Value {
         let name = wanted.iter().find(|name| **name == column.name)?;
         Some((*name, of_cell(&column.format, text)))
     });
-    Value::from_object(Named(cells.collect()))
+    Value::from_object(NamedValues(cells.collect()))
 }
 
 /// A value from the text that Postgres prints for it.

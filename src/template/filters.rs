@@ -6,9 +6,9 @@ use std::borrow::Cow;
 use minijinja::value::{Kwargs, Rest, ValueKind};
 use minijinja::{Environment, State, Value, filters, functions};
 
-use super::budget::{self, ITEM, Result, failure};
+use super::budget::{self, ITEM_SIZE, Result, failure};
 use super::number::{approximate, as_decimal, from_decimal};
-use super::operators::{STOCK, calculate, order};
+use super::operators::{PLAIN_JINJA, calculate, order};
 use super::print::{is_missing, to_json, to_text};
 use super::printf;
 use crate::format::decimal::Decimal;
@@ -16,7 +16,7 @@ use crate::format::decimal::Decimal;
 /// Rust's formatting panics on a precision of more than 16 bits.
 const LARGEST_PRECISION: usize = 16_383;
 
-const ON_TEXT: [&str; 14] = [
+const TEXT_FILTERS: [&str; 14] = [
     "capitalize",
     "e",
     "escape",
@@ -34,9 +34,10 @@ const ON_TEXT: [&str; 14] = [
 ];
 
 pub fn install(environment: &mut Environment<'static>) {
-    for name in ON_TEXT {
-        environment
-            .add_filter(name, move |value: &Value, rest: Rest<Value>| on_text(name, value, &rest));
+    for name in TEXT_FILTERS {
+        environment.add_filter(name, move |value: &Value, rest: Rest<Value>| {
+            filter_text(name, value, &rest)
+        });
     }
     let on_lists = [
         ("batch", Value::from_function(filters::batch)),
@@ -53,30 +54,30 @@ pub fn install(environment: &mut Environment<'static>) {
         ("unique", Value::from_function(filters::unique)),
         ("zip", Value::from_function(filters::zip)),
     ];
-    for (name, stock) in on_lists {
+    for (name, builtin) in on_lists {
         environment.add_filter(name, move |state: &State<'_, '_>, arguments: Rest<Value>| {
             account_for_list(name, &arguments)?;
-            account_for_result(stock.call(state, &arguments)?)
+            account_for_result(builtin.call(state, &arguments)?)
         });
     }
     let on_maps = [
         ("dict", Value::from_function(functions::dict)),
         ("namespace", Value::from_function(functions::namespace)),
     ];
-    for (name, stock) in on_maps {
+    for (name, builtin) in on_maps {
         environment.add_function(name, move |state: &State<'_, '_>, arguments: Rest<Value>| {
             arguments.iter().try_for_each(budget::build_list_of)?;
-            stock.call(state, &arguments)
+            builtin.call(state, &arguments)
         });
     }
     for name in ["endingwith", "lower", "startingwith", "upper"] {
         environment.add_test(name, move |arguments: Rest<Value>| {
             arguments.iter().try_for_each(budget::read_value)?;
-            STOCK.empty_state().perform_test(name, &arguments)
+            PLAIN_JINJA.empty_state().perform_test(name, &arguments)
         });
     }
     for name in ["abs", "float", "int", "round"] {
-        environment.add_filter(name, move |arguments: Rest<Value>| on_number(name, &arguments));
+        environment.add_filter(name, move |arguments: Rest<Value>| filter_number(name, &arguments));
     }
     for name in ["count", "length"] {
         environment.add_filter(name, |value: &Value| {
@@ -101,7 +102,7 @@ pub fn install(environment: &mut Environment<'static>) {
     environment.remove_global("debug");
 }
 
-fn on_text(name: &str, value: &Value, rest: &[Value]) -> Result<Value> {
+fn filter_text(name: &str, value: &Value, rest: &[Value]) -> Result<Value> {
     let as_text = |value: &Value| -> Result<Value> {
         let is_plain_text = value.as_str().is_some() && !value.is_safe();
         Ok(if is_plain_text { value.clone() } else { Value::from(&*to_text(value)?) })
@@ -117,7 +118,7 @@ fn on_text(name: &str, value: &Value, rest: &[Value]) -> Result<Value> {
         let (format, left) = printf::print_decimals(&to_text(value)?, rest);
         arguments = [Value::from(format)].into_iter().chain(left).collect();
     }
-    account_for_result(STOCK.empty_state().apply_filter(name, &arguments)?)
+    account_for_result(PLAIN_JINJA.empty_state().apply_filter(name, &arguments)?)
 }
 
 /// About the most bytes that the filter can give. Some give much more than they get.
@@ -132,7 +133,7 @@ fn size_of_result(name: &str, arguments: &[Value]) -> Result<usize> {
                 |it: &Value| it.as_usize().or_else(|| it.get_attr("width").ok()?.as_usize());
             (text.matches('\n').count() + 1, arguments.get(1).and_then(width).unwrap_or(4))
         }
-        "lines" => (text.lines().count(), ITEM),
+        "lines" => (text.lines().count(), ITEM_SIZE),
         "replace" => {
             let from = text_at(1).unwrap_or_default();
             (text.matches(from).count(), text_at(2).map_or(0, str::len).saturating_sub(from.len()))
@@ -141,11 +142,11 @@ fn size_of_result(name: &str, arguments: &[Value]) -> Result<usize> {
             let most = arguments.get(2).and_then(Value::as_usize).unwrap_or(usize::MAX);
             let cuts = text_at(1)
                 .map_or_else(|| text.split_whitespace().count(), |at| text.matches(at).count());
-            (cuts.min(most), ITEM)
+            (cuts.min(most), ITEM_SIZE)
         }
         "trim" => {
             // Each letter of the text may be compared with each letter that is to be trimmed.
-            budget::read(text.len().saturating_mul(text_at(1).map_or(0, str::len)) / ITEM)?;
+            budget::read(text.len().saturating_mul(text_at(1).map_or(0, str::len)) / ITEM_SIZE)?;
             (0, 0)
         }
         _ => (0, 0),
@@ -189,7 +190,7 @@ fn account_for_list(name: &str, arguments: &[Value]) -> Result<()> {
         "groupby" | "unique" => budget::read_value(list)?,
         "batch" | "slice" => {
             let count = rest.first().and_then(Value::as_usize).unwrap_or(0);
-            budget::build(count.saturating_mul(4 * ITEM))?;
+            budget::build(count.saturating_mul(4 * ITEM_SIZE))?;
         }
         _ => {}
     }
@@ -212,7 +213,7 @@ fn account_for_result(result: Value) -> Result<Value> {
     })
 }
 
-fn on_number(name: &str, arguments: &[Value]) -> Result<Value> {
+fn filter_number(name: &str, arguments: &[Value]) -> Result<Value> {
     arguments.iter().try_for_each(budget::read_value)?;
     let exact = match (name, arguments) {
         ("abs", [value]) => value.downcast_object_ref().map(Decimal::abs),
@@ -228,7 +229,7 @@ fn on_number(name: &str, arguments: &[Value]) -> Result<Value> {
         return Ok(from_decimal(exact));
     }
     let arguments: Vec<_> = arguments.iter().map(approximate).collect();
-    STOCK.empty_state().apply_filter(name, &arguments)
+    PLAIN_JINJA.empty_state().apply_filter(name, &arguments)
 }
 
 /// As in Jinja, a whole number stays whole, and any other keeps its point but no trailing zeros.
@@ -291,7 +292,7 @@ fn sort_by(
             _ => key,
         };
         let key: Value = keys(&item).into_iter().map(folded).collect();
-        budget::build(budget::size_of(&key)? + 2 * ITEM)?;
+        budget::build(budget::size_of(&key)? + 2 * ITEM_SIZE)?;
         keyed.push((key, item));
     }
     keyed.sort_by(|(a, _), (b, _)| if reverse { order(b, a) } else { order(a, b) });

@@ -7,12 +7,12 @@
 //!
 //! Whatever an event holds, a template gives a result or a rejection, in bounded time and memory.
 
+mod added_filters;
 mod budget;
 mod check;
 mod context;
 mod document;
 mod filters;
-mod formats;
 mod number;
 mod operators;
 mod print;
@@ -36,8 +36,8 @@ use crate::model::unchanged::{IncompleteRow, PresentValue};
 use crate::source::lookup::Argument;
 pub use budget::HEADROOM;
 pub use context::Context;
-use context::Named;
-use unchanged::Run;
+use context::NamedValues;
+use unchanged::TemplateRun;
 pub use unchanged::Unchanged;
 use uses::Members;
 pub use uses::Uses;
@@ -56,7 +56,7 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment.set_fuel(Some(10_000_000));
     operators::install(&mut environment);
     filters::install(&mut environment);
-    formats::install(&mut environment);
+    added_filters::install(&mut environment);
     rewrite::install(&mut environment);
     environment
 });
@@ -74,8 +74,8 @@ pub trait Lookups: Send + Sync {
         xid: Option<u32>,
     ) -> Result<Option<String>>;
 
-    /// Reads the present value of each column whose index in the row's table is in `places`.
-    fn read_unchanged(&self, row: &IncompleteRow, places: &[usize]) -> Result<Vec<PresentValue>>;
+    /// Reads the present value of each column whose index in the row's table is in `indexes`.
+    fn read_unchanged(&self, row: &IncompleteRow, indexes: &[usize]) -> Result<Vec<PresentValue>>;
 }
 
 /// What a template is rendered for.
@@ -268,7 +268,8 @@ impl Template {
         let out = &mut machinery::make_string_output(&mut text);
         let blocks = Default::default();
         let source = self.lookups.as_ref().filter(|_| context.lacks_values());
-        let run = source.map(|it| Arc::new(Run::new(self.name, it.clone(), self.misses.clone())));
+        let run =
+            source.map(|it| Arc::new(TemplateRun::new(self.name, it.clone(), self.misses.clone())));
         let root = self.root(context, run.as_ref());
         let outcome = Vm::new(&ENVIRONMENT).eval(&self.instructions, root, &blocks, out, escape);
         if let Some(failure) = run.as_ref().and_then(|run| run.failure.get()) {
@@ -284,7 +285,7 @@ impl Template {
         }
     }
 
-    fn root(&self, context: &Context<'_>, run: Option<&Arc<Run>>) -> Value {
+    fn root(&self, context: &Context<'_>, run: Option<&Arc<TemplateRun>>) -> Value {
         let variable = |(name, members): (&&'static str, &Members)| {
             Some((*name, context.variable(name, members, run)?))
         };
@@ -293,7 +294,7 @@ impl Template {
             let xid = context.variable("xid", &None, None).and_then(|xid| xid.try_into().ok());
             named.push((name, as_function(lookups.clone(), name, xid)));
         }
-        Value::from_object(Named(named))
+        Value::from_object(NamedValues(named))
     }
 }
 

@@ -10,13 +10,13 @@ use std::sync::LazyLock;
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Value, context};
 
-use super::budget::{self, ITEM, Result, failure, is_list};
+use super::budget::{self, ITEM_SIZE, Result, failure, is_list};
 use super::number::{approximate, as_decimal, from_decimal, is_number};
 use super::print::{is_missing, to_text};
 use crate::format::decimal::Decimal;
 
 /// minijinja with none of our changes.
-pub static STOCK: LazyLock<Environment<'static>> = LazyLock::new(Environment::new);
+pub static PLAIN_JINJA: LazyLock<Environment<'static>> = LazyLock::new(Environment::new);
 
 /// Each comparison is also a Jinja test, under its symbol and under these names.
 const COMPARISONS: [(&str, &[&str]); 6] = [
@@ -82,7 +82,7 @@ pub fn calculate(a: &Value, b: &Value, symbol: &str) -> Result<Value> {
     // Compiling the expression takes about as long as reading this many bytes.
     budget::read(512)?;
     let operands = context! { a => approximate(a), b => approximate(b) };
-    STOCK.compile_expression_owned(format!("a {symbol} b"))?.eval(operands)
+    PLAIN_JINJA.compile_expression_owned(format!("a {symbol} b"))?.eval(operands)
 }
 
 fn calculate_exactly(a: &Decimal, b: &Decimal, symbol: &str) -> Result<Option<Decimal>> {
@@ -122,7 +122,7 @@ fn repeat(value: &Value, times: &Value) -> Result<Value> {
     }
     let items = budget::collect(value)?;
     let count = items.len().saturating_mul(times);
-    budget::allow(count.saturating_mul(ITEM))?;
+    budget::allow(count.saturating_mul(ITEM_SIZE))?;
     Ok(items.iter().cycle().take(count).cloned().collect())
 }
 

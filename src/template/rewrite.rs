@@ -10,7 +10,7 @@ use super::number;
 /// The function that stands for a literal with a fraction.
 const EXACT: &str = "_exact";
 
-/// Tells minijinja to find a filter by its name each time.
+/// The slot number that makes minijinja find a filter by its name each time.
 const UNCACHED: u8 = u8::MAX;
 
 /// minijinja names the comparisons of `a < b < c` by their `Debug` form only.
@@ -29,7 +29,7 @@ pub fn install(environment: &mut Environment<'static>) {
     environment.add_function(EXACT, |text: &str| {
         number::parse(text).ok_or_else(|| failure(format!("{text:.40} is out of range")))
     });
-    environment.add_filter("(kept)", |value: Value| budget::size_of(&value).map(|_| value));
+    environment.add_filter("(measured)", |value: Value| budget::size_of(&value).map(|_| value));
     environment
         .add_filter("(listed)", |value: Value| budget::build_list_of(&value).map(|()| value));
 }
@@ -141,8 +141,8 @@ fn replacement(instruction: &Instruction<'static>) -> Option<Vec<Instruction<'st
         // Only output that goes through the formatter counts against the budget.
         EmitRaw(text) => vec![LoadConst(Value::from_safe_string((*text).to_owned())), Emit],
         // A value can keep growing only through a namespace or a recursion, so measure it there.
-        SetAttr(name) => vec![Swap, filter("(kept)", 1), Swap, SetAttr(name)],
-        BuildList(_) | BuildMap(_) => vec![instruction.clone(), filter("(kept)", 1)],
+        SetAttr(name) => vec![Swap, filter("(measured)", 1), Swap, SetAttr(name)],
+        BuildList(_) | BuildMap(_) => vec![instruction.clone(), filter("(measured)", 1)],
         // A loop with no flags gathers the items that pass the `if` of a `for`.
         PushLoop(0) | UnpackList(_) => vec![filter("(listed)", 1), instruction.clone()],
         _ => return None,

@@ -25,10 +25,10 @@ pub struct Unchanged {
     /// The event, for logs.
     label: String,
     /// Keyed by the column's index in the table.
-    cells: Mutex<BTreeMap<usize, Cell>>,
+    fetched: Mutex<BTreeMap<usize, FetchedValue>>,
 }
 
-enum Cell {
+enum FetchedValue {
     Known { value: Value, size: usize },
     Unknown { cause: &'static str, logged_for: Vec<&'static str> },
 }
@@ -36,28 +36,28 @@ enum Cell {
 impl Unchanged {
     pub fn of(event: &Event<'_>) -> Option<Arc<Self>> {
         let row = IncompleteRow::of(event)?;
-        Some(Arc::new(Unchanged { row, label: event.to_string(), cells: Mutex::default() }))
+        Some(Arc::new(Unchanged { row, label: event.to_string(), fetched: Mutex::default() }))
     }
 
-    fn name(&self, place: usize) -> &str {
-        &self.row.table.columns[place].name
+    fn name(&self, index: usize) -> &str {
+        &self.row.table.columns[index].name
     }
 }
 
-impl From<PresentValue> for Cell {
+impl From<PresentValue> for FetchedValue {
     fn from(present: PresentValue) -> Self {
         match present {
-            PresentValue::Null => Cell::Known { value: Value::from(()), size: 0 },
+            PresentValue::Null => FetchedValue::Known { value: Value::from(()), size: 0 },
             PresentValue::Text(format, text) => {
-                Cell::Known { value: context::of_text(&format, &text), size: text.len() }
+                FetchedValue::Known { value: context::of_text(&format, &text), size: text.len() }
             }
-            PresentValue::Unknown(cause) => Cell::Unknown { cause, logged_for: Vec::new() },
+            PresentValue::Unknown(cause) => FetchedValue::Unknown { cause, logged_for: Vec::new() },
         }
     }
 }
 
 /// One run of one template.
-pub struct Run {
+pub struct TemplateRun {
     setting: &'static str,
     source: Arc<dyn Lookups>,
     /// How often the template has asked for a value that the source no longer had, in all its runs.
@@ -67,9 +67,15 @@ pub struct Run {
     pub failure: OnceLock<Error>,
 }
 
-impl Run {
+impl TemplateRun {
     pub fn new(setting: &'static str, source: Arc<dyn Lookups>, misses: Arc<AtomicU64>) -> Self {
-        Run { setting, source, misses, largest_row: AtomicUsize::new(0), failure: OnceLock::new() }
+        TemplateRun {
+            setting,
+            source,
+            misses,
+            largest_row: AtomicUsize::new(0),
+            failure: OnceLock::new(),
+        }
     }
 }
 
@@ -77,48 +83,48 @@ pub struct LazyRow {
     /// The columns that the event has.
     pub sent: Value,
     unchanged: Arc<Unchanged>,
-    run: Arc<Run>,
+    run: Arc<TemplateRun>,
     /// The indexes of the columns that this run's budget has counted, and their bytes in all.
     counted: Mutex<(BTreeSet<usize>, usize)>,
 }
 
 impl LazyRow {
-    pub fn value(sent: Value, unchanged: &Arc<Unchanged>, run: &Arc<Run>) -> Value {
+    pub fn value(sent: Value, unchanged: &Arc<Unchanged>, run: &Arc<TemplateRun>) -> Value {
         let unchanged = unchanged.clone();
         Value::from_object(LazyRow { sent, unchanged, run: run.clone(), counted: Mutex::default() })
     }
 
-    /// The name and value of each column in `places` that the source still has.
-    fn columns(&self, places: &[usize]) -> Vec<(Value, Value)> {
+    /// The name and value of each column in `indexes` that the source still has.
+    fn columns(&self, indexes: &[usize]) -> Vec<(Value, Value)> {
         if self.run.failure.get().is_some() {
             return Vec::new();
         }
-        self.read(places).map_err(|error| self.run.failure.set(error)).unwrap_or_default()
+        self.read(indexes).map_err(|error| self.run.failure.set(error)).unwrap_or_default()
     }
 
-    fn read(&self, places: &[usize]) -> Result<Vec<(Value, Value)>> {
-        let Unchanged { row, label, cells } = &*self.unchanged;
-        let Run { setting, source, misses, .. } = &*self.run;
-        let mut cells = cells.lock();
-        let unread = Vec::from_iter(places.iter().copied().filter(|at| !cells.contains_key(at)));
+    fn read(&self, indexes: &[usize]) -> Result<Vec<(Value, Value)>> {
+        let Unchanged { row, label, fetched } = &*self.unchanged;
+        let TemplateRun { setting, source, misses, .. } = &*self.run;
+        let mut fetched = fetched.lock();
+        let unread = Vec::from_iter(indexes.iter().copied().filter(|at| !fetched.contains_key(at)));
         if let Some(&first) = unread.first() {
             let values = source.read_unchanged(row, &unread).map_err(|error| {
                 let column = self.unchanged.name(first);
                 let table = &row.table.name;
                 error.context(format!("{setting} reads the unchanged after.{column} of {table}"))
             })?;
-            cells.extend(unread.into_iter().zip(values.into_iter().map(Cell::from)));
+            fetched.extend(unread.into_iter().zip(values.into_iter().map(FetchedValue::from)));
         }
         let mut known = Vec::new();
-        for (&place, cell) in cells.iter_mut().filter(|(place, _)| places.contains(place)) {
-            let column = self.unchanged.name(place);
+        for (&index, cell) in fetched.iter_mut().filter(|(index, _)| indexes.contains(index)) {
+            let column = self.unchanged.name(index);
             match cell {
-                Cell::Known { value, size } => {
-                    self.count(place, *size)?;
+                FetchedValue::Known { value, size } => {
+                    self.count(index, *size)?;
                     known.push((Value::from(column), value.clone()));
                 }
-                Cell::Unknown { logged_for, .. } if logged_for.contains(setting) => {}
-                Cell::Unknown { cause, logged_for } => {
+                FetchedValue::Unknown { logged_for, .. } if logged_for.contains(setting) => {}
+                FetchedValue::Unknown { cause, logged_for } => {
                     logged_for.push(setting);
                     log::warn!(
                         "{setting} got no value for the unchanged after.{column} of {label}: \
@@ -131,9 +137,9 @@ impl LazyRow {
         Ok(known)
     }
 
-    fn count(&self, place: usize, size: usize) -> Result<()> {
-        let (places, row_size) = &mut *self.counted.lock();
-        if !places.insert(place) {
+    fn count(&self, index: usize, size: usize) -> Result<()> {
+        let (indexes, row_size) = &mut *self.counted.lock();
+        if !indexes.insert(index) {
             return Ok(());
         }
         *row_size += size;
@@ -144,9 +150,9 @@ impl LazyRow {
 
 impl Object for LazyRow {
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
-        let mut places = self.unchanged.row.unchanged.iter();
-        match places.find(|&&place| Some(self.unchanged.name(place)) == key.as_str()) {
-            Some(&place) => self.columns(&[place]).pop().map(|(_, value)| value),
+        let mut indexes = self.unchanged.row.unchanged.iter();
+        match indexes.find(|&&index| Some(self.unchanged.name(index)) == key.as_str()) {
+            Some(&index) => self.columns(&[index]).pop().map(|(_, value)| value),
             None => self.sent.get_item(key).ok().filter(|value| !value.is_undefined()),
         }
     }

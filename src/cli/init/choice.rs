@@ -45,9 +45,9 @@ impl TableChoice {
             } else if !all_tables && sql.version < 150_000 {
                 only_today = Some("PostgreSQL 14 cannot publish a schema");
             }
-            let holders = followed::name_holders(sql, &Vec::from_iter(&found), &[])?;
+            let by_name = followed::tables_by_name(sql, &Vec::from_iter(&found), &[])?;
             let is_logged = |name: &Name| {
-                holders.get(name).is_some_and(|it| it.persistence == Persistence::Logged)
+                by_name.get(name).is_some_and(|it| it.persistence == Persistence::Logged)
             };
             today.extend(found.into_iter().filter(is_logged));
         }
@@ -63,17 +63,17 @@ impl TableChoice {
         }
     }
 
-    /// Leaves out the tables that `--remove-table` has let go, unless they are named.
-    pub fn leave_out_let_go(&mut self, sql: &mut Client, followed: &Followed) -> Result<()> {
+    /// Leaves out the tables that `--remove-table` has removed, unless they are named.
+    pub fn leave_out_removed(&mut self, sql: &mut Client, followed: &Followed) -> Result<()> {
         let unnamed = &self.today[self.named.len()..];
-        let holders = followed::name_holders(sql, &Vec::from_iter(unnamed), &[])?;
+        let by_name = followed::tables_by_name(sql, &Vec::from_iter(unnamed), &[])?;
         self.today.retain(|name| {
-            let let_go = holders.get(name).is_some_and(|it| followed.is_let_go(name, it.oid));
-            if let_go {
-                say(format!("Left out {name}, which was let go. {} adds it.", name.flag()));
-                self.only_today.get_or_insert("a table that was let go must stay out");
+            let removed = by_name.get(name).is_some_and(|it| followed.is_removed(name, it.oid));
+            if removed {
+                say(format!("Left out {name}, which was removed. {} adds it.", name.flag()));
+                self.only_today.get_or_insert("a table that was removed must stay out");
             }
-            !let_go
+            !removed
         });
         Ok(())
     }

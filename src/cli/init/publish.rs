@@ -180,7 +180,7 @@ fn plan_additions(
     }
     let (followed, lapsed) = published.followed(sql, folder)?;
     choice.keep_restrictions(&followed);
-    choice.leave_out_let_go(sql, &followed)?;
+    choice.leave_out_removed(sql, &followed)?;
     let mut present = published_names(sql, &existing.name)?;
     present.retain(|name| !lapsed.widened.contains(name));
     let lacking: Vec<_> =

@@ -8,7 +8,7 @@ use crate::cli::report::say;
 use crate::error::{Error, Result};
 use crate::model::table::Name;
 use crate::pg::client::Client;
-use crate::source::followed::{self, Followed, NameHolder};
+use crate::source::followed::{self, Followed, NamedTable};
 use crate::source::publication::{self, Member};
 use crate::source::published::Published;
 
@@ -22,12 +22,12 @@ pub fn table(sql: &mut Client, published: &Published, folder: &Path, typed: &str
         None => dropped_table(sql, &followed, typed)?,
     };
     let listed = members.iter().any(|member| member.name == table);
-    let holder = followed::name_holders(sql, &[&table], members)?.remove(&table);
+    let current = followed::tables_by_name(sql, &[&table], members)?.remove(&table);
     let whole = if listed && existing.all_tables {
         Some("all tables".to_owned())
     } else if listed && existing.schemas.contains(&table.schema) {
         Some(whole_schemas(slice::from_ref(&table.schema)))
-    } else if !listed && holder.as_ref().is_some_and(NameHolder::arrives) {
+    } else if !listed && current.as_ref().is_some_and(NamedTable::arrives) {
         Some("the table that it is a partition of".to_owned())
     } else {
         None
@@ -48,9 +48,9 @@ pub fn table(sql: &mut Client, published: &Published, folder: &Path, typed: &str
         say(format!("{table} is not in the publication {name}, and is not expected there."));
     }
     let restriction = followed.table(&table).map(|known| known.restriction.clone());
-    let oid = holder.map_or(0, |holder| holder.oid);
+    let oid = current.map_or(0, |current| current.oid);
     let table = Member { oid, name: table, restriction: restriction.unwrap_or_default() };
-    Followed::edit(sql, existing, folder, |followed| followed.let_go(table))
+    Followed::edit(sql, existing, folder, |followed| followed.mark_removed(table))
 }
 
 /// The followed table that `typed` means, although no table has that name now.

@@ -9,8 +9,8 @@ use crate::error::{Error, Result};
 use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::protocol::pgoutput::Oid;
-use crate::source::followed::{self, Followed, NameHolder};
-use crate::source::likeness::{fewest_shared, is_named_after, is_shadow};
+use crate::source::followed::{self, Followed, NamedTable};
+use crate::source::migration_names::{fewest_shared, is_named_after, is_shadow};
 use crate::source::publication::restriction::{Listing, Restriction, RowFilter};
 use crate::source::publication::{self, Member};
 use crate::source::table_checks::identity::{self, Part};
@@ -22,7 +22,7 @@ struct Restrictions<'a> {
     needs_identity: bool,
     restricted: Vec<&'a Member>,
     /// The tables that now have the restricted names, and the names that are to be published.
-    holders: HashMap<Name, NameHolder>,
+    by_name: HashMap<Name, NamedTable>,
 }
 
 /// How each of `tables` is to be published.
@@ -38,8 +38,8 @@ pub fn listings(
     if !names.is_empty() {
         names.extend(tables);
     }
-    let holders = followed::name_holders(sql, &names, &[])?;
-    let known = Restrictions { publication, needs_identity, restricted, holders };
+    let by_name = followed::tables_by_name(sql, &names, &[])?;
+    let known = Restrictions { publication, needs_identity, restricted, by_name };
     let listing =
         |name: &Name| Ok(Listing { name: name.clone(), restriction: known.of(sql, name)? });
     tables.iter().map(listing).collect()
@@ -50,7 +50,7 @@ pub fn refusal(publication: &str, listing: &Listing, why: &str) -> Error {
     let Listing { name, restriction } = listing;
     Error::fatal(format!("{name} must be published as{}, but {why}", restriction.sql())).fix(
         format!(
-            "Alter the table to suit, and run this again. Or let it go with `walstep init {}`. Or \
+            "Alter the table to suit, and run this again. Or leave it out with `walstep init {}`. Or \
              add it to the publication {publication} yourself, with a column list that holds its \
              key and a row filter on that key: without them, every column and row is sent",
             removal_flags(slice::from_ref(name))
@@ -60,7 +60,7 @@ pub fn refusal(publication: &str, listing: &Listing, why: &str) -> Error {
 
 impl Restrictions<'_> {
     fn of(&self, sql: &mut Client, name: &Name) -> Result<Restriction> {
-        let Some(table) = self.holders.get(name) else { return Ok(Restriction::default()) };
+        let Some(table) = self.by_name.get(name) else { return Ok(Restriction::default()) };
         let by_name = self.restricted.iter().find(|known| known.name == *name);
         let own = by_name.or_else(|| self.restricted.iter().find(|known| known.oid == table.oid));
         let mut parts = identity::parts(sql, &[name.sql()], None)?;
@@ -88,7 +88,7 @@ impl Restrictions<'_> {
     fn inherited(
         &self,
         sql: &mut Client,
-        table: &NameHolder,
+        table: &NamedTable,
         parts: &[Part],
     ) -> Result<Restriction> {
         let query = include_str!("../../../sql/cli/table_ancestors.sql");
@@ -96,7 +96,7 @@ impl Restrictions<'_> {
         let mut lists = Vec::new();
         let mut filters = Vec::new();
         for known in &self.restricted {
-            if let Some(ancestor) = self.holders.get(&known.name)
+            if let Some(ancestor) = self.by_name.get(&known.name)
                 && oids.contains(&ancestor.oid)
             {
                 lists.extend(known.restriction.columns.as_ref().map(|list| (list, ancestor)));
@@ -104,7 +104,7 @@ impl Restrictions<'_> {
             }
         }
         let is_published = |column: &&String| {
-            let is_kept_out = |(list, ancestor): &(&Vec<String>, &NameHolder)| {
+            let is_kept_out = |(list, ancestor): &(&Vec<String>, &NamedTable)| {
                 ancestor.columns.contains(column) && !list.contains(column)
             };
             let is_listed = lists.iter().any(|(list, _)| list.contains(column));
@@ -127,9 +127,9 @@ impl Restrictions<'_> {
     /// Refuses a table that looks like a copy of a restricted one. A migration's shadow table or a
     /// detached partition holds what the original keeps out, and only the user can tell such a
     /// table from one that merely has the same columns.
-    fn refuse_lookalike(&self, name: &Name, table: &NameHolder, parts: &[Part]) -> Result<()> {
+    fn refuse_lookalike(&self, name: &Name, table: &NamedTable, parts: &[Part]) -> Result<()> {
         let is_original = |known: &&&Member| {
-            let Some(original) = self.holders.get(&known.name) else { return false };
+            let Some(original) = self.by_name.get(&known.name) else { return false };
             let Restriction { columns: list, filter } = &known.restriction;
             let all = original.columns.len();
             let shared = original.columns.iter().filter(|column| table.columns.contains(column));
@@ -155,7 +155,7 @@ impl Restrictions<'_> {
             original.restriction.sql()
         ))
         .fix(format!(
-            "Let it go with `walstep init {}`. Or, if every column and row of it may be sent, add \
+            "Leave it out with `walstep init {}`. Or, if every column and row of it may be sent, add \
              it to the publication {} yourself",
             removal_flags(slice::from_ref(name)),
             self.publication
@@ -168,7 +168,7 @@ impl Restrictions<'_> {
     fn conflict(
         &self,
         restriction: &Restriction,
-        table: &NameHolder,
+        table: &NamedTable,
         parts: &[Part],
     ) -> Option<String> {
         let Restriction { columns: list, filter } = restriction;
@@ -209,7 +209,7 @@ impl Restrictions<'_> {
         &self,
         error: Error,
         mut listing: Listing,
-        table: &NameHolder,
+        table: &NamedTable,
         parts: &[Part],
     ) -> Error {
         if let Some(list) = &mut listing.restriction.columns {

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::model::table::Name;
 use crate::pg::client::{Client, field};
 use crate::protocol::pgoutput::Oid;
-use crate::source::{likeness, query_json};
+use crate::source::{migration_names, query_json};
 
 /// A table as the catalog shows it now (`sql/content/excluded_columns.sql`).
 #[derive(Deserialize)]
@@ -107,7 +107,7 @@ fn query_layouts(
 pub fn tables_like(sql: &mut Client, family: &Family) -> Result<BTreeSet<Oid>> {
     let names = family.tables.iter().flat_map(|table| table.columns.iter().flatten());
     let names: Vec<_> = names.collect::<BTreeSet<_>>().into_iter().collect();
-    let fewest = likeness::fewest_shared(family.fewest_other_columns()) as i64;
+    let fewest = migration_names::fewest_shared(family.fewest_other_columns()) as i64;
     let query = include_str!("../../../sql/content/tables_with_like_columns.sql");
     Ok(sql.column::<Oid>(query, &[&names, &fewest])?.into_iter().collect())
 }

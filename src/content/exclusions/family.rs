@@ -13,7 +13,9 @@ use super::ColumnName;
 use super::catalog::{Layout, Layouts};
 use crate::model::table::Name;
 use crate::protocol::pgoutput::Oid;
-use crate::source::likeness::{fewest_shared, has_word, is_named_as_a_copy, is_shadow, is_twin};
+use crate::source::migration_names::{
+    fewest_shared, has_word, is_named_as_a_copy, is_shadow, is_twin,
+};
 use crate::state::columns::ColumnHistory;
 use crate::state::columns::suspects::Suspicion;
 
@@ -150,13 +152,13 @@ impl<'a> Family<'a> {
         self.exclusion.names(name) || self.tables.iter().any(has_taken)
     }
 
-    /// Compares a table that has the columns `names` with the [`Self::shadowable_tables`]. A table
+    /// Compares a table that has the columns `names` with the [`Self::originals`]. A table
     /// that is older than the exclusion counts only if it is named as a copy.
     pub fn resemblance_by_names(&self, table: &Name, names: &[&str], is_new: bool) -> Resemblance {
         let has = |aliases: &&BTreeSet<String>| names.iter().any(|name| aliases.contains(*name));
         let compare = |known: &ColumnHistory| {
-            let shared = known.essential().filter(has).count();
-            let all = known.essential().count();
+            let shared = known.original_columns().filter(has).count();
+            let all = known.original_columns().count();
             let own: BTreeSet<_> = names.iter().filter(|name| !known.had(name)).collect();
             if !is_new && !known.names.iter().any(|name| is_named_as_a_copy(table, name)) {
                 Resemblance::Unrelated
@@ -168,7 +170,7 @@ impl<'a> Family<'a> {
                 Resemblance::Unrelated
             }
         };
-        let originals = self.shadowable_tables().filter(|_| self.has_the_column(names));
+        let originals = self.originals().filter(|_| self.has_the_column(names));
         originals.map(compare).max().unwrap_or(Resemblance::Unrelated)
     }
 
@@ -182,13 +184,14 @@ impl<'a> Family<'a> {
 
     /// The fewest columns that a shadowed table can have beside the excluded column.
     pub fn fewest_other_columns(&self) -> usize {
-        self.shadowable_tables().map(|table| table.essential().count()).min().unwrap_or(0)
+        self.originals().map(|table| table.original_columns().count()).min().unwrap_or(0)
     }
 
     /// The verdict on a column that is known only by its name, and is in one of `tables`.
     pub fn judge_name(&self, tables: &[&ColumnHistory], name: &str) -> Verdict {
-        let columns =
-            tables.iter().flat_map(|table| table.called(name).map(|number| mark_of(table, number)));
+        let columns = tables
+            .iter()
+            .flat_map(|table| table.called(name).map(|number| recorded_verdict(table, number)));
         match columns.max() {
             _ if name == self.exclusion.column => Verdict::Excluded,
             Some(verdict) => verdict,
@@ -207,7 +210,7 @@ impl<'a> Family<'a> {
 
     /// The tables with which a possible shadow is compared. Lookalikes are left out: a lookalike
     /// may have so few columns that many tables would look like it in turn.
-    pub fn shadowable_tables(&self) -> impl Iterator<Item = &ColumnHistory> {
+    pub fn originals(&self) -> impl Iterator<Item = &ColumnHistory> {
         self.tables_with_the_column().filter(|table| !table.is_lookalike)
     }
 
@@ -320,7 +323,7 @@ impl<'a> Family<'a> {
         let mut safe = BTreeSet::new();
         for table in &self.tables {
             for (number, names) in table.columns.iter().enumerate() {
-                match mark_of(table, number) {
+                match recorded_verdict(table, number) {
                     Verdict::Excluded => excluded.extend(names),
                     Verdict::Suspect(_) => suspected.extend(names),
                     Verdict::Shown if table.later.contains(&number) => {}
@@ -340,7 +343,7 @@ impl<'a> Family<'a> {
 }
 
 /// The verdict that is recorded for a column.
-pub(super) fn mark_of(table: &ColumnHistory, number: usize) -> Verdict {
+pub(super) fn recorded_verdict(table: &ColumnHistory, number: usize) -> Verdict {
     if table.excluded.contains(&number) {
         Verdict::Excluded
     } else if table.suspected.contains(&number) {

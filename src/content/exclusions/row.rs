@@ -5,7 +5,7 @@
 //! never showed. Nothing here touches a socket.
 
 use super::catalog::Layout;
-use super::family::{Family, NewName, Verdict, mark_of};
+use super::family::{Family, NewName, Verdict, recorded_verdict};
 use crate::protocol::pgoutput::Oid;
 use crate::state::columns::ColumnHistory;
 
@@ -35,7 +35,7 @@ impl Family<'_> {
         }
         let table = &self.tables[index];
         let judge = |(name, numbers): (&&str, &Vec<usize>)| {
-            let by_number = numbers.iter().map(|&number| mark_of(table, number)).max();
+            let by_number = numbers.iter().map(|&number| recorded_verdict(table, number)).max();
             let is_known = numbers.iter().any(|&number| table.columns[number].contains(*name));
             let by_name = !is_known || *name == self.exclusion.column;
             by_number.max(by_name.then(|| self.judge_name(&[], name))).unwrap_or(Verdict::Shown)
@@ -75,7 +75,7 @@ impl Family<'_> {
                 continue;
             }
             let is_shown = |number: &usize| {
-                mark_of(table, *number) == Verdict::Shown && !table.absent.contains(number)
+                recorded_verdict(table, *number) == Verdict::Shown && !table.absent.contains(number)
             };
             // The name is excluded or suspect, and no hidden or dropped column can account for it.
             // So it belonged to one of these columns, which was renamed since.

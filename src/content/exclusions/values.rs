@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::family::Family;
 use crate::model::{Cell, Tuple};
-use crate::source::likeness::fewest_shared;
+use crate::source::migration_names::fewest_shared;
 
 /// The names by which the rows of one exclusion's tables are known.
 pub struct RowPattern {
@@ -21,8 +21,8 @@ pub struct RowPattern {
 
 impl RowPattern {
     pub fn of(family: &Family) -> Self {
-        let others = family.shadowable_tables().flat_map(|table| table.essential().flatten());
-        let names = family.shadowable_tables().flat_map(|table| &table.names);
+        let others = family.originals().flat_map(|table| table.original_columns().flatten());
+        let names = family.originals().flat_map(|table| &table.names);
         RowPattern {
             exclusion: family.exclusion.to_string(),
             excluded: family.excluded_names.clone(),

@@ -118,9 +118,9 @@ impl Followed {
     /// The note's JSON. It leaves out the tables that `--all-tables` or `--schema` implies, so that
     /// the comment stays short, and does not change as tables come and go.
     fn to_note(&self) -> Option<String> {
-        let is_implied = |FollowedTable { table, let_go }: &FollowedTable| {
+        let is_implied = |FollowedTable { table, removed }: &FollowedTable| {
             let in_scope = self.all_tables || self.schemas.contains_key(&table.name.schema);
-            in_scope && !let_go && table.restriction.is_whole()
+            in_scope && !removed && table.restriction.is_whole()
         };
         let mut tables: Vec<_> =
             self.tables.iter().filter(|entry| !is_implied(entry)).cloned().collect();

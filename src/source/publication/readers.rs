@@ -20,7 +20,7 @@ pub fn other_slots(
         let options: Option<String> = field(&row, "options")?;
         let other_comments: String = field(&row, "other_comments")?;
         let may_read = match options {
-            Some(options) => mentions(&options, &publication.name),
+            Some(options) => names_publication(&options, &publication.name),
             None => !comment::names_slot(&other_comments, &slot),
         };
         if may_read || comment::names_slot(&publication.comment, &slot) {
@@ -31,7 +31,7 @@ pub fn other_slots(
 }
 
 /// Whether the name stands as a word in the options of `START_REPLICATION`, however it is quoted.
-fn mentions(options: &str, name: &str) -> bool {
+fn names_publication(options: &str, name: &str) -> bool {
     let [options, name] = [options, name].map(|text| text.replace(['"', '\''], "").to_lowercase());
     let is_in_word = |letter: char| letter.is_alphanumeric() || letter == '_';
     options.match_indices(&name).any(|(at, _)| {

@@ -1,5 +1,5 @@
 //! The tables that the user asked for, and whose changes do not arrive. Each is reported until it
-//! is published, or let go with `--remove-table`.
+//! is published, or removed with `--remove-table`.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -46,7 +46,7 @@ impl Published {
              not delivered",
             listed(&replaced)
         ))
-        .fix(add_or_let_go(&replaced)))
+        .fix(advise_add_or_remove(&replaced)))
     }
 
     /// Fails if a table that was asked for could be published, and is not.
@@ -66,7 +66,7 @@ impl Published {
         });
         let clauses = clauses.collect::<Vec<_>>().join(", and ");
         Err(Error::fatal(format!("{clauses}, so its changes are not delivered"))
-            .fix(add_or_let_go(&names(&missing))))
+            .fix(advise_add_or_remove(&names(&missing))))
     }
 
     /// Fails if the changes of a table or partition that was asked for do not reach the WAL.
@@ -94,7 +94,7 @@ impl Published {
         Err(Error::fatal(cause).fix(fix))
     }
 
-    /// The expected tables whose changes do not arrive, except the tables that were let go or that
+    /// The expected tables whose changes do not arrive, except the tables that were removed or that
     /// [`Self::check_replaced`] reports.
     fn missing(&self, sql: &mut Client, folder: &Path) -> Result<Vec<Missing>> {
         let (followed, lapsed) = self.followed(sql, folder)?;
@@ -115,15 +115,15 @@ impl Published {
             .filter(|(_, name)| seen.insert(name))
             .collect();
         let names: Vec<&Name> = expected.iter().map(|(_, name)| *name).collect();
-        let holders = followed::name_holders(sql, &names, &self.members)?;
+        let by_name = followed::tables_by_name(sql, &names, &self.members)?;
         let missing = expected.into_iter().filter_map(|(reason, name)| {
-            let holder = holders.get(name)?;
+            let current = by_name.get(name)?;
             // A table may have been made since the members were read.
-            let is_published = holder.published || self.publication.covers(name);
-            let arrives = is_published && holder.persistence == Persistence::Logged;
-            let is_extensions_own = reason == Reason::Scope && holder.in_extension;
-            let is_excused = is_extensions_own || followed.is_let_go(name, holder.oid);
-            let table = Missing { name: name.clone(), reason, persistence: holder.persistence };
+            let is_published = current.published || self.publication.covers(name);
+            let arrives = is_published && current.persistence == Persistence::Logged;
+            let is_extensions_own = reason == Reason::Scope && current.in_extension;
+            let is_excused = is_extensions_own || followed.is_removed(name, current.oid);
+            let table = Missing { name: name.clone(), reason, persistence: current.persistence };
             (!arrives && !is_excused).then_some(table)
         });
         Ok(missing.collect())
@@ -134,7 +134,7 @@ fn names<'a>(tables: impl IntoIterator<Item = &'a Missing>) -> Vec<Name> {
     tables.into_iter().map(|table| table.name.clone()).collect()
 }
 
-fn add_or_let_go(tables: &[Name]) -> String {
+fn advise_add_or_remove(tables: &[Name]) -> String {
     format!(
         "Follow the table with `walstep init {0}`; a copy then loads it, and `walstep snapshot \
          {0}` gives any other sink its rows. Or stop following it with `walstep init {1}`",

@@ -13,7 +13,7 @@ use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::source::query_json;
 
-/// A table or one of its partitions.
+/// A table or one of its partitions, with all that decides its replica identity.
 #[derive(Deserialize)]
 pub struct Part {
     /// The name, quoted for SQL.

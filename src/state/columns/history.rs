@@ -22,7 +22,7 @@ pub struct ColumnHistory {
     pub names: Vec<Name>,
     /// The table has had partitions or children.
     pub is_parent: bool,
-    /// Only its columns connect the table with the exclusion.
+    /// The table is covered only because its columns look like those of the excluded table.
     pub is_lookalike: bool,
     /// The lookalike may as well be an unrelated table, so the user is asked about its column.
     pub is_doubtful: bool,
@@ -50,8 +50,9 @@ impl ColumnHistory {
         self.called(name).next().is_some()
     }
 
-    /// The names of the columns by which a shadow of the table, such as a copy, is recognised.
-    pub fn essential(&self) -> impl Iterator<Item = &BTreeSet<String>> {
+    /// The names of each shown column that is as old as the exclusion. A copy of the table is
+    /// recognised by these columns.
+    pub fn original_columns(&self) -> impl Iterator<Item = &BTreeSet<String>> {
         let marks = [&self.excluded, &self.suspected, &self.later, &self.absent];
         let is_essential = move |number: &usize| !marks.iter().any(|mark| mark.contains(number));
         let columns = (0..self.columns.len()).filter(is_essential).map(|it| &self.columns[it]);

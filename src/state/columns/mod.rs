@@ -20,6 +20,7 @@ pub use history::ColumnHistory;
 pub struct Columns {
     /// The cluster's system id and the database's name. Elsewhere an oid means another table.
     database: Option<(u64, String)>,
+    /// An exclusion's family is the tables that it applies to.
     families: BTreeMap<String, Vec<ColumnHistory>>,
     /// The tables that have similar columns and are older than the exclusion. Format 1 has none.
     #[serde(default)]
