@@ -75,9 +75,6 @@ fn prepare(config: Config, only: Option<&str>, goal: Goal) -> Result<(Pipeline, 
     guards::check(&config, only, &goal)?;
     let Config { stream, routes, health } = config;
     let pipeline = Pipeline::new(stream, routes, only, goal)?;
-    if let Some(route) = only {
-        pipeline.shared().status.restrict_to(route);
-    }
     let monitor = Monitor::start(pipeline.shared(), health)?;
     Ok((pipeline, monitor))
 }

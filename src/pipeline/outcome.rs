@@ -16,13 +16,9 @@ pub fn conclude<T>(shared: &Shared, outcome: Result<T>) -> Result<T> {
         Err(error) if is_cut_short(shared, &error) => error.with_kind(Kind::GaveUp),
         Err(error) => error,
     };
-    shared.status.keep_rejection(&error);
     let source = &shared.options.source;
     if error.kind() == Kind::Stopped {
-        shared.status.update(|status| {
-            status.run_error = None;
-            status.routes.retain(|_, trouble| trouble.needs_person);
-        });
+        shared.status.record_stop();
         if shutdown::requested() {
             log::info!("stopped{}", pinned_wal(source));
         }

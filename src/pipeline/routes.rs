@@ -326,7 +326,11 @@ impl Routes {
     fn leave_behind(&mut self, index: usize, work: &Work, error: Error) -> Result<()> {
         let is_link_lost = !work.is_opening() && !self.shared.lease.is_held();
         if self.turns.has_one_route() || (error.kind().is_transient() && is_link_lost) {
-            return Err(self.members[index].view.name_in(error));
+            let view = &self.members[index].view;
+            if matches!(error.kind(), Kind::Rejected | Kind::Fatal) {
+                view.show(&self.shared.status, Some(&error));
+            }
+            return Err(view.name_in(error));
         }
         self.react_to(error, index, work.clone())
     }

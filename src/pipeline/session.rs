@@ -83,6 +83,7 @@ impl Pipeline {
         let routes = routes.into_iter().map(|config| Route::new(config, &context));
         let routes: Vec<Route> = routes.collect::<Result<_>>()?;
         let RouteContext { status, lease, .. } = context;
+        status.inherit(&Vec::from_iter(routes.iter().map(|route| &*route.view.name)), only)?;
         let views = routes.iter().map(|route| route.view.clone()).collect();
         let shared = Arc::new(Shared { options, goal, status, routes: views, lease });
         let active = || routes.iter().filter(|it| only.is_none_or(|only| only == &*it.view.name));
@@ -119,7 +120,7 @@ impl Pipeline {
     /// `Stopped`.
     pub fn run(mut self) -> Result<Vec<Comparison>> {
         let shared = self.shared();
-        shared.show(None);
+        shared.status.update(|_| ());
         let on_expiry = self.shared();
         watchdog::on_expiry(move |error| on_expiry.show(Some(error)));
         let observer = self.shared();
@@ -193,6 +194,7 @@ impl Pipeline {
             self.sinks.note(&mut sql, &publication, &source.slot);
         }
         if !std::mem::replace(&mut self.has_announced, true) {
+            shared.show(None);
             let Source { info, slot, .. } = source;
             let doing = if *preview { "showing what would go" } else { "delivering" };
             log::info!("{doing} from {info} (slot {slot}, at {from}) to {}", self.destinations);

@@ -94,6 +94,7 @@ impl Route {
             position: PositionStore::open(&folder, *storage)?,
             counts: Default::default(),
             awaits_recheck: Default::default(),
+            attempted: Default::default(),
         });
         let destination = match target {
             Target::Events(events) => {
@@ -263,9 +264,11 @@ impl Route {
         let events_before = view.counts.events.get();
         let failures_before = view.counts.failures.get();
 
+        *view.attempted.lock() = Some(through);
         let outcome = destination.deliver(&delivery, retry);
         let delivered = outcome.map_err(|error| advise_skip(view, error, batch))?;
         retry.recovered();
+        self.status.note_progress(&view.name, |failed_at| failed_at <= through);
         view.position.offer(through, delivered.as_ref().map(|delivered| delivered.through));
         let Some(delivered) = delivered else { return Ok(()) };
         let transactions = delivered.transactions;

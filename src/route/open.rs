@@ -71,6 +71,9 @@ impl Route {
         if later_commit.is_some() && matches!(purpose, Purpose::Run | Purpose::Snapshot) {
             view.awaits_recheck.store(true, Ordering::SeqCst);
         }
+        // A position beyond the end of the WAL belongs to another history, and may never come.
+        let is_over = |failed_at| failed_at <= resume.from || failed_at > history.flushed;
+        self.status.note_progress(&view.name, is_over);
         Ok(())
     }
 

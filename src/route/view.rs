@@ -4,7 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use crate::error::{Error, Result};
+use crate::protocol::lsn::Lsn;
 use crate::runtime::clock;
 use crate::runtime::log_scope::{self, LogScope};
 use crate::runtime::retry::Retry;
@@ -24,6 +27,8 @@ pub struct RouteView {
     /// The route has taken over its destination's last commit, which has yet to be held against the
     /// WAL. Until then, the route gets nothing and its position does not count.
     pub awaits_recheck: AtomicBool,
+    /// The end of the latest delivery that the route has begun.
+    pub attempted: Mutex<Option<Lsn>>,
 }
 
 /// What a route has done since the start of the process.
@@ -131,10 +136,8 @@ impl RouteView {
     /// Tells `status` what is wrong with the route, or with `None` that nothing is.
     pub fn show(&self, status: &StatusFile, error: Option<&Error>) {
         self.counts.failures.add(error.is_some().into());
-        let trouble = error.map(|error| Trouble::of(&self.name_in(error.clone())));
-        status.update(|status| match trouble {
-            Some(trouble) => drop(status.routes.insert(self.name.to_string(), trouble)),
-            None => drop(status.routes.remove(&*self.name)),
-        });
+        let stored =
+            |error: &Error| Trouble::of(&self.name_in(error.clone()), *self.attempted.lock());
+        status.set_route_error(&self.name, error.map(stored));
     }
 }

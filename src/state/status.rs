@@ -1,5 +1,8 @@
 //! The record by which the running instance informs `walstep status`. Delivery does not depend on
 //! the record, so it is never synced, and a failed write does not fail the run.
+//!
+//! A restart mends nothing by itself. So a process inherits the stored errors, and shows the run's
+//! error until the stream has started, and a route's until the route has passed where it failed.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -12,7 +15,8 @@ use serde::{Deserialize, Serialize};
 use super::Storage;
 use super::lock;
 use super::record::{self, Record, Writer};
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, Result};
+use crate::protocol::lsn::Lsn;
 use crate::runtime::units::count;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,15 +48,19 @@ pub struct Status {
 pub struct Trouble {
     pub error: String,
     pub needs_person: bool,
+    /// The end of the delivery that the route last attempted. A stored record may lack this field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    failed_at: Option<Lsn>,
     /// The error with no value of a row. Only the process that failed has this.
     #[serde(skip)]
     redacted: Option<String>,
 }
 
 impl Trouble {
-    pub fn of(error: &Error) -> Self {
+    pub fn of(error: &Error, failed_at: Option<Lsn>) -> Self {
         let needs_person = error.kind().exit_code() != Kind::Temporary.exit_code();
-        Trouble { error: summary(error), needs_person, redacted: Some(summary(&error.redacted())) }
+        let redacted = Some(summary(&error.redacted()));
+        Trouble { error: summary(error), needs_person, failed_at, redacted }
     }
 
     fn to_error(&self) -> Error {
@@ -110,7 +118,7 @@ impl Record for Status {
 impl Status {
     pub fn set_run_error(&mut self, error: Option<&Error>) {
         self.run_error = error.map(summary);
-        self.run_trouble = error.map(Trouble::of);
+        self.run_trouble = error.map(|error| Trouble::of(error, None));
     }
 
     pub fn last_error(&self) -> Option<&str> {
@@ -146,8 +154,8 @@ struct Inner {
     folder: PathBuf,
     /// The one route that this process works for, if it is not all of them.
     only: Option<String>,
-    /// What was wrong with that route before this process.
-    earlier_trouble: Option<Trouble>,
+    /// The errors of earlier processes, for the routes that have yet to pass where they failed.
+    inherited: BTreeMap<String, Trouble>,
     current: Status,
     /// What the file holds, and the value of [`lock::restorations`] when that was written.
     written: Option<(Status, u32)>,
@@ -160,7 +168,7 @@ impl StatusFile {
         StatusFile(Mutex::new(Inner {
             folder: folder.to_owned(),
             only: None,
-            earlier_trouble: None,
+            inherited: BTreeMap::new(),
             current: Status::default(),
             written: None,
             writer: storage.writer(folder),
@@ -175,28 +183,60 @@ impl StatusFile {
         StatusFile::new(folder, Storage::Disk).update(|status| *status = refused);
     }
 
-    /// Says that this process works for one route, so the other routes' stored errors stay.
-    pub fn restrict_to(&self, route: &str) {
+    /// Starts from the stored errors of the run and of these routes. With `only`, this process
+    /// works for that one route.
+    pub fn inherit(&self, route_names: &[&str], only: Option<&str>) -> Result<()> {
         let inner = &mut *self.0.lock();
-        let Status { mut routes, mut slow, .. } = stored(&inner.folder);
-        inner.earlier_trouble = routes.remove(route);
-        slow.remove(route);
-        inner.current = Status { routes, slow, ..Status::default() };
-        inner.only = Some(route.to_owned());
+        let Status { mut routes, mut slow, run_error, .. } = stored(&inner.folder);
+        routes.retain(|route, _| route_names.contains(&route.as_str()));
+        slow.retain(|route, _| only.is_some_and(|only| only != route));
+        // The error may have been mended since, so it is no reason yet to call a person.
+        let run_trouble = run_error.clone().map(|error| Trouble {
+            error,
+            needs_person: false,
+            failed_at: None,
+            redacted: None,
+        });
+        inner.inherited = routes.clone();
+        inner.current = Status { routes, slow, run_error, run_trouble, ..Status::default() };
+        inner.only = only.map(str::to_owned);
+        Ok(())
     }
 
     pub fn only_route(&self) -> Option<String> {
         self.0.lock().only.clone()
     }
 
-    /// For a command on one route that has ended early. Stores the route's rejection, new or
-    /// earlier, under the route's name, where a later command for another route leaves it alone.
-    pub fn keep_rejection(&self, error: &Error) {
-        let Some(route) = self.only_route() else { return };
-        let new = (error.kind() == Kind::Rejected).then(|| Trouble::of(error));
-        let trouble = new.or_else(|| self.0.lock().earlier_trouble.take());
-        let rejection = trouble.filter(|trouble| trouble.needs_person);
-        self.update(|status| status.routes.extend(rejection.map(|trouble| (route, trouble))));
+    /// Sets what is wrong with a route. With `None`, only an inherited error is left.
+    pub fn set_route_error(&self, route: &str, mut error: Option<Trouble>) {
+        let inherited = self.0.lock().inherited.get(route).cloned();
+        if let (Some(error), Some(inherited)) = (&mut error, &inherited) {
+            error.failed_at = error.failed_at.max(inherited.failed_at);
+        }
+        self.update(|status| match error.or(inherited) {
+            Some(error) => drop(status.routes.insert(route.to_owned(), error)),
+            None => drop(status.routes.remove(route)),
+        });
+    }
+
+    /// For a route that works: forgets its inherited error if it `has_passed` where it failed.
+    pub fn note_progress(&self, route: &str, has_passed: impl FnOnce(Lsn) -> bool) {
+        let mut inner = self.0.lock();
+        if inner.inherited.get(route).is_some_and(|error| error.failed_at.is_none_or(has_passed)) {
+            inner.inherited.remove(route);
+            drop(inner);
+            self.set_route_error(route, None);
+        }
+    }
+
+    /// For a stop on request: keeps only the routes' errors that need a person.
+    pub fn record_stop(&self) {
+        let inherited = self.0.lock().inherited.clone();
+        self.update(|status| {
+            status.set_run_error(None);
+            let errors = inherited.into_iter().chain(take(&mut status.routes));
+            status.routes = errors.filter(|(_, error)| error.needs_person).collect();
+        });
     }
 
     /// For a command that has finished: clears the errors of the run and of the routes it served.

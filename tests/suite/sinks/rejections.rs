@@ -171,3 +171,21 @@ fn a_413_that_comes_before_the_body_is_sent_is_a_rejection() {
     source.sql("INSERT INTO purchases (id, buyer) VALUES (1, repeat('x', 12000000))");
     rig.run(&["run", "--once", "--sink", &sink]).exits(1).says(&["413", "--skip"]);
 }
+
+#[test]
+fn a_restarted_run_is_unhealthy_until_it_has_passed_its_rejection() {
+    let (source, receiver) = (Pg::start(), picky(|_| true));
+    let rig = shop_with(&source, &receiver);
+    source.buy(1..=1);
+    rig.run(&["run"]).exits(1);
+    receiver.answer(|_| Reply::Hang);
+    let restarted = rig.start(&["run", "--timeout", "90s"]);
+    receiver.wait_for_requests(2);
+    rig.run(&["status"]).exits(1).prints(&["running, pid", "422"]);
+    restarted.kill();
+
+    receiver.answer(|_| Reply::OK);
+    let _mended = rig.start(&["run"]);
+    source.wait_for_ack(&source.flushed_lsn());
+    rig.ok(&["status"]);
+}
