@@ -54,7 +54,7 @@ pub fn run(settings: &Settings, route: Option<&str>, confirmed: bool) -> Result<
             say(format!("There is no slot {} on {}.", source.slot, source.info));
         }
         // The default route may have files although it has no position, and so is not known.
-        let named = routes::known(&folder).into_iter().filter(|route| route != routes::DEFAULT);
+        let named = routes::known(&folder)?.into_iter().filter(|route| route != routes::DEFAULT);
         named.chain([routes::DEFAULT.to_owned()]).try_for_each(|route| forget(&folder, &route))?;
         record::remove::<Status>(&folder)?;
         record::remove::<Columns>(&folder)?;
@@ -102,7 +102,7 @@ fn drop_publication(sql: &mut Client, source: &Source) -> Result<()> {
 
 /// Forgets one route, so that the slot keeps no more WAL for it. The route's file or copy stays.
 fn drop_route(source: &Source, folder: &Path, route: &str, confirmed: bool) -> Result<ExitCode> {
-    let known = routes::known(folder);
+    let known = routes::known(folder)?;
     if !known.iter().any(|name| name == route) {
         let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
         return Err(Error::usage(format!("this stream has no route {route}; it has {known}"))

@@ -41,7 +41,7 @@ pub fn cancel(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
         let cause = format!("`walstep snapshot` is at work, as process {}", note.pid);
         return Err(Error::temporary(cause).fix("End it with `walstep stop`, and run this again"));
     }
-    let known = routes::known(&folder);
+    let known = routes::known(&folder)?;
     let name = match (route, known.as_slice()) {
         (None, [only]) => only,
         (route, _) => route.unwrap_or(routes::DEFAULT),

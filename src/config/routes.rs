@@ -248,6 +248,7 @@ impl RawRoute<'_> {
                 };
                 let sink = make(options).map_err(|error| match error.setting() {
                     Some(setting) => values.blame(setting, error.with_kind(Kind::Usage)),
+                    None if error.kind().is_transient() => error,
                     None => error.with_kind(Kind::Usage),
                 })?;
                 Target::Events(Box::new(EventsConfig {
@@ -255,7 +256,10 @@ impl RawRoute<'_> {
                     format,
                     when: templates.condition("when")?,
                     outbox: outbox.clone(),
-                    dead_letter: values.path("dead-letter").map(|path| paths.resolve(path, None)),
+                    dead_letter: values
+                        .path("dead-letter")
+                        .map(|path| paths.resolve(path, None))
+                        .transpose()?,
                     paths: paths.clone(),
                     on_rejection: None,
                     limit: values.parse("limit", Limit::parse)?,

@@ -31,7 +31,7 @@ const TO_CONNECT: Duration = Duration::from_secs(2);
 /// The readable position of each route.
 pub fn positions(folder: &Path) -> Vec<Position> {
     let read = |name: String| record::read(&routes::folder(folder, &name)).ok()?;
-    routes::known(folder).into_iter().filter_map(read).collect()
+    routes::known(folder).into_iter().flatten().filter_map(read).collect()
 }
 
 /// Fails as `run` would, unless the slot continues each of these positions.

@@ -24,7 +24,7 @@ impl Route {
         let origin = &history.origin;
         let mut saved = view.position.get();
         if let (Purpose::Tail, Some(saved)) = (purpose, &mut saved) {
-            warn_if_slot_is_ahead(view, history.slot);
+            warn_if_slot_is_ahead(view, history.slot)?;
             saved.finish(history.slot);
         }
         let first_tag = || config::first_tag(origin.system_id, &source.slot, &view.name);
@@ -112,13 +112,14 @@ impl Route {
 }
 
 /// `tail` starts at the slot, whatever the route's position says.
-fn warn_if_slot_is_ahead(view: &RouteView, slot: Lsn) {
+fn warn_if_slot_is_ahead(view: &RouteView, slot: Lsn) -> Result<()> {
     if (Lsn(1)..slot).contains(&view.position.lsns().offered) {
         log::warn!("what `run` delivered while the link was down is not shown");
     }
-    if view.position.on_disk().is_some_and(|saved| saved.delivered < slot) {
+    if view.position.on_disk()?.is_some_and(|saved| saved.delivered < slot) {
         log::warn!("the slot is past the saved position: `run` will report a gap");
     }
+    Ok(())
 }
 
 /// A stream is consumed once, so what a new sink takes, the former one never gets.

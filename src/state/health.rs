@@ -111,10 +111,7 @@ impl Record for Alerts {
 
 /// A read that may work later is an error, since the caller would overwrite a sound record.
 pub fn read<T: Record + Default>(folder: &Path) -> Result<T> {
-    match record::read(folder) {
-        Err(error) if error.kind() == Kind::Temporary => Err(error),
-        found => Ok(found.ok().flatten().unwrap_or_default()),
-    }
+    Ok(record::read_if_intact(folder)?.unwrap_or_default())
 }
 
 pub fn remove(folder: &Path) -> Result<()> {

@@ -19,6 +19,8 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
+use nix::errno::Errno;
+
 use crate::error::{Error, Result};
 use record::{Record, Writer};
 
@@ -54,6 +56,31 @@ pub fn create_folder(folder: &Path) -> Result<()> {
         Error::disk(format!("create the state folder {}", folder.display()), &error)
             .fix("Choose a folder that this user can write with --state-dir")
     })
+}
+
+/// Reads a file or folder of the state folder. Gives `None` only if there is none.
+fn if_present<'a, T>(
+    path: &'a Path,
+    read: impl Fn(&'a Path) -> io::Result<T>,
+) -> Result<Option<T>> {
+    use io::ErrorKind::{NotADirectory, NotFound};
+    match read(path) {
+        Ok(found) => Ok(Some(found)),
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory) => Ok(None),
+        Err(error) => Err(Error::disk(format!("read {}", path.display()), &error)),
+    }
+}
+
+/// For a read in a folder that others use too. Gives `None` if the file is missing, closed to this
+/// user, or no regular file. Any other failure, such as a lack of descriptors, stays an error.
+pub fn if_accessible<T>(read: io::Result<T>) -> io::Result<Option<T>> {
+    use Errno::{EACCES, EAGAIN, EISDIR, ELOOP, ENAMETOOLONG, ENOENT, ENXIO, EPERM, EROFS};
+    match read.as_ref().err().and_then(io::Error::raw_os_error).map(Errno::from_raw) {
+        Some(ENOENT | ENAMETOOLONG | EACCES | EPERM | EROFS | ELOOP | EISDIR | ENXIO | EAGAIN) => {
+            Ok(None)
+        }
+        _ => read.map(Some),
+    }
 }
 
 /// Closes an existing file to other users. A failure is ignored: only the file's owner may do this.

@@ -59,13 +59,13 @@ impl RelativePaths {
     /// Gives the path to open for `typed`. `last_inode` is the inode of the file that the route
     /// last wrote to. If the path is not remembered yet, the inode can identify the file beside the
     /// config file, where a crontab's `cd` usually leads.
-    pub fn resolve(&self, typed: PathBuf, last_inode: Option<u64>) -> PathBuf {
+    pub fn resolve(&self, typed: PathBuf, last_inode: Option<u64>) -> Result<PathBuf> {
         if typed.is_absolute() {
-            return typed;
+            return Ok(typed);
         }
-        let Ok(here) = path::absolute(&typed) else { return typed };
+        let Ok(here) = path::absolute(&typed) else { return Ok(typed) };
         let relative = typed.strip_prefix(".").unwrap_or(&typed).to_owned();
-        let remembered = self.remembered().into_iter().find(|file| file.relative == relative);
+        let remembered = self.remembered()?.into_iter().find(|file| file.relative == relative);
         let remembered = remembered.map(|file| file.absolute).filter(|path| parent(path).is_dir());
         let beside_config = || {
             let path = fs::canonicalize(parent(self.config_file.as_ref()?)).ok()?.join(&relative);
@@ -73,13 +73,13 @@ impl RelativePaths {
         };
         let absolute = remembered.or_else(beside_config).unwrap_or_else(|| here.clone());
         self.pending.lock().push(Resolved { relative, absolute: absolute.clone() });
-        if absolute == here { typed } else { absolute }
+        Ok(if absolute == here { typed } else { absolute })
     }
 
     /// Writes the resolved paths to the state folder. The caller must hold the stream's lock.
     pub fn remember(&self) -> Result<()> {
         let mut pending = self.pending.lock();
-        let mut files = self.remembered();
+        let mut files = self.remembered()?;
         if pending.iter().all(|file| files.contains(file)) {
             return Ok(());
         }
@@ -93,11 +93,10 @@ impl RelativePaths {
         Ok(())
     }
 
-    /// An unreadable record counts as empty: reading the position reports a broken state folder.
-    fn remembered(&self) -> Vec<Resolved> {
-        let paths = record::read_if_intact::<Paths>(&self.state_folder);
+    fn remembered(&self) -> Result<Vec<Resolved>> {
+        let paths = record::read_if_intact::<Paths>(&self.state_folder)?;
         let paths = paths.filter(|paths| paths.state_folder == self.location());
-        paths.map(|paths| paths.files).unwrap_or_default()
+        Ok(paths.map(|paths| paths.files).unwrap_or_default())
     }
 
     fn location(&self) -> PathBuf {

@@ -15,6 +15,7 @@ use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::{if_accessible, if_present};
 use crate::error::{Error, Result};
 use crate::pg::quote;
 use crate::runtime::digest::digest;
@@ -74,48 +75,44 @@ fn checksum(bytes: &[u8]) -> String {
 
 /// Gives `None` if there is no such record.
 pub fn read<T: Record>(folder: &Path) -> Result<Option<T>> {
+    let path = quote::shell_word(&folder.join(T::FILE).to_string_lossy());
+    read_and_decode(folder)?.transpose().map_err(|unreadable| match unreadable {
+        Unreadable::Damaged => Error::fatal(format!("{path} is damaged")).fix(format!(
+            "Remove it with `rm {path}`; walstep then goes on from the slot, and may repeat what \
+             it delivered last"
+        )),
+        Unreadable::Newer(format) => {
+            Error::fatal(format!("{path} has format {format}, from a later walstep"))
+                .fix("Run the walstep that wrote the file, or a later release")
+        }
+    })
+}
+
+/// Gives `None` if the record is missing, damaged or too new. A failed read is an error.
+pub fn read_if_intact<T: Record>(folder: &Path) -> Result<Option<T>> {
+    Ok(read_and_decode(folder)?.and_then(|decoded| decoded.ok()))
+}
+
+fn read_and_decode<T: Record>(folder: &Path) -> Result<Option<std::result::Result<T, Unreadable>>> {
     let _watch = watch_disk("reading the state folder");
     let path = folder.join(T::FILE);
-    let mut attempts = 0;
-    loop {
-        let bytes = match fs::read(&path) {
-            Ok(bytes) => bytes,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            Err(error) => return Err(Error::disk(format!("read {}", path.display()), &error)),
-        };
-        attempts += 1;
-        let path = quote::shell_word(&path.to_string_lossy());
-        match decode(&bytes) {
-            Ok(record) => return Ok(Some(record)),
-            // A read that overlaps the running instance's write may mix old and new bytes.
-            Err(Unreadable::Damaged) if attempts < 5 => std::thread::yield_now(),
-            Err(Unreadable::Damaged) => {
-                return Err(Error::fatal(format!("{path} is damaged")).fix(format!(
-                    "Remove it with `rm {path}`; walstep then goes on from the slot, and may \
-                     repeat what it delivered last"
-                )));
-            }
-            Err(Unreadable::Newer(format)) => {
-                return Err(Error::fatal(format!(
-                    "{path} has format {format}, from a later walstep"
-                ))
-                .fix("Run the walstep that wrote the file, or a later release"));
-            }
+    let read = || Ok(if_present(&path, fs::read)?.map(|bytes| decode(&bytes)));
+    // A read that overlaps the running instance's write may mix old and new bytes.
+    for _ in 0..4 {
+        match read()? {
+            Some(Err(Unreadable::Damaged)) => std::thread::yield_now(),
+            decoded => return Ok(decoded),
         }
     }
+    read()
 }
 
-/// Gives `None` if the record is missing, and also if it cannot be read.
-pub fn read_if_intact<T: Record>(folder: &Path) -> Option<T> {
-    read(folder).ok().flatten()
-}
-
-/// Reads a record in a folder that others may write to. Gives `None` after any failure.
-pub fn read_shared<T: Record>(path: &Path) -> Option<T> {
+/// Reads a record in a folder that others may write to. Gives `None` if there is no intact record.
+pub fn read_shared<T: Record>(path: &Path) -> io::Result<Option<T>> {
     let mut bytes = Vec::new();
-    let file = open_shared(File::options().read(true), path).ok()?;
-    file.take(LARGEST_SHARED).read_to_end(&mut bytes).ok()?;
-    decode(&bytes).ok()
+    let file = open_shared(File::options().read(true), path);
+    if_accessible(file.and_then(|file| file.take(LARGEST_SHARED).read_to_end(&mut bytes)))?;
+    Ok(decode(&bytes).ok())
 }
 
 /// Writes a record in a folder that others may write to. Makes no second file and does not sync, so

@@ -2,11 +2,14 @@
 //!
 //! The route `default` uses the stream's folder itself. Other routes have folders under `routes`.
 
-use std::fs;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
+use super::if_present;
 use super::position::Position;
 use super::record::Record;
+use crate::error::Result;
 
 pub const DEFAULT: &str = "default";
 pub const FOLDER: &str = "routes";
@@ -16,13 +19,15 @@ pub fn folder(stream: &Path, route: &str) -> PathBuf {
 }
 
 /// Gives the sorted names of the routes that have a position.
-pub fn known(stream: &Path) -> Vec<String> {
-    let entries = fs::read_dir(stream.join(FOLDER)).into_iter().flatten().flatten();
-    let mut names: Vec<String> =
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    names.push(DEFAULT.to_owned());
-    names.retain(|name| folder(stream, name).join(Position::FILE).exists());
-    names.sort();
-    names.dedup();
-    names
+pub fn known(stream: &Path) -> Result<Vec<String>> {
+    let list = |folder| fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>();
+    let entries = if_present(&stream.join(FOLDER), list)?.into_iter().flatten();
+    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+    let mut known = BTreeSet::new();
+    for name in names.chain([DEFAULT.to_owned()]) {
+        if if_present(&folder(stream, &name).join(Position::FILE), fs::metadata)?.is_some() {
+            known.insert(name);
+        }
+    }
+    Ok(Vec::from_iter(known))
 }

@@ -177,7 +177,7 @@ impl StatusFile {
 
     /// Records why a `run` that holds the lock cannot start. The routes' stored errors stay.
     pub fn record_refusal(folder: &Path, error: &Error) {
-        let Status { routes, slow, .. } = stored(folder);
+        let Ok(Status { routes, slow, .. }) = read(folder) else { return };
         let run_error = Some(summary(error));
         let refused = Status { routes, slow, run_error, ..Status::default() };
         StatusFile::new(folder, Storage::Disk).update(|status| *status = refused);
@@ -187,7 +187,7 @@ impl StatusFile {
     /// works for that one route.
     pub fn inherit(&self, route_names: &[&str], only: Option<&str>) -> Result<()> {
         let inner = &mut *self.0.lock();
-        let Status { mut routes, mut slow, run_error, .. } = stored(&inner.folder);
+        let Status { mut routes, mut slow, run_error, .. } = read(&inner.folder)?;
         routes.retain(|route, _| route_names.contains(&route.as_str()));
         slow.retain(|route, _| only.is_some_and(|only| only != route));
         // The error may have been mended since, so it is no reason yet to call a person.
@@ -281,6 +281,12 @@ impl StatusFile {
 }
 
 /// A record that is missing or damaged gives an empty status.
+fn read(folder: &Path) -> Result<Status> {
+    Ok(record::read_if_intact(folder)?.unwrap_or_default())
+}
+
+/// For a command that only reports. A failed read becomes the run's error, and so is unhealthy.
 pub fn stored(folder: &Path) -> Status {
-    record::read_if_intact(folder).unwrap_or_default()
+    read(folder)
+        .unwrap_or_else(|error| Status { run_error: Some(summary(&error)), ..Status::default() })
 }

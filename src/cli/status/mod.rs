@@ -109,7 +109,7 @@ fn gather(settings: &Settings) -> Result<Report> {
 /// The settings' routes in their order, and then any other route that the stream has. With no
 /// config file, the settings have the default route whether or not the stream does.
 fn route_names(evidence: &Evidence<'_>, mut names: Vec<String>) -> Vec<String> {
-    let mut known = routes::known(evidence.folder);
+    let mut known = routes::known(evidence.folder).unwrap_or_default();
     known.extend(evidence.status.routes.keys().cloned());
     if names == [routes::DEFAULT] && !known.is_empty() {
         names.clear();

@@ -49,7 +49,7 @@ impl Rules {
     /// Whether the exclusion names a suspect of any route, since it may be set for all routes.
     fn answers_a_suspect(&self, exclusion: &ColumnName) -> Result<bool> {
         let stream = &self.queries.folder;
-        for route in routes::known(stream) {
+        for route in routes::known(stream)? {
             let mut suspects = Suspects::read(&routes::folder(stream, &route))?.all.into_iter();
             if suspects.any(|it| exclusion.is(&it.table, &it.column)) {
                 return Ok(true);

@@ -88,7 +88,7 @@ pub fn heartbeat(evidence: &mut Evidence<'_>) -> Outcomes {
 /// Finds the routes that get no changes while another command has taken the place of `run`.
 pub fn waiting_routes(evidence: &mut Evidence<'_>) -> Outcomes {
     let note = evidence.note.as_ref()?;
-    let mut routes = routes::known(evidence.folder);
+    let mut routes = routes::known(evidence.folder).ok()?;
     routes.retain(|route| note.holds_up(route));
     let waiting = match routes.as_slice() {
         [] => return None,

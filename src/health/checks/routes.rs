@@ -15,7 +15,7 @@ use crate::state::routes;
 
 /// Refuses settings that lack one of the stream's routes, since the slot would move on without it.
 pub fn refuse_missing_routes(folder: &Path, configured: &[RouteConfig]) -> Result<()> {
-    let mut known = routes::known(folder).into_iter();
+    let mut known = routes::known(folder)?.into_iter();
     let Some(name) = known.find(|name| configured.iter().all(|route| route.name != *name)) else {
         return Ok(());
     };

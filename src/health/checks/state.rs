@@ -28,7 +28,7 @@ pub fn check_folder(folder: &Path) -> Result<()> {
     }
     let mut paths = vec![nearest.to_owned()];
     paths.extend([lock::FILE, Status::FILE, CaughtUp::FILE].map(|name| folder.join(name)));
-    for route in routes::known(folder) {
+    for route in routes::known(folder)? {
         let folder = routes::folder(folder, &route);
         paths.extend([folder.join(Position::FILE), folder]);
     }
@@ -55,7 +55,9 @@ pub fn readable(evidence: &mut Evidence<'_>) -> Outcomes {
         Caller::Run => return None,
     };
     let damage = |name: String| record::read::<Position>(&routes::folder(folder, &name)).err();
-    failures(lock.into_iter().chain(routes::known(folder).into_iter().filter_map(damage)))
+    let of_routes = routes::known(folder)
+        .map_or_else(|error| vec![error], |known| known.into_iter().filter_map(damage).collect());
+    failures(lock.into_iter().chain(of_routes))
 }
 
 /// Reports a stream that is failing or stopped. `doctor` asks only whether the stream could run.
@@ -92,7 +94,7 @@ pub fn loads(evidence: &mut Evidence<'_>) -> Outcomes {
 
 pub fn unfinished_snapshots(evidence: &mut Evidence<'_>) -> Outcomes {
     let mut errors = Vec::new();
-    for route in routes::known(evidence.folder) {
+    for route in routes::known(evidence.folder).map_err(|it| errors.push(it)).unwrap_or_default() {
         if evidence.snapshot_route.as_ref() == Some(&route) {
             continue;
         }

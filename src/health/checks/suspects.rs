@@ -13,7 +13,7 @@ use crate::state::routes;
 /// Reports each suspect until its column is gone, or the route has run with a flag that decides it.
 pub fn unanswered(evidence: &mut Evidence<'_>) -> Outcomes {
     let mut errors = Vec::new();
-    for route in routes::known(evidence.folder) {
+    for route in routes::known(evidence.folder).map_err(|it| errors.push(it)).unwrap_or_default() {
         let found = of_route(evidence, &route).unwrap_or_else(|error| vec![error]);
         errors.extend(found.into_iter().map(|error| match route.as_str() {
             routes::DEFAULT => error,

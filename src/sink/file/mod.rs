@@ -19,7 +19,7 @@ use nix::unistd::{AccessFlags, access};
 use super::contract::{Inspect, OwnPosition, Request, Sink, Stored, Stream, Unit};
 use super::options::SinkOptions;
 use crate::error::{Error, Result};
-use crate::model::id::{Id, Mark};
+use crate::model::id::{Id, Mark, Tag};
 use crate::protocol::lsn::Lsn;
 use crate::runtime::watchdog::watch_disk;
 use crate::state::last_commit::LastCommit;
@@ -64,9 +64,9 @@ struct Append {
 pub fn make(options: SinkOptions) -> Result<Box<dyn Sink>> {
     let text = options.after_scheme();
     let typed = options.env.path(text.strip_prefix("//").unwrap_or(text));
-    let last_file = state::record::read_if_intact::<LastFile>(&options.folder);
+    let last_file = state::record::read_if_intact::<LastFile>(&options.folder)?;
     Ok(Box::new(FileSink {
-        path: options.paths.resolve(typed, last_file.map(|file| file.inode)),
+        path: options.paths.resolve(typed, last_file.map(|file| file.inode))?,
         writer: Writer::new(&options.folder),
         state_folder: options.folder,
         open: None,
@@ -86,6 +86,11 @@ impl FileSink {
 
     fn written(&mut self) -> Option<&mut Written> {
         self.record.as_mut()?.written.as_mut()
+    }
+
+    fn survey(&self, file: &File, stream: &Stream, earlier_tags: &[Tag]) -> Result<Survey> {
+        let saved = state::record::read_if_intact(&self.state_folder)?;
+        Survey::take(&self.path, file, saved, stream, earlier_tags).map_err(|it| self.failed(it))
     }
 
     /// Gives the file that is at `path`. The file that was open may have been renamed or removed.
@@ -186,12 +191,13 @@ impl Sink for FileSink {
         let file = self.follow_rotation()?;
         let tags = self.written().filter(|_| !stream.replay).map(|written| written.tags.clone());
         let Survey { stored, record, tail, rotated } =
-            Survey::take(&self.path, &file, &self.state_folder, stream, &tags.unwrap_or_default())
-                .map_err(|error| self.failed(error))?;
-        if let Some((path, tail)) = &rotated
-            && let Ok(file) = open_locked(path, false)
-        {
-            tail.cut(&file).map_err(|error| failed(path, &error))?;
+            self.survey(&file, stream, &tags.unwrap_or_default())?;
+        if let Some((path, tail)) = &rotated {
+            match open_locked(path, false) {
+                Ok(file) => tail.cut(&file).map_err(|error| failed(path, &error))?,
+                Err(error) if error.kind().is_transient() => return Err(error),
+                Err(_is_no_longer_ours) => {}
+            }
         }
         self.is_rewound = matches!(stored, Stored::Rewound(_));
         // With all its events cut off, a backup would pass for a rotation.
@@ -294,10 +300,9 @@ impl Inspect for FileSink {
     fn check(&mut self, stream: Option<&Stream>) -> Result<Stored> {
         refuse_special(&self.path)?;
         check_writable(&self.path)?;
-        let survey = stream.zip(File::open(&self.path).ok()).and_then(|(stream, file)| {
-            Survey::take(&self.path, &file, &self.state_folder, stream, &[]).ok()
-        });
-        Ok(survey.map_or(Stored::Nothing, |survey| survey.stored))
+        let file = state::if_accessible(File::open(&self.path)).map_err(|it| self.failed(it))?;
+        let Some((stream, file)) = stream.zip(file) else { return Ok(Stored::Nothing) };
+        Ok(self.survey(&file, stream, &[])?.stored)
     }
 }
 

@@ -82,7 +82,7 @@ pub fn latest_tags(mentions: impl Iterator<Item = Tag>) -> Vec<Tag> {
     tags.split_off(tags.len().saturating_sub(MOST_TAGS))
 }
 
-pub fn read_beside(event_file: &Path) -> Option<LastFile> {
+pub fn read_beside(event_file: &Path) -> io::Result<Option<LastFile>> {
     let _watch = watch_disk("reading the record beside the event file");
     record::read_shared(&path_beside(event_file))
 }

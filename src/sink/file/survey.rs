@@ -16,7 +16,7 @@ use super::tail::Tail;
 use crate::model::id::{Id, Tag};
 use crate::protocol::lsn::Lsn;
 use crate::sink::contract::{Stored, Stream};
-use crate::state::{self, parent};
+use crate::state::{if_accessible, parent};
 
 pub struct Survey {
     pub stored: Stored,
@@ -28,18 +28,19 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// `file` is the open file at `path`. `earlier_tags` are the tags that this process has used.
+    /// `file` is the open file at `path`, and `saved` the record in the state folder.
+    /// `earlier_tags` are the tags that this process has used.
     pub fn take(
         path: &Path,
         file: &File,
-        state_folder: &Path,
+        saved: Option<LastFile>,
         stream: &Stream,
         earlier_tags: &[Tag],
     ) -> io::Result<Self> {
         let absolute = std::path::absolute(path)?.to_string_lossy().into_owned();
-        let (saved_inode, saved) = parts(state::record::read_if_intact(state_folder), stream);
+        let (saved_inode, saved) = parts(saved, stream);
         let saved = saved.filter(|saved| saved.path == absolute);
-        let (beside_inode, beside) = parts(record::read_beside(path), stream);
+        let (beside_inode, beside) = parts(record::read_beside(path)?, stream);
         let recorded_tags = saved.iter().chain(&beside).flat_map(|written| &written.tags);
         let tags = recorded_tags.chain(earlier_tags).copied().chain([stream.tag]);
         let tags = record::latest_tags(tags);
@@ -47,10 +48,12 @@ impl Survey {
         let inode = file.metadata()?.ino();
         let tail = Tail::read(file, &tags)?;
         let inodes = [saved_inode, beside_inode].into_iter().flatten();
-        let rotated = inodes
-            .filter(|former| *former != inode && tail.whole.is_none())
-            .filter_map(|former| read_rotated(path, former, &tags).map(|found| (former, found)))
-            .max_by_key(|(_, (_, tail))| tail.whole.map(|id| id.mark));
+        let mut rotated = Vec::new();
+        for former in inodes.filter(|former| *former != inode && tail.whole.is_none()) {
+            let found = if_accessible(read_rotated(path, former, &tags))?.flatten();
+            rotated.extend(found.map(|found| (former, found)));
+        }
+        let rotated = rotated.into_iter().max_by_key(|(_, (_, tail))| tail.whole.map(|id| id.mark));
         let last = tail.whole.or(rotated.as_ref().and_then(|(_, (_, tail))| tail.whole));
 
         let newest = tail.whole.or(tail.unfinished);
@@ -106,16 +109,19 @@ fn parts(record: Option<LastFile>, stream: &Stream) -> (Option<u64>, Option<Writ
     (Some(inode), written.filter(|written| !stream.replay && written.belongs_to(stream)))
 }
 
-/// Finds the rotated file that has `inode`, and reads its tail. An unreadable file gives `None` and
-/// no error, since an unrelated file may have reused the inode.
-fn read_rotated(path: &Path, inode: u64, tags: &[Tag]) -> Option<(PathBuf, Tail)> {
-    let path = fs::canonicalize(path).ok()?;
-    let mut entries = fs::read_dir(parent(&path)).ok()?.flatten();
-    let path = entries.find(|entry| entry.ino() == inode && entry.path().is_file())?.path();
-    let file = File::open(&path).ok()?;
+/// Finds the rotated file that has `inode`, and reads its tail. Gives `None` for a file with none of
+/// our events, since an unrelated file may have reused the inode.
+fn read_rotated(path: &Path, inode: u64, tags: &[Tag]) -> io::Result<Option<(PathBuf, Tail)>> {
+    let mut entries = fs::read_dir(parent(&fs::canonicalize(path)?))?.flatten();
+    let found = entries.find(|entry| entry.ino() == inode && entry.path().is_file());
+    let Some(path) = found.map(|entry| entry.path()) else { return Ok(None) };
+    let file = File::open(&path)?;
     let mut start = [0];
+    file.read_at(&mut start, 0)?;
     // This spares the search through a compressed file that has inherited the inode.
-    file.read_exact_at(&mut start, 0).ok().filter(|()| start == *b"{")?;
-    let tail = Tail::read(&file, tags).ok()?;
-    tail.whole.or(tail.unfinished).map(|_| (path, tail))
+    if start != *b"{" {
+        return Ok(None);
+    }
+    let tail = Tail::read(&file, tags)?;
+    Ok(tail.whole.or(tail.unfinished).map(|_| (path, tail)))
 }

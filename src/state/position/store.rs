@@ -49,7 +49,7 @@ impl PositionStore {
     }
 
     /// Reads the record again, for a process that does not hold the lock.
-    pub fn on_disk(&self) -> Option<Position> {
+    pub fn on_disk(&self) -> Result<Option<Position>> {
         record::read_if_intact(&self.folder)
     }
 

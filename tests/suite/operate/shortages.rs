@@ -84,3 +84,21 @@ fn a_run_that_finds_no_descriptors_later_waits_and_loses_nothing() {
     assert_eq!(row_ids(&running.wait_for_events(2)), [1, 2]);
     running.stop().exits(0);
 }
+
+/// A link to itself fails a read as surely as a lack of descriptors does, and at a chosen file.
+#[test]
+fn a_failed_read_in_the_state_folder_is_not_taken_for_a_missing_file() {
+    let source = Pg::start();
+    let rig = Rig::shop(&source).with_env(NO_RETRY.0, NO_RETRY.1);
+    let run = ["run", "--once", "--sink", "file:events"];
+    rig.ok(&run);
+    source.buy(1..=1);
+    for name in ["routes", "paths", "file", "status"] {
+        let _routes_is_missing = std::fs::remove_file(rig.state(name));
+        std::os::unix::fs::symlink(name, rig.state(name)).unwrap();
+        rig.run(&run).exits(75).says(&["cannot read", name]);
+        rig.run(&["status"]).exits(1);
+        std::fs::remove_file(rig.state(name)).unwrap();
+    }
+    assert_eq!(rig.read("events"), "");
+}
