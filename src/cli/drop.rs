@@ -22,6 +22,7 @@ use crate::state::columns::suspects::Suspects;
 use crate::state::paths::Paths;
 use crate::state::position::Position;
 use crate::state::record::{self, Writer};
+use crate::state::selection::Selections;
 use crate::state::status::Status;
 use crate::state::{health, routes, snapshots};
 
@@ -61,6 +62,7 @@ pub fn run(settings: &Settings, route: Option<&str>, confirmed: bool) -> Result<
         health::remove(&folder)?;
         record::remove::<Followed>(&folder)?;
         record::remove::<Paths>(&folder)?;
+        record::remove::<Selections>(&folder)?;
         say(format!("Cleared {}.", folder.display()));
         drop_publication(sql, &source)?;
         Ok(ExitCode::SUCCESS)

@@ -29,6 +29,8 @@ pub struct PgCopy {
     pub(super) target: Option<Target>,
     /// What the latest check found, and would not stop a run.
     warnings: Vec<Error>,
+    /// The last commit that the latest check found in the copy.
+    pub checked_last_commit: Option<crate::state::last_commit::LastCommit>,
 }
 
 impl PgCopy {
@@ -41,6 +43,7 @@ impl PgCopy {
             attempted: None,
             target: None,
             warnings: Vec::new(),
+            checked_last_commit: None,
         }
     }
 
@@ -76,6 +79,8 @@ impl PgCopy {
             if target.mirror {
                 self.warnings = mirror::problems(&mut target.sql)?;
             }
+            let same_timeline = target.state.position.filter(|it| it.0 == stream.origin.timeline);
+            self.checked_last_commit = same_timeline.and(target.state.last_commit);
             self.stored(&target, None)
         });
         self.connector.conclude(checked)

@@ -14,12 +14,11 @@ use super::goal::Shared;
 use super::liveness::Liveness;
 use super::progress::Progress;
 use crate::error::{Error, Result};
-use crate::protocol::lsn::Lsn;
 use crate::runtime::wait::poll_until;
 use crate::runtime::{shutdown, watchdog};
 use crate::source::catalog::Catalog;
 use crate::source::link::Link;
-use crate::source::slot;
+use crate::source::slot::{self, SlotLink};
 
 const TICK: Duration = Duration::from_millis(100);
 const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
@@ -40,32 +39,23 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Starts the stream where `progress` stands, provided that the slot is still at `slot`.
-    pub fn start(
+    /// Takes over a stream that has just started where `progress` stands.
+    pub fn new(
         shared: Arc<Shared>,
-        mut link: Link,
-        mut catalog: Catalog,
+        reading: SlotLink,
         progress: Progress,
-        slot: Lsn,
-        messages: bool,
         silences: u32,
     ) -> Result<Self> {
+        let SlotLink { link, sql, slot, .. } = reading;
         let source = &shared.options.source;
-        let name = shared.options.slot_of(&link);
-        link.start(&name, &source.publication, progress.received(), messages)?;
-        // Another reader could move the slot until the stream started, so the check comes after the
-        // start.
-        if slot::require(&mut catalog.sql, &name)?.confirmed > Some(slot) {
-            return Err(Error::temporary("the slot moved while we were connecting"));
-        }
         let now = Instant::now();
         let liveness = Liveness::new(link.sender_timeout, source.timeout, silences, now);
         shared.lease.grant(link.sender_timeout);
         let mut connection = Connection {
             shared,
             link,
-            slot: name,
-            catalog,
+            slot,
+            catalog: Catalog::new(sql),
             progress,
             liveness,
             checked_at: now,

@@ -9,8 +9,7 @@ use crate::model::reload::Reload;
 use crate::route::opening::Purpose;
 use crate::route::view::RouteView;
 use crate::runtime::retry::lease::Lease;
-use crate::source::link::Link;
-use crate::source::{Source, slot};
+use crate::source::Source;
 use crate::state::status::StatusFile;
 use crate::state::{Storage, routes, snapshots};
 
@@ -25,13 +24,6 @@ pub struct StreamOptions {
     pub retry_for: Option<Duration>,
     /// Each link reads a temporary copy of the slot, so nothing is consumed.
     pub preview: bool,
-}
-
-impl StreamOptions {
-    /// The slot that this link reads.
-    pub fn slot_of(&self, link: &Link) -> String {
-        if self.preview { slot::name_of_copy(link) } else { self.source.slot.clone() }
-    }
 }
 
 #[derive(Clone, PartialEq, Eq)]

@@ -4,7 +4,9 @@
 
 use std::time::{Duration, Instant};
 
+use crate::error::{Error, Result};
 use crate::protocol::lsn::Lsn;
+use crate::runtime::units;
 
 /// Each ACK costs a sync of the position records, so they are coalesced.
 const BETWEEN_ACKS: Duration = Duration::from_millis(100);
@@ -56,9 +58,13 @@ impl Liveness {
         self.heard_at += span;
     }
 
-    /// Gives the length of the server's silence, if that has passed the limit.
-    pub fn dead_after(&self, now: Instant) -> Option<Duration> {
-        Some(self.silence(now)).filter(|&silence| silence > self.silence_limit)
+    /// Fails if the server's silence has passed the limit.
+    pub fn check_silence(&self, now: Instant) -> Result<()> {
+        if self.silence(now) <= self.silence_limit {
+            return Ok(());
+        }
+        let silence = units::duration(self.silence(now));
+        Err(Error::temporary(format!("the source has been silent for {silence}")))
     }
 
     /// An idle server says nothing to a client that reports in time, unless the client asks for a

@@ -16,6 +16,7 @@ pub mod liveness;
 mod outcome;
 pub mod progress;
 mod reader;
+pub mod recheck;
 pub mod reread;
 mod routes;
 mod session;

@@ -22,10 +22,9 @@ use crate::model::transaction::{Body, Snapshot, Transaction};
 use crate::protocol::lsn::Lsn;
 use crate::protocol::replication::Replication;
 use crate::route::delivery::Delivery;
-use crate::runtime::{shutdown, units, watchdog};
+use crate::runtime::{shutdown, watchdog};
 use crate::source::assembler::{Assembler, Step};
 use crate::source::snapshot;
-use crate::state::last_commit::{LastCommit, Recheck};
 
 /// How soon an idle reader notices a request to stop, and how often it gives the routes a turn.
 const TICK: Duration = Duration::from_millis(500);
@@ -42,9 +41,6 @@ const BEHIND_MICROS: i64 = 100_000;
 
 /// All of the reader's state. A [`Need`] is the one in the worker's latest reply.
 pub enum Phase {
-    /// Reads again the WAL that the routes have already got, to see that the source still has that
-    /// very WAL. Nothing is handed over or acknowledged.
-    Rechecking(Recheck),
     /// Lasts until a stop is requested. In a run that has an end, lasts until no route is busy.
     Following(Need),
     /// Delivers every transaction that committed before the first connect.
@@ -64,8 +60,6 @@ pub enum End {
     GoalMet(Vec<Comparison>),
     /// A route is behind.
     ReadAgain,
-    /// With the routes' last commits that the source's WAL contradicts.
-    Rechecked(Vec<LastCommit>),
 }
 
 /// What outlasts a link.
@@ -143,7 +137,7 @@ impl<'a> Reader<'a> {
 
     /// Lets the routes record how far they have got, after a stop.
     pub fn stop(&mut self) {
-        if !self.worker.has_job.get() && !matches!(self.phase, Phase::Rechecking(_)) {
+        if !self.worker.has_job.get() {
             let _stopping_anyway = self.hand_over(Job::Stop);
         }
     }
@@ -154,7 +148,6 @@ impl<'a> Reader<'a> {
             progress.received() >= end || (progress.is_in_transaction() && self.commit_lsn >= end)
         };
         match &self.phase {
-            Phase::Rechecking(recheck) => has_reached(recheck.end()),
             Phase::Following(need) => self.shared.goal != Goal::Follow && *need != Need::Stream,
             Phase::CatchingUp(_) => has_reached(self.session.backlog_end),
             Phase::Joining { point, .. } => has_reached(*point),
@@ -165,9 +158,6 @@ impl<'a> Reader<'a> {
     fn phase_after(&mut self, phase: Phase) -> Result<Phase> {
         let job = match phase {
             Phase::Ended(end) => return Ok(Phase::Ended(end)),
-            Phase::Rechecking(recheck) => {
-                return Ok(Phase::Ended(End::Rechecked(recheck.contradicted())));
-            }
             Phase::Following(need) => return Ok(Phase::CatchingUp(need)),
             Phase::CatchingUp(need) => return self.phase_after_catching_up(need),
             Phase::Joining { snapshot, route: None, .. } => Job::Compare(snapshot),
@@ -286,14 +276,10 @@ impl<'a> Reader<'a> {
             Step::Described => self.connection.report_if_due(Instant::now(), false)?,
             Step::Committed { end_lsn: lsn, commit, changes } => {
                 progress.commit(lsn);
-                match &mut self.phase {
-                    _ if changes.is_empty() => {}
-                    Phase::Rechecking(recheck) => recheck.note_commit(self.commit_lsn, lsn, commit),
-                    _ => {
-                        let bytes = changes.size();
-                        let body = Body::Changes(changes);
-                        self.batch.push(Transaction { lsn, commit: Some(commit), body }, bytes);
-                    }
+                if !changes.is_empty() {
+                    let bytes = changes.size();
+                    let body = Body::Changes(changes);
+                    self.batch.push(Transaction { lsn, commit: Some(commit), body }, bytes);
                 }
                 if self.batch.is_full() {
                     self.deliver_batch()?;
@@ -331,11 +317,7 @@ impl<'a> Reader<'a> {
             }
         }
         let now = Instant::now();
-        if let Some(silence) = self.connection.liveness.dead_after(now) {
-            self.session.silences += 1;
-            let silence = units::duration(silence);
-            return Err(Error::temporary(format!("the source has been silent for {silence}")));
-        }
+        self.connection.liveness.check_silence(now).inspect_err(|_| self.session.silences += 1)?;
         self.connection.report_if_due(now, self.connection.liveness.should_ask(now))
     }
 
@@ -347,7 +329,7 @@ impl<'a> Reader<'a> {
             Phase::Following(_) | Phase::CatchingUp(_) => {
                 self.deliver(Delivery::idle(self.connection.progress.received(), urgent))
             }
-            Phase::Rechecking(_) | Phase::Joining { .. } | Phase::Ended(_) => Ok(()),
+            Phase::Joining { .. } | Phase::Ended(_) => Ok(()),
         }
     }
 
@@ -381,8 +363,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// The stream is moving. That shows that all is well, unless the hard part is still to come:
-    /// a snapshot, or after a recheck the opening of the routes.
+    /// The stream is moving. That shows that all is well, unless a snapshot is still to come.
     fn note_progress(&mut self) {
         self.session.silences = 0;
         if let Phase::Following(need) | Phase::CatchingUp(need) = &self.phase

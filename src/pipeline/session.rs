@@ -1,6 +1,5 @@
 //! Pursues a goal across links: connect, open the routes, read, and start over after a failure.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -11,6 +10,7 @@ use super::goal::{Goal, Shared, StreamOptions};
 use super::outcome::conclude;
 use super::progress::Progress;
 use super::reader::{End, Phase, Reader, SessionState};
+use super::recheck::Rechecks;
 use super::routes::Routes;
 use super::worker::{self, Channels, Job, Outcome, Reply};
 use crate::error::{Error, Kind, Result};
@@ -23,17 +23,15 @@ use crate::route::config::RouteConfig;
 use crate::route::continuity::History;
 use crate::route::opening::{Opening, Purpose};
 use crate::route::{Route, RouteContext};
-use crate::runtime::digest::digest;
 use crate::runtime::retry::Retry;
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::{shutdown, watchdog};
 use crate::source::assembler::Assembler;
-use crate::source::catalog::Catalog;
-use crate::source::link::Link;
 use crate::source::restriction_guard::RestrictionGuard;
 use crate::source::sink_note::Sinks;
-use crate::source::{Source, publication, slot};
-use crate::state::last_commit::{LastCommit, Recheck};
+use crate::source::slot::{self, SlotLink};
+use crate::source::{Source, publication};
+use crate::state::selection::Selection;
 use crate::state::status::StatusFile;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -43,7 +41,7 @@ pub struct Pipeline {
     worker: Channels,
     /// The most transactions that any route takes at once.
     batch: usize,
-    outboxes: Vec<String>,
+    selection: Selection,
     /// Where the routes that take part deliver to, for the log.
     destinations: String,
     sinks: Sinks,
@@ -53,12 +51,7 @@ pub struct Pipeline {
     session: Option<SessionState>,
     /// The furthest that this process may have moved the slot.
     left_slot_at: Option<(Origin, Lsn)>,
-    /// A digest of what decides the content of the stream: see [`LastCommit::selection`].
-    selection: u32,
-    /// The routes' last commits that the source contradicts. `None` until those commits have been
-    /// checked against the WAL, and again after a failure, since the source may have been restored
-    /// meanwhile.
-    contradicted: Option<Vec<LastCommit>>,
+    rechecks: Rechecks,
     has_announced: bool,
 }
 
@@ -93,21 +86,20 @@ impl Pipeline {
         };
         // The prefixes of all routes, so that the stream's content does not depend on which routes
         // take part.
-        let outboxes: BTreeSet<String> = routes.iter().flat_map(Route::outboxes).collect();
-        let selection = serde_json::json!([shared.options.source.publication, outboxes]);
-        let selection = digest(selection.to_string()) as u32;
+        let outboxes = routes.iter().flat_map(Route::outboxes).collect();
+        let selection =
+            Selection { publication: shared.options.source.publication.clone(), outboxes };
         Ok(Pipeline {
             batch: active().map(Route::batch).max().unwrap_or(1),
-            outboxes: outboxes.into_iter().collect(),
             destinations: active().map(describe).collect::<Vec<_>>().join(", "),
-            worker: worker::spawn(Routes::new(shared.clone(), routes, only, selection))?,
+            worker: worker::spawn(Routes::new(shared.clone(), routes, only, selection.hash()))?,
             shared,
             sinks,
             requested: None,
             session: None,
             left_slot_at: None,
             selection,
-            contradicted: None,
+            rechecks: Rechecks::default(),
             has_announced: false,
         })
     }
@@ -129,9 +121,8 @@ impl Pipeline {
         let outcome = retry.run_long(|recovered| {
             loop {
                 shutdown::check()?;
-                match self.stream(recovered).inspect_err(|_| self.contradicted = None)? {
+                match self.stream(recovered).inspect_err(|_| self.rechecks.reset())? {
                     End::GoalMet(comparisons) => return Ok(comparisons),
-                    End::Rechecked(contradicted) => self.contradicted = Some(contradicted),
                     End::ReadAgain => {}
                 }
             }
@@ -142,46 +133,41 @@ impl Pipeline {
     /// One link, from the connect to the goodbye.
     fn stream(&mut self, recovered: &mut dyn FnMut()) -> Result<End> {
         let shared = self.shared();
-        let StreamOptions { source, preview, .. } = &shared.options;
-        let (mut link, mut sql) = source.connect()?;
-        let slot = if *preview {
-            let slot = slot::copy_for(source, &mut link, &mut sql)?;
-            // A running instance may have moved it since the link last asked.
-            link.flushed = link.flushed.max(slot);
-            slot
+        let StreamOptions { source, folder, storage, preview, .. } = &shared.options;
+        let mut reading = if *preview {
+            SlotLink::to_a_copy(source)?
         } else {
+            let (link, mut sql) = source.connect()?;
             self.sinks.refuse_forgotten_sink(&mut sql, source)?;
-            slot::await_free(&mut sql, &source.slot)?
+            let confirmed = slot::await_free(&mut sql, &source.slot)?;
+            SlotLink { link, sql, slot: source.slot.clone(), confirmed }
         };
-        let publication = publication::require(&mut sql, &source.publication)?;
-        link.complete_last_record(&mut sql);
-        let mut history = History::read(&mut link, slot)?;
-        for saved in shared.routes.iter().filter_map(|route| route.position.get()) {
+        let slot = reading.confirmed;
+        let SlotLink { link, sql, .. } = &mut reading;
+        let publication = publication::require(sql, &source.publication)?;
+        link.complete_last_record(sql);
+        let mut history = History::read(link, slot)?;
+        let saved = Vec::from_iter(shared.routes.iter().filter_map(|route| route.position.get()));
+        for saved in &saved {
             history.check_replayed(&saved.origin, saved.delivered)?;
         }
         for route in &shared.routes {
             if route.awaits_recheck.swap(false, Ordering::SeqCst) {
-                self.contradicted = None;
+                self.rechecks.reset();
             }
         }
-        if let Some(recheck) = self.recheck(&history) {
-            log::debug!("checking that the WAL from {slot} to {} is the same", recheck.end());
-            let mut progress = Progress::new(slot, slot);
-            return self.read(
-                (link, sql),
-                slot,
-                &mut progress,
-                Phase::Rechecking(recheck),
-                recovered,
-            );
+        if !preview
+            && let Some(check) = self.rechecks.next(&saved, &history, &self.selection, folder)?
+        {
+            return self.rechecks.run(check, source, reading).map(|()| End::ReadAgain);
         }
-        history.contradicted.clone_from(self.contradicted.get_or_insert_default());
+        history.contradicted.clone_from(&self.rechecks.contradicted);
         let moved = |(origin, lsn): &(Origin, Lsn)| *origin != link.origin || slot > *lsn;
         let moved = self.left_slot_at.as_ref().is_some_and(moved);
         let opening = Arc::new(Opening {
             source: Source { info: source.info.only(&link.server), ..source.clone() },
             history,
-            requested: self.requested(&mut sql)?,
+            requested: self.requested(sql)?,
             purpose: if *preview { Purpose::Tail } else { shared.goal.purpose() },
         });
         let Reply { recorded, need, outcome } = self.ask(Job::Open { opening, moved })?;
@@ -189,9 +175,10 @@ impl Pipeline {
         if shared.routes.iter().any(|route| route.awaits_recheck()) {
             return Ok(End::ReadAgain);
         }
-        shared.begin_snapshot(&self.requested(&mut sql)?)?;
+        self.selection.remember(folder, *storage)?;
+        shared.begin_snapshot(&self.requested(sql)?)?;
         if !preview {
-            self.sinks.note(&mut sql, &publication, &source.slot);
+            self.sinks.note(sql, &publication, &source.slot);
         }
         if !std::mem::replace(&mut self.has_announced, true) {
             shared.show(None);
@@ -207,52 +194,28 @@ impl Pipeline {
         let mut progress = Progress::new(slot, from);
         progress.finished(recorded);
         let origin = link.origin.clone();
-        let outcome = self.read((link, sql), slot, &mut progress, phase, recovered);
+        let outcome = self.read(reading, &mut progress, phase, recovered);
         self.left_slot_at = Some((origin, progress.confirmable()));
         outcome
-    }
-
-    /// The last commits that must be checked against the WAL before any route is opened, if the
-    /// slot is behind a route.
-    fn recheck(&self, history: &History) -> Option<Recheck> {
-        if self.contradicted.is_some() || self.shared.options.preview {
-            return None;
-        }
-        let saved = self.shared.routes.iter().filter_map(|route| route.position.get());
-        let last_commits = saved.filter_map(|saved| {
-            let last = saved.last_commit.filter(|last| last.selection == self.selection)?;
-            history.descends_from(&saved.origin, last.through).then_some(last)
-        });
-        // A standby's WAL may yet grow to any position.
-        let wal_end = if history.standby { Lsn(u64::MAX) } else { history.flushed };
-        Recheck::of(last_commits, history.slot, wal_end)
     }
 
     /// Reads the stream from where `progress` stands, and updates `progress` when the link ends.
     fn read(
         &mut self,
-        (link, mut sql): (Link, Client),
-        slot: Lsn,
+        mut reading: SlotLink,
         progress: &mut Progress,
         phase: Phase,
         recovered: &mut dyn FnMut(),
     ) -> Result<End> {
         let shared = self.shared();
         let StreamOptions { source, folder, storage, .. } = &shared.options;
-        let session =
-            self.session.get_or_insert(SessionState { backlog_end: link.flushed, silences: 0 });
-        let guard = RestrictionGuard::new(&mut sql, source, folder, *storage)?;
-        let messages = !self.outboxes.is_empty();
-        let connection = Connection::start(
-            shared.clone(),
-            link,
-            Catalog::new(sql),
-            *progress,
-            slot,
-            messages,
-            session.silences,
-        )?;
-        let assembler = Assembler::new(storage.spill_folder(folder), self.outboxes.clone(), guard);
+        let first = SessionState { backlog_end: reading.link.flushed, silences: 0 };
+        let session = self.session.get_or_insert(first);
+        let guard = RestrictionGuard::new(&mut reading.sql, source, folder, *storage)?;
+        reading.start(&self.selection, progress.received())?;
+        let connection = Connection::new(shared.clone(), reading, *progress, session.silences)?;
+        let outboxes = self.selection.outboxes.iter().cloned().collect();
+        let assembler = Assembler::new(storage.spill_folder(folder), outboxes, guard);
         let batch = Batch::of_at_most(self.batch);
         let mut reader = Reader::new(
             connection,

@@ -42,7 +42,8 @@ impl History {
     }
 
     pub fn contradicts(&self, saved: &Position) -> bool {
-        saved.last_commit.is_some_and(|last| self.contradicted.contains(&last))
+        let mut last_commits = saved.last_commit.into_iter().flat_map(LastCommit::by_selection);
+        last_commits.any(|last| self.contradicted.contains(&last))
     }
 
     /// A standby that has yet to replay a position may still get there, so that is no gap.

@@ -56,7 +56,7 @@ pub trait OwnPosition {
     /// route neither sends nor counts those events.
     fn held(&self) -> Option<Mark>;
 
-    /// The last commit that `open` has found beside the position, on this timeline.
+    /// The last commit that `open` or `check` has found beside the position, on this timeline.
     fn last_commit(&self) -> Option<LastCommit>;
 
     /// Comes before each hand-over, and sets the last commit to store with the position.

@@ -206,7 +206,7 @@ fn handle_non_data(tag: u8, body: &[u8]) -> Result<()> {
         backend::ERROR_RESPONSE_TAG => Err(match failure::from_frame(body) {
             // Once the stream has started, only the publication is looked up by name.
             error if error.sqlstate() == Some(&SqlState::UNDEFINED_OBJECT) => {
-                missing_publication(error)
+                error.fix(MISSING_PUBLICATION)
             }
             error => refer_to_doctor(error),
         }),
@@ -232,7 +232,7 @@ fn handle_warning(report: &Report) -> Result<()> {
                 .fix(AWAITED_STANDBY))
         }
         // From 18 on, a missing publication is only a warning, and the change is dropped.
-        Some(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE) => Err(missing_publication(error)),
+        Some(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE) => Err(error.fix(MISSING_PUBLICATION)),
         _ => {
             log::warn!("the source warns: {}", error.cause());
             Ok(())
@@ -243,12 +243,13 @@ fn handle_warning(report: &Report) -> Result<()> {
 pub(super) const AWAITED_STANDBY: &str = "Nothing is lost. Start that standby, or take its slot \
     out of synchronized_standby_slots and reload the server";
 
-fn missing_publication(error: Error) -> Error {
-    error.fix(
-        "A slot cannot decode changes from a time when its publication did not exist. To give \
-         up all that the slot still holds, give its name to SELECT \
-         pg_drop_replication_slot('NAME'), then run `walstep init`",
-    )
+const MISSING_PUBLICATION: &str = "A slot cannot decode changes from a time when its publication \
+    did not exist. To give up all that the slot still holds, give its name to SELECT \
+    pg_drop_replication_slot('NAME'), then run `walstep init`";
+
+/// Whether the stream has ended at a change from a time when its publication did not exist.
+pub fn lacks_publication(error: &Error) -> bool {
+    error.advice() == Some(MISSING_PUBLICATION)
 }
 
 fn refer_to_doctor(error: Error) -> Error {

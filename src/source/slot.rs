@@ -12,6 +12,7 @@ use crate::protocol::malformed;
 use crate::protocol::pgoutput::{Message, Relation};
 use crate::runtime::wait::poll_until;
 use crate::runtime::{shutdown, units};
+use crate::state::selection::Selection;
 
 pub struct Slot {
     /// The server has given the slot up, and it can never be read again.
@@ -120,20 +121,47 @@ pub fn await_free(sql: &mut Client, name: &str) -> Result<Lsn> {
     })
 }
 
-pub fn name_of_copy(link: &Link) -> String {
-    format!("walstep_tail_{}", link.pid)
+/// A link, an ordinary connection to the same server, and the slot that the link is to read.
+pub struct SlotLink {
+    pub link: Link,
+    pub sql: Client,
+    pub slot: String,
+    /// The slot's position when we connected.
+    pub confirmed: Lsn,
 }
 
-/// Makes a temporary copy of the slot, even if the slot is in use, and gives the copy's position.
-/// The server drops the copy when the link ends, in whatever way.
-pub fn copy_for(source: &Source, link: &mut Link, sql: &mut Client) -> Result<Lsn> {
-    require(sql, &source.slot)?;
-    let [original, copy] = [&source.slot, &name_of_copy(link)].map(|name| quote::literal(name));
-    let command =
-        format!("SELECT lsn FROM pg_copy_logical_replication_slot({original}, {copy}, true)");
-    let row = link.run_within(&command, source.timeout);
-    let row = row.map_err(|error| advise_on_limit(error.context("cannot copy the slot")))?;
-    link::parse(row.first().map_or("", String::as_str))
+impl SlotLink {
+    /// Connects to a temporary copy of the slot, which can be made while the slot is in use. The
+    /// server drops the copy when the link ends, in whatever way.
+    pub fn to_a_copy(source: &Source) -> Result<Self> {
+        let (mut link, mut sql) = source.connect()?;
+        require(&mut sql, &source.slot)?;
+        let slot = format!("walstep_tail_{}", link.pid);
+        let [original, copy] = [&source.slot, &slot].map(|name| quote::literal(name));
+        let command =
+            format!("SELECT lsn FROM pg_copy_logical_replication_slot({original}, {copy}, true)");
+        let row = link.run_within(&command, source.timeout);
+        let row = row.map_err(|error| advise_on_limit(error.context("cannot copy the slot")))?;
+        let confirmed = link::parse(row.first().map_or("", String::as_str))?;
+        // A running instance may have moved the slot since the link asked where the WAL ends.
+        link.flushed = link.flushed.max(confirmed);
+        Ok(SlotLink { link, sql, slot, confirmed })
+    }
+
+    /// Starts the stream. Another reader could move the slot until then, so that is checked last.
+    pub fn start(&mut self, selection: &Selection, from: Lsn) -> Result<()> {
+        self.link.start(
+            &self.slot,
+            &selection.publication,
+            from,
+            !selection.outboxes.is_empty(),
+        )?;
+        // A temporary slot is gone if the stream has failed already, and the link then says why.
+        if find(&mut self.sql, &self.slot)?.and_then(|slot| slot.confirmed) > Some(self.confirmed) {
+            return Err(Error::temporary("the slot moved while we were connecting"));
+        }
+        Ok(())
+    }
 }
 
 pub fn remove(sql: &mut Client, name: &str) -> Result<()> {

@@ -15,18 +15,22 @@ use crate::protocol::lsn::Lsn;
 /// Says that the stream had no commit with changes after `after` and up to `through`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LastCommit {
-    /// A digest of the publication and the outbox prefixes, which decide what a commit holds.
+    /// The hash of the [`super::selection::Selection`] that the stream was read with.
     pub selection: u32,
     pub after: Lsn,
     /// The xid and time of the commit that ends at `after`. `None` if the stream began there.
     pub commit: Option<(u32, i64)>,
     pub through: Lsn,
+    /// If the stream has had no commit since its selection changed at `after`: the `selection`,
+    /// `after` and `commit` from before that change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former: Option<(u32, Lsn, Option<(u32, i64)>)>,
 }
 
 impl LastCommit {
     /// For a stream that starts at `from`.
     pub fn none_since(from: Lsn, selection: u32) -> Self {
-        LastCommit { selection, after: from, commit: None, through: from }
+        LastCommit { selection, after: from, commit: None, through: from, former: None }
     }
 
     pub fn note_commit(&mut self, end_lsn: Lsn, commit: Commit) {
@@ -44,11 +48,27 @@ impl LastCommit {
         if link.through < self.through {
             return self;
         }
-        let continues = link.selection == self.selection && link.after <= self.through;
-        if continues && link.commit.is_none() {
-            return LastCommit { through: link.through, ..self };
+        let LastCommit { selection, through, .. } = link;
+        if link.commit.is_some() || link.after > self.through {
+            link
+        } else if selection == self.selection || self.former.is_some() {
+            LastCommit { selection, through, ..self }
+        } else {
+            let former = Some((self.selection, self.after, self.commit));
+            LastCommit { after: self.through, former, ..link }
         }
-        link
+    }
+
+    /// One value for each selection, of which none has a `former`.
+    pub fn by_selection(self) -> impl Iterator<Item = LastCommit> {
+        let former = self.former.map(|(selection, after, commit)| LastCommit {
+            selection,
+            after,
+            commit,
+            through: self.after,
+            former: None,
+        });
+        former.into_iter().chain([LastCommit { former: None, ..self }])
     }
 }
 
@@ -76,6 +96,13 @@ impl Recheck {
         };
         let expected: Vec<_> = saved.filter(|last| last.through > slot).map(expect).collect();
         (!expected.is_empty()).then_some(Recheck { expected, wal_end })
+    }
+
+    /// Where the reading may start, if the slot is not further on. A publication cannot be read
+    /// from before its creation, so no more is read than is needed.
+    pub fn start(&self) -> Lsn {
+        let start = |it: &Expected| if it.is_missing { Lsn(0) } else { it.last.after };
+        self.expected.iter().map(start).min().unwrap_or(Lsn(0))
     }
 
     /// How far the WAL must be read.
@@ -144,5 +171,8 @@ mod tests {
         assert_eq!(saved.extended_by(history(0, &[(10, 1)], 10)), saved);
         assert_eq!(saved.extended_by(history(40, &[(50, 3)], 60)), history(0, &[(50, 3)], 60));
         assert_eq!(saved.extended_by(history(50, &[], 60)), history(50, &[], 60));
+
+        let changed = LastCommit { selection: 1, ..history(40, &[], 60) };
+        assert_eq!(Vec::from_iter(saved.extended_by(changed).by_selection()), [saved, changed]);
     }
 }

@@ -10,6 +10,7 @@ pub mod paths;
 pub mod position;
 pub mod record;
 pub mod routes;
+pub mod selection;
 pub mod snapshots;
 pub mod status;
 

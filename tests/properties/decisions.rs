@@ -92,13 +92,13 @@ fn a_silent_server_is_asked_before_it_is_given_up_and_gets_longer_each_time() {
     let new = |silences| Liveness::new(Some(at(20) - start), at(5) - start, silences, start);
     let mut liveness = new(0);
     assert!(!liveness.should_ask(at(2)) && liveness.should_ask(at(3)));
-    assert_eq!(liveness.dead_after(at(20)), None);
-    assert_eq!(liveness.dead_after(at(21)), Some(at(21) - start));
+    assert!(liveness.check_silence(at(20)).is_ok());
+    assert!(liveness.check_silence(at(21)).unwrap_err().cause().ends_with("for 21 s"));
     liveness.excuse(at(100) - start);
-    assert!(liveness.dead_after(at(120)).is_none() && liveness.dead_after(at(121)).is_some());
+    assert!(liveness.check_silence(at(120)).is_ok() && liveness.check_silence(at(121)).is_err());
     liveness.heard(at(121));
-    assert!(liveness.dead_after(at(141)).is_none() && !liveness.should_ask(at(122)));
-    assert!(new(2).dead_after(at(80)).is_none() && new(2).dead_after(at(81)).is_some());
+    assert!(liveness.check_silence(at(141)).is_ok() && !liveness.should_ask(at(122)));
+    assert!(new(2).check_silence(at(80)).is_ok() && new(2).check_silence(at(81)).is_err());
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::path::Path;
 use crate::error::{Error, Result};
 use crate::health::check::{Outcomes, failures, outcome};
 use crate::health::evidence::Evidence;
+use crate::pipeline::recheck;
 use crate::route::config::{RouteConfig, Target};
 use crate::route::continuity;
 use crate::sink::Stored;
@@ -12,6 +13,7 @@ use crate::sink::file::check_writable;
 use crate::source::sink_note::Sinks;
 use crate::state::position::Position;
 use crate::state::routes;
+use crate::state::selection::Selection;
 
 /// Refuses settings that lack one of the stream's routes, since the slot would move on without it.
 pub fn refuse_missing_routes(folder: &Path, configured: &[RouteConfig]) -> Result<()> {
@@ -80,6 +82,23 @@ pub fn no_gap(evidence: &mut Evidence<'_>) -> Outcomes {
     let history = evidence.history()?;
     let tag = evidence.stream()?.tag;
     let stored = evidence.try_stored()?.unwrap_or(Stored::Nothing);
-    let accepted = &evidence.route()?.accept_gap;
-    outcome(continuity::resume(&history, tag, evidence.position().as_ref(), &stored, accepted))
+    let saved = evidence.position();
+    let (source, folder) = (evidence.source, evidence.folder);
+    let outboxes = evidence.routes.iter().filter_map(|it| it.choice.outbox.clone()).collect();
+    let selection = Selection { publication: source.publication.clone(), outboxes };
+    let route = evidence.route_mut()?;
+    // The state folder may have been restored together with the source.
+    let last_commit = match &mut route.target {
+        Target::Events(events) => events.sink.own_position().and_then(|it| it.last_commit()),
+        Target::Copy(copy) => copy.checked_last_commit,
+    };
+    let at_the_slot = Position::new(history.origin.clone(), tag, route.kind.name, history.slot);
+    let of_destination = last_commit.map(|_| Position { last_commit, ..at_the_slot });
+    let positions: Vec<_> = saved.iter().chain(&of_destination).cloned().collect();
+    outcome(recheck::without_the_slot(source, folder, &selection, &history, &positions).and_then(
+        |history| {
+            let position = of_destination.filter(|it| history.contradicts(it)).or(saved);
+            continuity::resume(&history, tag, position.as_ref(), &stored, &route.accept_gap)
+        },
+    ))
 }

@@ -302,7 +302,9 @@ impl Inspect for FileSink {
         check_writable(&self.path)?;
         let file = state::if_accessible(File::open(&self.path)).map_err(|it| self.failed(it))?;
         let Some((stream, file)) = stream.zip(file) else { return Ok(Stored::Nothing) };
-        Ok(self.survey(&file, stream, &[])?.stored)
+        let Survey { stored, record, .. } = self.survey(&file, stream, &[])?;
+        self.record = Some(record);
+        Ok(stored)
     }
 }
 

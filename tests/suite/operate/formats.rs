@@ -9,6 +9,7 @@ use walstep::model::definition::Definition;
 use walstep::sink::file::LastFile;
 use walstep::state::lock::Note;
 use walstep::state::record;
+use walstep::state::selection::Selection;
 
 use super::status;
 use crate::support::{Pg, Receiver, Reply, Rig, SHOP, assert_mentions, json_lines, lsn, row_ids};
@@ -75,7 +76,10 @@ fn a_renamed_route_goes_on_in_the_remembered_file_by_the_record_beside_it() {
     rig.write("walstep/paths", record::encode(&paths));
     fs::create_dir(rig.path("logs")).unwrap();
     rig.write("logs/events", text("events.jsonl"));
-    rig.write("logs/.events.walstep", text("../v3/file"));
+    let mut beside: LastFile = record::read(&fixture("../v3")).unwrap().unwrap();
+    // This cluster never had the fixture's last commit, which would be a gap.
+    assert!(beside.written.as_mut().unwrap().last_commit.take().is_some());
+    rig.write("logs/.events.walstep", record::encode(&beside));
     rig.write("walstep.toml", "[[route]]\nname = 'audit'\nsink = 'file:events'");
     source.buy(7..=7);
     rig.ok(&["run", "--once", "--config", "walstep.toml"]);
@@ -87,6 +91,8 @@ fn a_stored_last_commit_is_held_against_the_wal() {
     let (_source, rig) = resumed("hooks");
     // This record knows of no commit where purchase 99 lies.
     rig.write("hooks/position", text("../v3/position"));
+    let selection = Selection::find(&fixture("../v3"), 775_037_265).unwrap();
+    assert_eq!(selection.expect("the position's selection is stored").publication, "walstep");
     let refused = rig.run(&["run", "--once", "--sink", "stdout"]);
     refused.exits(1).says(&["is not the WAL that was delivered", "--accept-gap"]);
 

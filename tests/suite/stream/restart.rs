@@ -70,6 +70,8 @@ fn a_source_restored_without_the_latest_state_folder_is_a_gap_for_a_file_redis_a
     restored.sql("SELECT pg_logical_emit_message(true, 'other', repeat('x', 500000))");
     rig.set_env("WALSTEP_SOURCE", restored.url());
     rig.set_env("WALSTEP_STATE_DIR", rig.path("other"));
+    let failures = ["queue", "audit", "copy"].map(|name| format!("FAIL  route {name}: no gap"));
+    rig.run(&["doctor"]).exits(1).prints(&failures.each_ref().map(String::as_str));
     let refusal = rig.run(&["run", "--once"]).exits(1);
     let refusal = refusal.says(&["queue: changes may", "audit: changes may", "copy: changes may"]);
     rig.ok(&["run", "--once", "--accept-gap", &hint(&refusal, "--accept-gap")]);
@@ -111,6 +113,40 @@ fn a_source_restored_from_a_copy_of_its_files_is_a_gap_and_then_delivers_its_new
         assert_eq!(row_ids(&rig.json_lines("audit")), expected);
         assert_eq!(target.digest("purchases"), restored.digest("purchases"));
     }
+}
+
+#[test]
+fn a_change_of_publication_or_outbox_hides_no_restore_and_makes_no_crash_a_gap() {
+    let mut source = Pg::start();
+    let rig = Rig::shop(&source);
+    source.sql("CREATE PUBLICATION other FOR TABLE purchases");
+    let restored = copy_of_files(&mut source);
+    source.sql("SELECT pg_copy_logical_replication_slot('walstep', 'earlier')");
+    source.buy(1..=1);
+    source.sql("SELECT pg_logical_emit_message(true, 'shop', 'not selected yet')");
+    source.sql("CREATE TABLE unpublished ()");
+    assert_eq!(row_ids(&rig.drain(&[])), [1]);
+    source.sql("DROP PUBLICATION walstep");
+
+    restored.buy(11..=11);
+    restored.sql("SELECT pg_logical_emit_message(true, 'other', repeat('x', 500000))");
+    let changed = ["--publication", "other", "--outbox", "shop"];
+    let on_restored = [&changed[..], &["--source", restored.url()]].concat();
+    // First with a position of the former settings, then with one that the new settings have moved.
+    for _ in 0..2 {
+        let doctor = rig.run(&[&["doctor"], &on_restored[..]].concat());
+        doctor.exits(1).prints(&["FAIL  no gap", "a copy of its files"]);
+        let run = rig.run(&[&["run", "--once"], &on_restored[..]].concat());
+        run.exits(1).says(&["a copy of its files"]);
+        assert!(rig.drain(&changed).is_empty());
+    }
+
+    // The slot falls back, as in a crash.
+    source.buy(2..=2);
+    source.sql("SELECT pg_drop_replication_slot('walstep')");
+    source.sql("SELECT pg_copy_logical_replication_slot('earlier', 'walstep')");
+    rig.ok(&[&["doctor"], &changed[..]].concat()).prints(&["ok    no gap"]);
+    assert_eq!(row_ids(&rig.drain(&changed)), [2]);
 }
 
 #[test]
