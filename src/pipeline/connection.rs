@@ -14,6 +14,7 @@ use super::goal::Shared;
 use super::liveness::Liveness;
 use super::progress::Progress;
 use crate::error::{Error, Result};
+use crate::protocol::lsn::Lsn;
 use crate::runtime::wait::poll_until;
 use crate::runtime::{shutdown, watchdog};
 use crate::source::catalog::Catalog;
@@ -34,6 +35,8 @@ pub struct Connection {
     pub progress: Progress,
     pub liveness: Liveness,
     checked_at: Instant,
+    /// On a standby: a second link, and how far that has shown the WAL to be on our timeline.
+    standby: Option<(Link, Lsn)>,
     /// Bytes that were read while waiting, and since the reader last ran out of messages.
     pub read_ahead: usize,
 }
@@ -48,6 +51,8 @@ impl Connection {
     ) -> Result<Self> {
         let SlotLink { link, sql, slot, .. } = reading;
         let source = &shared.options.source;
+        let second_link = || Link::connect(&source.info.only(&link.server), source.timeout);
+        let standby = if link.standby { Some((second_link()?, Lsn(0))) } else { None };
         let now = Instant::now();
         let liveness = Liveness::new(link.sender_timeout, source.timeout, silences, now);
         shared.lease.grant(link.sender_timeout);
@@ -59,6 +64,7 @@ impl Connection {
             progress,
             liveness,
             checked_at: now,
+            standby,
             read_ahead: 0,
         };
         // The slot may have forgotten our last ACK in a crash.
@@ -105,6 +111,21 @@ impl Connection {
             Some(pid) if pid == self.link.pid => Ok(()),
             _ => Err(lost(Error::temporary("the server has ended it"))),
         }
+    }
+
+    /// Fails unless the WAL that was received up to `lsn` is of the link's timeline. A standby's
+    /// walsender follows a new timeline without a word, and a position beyond the fork that was
+    /// saved under the old timeline would look like a gap.
+    pub fn check_timeline(&mut self, lsn: Lsn) -> Result<()> {
+        let Some((second_link, checked)) = self.standby.as_mut().filter(|it| it.1 < lsn) else {
+            return Ok(());
+        };
+        let (replayed, timeline) = second_link.replay_position().map_err(lost)?;
+        if timeline != self.link.origin.timeline {
+            return Err(Error::temporary(format!("the source has moved to timeline {timeline}")));
+        }
+        *checked = replayed.max(lsn);
+        Ok(())
     }
 
     /// Waits for another thread's answer, and keeps the link meanwhile. The wait goes on if the

@@ -344,6 +344,10 @@ impl<'a> Reader<'a> {
     }
 
     fn hand_over(&mut self, job: Job) -> Result<(Outcome, Need)> {
+        if !matches!(job, Job::Stop) {
+            self.connection
+                .check_timeline(self.connection.progress.received().max(self.commit_lsn))?;
+        }
         self.worker.send(job)?;
         if self.behind {
             self.worker.linger();

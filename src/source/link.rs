@@ -86,6 +86,13 @@ impl Link {
         Ok(replication::ancestors(&history))
     }
 
+    /// On a standby: how far the server has replayed, and a timeline that has all of that WAL.
+    pub fn replay_position(&mut self) -> Result<(Lsn, u32)> {
+        let [replayed] = self.connection.ask("SELECT pg_last_wal_replay_lsn()")?;
+        let [_, timeline] = self.connection.ask("IDENTIFY_SYSTEM")?;
+        Ok((parse(&replayed)?, parse(&timeline)?))
+    }
+
     /// Commits an empty transaction if `flushed` may lie inside a record. The server flushes idle
     /// WAL by whole pages, and the stream would not reach such a position until the next commit. A
     /// standby cannot commit, and a failure only means a longer wait.

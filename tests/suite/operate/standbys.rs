@@ -34,7 +34,7 @@ fn a_synchronized_standby_that_is_down_is_a_wait_that_status_shows_from_17_on() 
 }
 
 #[test]
-fn a_standby_that_has_not_replayed_our_position_is_waited_for() {
+fn a_standby_that_has_not_replayed_our_position_is_waited_for_and_its_new_timeline_is_no_gap() {
     let primary = Pg::start();
     let rig = Rig::shop(&primary);
     let standby = primary.base_backup(&["-R"], PostgresOptions::default());
@@ -69,4 +69,12 @@ fn a_standby_that_has_not_replayed_our_position_is_waited_for() {
     let mut running = rig.start(&["run"]);
     standby.sql("SELECT pg_wal_replay_resume()");
     assert_eq!(row_ids(&running.wait_for_events(1)), [2]);
+
+    // The standby changes its timeline under the stream, which is no gap for the next run.
+    assert_eq!(standby.value("SELECT pg_promote(true, 90)"), "t");
+    standby.buy(3..=3);
+    running.wait_for_events(2);
+    assert_eq!(row_ids(&running.stop().events()), [2, 3]);
+    standby.buy(4..=4);
+    assert_eq!(row_ids(&rig.drain(&[])), [4]);
 }
