@@ -1,9 +1,10 @@
 //! Appends rejected events to the dead-letter file. Each is written as its JSON line, with two
 //! fields added: `route` and `error`.
 //!
-//! The file is opened anew each time, so it may be moved or emptied whenever its owner likes. If
-//! walstep crashes after the file is synced but before the route's position is saved, the next run
-//! may append the same events again.
+//! The file is opened anew each time, so it may be moved or emptied whenever its owner likes.
+//!
+//! A crash after the append and before the write of the position makes the next run meet the same
+//! rejection. So a process first looks which of its dead letters the file has already.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -15,6 +16,7 @@ use parking_lot::Mutex;
 use crate::error::{Error, Result};
 use crate::format::json::escape_controls;
 use crate::format::value::write_string;
+use crate::model::id::Id;
 use crate::pg::client::ByteWriter;
 use crate::runtime::watchdog::watch_disk;
 use crate::sink::file::tail;
@@ -24,13 +26,15 @@ use crate::state::sync_parent;
 /// that is left behind runs on its own thread.
 static ONE_WRITER: Mutex<()> = Mutex::new(());
 
-/// Appends all the JSON lines that `produce` gives, or none.
+/// Appends all the JSON lines that `produce` gives, or none. With `unless_written`, which is the
+/// first event, leaves out the events that the file has. Gives whether any was left out.
 pub fn append(
     path: &Path,
     route: &str,
     error: &Error,
+    unless_written: Option<Id>,
     produce: impl FnOnce(ByteWriter<'_>) -> Result<()>,
-) -> Result<()> {
+) -> Result<bool> {
     let mut ending = br#","route":"#.to_vec();
     write_string(route.as_bytes(), &mut ending);
     ending.extend_from_slice(br#","error":"#);
@@ -44,13 +48,25 @@ pub fn append(
     let file = File::options().read(true).append(true).create(true).mode(0o600).open(path);
     let mut file = file.map_err(failed)?;
     let length = tail::ensure_final_newline(&file).map_err(failed)?;
+    let earlier = unless_written.map(|first| tail::seqs_in_transaction(&file, first));
+    let mut earlier = earlier.transpose().map_err(failed)?.unwrap_or_default();
+    let mut has_left_out = false;
+    let mut is_new = |event: &&[u8]| {
+        let Some(id) = earlier.last().and_then(|_| tail::id_of(event)) else { return true };
+        while earlier.pop_if(|seq| *seq < id.mark.seq).is_some() {}
+        let was_written = earlier.pop_if(|seq| *seq == id.mark.seq).is_some();
+        has_left_out |= was_written;
+        !was_written
+    };
     let written = produce(&mut |lines| {
         watch.progress();
         let events = lines.split(|&byte| byte == b'\n').filter_map(|line| line.strip_suffix(b"}"));
-        let letters: Vec<&[u8]> = events.flat_map(|event| [event, &ending]).collect();
+        let letters: Vec<&[u8]> =
+            events.filter(&mut is_new).flat_map(|event| [event, &ending]).collect();
         file.write_all(&letters.concat()).map_err(failed)
     });
     written
         .and_then(|()| file.sync_data().and_then(|()| sync_parent(path)).map_err(failed))
-        .inspect_err(|_| drop(file.set_len(length)))
+        .inspect_err(|_| drop(file.set_len(length)))?;
+    Ok(has_left_out)
 }

@@ -80,6 +80,7 @@ impl EventsDestination {
                 file: dead_letter,
                 on_rejection,
                 alone: false,
+                is_past_the_file: false.into(),
             },
             view,
             lease,

@@ -1,5 +1,6 @@
 //! What becomes of events that are rejected: dead letters, where that is allowed, and their count.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -22,6 +23,8 @@ pub struct Rejections {
     /// One transaction is being delivered by itself, so a rejection surely concerns that
     /// transaction.
     pub alone: bool,
+    /// This process has written a dead letter that was new, so no later one can be in the file.
+    pub is_past_the_file: Cell<bool>,
 }
 
 /// The events that one rejection is about.
@@ -55,7 +58,9 @@ impl Rejections {
                 .clone()
                 .context(format!("{MOST_IN_A_ROW} rejections in a row, too many to dead-letter")));
         }
-        dead_letter::append(path, &view.name, error, events.lines)?;
+        let unless_written = (!self.is_past_the_file.get()).then_some(events.first);
+        let was_known = dead_letter::append(path, &view.name, error, unless_written, events.lines)?;
+        self.is_past_the_file.set(!was_known);
         view.counts.failures.add(1);
         log::warn!(
             "dead-lettered {}, from {}, to {}: {}",

@@ -7,6 +7,8 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 
+use serde::de::IgnoredAny;
+
 use crate::format::{debezium, json};
 use crate::model::id::{Id, Tag};
 use crate::runtime::watchdog::watch_disk;
@@ -125,6 +127,34 @@ impl LineShape {
             && self.pattern.iter().zip(rest).all(fits)
             && (is_ours || !is_whole)
     }
+}
+
+/// The id of the event in a line of either format.
+pub fn id_of(line: &[u8]) -> Option<Id> {
+    let head = &line[..line.len().min(END as usize)];
+    SHAPES.iter().find_map(|shape| (shape.id)(head.strip_prefix(shape.start)?))
+}
+
+/// The `seq` of each whole line that is of the transaction of `event`, in descending order. The
+/// search ends at an earlier transaction of the same tag.
+pub fn seqs_in_transaction(file: &File, event: Id) -> io::Result<Vec<u64>> {
+    let mut end = file.metadata()?.len();
+    let mut reader = Backwards { file, offset: end, block: Vec::new() };
+    let mut seqs = Vec::new();
+    while end > 0 {
+        let start = reader.start_of_line(end)?;
+        match id_of(&reader.read(start, end.min(start + END))?).filter(|id| id.tag == event.tag) {
+            Some(id) if id.mark.lsn < event.mark.lsn => break,
+            Some(id) if id.mark.lsn == event.mark.lsn => {
+                let is_whole = serde_json::from_slice::<IgnoredAny>(&reader.read(start, end)?);
+                seqs.extend(is_whole.ok().map(|_| id.mark.seq));
+            }
+            _ => {}
+        }
+        end = start;
+    }
+    seqs.sort_unstable_by(|a, b| b.cmp(a));
+    Ok(seqs)
 }
 
 /// Adds a newline to a last line that another program left open, so that the next line is not

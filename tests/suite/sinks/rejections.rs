@@ -156,6 +156,28 @@ fn a_dead_letter_starts_on_a_line_of_its_own_after_a_torn_one() {
 }
 
 #[test]
+fn a_crash_in_or_after_the_write_of_dead_letters_repeats_none() {
+    let (source, receiver) = (Pg::start(), picky(|_| true));
+    let rig = shop_with(&source, &receiver);
+    rig.ok(&WITH_DEAD_LETTERS);
+    let position = std::fs::read(rig.state("position")).unwrap();
+    source.sql("SELECT pg_copy_logical_replication_slot('walstep', 'earlier')");
+    source.buy_many(1..=2, 3);
+    rig.ok(&WITH_DEAD_LETTERS);
+    let whole = rig.read("dead");
+    let (four_lines, _) = whole.match_indices('\n').nth(3).unwrap();
+    for length in [whole.len(), four_lines + 60] {
+        source.sql("SELECT pg_drop_replication_slot('walstep')");
+        source.sql("SELECT pg_copy_logical_replication_slot('earlier', 'walstep')");
+        std::fs::write(rig.state("position"), &position).unwrap();
+        rig.write("dead", &whole[..length]);
+        rig.ok(&WITH_DEAD_LETTERS);
+        let letters: Vec<Value> = rig.read("dead").lines().flat_map(str::parse).collect();
+        assert_eq!(row_ids(&letters), [1, 2, 3, 4, 5, 6]);
+    }
+}
+
+#[test]
 fn a_413_that_comes_before_the_body_is_sent_is_a_rejection() {
     use std::io::{Read, Write};
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
