@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::model::reload::Reload;
+use crate::pg::client::Client;
 use crate::route::opening::Purpose;
 use crate::route::view::RouteView;
 use crate::runtime::retry::lease::Lease;
 use crate::source::Source;
+use crate::source::published::Published;
 use crate::state::status::StatusFile;
 use crate::state::{Storage, routes, snapshots};
 
@@ -71,7 +73,7 @@ impl Shared {
     }
 
     /// Comes before a snapshot's first row, and after the checks that may refuse the snapshot.
-    pub fn begin_snapshot(&self, requested: &Reload) -> Result<()> {
+    pub fn begin_snapshot(&self, requested: &Reload, sql: &mut Client) -> Result<()> {
         let (Goal::Snapshot { condition, .. }, Some(folder)) = (&self.goal, self.snapshot_folder())
         else {
             return Ok(());
@@ -80,10 +82,9 @@ impl Shared {
             Reload::Named(tables) => tables.clone(),
             Reload::All | Reload::Nothing => Vec::new(),
         };
-        snapshots::begin(
-            &folder,
-            snapshots::SnapshotRequest { tables, condition: condition.clone() },
-        )
+        let members = Published::read(sql, &self.options.source.publication)?.members;
+        let published = Vec::from_iter(members.into_iter().map(|it| (it.oid, it.name)));
+        snapshots::begin(&folder, tables, condition.clone(), &published)
     }
 
     pub fn finish_snapshot(&self) -> Result<()> {

@@ -176,7 +176,7 @@ impl Pipeline {
             return Ok(End::ReadAgain);
         }
         self.selection.remember(folder, *storage)?;
-        shared.begin_snapshot(&self.requested(sql)?)?;
+        shared.begin_snapshot(&self.requested(sql)?, sql)?;
         if !preview {
             self.sinks.note(sql, &publication, &source.slot);
         }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::record::{self, Record, Writer};
 use crate::error::{Error, Result};
 use crate::model::table::Name;
+use crate::protocol::pgoutput::Oid;
 use crate::runtime::watchdog::watch_disk;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +20,9 @@ pub struct SnapshotRequest {
     pub tables: Vec<Name>,
     /// The value of `--where`.
     pub condition: Option<String>,
+    /// The OIDs of `tables`, by which a renamed table is known. A stored request may lack them.
+    #[serde(default)]
+    oids: Vec<(Oid, Name)>,
 }
 
 /// Oldest first.
@@ -37,8 +41,16 @@ pub fn unfinished(folder: &Path) -> Result<Vec<SnapshotRequest>> {
     Ok(record::read::<Unfinished>(folder)?.unwrap_or_default().requests)
 }
 
-pub fn begin(folder: &Path, request: SnapshotRequest) -> Result<()> {
+/// `published` are the tables that are published now.
+pub fn begin(
+    folder: &Path,
+    tables: Vec<Name>,
+    condition: Option<String>,
+    published: &[(Oid, Name)],
+) -> Result<()> {
+    let mut request = SnapshotRequest { tables, condition, oids: Vec::new() };
     let mut requests = unfinished(folder)?;
+    requests.iter_mut().chain([&mut request]).for_each(|it| it.follow_renames(published));
     requests.retain(|earlier| *earlier != request);
     requests.push(request);
     save(folder, requests)
@@ -67,6 +79,18 @@ fn save(folder: &Path, requests: Vec<SnapshotRequest>) -> Result<()> {
 }
 
 impl SnapshotRequest {
+    /// Gives each table the name under which it is published now.
+    pub fn follow_renames(&mut self, published: &[(Oid, Name)]) {
+        for table in &mut self.tables {
+            let oid = self.oids.iter().find(|(_, name)| name == table).map(|(oid, _)| oid);
+            if let Some((_, name)) = published.iter().find(|(present, _)| Some(present) == oid) {
+                table.clone_from(name);
+            }
+        }
+        let requested = published.iter().filter(|(_, name)| self.tables.contains(name));
+        self.oids = requested.cloned().collect();
+    }
+
     /// Gives what is still missing of this request, once the rows of `delivered` have arrived.
     fn without(mut self, delivered: &SnapshotRequest) -> Option<SnapshotRequest> {
         if delivered.condition.is_some() && delivered.condition != self.condition {
@@ -90,6 +114,7 @@ mod tests {
         SnapshotRequest {
             tables: tables.iter().map(name).collect(),
             condition: condition.map(Into::into),
+            oids: Vec::new(),
         }
     }
 

@@ -99,7 +99,13 @@ pub fn unfinished_snapshots(evidence: &mut Evidence<'_>) -> Outcomes {
             continue;
         }
         match snapshots::unfinished(&routes::folder(evidence.folder, &route)) {
-            Ok(requests) => errors.extend(requests.iter().map(|it| unfinished(&route, it))),
+            Ok(requests) => errors.extend(requests.into_iter().map(|mut request| {
+                let published = evidence.published();
+                let members = published.iter().flat_map(|published| &published.members);
+                request
+                    .follow_renames(&Vec::from_iter(members.map(|it| (it.oid, it.name.clone()))));
+                unfinished(&route, &request)
+            })),
             Err(error) => errors.push(error),
         }
     }
@@ -107,7 +113,7 @@ pub fn unfinished_snapshots(evidence: &mut Evidence<'_>) -> Outcomes {
 }
 
 /// `--where` may hold values of a row, so the redacted error leaves the command out.
-fn unfinished(route: &str, SnapshotRequest { tables, condition }: &SnapshotRequest) -> Error {
+fn unfinished(route: &str, SnapshotRequest { tables, condition, .. }: &SnapshotRequest) -> Error {
     const CAUSE: &str = "a snapshot was not finished, so its receiver lacks rows";
     let route = if route == routes::DEFAULT { String::new() } else { format!(" --route {route}") };
     let tables: String = tables.iter().map(|table| format!(" {}", table.flag())).collect();

@@ -127,6 +127,7 @@ fn a_snapshot_shows_hides_no_rejection_and_is_unhealthy_until_finished_or_given_
     rig.run(&["status"]).exits(1).prints(&shown).hides(&["not finished"]);
     rig.run(&["snapshot", "--cancel", "--route", "hook"]).exits(75);
     snapshot.kill();
+    source.sql("ALTER TABLE purchases RENAME TO sales");
     hook.answer(|_| Reply::OK);
     let report = rig.run(&["status"]).exits(1).stdout;
     let finish = format!("\"$0\" {}", after(&report, "lacks rows. `walstep ", &['`']));
