@@ -7,4 +7,10 @@ SELECT slot_name::text AS slot,
         FROM pg_publication WHERE oid <> $2::oid) AS other_comments
 FROM pg_replication_slots
 WHERE database = current_database() AND plugin = 'pgoutput' AND NOT temporary AND slot_name <> $1
+UNION ALL
+-- A standby's slots are not listed here. But while it has any logical slot, its feedback gives its
+-- physical slot a catalog_xmin.
+SELECT 'of the standby that uses ' || slot_name, NULL, ''
+FROM pg_replication_slots
+WHERE slot_type = 'physical' AND catalog_xmin IS NOT NULL
 ORDER BY 1

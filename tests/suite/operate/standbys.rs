@@ -35,9 +35,9 @@ fn a_synchronized_standby_that_is_down_is_a_wait_that_status_shows_from_17_on() 
 
 #[test]
 fn a_standby_that_has_not_replayed_our_position_is_waited_for_and_its_new_timeline_is_no_gap() {
-    let primary = Pg::start();
+    let primary = Pg::with(&[("hot_standby_feedback", "on")]);
     let rig = Rig::shop(&primary);
-    let standby = primary.base_backup(&["-R"], PostgresOptions::default());
+    let standby = primary.base_backup(&["-R", "-C", "-S", "near"], PostgresOptions::default());
     if left_out_before(16, &primary) {
         rig.run(&["run", "--source", standby.url()]).exits(1).says(&["does not exist"]);
         return;
@@ -55,6 +55,11 @@ fn a_standby_that_has_not_replayed_our_position_is_waited_for_and_its_new_timeli
         primary.sql("SELECT pg_log_standby_snapshot()");
     }
     init.wait().exits(0);
+    let has_told =
+        "SELECT catalog_xmin IS NOT NULL FROM pg_replication_slots WHERE slot_name = 'near'";
+    standby.sql("SELECT pg_reload_conf()");
+    primary.wait_until(has_told);
+    rig.ok(&["drop", "--yes"]).prints(&["Kept the publication", "the standby that uses near"]);
     rig.ok(&["init", "--slot", "far", "--publication", "walstep"]);
     let rig = rig.with_env("WALSTEP_SLOT", "far").with_env("WALSTEP_PUBLICATION", "walstep");
 
