@@ -49,10 +49,8 @@ impl Work {
     pub fn perform_across_links(&self, route: &mut Route, lease: &Lease) -> Result<()> {
         loop {
             match self.perform(route, None) {
-                // The route has waited out every outage, so the transactions cannot be read.
-                Err(error) if error.kind() == Kind::Temporary => {
-                    return Err(error.with_kind(Kind::GaveUp));
-                }
+                // The route waits out its sink's outages itself, so a spill file was unreadable.
+                Err(error) if error.kind() == Kind::Temporary => route.plan_retry(error)?,
                 Err(error) if error.kind().is_transient() => {
                     while shutdown::sleep(TICK).is_ok() && !lease.is_held() {}
                     if shutdown::requested() {

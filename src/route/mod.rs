@@ -190,6 +190,12 @@ impl Route {
         }
     }
 
+    /// Counts a failure of a whole delivery as an outage, so that the next delivery pauses first.
+    pub fn plan_retry(&mut self, error: Error) -> Result<()> {
+        let _scope = self.view.log_scope();
+        self.retry.note_failure(error)
+    }
+
     /// Tells a copy that the run has reached its end, so that the copy looks for work once more.
     pub fn settle(&mut self, patience: Option<Duration>) -> Result<()> {
         let _scope = self.view.log_scope();

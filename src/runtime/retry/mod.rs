@@ -94,7 +94,7 @@ impl Retry {
     }
 
     /// Plans the next attempt, or gives the error back as `GaveUp` once the limit is reached.
-    fn note_failure(&mut self, error: Error) -> Result<()> {
+    pub fn note_failure(&mut self, error: Error) -> Result<()> {
         shutdown::check()?;
         (self.observer)(Some(&error));
         let now = Instant::now();
