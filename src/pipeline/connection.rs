@@ -168,13 +168,11 @@ impl Connection {
         self.link.say_goodbye().map_err(lost)?;
         let unanswered = || Error::temporary("the source has not taken the last acknowledgement");
         let acknowledged = poll_until(patience, || {
-            let slot = match slot::find(&mut self.catalog.sql, &self.slot)? {
-                Some(slot) => slot,
-                None if self.shared.options.preview => return Ok(Some(true)),
-                None => slot::require(&mut self.catalog.sql, &self.slot)?,
-            };
-            if slot.active_pid != Some(self.link.pid) {
-                return Ok(Some(slot.confirmed >= Some(self.progress.confirmable())));
+            match slot::find(&mut self.catalog.sql, &self.slot)? {
+                Some(slot) if slot.active_pid == Some(self.link.pid) => {}
+                Some(slot) => return Ok(Some(slot.confirmed >= Some(self.progress.confirmable()))),
+                // A temporary copy of the slot ends with its link.
+                None => return Ok(Some(self.slot != self.shared.options.source.slot)),
             }
             if shutdown::overdue(watchdog::GRACE * 2) { Err(unanswered()) } else { Ok(None) }
         })?;

@@ -12,6 +12,7 @@ use crate::route::view::RouteView;
 use crate::runtime::retry::lease::Lease;
 use crate::source::Source;
 use crate::source::published::Published;
+use crate::source::sink_note::Sinks;
 use crate::state::status::StatusFile;
 use crate::state::{Storage, routes, snapshots};
 
@@ -24,7 +25,7 @@ pub struct StreamOptions {
     pub storage: Storage,
     /// How long an outage is retried. `None` is forever.
     pub retry_for: Option<Duration>,
-    /// Each link reads a temporary copy of the slot, so nothing is consumed.
+    /// For `tail`: a copy's route is to take events, like any other route.
     pub preview: bool,
 }
 
@@ -58,6 +59,7 @@ pub struct Shared {
     pub status: Arc<StatusFile>,
     pub routes: Vec<Arc<RouteView>>,
     pub lease: Arc<Lease>,
+    pub sinks: Sinks,
 }
 
 impl Shared {

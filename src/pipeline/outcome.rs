@@ -12,7 +12,6 @@ pub fn conclude<T>(shared: &Shared, outcome: Result<T>) -> Result<T> {
             shared.status.record_success(shared.is_a_whole_once());
             return Ok(result);
         }
-        Err(error) if shared.options.preview => return Err(error),
         Err(error) if is_cut_short(shared, &error) => error.with_kind(Kind::GaveUp),
         Err(error) => error,
     };

@@ -21,7 +21,7 @@ use crate::pg::client::Client;
 use crate::protocol::lsn::Lsn;
 use crate::route::config::RouteConfig;
 use crate::route::continuity::History;
-use crate::route::opening::{Opening, Purpose};
+use crate::route::opening::Opening;
 use crate::route::{Route, RouteContext};
 use crate::runtime::retry::Retry;
 use crate::runtime::retry::lease::Lease;
@@ -31,6 +31,7 @@ use crate::source::restriction_guard::RestrictionGuard;
 use crate::source::sink_note::Sinks;
 use crate::source::slot::{self, SlotLink};
 use crate::source::{Source, publication};
+use crate::state::Storage;
 use crate::state::selection::Selection;
 use crate::state::status::StatusFile;
 
@@ -44,7 +45,6 @@ pub struct Pipeline {
     selection: Selection,
     /// Where the routes that take part deliver to, for the log.
     destinations: String,
-    sinks: Sinks,
     /// The tables that `snapshot` asks for. This field and the next two are `None` before the first
     /// connect.
     requested: Option<Reload>,
@@ -52,7 +52,8 @@ pub struct Pipeline {
     /// The furthest that this process may have moved the slot.
     left_slot_at: Option<(Origin, Lsn)>,
     rechecks: Rechecks,
-    has_announced: bool,
+    /// What the log is to call the work, once the first stream has started.
+    to_announce: Option<&'static str>,
 }
 
 impl Pipeline {
@@ -78,7 +79,7 @@ impl Pipeline {
         let RouteContext { status, lease, .. } = context;
         status.inherit(&Vec::from_iter(routes.iter().map(|route| &*route.view.name)), only)?;
         let views = routes.iter().map(|route| route.view.clone()).collect();
-        let shared = Arc::new(Shared { options, goal, status, routes: views, lease });
+        let shared = Arc::new(Shared { options, goal, status, routes: views, lease, sinks });
         let active = || routes.iter().filter(|it| only.is_none_or(|only| only == &*it.view.name));
         let describe = |route: &Route| match &*route.view {
             view if view.one_of_several => format!("{} (route {})", view.destination, view.name),
@@ -94,13 +95,12 @@ impl Pipeline {
             destinations: active().map(describe).collect::<Vec<_>>().join(", "),
             worker: worker::spawn(Routes::new(shared.clone(), routes, only, selection.hash()))?,
             shared,
-            sinks,
             requested: None,
             session: None,
             left_slot_at: None,
             selection,
             rechecks: Rechecks::default(),
-            has_announced: false,
+            to_announce: None,
         })
     }
 
@@ -108,40 +108,43 @@ impl Pipeline {
         self.shared.clone()
     }
 
-    /// Gives the comparisons if the goal is to verify. A stop on request is an error of kind
-    /// `Stopped`.
-    pub fn run(mut self) -> Result<Vec<Comparison>> {
+    /// Consumes the slot, and leaves the outcome for `status`. Gives the comparisons if the goal is
+    /// to verify. A stop on request is an error of kind `Stopped`.
+    pub fn run(self) -> Result<Vec<Comparison>> {
         let shared = self.shared();
         shared.status.update(|_| ());
         let on_expiry = self.shared();
         watchdog::on_expiry(move |error| on_expiry.show(Some(error)));
+        conclude(&shared, self.pursue_goal("delivering", take_slot))
+    }
+
+    /// Reads the slot that `connect` gives for each link, until the goal is met. `doing` names that
+    /// work in the log.
+    pub fn pursue_goal(
+        mut self,
+        doing: &'static str,
+        connect: fn(&Shared) -> Result<SlotLink>,
+    ) -> Result<Vec<Comparison>> {
+        let shared = self.shared();
         let observer = self.shared();
         let mut retry =
             Retry::new(shared.options.retry_for).observed_by(move |error| observer.show(error));
-        let outcome = retry.run_long(|recovered| {
+        self.to_announce = Some(doing);
+        retry.run_long(|recovered| {
             loop {
                 shutdown::check()?;
-                match self.stream(recovered).inspect_err(|_| self.rechecks.reset())? {
-                    End::GoalMet(comparisons) => return Ok(comparisons),
-                    End::ReadAgain => {}
+                let end = connect(&shared).and_then(|reading| self.stream(reading, recovered));
+                if let End::GoalMet(comparisons) = end.inspect_err(|_| self.rechecks.reset())? {
+                    return Ok(comparisons);
                 }
             }
-        });
-        conclude(&shared, outcome)
+        })
     }
 
-    /// One link, from the connect to the goodbye.
-    fn stream(&mut self, recovered: &mut dyn FnMut()) -> Result<End> {
+    /// One link, up to the goodbye.
+    fn stream(&mut self, mut reading: SlotLink, recovered: &mut dyn FnMut()) -> Result<End> {
         let shared = self.shared();
-        let StreamOptions { source, folder, storage, preview, .. } = &shared.options;
-        let mut reading = if *preview {
-            SlotLink::to_a_copy(source)?
-        } else {
-            let (link, mut sql) = source.connect()?;
-            self.sinks.refuse_forgotten_sink(&mut sql, source)?;
-            let confirmed = slot::await_free(&mut sql, &source.slot)?;
-            SlotLink { link, sql, slot: source.slot.clone(), confirmed }
-        };
+        let StreamOptions { source, folder, storage, .. } = &shared.options;
         let slot = reading.confirmed;
         let SlotLink { link, sql, .. } = &mut reading;
         let publication = publication::require(sql, &source.publication)?;
@@ -156,9 +159,7 @@ impl Pipeline {
                 self.rechecks.reset();
             }
         }
-        if !preview
-            && let Some(check) = self.rechecks.next(&saved, &history, &self.selection, folder)?
-        {
+        if let Some(check) = self.rechecks.next(&saved, &history, &self.selection, folder)? {
             return self.rechecks.run(check, source, reading).map(|()| End::ReadAgain);
         }
         history.contradicted.clone_from(&self.rechecks.contradicted);
@@ -168,7 +169,7 @@ impl Pipeline {
             source: Source { info: source.info.only(&link.server), ..source.clone() },
             history,
             requested: self.requested(sql)?,
-            purpose: if *preview { Purpose::Tail } else { shared.goal.purpose() },
+            purpose: shared.goal.purpose(),
         });
         let Reply { recorded, need, outcome } = self.ask(Job::Open { opening, moved })?;
         let Outcome::Opened(from) = outcome? else { return Ok(End::ReadAgain) };
@@ -177,13 +178,12 @@ impl Pipeline {
         }
         self.selection.remember(folder, *storage)?;
         shared.begin_snapshot(&self.requested(sql)?, sql)?;
-        if !preview {
-            self.sinks.note(sql, &publication, &source.slot);
+        if *storage == Storage::Disk {
+            shared.sinks.note(sql, &publication, &source.slot);
         }
-        if !std::mem::replace(&mut self.has_announced, true) {
+        if let Some(doing) = self.to_announce.take() {
             shared.show(None);
             let Source { info, slot, .. } = source;
-            let doing = if *preview { "showing what would go" } else { "delivering" };
             log::info!("{doing} from {info} (slot {slot}, at {from}) to {}", self.destinations);
         }
         let phase = match shared.goal {
@@ -259,6 +259,15 @@ impl Pipeline {
         let requested = if names.is_empty() { Reload::All } else { Reload::Named(names) };
         Ok(self.requested.insert(requested).clone())
     }
+}
+
+/// Connects to the stream's own slot, once nobody else is reading it.
+fn take_slot(shared: &Shared) -> Result<SlotLink> {
+    let source = &shared.options.source;
+    let (link, mut sql) = source.connect()?;
+    shared.sinks.refuse_forgotten_sink(&mut sql, source)?;
+    let confirmed = slot::await_free(&mut sql, &source.slot)?;
+    Ok(SlotLink { link, sql, slot: source.slot.clone(), confirmed })
 }
 
 /// A source that has failed will not answer a goodbye. In all other cases, what was delivered is

@@ -22,11 +22,7 @@ impl Route {
         let Route { view, destination, retry, accept_gap, .. } = self;
         let Opening { source, history, purpose, .. } = opening;
         let origin = &history.origin;
-        let mut saved = view.position.get();
-        if let (Purpose::Tail, Some(saved)) = (purpose, &mut saved) {
-            warn_if_slot_is_ahead(view, history.slot)?;
-            saved.finish(history.slot);
-        }
+        let saved = view.position.get();
         let first_tag = || config::first_tag(origin.system_id, &source.slot, &view.name);
         let tag = saved.as_ref().map_or_else(first_tag, |saved| saved.tag);
         let stream = Stream { is_new_route: saved.is_none(), ..opening.stream(tag) };
@@ -43,15 +39,14 @@ impl Route {
         retry.run(|| destination.resume(opening, &resume))?;
 
         let mut position = Position::new(origin.clone(), resume.tag, view.kind.name, resume.from);
-        if let Some(saved) = saved {
+        if let Some(mut saved) = saved {
             if resume.gap.is_none() {
+                saved.change_sink(view.kind.name);
+                position.partial = saved.partial;
+                position.begun = saved.begun;
                 position.last_commit = saved
                     .last_commit
                     .filter(|last| history.descends_from(&saved.origin, last.through));
-            }
-            if resume.gap.is_none() && saved.sink == view.kind.name {
-                position.partial = saved.partial;
-                position.begun = saved.begun;
             }
             position.last_run = saved.last_run;
             position.tally = saved.tally;
@@ -68,7 +63,7 @@ impl Route {
         position.last_commit = later_commit.or(position.last_commit);
         let keeps_offered = view.kind.position == Place::StateFolder && resume.gap.is_none();
         retry.run(|| view.position.start_at(position.clone(), keeps_offered))?;
-        if later_commit.is_some() && matches!(purpose, Purpose::Run | Purpose::Snapshot) {
+        if later_commit.is_some() && *purpose != Purpose::Verify {
             view.awaits_recheck.store(true, Ordering::SeqCst);
         }
         // A position beyond the end of the WAL belongs to another history, and may never come.
@@ -111,17 +106,6 @@ impl Route {
     }
 }
 
-/// `tail` starts at the slot, whatever the route's position says.
-fn warn_if_slot_is_ahead(view: &RouteView, slot: Lsn) -> Result<()> {
-    if (Lsn(1)..slot).contains(&view.position.lsns().offered) {
-        log::warn!("what `run` delivered while the link was down is not shown");
-    }
-    if view.position.on_disk()?.is_some_and(|saved| saved.delivered < slot) {
-        log::warn!("the slot is past the saved position: `run` will report a gap");
-    }
-    Ok(())
-}
-
 /// A stream is consumed once, so what a new sink takes, the former one never gets.
 fn notice_changed_sink(
     view: &RouteView,
@@ -141,7 +125,7 @@ fn notice_changed_sink(
             view.destination
         );
     }
-    if saved.sink != view.kind.name && purpose != Purpose::Tail {
+    if saved.sink != view.kind.name {
         log::warn!(
             "this stream last went to a {} sink, which will not get what is delivered now",
             saved.sink

@@ -21,8 +21,6 @@ pub enum Purpose {
     Run,
     Snapshot,
     Verify,
-    /// `tail` reads a copy of the slot, while a running instance may move the slot itself.
-    Tail,
 }
 
 impl Opening {

@@ -18,12 +18,15 @@ use parking_lot::Mutex;
 use super::guards;
 use crate::config::{Config, Settings};
 use crate::error::{Error, Result};
-use crate::pipeline::{Goal, Pipeline};
+use crate::pipeline::{Goal, Pipeline, Shared};
+use crate::protocol::lsn::Lsn;
 use crate::route::config::{RouteConfig, Target};
 use crate::runtime::env::Env;
 use crate::runtime::units;
 use crate::sink::{Inspect, Request, Sink, Unit};
-use crate::state::routes;
+use crate::source::slot::SlotLink;
+use crate::state::position::Position;
+use crate::state::{record, routes};
 use item::{Events, Item, Outcome};
 use terminal::Terminal;
 
@@ -38,8 +41,32 @@ pub fn run(settings: &Settings, route: Option<&str>, goal: Goal) -> Result<ExitC
     let is_named = !matches!(&routes[..], [only] if only.name == routes::DEFAULT);
     let chosen = routes.into_iter().filter(|it| route.is_none_or(|name| name == it.name));
     let routes = chosen.map(|route| divert(route, is_named, &screen)).collect();
-    Pipeline::new(stream, routes, None, goal)?.run()?;
+    Pipeline::new(stream, routes, None, goal)?.pursue_goal("showing what would go", copy_slot)?;
     screen.finish().map(|()| ExitCode::SUCCESS)
+}
+
+/// Connects to a copy of the slot, and moves each position up to it, since a running instance may
+/// have consumed more.
+fn copy_slot(shared: &Shared) -> Result<SlotLink> {
+    let reading = SlotLink::to_a_copy(&shared.options.source)?;
+    for route in &shared.routes {
+        let _scope = route.log_scope();
+        if (Lsn(1)..reading.confirmed).contains(&route.position.lsns().offered) {
+            log::warn!("what `run` delivered while the link was down is not shown");
+        }
+        let folder = routes::folder(&shared.options.folder, &route.name);
+        let saved = record::read_if_intact::<Position>(&folder)?;
+        if saved.is_some_and(|saved| saved.delivered < reading.confirmed) {
+            log::warn!("the slot is past the saved position: `run` will report a gap");
+        }
+        route.position.update(|position| {
+            position.finish(reading.confirmed);
+            // Nothing is consumed, so neither a restore nor another sink needs to be noticed.
+            position.last_commit = None;
+            position.change_sink(route.kind.name);
+        })?;
+    }
+    Ok(reading)
 }
 
 /// Redirects to the screen all that a route would send or dead-letter.

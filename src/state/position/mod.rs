@@ -67,6 +67,13 @@ impl Position {
         }
     }
 
+    /// Another kind of sink has no part of any transaction.
+    pub fn change_sink(&mut self, sink: &str) {
+        if self.sink != sink {
+            (self.sink, self.partial, self.begun) = (sink.to_owned(), None, None);
+        }
+    }
+
     /// Notes that every transaction up to `through` is finished.
     pub fn finish(&mut self, through: Lsn) {
         self.delivered = self.delivered.max(through);

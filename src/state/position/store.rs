@@ -48,11 +48,6 @@ impl PositionStore {
         self.inner.lock().current.clone()
     }
 
-    /// Reads the record again, for a process that does not hold the lock.
-    pub fn on_disk(&self) -> Result<Option<Position>> {
-        record::read_if_intact(&self.folder)
-    }
-
     /// Cheaper than `get`, for a look at one field.
     pub fn read<T>(&self, look: impl FnOnce(&Position) -> T) -> Option<T> {
         self.inner.lock().current.as_ref().map(look)
