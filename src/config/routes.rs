@@ -220,7 +220,7 @@ impl RawRoute<'_> {
                     address: Secret::new(address),
                     route: name.to_string(),
                     routes: names.iter().map(|name| name.to_string()).collect(),
-                    selection: self.selection(),
+                    settings_hash: self.selection(),
                     folder: folder.clone(),
                     paths: paths.clone(),
                     timeout,

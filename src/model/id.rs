@@ -42,8 +42,8 @@ impl Tag {
 
     /// The tag for the rest of a replay, from the first line that differs from what was replayed
     /// under this tag before.
-    pub fn after_difference(self, line_digest: u64) -> Self {
-        Tag::hash(&format!("replay {} {line_digest}", self.0))
+    pub fn after_difference(self, line_hash: u64) -> Self {
+        Tag::hash(&format!("replay {} {line_hash}", self.0))
     }
 
     fn hash(text: &str) -> Self {

@@ -112,7 +112,7 @@ impl<'a> Change<'a> {
 pub fn filled<'a>(new: Tuple<'a>, old: Option<Old<'a>>) -> impl Iterator<Item = Cell<'a>> + Clone {
     let mut old = old.map(|old| old.tuple.cells());
     new.cells().map(move |cell| match (cell, old.as_mut().and_then(Iterator::next)) {
-        (Cell::Unchanged, Some(held @ Cell::Text(_))) => held,
+        (Cell::Unchanged, Some(earlier @ Cell::Text(_))) => earlier,
         _ => cell,
     })
 }

@@ -314,17 +314,17 @@ impl Snapshot {
         self.reader.lock()
     }
 
-    /// Holds each row back until the next row arrives and shows that it was not the last.
+    /// Visits each row only when the next row arrives, which shows that it was not the last.
     fn for_each(
         &self,
         mut visit: impl FnMut(u64, bool, WalRecord<'_>, Change<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mut held = None;
+        let mut pending = None;
         let mut row = Vec::new();
         let mut seq = 0;
         let wal_record = WalRecord { lsn: self.restart_lsn, origin: None };
-        let mut release = |held: Option<&Arc<Table>>, row: &[u8], last: bool| {
-            let Some(table) = held else { return Ok(()) };
+        let mut release = |pending: Option<&Arc<Table>>, row: &[u8], last: bool| {
+            let Some(table) = pending else { return Ok(()) };
             seq += 1;
             let new = Tuple::parse(&mut Cursor(row))?;
             visit(seq, last, wal_record, Change::Read { table, new })
@@ -333,12 +333,12 @@ impl Snapshot {
             .announce(&Vec::from_iter(self.tables.iter().map(|(definition, _)| definition)));
         for (definition, table) in &self.tables {
             self.read(definition, &mut |line| {
-                release(held.replace(table), &row, false)?;
+                release(pending.replace(table), &row, false)?;
                 row.clear();
                 copy_text::to_tuple(line, table.columns.len() as u16, &mut row);
                 Ok(())
             })?;
         }
-        release(held, &row, true)
+        release(pending, &row, true)
     }
 }

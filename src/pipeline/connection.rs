@@ -3,7 +3,7 @@
 //! Whoever holds the slot delivers, so the link is kept through a wait of any length, and the
 //! routes' lease ends with it. A server that shuts down waits until we have taken its whole
 //! backlog, and says nothing of that on the link. But the server ends ordinary sessions at once, so
-//! the catalog's connection tells us when to let go.
+//! the catalog's connection tells us when to release the slot.
 
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
@@ -27,7 +27,7 @@ const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
 const READ_AHEAD: usize = 64 << 10;
 
 pub struct Connection {
-    shared: Arc<Shared>,
+    pub shared: Arc<Shared>,
     pub link: Link,
     /// The name of the slot that the link holds.
     slot: String,
@@ -109,7 +109,7 @@ impl Connection {
         let slot = slot::find(&mut self.catalog.sql, &self.slot);
         match slot.map_err(|error| error.context("the source"))?.and_then(|slot| slot.active_pid) {
             Some(pid) if pid == self.link.pid => Ok(()),
-            _ => Err(lost(Error::temporary("the server has ended it"))),
+            _ => Err(lost(Error::temporary("the server has closed it"))),
         }
     }
 
@@ -143,11 +143,11 @@ impl Connection {
                 self.liveness.excuse(started.elapsed());
                 return Ok((answer, kept));
             }
-            kept = kept.and_then(|()| self.keep(started).inspect_err(|_| self.release_slot()));
+            kept = kept.and_then(|()| self.keep_link(started).inspect_err(|_| self.release_slot()));
         }
     }
 
-    fn keep(&mut self, waiting_since: Instant) -> Result<()> {
+    fn keep_link(&mut self, waiting_since: Instant) -> Result<()> {
         let now = Instant::now();
         self.report_if_due(now, false)?;
         if self.read_ahead < READ_AHEAD {
@@ -186,13 +186,18 @@ impl Drop for Connection {
     }
 }
 
+/// Waits for another thread's answer while there is no link to keep.
+pub fn await_without_link<T>(answers: &Receiver<T>, timeout: Duration) -> Result<T> {
+    loop {
+        if let Some(answer) = receive(answers, TICK, timeout)? {
+            return Ok(answer);
+        }
+    }
+}
+
 /// Waits up to `patience` for another thread's answer. After a request to stop, the wait ends once
 /// a call would have timed out, so that a full pipe or a long transaction cannot block the stop.
-pub fn receive<T>(
-    answers: &Receiver<T>,
-    patience: Duration,
-    timeout: Duration,
-) -> Result<Option<T>> {
+fn receive<T>(answers: &Receiver<T>, patience: Duration, timeout: Duration) -> Result<Option<T>> {
     static SAID: Once = Once::new();
     match answers.recv_timeout(patience) {
         Ok(answer) => return Ok(Some(answer)),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use crate::error::{Error, Result};
 use crate::model::reload::Reload;
 use crate::pg::client::Client;
+use crate::route::RouteContext;
 use crate::route::opening::Purpose;
 use crate::route::view::RouteView;
 use crate::runtime::retry::lease::Lease;
@@ -29,13 +30,26 @@ pub struct StreamOptions {
     pub preview: bool,
 }
 
+impl StreamOptions {
+    pub fn route_context(&self, lease: Lease, has_several_routes: bool) -> RouteContext {
+        RouteContext {
+            source: self.source.clone(),
+            storage: self.storage,
+            retry_for: self.retry_for,
+            status: Arc::new(StatusFile::new(&self.folder, self.storage)),
+            lease: Arc::new(lease),
+            has_several_routes,
+        }
+    }
+}
+
 #[derive(Clone, PartialEq, Eq)]
 pub enum Goal {
     Follow,
     /// Deliver what was committed before the start.
     CatchUp,
-    /// Deliver the rows of these tables, as the user typed them, or with no tables of all. The
-    /// condition is `--where`.
+    /// Deliver the rows of these tables, which are spelt as the user typed them. An empty list
+    /// stands for all tables. The condition is `--where`.
     Snapshot {
         tables: Vec<String>,
         condition: Option<String>,

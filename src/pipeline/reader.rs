@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use super::batch::Batch;
 use super::connection::{Connection, lost};
-use super::goal::{Goal, Shared};
+use super::goal::Goal;
 use super::worker::{Channels, Job, Need, Outcome};
 use crate::error::{Error, Kind, Result};
 use crate::model::comparison::Comparison;
@@ -72,7 +72,6 @@ pub struct SessionState {
 
 pub struct Reader<'a> {
     pub connection: Connection,
-    shared: &'a Shared,
     worker: &'a Channels,
     session: &'a mut SessionState,
     /// Tells the session's retry loop that its outage is over.
@@ -87,6 +86,8 @@ pub struct Reader<'a> {
     behind: bool,
     last_read: usize,
     handed_over_at: Instant,
+    /// The worker has yet to reply to its job.
+    awaits_reply: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -94,14 +95,13 @@ impl<'a> Reader<'a> {
         connection: Connection,
         assembler: Assembler,
         batch: Batch<Transaction>,
-        (shared, worker): (&'a Shared, &'a Channels),
+        worker: &'a Channels,
         session: &'a mut SessionState,
         recovered: &'a mut dyn FnMut(),
         phase: Phase,
     ) -> Self {
         Reader {
             connection,
-            shared,
             worker,
             session,
             recovered,
@@ -113,6 +113,7 @@ impl<'a> Reader<'a> {
             behind: false,
             last_read: 0,
             handed_over_at: Instant::now(),
+            awaits_reply: false,
         }
     }
 
@@ -137,7 +138,7 @@ impl<'a> Reader<'a> {
 
     /// Lets the routes record how far they have got, after a stop.
     pub fn stop(&mut self) {
-        if !self.worker.has_job.get() {
+        if !self.awaits_reply {
             let _stopping_anyway = self.hand_over(Job::Stop);
         }
     }
@@ -148,7 +149,9 @@ impl<'a> Reader<'a> {
             progress.received() >= end || (progress.is_in_transaction() && self.commit_lsn >= end)
         };
         match &self.phase {
-            Phase::Following(need) => self.shared.goal != Goal::Follow && *need != Need::Stream,
+            Phase::Following(need) => {
+                self.connection.shared.goal != Goal::Follow && *need != Need::Stream
+            }
             Phase::CatchingUp(_) => has_reached(self.session.backlog_end),
             Phase::Joining { point, .. } => has_reached(*point),
             Phase::Ended(_) => true,
@@ -162,7 +165,7 @@ impl<'a> Reader<'a> {
             Phase::CatchingUp(need) => return self.phase_after_catching_up(need),
             Phase::Joining { snapshot, route: None, .. } => Job::Compare(snapshot),
             Phase::Joining { point, snapshot, route: Some(route) } => {
-                self.shared.status.note_waiting(None);
+                self.connection.shared.status.note_waiting(None);
                 Job::Rows { route, point, snapshot }
             }
         };
@@ -175,7 +178,7 @@ impl<'a> Reader<'a> {
     }
 
     fn phase_after_catching_up(&mut self, need: Need) -> Result<Phase> {
-        match (need, &self.shared.goal) {
+        match (need, &self.connection.shared.goal) {
             (Need::Rows { route, tables }, _) => self.take_snapshot(tables, Some(route)),
             (need @ Need::Stream, _) | (need, Goal::Follow) => Ok(Phase::Following(need)),
             (Need::Nothing, Goal::Verify) => self.take_snapshot(Reload::All, None),
@@ -190,20 +193,18 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Taking a snapshot may wait for other transactions to end, so a thread does that while the
+    /// Taking a snapshot may wait for other transactions to end, so a thread takes it while the
     /// reader keeps the link.
     fn take_snapshot(&mut self, tables: Reload, route: Option<usize>) -> Result<Phase> {
-        let source = self.shared.options.source.clone();
-        let (answer, answered) = crossbeam_channel::bounded(1);
-        watchdog::spawn("snapshot", move || {
-            drop(answer.send(snapshot::take(&source, |name| tables.includes(name))));
-        })?;
+        let source = self.connection.shared.options.source.clone();
+        let take = move || snapshot::take(&source, |name| tables.includes(name));
+        let answered = watchdog::spawn_for_answer("snapshot", take)?;
         let (taken, kept) = self.connection.await_answer(&answered)?;
         let (origin, point, snapshot) = kept.and(taken)?;
         if origin != self.connection.link.origin || self.connection.progress.received() >= point {
             return Err(Error::temporary("the source changed while a snapshot was being taken"));
         }
-        if let Goal::Snapshot { condition: Some(condition), .. } = &self.shared.goal {
+        if let Goal::Snapshot { condition: Some(condition), .. } = &self.connection.shared.goal {
             snapshot.reader().narrow(condition);
         }
         Ok(Phase::Joining { point, snapshot, route })
@@ -267,7 +268,7 @@ impl<'a> Reader<'a> {
                 self.commit_lsn = commit_lsn;
                 self.committed_at = committed_at;
                 if self.batch.is_empty() {
-                    self.shared.status.note_waiting(Some(committed_at));
+                    self.connection.shared.status.note_waiting(Some(committed_at));
                 }
             }
             Step::Continued => {}
@@ -311,7 +312,7 @@ impl<'a> Reader<'a> {
         }
         let Connection { link, progress, .. } = &self.connection;
         if !progress.is_in_transaction() {
-            self.shared.status.note_waiting(None);
+            self.connection.shared.status.note_waiting(None);
             if progress.received() >= link.flushed {
                 self.note_progress();
             }
@@ -349,11 +350,12 @@ impl<'a> Reader<'a> {
                 .check_timeline(self.connection.progress.received().max(self.commit_lsn))?;
         }
         self.worker.send(job)?;
+        self.awaits_reply = true;
         if self.behind {
             self.worker.linger();
         }
         let (reply, link_kept) = self.connection.await_answer(&self.worker.replies)?;
-        self.worker.has_job.set(false);
+        self.awaits_reply = false;
         self.handed_over_at = Instant::now();
         self.connection.progress.finished(reply.recorded);
         match reply.outcome {
@@ -372,7 +374,7 @@ impl<'a> Reader<'a> {
         self.session.silences = 0;
         if let Phase::Following(need) | Phase::CatchingUp(need) = &self.phase
             && !matches!(need, Need::Rows { .. })
-            && self.shared.goal != Goal::Verify
+            && self.connection.shared.goal != Goal::Verify
         {
             (self.recovered)();
         }

@@ -56,7 +56,7 @@ pub struct Routes {
 }
 
 impl Routes {
-    /// With `only`, the other routes are left out. For `selection`, see [`LastCommit::selection`].
+    /// With `only`, the other routes are left out. `selection` is the hash of the stream's selection.
     pub fn new(
         shared: Arc<Shared>,
         routes: Vec<Route>,
@@ -156,7 +156,7 @@ impl Routes {
             match route.close() {
                 // The routes after this one are still closed.
                 Err(error) if matches!(error.kind(), Kind::GaveUp | Kind::Fatal) => {
-                    member.view.show(&self.shared.status, Some(&error));
+                    member.view.show(Some(&error));
                     member.error = Some(error);
                 }
                 closed => closed.map_err(|error| member.view.name_in(error))?,
@@ -173,16 +173,17 @@ impl Routes {
 
     /// Whether a route needs the stream to go on, as a copy does while it loads a table.
     pub fn is_busy(&self) -> bool {
-        self.those(Turns::is_present).any(|(_, route)| route.pending() != Pending::Nothing)
+        self.routes_where(Turns::is_present).any(|(_, route)| route.pending() != Pending::Nothing)
     }
 
     /// Records how far each route has got, before a stop. A route that is left behind may have a
     /// call in flight, and gets as long as any other route to end that call.
     pub fn stop(&mut self) {
-        let mut away = self.turns.indexes().filter(|&index| self.turns.is_retrying(index)).count();
+        let mut retrying =
+            self.turns.indexes().filter(|&index| self.turns.is_retrying(index)).count();
         let patience = self.shared.options.source.timeout + watchdog::GRACE / 4;
-        while away > 0 && shutdown::requested() && !shutdown::overdue(patience) {
-            away -= usize::from(self.returned.recv_timeout(TICK).is_ok());
+        while retrying > 0 && shutdown::requested() && !shutdown::overdue(patience) {
+            retrying -= usize::from(self.returned.recv_timeout(TICK).is_ok());
         }
         for (index, member) in self.members.iter_mut().enumerate() {
             if let Some(route) = member.route.as_mut().filter(|_| self.turns.is_present(index)) {
@@ -218,7 +219,7 @@ impl Routes {
 
     /// The routes that keep up, each with its index.
     pub fn keeping_up(&self) -> impl Iterator<Item = (usize, &Route)> {
-        self.those(Turns::keeps_up)
+        self.routes_where(Turns::keeps_up)
     }
 
     /// Does work for one route that cannot be retried later, since the work reads a snapshot. If
@@ -235,7 +236,10 @@ impl Routes {
         }
     }
 
-    fn those(&self, holds: fn(&Turns, usize) -> bool) -> impl Iterator<Item = (usize, &Route)> {
+    fn routes_where(
+        &self,
+        holds: fn(&Turns, usize) -> bool,
+    ) -> impl Iterator<Item = (usize, &Route)> {
         let indexes = self.turns.indexes().filter(move |&index| holds(&self.turns, index));
         indexes.filter_map(|index| Some((index, self.members[index].route.as_deref()?)))
     }
@@ -271,7 +275,7 @@ impl Routes {
         let started = Instant::now();
         let route = self.members[index].route.as_deref();
         let may_stall = work.has_transactions() && route.is_some_and(Route::may_stall);
-        if self.turns.starts_apart(index, may_stall, round, started) {
+        if self.turns.starts_on_own_thread(index, may_stall, round, started) {
             self.members[index].checked &= !work.is_opening();
             return self.send_to_own_thread(index, work.clone());
         }
@@ -297,9 +301,9 @@ impl Routes {
 
     /// Waits for the routes that took the work to threads of their own, each until it is overdue.
     fn await_round(&mut self, work: &Work, mut round: Round) -> Result<()> {
-        while let Some(&(index, deadline)) = round.away.last() {
+        while let Some(&(index, deadline)) = round.awaited.last() {
             let Standing::Retrying { failures, .. } = self.turns.standing(index) else {
-                round.away.pop();
+                round.awaited.pop();
                 continue;
             };
             let view = &self.members[index].view;
@@ -310,7 +314,7 @@ impl Routes {
             if left.is_zero() {
                 let _scope = view.log_scope();
                 log::info!("leaving it behind, while the other routes go on");
-                round.away.pop();
+                round.awaited.pop();
                 continue;
             }
             shutdown::check()?;
@@ -328,7 +332,7 @@ impl Routes {
         if self.turns.has_one_route() || (error.kind().is_transient() && is_link_lost) {
             let view = &self.members[index].view;
             if matches!(error.kind(), Kind::Rejected | Kind::Fatal) {
-                view.show(&self.shared.status, Some(&error));
+                view.show(Some(&error));
             }
             return Err(view.name_in(error));
         }
@@ -349,7 +353,7 @@ impl Routes {
         }
         let _scope = member.view.log_scope();
         let shown = if follows { while_running(error.clone()) } else { error.clone() };
-        member.view.show(&self.shared.status, Some(&shown));
+        member.view.show(Some(&shown));
         if follows && member.error.as_ref().is_none_or(|known| known.cause() != error.cause()) {
             log::warn!("{shown}");
         }
@@ -408,7 +412,7 @@ impl Routes {
         if member.error.take().is_some() {
             log::info!("this route works again");
         }
-        member.view.show(&self.shared.status, None);
+        member.view.show(None);
         member.checked = true;
         self.turns.set(index, Standing::Present { offered });
         Ok(())

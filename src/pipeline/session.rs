@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::batch::Batch;
-use super::connection::{self, Connection};
+use super::connection::{Connection, await_without_link};
 use super::goal::{Goal, Shared, StreamOptions};
 use super::outcome::conclude;
 use super::progress::Progress;
@@ -33,9 +33,6 @@ use crate::source::slot::{self, SlotLink};
 use crate::source::{Source, publication};
 use crate::state::Storage;
 use crate::state::selection::Selection;
-use crate::state::status::StatusFile;
-
-const TICK: Duration = Duration::from_millis(100);
 
 pub struct Pipeline {
     shared: Arc<Shared>,
@@ -45,8 +42,7 @@ pub struct Pipeline {
     selection: Selection,
     /// Where the routes that take part deliver to, for the log.
     destinations: String,
-    /// The tables that `snapshot` asks for. This field and the next two are `None` before the first
-    /// connect.
+    /// The tables that `snapshot` asks for. This field and the next two are `None` at first.
     requested: Option<Reload>,
     session: Option<SessionState>,
     /// The furthest that this process may have moved the slot.
@@ -65,14 +61,7 @@ impl Pipeline {
         only: Option<&str>,
         goal: Goal,
     ) -> Result<Self> {
-        let context = RouteContext {
-            source: options.source.clone(),
-            storage: options.storage,
-            retry_for: options.retry_for,
-            status: Arc::new(StatusFile::new(&options.folder, options.storage)),
-            lease: Arc::new(Lease::default()),
-            several: routes.len() > 1,
-        };
+        let context = options.route_context(Lease::default(), routes.len() > 1);
         let sinks = Sinks::of(routes.iter().map(|it| it.sink_is_named.then_some(it.kind.name)));
         let routes = routes.into_iter().map(|config| Route::new(config, &context));
         let routes: Vec<Route> = routes.collect::<Result<_>>()?;
@@ -171,7 +160,9 @@ impl Pipeline {
             requested: self.requested(sql)?,
             purpose: shared.goal.purpose(),
         });
-        let Reply { recorded, need, outcome } = self.ask(Job::Open { opening, moved })?;
+        self.worker.send(Job::Open { opening, moved })?;
+        let Reply { recorded, need, outcome } =
+            await_without_link(&self.worker.replies, source.timeout)?;
         let Outcome::Opened(from) = outcome? else { return Ok(End::ReadAgain) };
         if shared.routes.iter().any(|route| route.awaits_recheck()) {
             return Ok(End::ReadAgain);
@@ -217,31 +208,12 @@ impl Pipeline {
         let outboxes = self.selection.outboxes.iter().cloned().collect();
         let assembler = Assembler::new(storage.spill_folder(folder), outboxes, guard);
         let batch = Batch::of_at_most(self.batch);
-        let mut reader = Reader::new(
-            connection,
-            assembler,
-            batch,
-            (&shared, &self.worker),
-            session,
-            recovered,
-            phase,
-        );
+        let mut reader =
+            Reader::new(connection, assembler, batch, &self.worker, session, recovered, phase);
         let outcome = reader.run();
         let outcome = say_goodbye(&mut reader, outcome, source.timeout);
         *progress = reader.connection.progress;
         outcome
-    }
-
-    /// Hands a job to the worker before the stream has started, so there is no link to keep.
-    fn ask(&self, job: Job) -> Result<Reply> {
-        self.worker.send(job)?;
-        let timeout = self.shared.options.source.timeout;
-        loop {
-            if let Some(reply) = connection::receive(&self.worker.replies, TICK, timeout)? {
-                self.worker.has_job.set(false);
-                return Ok(reply);
-            }
-        }
     }
 
     fn requested(&mut self, sql: &mut Client) -> Result<Reload> {

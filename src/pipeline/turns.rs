@@ -25,7 +25,7 @@ const BETWEEN_OFFERS: Duration = Duration::from_secs(60);
 pub enum Standing {
     /// The worker has the route, which has been offered every transaction up to `offered`.
     Present { offered: Lsn },
-    /// The route is on a thread of its own. `failures` is the route's count when it went there.
+    /// The route is on a thread of its own. It had had `failures` failures when it went there.
     Retrying { since: Instant, failures: u64 },
     /// The route needs a person, or was given up.
     Failed { at: Instant },
@@ -52,7 +52,7 @@ pub struct Turns {
 pub struct Round {
     /// The routes that took the work to threads of their own, each with when to stop waiting for
     /// that route. A route with no fault so far has `None`, and is waited for until it fails.
-    pub away: Vec<(usize, Option<Instant>)>,
+    pub awaited: Vec<(usize, Option<Instant>)>,
     /// All routes that fail share one grace, however many they are.
     grace_ends: Option<Instant>,
     has_hung: bool,
@@ -65,7 +65,7 @@ impl Round {
 }
 
 impl Turns {
-    /// Takes for each route whether the route takes part.
+    /// `take_part` is false for each route that is left out.
     pub fn new(take_part: impl Iterator<Item = bool>) -> Self {
         let turn = |takes_part| Turn {
             standing: if takes_part {
@@ -158,8 +158,8 @@ impl Turns {
 
     /// A call cannot be interrupted, so a route that is likely to hang makes even its first attempt
     /// on a thread of its own: a route that `may_stall`, a route that has hung lately, and any
-    /// whose turn comes after a hang. Gives whether this route must, and then adds the route to the round.
-    pub fn starts_apart(
+    /// whose turn comes after a hang. If this route must, adds it to the round and gives true.
+    pub fn starts_on_own_thread(
         &self,
         route: usize,
         may_stall: bool,
@@ -167,11 +167,11 @@ impl Turns {
         now: Instant,
     ) -> bool {
         let patience = self.turns[route].hangs.patience(may_stall, now);
-        let is_apart = patience.is_some() || round.has_hung;
-        if is_apart {
-            round.away.push((route, patience.map(|patience| now + patience)));
+        let is_likely_to_hang = patience.is_some() || round.has_hung;
+        if is_likely_to_hang {
+            round.awaited.push((route, patience.map(|patience| now + patience)));
         }
-        is_apart
+        is_likely_to_hang
     }
 
     /// The attempt that the route began in place at `started` has failed.
@@ -184,11 +184,11 @@ impl Turns {
     ) {
         round.has_hung = self.turns[route].hangs.note_failure(now - started, now);
         let grace_ends = round.grace_ends(now);
-        round.away.push((route, Some(grace_ends)));
+        round.awaited.push((route, Some(grace_ends)));
     }
 
     /// Learns from the end of a route's own thread whether the route hangs, or how long it takes.
-    /// `failures` is the route's count now.
+    /// `failures` counts the route's failures so far.
     pub fn note_return(&mut self, route: usize, failures: u64, had_events: bool, now: Instant) {
         let Turn { standing, hangs, .. } = &mut self.turns[route];
         let Standing::Retrying { since, failures: before } = *standing else { return };
@@ -264,16 +264,16 @@ mod tests {
         let mut turns = present_at(&[0, 0, 0, 0]);
         let mut round = Round::default();
         turns.note_failure(0, &mut round, now, now);
-        assert!(!turns.starts_apart(1, false, &mut round, now));
+        assert!(!turns.starts_on_own_thread(1, false, &mut round, now));
         turns.note_failure(1, &mut round, now, now + SECOND * 5);
-        assert!(turns.starts_apart(2, false, &mut round, now + SECOND * 5));
-        assert_eq!(round.away, [(0, Some(now + GRACE)), (1, Some(now + GRACE)), (2, None)]);
+        assert!(turns.starts_on_own_thread(2, false, &mut round, now + SECOND * 5));
+        assert_eq!(round.awaited, [(0, Some(now + GRACE)), (1, Some(now + GRACE)), (2, None)]);
 
         let mut next = Round::default();
         let later = now + SECOND * 6;
-        assert!(turns.starts_apart(1, false, &mut next, later));
-        assert!(!turns.starts_apart(3, false, &mut next, later));
-        assert_eq!(next.away, [(1, Some(later + GRACE))]);
+        assert!(turns.starts_on_own_thread(1, false, &mut next, later));
+        assert!(!turns.starts_on_own_thread(3, false, &mut next, later));
+        assert_eq!(next.awaited, [(1, Some(later + GRACE))]);
     }
 
     #[test]

@@ -1,6 +1,5 @@
 //! The thread that owns the routes. It takes one job at a time, and replies when the job is over.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -81,14 +80,11 @@ pub struct Reply {
 pub struct Channels {
     jobs: Sender<Job>,
     pub replies: Receiver<Reply>,
-    /// The worker has yet to reply to its job.
-    pub has_job: Cell<bool>,
 }
 
 impl Channels {
     pub fn send(&self, job: Job) -> Result<()> {
         self.jobs.send(job).map_err(|_| Error::fatal("the worker thread has ended"))?;
-        self.has_job.set(true);
         // The worker may need this very core, and the channel would spin before it gave up the
         // core.
         std::thread::yield_now();
@@ -117,7 +113,7 @@ pub fn spawn(routes: Routes) -> Result<Channels> {
             }
         }
     })?;
-    Ok(Channels { jobs, replies, has_job: Cell::new(false) })
+    Ok(Channels { jobs, replies })
 }
 
 /// The channel wakes its receiver before it writes the job. If the two threads share a core, a
@@ -167,18 +163,14 @@ impl Worker {
             Job::Deliver { delivery, holding_locks } => {
                 let patience = holding_locks.then_some(self.snapshot_patience);
                 self.routes.deliver(delivery, patience)?;
-                Ok(if self.routes.wants_to_read_again() {
-                    Outcome::ReadAgain
-                } else {
-                    Outcome::Done
-                })
+                let is_behind = self.routes.wants_to_read_again();
+                Ok(if is_behind { Outcome::ReadAgain } else { Outcome::Done })
             }
             Job::Rows { route, point, snapshot } => self.deliver_rows(route, point, snapshot),
             Job::Compare(snapshot) => {
-                if !self.routes.settle(Some(self.snapshot_patience))? {
-                    return Ok(Outcome::Done);
-                }
-                let Some((route, _)) = self.routes.keeping_up().next() else {
+                let is_settled = self.routes.settle(Some(self.snapshot_patience))?;
+                let Some((route, _)) = self.routes.keeping_up().next().filter(|_| is_settled)
+                else {
                     return Ok(Outcome::Done);
                 };
                 let compared = self.with_route(route, |route| route.compare(&snapshot))?;

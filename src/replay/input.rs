@@ -19,7 +19,7 @@ use crate::state;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// A change stores its two rows under one 32-bit length.
 const LONGEST_LINE: usize = 2 << 30;
-/// A line is held as it was read, as a change, and as it is sent.
+/// A line is in memory as it was read, as a change, and as it is sent.
 const COPIES_OF_A_LINE: usize = 4;
 
 pub struct Input {
@@ -144,7 +144,7 @@ impl Input {
             }
             if line.len() >= LONGEST_LINE {
                 let limit = units::size(LONGEST_LINE as u64);
-                return Err(Error::fatal(format!("it is longer than the limit of {limit}")));
+                return Err(Error::fatal(format!("the line is longer than the limit of {limit}")));
             }
             if !memory::has_room(line.len(), line.len() * COPIES_OF_A_LINE) {
                 return Err(memory::too_large("the start of the line alone", line.len()));
@@ -177,11 +177,9 @@ fn spool(mut pipe: File, folder: &Path, name: &str) -> Result<File> {
     let failed = |error| Error::disk(format!("copy {name} to {}", folder.display()), &error);
     state::create_folder(folder)?;
     let mut file = tempfile::tempfile_in(folder).map_err(failed)?;
-    let (answer, answered) = crossbeam_channel::bounded(1);
     // The other end may be slow or a terminal, so the wait has no bound but a request to stop.
-    watchdog::spawn("spool", move || {
-        drop(answer.send(io::copy(&mut pipe, &mut file).map(|_| file)));
-    })?;
+    let copy = move || io::copy(&mut pipe, &mut file).map(|_| file);
+    let answered = watchdog::spawn_for_answer("spool", copy)?;
     loop {
         shutdown::check()?;
         if let Ok(copied) = answered.recv_timeout(Duration::from_millis(100)) {

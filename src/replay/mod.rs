@@ -13,7 +13,6 @@ mod tags;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::format::decode;
@@ -23,38 +22,33 @@ use crate::model::id::{Id, Mark, Tag};
 use crate::model::transaction::{Body, Changes, Original, Transaction};
 use crate::pipeline::StreamOptions;
 use crate::pipeline::batch::Batch;
-use crate::pipeline::connection::receive;
+use crate::pipeline::connection::await_without_link;
 use crate::protocol::lsn::Lsn;
+use crate::route::Route;
 use crate::route::config::{RouteConfig, Target};
 use crate::route::delivery::Delivery;
-use crate::route::{Route, RouteContext};
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::units::count;
 use crate::runtime::watchdog;
 use crate::sink::Stream;
 use crate::state::routes;
-use crate::state::status::StatusFile;
 pub use input::Input;
 use input::InputEvent;
 use tags::{Section, Tags};
 
-/// How soon a request to stop is noticed.
-const TICK: Duration = Duration::from_millis(100);
-
 pub struct Replay {
     input: Input,
     route: String,
-    /// Whether the stream has several routes.
-    several: bool,
-    /// A digest of `--when`.
+    has_several_routes: bool,
+    /// A hash of `--when`.
     when: Option<u64>,
     format: Format,
-    summary: Summary,
+    contents: Contents,
 }
 
-/// What the file holds.
+/// What the file has for the route.
 #[derive(Default)]
-struct Summary {
+struct Contents {
     /// `None` if the file has no event for this route.
     tag: Option<Tag>,
     events: u64,
@@ -64,13 +58,24 @@ struct Summary {
 
 impl Replay {
     /// Fails unless every line is an event.
-    pub fn new(input: Input, route: &RouteConfig, several: bool, format: Format) -> Result<Self> {
+    pub fn new(
+        input: Input,
+        route: &RouteConfig,
+        has_several_routes: bool,
+        format: Format,
+    ) -> Result<Self> {
         let when = route.choice.when;
         let route = route.name.clone();
-        let mut replay =
-            Replay { input, route, several, when, format, summary: Summary::default() };
+        let mut replay = Replay {
+            input,
+            route,
+            has_several_routes,
+            when,
+            format,
+            contents: Contents::default(),
+        };
         replay.check()?;
-        if let (None, Some(other)) = (replay.summary.tag, replay.summary.others.keys().next()) {
+        if let (None, Some(other)) = (replay.contents.tag, replay.contents.others.keys().next()) {
             let Replay { input, route, .. } = &replay;
             let cause = format!("{} has no dead letter of the route {route}", input.name);
             return Err(Error::usage(cause).fix(format!(
@@ -82,7 +87,7 @@ impl Replay {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.summary.tag.is_none()
+        self.contents.tag.is_none()
     }
 
     /// The caller holds the stream's lock.
@@ -92,38 +97,27 @@ impl Replay {
     pub fn run(self, options: &StreamOptions, config: RouteConfig) -> Result<()> {
         let timeout = options.source.timeout;
         let options = options.clone();
-        let (answer, answered) = crossbeam_channel::bounded(1);
-        watchdog::spawn("worker", move || drop(answer.send(self.deliver(&options, config))))?;
-        loop {
-            if let Some(outcome) = receive(&answered, TICK, timeout)? {
-                return outcome;
-            }
-        }
+        let answered =
+            watchdog::spawn_for_answer("worker", move || self.deliver(&options, config))?;
+        await_without_link(&answered, timeout)?
     }
 
     fn deliver(mut self, options: &StreamOptions, mut config: RouteConfig) -> Result<()> {
         // The instance that this command stopped may have added to the file.
         self.check()?;
-        let Some(tag) = self.summary.tag else { return Ok(()) };
+        let Some(tag) = self.contents.tag else { return Ok(()) };
         let skip = config.skip.take();
         if let Target::Events(events) = &mut config.target {
             events.references.ignore_template_names();
         }
-        let context = RouteContext {
-            source: options.source.clone(),
-            storage: options.storage,
-            retry_for: options.retry_for,
-            status: Arc::new(StatusFile::new(&options.folder, options.storage)),
-            lease: Arc::new(Lease::unlimited()),
-            several: self.several,
-        };
+        let context = options.route_context(Lease::unlimited(), self.has_several_routes);
         let mut route = Route::new(config, &context)?;
         let view = route.view.clone();
         let _scope = view.log_scope();
-        for (other, events) in &self.summary.others {
+        for (other, events) in &self.contents.others {
             log::info!("leaving out {} of the route {other}", count(*events, "dead letter"));
         }
-        let events = count(self.summary.events, "event");
+        let events = count(self.contents.events, "event");
         log::info!("replaying {events} from {} to {}", self.input.name, view.destination);
 
         let sections = self.sections(tag, &options.folder, skip)?;
@@ -141,7 +135,7 @@ impl Replay {
             );
         }
         let sent = view.counts.events.get();
-        log::info!("{}", outcome(self.summary.events, sent, passed_over, view.dead_letters()));
+        log::info!("{}", outcome(self.contents.events, sent, passed_over, view.dead_letters()));
         Ok(())
     }
 
@@ -151,7 +145,7 @@ impl Replay {
         let mut tags = Tags::open(folder, first)?;
         self.input.for_each(|event| {
             let is_skipped = Some(event.line.first_id().mark.lsn) == skip;
-            if is_skipped || other_route(event, &self.route, self.several).is_some() {
+            if is_skipped || other_route(event, &self.route, self.has_several_routes).is_some() {
                 return Ok(());
             }
             tags.add(event.place, event.text)
@@ -160,12 +154,12 @@ impl Replay {
     }
 
     fn check(&mut self) -> Result<()> {
-        let Replay { input, route, several, when, format, .. } = self;
+        let Replay { input, route, has_several_routes, when, format, .. } = self;
         let name = input.name.clone();
         let mut found = None;
         input.check(|event| {
-            let found = found.get_or_insert_with(Summary::default);
-            match other_route(event, route, *several) {
+            let found = found.get_or_insert_with(Contents::default);
+            match other_route(event, route, *has_several_routes) {
                 Some(other) => *found.others.entry(other.clone()).or_default() += 1,
                 None => {
                     check_format(event, *format).map_err(|error| error.context(&name))?;
@@ -175,7 +169,7 @@ impl Replay {
             }
             Ok(())
         })?;
-        self.summary = found.unwrap_or(std::mem::take(&mut self.summary));
+        self.contents = found.unwrap_or(std::mem::take(&mut self.contents));
         Ok(())
     }
 
@@ -218,7 +212,7 @@ impl Replay {
     ) -> Result<()> {
         let mut open: Option<PartialTransaction> = None;
         self.input.for_each(|event| {
-            if other_route(event, &self.route, self.several).is_some() {
+            if other_route(event, &self.route, self.has_several_routes).is_some() {
                 return Ok(());
             }
             let is_over = |open: &mut PartialTransaction| {
@@ -272,8 +266,16 @@ impl PartialTransaction {
 
 /// The route whose dead letter this is, unless it is `ours`. Settings with no named routes take the
 /// dead letters of any route.
-fn other_route<'a>(event: &'a InputEvent<'_>, ours: &str, several: bool) -> Option<&'a String> {
-    event.line.route.as_ref().filter(|route| *route != ours && (several || ours != routes::DEFAULT))
+fn other_route<'a>(
+    event: &'a InputEvent<'_>,
+    ours: &str,
+    has_several_routes: bool,
+) -> Option<&'a String> {
+    event
+        .line
+        .route
+        .as_ref()
+        .filter(|route| *route != ours && (has_several_routes || ours != routes::DEFAULT))
 }
 
 /// Neither format says enough of the columns' types to be turned into the other.

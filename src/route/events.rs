@@ -20,7 +20,6 @@ use crate::model::reload::Reload;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::clock;
 use crate::runtime::retry::Retry;
-use crate::runtime::retry::lease::Lease;
 use crate::sink::{Sink, Stored, Stream, Unit};
 use crate::source::Source;
 use crate::state::paths::RelativePaths;
@@ -34,56 +33,35 @@ pub struct EventsDestination {
     references: References,
     paths: Arc<RelativePaths>,
     view: Arc<RouteView>,
-    lease: Arc<Lease>,
     tag: Tag,
     /// The tables that `snapshot` asks for. `None` until the first connect.
     wanted: Option<Reload>,
 }
 
 impl EventsDestination {
-    pub fn new(
-        config: EventsConfig,
-        view: Arc<RouteView>,
-        lease: Arc<Lease>,
-        spill_folder: Arc<Path>,
-    ) -> Self {
-        let EventsConfig {
-            sink,
-            format,
-            when,
-            outbox,
-            dead_letter,
-            paths,
-            on_rejection,
-            limit,
-            references,
-        } = config;
+    pub fn new(config: EventsConfig, view: Arc<RouteView>, spill_folder: Arc<Path>) -> Self {
+        let has_dead_letters = config.dead_letter.is_some();
         EventsDestination {
-            sink,
-            filter: Filter::new(
-                when,
-                outbox,
-                references.exclusions(),
-                Encoding::new(format, clock::now),
+            sink: config.sink,
+            filter: Filter {
+                when: config.when,
+                outbox: config.outbox,
+                encoding: Encoding::new(config.format, clock::now),
+                exclusions: config.references.exclusions(),
                 spill_folder,
-            ),
-            limiter: Limiter {
-                limit,
-                view: view.clone(),
-                lease: lease.clone(),
-                may_pass_over: dead_letter.is_some(),
+                failed_last: false.into(),
             },
-            references,
-            paths,
+            limiter: Limiter { limit: config.limit, view: view.clone(), has_dead_letters },
+            references: config.references,
+            paths: config.paths,
             rejections: Rejections {
                 view: view.clone(),
-                file: dead_letter,
-                on_rejection,
+                file: config.dead_letter,
+                on_rejection: config.on_rejection,
                 alone: false,
                 is_past_the_file: false.into(),
             },
             view,
-            lease,
             tag: Tag(0),
             wanted: None,
         }
@@ -122,7 +100,7 @@ impl EventsDestination {
     }
 
     pub fn deliver(&mut self, delivery: &Delivery, retry: &mut Retry) -> Result<Option<Delivered>> {
-        let EventsDestination { sink, filter, rejections, limiter, view, lease, tag, .. } = self;
+        let EventsDestination { sink, filter, rejections, limiter, view, tag, .. } = self;
         // An idle turn comes by often, which is what sends a digest when no event follows.
         limiter.send_digest_if_due(&mut **sink, *tag, clock::now(), retry)?;
         let batch = delivery.transactions();
@@ -144,7 +122,7 @@ impl EventsDestination {
         }
         let sink = &mut **sink;
         let sending =
-            Sending { sink, filter, limiter, rejections, view, lease, tag: *tag, delivery, chosen };
+            Sending { sink, filter, limiter, rejections, view, tag: *tag, delivery, chosen };
         let delivered = sending.run(retry)?;
         if batch.iter().any(|transaction| transaction.commit.is_none()) {
             self.wanted = Some(Reload::Nothing);

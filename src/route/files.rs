@@ -37,9 +37,10 @@ pub fn refuse_shared(routes: &[RouteConfig]) -> Result<()> {
     Ok(())
 }
 
-fn outputs(route: &RouteConfig, several: bool) -> Vec<Output> {
+fn outputs(route: &RouteConfig, has_several_routes: bool) -> Vec<Output> {
     let Target::Events(events) = &route.target else { return Vec::new() };
-    let owner = if several { format!(" of the route {}", route.name) } else { String::new() };
+    let owner =
+        if has_several_routes { format!(" of the route {}", route.name) } else { String::new() };
     let role = match route.kind.position {
         Place::WithTheData => Role::EventFile,
         Place::StateFolder => Role::RedirectedStdout,

@@ -4,6 +4,7 @@
 //! A transaction's events are all chosen before any is delivered, since only then is its last event
 //! known.
 
+use std::cell::Cell;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -20,28 +21,18 @@ use crate::state::position::Position;
 use crate::template::{Context, Template};
 
 pub struct Filter {
-    when: Option<Template>,
+    pub when: Option<Template>,
     pub outbox: Option<String>,
     /// How the route writes its events, and so its dead letters.
     pub encoding: Encoding,
-    exclusions: Exclusions,
-    spill_folder: Arc<Path>,
+    pub exclusions: Exclusions,
+    pub spill_folder: Arc<Path>,
     /// The latest rejection was a failure of `--when`, so the next event on which `--when` works
-    /// resets the count of rejections in a row.
-    failed_last: bool,
+    /// resets the count of rejections in a row. Any answer of the sink clears this.
+    pub failed_last: Cell<bool>,
 }
 
 impl Filter {
-    pub fn new(
-        when: Option<Template>,
-        outbox: Option<String>,
-        exclusions: Exclusions,
-        encoding: Encoding,
-        spill_folder: Arc<Path>,
-    ) -> Self {
-        Filter { when, outbox, exclusions, encoding, spill_folder, failed_last: false }
-    }
-
     /// Gives the transactions that have any events left, or `None` if the batch stays as it is.
     pub fn choose(
         &mut self,
@@ -63,12 +54,6 @@ impl Filter {
             }
         }
         Ok(Some(chosen))
-    }
-
-    /// The sink has answered, so the count of rejections in a row no longer holds failures of
-    /// `--when` alone.
-    pub fn note_request(&mut self) {
-        self.failed_last = false;
     }
 
     fn choose_changes(
@@ -102,7 +87,7 @@ impl Filter {
             event.id.mark.seq = seq;
             match self.when.as_ref().map_or(Ok(true), |when| when.holds(&Context::of(&event))) {
                 Ok(holds) => {
-                    if std::mem::take(&mut self.failed_last) {
+                    if self.failed_last.take() {
                         rejections.view.record(false, |it| it.tally.rejections_in_a_row = 0)?;
                     }
                     if holds {
@@ -123,7 +108,7 @@ impl Filter {
 
     /// Dead-letters an event on which `--when` has failed. The position record remembers the event,
     /// so that no restart dead-letters it again.
-    fn reject(&mut self, event: &Event<'_>, error: Error, rejections: &Rejections) -> Result<()> {
+    fn reject(&self, event: &Event<'_>, error: Error, rejections: &Rejections) -> Result<()> {
         let mark = event.id.mark;
         let is_done = |position: &Position| {
             let begun = position.begun.as_ref().filter(|begun| begun.lsn == mark.lsn);
@@ -137,7 +122,7 @@ impl Filter {
         rejections.dead_letter(&events, &error, |position| {
             position.begin(mark.lsn, self.outbox.as_deref()).undecided = mark.seq;
         })?;
-        self.failed_last = true;
+        self.failed_last.set(true);
         Ok(())
     }
 }

@@ -11,18 +11,16 @@ use super::view::RouteView;
 use crate::error::{Kind, Result};
 use crate::model::id::Tag;
 use crate::runtime::retry::Retry;
-use crate::runtime::retry::lease::Lease;
 use crate::runtime::{clock, shutdown, units};
 use crate::sink::{Request, Sink};
-use crate::state::limit::{Held, Limit, Period};
+use crate::state::limit::{HeldBack, Limit, Period};
 use crate::state::position::Position;
 
 pub struct Limiter {
     pub limit: Option<Limit>,
     pub view: Arc<RouteView>,
-    pub lease: Arc<Lease>,
-    /// The route has a dead-letter file, and so goes on after a rejection.
-    pub may_pass_over: bool,
+    /// With a dead-letter file, the route goes on after a rejection.
+    pub has_dead_letters: bool,
 }
 
 impl Limiter {
@@ -41,18 +39,18 @@ impl Limiter {
         }
     }
 
-    pub fn hold(&self, position: &mut Position, request: &Request, now: i64) {
+    pub fn hold_back(&self, position: &mut Position, request: &Request, now: i64) {
         let (Some(period), Some(subject)) = (self.period(position, now), &request.subject) else {
             return;
         };
         if period.held.is_none() {
             log::info!("--limit is reached: counting notifications for a digest, and sending none");
         }
-        period.hold(&subject.summary, request.last.mark);
+        period.hold_back(&subject.summary, request.last.mark);
     }
 
     /// The held-back notifications for which a digest is due now.
-    pub fn owed(&self, now: i64, run_ends: bool) -> Option<Held> {
+    pub fn owed(&self, now: i64, run_ends: bool) -> Option<HeldBack> {
         self.view.position.read(|position| {
             position.tally.period.as_ref()?.owes_digest(self.limit, now, run_ends).cloned()
         })?
@@ -71,8 +69,8 @@ impl Limiter {
     }
 
     /// Makes one attempt. If the sink cannot take the digest, the log gets the digest instead.
-    pub fn send_digest(&self, sink: &mut dyn Sink, held: &Held, tag: Tag) -> Result<()> {
-        self.lease.check()?;
+    pub fn send_digest(&self, sink: &mut dyn Sink, held: &HeldBack, tag: Tag) -> Result<()> {
+        self.view.lease.check()?;
         let count = units::count(held.count, "notification");
         let news = format!("--limit has held back {count} ({})", held.events);
         let digest = requests::of_digest(held, tag);
@@ -82,7 +80,7 @@ impl Limiter {
             Some(Err(error)) if error.kind() != Kind::Rejected => {
                 return Err(error.context("the digest"));
             }
-            Some(Err(error)) if !self.may_pass_over => {
+            Some(Err(error)) if !self.has_dead_letters => {
                 return Err(error.context("the digest was rejected").with_kind(Kind::Fatal).fix(
                     "Give --digest in the form that the receiver takes, as in \
                      '{\"content\": \"{{ count }} more\"}'",

@@ -55,15 +55,13 @@ pub struct RouteContext {
     pub retry_for: Option<Duration>,
     pub status: Arc<StatusFile>,
     pub lease: Arc<Lease>,
-    /// The stream has more than one route.
-    pub several: bool,
+    pub has_several_routes: bool,
 }
 
 pub struct Route {
     pub view: Arc<RouteView>,
     destination: Destination,
     retry: Retry,
-    lease: Arc<Lease>,
     /// The most transactions that one call of the destination gets.
     batch: usize,
     /// The transaction that `--skip` names.
@@ -72,7 +70,6 @@ pub struct Route {
     choice: Choice,
     /// When the position last moved with nothing to deliver.
     moved_idly_at: Option<Instant>,
-    status: Arc<StatusFile>,
     pace: Pace,
     /// The log has said that the route is too slow. Once is enough, and `doctor` goes on saying so.
     said_slow: bool,
@@ -82,25 +79,27 @@ impl Route {
     pub fn new(config: RouteConfig, context: &RouteContext) -> Result<Self> {
         let RouteConfig { name, folder, kind, target, batch, skip, accept_gap, choice, .. } =
             config;
-        let RouteContext { source, storage, retry_for, status, lease, several } = context;
+        let RouteContext { source, storage, retry_for, status, lease, has_several_routes } =
+            context;
         if *storage == Storage::Disk {
             state::create_folder(&folder)?;
         }
         let view = Arc::new(RouteView {
             name: name.into(),
-            one_of_several: *several,
+            one_of_several: *has_several_routes,
             kind,
             destination: target.describe(),
             position: PositionStore::open(&folder, *storage)?,
             counts: Default::default(),
+            lease: lease.clone(),
+            status: status.clone(),
             awaits_recheck: Default::default(),
             attempted: Default::default(),
         });
         let destination = match target {
             Target::Events(events) => {
-                let spill_folder = storage.spill_folder(&folder);
                 let events =
-                    EventsDestination::new(*events, view.clone(), lease.clone(), spill_folder);
+                    EventsDestination::new(*events, view.clone(), storage.spill_folder(&folder));
                 Destination::Events(Box::new(events))
             }
             Target::Copy(copy) => {
@@ -109,22 +108,16 @@ impl Route {
                 Destination::Copy(Box::new(copy))
             }
         };
-        let observer = {
-            let view = view.clone();
-            let status = status.clone();
-            move |error: Option<&Error>| view.show(&status, error)
-        };
+        let observer = view.clone();
         Ok(Route {
             view,
             destination,
-            retry: Retry::new(*retry_for).observed_by(observer),
-            lease: lease.clone(),
+            retry: Retry::new(*retry_for).observed_by(move |error| observer.show(error)),
             batch,
             skip,
             accept_gap,
             choice,
             moved_idly_at: None,
-            status: status.clone(),
             pace: Pace::default(),
             said_slow: false,
         })
@@ -170,7 +163,7 @@ impl Route {
     /// to the caller.
     pub fn deliver(&mut self, delivery: &Delivery, patience: Option<Duration>) -> Result<()> {
         let _scope = self.view.log_scope();
-        self.retry.limit_waits(patience, Some(self.lease.clone()));
+        self.retry.limit_waits(patience, Some(self.view.lease.clone()));
         let mut rest = delivery.after(self.offered());
         loop {
             let is_kept = |transaction: &&Transaction| Some(transaction.lsn) != self.skip;
@@ -199,14 +192,14 @@ impl Route {
     /// Tells a copy that the run has reached its end, so that the copy looks for work once more.
     pub fn settle(&mut self, patience: Option<Duration>) -> Result<()> {
         let _scope = self.view.log_scope();
-        let Route { destination: Destination::Copy(copy), retry, lease, .. } = self else {
+        let Route { destination: Destination::Copy(copy), retry, view, .. } = self else {
             return Ok(());
         };
         if copy.follower.pending() != Pending::Nothing {
             return Ok(());
         }
-        retry.limit_waits(patience, Some(lease.clone()));
-        retry.run(|| lease.check().and_then(|()| copy.follower.settle()))
+        retry.limit_waits(patience, Some(view.lease.clone()));
+        retry.run(|| view.lease.check().and_then(|()| copy.follower.settle()))
     }
 
     pub fn compare(&mut self, snapshot: &Snapshot) -> Result<Vec<Comparison>> {
@@ -221,7 +214,7 @@ impl Route {
     pub fn close(&mut self) -> Result<()> {
         let _scope = self.view.log_scope();
         // No other route waits any more, so an outage is waited out here.
-        self.retry.limit_waits(None, Some(self.lease.clone()));
+        self.retry.limit_waits(None, Some(self.view.lease.clone()));
         let offered = self.offered();
         if let Err(error) = self.retry.run(|| self.destination.close()) {
             // The reader of a pipe may have taken a part of the rest.
@@ -274,7 +267,7 @@ impl Route {
         let outcome = destination.deliver(&delivery, retry);
         let delivered = outcome.map_err(|error| advise_skip(view, error, batch))?;
         retry.recovered();
-        self.status.note_progress(&view.name, |failed_at| failed_at <= through);
+        view.status.note_progress(&view.name, |failed_at| failed_at <= through);
         view.position.offer(through, delivered.as_ref().map(|delivered| delivered.through));
         let Some(delivered) = delivered else { return Ok(()) };
         let transactions = delivered.transactions;
@@ -296,50 +289,32 @@ impl Route {
             self.pace = Pace::default();
         } else if let Some(commit) = batch.last().and_then(|last| last.commit) {
             let events = view.counts.events.get() - events_before;
-            let ended = Instant::now();
-            self.note_pace(&TimedDelivery {
-                started,
-                ended,
-                transactions,
-                events,
-                committed_at: commit.time,
-            });
+            let (ended, committed_at) = (Instant::now(), commit.time);
+            self.note_pace(&TimedDelivery { started, ended, transactions, events, committed_at });
         }
         Ok(())
     }
 
-    fn shares_calls(&self) -> bool {
-        match &self.destination {
-            Destination::Events(events) => events.shares_calls(),
-            Destination::Copy(_) => true,
-        }
-    }
-
     fn note_pace(&mut self, call: &TimedDelivery) {
         let Some(verdict) = self.pace.note(call) else { return };
-        let fix = if !self.shares_calls() {
+        let fix = if matches!(&self.destination, Destination::Events(it) if !it.shares_calls()) {
             "Make fewer calls, with --per transaction, --when or --limit"
         } else if self.batch < 100 {
             "Let waiting transactions share a call, with --batch 100"
         } else {
             "Make the sink answer sooner"
         };
-        let hint = match verdict {
-            PaceVerdict::KeepsUp => None,
-            PaceVerdict::FallsBehind(why) => {
-                Some(Error::temporary(why).fix(fix).context("falling behind"))
-            }
+        let name = self.view.name.to_string();
+        let PaceVerdict::FallsBehind(why) = verdict else {
+            self.view.status.update(|status| drop(status.slow.remove(&name)));
+            return;
         };
-        if let Some(hint) = &hint
-            && !std::mem::replace(&mut self.said_slow, true)
-        {
+        let hint = Error::temporary(why).fix(fix).context("falling behind");
+        if !std::mem::replace(&mut self.said_slow, true) {
             log::warn!("{hint}");
         }
-        let name = self.view.name.to_string();
-        self.status.update(|status| match hint {
-            Some(hint) => drop(status.slow.insert(name, self.view.name_in(hint).to_string())),
-            None => drop(status.slow.remove(&name)),
-        });
+        let hint = self.view.name_in(hint).to_string();
+        self.view.status.update(|status| drop(status.slow.insert(name, hint)));
     }
 }
 

@@ -68,7 +68,7 @@ impl Route {
         }
         // A position beyond the end of the WAL belongs to another history, and may never come.
         let is_over = |failed_at| failed_at <= resume.from || failed_at > history.flushed;
-        self.status.note_progress(&view.name, is_over);
+        view.status.note_progress(&view.name, is_over);
         Ok(())
     }
 

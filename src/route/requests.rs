@@ -1,4 +1,4 @@
-//! Writes events as JSON lines, and cuts them into the requests that a sink takes.
+//! Writes events as JSON lines, and groups them into the requests that a sink takes.
 
 use std::slice;
 
@@ -11,7 +11,7 @@ use crate::model::transaction::Transaction;
 use crate::pg::client::ByteWriter;
 use crate::runtime::{shutdown, units};
 use crate::sink::{Request, Subject, Unit};
-use crate::state::limit::Held;
+use crate::state::limit::HeldBack;
 use crate::template::{Context, HEADROOM, Unchanged};
 
 /// For [`Unit::HandOver`], a request is sent once it has this many bytes: the size of a pipe's
@@ -21,8 +21,8 @@ const CHUNK: usize = 64 << 10;
 const MOST_SHOWN: u64 = 1000;
 
 /// Groups the events of `batch` into requests as `unit` asks, and calls `send` with each, in order.
-/// Skips an event if `sent` returns true for its place in the stream.
-pub fn cut(
+/// Skips an event if `is_sent` holds for its place in the stream.
+pub fn for_each_request(
     batch: &[Transaction],
     tag: Tag,
     encoding: &Encoding,
@@ -52,8 +52,7 @@ pub fn cut(
                     ..of_event(&event, &mut encoder)
                 }),
                 (Unit::Entry, _) => {
-                    // An entry (one event in a Redis stream) is never logged, so its subject needs
-                    // no label and no summary.
+                    // An entry is never logged, so its subject needs no label and no summary.
                     let subject = Subject::from(Context::of(&event));
                     let mut request = Request { subject: Some(subject), ..empty_for(&event) };
                     encoder.write(&event, &mut request.lines, Some(&mut request.keys));
@@ -94,7 +93,9 @@ pub fn lines_from(
     let transaction = batch.iter().find(|transaction| transaction.lsn == first.mark.lsn);
     let only = transaction.map_or(&[][..], slice::from_ref);
     let is_earlier = |mark| mark < first.mark;
-    cut(only, first.tag, encoding, Unit::HandOver, is_earlier, |chunk| write(&chunk.lines))
+    for_each_request(only, first.tag, encoding, Unit::HandOver, is_earlier, |chunk| {
+        write(&chunk.lines)
+    })
 }
 
 /// A request of this one event.
@@ -149,9 +150,9 @@ fn of_transaction(
     }))
 }
 
-/// The request for a digest: one notification that sums up those that `--limit` held back. It
+/// The request for a digest: one notification that sums up the notifications that `--limit` held back. It
 /// reuses the id of the last held-back event, which is free because that event is never sent.
-pub fn of_digest(held: &Held, tag: Tag) -> Request<'static> {
+pub fn of_digest(held: &HeldBack, tag: Tag) -> Request<'static> {
     let id = Id { tag, mark: held.last };
     let subject = Subject {
         label: format!("{id} digest of {}", units::count(held.count, "notification")),

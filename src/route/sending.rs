@@ -1,4 +1,4 @@
-//! The one loop that sends events to a sink: cut them into requests, send each, commit.
+//! The one loop that sends events to a sink: group them into requests, send each, commit.
 //!
 //! The sink's [`Unit`] decides when an event is final:
 //!
@@ -24,7 +24,6 @@ use crate::model::id::{Id, Mark, Tag};
 use crate::model::transaction::Transaction;
 use crate::pg::client::ByteWriter;
 use crate::runtime::retry::Retry;
-use crate::runtime::retry::lease::Lease;
 use crate::runtime::{clock, shutdown};
 use crate::sink::{Request, Sink, Unit};
 use crate::state::position::Position;
@@ -32,11 +31,10 @@ use crate::state::position::Position;
 /// One delivery on its way to a sink.
 pub struct Sending<'a> {
     pub sink: &'a mut dyn Sink,
-    pub filter: &'a mut Filter,
+    pub filter: &'a Filter,
     pub limiter: &'a Limiter,
     pub rejections: &'a Rejections,
     pub view: &'a RouteView,
-    pub lease: &'a Lease,
     pub tag: Tag,
     pub delivery: &'a Delivery,
     /// What the filter has left of the delivery's transactions.
@@ -46,7 +44,7 @@ pub struct Sending<'a> {
 /// The events that the sink has taken in one run of the loop.
 #[derive(Default)]
 struct Taken {
-    /// Those that are final, and have been added to the route's counts.
+    /// The events that are final, and have been added to the route's counts.
     counted: u64,
     all: u64,
     /// The value of `all` at the latest rejection.
@@ -60,7 +58,7 @@ impl Sending<'_> {
             return self.send_and_commit(Some(retry));
         }
         let outcome = retry.run(|| {
-            self.lease.check()?;
+            self.view.lease.check()?;
             self.send_and_commit(None).map_err(|error| delivery.after_reading(error))
         });
         match outcome {
@@ -75,18 +73,17 @@ impl Sending<'_> {
 
     /// With no `retry`, any failure ends the loop, and the caller repeats all of it.
     fn send_and_commit(&mut self, mut retry: Option<&mut Retry>) -> Result<Delivered> {
-        let Sending { view, tag, delivery, chosen, .. } = *self;
+        let Sending { view, filter, tag, delivery, chosen, .. } = *self;
         let unit = self.sink.unit();
-        let encoding = self.filter.encoding.clone();
-        let held_by_sink = self.sink.own_position().and_then(|position| position.held());
+        let last_stored = self.sink.own_position().and_then(|position| position.last_stored());
         let passed_over = Cell::new(0);
         let is_sent = |event: Mark| {
             if unit.is_final_when_sent() {
                 return view.position.has_sent(event);
             }
-            let is_held = Some(event) <= held_by_sink;
-            passed_over.update(|count| count + u64::from(is_held));
-            is_held
+            let is_stored = Some(event) <= last_stored;
+            passed_over.update(|count| count + u64::from(is_stored));
+            is_stored
         };
         let mut taken = Taken::default();
         let mut parts = Parts::default();
@@ -102,7 +99,7 @@ impl Sending<'_> {
             }
             Some(retry) => self.send_within_limit(request, &mut taken, retry),
         };
-        let sent = requests::cut(chosen, tag, &encoding, unit, is_sent, send);
+        let sent = requests::for_each_request(chosen, tag, &filter.encoding, unit, is_sent, send);
         let committed = sent.and_then(|()| match retry {
             None => self.sink.commit(delivery.through),
             Some(retry) => self.call(retry, |sink| sink.commit(delivery.through)),
@@ -126,12 +123,12 @@ impl Sending<'_> {
         self.limiter.send_digest_if_due(self.sink, self.tag, now, retry)?;
         if self.limiter.is_reached(now) {
             return self.view.record_with_retry(retry, false, |position| {
-                self.limiter.hold(position, request, now);
+                self.limiter.hold_back(position, request, now);
                 self.pass(position, request);
             });
         }
         let was_taken = self.send(request, taken, retry)?;
-        self.filter.note_request();
+        self.filter.failed_last.set(false);
         retry.recovered();
         if !was_taken {
             return Ok(());
@@ -149,12 +146,13 @@ impl Sending<'_> {
         match self.call(retry, |sink| sink.send(request)) {
             Ok(()) => taken.all += request.count,
             Err(error) if error.kind() == Kind::Rejected => {
-                // An entry that was taken since the last rejection has not reached the record.
-                let ends_a_row = taken.all > taken.before_rejection
+                // Entries are recorded only at the commit, so the count of rejections in a row does
+                // not know yet that the sink has taken one since the last rejection.
+                let breaks_the_series = taken.all > taken.before_rejection
                     && !self.sink.unit().is_final_when_sent()
                     && !self.view.position.has_sent(request.first.mark);
                 taken.before_rejection = taken.all;
-                if ends_a_row {
+                if breaks_the_series {
                     let reset = |position: &mut Position| position.tally.rejections_in_a_row = 0;
                     self.view.record_with_retry(retry, false, reset)?;
                 }
@@ -186,7 +184,7 @@ impl Sending<'_> {
         mut call: impl FnMut(&mut dyn Sink) -> Result<T>,
     ) -> Result<T> {
         retry.repeat(|| {
-            self.lease.check()?;
+            self.view.lease.check()?;
             call(self.sink).map_err(|error| self.delivery.name_in(error))
         })
     }
@@ -219,7 +217,7 @@ impl Sending<'_> {
     }
 
     /// Moves the position past a request that needs no more work. An entry never finishes its
-    /// transaction, since the sink has yet to store the entries before it.
+    /// transaction, since the sink has yet to store the earlier entries.
     fn pass(&self, position: &mut Position, request: &Request) {
         let last = request.last.mark;
         if request.complete && self.sink.unit() != Unit::Entry {

@@ -11,9 +11,10 @@ use crate::protocol::lsn::Lsn;
 use crate::runtime::clock;
 use crate::runtime::log_scope::{self, LogScope};
 use crate::runtime::retry::Retry;
+use crate::runtime::retry::lease::Lease;
 use crate::sink::kinds::SinkKind;
 use crate::state::position::{Position, PositionStore};
-use crate::state::status::{StatusFile, Trouble};
+use crate::state::status::{StatusFile, StoredError};
 
 pub struct RouteView {
     pub name: Arc<str>,
@@ -24,7 +25,9 @@ pub struct RouteView {
     pub destination: String,
     pub position: PositionStore,
     pub counts: Counts,
-    /// The route has taken over its destination's last commit, which has yet to be held against the
+    pub lease: Arc<Lease>,
+    pub status: Arc<StatusFile>,
+    /// The route has taken over its destination's last commit, which has yet to be looked for in the
     /// WAL. Until then, the route gets nothing and its position does not count.
     pub awaits_recheck: AtomicBool,
     /// The end of the latest delivery that the route has begun.
@@ -124,20 +127,14 @@ impl RouteView {
         change: impl FnOnce(&mut Position),
     ) -> Result<()> {
         let mut change = Some(change);
-        retry.repeat(|| {
-            self.record(accepted, |position| {
-                if let Some(change) = change.take() {
-                    change(position);
-                }
-            })
-        })
+        retry.repeat(|| self.record(accepted, |it| change.take().map_or((), |change| change(it))))
     }
 
     /// Tells `status` what is wrong with the route, or with `None` that nothing is.
-    pub fn show(&self, status: &StatusFile, error: Option<&Error>) {
+    pub fn show(&self, error: Option<&Error>) {
         self.counts.failures.add(error.is_some().into());
         let stored =
-            |error: &Error| Trouble::of(&self.name_in(error.clone()), *self.attempted.lock());
-        status.set_route_error(&self.name, error.map(stored));
+            |error: &Error| StoredError::of(&self.name_in(error.clone()), *self.attempted.lock());
+        self.status.set_route_error(&self.name, error.map(stored));
     }
 }

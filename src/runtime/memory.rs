@@ -27,12 +27,12 @@ static CONTAINER: LazyLock<usize> = LazyLock::new(|| {
     container_limit(Path::new("/sys/fs/cgroup"), &groups).unwrap_or(usize::MAX)
 });
 
-/// Whether `more` bytes can be allocated beside the `held` bytes that the caller has already.
-pub fn has_room(held: usize, more: usize) -> bool {
+/// Whether `more` bytes can be allocated beside the `in_use` bytes that the caller has already.
+pub fn has_room(in_use: usize, more: usize) -> bool {
     let mut probe = Vec::<u8>::new();
     let more = more.saturating_add(MARGIN);
     let allocated =
-        held.saturating_add(more) <= *CONTAINER && probe.try_reserve_exact(more).is_ok();
+        in_use.saturating_add(more) <= *CONTAINER && probe.try_reserve_exact(more).is_ok();
     // Otherwise the optimizer removes an allocation that nothing uses.
     std::hint::black_box(&mut probe);
     allocated
@@ -45,7 +45,7 @@ pub fn prepare(buffer: &mut Vec<u8>, size: usize) -> bool {
     size <= LARGE || has_room(0, size) && buffer.try_reserve_exact(size).is_ok()
 }
 
-/// Whether there is room for so many `copies` of this row, which is held already.
+/// Whether there is room for so many `copies` of this row, which is in memory already.
 #[inline]
 pub fn can_deliver(row: &[u8], copies: usize) -> bool {
     row.len() <= LARGE || has_room(row.len(), escaped_size(row).saturating_mul(copies))

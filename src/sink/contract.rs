@@ -54,7 +54,7 @@ pub trait OwnPosition {
 
     /// The sink has every event up to this mark, though the route's position may not say so. The
     /// route neither sends nor counts those events.
-    fn held(&self) -> Option<Mark>;
+    fn last_stored(&self) -> Option<Mark>;
 
     /// The last commit that `open` or `check` has found beside the position, on this timeline.
     fn last_commit(&self) -> Option<LastCommit>;
@@ -106,8 +106,8 @@ pub enum Unit {
     Body(usize),
     /// All requests up to the commit. After a failure, they are all sent again.
     HandOver,
-    /// A request of one event, with its [`Subject`] and its keys, which is taken or rejected at
-    /// once but stored only by a flush or the commit.
+    /// An entry of a Redis stream: one event with its [`Subject`] and its keys, which is taken or
+    /// rejected at once but stored only by a flush or the commit.
     Entry,
 }
 
@@ -200,7 +200,7 @@ pub struct Stream {
     pub tag: Tag,
     /// The events come from a file, and have positions of their own, so the position that the sink
     /// keeps for the slot must not change. A transaction may have grown since an earlier replay, so
-    /// only [`OwnPosition::held`] can say where to go on.
+    /// only [`OwnPosition::last_stored`] can say where to go on.
     pub replay: bool,
     /// The state folder has no position for this route, which may be an old route under a new name.
     pub is_new_route: bool,

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::contract::{Inspect, Request, Sink, Stored, Stream, Subject, Unit};
@@ -60,20 +60,21 @@ struct Ntfy {
     announced: Option<Id>,
 }
 
-#[derive(Default, Serialize)]
-struct Notification {
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Notification {
     #[serde(skip_serializing_if = "Option::is_none")]
-    topic: Option<String>,
-    sequence_id: String,
-    message: String,
+    pub topic: Option<String>,
+    pub sequence_id: String,
+    pub message: String,
     #[serde(skip_serializing_if = "String::is_empty")]
-    title: String,
+    pub title: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    tags: Vec<String>,
+    pub tags: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    priority: Option<u8>,
+    pub priority: Option<u8>,
     #[serde(skip_serializing_if = "String::is_empty")]
-    click: String,
+    pub click: String,
 }
 
 impl Notification {
@@ -147,26 +148,26 @@ impl Ntfy {
             };
         }
         if !subject.is_digest {
-            let tags = cut(&render(&self.tags)?, LONGEST_TAGS, 2 * LONGEST_TAGS);
+            let tags = truncate(&render(&self.tags)?, LONGEST_TAGS, 2 * LONGEST_TAGS);
             let tags = tags.split(',').map(str::trim).filter(|tag| !tag.is_empty());
             notification = Notification {
                 topic: self.topic.as_ref().map(|name| topic(render(name)?)).transpose()?,
-                title: cut(&render(&self.title)?, LONGEST_TITLE, LONGEST_BODY),
+                title: truncate(&render(&self.title)?, LONGEST_TITLE, LONGEST_BODY),
                 tags: tags.map(str::to_owned).collect(),
                 priority: priority(&render(&self.priority)?)?,
-                click: cut(render(&self.click)?.trim(), LONGEST_CLICK, LONGEST_CLICK),
+                click: truncate(render(&self.click)?.trim(), LONGEST_CLICK, LONGEST_CLICK),
                 ..notification
             };
         }
         let own_topic = r#""topic":"","#.len() + self.own_topic.expose().len();
         let room = (LONGEST_BODY - 1).saturating_sub(own_topic + notification.encode().len());
-        notification.message = cut(&message, LONGEST_MESSAGE, room);
+        notification.message = truncate(&message, LONGEST_MESSAGE, room);
         Ok(notification)
     }
 
     /// Turns a refusal into an error. `topic_varies` says that another event might name another
     /// topic.
-    fn judge(&self, answer: &HttpResponse, topic_varies: bool) -> Result<()> {
+    fn check_answer(&self, answer: &HttpResponse, topic_varies: bool) -> Result<()> {
         let Err(error) = self.endpoint.check_status(answer) else { return Ok(()) };
         let pause = error.retry_after();
         Err(match (answer.status.as_u16(), code(answer)) {
@@ -198,7 +199,7 @@ impl Ntfy {
         let refusable = json!({ "topic": topic, "priority": 99 });
         match self.endpoint.answer_to_post(refusable.to_string().as_bytes(), &[])? {
             answer if code(&answer) == Some(BAD_PRIORITY) => Ok(()),
-            answer => self.judge(&answer, false),
+            answer => self.check_answer(&answer, false),
         }
     }
 
@@ -220,7 +221,7 @@ impl Sink for Ntfy {
         let mut notification = self.notification(request.first, subject)?;
         notification.topic.get_or_insert_with(|| self.own_topic.expose().to_owned());
         let answer = self.endpoint.answer_to_post(&notification.encode(), &[])?;
-        self.judge(&answer, self.has_varying_topic() && !subject.is_digest)?;
+        self.check_answer(&answer, self.has_varying_topic() && !subject.is_digest)?;
         log::info!("notified {label}");
         Ok(())
     }
@@ -287,7 +288,7 @@ fn priority(text: &str) -> Result<Option<u8>> {
         "4" | "high" => 4,
         "5" | "max" | "urgent" => 5,
         other => {
-            return Err(Error::rejected(format!("--priority gave {:?}", cut(other, 40, 40)))
+            return Err(Error::rejected(format!("--priority gave {:?}", truncate(other, 40, 40)))
                 .fix("--priority must give 1 to 5, min, low, default, high or max"));
         }
     }))
@@ -295,7 +296,7 @@ fn priority(text: &str) -> Result<Option<u8>> {
 
 /// Cuts text between characters, to at most `plain` bytes, and `escaped` bytes once JSON escapes
 /// it.
-fn cut(text: &str, plain: usize, escaped: usize) -> String {
+fn truncate(text: &str, plain: usize, escaped: usize) -> String {
     const MARK: char = '…';
     let (mut size, mut with_mark) = (0, 0);
     for (at, letter) in text.char_indices() {

@@ -18,8 +18,8 @@ pub struct SinkOptions {
     pub route: String,
     /// The names of all routes of the stream.
     pub routes: Vec<String>,
-    /// A digest of the settings that decide which events the route sends, and to which stream.
-    pub selection: u64,
+    /// A hash of the settings that decide which events the route sends, and to which stream.
+    pub settings_hash: u64,
     /// The route's own state folder.
     pub folder: PathBuf,
     pub paths: Arc<RelativePaths>,

@@ -6,10 +6,11 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset, Interrupted, WouldBlock, WriteZero};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -21,6 +22,7 @@ use super::options::SinkOptions;
 use super::unread;
 use crate::error::{Error, Kind, Result};
 use crate::protocol::lsn::Lsn;
+use crate::runtime::wait::poll_until;
 use crate::runtime::{shutdown, units, watchdog};
 
 /// Routes may write from threads of their own, and a pipe splits a large write.
@@ -76,24 +78,25 @@ impl Stdout {
             Target::Reset => return None,
             Target::Other => return Some(0),
         };
-        let is_reset = self.target == Target::Socket && self.events().contains(PollFlags::POLLERR);
+        let is_reset =
+            self.target == Target::Socket && self.poll_flags().contains(PollFlags::POLLERR);
         (!is_reset).then_some(bytes.into())
     }
 
     /// Whether the reader has gone and has left bytes unread.
     fn is_abandoned(&mut self) -> Result<bool> {
-        let is_closed = self.events().intersects(PollFlags::POLLERR | PollFlags::POLLHUP);
-        Ok(is_closed && self.catch_up()? > 0)
+        let is_closed = self.poll_flags().intersects(PollFlags::POLLERR | PollFlags::POLLHUP);
+        Ok(is_closed && self.note_what_was_read()? > 0)
     }
 
-    fn events(&self) -> PollFlags {
+    fn poll_flags(&self) -> PollFlags {
         let mut request = [PollFd::new(self.out.as_fd(), PollFlags::empty())];
         let _none_if_interrupted = poll(&mut request, PollTimeout::ZERO);
         request[0].revents().unwrap_or(PollFlags::empty())
     }
 
     /// Moves `delivered` up to what has been read, and gives the number of unread bytes.
-    fn catch_up(&mut self) -> Result<u64> {
+    fn note_what_was_read(&mut self) -> Result<u64> {
         let unread = self.unread().ok_or_else(reader_gone)?;
         let read = self.written.saturating_sub(unread);
         while let Some(&(_, lsn)) = self.commits.front().filter(|(bytes, _)| *bytes <= read) {
@@ -105,20 +108,15 @@ impl Stdout {
 
     fn write(&mut self, bytes: &[u8]) -> Result<usize> {
         match self.out.write(bytes) {
-            Ok(0) => Err(failure(&io::ErrorKind::WriteZero.into())),
+            Ok(0) => Err(failure(&WriteZero.into())),
             Ok(count) => Ok(count),
             // Some parents hand down a pipe that does not block.
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
-                ) =>
-            {
+            Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => {
                 std::thread::sleep(Duration::from_millis(1));
                 Ok(0)
             }
             Err(error) => {
-                if error.kind() == io::ErrorKind::ConnectionReset {
+                if error.kind() == ConnectionReset {
                     self.target = Target::Reset;
                 }
                 Err(failure(&error))
@@ -168,7 +166,7 @@ impl Sink for Stdout {
         self.commits.push_back((self.written, through));
         // What a reader took before it went is reported first, and the next call ends the run.
         let reported = self.delivered;
-        if self.catch_up()? > 0 && self.is_abandoned()? && self.delivered == reported {
+        if self.note_what_was_read()? > 0 && self.is_abandoned()? && self.delivered == reported {
             return Err(reader_gone());
         }
         Ok(self.delivered)
@@ -176,32 +174,18 @@ impl Sink for Stdout {
 
     /// Waits for the reader to take the rest, for as long as the reader makes progress.
     fn close(&mut self) -> Result<()> {
-        let mut least = u64::MAX;
-        let mut read_at = Instant::now();
-        loop {
-            let unread = self.catch_up()?;
-            if unread > 0 && self.is_abandoned()? {
-                return Err(reader_gone());
-            }
-            if unread < least {
-                least = unread;
-                read_at = Instant::now();
-            }
-            if unread == 0 {
-                return Ok(());
-            }
-            if read_at.elapsed() > self.timeout {
-                let cause = format!(
-                    "the reader of stdout has taken nothing for {}, and has left events unread",
-                    units::duration(self.timeout)
-                );
-                return Err(Error::new(Kind::GaveUp, cause).fix(
-                    "The next run sends them again. Read the pipe while walstep runs, or raise \
-                     --sink-timeout",
-                ));
-            }
-            shutdown::sleep(Duration::from_millis(2))?;
+        let mut left = self.note_what_was_read()?;
+        while left > 0 {
+            let fewer = poll_until(self.timeout, || {
+                shutdown::check()?;
+                if self.is_abandoned()? {
+                    return Err(reader_gone());
+                }
+                Ok(Some(self.note_what_was_read()?).filter(|&unread| unread < left))
+            })?;
+            left = fewer.ok_or_else(|| reader_stalled(self.timeout))?;
         }
+        Ok(())
     }
 }
 
@@ -221,9 +205,18 @@ fn reader_gone() -> Error {
     Error::new(Kind::Stopped, "the reader of stdout has gone before the end")
 }
 
+fn reader_stalled(timeout: Duration) -> Error {
+    let timeout = units::duration(timeout);
+    let cause =
+        format!("the reader of stdout has taken nothing for {timeout}, and has left events unread");
+    Error::new(Kind::GaveUp, cause).fix(
+        "The next run sends them again. Read the pipe while walstep runs, or raise --sink-timeout",
+    )
+}
+
 fn failure(error: &io::Error) -> Error {
     match error.kind() {
-        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => reader_gone(),
+        BrokenPipe | ConnectionReset => reader_gone(),
         _ => Error::disk("write to stdout", error),
     }
 }

@@ -37,12 +37,12 @@ pub struct Period {
     sent: u64,
     /// Whether a digest was already sent before this period was over, at the end of a `--once` run.
     digested: bool,
-    pub held: Option<Held>,
+    pub held: Option<HeldBack>,
 }
 
 /// The notifications that were held back, and that no digest has reported yet.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Held {
+pub struct HeldBack {
     pub count: u64,
     pub events: Summary,
     pub last: Mark,
@@ -67,8 +67,8 @@ impl Period {
         self.sent += 1;
     }
 
-    pub fn hold(&mut self, events: &Summary, last: Mark) {
-        let held = self.held.get_or_insert(Held { count: 0, events: Summary::default(), last });
+    pub fn hold_back(&mut self, events: &Summary, last: Mark) {
+        let held = self.held.get_or_insert(HeldBack { count: 0, events: Summary::default(), last });
         held.count += 1;
         held.last = last;
         held.events.merge(events);
@@ -77,7 +77,7 @@ impl Period {
     /// Gives what was held back, if its digest is due. It is due when the period is over, or when
     /// `--limit` is no longer set. It is also due when a run ends (`run_ends`), but only once in a
     /// period, because cron may start a run every minute.
-    pub fn owes_digest(&self, limit: Option<Limit>, now: i64, run_ends: bool) -> Option<&Held> {
+    pub fn owes_digest(&self, limit: Option<Limit>, now: i64, run_ends: bool) -> Option<&HeldBack> {
         let is_over = limit.is_none_or(|limit| self.is_over(limit, now));
         self.held.as_ref().filter(|_| is_over || (run_ends && !self.digested))
     }
@@ -95,21 +95,21 @@ mod tests {
 
     const LIMIT: Limit = Limit { most: 2, period: Duration::from_micros(100) };
 
-    fn hold(period: &mut Period, table: &str, op: &str) {
+    fn hold_back(period: &mut Period, table: &str, op: &str) {
         let mut events = Summary::default();
         events.add_as(table, op, 1);
-        period.hold(&events, Mark { lsn: Lsn(1), seq: 1 });
+        period.hold_back(&events, Mark { lsn: Lsn(1), seq: 1 });
     }
 
     #[test]
     fn a_period_has_one_digest_when_a_run_ends_and_one_for_the_rest_when_it_is_over() {
         let mut period = Period::begin(1000);
         assert_eq!(period.owes_digest(Some(LIMIT), 1100, true), None);
-        hold(&mut period, "a", "insert");
+        hold_back(&mut period, "a", "insert");
         assert_eq!(period.owes_digest(Some(LIMIT), 1099, false), None);
         assert_eq!(period.owes_digest(Some(LIMIT), 1001, true).unwrap().count, 1);
         period.note_digest();
-        hold(&mut period, "a", "insert");
+        hold_back(&mut period, "a", "insert");
         assert_eq!(period.owes_digest(Some(LIMIT), 1099, true), None);
         assert!(period.owes_digest(None, 1001, false).is_some());
         for now in [1100, 900] {
@@ -121,11 +121,11 @@ mod tests {
     fn a_summary_of_many_tables_is_bounded_and_loses_no_count() {
         let mut period = Period::begin(0);
         for (table, op) in [("b", "update"), ("a", "insert"), ("b", "insert"), ("b", "update")] {
-            hold(&mut period, table, op);
+            hold_back(&mut period, table, op);
         }
         let summary = |period: &Period| period.held.as_ref().unwrap().events.to_string();
         assert_eq!(summary(&period), "a: 1 insert; b: 1 insert, 2 updates");
-        (0..100).for_each(|table| hold(&mut period, &format!("t{table}"), "delete"));
+        (0..100).for_each(|table| hold_back(&mut period, &format!("t{table}"), "delete"));
         assert!(summary(&period).ends_with("t9: 1 delete; 83 other events"));
     }
 

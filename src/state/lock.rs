@@ -15,7 +15,7 @@ use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
@@ -26,7 +26,7 @@ use parking_lot::Mutex;
 
 pub use super::note::Note;
 use crate::error::{Error, Kind, Result};
-use crate::runtime::wait::poll_until;
+use crate::runtime::wait::{poll_until, wait_until};
 use crate::runtime::{shutdown, watchdog};
 
 pub const FILE: &str = "lock";
@@ -46,40 +46,40 @@ pub struct Holder {
 
 /// Gives `None` if another process has the lock.
 pub fn try_take(folder: &Path, note: &Note) -> Result<Option<Lock>> {
-    let deadline = Instant::now() + CHECK_INTERVAL * 20;
-    let name = loop {
+    let mut name = None;
+    let is_decided = wait_until::<Error>(CHECK_INTERVAL * 20, || {
         match take_name(folder, &note.source) {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                shutdown::check()?;
+                Ok(holder(folder)?.is_some())
+            }
             // On a system without abstract sockets, the lock file alone has to do.
-            name => break name.ok(),
+            taken => {
+                name = Some(taken.ok());
+                Ok(true)
+            }
         }
-        if holder(folder)?.is_some() {
-            return Ok(None);
-        }
-        if Instant::now() > deadline {
-            let cause = format!("{} was deleted, and its walstep still runs", folder.display());
-            return Err(Error::temporary(cause).fix("End that walstep process"));
-        }
-        shutdown::sleep(Duration::from_millis(10))?;
-    };
+    })?;
+    if !is_decided {
+        let cause = format!("{} was deleted, and its walstep still runs", folder.display());
+        return Err(Error::temporary(cause).fix("End that walstep process"));
+    }
+    let Some(name) = name else { return Ok(None) };
     let Some(file) = take_file(folder, note)? else { return Ok(None) };
     let file = Arc::new(Mutex::new(file));
     keep_in_place(&file, folder.to_owned(), note.clone())?;
     Ok(Some(Lock { _file: file, _name: name }))
 }
 
-/// How often the lock file was restored. A file that was opened before that may have been deleted.
+/// How often the lock file was restored. A state file that was opened before the
+/// latest restoration may have been deleted.
 pub fn restorations() -> u32 {
     RESTORATIONS.load(Ordering::Relaxed)
 }
 
 pub fn holder(folder: &Path) -> Result<Option<Holder>> {
-    let path = folder.join(FILE);
-    match File::open(&path).and_then(|file| holder_of(&file)) {
-        Ok(holder) => Ok(holder),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(Error::disk(format!("read {}", path.display()), &error)),
-    }
+    let look = |path| holder_of(&File::open(path)?);
+    Ok(super::if_present(&folder.join(FILE), look)?.flatten())
 }
 
 /// Gives the note of the present holder, or else of the last. The holder itself must not call this,
@@ -137,11 +137,11 @@ fn take_name(_folder: &Path, _source: &str) -> io::Result<UnixDatagram> {
 
 /// Starts a thread that takes the lock again whenever its file is deleted or replaced.
 fn keep_in_place(file: &Arc<Mutex<File>>, folder: PathBuf, note: Note) -> Result<()> {
-    let held = Arc::downgrade(file);
+    let weak = Arc::downgrade(file);
     watchdog::spawn("lock", move || {
         loop {
             std::thread::sleep(CHECK_INTERVAL);
-            let Some(file) = held.upgrade() else { return };
+            let Some(file) = weak.upgrade() else { return };
             let mut file = file.lock();
             if !is_displaced(&file, &folder.join(FILE)) {
                 continue;
@@ -164,7 +164,7 @@ fn keep_in_place(file: &Arc<Mutex<File>>, folder: PathBuf, note: Note) -> Result
 
 fn is_displaced(file: &File, path: &Path) -> bool {
     match (file.metadata(), fs::metadata(path)) {
-        (Ok(held), Ok(named)) => (held.dev(), held.ino()) != (named.dev(), named.ino()),
+        (Ok(open), Ok(named)) => (open.dev(), open.ino()) != (named.dev(), named.ino()),
         (_, Err(error)) => error.kind() == io::ErrorKind::NotFound,
         (Err(_), Ok(_)) => true,
     }

@@ -23,15 +23,15 @@ use crate::runtime::units::count;
 pub struct Status {
     /// What is wrong with each route that is failing.
     #[serde(default)]
-    pub routes: BTreeMap<String, Trouble>,
-    /// Where format 1 kept the error of its one route.
+    pub routes: BTreeMap<String, StoredError>,
+    /// Where format 1 kept the error of its one route. Reading the record moves it to `run_error`.
     #[serde(default, skip_serializing)]
-    pub sink_error: Option<String>,
+    sink_error: Option<String>,
     /// Why the stream is being started again, or why the run ended.
     pub run_error: Option<String>,
-    /// `run_error` with its kind and its redacted text. Only the process that failed has this.
+    /// `run_error` with its kind and its redacted text. It is not stored.
     #[serde(skip)]
-    pub run_trouble: Option<Trouble>,
+    pub run_error_details: Option<StoredError>,
     /// The commit time of the oldest transaction that was received and is not yet delivered.
     pub waiting_since: Option<i64>,
     /// The last run was a `--once` that ended well.
@@ -39,28 +39,28 @@ pub struct Status {
     /// The tables that a copy is loading.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub loads: Vec<Load>,
-    /// Why each route that is falling behind does so, and what would help.
+    /// For each route that is falling behind: the cause, and what would help.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub slow: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Trouble {
+pub struct StoredError {
     pub error: String,
     pub needs_person: bool,
     /// The end of the delivery that the route last attempted. A stored record may lack this field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     failed_at: Option<Lsn>,
-    /// The error with no value of a row. Only the process that failed has this.
+    /// The error with no value of a row. It is not stored.
     #[serde(skip)]
     redacted: Option<String>,
 }
 
-impl Trouble {
+impl StoredError {
     pub fn of(error: &Error, failed_at: Option<Lsn>) -> Self {
         let needs_person = error.kind().exit_code() != Kind::Temporary.exit_code();
         let redacted = Some(summary(&error.redacted()));
-        Trouble { error: summary(error), needs_person, failed_at, redacted }
+        StoredError { error: summary(error), needs_person, failed_at, redacted }
     }
 
     fn to_error(&self) -> Error {
@@ -118,22 +118,23 @@ impl Record for Status {
 impl Status {
     pub fn set_run_error(&mut self, error: Option<&Error>) {
         self.run_error = error.map(summary);
-        self.run_trouble = error.map(|error| Trouble::of(error, None));
+        self.run_error_details = error.map(|error| StoredError::of(error, None));
     }
 
     pub fn last_error(&self) -> Option<&str> {
-        let of_a_route = self.routes.values().next().map(|trouble| trouble.error.as_str());
-        self.run_error.as_deref().or(of_a_route).or(self.sink_error.as_deref())
+        let of_a_route = self.routes.values().next().map(|stored| stored.error.as_str());
+        self.run_error.as_deref().or(of_a_route)
     }
 
     /// Gives the run's error, and then each route's. A route's error is left out if the run's error
     /// repeats it, perhaps with more advice.
     pub fn errors(&self) -> impl Iterator<Item = Error> {
         let of_the_run = self.run_error.as_ref().map(|text| {
-            self.run_trouble.as_ref().map_or_else(|| Error::fatal(text), Trouble::to_error)
+            self.run_error_details
+                .as_ref()
+                .map_or_else(|| Error::fatal(text), StoredError::to_error)
         });
-        let of_routes = self.routes.values().map(Trouble::to_error);
-        let of_routes = of_routes.chain(self.sink_error.as_ref().map(Error::fatal));
+        let of_routes = self.routes.values().map(StoredError::to_error);
         let is_distinct = |error: &Error| {
             !self.run_error.as_ref().is_some_and(|text| text.starts_with(error.cause()))
         };
@@ -155,9 +156,9 @@ struct Inner {
     /// The one route that this process works for, if it is not all of them.
     only: Option<String>,
     /// The errors of earlier processes, for the routes that have yet to pass where they failed.
-    inherited: BTreeMap<String, Trouble>,
+    inherited: BTreeMap<String, StoredError>,
     current: Status,
-    /// What the file holds, and the value of [`lock::restorations`] when that was written.
+    /// The status in the file, and the value of [`lock::restorations`] at its write.
     written: Option<(Status, u32)>,
     /// `None` if the status is kept in memory only.
     writer: Option<Writer>,
@@ -191,14 +192,14 @@ impl StatusFile {
         routes.retain(|route, _| route_names.contains(&route.as_str()));
         slow.retain(|route, _| only.is_some_and(|only| only != route));
         // The error may have been mended since, so it is no reason yet to call a person.
-        let run_trouble = run_error.clone().map(|error| Trouble {
+        let run_error_details = run_error.clone().map(|error| StoredError {
             error,
             needs_person: false,
             failed_at: None,
             redacted: None,
         });
         inner.inherited = routes.clone();
-        inner.current = Status { routes, slow, run_error, run_trouble, ..Status::default() };
+        inner.current = Status { routes, slow, run_error, run_error_details, ..Status::default() };
         inner.only = only.map(str::to_owned);
         Ok(())
     }
@@ -208,7 +209,7 @@ impl StatusFile {
     }
 
     /// Sets what is wrong with a route. With `None`, only an inherited error is left.
-    pub fn set_route_error(&self, route: &str, mut error: Option<Trouble>) {
+    pub fn set_route_error(&self, route: &str, mut error: Option<StoredError>) {
         let inherited = self.0.lock().inherited.get(route).cloned();
         if let (Some(error), Some(inherited)) = (&mut error, &inherited) {
             error.failed_at = error.failed_at.max(inherited.failed_at);
@@ -282,7 +283,9 @@ impl StatusFile {
 
 /// A record that is missing or damaged gives an empty status.
 fn read(folder: &Path) -> Result<Status> {
-    Ok(record::read_if_intact(folder)?.unwrap_or_default())
+    let mut status: Status = record::read_if_intact(folder)?.unwrap_or_default();
+    status.run_error = status.run_error.or(status.sink_error.take());
+    Ok(status)
 }
 
 /// For a command that only reports. A failed read becomes the run's error, and so is unhealthy.

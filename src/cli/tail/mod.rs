@@ -136,8 +136,7 @@ struct Screen {
 
 impl Screen {
     fn new(env: &Env) -> Self {
-        let declined = env.get("NO_COLOR").is_some_and(|value| !value.is_empty());
-        let color = !declined && env.get("TERM") != Some("dumb");
+        let color = env.get("NO_COLOR").is_none() && env.get("TERM") != Some("dumb");
         let terminal = io::stdout().is_terminal().then(|| Mutex::new(Terminal::new(color)));
         Screen { terminal, stops: AtomicU64::new(0), is_blank: AtomicBool::new(true) }
     }

@@ -4,12 +4,11 @@
 
 use std::collections::HashSet;
 
-use serde::Deserialize;
-
 use super::item::{Events, Item, Outcome, each_line};
 use crate::cli::logging::one_line;
 use crate::format::decode::{Line, Op, is_record};
 use crate::model::table::Name;
+use crate::sink::ntfy::Notification;
 
 const PLAIN: &str = "";
 const BOLD: &str = "1";
@@ -24,19 +23,6 @@ const CHANGED: &str = "1;33";
 const LONGEST_VALUE: usize = 80;
 /// As wide as the time at the start of a line.
 const MARGIN: &str = "         ";
-
-/// What ntfy would be sent.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Notification {
-    sequence_id: Option<String>,
-    topic: String,
-    title: String,
-    message: String,
-    tags: Vec<String>,
-    priority: Option<u8>,
-    click: String,
-}
 
 #[derive(Default)]
 pub struct Terminal {
@@ -66,8 +52,8 @@ impl Terminal {
         }
         match item.outcome {
             Outcome::AsItIs => {}
-            Outcome::Rendered(json) => match serde_json::from_slice(json) {
-                Ok(it @ Notification { sequence_id: Some(_), .. }) => self.notification(&it),
+            Outcome::Rendered(json) => match serde_json::from_slice::<Notification>(json) {
+                Ok(it) if !it.sequence_id.is_empty() => self.notification(&it),
                 _ => self.block(PLAIN, &String::from_utf8_lossy(json)),
             },
             Outcome::Rejected(error) => self.block(RED, &format!("rejected: {error}")),
@@ -141,12 +127,9 @@ impl Terminal {
         self.block(BOLD, title);
         self.block(PLAIN, message);
         let priority = priority.map(|it| it.to_string()).unwrap_or_default();
-        let details = [
-            ("topic", topic),
-            ("priority", &priority),
-            ("tags", &tags.join(",")),
-            ("click", click),
-        ];
+        let (topic, tags) = (topic.clone().unwrap_or_default(), tags.join(","));
+        let details =
+            [("topic", &topic), ("priority", &priority), ("tags", &tags), ("click", click)];
         let given = details.iter().filter(|(_, value)| !value.is_empty());
         let given: Vec<_> = given.map(|(name, value)| format!("{name}: {value}")).collect();
         self.block(DIM, &given.join("  "));

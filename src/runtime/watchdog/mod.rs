@@ -16,6 +16,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::Receiver;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 
@@ -127,19 +128,15 @@ fn tick() -> Option<(Error, bool)> {
 fn expire(error: Error) -> ! {
     let error = error.fix("Exiting, so that the next start finds fresh connections");
     // The log or the disk may be what is stuck, so they get a second and no more.
-    let (done, finished) = crossbeam_channel::bounded::<()>(0);
     let line = format!("{error}\n");
-    let spawned = spawn("last words", move || {
+    let finished = spawn_for_answer("last words", move || {
         log::error!("{error}");
-        if let Some(hook) = EXPIRY_HOOK.get() {
-            hook(&error);
-        }
-        drop(done);
+        EXPIRY_HOOK.get().map(|hook| hook(&error))
     });
-    if spawned.is_err() {
-        write_unless_stderr_is_full(&line);
+    match finished {
+        Ok(finished) => drop(finished.recv_timeout(Duration::from_secs(1))),
+        Err(_no_thread) => write_unless_stderr_is_full(&line),
     }
-    let _ = finished.recv_timeout(Duration::from_secs(1));
     shutdown::exit_now(Kind::GaveUp.exit_code())
 }
 
@@ -177,11 +174,10 @@ pub fn abandon_after<T: Send + 'static>(
     refuse_if_many_are_stuck()?;
     let running = Arc::new(());
     let is_running = Arc::downgrade(&running);
-    let (answer, answered) = crossbeam_channel::bounded(1);
-    spawn("abandonable", move || {
+    let answered = spawn_for_answer("abandonable", move || {
         ABANDONABLE.set(true);
-        drop(answer.send(call()));
-        drop(running);
+        let _until_the_call_ends = running;
+        call()
     })?;
     answered.recv_timeout(limit).unwrap_or_else(|_| {
         ABANDONED.lock().push((Instant::now(), is_running));
@@ -193,10 +189,17 @@ pub fn timed_out(limit: Duration) -> Error {
     Error::temporary(format!("timed out after {}", units::duration(limit)))
 }
 
+/// Starts a thread, and gives the channel on which the result of `call` arrives.
+pub fn spawn_for_answer<T: Send + 'static>(
+    name: &str,
+    call: impl FnOnce() -> T + Send + 'static,
+) -> Result<Receiver<T>> {
+    let (answer, answered) = crossbeam_channel::bounded(1);
+    spawn(name, move || drop(answer.send(call()))).map(|()| answered)
+}
+
 /// Starts a thread that nobody joins: the process may always exit under it.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    match thread::Builder::new().name(name.to_owned()).spawn(body) {
-        Ok(_) => Ok(()),
-        Err(error) => Err(Error::cannot_start("a thread", &error)),
-    }
+    let spawned = thread::Builder::new().name(name.to_owned()).spawn(body);
+    spawned.map(drop).map_err(|error| Error::cannot_start("a thread", &error))
 }

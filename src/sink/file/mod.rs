@@ -141,7 +141,7 @@ impl FileSink {
         Err(super::contract::lost(cause, &mut self.is_rewound))
     }
 
-    fn begin(&mut self) -> Result<()> {
+    fn begin_append(&mut self) -> Result<()> {
         self.undo_failed_write()?;
         let file = self.follow_rotation()?;
         let metadata = file.metadata().map_err(|error| self.failed(error))?;
@@ -162,7 +162,7 @@ impl FileSink {
     }
 
     /// Makes the hand-over durable, unless a rotation has meanwhile removed or emptied the file.
-    fn finish(&mut self) -> Result<()> {
+    fn finish_append(&mut self) -> Result<()> {
         let (Some(file), Some(append)) = (&self.open, &self.append) else { return Ok(()) };
         let metadata = sync(file).and_then(|()| file.metadata());
         let metadata = metadata.map_err(|error| self.failed(error))?;
@@ -200,7 +200,7 @@ impl Sink for FileSink {
             }
         }
         self.is_rewound = matches!(stored, Stored::Rewound(_));
-        // With all its events cut off, a backup would pass for a rotation.
+        // A backup with no whole transaction is not cut, or it would pass for a rotation next time.
         if !self.is_rewound || tail.whole.is_some() {
             tail.cut(&file).map_err(|error| self.failed(error))?;
         }
@@ -218,7 +218,7 @@ impl Sink for FileSink {
 
     fn send(&mut self, request: &Request) -> Result<()> {
         if !self.writing {
-            self.begin()?;
+            self.begin_append()?;
         }
         let (Some(mut file), Some(append)) = (self.open.as_ref(), &mut self.append) else {
             return Err(Error::temporary("the event file is not open"));
@@ -239,7 +239,7 @@ impl Sink for FileSink {
 
     fn commit(&mut self, through: Lsn) -> Result<Lsn> {
         if std::mem::take(&mut self.writing) {
-            self.finish()?;
+            self.finish_append()?;
         }
         self.undo_failed_write()?;
         if let Some(written) = self.written() {
@@ -273,7 +273,7 @@ impl OwnPosition for FileSink {
         if std::mem::take(&mut self.is_rewound) { Ok(()) } else { self.save_record() }
     }
 
-    fn held(&self) -> Option<Mark> {
+    fn last_stored(&self) -> Option<Mark> {
         self.replayed
     }
 

@@ -38,9 +38,9 @@ impl Survey {
         earlier_tags: &[Tag],
     ) -> io::Result<Self> {
         let absolute = std::path::absolute(path)?.to_string_lossy().into_owned();
-        let (saved_inode, saved) = parts(saved, stream);
+        let (saved_inode, saved) = inode_and_written(saved, stream);
         let saved = saved.filter(|saved| saved.path == absolute);
-        let (beside_inode, beside) = parts(record::read_beside(path)?, stream);
+        let (beside_inode, beside) = inode_and_written(record::read_beside(path)?, stream);
         let recorded_tags = saved.iter().chain(&beside).flat_map(|written| &written.tags);
         let tags = recorded_tags.chain(earlier_tags).copied().chain([stream.tag]);
         let tags = record::latest_tags(tags);
@@ -104,7 +104,7 @@ impl Survey {
     }
 }
 
-fn parts(record: Option<LastFile>, stream: &Stream) -> (Option<u64>, Option<Written>) {
+fn inode_and_written(record: Option<LastFile>, stream: &Stream) -> (Option<u64>, Option<Written>) {
     let Some(LastFile { inode, written }) = record else { return (None, None) };
     (Some(inode), written.filter(|written| !stream.replay && written.belongs_to(stream)))
 }

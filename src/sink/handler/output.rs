@@ -5,7 +5,7 @@ use std::io::{ErrorKind, PipeReader, Read};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, bounded};
+use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
 
 use crate::error::Result;
@@ -65,7 +65,6 @@ pub struct LastLines {
 impl LastLines {
     pub fn of(pipe: PipeReader) -> Result<Self> {
         let lines = Arc::new(Mutex::new(VecDeque::new()));
-        let (open, ended) = bounded(0);
         let kept = lines.clone();
         let route = log_scope::current();
         let keep = move |line: &str| {
@@ -76,9 +75,8 @@ impl LastLines {
                 kept.pop_front();
             }
         };
-        watchdog::spawn("handler output", move || {
+        let ended = watchdog::spawn_for_answer("handler output", move || {
             let _scope = log_scope::enter(route);
-            let _until_the_pipe_ends = open;
             let mut lines = Lines::default();
             while lines.read(&pipe, &keep) {}
         })?;
@@ -87,7 +85,7 @@ impl LastLines {
 
     /// Gives the last lines of a handler that has exited, waiting up to `timeout` for more.
     pub fn wait(&self, timeout: Duration) -> Vec<String> {
-        let _ended_or_held_by_a_child = self.ended.recv_timeout(timeout);
+        let _ended_or_kept_open_by_a_child = self.ended.recv_timeout(timeout);
         self.lines.lock().iter().cloned().collect()
     }
 }

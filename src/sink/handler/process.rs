@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, bounded};
+use crossbeam_channel::Receiver;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, getpgid, getsid, setsid};
@@ -121,11 +121,10 @@ impl Launcher {
         // SAFETY: between fork and exec, this only calls `setsid` and `fcntl`, and allocates
         // nothing.
         let mut child = unsafe { shell.pre_exec(take_lock) }.spawn().map_err(cannot_start)?;
-        let (exit, exited) = bounded(1);
-        let process =
-            Process { leader: Pid::from_raw(child.id() as i32), exited, status: None, last_lines };
-        watchdog::spawn("handler", move || drop(child.wait().map(|status| exit.send(status))))?;
-        Ok(process)
+        let leader = Pid::from_raw(child.id() as i32);
+        let exited = watchdog::spawn_for_answer("handler", move || child.wait().ok());
+        let exited = exited.inspect_err(|_| kill_session(leader))?;
+        Ok(Process { leader, exited, status: None, last_lines })
     }
 
     /// Starts to count the time without progress.
@@ -134,7 +133,7 @@ impl Launcher {
         StallTimer { timeout, stop_within, furthest: 0, since: Instant::now() }
     }
 
-    /// Gives the lock's file once no handler holds it.
+    /// Gives the lock file, once no earlier handler has the lock.
     fn await_predecessor(&self) -> Result<File> {
         state::create_folder(&self.folder)?;
         let path = self.folder.join(LOCK);
@@ -219,7 +218,7 @@ impl StallTimer {
 /// A handler that was started. Unless it has exited 0, dropping this kills it and its children.
 pub struct Process {
     leader: Pid,
-    exited: Receiver<ExitStatus>,
+    exited: Receiver<Option<ExitStatus>>,
     status: Option<ExitStatus>,
     last_lines: LastLines,
 }
@@ -228,7 +227,7 @@ impl Process {
     /// Gives `None` if the handler still runs after `timeout`.
     pub fn wait(&mut self, timeout: Duration) -> Option<ExitStatus> {
         if self.status.is_none() {
-            self.status = self.exited.recv_timeout(timeout).ok();
+            self.status = self.exited.recv_timeout(timeout).ok().flatten();
             // A failed handler's children must not work beside the next attempt. They are killed at
             // once, since the session's id might be reused later.
             if self.status.is_some_and(|status| !status.success()) {

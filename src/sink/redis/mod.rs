@@ -78,7 +78,7 @@ pub fn make(options: SinkOptions) -> Result<Box<dyn Sink>> {
     let constant = constant.map(stream_name).transpose().map_err(|error| error.about("stream"))?;
     Ok(Box::new(Redis {
         client,
-        keys: Keys::new(options.route, options.routes, options.selection),
+        keys: Keys::new(options.route, options.routes, options.settings_hash),
         size_limit: SizeLimit::default(),
         template: options.stream.filter(|_| constant.is_none()),
         constant,
@@ -111,7 +111,7 @@ impl Redis {
             let start = || RedisPosition::start(state.origin.clone());
             let mut next = state.saved.clone().unwrap_or_else(start);
             next.origin.clone_from(&state.origin);
-            next.selection = Some(self.keys.selection.clone());
+            next.settings_hash = Some(self.keys.settings_hash.clone());
             next.last_commit = state.last_commit;
             state.waiting.retain(|event| !next.has(event.mark));
             if !state.replay {
@@ -286,7 +286,7 @@ impl OwnPosition for Redis {
         }
     }
 
-    fn held(&self) -> Option<Mark> {
+    fn last_stored(&self) -> Option<Mark> {
         self.state.as_ref()?.saved.as_ref().map(RedisPosition::mark)
     }
 

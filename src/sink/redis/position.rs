@@ -17,10 +17,10 @@ pub struct RedisPosition {
     pub delivered: Lsn,
     /// The last stored event of the first transaction after `delivered`.
     partial: Option<Mark>,
-    /// A digest of the route's stream, filter and format. A stored position may lack this field and
+    /// A hash of the route's stream, filter and format. A stored position may lack this field and
     /// the next.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub selection: Option<String>,
+    #[serde(rename = "selection", default, skip_serializing_if = "Option::is_none")]
+    pub settings_hash: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_commit: Option<LastCommit>,
 }
@@ -32,7 +32,7 @@ impl RedisPosition {
             origin,
             delivered: Lsn(0),
             partial: None,
-            selection: None,
+            settings_hash: None,
             last_commit: None,
         }
     }

@@ -13,12 +13,12 @@ pub struct Keys {
     route: String,
     /// The names of all routes of the stream.
     routes: Vec<String>,
-    pub selection: String,
+    pub settings_hash: String,
 }
 
 impl Keys {
-    pub fn new(route: String, routes: Vec<String>, selection: u64) -> Self {
-        Keys { route, routes, selection: format!("{selection:016x}") }
+    pub fn new(route: String, routes: Vec<String>, settings_hash: u64) -> Self {
+        Keys { route, routes, settings_hash: format!("{settings_hash:016x}") }
     }
 
     pub fn position(&self, stream: &Stream) -> String {
@@ -42,7 +42,7 @@ impl Keys {
         let key = key(&stream.slot, "position", &name);
         let text: Option<Vec<u8>> = client.call(redis::cmd("GET").arg(&key))?;
         Ok(RedisPosition::parse(&key, &text.unwrap_or_default())?.filter(|position| {
-            position.selection.as_ref() == Some(&self.selection)
+            position.settings_hash.as_ref() == Some(&self.settings_hash)
                 && position.origin.is_same_database(&stream.origin)
         }))
     }
@@ -53,11 +53,11 @@ impl Keys {
         if self.noted_name(client, slot)?.as_ref() == Some(&self.route) {
             return Ok(());
         }
-        client.call(redis::cmd("SET").arg(key(slot, "route", &self.selection)).arg(&self.route))
+        client.call(redis::cmd("SET").arg(key(slot, "route", &self.settings_hash)).arg(&self.route))
     }
 
     fn noted_name(&self, client: &mut Client, slot: &str) -> Result<Option<String>> {
-        client.call(redis::cmd("GET").arg(key(slot, "route", &self.selection)))
+        client.call(redis::cmd("GET").arg(key(slot, "route", &self.settings_hash)))
     }
 }
 

@@ -47,7 +47,7 @@ pub struct Begun {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Choice {
-    /// A digest of `--when`.
+    /// A hash of `--when`.
     pub when: Option<u64>,
     pub outbox: Option<String>,
 }
@@ -81,8 +81,7 @@ impl Position {
         self.begun.take_if(|begun| begun.lsn <= through);
     }
 
-    /// Notes that a part of the transaction at `lsn` is finished, and gives that transaction's
-    /// entry.
+    /// Notes that a part of the transaction at `lsn` is finished, and gives the note on it.
     pub fn begin(&mut self, lsn: Lsn, outbox: Option<&str>) -> &mut Begun {
         self.begun.take_if(|begun| begun.lsn != lsn);
         let outbox = || outbox.map(str::to_owned);
