@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 /// The other routes wait this long for a failure to pass, which is cheaper than reading the WAL
-/// again. A call that fails after more than this has hung.
+/// again. A call that takes longer than this to fail counts as a hang.
 pub const GRACE: Duration = Duration::from_millis(500);
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
 

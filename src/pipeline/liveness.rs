@@ -52,8 +52,7 @@ impl Liveness {
         self.heard_at = now;
     }
 
-    /// Takes a span in which we were not listening off the silence. An earlier silence still
-    /// counts.
+    /// Shortens the silence by a span in which we were not listening.
     pub fn excuse(&mut self, span: Duration) {
         self.heard_at += span;
     }

@@ -1,11 +1,11 @@
-//! How a run ended: what `status` is told, and what the error says to the person who reads it.
+//! How a run ended: what `status` is told, and what advice the error gets.
 
 use super::goal::{Goal, Shared};
 use crate::error::{Error, Kind, Result};
 use crate::runtime::{shutdown, units, watchdog};
 use crate::source::{Source, slot};
 
-/// Leaves the outcome for `status`, and completes an error for the person who reads it.
+/// Leaves the outcome for `status`, and adds advice and the slot's pinned WAL to an error.
 pub fn conclude<T>(shared: &Shared, outcome: Result<T>) -> Result<T> {
     let error = match outcome.and_then(|result| shared.finish_snapshot().map(|()| result)) {
         Ok(result) => {

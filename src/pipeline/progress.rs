@@ -35,7 +35,7 @@ impl Progress {
         }
     }
 
-    /// Takes how far each route has finished.
+    /// `positions` say how far each route has finished.
     pub fn finished(&mut self, positions: impl IntoIterator<Item = Lsn>) {
         if let Some(least) = positions.into_iter().min() {
             self.confirmable = self.confirmable.max(least);

@@ -62,7 +62,7 @@ pub enum End {
     ReadAgain,
 }
 
-/// What outlasts a link.
+/// The part of the reader's state that outlasts a link.
 pub struct SessionState {
     /// The end of the WAL at the first connect.
     pub backlog_end: Lsn,
@@ -83,7 +83,8 @@ pub struct Reader<'a> {
     /// transaction long after its commit.
     commit_lsn: Lsn,
     committed_at: i64,
-    behind: bool,
+    is_behind: bool,
+    /// How many bytes the latest read of the socket brought.
     last_read: usize,
     handed_over_at: Instant,
     /// The worker has yet to reply to its job.
@@ -110,7 +111,7 @@ impl<'a> Reader<'a> {
             batch,
             commit_lsn: Lsn(0),
             committed_at: 0,
-            behind: false,
+            is_behind: false,
             last_read: 0,
             handed_over_at: Instant::now(),
             awaits_reply: false,
@@ -222,7 +223,7 @@ impl<'a> Reader<'a> {
         let is_idle = self.batch.is_empty() && self.connection.read_ahead == 0;
         let patience =
             if is_idle { self.connection.report_in(now).min(self.tick()) } else { Duration::ZERO };
-        if self.behind && (1..SHORT_READ).contains(&self.last_read) {
+        if self.is_behind && (1..SHORT_READ).contains(&self.last_read) {
             thread::sleep(PAUSE);
         }
         let Connection { link, liveness, read_ahead, .. } = &mut self.connection;
@@ -287,7 +288,7 @@ impl<'a> Reader<'a> {
                 }
             }
         }
-        self.behind = sent_at.saturating_sub(self.committed_at) > BEHIND_MICROS;
+        self.is_behind = sent_at.saturating_sub(self.committed_at) > BEHIND_MICROS;
         Ok(true)
     }
 
@@ -351,7 +352,7 @@ impl<'a> Reader<'a> {
         }
         self.worker.send(job)?;
         self.awaits_reply = true;
-        if self.behind {
+        if self.is_behind {
             self.worker.linger();
         }
         let (reply, link_kept) = self.connection.await_answer(&self.worker.replies)?;
@@ -369,7 +370,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// The stream is moving. That shows that all is well, unless a snapshot is still to come.
+    /// A stream that moves ends the session's outage, unless a snapshot is still to come.
     fn note_progress(&mut self) {
         self.session.silences = 0;
         if let Phase::Following(need) | Phase::CatchingUp(need) = &self.phase

@@ -176,8 +176,8 @@ impl Rechecks {
     }
 }
 
-/// For `doctor`: gives `history` with what the WAL contradicts of `saved`. Reads temporary copies of
-/// the slot, and so keeps nobody from the slot itself.
+/// For `doctor`: gives `history` with what the WAL contradicts of `saved`. Reads temporary copies
+/// of the slot, and so keeps nobody from the slot itself.
 pub fn without_the_slot(
     source: &Source,
     folder: &Path,

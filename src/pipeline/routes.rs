@@ -29,7 +29,7 @@ struct Member {
     view: Arc<RouteView>,
     /// `None` while the route is on a thread of its own, or is left out.
     route: Option<Box<Route>>,
-    /// The work that a route which needs a person is offered again.
+    /// If the route needs a person: the work that it failed on, which is offered again each minute.
     failed_work: Option<Work>,
     /// The route's record has been checked against the slot. Until then, the slot must not move.
     checked: bool,
@@ -51,12 +51,14 @@ pub struct Routes {
     turns: Turns,
     /// The last commit that this link has shown.
     last_commit: LastCommit,
+    /// What the routes were opened with on this link, for a route that must be opened again.
+    opening: Option<Arc<Opening>>,
     returning: Sender<Returned>,
     returned: Receiver<Returned>,
 }
 
 impl Routes {
-    /// With `only`, the other routes are left out. `selection` is the hash of the stream's selection.
+    /// With `only`, the other routes are left out. For `selection`, see [`LastCommit::selection`].
     pub fn new(
         shared: Arc<Shared>,
         routes: Vec<Route>,
@@ -74,7 +76,7 @@ impl Routes {
         let turns = Turns::new(members.iter().map(|member| member.route.is_some()));
         let (returning, returned) = unbounded();
         let last_commit = LastCommit::none_since(Lsn(0), selection);
-        Routes { shared, members, turns, last_commit, returning, returned }
+        Routes { shared, members, turns, last_commit, opening: None, returning, returned }
     }
 
     /// Gives where the link must start. `moved` says that the slot is not where we left it.
@@ -93,6 +95,7 @@ impl Routes {
             }
         }
         let slot = opening.history.slot;
+        self.opening = Some(opening.clone());
         self.offer_to_all(&Work::Open(opening), None)?;
         self.fail_if_all_have_failed()?;
         let start = self.turns.start_link(slot);
@@ -100,8 +103,8 @@ impl Routes {
         Ok(start)
     }
 
-    /// Returns when all routes that keep up have the delivery. If no route keeps up, it waits for
-    /// one. `patience` bounds the wait for a stream's only route.
+    /// Returns when all routes that keep up have the delivery, or waits until any route keeps up.
+    /// `patience` bounds the wait for a stream's only route.
     pub fn deliver(&mut self, delivery: Delivery, patience: Option<Duration>) -> Result<()> {
         let last = delivery.transactions().last();
         if let Some(Transaction { lsn, commit: Some(commit), .. }) = last {
@@ -125,7 +128,7 @@ impl Routes {
         }
     }
 
-    /// The link has shown no further commit up to `through`. Gives the last that it has shown.
+    /// Notes that the link has shown no further commit up to `through`, and gives its last commit.
     pub fn note_idle(&mut self, through: Lsn) -> LastCommit {
         self.last_commit.note_idle(through);
         self.last_commit
@@ -211,8 +214,8 @@ impl Routes {
     /// How far the slot may be acknowledged for each route.
     pub fn recorded(&self) -> Vec<Lsn> {
         let recorded = |member: &Member| {
-            let counts = member.checked && !member.view.awaits_recheck();
-            member.view.position.lsns().recorded.filter(|_| counts).unwrap_or(Lsn(0))
+            let may_count = member.checked && !member.view.awaits_recheck();
+            member.view.position.lsns().recorded.filter(|_| may_count).unwrap_or(Lsn(0))
         };
         self.members.iter().map(recorded).collect()
     }
@@ -223,15 +226,15 @@ impl Routes {
     }
 
     /// Does work for one route that cannot be retried later, since the work reads a snapshot. If
-    /// the work fails, the route is left behind with `reopening` to do.
+    /// the work fails, the route is left behind to be opened again, and this gives `None`.
     pub fn with_route<T>(
         &mut self,
         index: usize,
-        reopening: &Work,
         work: impl FnOnce(&mut Route) -> Result<T>,
     ) -> Result<Option<T>> {
+        let Some(reopening) = self.opening.clone().map(Work::Open) else { return Ok(None) };
         match self.call(index, work) {
-            Some(Err(error)) => self.leave_behind(index, reopening, error).map(|()| None),
+            Some(Err(error)) => self.leave_behind(index, &reopening, error).map(|()| None),
             outcome => outcome.transpose(),
         }
     }
@@ -352,7 +355,7 @@ impl Routes {
             Kind::GaveUp | Kind::Rejected | Kind::Fatal => {}
         }
         let _scope = member.view.log_scope();
-        let shown = if follows { while_running(error.clone()) } else { error.clone() };
+        let shown = if follows { with_advice_to_stop(error.clone()) } else { error.clone() };
         member.view.show(Some(&shown));
         if follows && member.error.as_ref().is_none_or(|known| known.cause() != error.cause()) {
             log::warn!("{shown}");
@@ -368,9 +371,8 @@ impl Routes {
         let failures = route.view.counts.failures.get();
         self.turns.set(index, Standing::Retrying { since: Instant::now(), failures });
         let returning = self.returning.clone();
-        let lease = self.shared.lease.clone();
         watchdog::spawn("retry", move || {
-            let outcome = work.perform_across_links(&mut route, &lease);
+            let outcome = work.perform_across_links(&mut route);
             drop(returning.send(Returned { index, route, work, outcome }));
         })
         .map_err(|error| error.with_kind(Kind::GaveUp))
@@ -425,8 +427,7 @@ impl Routes {
         self.worst_error().map_or(Ok(()), Err)
     }
 
-    /// The error that the run ends with, which is one that needs a person if any error does. The
-    /// other errors are logged.
+    /// Picks the error that ends the run, preferring one that needs a person, and logs the others.
     fn worst_error(&self) -> Option<Error> {
         let named = |member: &Member| Some(member.view.name_in(member.error.clone()?));
         let mut errors: Vec<Error> = self.members.iter().filter_map(named).collect();
@@ -437,8 +438,8 @@ impl Routes {
     }
 }
 
-/// The process goes on for the other routes, and a changed setting reaches only the next process.
-fn while_running(error: Error) -> Error {
+/// Adds advice to the error of a route that fails while the process goes on for the other routes.
+fn with_advice_to_stop(error: Error) -> Error {
     let advice = error.advice().unwrap_or("Fix the cause");
     let fix = format!(
         "The route is tried again each minute. To change a setting, run `walstep stop` first. {advice}"

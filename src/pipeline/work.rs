@@ -3,17 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{Kind, Result};
 use crate::route::Route;
 use crate::route::delivery::Delivery;
 use crate::route::opening::Opening;
-use crate::runtime::retry::lease::Lease;
 use crate::runtime::shutdown;
 use crate::state::last_commit::LastCommit;
 
 const TICK: Duration = Duration::from_millis(100);
 
-/// It is safe to ask a route for the same work again.
+/// A route may safely be asked for the same work again.
 #[derive(Clone)]
 pub enum Work {
     Open(Arc<Opening>),
@@ -44,17 +43,16 @@ impl Work {
         }
     }
 
-    /// For a route on a thread of its own, which outlasts the link. No error that it gives is
-    /// transient.
-    pub fn perform_across_links(&self, route: &mut Route, lease: &Lease) -> Result<()> {
+    /// For a route on a thread of its own: waits for the next link, and gives no transient error.
+    pub fn perform_across_links(&self, route: &mut Route) -> Result<()> {
         loop {
             match self.perform(route, None) {
                 // The route waits out its sink's outages itself, so a spill file was unreadable.
                 Err(error) if error.kind() == Kind::Temporary => route.plan_retry(error)?,
                 Err(error) if error.kind().is_transient() => {
-                    while shutdown::sleep(TICK).is_ok() && !lease.is_held() {}
-                    if shutdown::requested() {
-                        return Err(Error::stopped());
+                    shutdown::sleep(TICK)?;
+                    while !route.view.lease.is_held() {
+                        shutdown::sleep(TICK)?;
                     }
                 }
                 outcome => return outcome,

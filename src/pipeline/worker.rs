@@ -6,13 +6,11 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::routes::Routes;
-use super::work::Work;
 use crate::error::{Error, Result};
 use crate::model::comparison::Comparison;
 use crate::model::reload::Reload;
 use crate::model::transaction::{Body, Snapshot, Transaction};
 use crate::protocol::lsn::Lsn;
-use crate::route::Route;
 use crate::route::delivery::Delivery;
 use crate::route::opening::Opening;
 use crate::runtime::watchdog;
@@ -104,7 +102,7 @@ impl Channels {
 pub fn spawn(routes: Routes) -> Result<Channels> {
     let (jobs, incoming) = bounded::<Job>(0);
     let (outgoing, replies) = bounded(1);
-    let mut worker = Worker { routes, opening: None, snapshot_patience: SNAPSHOT_PATIENCE };
+    let mut worker = Worker { routes, snapshot_patience: SNAPSHOT_PATIENCE };
     watchdog::spawn("worker", move || {
         never_preempt();
         for job in incoming {
@@ -131,8 +129,6 @@ fn never_preempt() {
 
 struct Worker {
     routes: Routes,
-    /// The work that opened the routes on this link, for a route that must be opened again.
-    opening: Option<Work>,
     snapshot_patience: Duration,
 }
 
@@ -156,10 +152,7 @@ impl Worker {
 
     fn perform(&mut self, job: Job) -> Result<Outcome> {
         match job {
-            Job::Open { opening, moved } => {
-                self.opening = Some(Work::Open(opening.clone()));
-                self.routes.open(opening, moved).map(Outcome::Opened)
-            }
+            Job::Open { opening, moved } => self.routes.open(opening, moved).map(Outcome::Opened),
             Job::Deliver { delivery, holding_locks } => {
                 let patience = holding_locks.then_some(self.snapshot_patience);
                 self.routes.deliver(delivery, patience)?;
@@ -173,7 +166,7 @@ impl Worker {
                 else {
                     return Ok(Outcome::Done);
                 };
-                let compared = self.with_route(route, |route| route.compare(&snapshot))?;
+                let compared = self.routes.with_route(route, |route| route.compare(&snapshot))?;
                 Ok(compared.map_or(Outcome::Done, Outcome::Compared))
             }
             Job::Finish { through } => {
@@ -190,7 +183,7 @@ impl Worker {
         let rows = Transaction { lsn: point, commit: None, body: Body::Snapshot(snapshot) };
         let mut patience = self.snapshot_patience;
         let last_commit = self.routes.note_idle(point);
-        let delivered = self.with_route(route, |route| {
+        let delivered = self.routes.with_route(route, |route| {
             route.view.position.note_last_commit(last_commit);
             let before = route.view.counts.events.get();
             let delivered = route.deliver(&Delivery::new(vec![rows], point, true), Some(patience));
@@ -208,14 +201,5 @@ impl Worker {
         });
         self.snapshot_patience = patience;
         delivered.map(|_| Outcome::Done)
-    }
-
-    fn with_route<T>(
-        &mut self,
-        route: usize,
-        work: impl FnOnce(&mut Route) -> Result<T>,
-    ) -> Result<Option<T>> {
-        let Some(reopening) = &self.opening else { return Ok(None) };
-        self.routes.with_route(route, reopening, work)
     }
 }

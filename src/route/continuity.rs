@@ -78,7 +78,7 @@ pub struct Accepted {
 pub struct Resume {
     pub from: Lsn,
     pub tag: Tag,
-    /// The history in which changes were lost, if the user has accepted that.
+    /// The origin whose changes were lost, if the user has accepted a gap.
     pub gap: Option<Origin>,
 }
 

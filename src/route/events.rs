@@ -58,7 +58,7 @@ impl EventsDestination {
                 view: view.clone(),
                 file: config.dead_letter,
                 on_rejection: config.on_rejection,
-                alone: false,
+                is_single_transaction: false,
                 is_past_the_file: false.into(),
             },
             view,
@@ -101,10 +101,10 @@ impl EventsDestination {
 
     pub fn deliver(&mut self, delivery: &Delivery, retry: &mut Retry) -> Result<Option<Delivered>> {
         let EventsDestination { sink, filter, rejections, limiter, view, tag, .. } = self;
-        // An idle turn comes by often, which is what sends a digest when no event follows.
+        // Idle turns come here too, so a digest is sent even if no event follows.
         limiter.send_digest_if_due(&mut **sink, *tag, clock::now(), retry)?;
         let batch = delivery.transactions();
-        rejections.alone = batch.len() == 1;
+        rejections.is_single_transaction = batch.len() == 1;
         let filtered = retry.repeat(|| {
             filter.choose(batch, *tag, rejections).map_err(|error| delivery.after_reading(error))
         })?;

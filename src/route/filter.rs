@@ -1,5 +1,5 @@
-//! Which events of the stream are this route's: its own outbox messages, and those that pass
-//! `--when`, less the excluded columns.
+//! Chooses a route's events: drops other outboxes' messages and the events that fail `--when`, and
+//! removes the excluded columns.
 //!
 //! A transaction's events are all chosen before any is delivered, since only then is its last event
 //! known.

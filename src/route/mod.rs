@@ -71,8 +71,8 @@ pub struct Route {
     /// When the position last moved with nothing to deliver.
     moved_idly_at: Option<Instant>,
     pace: Pace,
-    /// The log has said that the route is too slow. Once is enough, and `doctor` goes on saying so.
-    said_slow: bool,
+    /// The log warns only once that the route is too slow. `doctor` goes on saying so.
+    has_warned_of_pace: bool,
 }
 
 impl Route {
@@ -119,7 +119,7 @@ impl Route {
             choice,
             moved_idly_at: None,
             pace: Pace::default(),
-            said_slow: false,
+            has_warned_of_pace: false,
         })
     }
 
@@ -151,7 +151,7 @@ impl Route {
         }
     }
 
-    /// A copy's work of its own, such as a load, amid which a run must not end.
+    /// The work that a copy has yet to finish before the run may end, such as a load.
     pub fn pending(&self) -> Pending {
         match &self.destination {
             Destination::Events(_) => Pending::Nothing,
@@ -310,7 +310,7 @@ impl Route {
             return;
         };
         let hint = Error::temporary(why).fix(fix).context("falling behind");
-        if !std::mem::replace(&mut self.said_slow, true) {
+        if !std::mem::replace(&mut self.has_warned_of_pace, true) {
             log::warn!("{hint}");
         }
         let hint = self.view.name_in(hint).to_string();

@@ -106,7 +106,8 @@ impl Route {
     }
 }
 
-/// A stream is consumed once, so what a new sink takes, the former one never gets.
+/// Warns of a sink that has lost events, or is of another kind than in the last run. A stream is
+/// consumed once, so the former sink never gets what the new sink takes.
 fn notice_changed_sink(
     view: &RouteView,
     saved: &Position,

@@ -13,16 +13,15 @@ use crate::pg::client::ByteWriter;
 use crate::runtime::units;
 use crate::state::position::Position;
 
-/// So many rejections in a row are a fault of the sink or the settings, not of the events.
+/// This many rejections in a row point to a fault of the sink or the settings, not of the events.
 const MOST_IN_A_ROW: u32 = 10;
 
 pub struct Rejections {
     pub view: Arc<RouteView>,
     pub file: Option<PathBuf>,
     pub on_rejection: Option<OnRejection>,
-    /// One transaction is being delivered by itself, so a rejection surely concerns that
-    /// transaction.
-    pub alone: bool,
+    /// The delivery has one transaction. A rejected batch is split first, to find the one to blame.
+    pub is_single_transaction: bool,
     /// This process has written a dead letter that was new, so no later one can be in the file.
     pub is_past_the_file: Cell<bool>,
 }
@@ -36,8 +35,8 @@ pub struct Rejected<'a> {
 }
 
 impl Rejections {
-    /// Makes one attempt to dead-letter the events, and lets `pass` move the position past them, in
-    /// the write that also counts them. Gives the error back if the events may not become dead
+    /// Makes one attempt to dead-letter the events. One write of the position counts them, and
+    /// includes what `pass` changes. Gives the error back if the events may not become dead
     /// letters.
     pub fn dead_letter(
         &self,
@@ -49,7 +48,7 @@ impl Rejections {
             (events.lines)(&mut |lines| on_rejection(lines, error))?;
             return self.view.record(false, pass);
         }
-        let Rejections { view, file: Some(path), alone: true, .. } = self else {
+        let Rejections { view, file: Some(path), is_single_transaction: true, .. } = self else {
             return Err(error.clone());
         };
         let in_a_row = view.position.read(|position| position.tally.rejections_in_a_row);

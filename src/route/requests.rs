@@ -150,8 +150,8 @@ fn of_transaction(
     }))
 }
 
-/// The request for a digest: one notification that sums up the notifications that `--limit` held back. It
-/// reuses the id of the last held-back event, which is free because that event is never sent.
+/// The request for a digest, which sums up the notifications that `--limit` held back. It reuses
+/// the id of the last held-back event, which is free because that event is never sent.
 pub fn of_digest(held: &HeldBack, tag: Tag) -> Request<'static> {
     let id = Id { tag, mark: held.last };
     let subject = Subject {

@@ -27,8 +27,8 @@ pub struct RouteView {
     pub counts: Counts,
     pub lease: Arc<Lease>,
     pub status: Arc<StatusFile>,
-    /// The route has taken over its destination's last commit, which has yet to be looked for in the
-    /// WAL. Until then, the route gets nothing and its position does not count.
+    /// The route has taken over its destination's last commit, which has yet to be looked for in
+    /// the WAL. Until then, the route gets nothing and its position does not count.
     pub awaits_recheck: AtomicBool,
     /// The end of the latest delivery that the route has begun.
     pub attempted: Mutex<Option<Lsn>>,

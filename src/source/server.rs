@@ -38,7 +38,7 @@ enum Provider {
 impl Facts {
     pub fn read(sql: &mut Client, application_name: &str) -> Result<Self> {
         let row = sql.row(include_str!("../../sql/source/server_settings.sql"), &[])?;
-        let room = |setting, used| -> Result<Capacity> {
+        let capacity = |setting, used| -> Result<Capacity> {
             Ok(Capacity { setting, used: field(&row, used)?, most: field(&row, setting)? })
         };
         let rds: bool = field(&row, "rds")?;
@@ -51,8 +51,8 @@ impl Facts {
             standbys: field(&row, "standbys")?,
             outruns_standbys: field(&row, "outruns_standbys")?,
             application_name: application_name.to_owned(),
-            slots: room("max_replication_slots", "slots")?,
-            senders: room("max_wal_senders", "senders")?,
+            slots: capacity("max_replication_slots", "slots")?,
+            senders: capacity("max_wal_senders", "senders")?,
             role: field(&row, "role")?,
             provider: rds.then_some(Provider::Rds).or(cloud_sql.then_some(Provider::CloudSql)),
         })

@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use crate::model::Commit;
 use crate::protocol::lsn::Lsn;
 
+type XidAndTime = (u32, i64);
+
 /// Says that the stream had no commit with changes after `after` and up to `through`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LastCommit {
@@ -19,12 +21,12 @@ pub struct LastCommit {
     pub selection: u32,
     pub after: Lsn,
     /// The xid and time of the commit that ends at `after`. `None` if the stream began there.
-    pub commit: Option<(u32, i64)>,
+    pub commit: Option<XidAndTime>,
     pub through: Lsn,
     /// If the stream has had no commit since its selection changed at `after`: the `selection`,
     /// `after` and `commit` from before that change.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub former: Option<(u32, Lsn, Option<(u32, i64)>)>,
+    pub former: Option<(u32, Lsn, Option<XidAndTime>)>,
 }
 
 impl LastCommit {

@@ -1,6 +1,6 @@
 //! The state of `--limit`, such as `20/1h`: how many notifications were sent in the current period,
-//! and which were held back for being over the limit. Those are never sent. One notification, the
-//! digest, sums them up later.
+//! and which were held back for being over the limit. A held-back notification is never sent. One
+//! later notification, the digest, sums them all up.
 //!
 //! A period begins with its first notification. The [`Period`] is saved with the route's position,
 //! so one write both counts an event and advances the position: a crash neither loses nor repeats a

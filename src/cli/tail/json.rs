@@ -1,11 +1,11 @@
 //! `tail` in a pipe: each event as it is, with what would become of it added at its end.
 
-use super::item::{Events, Item, Outcome, each_line};
+use super::{Events, Item, Outcome, each_line};
 use crate::format::json::escape_controls;
 use crate::format::value::{self, write_string};
 use crate::model::table::ValueType;
 
-pub fn write(item: &Item<'_>, out: &mut Vec<u8>) {
+pub(super) fn write(item: &Item<'_>, out: &mut Vec<u8>) {
     let ending = ending(item);
     match item.events {
         Events::Lines(lines) => {

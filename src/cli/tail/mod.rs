@@ -4,7 +4,6 @@
 //! the server drops with the connection. Positions move in memory only, so no lock is needed. And
 //! each sink only renders: it is never opened, and nothing is sent to it.
 
-mod item;
 mod json;
 mod terminal;
 
@@ -18,16 +17,16 @@ use parking_lot::Mutex;
 use super::guards;
 use crate::config::{Config, Settings};
 use crate::error::{Error, Result};
+use crate::model::id::Id;
 use crate::pipeline::{Goal, Pipeline, Shared};
 use crate::protocol::lsn::Lsn;
 use crate::route::config::{RouteConfig, Target};
 use crate::runtime::env::Env;
 use crate::runtime::units;
-use crate::sink::{Inspect, Request, Sink, Unit};
+use crate::sink::{Inspect, Request, Sink, Subject, Unit};
 use crate::source::slot::SlotLink;
 use crate::state::position::Position;
 use crate::state::{record, routes};
-use item::{Events, Item, Outcome};
 use terminal::Terminal;
 
 pub fn run(settings: &Settings, route: Option<&str>, goal: Goal) -> Result<ExitCode> {
@@ -87,6 +86,32 @@ fn divert(route: RouteConfig, is_named: bool, screen: &Arc<Screen>) -> RouteConf
     }));
     // One transaction at a time keeps the routes' lines in commit order among each other.
     RouteConfig { target: Target::Events(events), batch: 1, ..route }
+}
+
+/// Some events, and what would become of them.
+struct Item<'a> {
+    /// `None` if the stream has only the default route.
+    route: Option<&'a str>,
+    events: Events<'a>,
+    outcome: Outcome<'a>,
+}
+
+enum Events<'a> {
+    /// JSON, each line with its newline.
+    Lines(&'a [u8]),
+    /// A whole transaction, or a digest, for which `count` is not shown.
+    Counted { first: Id, count: u64, subject: &'a Subject<'a> },
+}
+
+enum Outcome<'a> {
+    AsItIs,
+    /// The JSON that the sink's templates give.
+    Rendered(&'a [u8]),
+    Rejected(&'a Error),
+}
+
+fn each_line(lines: &[u8]) -> impl Iterator<Item = &[u8]> {
+    lines.split(|&byte| byte == b'\n').filter(|line| !line.is_empty())
 }
 
 /// Stands in for a sink, and shows each request as that sink renders it.

@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 
-use super::item::{Events, Item, Outcome, each_line};
+use super::{Events, Item, Outcome, each_line};
 use crate::cli::logging::one_line;
 use crate::format::decode::{Line, Op, is_record};
 use crate::model::table::Name;
@@ -41,7 +41,7 @@ impl Terminal {
         Terminal { color, ..Terminal::default() }
     }
 
-    pub fn text(&mut self, item: &Item<'_>) -> String {
+    pub(super) fn text(&mut self, item: &Item<'_>) -> String {
         match item.events {
             Events::Lines(lines) => each_line(lines).for_each(|line| self.line(item.route, line)),
             Events::Counted { subject, .. } => {

@@ -20,14 +20,14 @@ use lease::Lease;
 /// How often a pause checks the lease.
 const TICK: Duration = Duration::from_millis(250);
 
-/// Is called with each failure, and with `None` on recovery.
+/// Called with each failure, and with `None` on recovery.
 type Observer = Box<dyn Fn(Option<&Error>) + Send>;
 
 pub struct Retry {
     limit: Option<Duration>,
     outage: Option<Outage>,
     observer: Observer,
-    /// How long an outage may be waited out within one call, and when that limit was set.
+    /// How long an outage may be waited out within one call, and when that patience was set.
     patience: Option<(Duration, Instant)>,
     lease: Option<Arc<Lease>>,
 }

@@ -47,7 +47,7 @@ struct FileSink {
     writing: bool,
     /// `None` before `open` and in a replay, which records nothing.
     record: Option<LastFile>,
-    /// The last event that the file has of a replay.
+    /// In a replay: the last of its events that the file has already.
     replayed: Option<Mark>,
     /// The file lacks events that were written to it, and the route has been told.
     is_rewound: bool,

@@ -109,8 +109,8 @@ fn inode_and_written(record: Option<LastFile>, stream: &Stream) -> (Option<u64>,
     (Some(inode), written.filter(|written| !stream.replay && written.belongs_to(stream)))
 }
 
-/// Finds the rotated file that has `inode`, and reads its tail. Gives `None` for a file with none of
-/// our events, since an unrelated file may have reused the inode.
+/// Finds the rotated file that has `inode`, and reads its tail. Gives `None` for a file with none
+/// of our events, since an unrelated file may have reused the inode.
 fn read_rotated(path: &Path, inode: u64, tags: &[Tag]) -> io::Result<Option<(PathBuf, Tail)>> {
     let mut entries = fs::read_dir(parent(&fs::canonicalize(path)?))?.flatten();
     let found = entries.find(|entry| entry.ino() == inode && entry.path().is_file());

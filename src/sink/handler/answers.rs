@@ -22,7 +22,7 @@ const PAUSE: Duration = Duration::from_millis(5);
 /// Keeping two answers is enough to notice that the handler has given too many.
 const MOST_KEPT: usize = 2;
 
-/// What the handler says of a request.
+/// The handler's verdict on a request: `ok`, `reject` or `retry`.
 pub type Answer = Result<()>;
 
 pub struct Answers {

@@ -39,7 +39,7 @@ pub fn make(options: SinkOptions) -> Result<Box<dyn Sink>> {
     Ok(Box::new(Pipe { launcher, max_body: options.max_body as usize, handler: None }))
 }
 
-fn out_of_step() -> Error {
+fn unasked_answer() -> Error {
     Error::fatal("the handler gave an answer that nothing had asked for").fix(
         "Have the handler read a whole line, and then print exactly one of ok, reject WHY or \
          retry WHY",
@@ -84,7 +84,7 @@ impl Handler {
             }
             // A reader of JSON may leave the newline for later.
             let has_read_request = written.saturating_sub(self.unread()) + 1 >= line.len();
-            return answer.filter(|_| has_read_request).ok_or_else(out_of_step);
+            return answer.filter(|_| has_read_request).ok_or_else(unasked_answer);
         }
     }
 
@@ -110,7 +110,7 @@ impl Pipe {
     fn check_idle_handler(&mut self) -> Result<()> {
         let Some(mut handler) = self.handler.take() else { return Ok(()) };
         if handler.answers.next(Duration::ZERO).is_some() {
-            return Err(out_of_step());
+            return Err(unasked_answer());
         }
         match handler.process.wait(Duration::ZERO) {
             None => self.handler = Some(handler),
@@ -163,7 +163,7 @@ impl Sink for Pipe {
             }
         }
         drop(process);
-        if answers.next(LINGER).is_some() { Err(out_of_step()) } else { Ok(()) }
+        if answers.next(LINGER).is_some() { Err(unasked_answer()) } else { Ok(()) }
     }
 }
 

@@ -44,20 +44,21 @@ struct Redis {
     state: Option<State>,
 }
 
-/// What is known from `open` on.
+/// What the sink knows once it has been opened.
 struct State {
     origin: Origin,
     slot: String,
     key: String,
     replay: bool,
-    /// The value of `key` when it was last seen. `saved` is the position to go on from.
+    /// The value of `key` when it was last seen.
     expected: Vec<u8>,
+    /// The position to go on from.
     saved: Option<RedisPosition>,
     /// The last commit to store with the next position.
     last_commit: Option<LastCommit>,
     /// The only stream, unless a template names them.
     stream: String,
-    /// What was sent, and is not known to be stored.
+    /// The events that were sent, and are not known to be stored.
     waiting: Vec<Waiting>,
     /// The sink has asked to be reopened, to find out whether a loss is a gap.
     has_told_of_loss: bool,
@@ -76,9 +77,10 @@ pub fn make(options: SinkOptions) -> Result<Box<dyn Sink>> {
     let client = Client::new(&options)?;
     let constant = options.stream.as_ref().and_then(Template::constant);
     let constant = constant.map(stream_name).transpose().map_err(|error| error.about("stream"))?;
+    let settings_hash = format!("{:016x}", options.settings_hash);
     Ok(Box::new(Redis {
         client,
-        keys: Keys::new(options.route, options.routes, options.settings_hash),
+        keys: Keys { route: options.route, routes: options.routes, settings_hash },
         size_limit: SizeLimit::default(),
         template: options.stream.filter(|_| constant.is_none()),
         constant,

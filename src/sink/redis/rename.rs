@@ -10,17 +10,14 @@ use crate::error::Result;
 use crate::sink::contract::Stream;
 
 pub struct Keys {
-    route: String,
+    pub route: String,
     /// The names of all routes of the stream.
-    routes: Vec<String>,
+    pub routes: Vec<String>,
+    /// A hash of the route's stream, filter and format, in hexadecimal.
     pub settings_hash: String,
 }
 
 impl Keys {
-    pub fn new(route: String, routes: Vec<String>, settings_hash: u64) -> Self {
-        Keys { route, routes, settings_hash: format!("{settings_hash:016x}") }
-    }
-
     pub fn position(&self, stream: &Stream) -> String {
         if stream.replay {
             key(&stream.slot, "replay", &format!("{:08x}", stream.tag.0))

@@ -48,7 +48,7 @@ impl PositionStore {
         self.inner.lock().current.clone()
     }
 
-    /// Cheaper than `get`, for a look at one field.
+    /// Cheaper than `get`, for reading one field.
     pub fn read<T>(&self, look: impl FnOnce(&Position) -> T) -> Option<T> {
         self.inner.lock().current.as_ref().map(look)
     }
