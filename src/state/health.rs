@@ -12,7 +12,7 @@ use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
 use super::record::{self, Record, Writer};
-use crate::error::{Kind, Result};
+use crate::error::Result;
 use crate::runtime::clock::{self, Moment};
 use crate::runtime::digest::digest;
 

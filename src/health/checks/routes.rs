@@ -86,7 +86,7 @@ pub fn no_gap(evidence: &mut Evidence<'_>) -> Outcomes {
     let (source, folder) = (evidence.source, evidence.folder);
     let outboxes = evidence.routes.iter().filter_map(|it| it.choice.outbox.clone()).collect();
     let selection = Selection { publication: source.publication.clone(), outboxes };
-    let route = evidence.route_mut()?;
+    let route = evidence.routes.get_mut(evidence.selected.index)?;
     // The state folder may have been restored together with the source.
     let last_commit = match &mut route.target {
         Target::Events(events) => events.sink.own_position().and_then(|it| it.last_commit()),
