@@ -31,7 +31,11 @@ SELECT asked.oid,
             UNION ALL
             SELECT inhrelid FROM below JOIN pg_inherits ON inhparent = below.oid)
         SELECT NOT EXISTS (SELECT FROM below JOIN pg_class leaf USING (oid)
-                           WHERE leaf.relkind <> 'p' AND leaf.relreplident <> 'f')
+                           -- A partition with no replica identity takes no updates, and sends no old row.
+                           WHERE leaf.relkind = 'r' AND EXISTS (
+                               SELECT FROM pg_index WHERE indrelid = leaf.oid AND CASE leaf.relreplident
+                                   WHEN 'd' THEN indisprimary AND indimmediate WHEN 'i' THEN indisreplident END))
+               AND EXISTS (SELECT FROM below JOIN pg_class leaf USING (oid) WHERE leaf.relreplident = 'f' AND leaf.relkind = 'r')
         FROM pg_class root
         WHERE root.oid = asked.oid AND root.relkind = 'p' AND EXISTS (TABLE below)) AS partitions_full
 FROM asked

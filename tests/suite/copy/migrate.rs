@@ -193,3 +193,17 @@ fn copies_that_would_feed_each_other_are_refused_however_long_the_ring() {
     first.ok(&["drop", "--yes"]);
     third.ok(&["run", "--once"]);
 }
+
+#[test]
+fn a_new_partition_with_no_replica_identity_does_not_stop_the_updates_of_an_old_one() {
+    let schema = "CREATE TABLE hits (day int, page text) PARTITION BY RANGE (day);
+        CREATE TABLE hits_1 PARTITION OF hits FOR VALUES FROM (0) TO (10); INSERT INTO hits VALUES (1, 'a');
+        ALTER TABLE hits REPLICA IDENTITY FULL; ALTER TABLE hits_1 REPLICA IDENTITY FULL";
+    Pair::loaded(schema, &["hits"]).applies(
+        &[
+            "CREATE TABLE hits_2 PARTITION OF hits FOR VALUES FROM (10) TO (20)",
+            "UPDATE hits_1 SET page = 'b'",
+        ],
+        &["hits"],
+    );
+}
