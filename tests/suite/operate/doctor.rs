@@ -279,7 +279,7 @@ fn the_least_privileged_role_can_stream_and_take_snapshots_and_touch_nothing() {
 fn the_least_privileged_role_reads_only_the_columns_of_a_column_list() {
     const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/sql/least_privilege.sql");
     let source = Pg::start();
-    if crate::versions::left_out_before(15, &source) {
+    if crate::support::left_out_before(15, &source) {
         return;
     }
     source.sql(
