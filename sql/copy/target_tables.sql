@@ -7,6 +7,9 @@ SELECT jsonb_build_object(
     'inherits', c.relispartition OR c.relkind = 'r' AND (
         EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid)
         OR EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)),
+    'foreign_partition', (SELECT format('ALTER TABLE %s DETACH PARTITION %s;', inhparent::regclass, inhrelid::regclass)
+                          FROM pg_class JOIN pg_inherits ON inhrelid = oid
+                          WHERE oid = ANY (family.oids) AND relkind = 'f' LIMIT 1),
     'size', (SELECT sum(greatest(relpages, 0)::int8) FROM pg_class WHERE oid = ANY (family.oids)) * 8192,
     'columns', ARRAY(
         SELECT jsonb_build_object(

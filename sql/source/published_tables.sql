@@ -43,6 +43,9 @@ SELECT jsonb_build_object(
     'parts', ARRAY(
         SELECT jsonb_build_object(
             'oid', part.oid::int8, 'file', part.relfilenode::int8, 'attachment', attached.xmin::text,
+            'name', (SELECT jsonb_build_object('schema', nspname, 'table', part.relname)
+                     FROM pg_namespace WHERE oid = part.relnamespace),
+            'is_foreign', part.relkind = 'f',
             -- Attaching a table updates each of its own columns, and none of the system's.
             'never_attached', origin.never_attached,
             'blank', NOT origin.never_attached AND pg_relation_size(part.oid) = 0)
@@ -75,6 +78,13 @@ SELECT jsonb_build_object(
         JOIN pg_class relative ON relative.oid = family.oid
         CROSS JOIN LATERAL (VALUES ('pg_class'::regclass, relative.oid),
                                    ('pg_namespace'::regclass, relative.relnamespace)) target (class, oid))),
+    'access', (
+        SELECT left(md5(string_agg(concat_ws(' ', relowner, relacl, relrowsecurity, relforcerowsecurity,
+            ARRAY(SELECT concat(attnum, attacl) FROM pg_attribute
+                  WHERE attrelid = member.oid AND attacl IS NOT NULL ORDER BY attnum),
+            ARRAY(SELECT concat(oid, ' ', xmin) FROM pg_policy WHERE polrelid = member.oid ORDER BY oid)),
+            ' ' ORDER BY member.oid)), 16)
+        FROM pg_class member WHERE member.oid = ANY (c.oid || below.oids)),
     'file', c.relfilenode::int8,
     'toast', CASE WHEN EXISTS (SELECT FROM pg_publication_rel WHERE (prrelid, prpubid) = (c.oid, p.oid))
                   THEN 0 ELSE c.reltoastrelid::int8 END

@@ -17,15 +17,14 @@ use crate::state::record;
 pub fn run(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
     let config = settings.config(true)?;
     let chosen = guards::chosen_route(&config, route)?;
-    let mirror = match &chosen.target {
-        Target::Copy(copy) => copy.mirror(),
-        Target::Events(_) => None,
-    };
-    let Some(mirror) = mirror else {
-        return Err(Error::usage("cutover makes a mirror ready to replace its source")
-            .fix("Name the mirror with --sink postgres://… and --mirror"));
-    };
-    let mut cutover = Cutover::connect(&config.stream.source, mirror)?;
+    let no_mirror = Error::usage("cutover makes a mirror ready to replace its source")
+        .fix("Name the mirror with --sink postgres://… and --mirror");
+    let Target::Copy(copy) = &chosen.target else { return Err(no_mirror) };
+    let mut cutover = copy.cutover(&config.stream.source)?;
+    if !cutover.is_a_mirror()? {
+        return Err(no_mirror);
+    }
+    let mirror = cutover.target().to_string();
     if let Some(time) = cutover.recorded()? {
         say(format!("{mirror} has already taken over, at {time}. Nothing was written."));
         let stranded = cutover.has_later_writes()?;
@@ -65,6 +64,7 @@ fn run_steps(
 ) -> Result<bool> {
     let run_to = |goal| run::run_pipeline(settings, settings.config(true)?, Some(route), goal);
     let marks = cutover.marks()?;
+    cutover.distrust_fingerprints()?;
     run_to(Goal::CatchUp)?;
     let writes = cutover.await_quiet(&marks)?;
     if !show(&writes) {

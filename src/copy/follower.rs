@@ -1,50 +1,49 @@
 //! Keeps a copy in step, on its route's thread. Each call is one attempt, and safe to repeat.
 //!
-//! A step collects the loads that have ended, looks at the source's catalog if that may have
-//! changed, applies the changes, and orders the loads that are due. A table goes through these states:
+//! A delivery collects the loads that have ended, gives the schema its turn, applies the changes, and
+//! starts the loads that have room. A table goes through these states:
 //!
 //! ```text
 //!                  ordered           committed at its point          level with the stream
 //! New or Stale ──────────▶ loading ─────────────────────────▶ Loaded ──────────────────────▶ Loaded
-//!      ▲                                                 (own position)                       │
+//!      ▲                                                  (own position) ◀── left behind ──── │
 //!      └───────────────────────── its rows may have changed with no event ────────────────────┘
 //! ```
 
-mod schema;
-
 use std::collections::HashSet;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::apply::missed::Missed;
 use super::apply::{Failure, Pass};
-use super::loads::{Loads, Site, Unit};
-use super::missed::Missed;
-use super::order::Order;
-use super::pg_copy::PgCopy;
-use super::reconcile::{self, Occasion};
-use super::schema::{Keys, SchemaFollower};
-use super::source_tables::{self, SourceTables};
+use super::background::Background;
+use super::connection::Connection;
+use super::load::{FailedLoad, Loads};
+use super::pg_copy::{self, PgCopy};
+use super::record::{self, CopyRecord};
+use super::schema::{Hints, RefusedRow, SchemaFollower, Start, Turn};
 use super::target::Target;
-use super::target_table::{self, MOST_LOCKED};
 use crate::error::{Error, Kind, Result};
 use crate::model::comparison::Comparison;
-use crate::model::definition::Definition;
 use crate::model::id::Origin;
 use crate::model::reload::Reload;
-use crate::model::table::Name;
+use crate::model::table::{Name, Table};
 use crate::model::transaction::{Snapshot, Transaction};
-use crate::pg::client::Client;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::shutdown;
 use crate::sink::{Stored, Stream};
 use crate::source::Source;
+use crate::source::restriction_guard::RestrictionGuard;
+use crate::state::Storage;
 use crate::state::last_commit::LastCommit;
-use crate::state::status::{Load, Stage};
+use crate::state::status::{self, Load, Stage};
 
-const BETWEEN_LOOKS: Duration = Duration::from_secs(60);
-/// While loads end one after the other, the looks that follow them get one part in this of the time.
-const SHARE_OF_LOOKS: u32 = 10;
+/// The stream waits this long for work on a table's schema. Then it leaves that table behind.
+const PATIENCE: Duration = Duration::from_millis(700);
+/// How often a longer wait looks for a request to stop.
+const TICK: Duration = Duration::from_millis(100);
 
 /// What a destination still needs before a run may end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,16 +56,15 @@ pub enum Pending {
 }
 
 pub struct Follower {
-    copy: PgCopy,
+    connection: Connection,
+    hints: Hints,
     source: Source,
-    /// A connection to the source's catalog. Any failure ends it.
-    sql: Option<Client>,
+    /// The stream's state folder.
+    folder: Arc<Path>,
+    /// Known once the copy has been opened.
+    stream: Option<Stream>,
     lease: Arc<Lease>,
     retry_for: Option<Duration>,
-    /// As of the latest look.
-    published: Vec<Definition>,
-    looked_at: Instant,
-    look_took: Duration,
     schema: SchemaFollower,
     loads: Loads,
     missed: Missed,
@@ -84,19 +82,19 @@ impl Follower {
     pub fn new(
         copy: PgCopy,
         source: Source,
+        folder: Arc<Path>,
         lease: Arc<Lease>,
         retry_for: Option<Duration>,
     ) -> Self {
         Follower {
-            schema: SchemaFollower::new(&source, copy.mirror()),
-            copy,
+            schema: SchemaFollower::new(copy.hints.clone()),
+            connection: Connection::new(copy.connector),
+            hints: copy.hints,
             source,
-            sql: None,
+            folder,
+            stream: None,
             lease,
             retry_for,
-            published: Vec::new(),
-            looked_at: Instant::now(),
-            look_took: Duration::ZERO,
             loads: Loads::default(),
             missed: Missed::since(Lsn(0)),
             last_commit: None,
@@ -107,13 +105,21 @@ impl Follower {
     }
 
     pub fn open(&mut self, stream: &Stream) -> Result<Stored> {
-        if self.copy.stream().is_ok_and(|former| former.origin != stream.origin) {
-            self.loads = Loads::default();
+        if self.stream.replace(stream.clone()).is_some_and(|former| former.origin != stream.origin)
+        {
+            self.start_afresh();
         }
-        self.copy.open(stream);
-        self.collect_loads()?;
-        let hold = self.loads.hold();
-        self.copy.attempt(&self.loads, None, |copy, target| copy.stored(target, hold))
+        self.connection.forget_position();
+        self.connection.attempt(stream, &mut self.loads, None, |target, loads| {
+            Ok(pg_copy::stored(&target.record, &stream.origin, loads.needs_wal_from()))
+        })
+    }
+
+    /// Forgets all that was known of the source, and cancels the work that rests on it.
+    fn start_afresh(&mut self) {
+        self.loads = Loads::default();
+        self.schema = SchemaFollower::new(self.hints.clone());
+        self.connection.target = None;
     }
 
     /// The stream starts at `from`. `gap` is the history in which changes were lost, and `forks` says
@@ -124,19 +130,19 @@ impl Follower {
         from: Lsn,
         gap: Option<&Origin>,
         forks: &[(u32, Lsn)],
-        reload: Reload,
+        requested: Reload,
     ) -> Result<()> {
         self.source = source.clone();
-        self.schema.reconnect(source);
-        self.sql = None;
         if gap.is_some() {
-            self.loads = Loads::default();
-            self.copy.target = None;
+            self.start_afresh();
         }
         self.missed = Missed::since(from);
         self.cursor = from;
         self.rereading_since = Some(Instant::now());
-        self.look(&[], Occasion { from: Some(from), gap, forks, reload, ..Occasion::default() })
+        let Stream { origin, slot, .. } = self.background()?.stream;
+        let gap = gap.map(|former| record::stream_name(former, &slot));
+        let start = Start { timeline: origin.timeline, from, gap, forks, requested: &requested };
+        self.with_turn(from, Some(from), |schema, turn| schema.start(turn, &start))
     }
 
     /// Gives the position up to which the copy needs no WAL any more. With `move_if_idle`, the
@@ -149,17 +155,9 @@ impl Follower {
     ) -> Result<Lsn> {
         if shutdown::requested() && batch.is_empty() {
             self.loads.await_end();
-        } else {
-            if !self.loads.is_any_running()
-                || self.looked_at.elapsed() >= self.look_took * SHARE_OF_LOOKS
-            {
-                self.collect_loads()?;
-            }
-            let described = batch.iter().filter_map(Transaction::changes).any(|it| it.described);
-            if self.schema_has_changed()? || described || self.looked_at.elapsed() >= BETWEEN_LOOKS
-            {
-                self.copy.target.iter_mut().for_each(|target| target.is_reconciled = false);
-            }
+        } else if !self.loads.is_any_running() || !self.schema.has_just_looked() {
+            self.loads.collect();
+            self.answer_refused_load()?;
         }
         self.apply(batch, through, move_if_idle)?;
         for transaction in batch {
@@ -169,13 +167,18 @@ impl Follower {
         }
         self.cursor = through;
         if !shutdown::requested() {
-            self.tend_loads()?;
-            self.settle_if_due(through)?;
+            if self.schema.needs_plan(self.target()?, through) {
+                self.take_turn(&[])?;
+            }
+            self.start_loads()?;
         }
-        let state = &self.target()?.state;
-        let finished =
-            state.least_lsn().into_iter().chain(self.loads.hold()).fold(through, Lsn::min);
-        if Some(through) >= state.lsn()
+        let record = &self.target()?.record;
+        let finished = record
+            .least_lsn()
+            .into_iter()
+            .chain(self.loads.needs_wal_from())
+            .fold(through, Lsn::min);
+        if Some(through) >= record.lsn()
             && let Some(since) = self.rereading_since.take()
         {
             self.may_reread_at = Instant::now() + since.elapsed();
@@ -183,120 +186,131 @@ impl Follower {
         Ok(finished)
     }
 
-    /// The run is about to end, or to compare. A long load may have left the latest look far behind.
+    /// The run is about to end, or to compare. So nothing waits for the stream any longer, and this
+    /// waits for a mirror's work on its schema.
     pub fn settle(&mut self) -> Result<()> {
-        self.look(&[], Occasion::default())?;
-        self.tend_loads()?;
-        if self.pending() == Pending::Nothing {
-            self.with_schema(|schema, sides| schema.settle(sides))?;
-            self.ensure_reconciled(&[])?;
+        if let Some(target) = &mut self.connection.target {
+            target.needs_look = true;
         }
-        self.tend_loads()
+        loop {
+            self.with_turn(Lsn(u64::MAX), None, |schema, turn| schema.take_turn(turn, &[]))?;
+            let Some(mirror) =
+                self.schema.mirror().filter(|it| it.is_working() && self.loads.is_empty())
+            else {
+                return self.start_loads();
+            };
+            while !mirror.await_job(Instant::now() + TICK) {
+                shutdown::check()?;
+                self.lease.check()?;
+                if let Some((_, error)) =
+                    mirror.obstacle().filter(|(_, error)| error.kind() == Kind::Temporary)
+                {
+                    return Err(error);
+                }
+            }
+        }
     }
 
     pub fn pending(&self) -> Pending {
-        let Ok(Target { state, is_reconciled, .. }) = self.target() else { return Pending::Stream };
-        if self.rereading_since.is_none()
-            && !self.missed.waiting(state).is_empty()
-            && Instant::now() >= self.may_reread_at
+        let Ok(target) = self.target() else { return Pending::Stream };
+        let record = &target.record;
+        let may_reread = self.rereading_since.is_none() && Instant::now() >= self.may_reread_at;
+        if may_reread
+            && !self.missed.waiting(record).is_subset(&blocked_positions(record, &self.schema))
         {
             return Pending::ReadAgain;
         }
-        let is_level = self.loads.is_empty() && state.positions.is_empty();
-        let is_tended = *is_reconciled && !state.needs_tending;
-        if is_level && is_tended { Pending::Nothing } else { Pending::Stream }
+        let is_level = self.loads.is_empty() && record.positions.is_empty();
+        let is_planned = !target.needs_look && !record.has_changed && !self.schema.is_working();
+        if is_level && is_planned { Pending::Nothing } else { Pending::Stream }
     }
 
     /// The stream's position, which tables that are catching up have yet to reach.
     pub fn position(&self) -> Option<Lsn> {
-        self.target().ok()?.state.lsn()
+        self.target().ok()?.record.lsn()
     }
 
     /// The last commit that is stored with the position. Valid after `resume`.
     pub fn stored_last_commit(&self) -> Option<LastCommit> {
-        self.target().ok()?.state.last_commit
+        self.target().ok()?.record.last_commit
     }
 
     pub fn note_last_commit(&mut self, last_commit: Option<LastCommit>) {
         self.last_commit = last_commit;
     }
 
+    /// The tables that are not level with the stream.
     pub fn loads(&self, route: &str) -> Vec<Load> {
-        let mut loads = self.loads.report(route);
-        let own_positions = self.target().into_iter().flat_map(|it| it.state.positions.keys());
-        loads.extend(own_positions.map(|name| Load {
+        let load = |name: &Name| Load {
             route: route.to_owned(),
             table: name.to_string(),
-            stage: Stage::CatchingUp,
             ..Load::default()
-        }));
-        if let Some(obstacle) = self.schema.obstacle() {
-            loads.extend(self.due().into_iter().flatten().map(|table| Load {
-                route: route.to_owned(),
-                table: table.name.to_string(),
-                error: Some(obstacle.clone()),
-                ..Load::default()
-            }));
+        };
+        let mut loads = self.loads.report(route);
+        let own_positions = self.target().into_iter().flat_map(|it| it.record.positions.keys());
+        loads.extend(own_positions.map(|name| Load { stage: Stage::CatchingUp, ..load(name) }));
+        if let Some((waiting, error)) = self.schema.obstacle() {
+            loads.extend(
+                waiting.map(|name| Load { error: Some(status::summary(&error)), ..load(name) }),
+            );
         }
         loads
     }
 
+    /// What a mirror cannot follow, if there is anything.
+    pub fn unfollowed(&self) -> Option<Error> {
+        self.schema.mirror()?.unfollowed()
+    }
+
     pub fn compare(&mut self, snapshot: &Snapshot) -> Result<Vec<Comparison>> {
-        self.ensure_reconciled(&[])?;
-        self.copy.attempt(&self.loads, None, |_, target| {
-            let tables = snapshot.tables.iter();
-            let tables = tables.filter(|(table, _)| !source_tables::is_own_table(&table.name));
-            tables.map(|(definition, table)| target.compare(snapshot, definition, table)).collect()
+        self.with_turn(self.cursor, None, |schema, turn| {
+            schema.take_turn(turn, &[])?;
+            let tables =
+                snapshot.tables.iter().filter(|(table, _)| !record::is_own_table(&table.name));
+            let compare = |(definition, table): &(_, Arc<Table>)| {
+                let existing = schema.tables().get(&table.name);
+                let existing = existing
+                    .ok_or_else(|| Error::temporary(format!("{} is not loaded yet", table.name)))?;
+                turn.target.compare(snapshot, definition, table, existing)
+            };
+            tables.map(compare).collect()
         })
     }
 
     fn target(&self) -> Result<&Target> {
-        self.copy.target.as_ref().ok_or_else(|| Error::temporary("the copy is not connected"))
+        self.connection.target.as_ref().ok_or_else(|| Error::temporary("the copy is not connected"))
     }
 
-    fn with_source<T>(&mut self, ask: impl FnOnce(&mut Client, &Source) -> Result<T>) -> Result<T> {
-        let mut sql = self.sql.take().map_or_else(|| self.source.sql(), Ok)?;
-        let answer = ask(&mut sql, &self.source)?;
-        self.sql = Some(sql);
-        Ok(answer)
+    fn background(&self) -> Result<Background> {
+        Ok(Background {
+            source: self.source.clone(),
+            connector: self.connection.connector.clone(),
+            stream: self.stream.clone().ok_or_else(|| Error::fatal("the copy was not opened"))?,
+            lease: self.lease.clone(),
+            retry_for: self.retry_for,
+        })
     }
 
-    fn collect_loads(&mut self) -> Result<()> {
-        if self.loads.collect() {
-            self.copy.target.iter_mut().for_each(Target::forget);
-        }
-        self.loads.take_failure().map_or(Ok(()), |(table, error)| self.mend_load(&table, error))
+    /// One attempt, with the stream at `position`. The work may take the copy to `destination`.
+    fn with_turn<T>(
+        &mut self,
+        position: Lsn,
+        destination: Option<Lsn>,
+        work: impl FnOnce(&mut SchemaFollower, &mut Turn<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let background = &self.background()?;
+        self.connection.attempt(
+            &background.stream,
+            &mut self.loads,
+            destination,
+            |target, loads| {
+                work(&mut self.schema, &mut Turn { target, loads, background, position })
+            },
+        )
     }
 
-    fn ensure_reconciled(&mut self, batch: &[Transaction]) -> Result<()> {
-        match self.target() {
-            Ok(target) if target.is_reconciled => Ok(()),
-            _ => self.look(batch, Occasion::default()),
-        }
-    }
-
-    /// Makes the copy's tables match the source's catalog, which is ahead of `batch`.
-    fn look(&mut self, batch: &[Transaction], occasion: Occasion<'_>) -> Result<()> {
-        let started = Instant::now();
-        let source = self.with_source(|sql, source| {
-            let unseen = source_tables::altered_unseen(sql, batch)?;
-            Ok(SourceTables { unseen, ..SourceTables::of(sql, &source.publication)? })
-        })?;
-        let coming_types =
-            self.with_schema(|schema, sides| schema.before_migrations(sides, &source.tables))?;
-        let occasion = Occasion { coming_types, ..occasion };
-        let loading = self.loads.tables();
-        self.copy.attempt(&self.loads, occasion.from, |copy, target| {
-            reconcile::run(&copy.context()?, target, &source, &loading, &occasion)
-        })?;
-        if self.schema.lacks_partitions() {
-            self.with_schema(|schema, sides| schema.add_partitions(sides))?;
-        }
-        self.loads.release();
-        self.published = source.tables;
-        self.looked_at = Instant::now();
-        self.look_took = started.elapsed();
-        Ok(())
+    fn take_turn(&mut self, batch: &[Transaction]) -> Result<()> {
+        self.with_turn(self.cursor, None, |schema, turn| schema.take_turn(turn, batch))
     }
 
     /// Applies in bulk. If a lone transaction is rejected, goes through the part that failed row by
@@ -305,112 +319,118 @@ impl Follower {
         let mut failure = Failure::default();
         loop {
             if !(shutdown::requested() && batch.is_empty()) {
-                self.ensure_reconciled(batch)?;
+                self.take_turn(batch)?;
+                self.leave_blocked_behind(batch)?;
             }
-            let outcome = self.copy.attempt(&self.loads, Some(through), |_, target| {
-                target.state.last_commit = self.last_commit;
-                let waiting = self.missed.waiting(&target.state);
-                target.apply(&Pass { batch, through, move_if_idle, waiting }, &mut failure)
+            let Follower { connection, stream: Some(stream), loads, schema, missed, .. } = self
+            else {
+                return Err(Error::fatal("the copy was not opened"));
+            };
+            let outcome = connection.attempt(stream, loads, Some(through), |target, _| {
+                target.record.last_commit = self.last_commit;
+                let waiting =
+                    &missed.waiting(&target.record) | &blocked_positions(&target.record, schema);
+                target.apply(
+                    &Pass { batch, through, move_if_idle, waiting, tables: schema.tables() },
+                    &mut failure,
+                )
             });
-            match outcome {
-                Err(error) if error.kind() == Kind::Rejected && batch.len() == 1 => {
-                    if !failure.row_by_row {
-                        failure.row_by_row = true;
-                    } else if self.mend(&error, &failure)? {
-                        failure = Failure::default();
-                    } else {
-                        return Err(error);
-                    }
-                }
+            let error = match outcome {
+                Err(error) if error.kind() == Kind::Rejected && batch.len() == 1 => error,
                 outcome => return outcome,
+            };
+            if !std::mem::replace(&mut failure.row_by_row, true) {
+                continue;
+            }
+            let Failure { table: Some(table), amid_migration, .. } = std::mem::take(&mut failure)
+            else {
+                return Err(error);
+            };
+            if !self.answer_refusal(table, &error, amid_migration)? {
+                return Err(error);
             }
         }
     }
 
-    /// Orders the loads that are due, starts those that have room, and shows what is finished.
-    fn tend_loads(&mut self) -> Result<()> {
-        if self.target()?.state.needs_tending {
-            self.copy.attempt(&self.loads, None, |_, target| target.discard_outdated_hidden())?;
-            self.ensure_reconciled(&[])?;
-            let due = self.due()?;
-            let must_wait = !due.is_empty() && !self.order_loads(due)?;
-            if !must_wait && !self.loads.has_hidden() {
-                self.copy.attempt(&self.loads, None, |_, target| target.reveal())?;
+    /// Waits a moment for the tables in `batch` whose schema is being worked on. Those that are not
+    /// ready by then get a position of their own, and the others go on.
+    fn leave_blocked_behind(&mut self, batch: &[Transaction]) -> Result<()> {
+        loop {
+            let record = &self.target()?.record;
+            let Some(position) = record.lsn().filter(|_| !self.schema.blocked().is_empty()) else {
+                return Ok(());
+            };
+            let new = batch.iter().filter(|it| it.lsn > position).filter_map(Transaction::changes);
+            let written = new
+                .flat_map(|changes| &changes.tables)
+                .filter_map(|table| record.present_name(table));
+            let is_stuck = |name: &&Name| {
+                self.schema.blocked().contains(name) && !record.positions.contains_key(name)
+            };
+            let stuck: HashSet<_> = written.filter(is_stuck).cloned().collect();
+            if stuck.is_empty() {
+                return Ok(());
             }
-            self.copy.target.iter_mut().for_each(|target| target.state.needs_tending = must_wait);
+            let deadline = self.schema.blocked_since() + PATIENCE;
+            if Instant::now() < deadline
+                && self.schema.mirror().is_some_and(|it| it.await_job(deadline))
+            {
+                self.take_turn(batch)?;
+                continue;
+            }
+            return self.with_turn(self.cursor, None, |_, turn| {
+                let Target { sql, record, .. } = turn.target;
+                record.begin(sql)?;
+                record.place(sql, &Vec::from_iter(stuck), position)?;
+                sql.commit()
+            });
         }
+    }
+
+    /// Gives whether the row or the load that the copy has refused is worth another try.
+    fn answer_refusal(&mut self, table: Name, error: &Error, amid_migration: bool) -> Result<bool> {
+        let row = RefusedRow { table, error: error.clone(), amid_migration, drop_rule: None };
+        self.with_turn(self.cursor, None, |schema, turn| schema.answer_refusal(turn, row))
+    }
+
+    /// Fails if a load has, unless that load is worth ordering again. Its snapshot may be much later
+    /// than the schema that was made for it.
+    fn answer_refused_load(&mut self) -> Result<()> {
+        let Some(FailedLoad { table, version, error }) = self.loads.take_failure() else {
+            return Ok(());
+        };
+        let is_refusal = error.kind() == Kind::Fatal && error.sqlstate().is_some();
+        let is_worth_it = is_refusal
+            && (self.answer_refusal(table.name.clone(), &error, false)?
+                || self.schema.version_for(table.oid) != version);
+        if !is_worth_it {
+            return Err(error);
+        }
+        log::info!("{}; it is loaded again", error.cause());
+        Ok(())
+    }
+
+    fn start_loads(&mut self) -> Result<()> {
         if self.loads.is_empty() {
             return Ok(());
         }
-        let site = Site {
-            source: self.source.clone(),
-            connector: self.copy.connector.clone(),
-            stream: self.copy.stream()?.clone(),
-            lease: self.lease.clone(),
-            retry_for: self.retry_for,
+        // A migration may have published a table without the column list or row filter of its name.
+        let check = || {
+            RestrictionGuard::new(
+                &mut self.source.sql()?,
+                &self.source,
+                &self.folder,
+                Storage::Disk,
+            )
         };
-        let Target { state, shares_cluster, .. } = self.target()?;
-        let position = state.lsn().unwrap_or(self.cursor);
-        self.loads.start(&site, position, *shares_cluster)
-    }
-
-    fn due(&self) -> Result<Vec<Definition>> {
-        let state = &self.target()?.state;
-        let loading = self.loads.tables();
-        let oids: HashSet<_> = loading.values().collect();
-        let is_due = |table: &&Definition| {
-            let is_loading = loading.contains_key(&table.name) || oids.contains(&table.oid);
-            state.own(&table.name).is_some()
-                && state.following(&table.name).is_none()
-                && !is_loading
-        };
-        Ok(self.published.iter().filter(is_due).cloned().collect())
-    }
-
-    /// Gives false if a mirror cannot be readied for them yet.
-    fn order_loads(&mut self, due: Vec<Definition>) -> Result<bool> {
-        let names: Vec<_> = due.iter().map(|table| table.name.clone()).collect();
-        let Some(keys) = self.with_schema(|schema, sides| schema.before_load(sides, &names))?
-        else {
-            return Ok(false);
-        };
-        let oids: Vec<_> = due.iter().map(|table| table.oid).collect();
-        let sizes = self.with_source(|sql, _| target_table::sizes(sql, &oids))?;
-        let joins_hidden = self.loads.has_hidden();
-        let units = self.copy.attempt(&self.loads, None, |_, target| {
-            let absent = due.iter().filter(|table| !target.tables.contains_key(&table.name));
-            let absent: Vec<&Name> = absent.map(|table| &table.name).collect();
-            target.create_schemas_of(&absent)?;
-            Ok(units(target, due, keys, joins_hidden))
-        })?;
-        self.loads.add(units, &sizes);
-        Ok(true)
+        self.loads.admit(|| check().map(drop))?;
+        let Target { record, shares_cluster, .. } = self.target()?;
+        let position = record.lsn().unwrap_or(self.cursor);
+        self.loads.start(&self.background()?, position, *shares_cluster)
     }
 }
 
-/// Each table is loaded alone. But outside a mirror, new tables appear together: they are hidden until
-/// all are finished, or where the user has made some, they share a transaction.
-fn units(target: &Target, due: Vec<Definition>, mut keys: Keys, joins_hidden: bool) -> Vec<Unit> {
-    let is_first = |table: &Definition| !target.mirror && target.is_new(&table.name);
-    let first = || due.iter().filter(|table| is_first(table));
-    let share = first().any(|table| target.tables.contains_key(&table.name));
-    let hide =
-        !share && (first().count() > 1 || joins_hidden || target.state.hidden().next().is_some());
-    let mut units = Vec::new();
-    let mut shared: Vec<Unit> = Vec::new();
-    for table in due {
-        let Some(entry) = target.state.own(&table.name).cloned() else { continue };
-        let is_first = is_first(&table);
-        let hidden = is_first && hide;
-        let after_rows = keys.remove(&table.name).unwrap_or_default();
-        let progress = Arc::default();
-        let order = Order { table, entry, hidden, is_tiny: false, after_rows, progress };
-        match shared.last_mut() {
-            _ if !(is_first && share) => units.push(vec![order]),
-            Some(unit) if unit.len() < MOST_LOCKED => unit.push(order),
-            _ => shared.push(vec![order]),
-        }
-    }
-    units.extend(shared);
-    units
+/// The positions at which tables are left behind until the work on their schema has ended.
+fn blocked_positions(record: &CopyRecord, schema: &SchemaFollower) -> HashSet<Lsn> {
+    schema.blocked().iter().filter_map(|name| record.positions.get(name)).copied().collect()
 }

@@ -1,46 +1,31 @@
-//! An exact copy in another Postgres database.
+//! An exact copy in another Postgres database, the *target*.
 //!
 //! Each batch is one transaction there, which also moves the copy's position. So a reader never
-//! sees part of a transaction, and after any crash the copy itself says where to go on. Tables are
-//! loaded beside the stream, and each has a position of its own until it is level with the others.
+//! sees part of a transaction, and after any crash the copy itself says where to go on. A table
+//! that is being loaded or altered is left behind at a position of its own, until it has caught up.
 //!
 //! Each module uses only those listed after it.
 
 mod follower;
 
+mod connection;
 mod pg_copy;
 
 pub mod cutover;
-mod loads;
-
-mod apply;
-mod fill;
-mod hidden;
-mod load;
-mod order;
-mod reconcile;
-pub mod verify;
-
 mod schema;
 
-mod diff;
+mod apply;
+mod compare;
+mod load;
 mod mirror;
-mod queue;
 
-mod ddl;
-mod missed;
-mod statement;
-mod takers;
+mod background;
+
 mod target;
-mod types;
 
-pub mod source_tables;
-mod state;
+mod record;
 
-mod cutover_record;
-mod entry;
-mod history;
-mod target_table;
+mod table;
 
 pub use follower::{Follower, Pending};
 pub use pg_copy::PgCopy;

@@ -1,47 +1,40 @@
-//! The connection that the stream writes through. It is kept until an attempt fails.
+//! A copy as the settings name it, and the check that `doctor` makes of it.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::loads::Loads;
-use super::mirror;
-use super::reconcile::{self, Occasion};
-use super::schema::{SchemaFollower, Sides};
-use super::source_tables::SourceTables;
-use super::state::Lock;
-use super::target::{Connector, Target};
-use crate::error::{Error, Kind, Result};
+use super::background::Background;
+use super::cutover::{self, Cutover};
+use super::load::Loads;
+use super::mirror::Database;
+use super::mirror::record::Problem;
+use super::record::{CopyRecord, Lock};
+use super::schema::{Hints, SchemaFollower, Turn};
+use super::target::Connector;
+use crate::error::{Error, Result};
 use crate::model::id::Origin;
 use crate::pg::client::Client;
 use crate::pg::conninfo::ConnInfo;
 use crate::protocol::lsn::Lsn;
 use crate::sink::{Stored, Stream};
 use crate::source::Source;
+use crate::state::last_commit::LastCommit;
 
 pub struct PgCopy {
     pub(super) connector: Connector,
-    /// For the commands that our errors suggest.
-    source_url: String,
-    stream: Option<Stream>,
-    /// The position that we know to be committed, and one whose commit may have gone unanswered.
-    committed: Option<Lsn>,
-    attempted: Option<Lsn>,
-    pub(super) target: Option<Target>,
+    pub(super) hints: Hints,
     /// What the latest check found, and would not stop a run.
     warnings: Vec<Error>,
     /// The last commit that the latest check found in the copy.
-    pub checked_last_commit: Option<crate::state::last_commit::LastCommit>,
+    pub checked_last_commit: Option<LastCommit>,
 }
 
 impl PgCopy {
     pub fn new(info: ConnInfo, source_url: String, timeout: Duration) -> Self {
+        let hints = Hints { source_url, target_url: info.url(), role: info.user.clone() };
         PgCopy {
             connector: Connector::new(info, timeout),
-            source_url,
-            stream: None,
-            committed: None,
-            attempted: None,
-            target: None,
+            hints,
             warnings: Vec::new(),
             checked_last_commit: None,
         }
@@ -50,11 +43,6 @@ impl PgCopy {
     pub fn mirrored(mut self, mirror: bool) -> Self {
         self.connector.mirror = mirror;
         self
-    }
-
-    /// Where the copy is, if it is a mirror.
-    pub fn mirror(&self) -> Option<&ConnInfo> {
-        self.connector.mirror.then_some(&self.connector.info)
     }
 
     pub fn describe(&self) -> String {
@@ -66,91 +54,51 @@ impl PgCopy {
         let Some((stream, source, sql)) = source else {
             return self.connector.log_in().map(|_| Stored::Nothing);
         };
-        let tables = SourceTables::of(sql, &source.publication)?;
-        let schema = SchemaFollower::new(source, self.mirror());
-        self.stream = Some(stream.clone());
-        let connected = self.connector.connect(&stream.origin, &stream.slot);
-        let checked = connected.and_then(|mut target| {
-            target.read_state(Lock::Nothing)?;
-            let sides = &mut Sides { source: sql, target: &mut target, loading: &HashMap::new() };
-            let coming_types = schema.rehearse(sides, &tables.tables)?;
-            let occasion = Occasion { coming_types, ..Occasion::default() };
-            reconcile::check(&self.context()?, &mut target, &tables, &occasion)?;
-            if target.mirror {
-                self.warnings = mirror::problems(&mut target.sql)?;
+        let mut background = Background {
+            source: source.clone(),
+            connector: self.connector.clone(),
+            stream: stream.clone(),
+            lease: Arc::default(),
+            retry_for: None,
+        };
+        let target = &mut background.connect()?;
+        let mut schema = SchemaFollower::new(self.hints.clone());
+        let checked = target.read_record(Lock::Nothing).and_then(|()| {
+            let loads = &mut Loads::default();
+            schema.rehearse(&mut Turn {
+                target,
+                loads,
+                background: &background,
+                position: Lsn(0),
+            })?;
+            if let Some(mirror) = schema.mirror() {
+                self.warnings = mirror.problems().iter().map(Problem::to_error).collect();
+                let target = &mut Database::target(&mut target.sql, &self.connector);
+                self.warnings.extend(cutover::foresee(&mut Database::source(sql, source), target)?);
             }
-            let same_timeline = target.state.position.filter(|it| it.0 == stream.origin.timeline);
-            self.checked_last_commit = same_timeline.and(target.state.last_commit);
-            self.stored(&target, None)
+            let same_timeline = target.record.position.filter(|it| it.0 == stream.origin.timeline);
+            self.checked_last_commit = same_timeline.and(target.record.last_commit);
+            Ok(stored(&target.record, &stream.origin, None))
         });
         self.connector.conclude(checked)
+    }
+
+    pub fn cutover(&self, source: &Source) -> Result<Cutover> {
+        Cutover::connect(source, &self.connector)
     }
 
     pub fn warnings(&mut self) -> Vec<Error> {
         std::mem::take(&mut self.warnings)
     }
+}
 
-    /// Forgets where the copy stood, since the stream will go on from wherever it does.
-    pub(super) fn open(&mut self, stream: &Stream) {
-        if self.stream.replace(stream.clone()).is_none_or(|former| former.origin != stream.origin) {
-            self.target = None;
-        }
-        self.committed = None;
-    }
-
-    pub(super) fn stream(&self) -> Result<&Stream> {
-        self.stream.as_ref().ok_or_else(|| Error::fatal("it was not opened"))
-    }
-
-    pub(super) fn context(&self) -> Result<reconcile::Context<'_>> {
-        let Stream { origin, slot, .. } = self.stream()?;
-        let info = &self.connector.info;
-        Ok(reconcile::Context { origin, slot, info, source_url: &self.source_url })
-    }
-
-    /// The position from which the copy needs the WAL, if its loads need it from `hold`.
-    pub(super) fn stored(&self, target: &Target, hold: Option<Lsn>) -> Result<Stored> {
-        let Some(((timeline, _), least)) = target.state.position.zip(target.state.least_lsn())
-        else {
-            return Ok(Stored::Nothing);
-        };
-        let origin = Origin { timeline, ..self.stream()?.origin.clone() };
-        Ok(Stored::Exactly(origin, hold.map_or(least, |hold| hold.min(least))))
-    }
-
-    /// Runs one attempt at some work, which may take the stream's position to `destination`.
-    pub(super) fn attempt<T>(
-        &mut self,
-        loads: &Loads,
-        destination: Option<Lsn>,
-        work: impl FnOnce(&Self, &mut Target) -> Result<T>,
-    ) -> Result<T> {
-        let outcome = self.current_target(loads).and_then(|mut target| {
-            self.committed = target.state.lsn();
-            self.attempted = destination;
-            let result = work(self, &mut target)?;
-            self.committed = target.state.lsn();
-            self.target = Some(target);
-            Ok(result)
-        });
-        self.connector.conclude(outcome)
-    }
-
-    fn current_target(&mut self, loads: &Loads) -> Result<Target> {
-        let kept = self.target.take();
-        let Stream { origin, slot, .. } = self.stream()?;
-        let mut target = kept.map_or_else(|| self.connector.connect(origin, slot), Ok)?;
-        if !target.is_current {
-            target.read_state(Lock::Stream(&loads.names()))?;
-        }
-        let found = target.state.lsn();
-        let arrived = found.is_some() && found == self.attempted;
-        if self.committed.is_some() && found != self.committed && !arrived {
-            return Err(Error::new(Kind::GaveUp, "its position is not where we left it").fix(
-                "It may have been restored from a backup. The next run goes on from its position, \
-                 or reports the gap",
-            ));
-        }
-        Ok(target)
-    }
+/// The position from which the copy needs the WAL, if its loads need the WAL from `for_loads`.
+pub fn stored(record: &CopyRecord, origin: &Origin, for_loads: Option<Lsn>) -> Stored {
+    let Some(((timeline, _), least)) = record.position.zip(record.least_lsn()) else {
+        return Stored::Nothing;
+    };
+    Stored::Exactly(
+        Origin { timeline, ..origin.clone() },
+        for_loads.map_or(least, |it| it.min(least)),
+    )
 }

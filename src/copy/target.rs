@@ -3,11 +3,10 @@
 //! Any error ends the connection, and with it the transaction and all that we believed about the
 //! copy. The next attempt reads the truth anew; that also settles a commit whose answer was lost.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
-use super::state::{self, CopyState, Lock};
-use super::target_table::{self, TargetTable};
+use super::record::{self, CopyRecord, Lock};
+use super::table::{self, TargetTable};
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::model::id::Origin;
 use crate::model::table::Name;
@@ -26,7 +25,7 @@ pub const AS_REPLICA: &str = "SET LOCAL session_replication_role = replica;";
 pub struct Connector {
     pub info: ConnInfo,
     pub mirror: bool,
-    timeout: Duration,
+    pub timeout: Duration,
     /// How often in a row the server has ended a statement, or a pause between two, for taking too
     /// long. Each time doubles the limit: slow work must get through in the end.
     overruns: u32,
@@ -34,13 +33,9 @@ pub struct Connector {
 
 pub struct Target {
     pub sql: Client,
-    pub state: CopyState,
-    /// Each under its name at the source. Those that are being loaded are left out.
-    pub tables: HashMap<Name, TargetTable>,
-    /// Whether `state` has been read since a load or anything else last changed it.
-    pub is_current: bool,
-    /// Whether the tables have been made to match the source's catalog since then.
-    pub is_reconciled: bool,
+    pub record: CopyRecord,
+    /// The record was read after the last look at the source, and so may be newer than that look.
+    pub needs_look: bool,
     pub mirror: bool,
     /// It is another database in the source's cluster.
     pub shares_cluster: bool,
@@ -79,10 +74,8 @@ impl Connector {
         sql.set_limit(limit)?;
         Ok(Target {
             sql,
-            state: CopyState::unread(state::stream_name(origin, slot)),
-            tables: HashMap::new(),
-            is_current: false,
-            is_reconciled: false,
+            record: CopyRecord::unread(record::stream_name(origin, slot)),
+            needs_look: true,
             mirror: self.mirror,
             shares_cluster: kinship == Kinship::SameCluster,
             replica_role,
@@ -121,44 +114,11 @@ impl Connector {
 }
 
 impl Target {
-    pub fn read_state(&mut self, lock: Lock<'_>) -> Result<()> {
-        let stream = self.state.stream.clone();
-        self.state = self.sql.transaction(|sql| CopyState::read(sql, stream, lock))?;
-        self.is_current = true;
+    pub fn read_record(&mut self, lock: Lock<'_>) -> Result<()> {
+        let stream = self.record.stream.clone();
+        self.record = self.sql.transaction(|sql| CopyRecord::read(sql, stream, lock))?;
+        self.mirror |= self.record.is_mirror;
         Ok(())
-    }
-
-    /// Makes the next step read the record and both catalogs again.
-    pub fn forget(&mut self) {
-        self.is_current = false;
-        self.is_reconciled = false;
-    }
-
-    /// Reads what the catalog says of these tables, in place of what it said before.
-    pub fn read_tables<'a>(&mut self, names: impl Iterator<Item = &'a Name>) -> Result<()> {
-        let locations: HashMap<_, _> =
-            names.map(|name| (self.state.location(name), name)).collect();
-        let mut found = target_table::read(&mut self.sql, locations.keys())?;
-        for (location, name) in locations {
-            self.tables.remove(name);
-            self.tables.extend(found.remove(&location).map(|table| (name.clone(), table)));
-        }
-        Ok(())
-    }
-
-    /// Records that these tables need a reload, each for its reason.
-    pub fn mark_stale(&mut self, reloads: &[(Name, String)]) -> Result<()> {
-        self.state.begin(&mut self.sql)?;
-        for (name, reason) in reloads {
-            self.state.mark_stale(&mut self.sql, name, reason)?;
-        }
-        self.sql.commit()
-    }
-
-    /// Loads that made a schema at the same time would wait for each other.
-    pub fn create_schemas_of(&mut self, tables: &[&Name]) -> Result<()> {
-        let schemas: Vec<_> = tables.iter().map(|name| name.schema.as_str()).collect();
-        state::create_schemas(&mut self.sql, &schemas)
     }
 
     /// The limit on a statement that goes through all rows of these tables.
@@ -167,7 +127,7 @@ impl Target {
         tables: impl Iterator<Item = &'a TargetTable>,
     ) -> Result<Duration> {
         let oids: Vec<_> = tables.map(|table| table.oid).collect();
-        let sizes = target_table::sizes(&mut self.sql, &oids)?;
+        let sizes = table::sizes(&mut self.sql, &oids)?;
         let bytes: u64 = sizes.values().map(|size| size.bytes).sum();
         Ok(self.limit + Duration::from_secs(bytes / BYTES_PER_SECOND))
     }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::table::Name;
 use crate::protocol::pgoutput::Oid;
+use crate::runtime::digest::digest;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Definition {
@@ -46,12 +47,21 @@ pub struct Definition {
     /// If the source is itself a copy, the streams that bring it this table, nearest first.
     #[serde(default)]
     pub fed_by: Vec<String>,
+    /// Changes with the owner, grants, row security or policies of the table or a partition.
+    #[serde(default)]
+    pub access: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Partition {
     pub oid: Oid,
+    /// `None` in the records of earlier releases.
+    #[serde(default)]
+    pub name: Option<Name>,
+    /// 0 if the partition holds no rows itself, since it is partitioned or foreign.
     pub file: Oid,
+    #[serde(default)]
+    pub is_foreign: bool,
     /// Changes when the partition is detached and attached again.
     pub attachment: String,
     /// The partition was created with `PARTITION OF`, so it has never had rows outside its parent.
@@ -83,6 +93,25 @@ pub struct ColumnDefinition {
 }
 
 impl Definition {
+    /// A digest of what a mirror must have before it takes this table's rows: the partitions, and
+    /// the rules on who may read them.
+    pub fn prerequisites(&self) -> u64 {
+        let parts = self.parts.iter().map(|part| format!(" {} {}", part.oid, part.attachment));
+        digest(self.access.clone() + &parts.collect::<String>())
+    }
+
+    /// Whether any column has come, gone or been touched, if only for a while.
+    pub fn is_altered_in(&self, later: &Definition) -> bool {
+        let [before, after] =
+            [self, later].map(|table| table.columns.iter().map(|it| (it.number, &it.version)));
+        !before.eq(after) || (self.last_number > 0 && self.last_number != later.last_number)
+    }
+
+    /// The collations that columns have in place of their types'.
+    pub fn collations(&self) -> impl Iterator<Item = &String> {
+        self.columns.iter().filter_map(|column| column.collation.as_ref())
+    }
+
     /// Whether the keys agree both by name and by number, since another column may have been given
     /// a key column's name.
     pub fn has_keys_of(&self, other: &Definition) -> bool {
@@ -93,7 +122,7 @@ impl Definition {
 
     /// The published columns of the replica identity. They may match several rows, if the key has a
     /// generated column or belongs to the partitions alone.
-    pub fn finders(&self) -> impl Iterator<Item = &ColumnDefinition> {
+    pub fn identity_columns(&self) -> impl Iterator<Item = &ColumnDefinition> {
         let key = match self.partition_identity.as_slice() {
             [] => &self.identity,
             of_partitions => of_partitions,

@@ -34,6 +34,7 @@ impl StreamOptions {
     pub fn route_context(&self, lease: Lease, has_several_routes: bool) -> RouteContext {
         RouteContext {
             source: self.source.clone(),
+            folder: self.folder.clone(),
             storage: self.storage,
             retry_for: self.retry_for,
             status: Arc::new(StatusFile::new(&self.folder, self.storage)),

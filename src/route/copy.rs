@@ -29,6 +29,8 @@ pub struct CopyDestination {
     /// When loads were last reported. `None` while the copy has no work of its own.
     reported_at: Option<Instant>,
     was_loading: bool,
+    /// What `status` was last told that the mirror cannot follow, once it has been told.
+    unfollowed: Option<Option<String>>,
     /// The copy has marked the tables that `snapshot` asks for, and so will not forget them.
     request_noted: bool,
 }
@@ -47,6 +49,7 @@ impl CopyDestination {
             status,
             reported_at: None,
             was_loading: false,
+            unfollowed: None,
             request_noted: false,
         }
     }
@@ -72,6 +75,21 @@ impl CopyDestination {
         });
     }
 
+    fn report_unfollowed(&mut self) {
+        let text = self.follower.unfollowed().map(|error| self.view.name_in(error).to_string());
+        if self.unfollowed.replace(text.clone()).as_ref() != Some(&text) {
+            let route = self.view.name.to_string();
+            self.status.update(|status| match text {
+                Some(text) => drop(status.unfollowed.insert(route, text)),
+                None => drop(status.unfollowed.remove(&route)),
+            });
+        }
+    }
+
+    pub fn settle(&mut self) -> Result<()> {
+        self.follower.settle().map(|()| self.report_unfollowed())
+    }
+
     pub fn resume(&mut self, opening: &Opening, resume: &Resume) -> Result<()> {
         let Opening { source, history, requested, .. } = opening;
         let reload = if self.request_noted { Reload::Nothing } else { requested.clone() };
@@ -93,6 +111,7 @@ impl CopyDestination {
         let before = self.follower.position();
         let through = self.follower.deliver(batch, delivery.through, delivery.urgent)?;
         self.report_loads();
+        self.report_unfollowed();
         let has_moved = Some(through) > self.view.position.lsns().recorded;
         if batch.is_empty() && !delivery.urgent && !has_moved {
             return Ok(None);

@@ -23,6 +23,7 @@ mod requests;
 mod sending;
 pub mod view;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -51,6 +52,8 @@ use view::RouteView;
 /// What the routes of a stream have in common.
 pub struct RouteContext {
     pub source: Source,
+    /// The stream's own state folder.
+    pub folder: Arc<Path>,
     pub storage: Storage,
     pub retry_for: Option<Duration>,
     pub status: Arc<StatusFile>,
@@ -79,7 +82,7 @@ impl Route {
     pub fn new(config: RouteConfig, context: &RouteContext) -> Result<Self> {
         let RouteConfig { name, folder, kind, target, batch, skip, accept_gap, choice, .. } =
             config;
-        let RouteContext { source, storage, retry_for, status, lease, has_several_routes } =
+        let RouteContext { source, storage, retry_for, status, lease, has_several_routes, .. } =
             context;
         if *storage == Storage::Disk {
             state::create_folder(&folder)?;
@@ -103,7 +106,13 @@ impl Route {
                 Destination::Events(Box::new(events))
             }
             Target::Copy(copy) => {
-                let copy = Follower::new(*copy, source.clone(), lease.clone(), *retry_for);
+                let copy = Follower::new(
+                    *copy,
+                    source.clone(),
+                    context.folder.clone(),
+                    lease.clone(),
+                    *retry_for,
+                );
                 let copy = CopyDestination::new(copy, view.clone(), lease.clone(), status.clone());
                 Destination::Copy(Box::new(copy))
             }
@@ -199,7 +208,7 @@ impl Route {
             return Ok(());
         }
         retry.limit_waits(patience, Some(view.lease.clone()));
-        retry.run(|| view.lease.check().and_then(|()| copy.follower.settle()))
+        retry.run(|| view.lease.check().and_then(|()| copy.settle()))
     }
 
     pub fn compare(&mut self, snapshot: &Snapshot) -> Result<Vec<Comparison>> {

@@ -25,10 +25,8 @@ pub mod xid_snapshot;
 
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
-
-use crate::error::{Error, Result};
-use crate::pg::client::{Client, Params};
+use crate::error::Result;
+use crate::pg::client::Client;
 use crate::pg::conninfo::ConnInfo;
 use crate::runtime::watchdog::LONG;
 use link::Link;
@@ -57,15 +55,4 @@ impl Source {
     pub fn patience(&self) -> Duration {
         self.timeout * LONG
     }
-}
-
-/// Runs a catalog query whose rows are each one JSON text.
-pub fn query_json<T: DeserializeOwned>(
-    sql: &mut Client,
-    query: &str,
-    params: Params<'_>,
-) -> Result<Vec<T>> {
-    let unreadable = |error| Error::fatal(format!("cannot read the source's catalog: {error}"));
-    let rows: Vec<String> = sql.column(query, params)?;
-    rows.iter().map(|json| serde_json::from_str(json).map_err(unreadable)).collect()
 }

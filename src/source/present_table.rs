@@ -65,7 +65,7 @@ impl PresentTable {
     ) -> Result<Vec<Self>> {
         let (schema, table) = name.map(|name| (&name.schema, &name.table)).unzip();
         let query = include_str!("../../sql/source/present_table.sql");
-        super::query_json(sql, query, &[&oids, &schema, &table, &source.publication])
+        sql.json_rows(query, &[&oids, &schema, &table, &source.publication])
     }
 
     /// Whether the table and its columns still have these names and types.

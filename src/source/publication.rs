@@ -124,7 +124,7 @@ pub fn tables_among(
     among: Option<&[Oid]>,
 ) -> Result<Vec<Definition>> {
     let query = include_str!("../../sql/source/published_tables.sql");
-    super::query_json(sql, query, &[&name, &among]).map_err(|error| match error.sqlstate() {
+    sql.json_rows(query, &[&name, &among]).map_err(|error| match error.sqlstate() {
         Some(&SqlState::QUERY_CANCELED) => error.context("cannot list the published tables").fix(
             "Another session may hold an exclusive lock on a table. If the tables are very many, \
              raise --timeout",

@@ -70,7 +70,7 @@ impl Rows {
                 " (ENCODING 'SQL_ASCII')"
             }
         };
-        let query = format!("{} AND {}", query(table), self.extra_condition);
+        let query = query(table, &self.extra_condition);
         format!("{} COPY ({query}) TO STDOUT{options}", search_path::OWN)
     }
 }
@@ -146,18 +146,29 @@ pub fn check_readable(source: &Source, sql: &mut Client, table: &Definition) -> 
 }
 
 fn planning_query(table: &Definition) -> String {
-    format!("{} {} LIMIT 0", search_path::OWN, query(table))
+    format!("{} {} LIMIT 0", search_path::OWN, query(table, "true"))
 }
 
-/// Reads what the stream would: the published columns, the row filter, and no inheritance children.
-fn query(table: &Definition) -> String {
-    format!(
-        "SELECT {} FROM {}{} WHERE ({})",
-        quote::identifiers(table.columns.iter().map(|column| &column.name)),
-        if table.partitions.is_some() { "" } else { "ONLY " },
-        table.name.sql(),
-        table.row_filter.as_deref().unwrap_or("true"),
-    )
+/// Reads what the stream would: the published columns, the row filter, no inheritance children and
+/// no foreign partitions.
+fn query(table: &Definition, condition: &str) -> String {
+    let select = |from: String| {
+        format!(
+            "SELECT {} FROM {from} WHERE ({}) AND {condition}",
+            quote::identifiers(table.columns.iter().map(|column| &column.name)),
+            table.row_filter.as_deref().unwrap_or("true"),
+        )
+    };
+    if !table.parts.iter().any(|part| part.is_foreign) {
+        let only = if table.partitions.is_some() { "" } else { "ONLY " };
+        return select(format!("{only}{}", table.name.sql()));
+    }
+    // A query on the root would reach another database, so each local partition is read alone.
+    let local = table.parts.iter().filter(|part| part.file != 0).flat_map(|part| &part.name);
+    let alias = quote::identifier(&table.name.table);
+    let members = [&table.name].into_iter().chain(local);
+    let selects = members.map(|name| select(format!("ONLY {} {alias}", name.sql())));
+    selects.collect::<Vec<_>>().join(" UNION ALL ")
 }
 
 fn unreadable(error: Error, table: &Definition, source: &Source) -> Error {

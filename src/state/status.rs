@@ -42,6 +42,9 @@ pub struct Status {
     /// For each route that is falling behind: the cause, and what would help.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub slow: BTreeMap<String, String>,
+    /// For each mirror that cannot follow an object of its source: which.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unfollowed: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -178,9 +181,9 @@ impl StatusFile {
 
     /// Records why a `run` that holds the lock cannot start. The routes' stored errors stay.
     pub fn record_refusal(folder: &Path, error: &Error) {
-        let Ok(Status { routes, slow, .. }) = read(folder) else { return };
+        let Ok(Status { routes, slow, unfollowed, .. }) = read(folder) else { return };
         let run_error = Some(summary(error));
-        let refused = Status { routes, slow, run_error, ..Status::default() };
+        let refused = Status { routes, slow, unfollowed, run_error, ..Status::default() };
         StatusFile::new(folder, Storage::Disk).update(|status| *status = refused);
     }
 
@@ -188,8 +191,9 @@ impl StatusFile {
     /// works for that one route.
     pub fn inherit(&self, route_names: &[&str], only: Option<&str>) -> Result<()> {
         let inner = &mut *self.0.lock();
-        let Status { mut routes, mut slow, run_error, .. } = read(&inner.folder)?;
+        let Status { mut routes, mut slow, mut unfollowed, run_error, .. } = read(&inner.folder)?;
         routes.retain(|route, _| route_names.contains(&route.as_str()));
+        unfollowed.retain(|route, _| route_names.contains(&route.as_str()));
         slow.retain(|route, _| only.is_some_and(|only| only != route));
         // The error may have been mended since, so it is no reason yet to call a person.
         let run_error_details = run_error.clone().map(|error| StoredError {
@@ -199,7 +203,8 @@ impl StatusFile {
             redacted: None,
         });
         inner.inherited = routes.clone();
-        inner.current = Status { routes, slow, run_error, run_error_details, ..Status::default() };
+        inner.current =
+            Status { routes, slow, unfollowed, run_error, run_error_details, ..Status::default() };
         inner.only = only.map(str::to_owned);
         Ok(())
     }
@@ -244,9 +249,9 @@ impl StatusFile {
     pub fn record_success(&self, completed: bool) {
         let only = self.only_route();
         self.update(|status| {
-            let Status { mut routes, slow, .. } = take(status);
+            let Status { mut routes, slow, unfollowed, .. } = take(status);
             routes.retain(|route, _| only.as_ref().is_some_and(|only| only != route));
-            *status = Status { routes, slow, completed, ..Status::default() };
+            *status = Status { routes, slow, unfollowed, completed, ..Status::default() };
         });
     }
 

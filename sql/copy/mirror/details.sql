@@ -1,5 +1,6 @@
 -- The details of those relations and domains that are among the catalogs $1 and OIDs $2, each as the
--- JSON of an `Object`. With $3, NOT NULL is a constraint that has a name.
+-- JSON of a `Described`. With $3, NOT NULL is a constraint that has a name. A foreign table holds no
+-- rows, and so is compared and replaced whole.
 WITH dumped AS (SELECT DISTINCT * FROM unnest($1::oid[], $2::oid[]) entry (class, oid)),
 relations AS MATERIALIZED (
     SELECT c.*, c.oid::regclass::text AS title, jsonb_build_object(
@@ -24,8 +25,10 @@ domains AS (
     FROM pg_type t JOIN dumped ON (dumped.class, dumped.oid) = (t.tableoid, t.oid)
     WHERE t.typtype = 'd'),
 -- `lead` begins the statements that `making` and `undoing` end. A detail whose text is null is absent.
+-- One that cannot be made has a statement for its text, which is only ever tried (trial.rs).
 details (common, kind, identity, name, text, lead, making, undoing) AS (
-    SELECT r.common, d.kind, format('%s.%I', r.title, a.attname), d.name, d.text,
+    SELECT r.common || CASE WHEN d.kind = 'DEFAULT' THEN jsonb_build_object('id', ARRAY[def.tableoid::int8, def.oid::int8]) ELSE '{}' END,
+           d.kind, format('%s.%I', r.title, a.attname), d.name, d.text,
            format('ALTER TABLE %s', CASE WHEN d.kind = 'NOT NULL' THEN '' ELSE 'ONLY ' END || r.title), d.making, d.undoing
     FROM relations r
     JOIN pg_attribute a ON a.attrelid = r.oid AND a.attnum > 0 AND NOT a.attisdropped
@@ -41,7 +44,9 @@ details (common, kind, identity, name, text, lead, making, undoing) AS (
          its.alter || 'DROP NOT NULL'),
         ('DEFAULT', NULL, CASE WHEN a.attgenerated = '' THEN its.expression END,
          its.alter || 'SET DEFAULT ' || its.expression, its.alter || 'DROP DEFAULT'),
-        ('GENERATED COLUMN', NULL, nullif(a.attgenerated::text, '') || its.expression, NULL, NULL),
+        ('GENERATED COLUMN', NULL, CASE WHEN a.attgenerated <> '' THEN format(
+             'ALTER TABLE %s ADD walstep_trial %s GENERATED ALWAYS AS (%s) %s;', r.title, format_type(a.atttypid, a.atttypmod),
+             its.expression, CASE a.attgenerated WHEN 's' THEN 'STORED' ELSE 'VIRTUAL' END) END, NULL, NULL),
         ('STATISTICS TARGET', NULL, nullif(a.attstattarget, -1)::text,
          its.alter || 'SET STATISTICS ' || a.attstattarget, its.alter || 'SET STATISTICS -1'),
         ('STORAGE', NULL, nullif(a.attstorage, t.typstorage)::text,
@@ -52,10 +57,11 @@ details (common, kind, identity, name, text, lead, making, undoing) AS (
         ('COLUMN OPTIONS', NULL, chosen.options::text,
          its.alter || 'SET (' || array_to_string(chosen.options, ', ') || ')', its.alter || 'RESET (n_distinct, n_distinct_inherited)')
     ) d (kind, name, text, making, undoing)
+    WHERE r.relkind <> 'f' OR d.kind = 'DEFAULT'
   UNION ALL
     SELECT r.common, d.kind, r.title, NULL, d.text, 'ALTER TABLE ' || r.title, d.making, d.undoing
     FROM relations r CROSS JOIN LATERAL (VALUES
-        ('PARTITION KEY', pg_get_partkeydef(r.oid), NULL, NULL),
+        ('PARTITION KEY', format('CREATE TABLE %1$s (LIKE %1$s) PARTITION BY ', r.title) || pg_get_partkeydef(r.oid) || ';', NULL, NULL),
         ('ROW SECURITY', nullif(r.relrowsecurity, false)::text, 'ENABLE ROW LEVEL SECURITY', 'DISABLE ROW LEVEL SECURITY'),
         ('FORCED ROW SECURITY', nullif(r.relforcerowsecurity, false)::text, 'FORCE ROW LEVEL SECURITY', 'NO FORCE ROW LEVEL SECURITY'),
         -- pg_dump prints USING INDEX with that index.
@@ -72,11 +78,12 @@ details (common, kind, identity, name, text, lead, making, undoing) AS (
         WHERE toast.oid = r.reltoastrelid) o (name, value)
     WHERE r.relkind IN ('r', 'p')
   UNION ALL
-    SELECT coalesce(r.common, t.common), 'CHECK', format('%I on %s', c.conname, coalesce(r.title, t.title)), quote_ident(c.conname),
+    SELECT coalesce(r.common, t.common) || jsonb_build_object('id', ARRAY[c.tableoid::int8, c.oid::int8]),
+           'CHECK', format('%I on %s', c.conname, coalesce(r.title, t.title)), quote_ident(c.conname),
            pg_get_constraintdef(c.oid), coalesce('ALTER TABLE ' || r.title, 'ALTER DOMAIN ' || t.title),
            format('ADD CONSTRAINT %I %s', c.conname, pg_get_constraintdef(c.oid)), format('DROP CONSTRAINT %I', c.conname)
     FROM pg_constraint c
-    LEFT JOIN relations r ON r.oid = c.conrelid
+    LEFT JOIN relations r ON r.oid = c.conrelid AND r.relkind <> 'f'
     LEFT JOIN domains t ON t.oid = c.contypid
     WHERE c.contype = 'c' AND c.coninhcount = 0 AND coalesce(r.oid, t.oid) IS NOT NULL
   UNION ALL
@@ -86,7 +93,7 @@ details (common, kind, identity, name, text, lead, making, undoing) AS (
         ('DEFAULT', pg_get_expr(t.typdefaultbin, 0), 'SET DEFAULT ' || pg_get_expr(t.typdefaultbin, 0), 'DROP DEFAULT')
     ) d (kind, text, making, undoing))
 SELECT (common || jsonb_strip_nulls(jsonb_build_object(
-    'kind', kind, 'identity', identity, 'name', name, 'text', text,
+    'kind', kind, 'identity', identity, 'name', name, 'text', CASE WHEN making IS NULL THEN text END,
     'create', lead || ' ' || making || ';',
     'drop', lead || ' ' || undoing || ';',
     'rename', lead || ' RENAME CONSTRAINT ' || name || ' TO ')))::text

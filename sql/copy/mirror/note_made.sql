@@ -1,2 +1,2 @@
-INSERT INTO walstep.objects VALUES ({kind}, {identity}, {name}, '{made_from}')
-ON CONFLICT (kind, identity) DO UPDATE SET (made_from, prints_as, problem) = (excluded.made_from, NULL, NULL);
+INSERT INTO walstep.objects (kind, identity, name, made_from) VALUES ({kind}, {identity}, {name}, 0)
+ON CONFLICT (kind, identity) DO UPDATE SET (made_from, problem) = (0, NULL);

@@ -1,7 +1,8 @@
 -- What pg_dump does not print about its entries, which have the catalogs $1, OIDs $2 and kinds $3.
--- One row for each: the JSON of an `Object`, or null if it is none, is gone, or is among the details.
-SELECT CASE WHEN it.identity IS NOT NULL AND entry.kind <> 'DEFAULT' AND coalesce(con.contype, 'p') NOT IN ('c', 'n')
-THEN jsonb_strip_nulls(jsonb_build_object(
+-- With $4, NOT NULL is a constraint that has a name.
+-- One row for each: the JSON of a `Described`, or null if it is none, is gone, or is among the details.
+SELECT CASE WHEN it.identity IS NULL OR entry.kind = 'DEFAULT' OR con.contype IN ('c', 'n') AND owner.relkind IS DISTINCT FROM 'f'
+THEN 'null' ELSE jsonb_strip_nulls(jsonb_build_object(
     'kind', entry.kind,
     'identity', it.identity,
     'schema', coalesce(it.schema, owner.relnamespace::regnamespace::text, CASE WHEN entry.kind = 'SCHEMA' THEN it.name END),
@@ -14,6 +15,19 @@ THEN jsonb_strip_nulls(jsonb_build_object(
         JOIN pg_class c ON c.oid = family.oid AND c.relkind IN ('r', 'p')
         JOIN pg_namespace n ON n.oid = c.relnamespace
         ORDER BY family.level),
+    'refers_to', CASE WHEN con.contype = 'f' THEN ARRAY(
+        SELECT jsonb_build_object('schema', n.nspname, 'table', c.relname)
+        FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+        WHERE c.oid IN (con.confrelid, pg_partition_root(con.confrelid))) END,
+    'runs_as_owner', nullif(coalesce(proc.prosecdef, rel.relkind = 'v'), false),
+    -- pg_dump leaves out a name that is the default, but the target would choose another if it is taken.
+    'named_not_nulls', (
+        SELECT string_agg(format('CONSTRAINT %I %s, ', conname, pg_get_constraintdef(oid)), '' ORDER BY conkey)
+        FROM pg_constraint
+        WHERE $4 AND entry.kind = 'TABLE' AND conrelid = rel.oid AND contype = 'n' AND convalidated
+          AND (conislocal OR rel.relispartition) AND rel.reloftype = 0),
+    'is_permissive', pol.polpermissive,
+    'version', (SELECT extversion FROM pg_extension WHERE (tableoid, oid) = (entry.class, entry.oid)),
     -- What no ALTER of ours changes. A child's columns are in whatever order its parents grew.
     'text', CASE entry.kind
         WHEN 'TABLE' THEN concat_ws(' ', rel.relkind, rel.relpersistence, nullif(rel.reloftype, 0)::regtype,
@@ -36,8 +50,6 @@ THEN jsonb_strip_nulls(jsonb_build_object(
             FROM pg_trigger WHERE oid = tg.tgparentid)
         -- With CASCADE, these would take columns and their values along.
         WHEN entry.kind IN ('SCHEMA', 'EXTENSION', 'TYPE', 'DOMAIN', 'COLLATION') THEN format('DROP %s %s;', entry.kind, it.identity)
-        WHEN entry.kind = 'USER MAPPING' THEN (
-            SELECT format('DROP USER MAPPING FOR %I SERVER %I;', usename, srvname) FROM pg_user_mappings WHERE umid = entry.oid)
         WHEN entry.kind <> 'SHELL TYPE' THEN format('DROP %s %s CASCADE;', entry.kind, it.identity) END,
     'rename', CASE
         WHEN con.oid IS NOT NULL THEN format('ALTER TABLE %s RENAME CONSTRAINT %I TO ', con.conrelid::regclass, con.conname)

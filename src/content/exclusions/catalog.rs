@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::model::table::Name;
 use crate::pg::client::{Client, field};
 use crate::protocol::pgoutput::Oid;
-use crate::source::{migration_names, query_json};
+use crate::source::migration_names;
 
 /// A table as the catalog shows it now (`sql/content/excluded_columns.sql`).
 #[derive(Deserialize)]
@@ -96,7 +96,7 @@ fn query_layouts(
     let table = named.map(|name| &name.table);
     let query = include_str!("../../../sql/content/excluded_columns.sql");
     let layouts = queries.ask(|sql, source| {
-        query_json::<Layout>(sql, query, &[&schema, &table, &roots, &others, &source.slot])
+        sql.json_rows::<Layout>(query, &[&schema, &table, &roots, &others, &source.slot])
     });
     let layouts = layouts.map_err(|error| error.context("--exclude-column"))?;
     Ok(layouts.into_iter().map(|layout| (layout.oid, layout)).collect())

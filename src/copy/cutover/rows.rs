@@ -4,7 +4,7 @@
 //! They are compared, not merely listed, so that a cutover passes once they were copied by hand.
 
 use super::item::{Item, Verdict, refused};
-use crate::copy::source_tables;
+use crate::copy::record::is_own_table;
 use crate::error::Result;
 use crate::model::table::Name;
 use crate::pg::client::{Client, field};
@@ -31,13 +31,12 @@ pub fn compare_the_rest(
         source.query(include_str!("../../../sql/copy/cutover/unpublished.sql"), &[&publication])?
     {
         let name = Name { schema: field(&row, "schema")?, table: field(&row, "name")? };
-        if source_tables::is_own_table(&name) {
+        if is_own_table(&name) {
             continue;
         }
         let why: String = field(&row, "why")?;
-        let columns = field::<Option<String>>(&row, "columns")?.unwrap_or_default();
-        let only = if field(&row, "partitioned")? { "" } else { "ONLY" };
-        let rows = format!("{only} {}", name.sql());
+        let columns = quote::identifiers(field::<Vec<String>>(&row, "columns")?);
+        let rows = format!("ONLY {}", name.sql());
         let Some(difference) = difference(source, target, &columns, &rows, "row")? else {
             equal.push(format!("{name} {why}, and is the same on both sides"));
             continue;

@@ -1,19 +1,25 @@
-//! Moves each of the target's sequences up to the source's. None is ever moved back.
+//! Gives the target's sequences the values of the source's.
+//!
+//! A sequence that nobody has used in the target takes the source's value, even a lower one. A
+//! sequence that someone has moved there is never moved back.
 
 use std::collections::HashMap;
 
-use super::item::{Item, refused};
+use super::item::Item;
 use crate::error::{Result, SqlState};
+use crate::model::table::Name;
 use crate::pg::client::{Client, field};
+use crate::pg::quote;
 use crate::runtime::units::count;
 
-/// Sequences are read this many to a statement.
+/// Sequences are read and set this many to a statement, each of which locks them.
 const AT_ONCE: usize = 200;
 
 #[derive(PartialEq)]
 pub struct Sequence {
-    name: String,
+    name: Name,
     increment: i64,
+    start: i64,
     last_value: i64,
     is_called: bool,
 }
@@ -24,6 +30,10 @@ impl Sequence {
         let step = if self.is_called { self.increment } else { 0 };
         (i128::from(self.last_value) + i128::from(step)) * i128::from(self.increment.signum())
     }
+
+    fn is_unused(&self) -> bool {
+        !self.is_called && self.last_value == self.start
+    }
 }
 
 pub fn read(sql: &mut Client) -> Result<Vec<Sequence>> {
@@ -31,9 +41,10 @@ pub fn read(sql: &mut Client) -> Result<Vec<Sequence>> {
     for rows in
         sql.query(include_str!("../../../sql/copy/cutover/sequences.sql"), &[])?.chunks(AT_ONCE)
     {
-        let names = rows.iter().map(|row| field(row, "name")).collect::<Result<Vec<String>>>()?;
+        let name = |row| Ok(Name { schema: field(row, "schema")?, table: field(row, "name")? });
+        let names = rows.iter().map(name).collect::<Result<Vec<_>>>()?;
         let selects = names.iter().enumerate().map(|(place, name)| {
-            format!("SELECT {place} AS place, last_value, is_called FROM {name}")
+            format!("SELECT {place} AS place, last_value, is_called FROM {}", name.sql())
         });
         let query = selects.collect::<Vec<_>>().join(" UNION ALL ") + " ORDER BY place";
         let states = sql.query(&query, &[]).map_err(|error| match error.sqlstate() {
@@ -46,6 +57,7 @@ pub fn read(sql: &mut Client) -> Result<Vec<Sequence>> {
             sequences.push(Sequence {
                 name,
                 increment: field(row, "increment")?,
+                start: field(row, "start")?,
                 last_value: field(&state, "last_value")?,
                 is_called: field(&state, "is_called")?,
             });
@@ -54,22 +66,36 @@ pub fn read(sql: &mut Client) -> Result<Vec<Sequence>> {
     Ok(sequences)
 }
 
-pub fn advance(target: &mut Client, wanted: &[Sequence]) -> Result<Item> {
+/// Sets nothing yet, since a cutover that fails must leave the sequences unused. Gives the scripts
+/// that set them.
+pub fn plan(target: &mut Client, wanted: &[Sequence]) -> Result<(Item, Vec<String>)> {
+    const FORBIDDEN: &str =
+        "SELECT name FROM unnest($1::text[]) name WHERE NOT has_sequence_privilege(name, 'UPDATE')";
     let held = read(target)?;
     let held: HashMap<_, _> = held.iter().map(|it| (&it.name, it)).collect();
     let mut faults = Vec::new();
+    let mut to_set = Vec::new();
     for theirs in wanted {
-        let Sequence { name, last_value, is_called, .. } = theirs;
-        match held.get(name) {
-            None => faults.push(format!("{name} is not in the mirror")),
-            Some(ours) if ours.progress() >= theirs.progress() => {}
-            Some(_) => {
-                let query = "SELECT setval($1::text::regclass, $2, $3)";
-                let set = refused(target.query(query, &[name, last_value, is_called]))?;
-                faults.extend(set.err().map(|cause| format!("{name}: {cause}")));
-            }
+        match held.get(&theirs.name) {
+            None => faults.push(format!("{} is not in the mirror", theirs.name)),
+            Some(ours) if ours.progress() == theirs.progress() => {}
+            Some(ours) if ours.progress() > theirs.progress() && !ours.is_unused() => {}
+            Some(_) => to_set.push(theirs),
         }
     }
+    let names: Vec<_> = to_set.iter().map(|it| it.name.sql()).collect();
+    let forbidden = target.column::<String>(FORBIDDEN, &[&names])?.into_iter();
+    faults
+        .extend(forbidden.map(|name| format!("GRANT UPDATE ON SEQUENCE {name} to walstep's role")));
+    let set = |it: &&Sequence| {
+        format!(
+            "SELECT setval({}, {}, {});",
+            quote::literal(&it.name.sql()),
+            it.last_value,
+            it.is_called
+        )
+    };
+    let scripts = to_set.chunks(AT_ONCE).map(|some| some.iter().map(set).collect()).collect();
     let good = format!("{} at or past the source's", count(wanted.len() as u64, "sequence"));
-    Ok(Item::judge("sequences", faults, good, "not all could be set"))
+    Ok((Item::judge("sequences", faults, good, "not all can be set"), scripts))
 }

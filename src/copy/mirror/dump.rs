@@ -14,17 +14,24 @@ use crate::runtime::{shutdown, units, watchdog};
 /// Less than `deadlock_timeout`, so that in a deadlock with a migration it is we who give way.
 pub const LOCK_WAIT_MILLIS: u32 = 500;
 
-const ARGUMENTS: [&str; 8] = [
+const ARGUMENTS: [&str; 9] = [
     "--schema-only",
     // This adds each object's catalog and OID to its header, and reports progress on stderr.
     "--verbose",
     "--no-password",
+    // A name that is plain on one server may be a keyword on the other.
+    "--quote-all-identifiers",
     "--encoding=UTF8",
     "--no-publications",
     "--no-subscriptions",
     "--no-tablespaces",
     "--exclude-schema=walstep",
 ];
+
+/// The settings that change how a constant prints, and that pg_dump leaves alone. Its statements
+/// are run in our sessions, which have these values.
+const SETTINGS: &str = " -c standard_conforming_strings=on -c lc_monetary=C -c bytea_output=hex \
+                        -c TimeZone=UTC";
 
 /// Fails unless pg_dump is there and can read a server of this version.
 pub fn check(server_version: i32, timeout: Duration) -> Result<()> {
@@ -48,6 +55,8 @@ pub fn check(server_version: i32, timeout: Duration) -> Result<()> {
 }
 
 pub fn schema(info: &ConnInfo, timeout: Duration) -> Result<String> {
+    let mut info = info.clone();
+    info.options.get_or_insert_default().push_str(SETTINGS);
     let mut command = Command::new("pg_dump");
     command.args(ARGUMENTS).arg(format!("--lock-wait-timeout={LOCK_WAIT_MILLIS}"));
     command.env("PGCONNECT_TIMEOUT", timeout.as_secs().max(2).to_string());
@@ -63,7 +72,7 @@ fn run(command: &mut Command, timeout: Duration) -> Result<String> {
             command.env_remove(name);
         }
     }
-    command.env("LC_ALL", "C").env("PGTZ", "UTC").stdin(Stdio::null());
+    command.env("LC_ALL", "C").stdin(Stdio::null());
     command.stdout(stdout.try_clone().map_err(disk)?).stderr(stderr.try_clone().map_err(disk)?);
     let mut child = command.spawn().map_err(|error| {
         Error::cannot_start("pg_dump", &error).context("--mirror needs pg_dump on PATH")
@@ -108,5 +117,6 @@ fn text(mut file: File) -> io::Result<String> {
     let mut bytes = Vec::new();
     file.rewind()?;
     file.read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+    Ok(String::from_utf8(bytes)
+        .unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into_owned()))
 }

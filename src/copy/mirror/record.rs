@@ -1,139 +1,146 @@
-//! What a mirror remembers about its objects (`sql/copy/mirror/schema.sql`).
+//! What a mirror remembers (`sql/copy/mirror/schema.sql`): which objects came from the source, what
+//! the target refused, and when the two schemas last agreed.
 //!
-//! A row is written in the transaction that makes its object. Losing one costs no data: the object
-//! is made once more, or is left standing for `cutover` to list.
+//! None of it says that two objects are equal. Losing a row costs no data: its object is left
+//! standing for `cutover` to list.
 
 use std::collections::{HashMap, HashSet};
 
-use super::schema::{Key, Object, Schema};
-use crate::error::Result;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::object::{Key, Object};
+use super::read::Fingerprint;
+use super::schema::Schema;
+use super::script::unquoted;
+use crate::error::{Error, Result};
 use crate::pg::client::{Client, field};
 use crate::pg::quote;
-use crate::runtime::digest::digest;
 
-#[derive(Default)]
-pub struct Record {
-    rows: HashMap<Key, Row>,
-    /// Each row's kind and name, by which an object is still known after its table was renamed.
-    names: HashSet<(String, String)>,
+/// The two catalogs when they last agreed. It is stored, as JSON.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Agreement {
+    pub source: Fingerprint,
+    pub target: Fingerprint,
+    /// When both were last read whole, in seconds since 1970.
+    pub read_whole_at: u64,
 }
 
-struct Row {
-    made_from: Option<i64>,
-    prints_as: Option<i64>,
-    problem: Option<String>,
+/// An object that the mirror cannot follow, and why.
+#[derive(Clone, PartialEq)]
+pub struct Problem {
+    pub key: Key,
+    pub cause: String,
 }
 
-impl Record {
-    pub fn exists(sql: &mut Client) -> Result<bool> {
-        sql.value("SELECT to_regclass('walstep.mirror') IS NOT NULL", &[])
-    }
-
-    pub fn create(sql: &mut Client) -> Result<()> {
-        if !Record::exists(sql)? {
-            sql.execute(include_str!("../../../sql/copy/mirror/schema.sql"))?;
-        }
-        Ok(())
-    }
-
-    pub fn read(sql: &mut Client) -> Result<Self> {
-        let mut record = Record::default();
-        for row in sql.query("SELECT * FROM walstep.objects", &[])? {
-            let key = Key { kind: field(&row, "kind")?, identity: field(&row, "identity")? };
-            let name: String = field(&row, "name")?;
-            record.names.extend((!name.is_empty()).then(|| (key.kind.clone(), name)));
-            let row = Row {
-                made_from: field(&row, "made_from")?,
-                prints_as: field(&row, "prints_as")?,
-                problem: field(&row, "problem")?,
-            };
-            record.rows.insert(key, row);
-        }
-        Ok(record)
-    }
-
-    /// Whether `ours` is what the target made of `theirs`, though the two read differently.
-    pub fn vouches_for(&self, theirs: &Object, ours: &Object) -> bool {
-        self.rows.get(&theirs.key).is_some_and(|row| {
-            row.made_from == Some(text_digest(theirs))
-                && row.prints_as.is_none_or(|digest| digest == text_digest(ours))
-        })
-    }
-
-    pub fn has(&self, key: &Key) -> bool {
-        self.rows.contains_key(key)
-    }
-
-    pub fn has_name_of(&self, object: &Object) -> bool {
-        self.names.contains(&(object.key.kind.clone(), object.name.clone()))
-    }
-
-    pub fn problem(&self, key: &Key) -> Option<&str> {
-        self.rows.get(key)?.problem.as_deref()
-    }
-
-    pub fn problems(&self) -> impl Iterator<Item = (&Key, &str)> {
-        self.rows.iter().filter_map(|(key, row)| Some((key, row.problem.as_deref()?)))
-    }
-
-    /// Adds the objects that both sides have, and how those that were just made print.
-    pub fn note(&self, sql: &mut Client, source: &Schema, target: &Schema) -> Result<()> {
-        let shared: HashSet<_> = source.objects.iter().map(|object| &object.key).collect();
-        let is_news = |object: &&Object| match self.rows.get(&object.key) {
-            Some(row) => row.made_from.is_some() && row.prints_as.is_none(),
-            None => shared.contains(&object.key),
-        };
-        let news: Vec<_> = target.objects.iter().filter(is_news).collect();
-        if news.is_empty() {
-            return Ok(());
-        }
-        let (kinds, identities) = columns(news.iter().map(|object| &object.key));
-        let names: Vec<_> = news.iter().map(|object| &object.name).collect();
-        let digests: Vec<_> = news.iter().map(|object| text_digest(object)).collect();
-        let query = include_str!("../../../sql/copy/mirror/note_objects.sql");
-        sql.query(query, &[&kinds, &identities, &names, &digests]).map(drop)
-    }
-
-    /// Forgets all but the source's objects, once nothing is left to drop.
-    pub fn prune(sql: &mut Client, source: &Schema) -> Result<()> {
-        let (kinds, identities) = columns(source.objects.iter().map(|object| &object.key));
-        let query = include_str!("../../../sql/copy/mirror/forget_objects.sql");
-        sql.query(query, &[&kinds, &identities]).map(drop)
-    }
-
-    pub fn clear_problems<'a>(
-        sql: &mut Client,
-        except: impl Iterator<Item = &'a Key>,
-    ) -> Result<()> {
-        let (kinds, identities) = columns(except);
-        let query = include_str!("../../../sql/copy/mirror/clear_problems.sql");
-        sql.query(query, &[&kinds, &identities]).map(drop)
-    }
-
-    pub fn note_problem(sql: &mut Client, object: &Object, problem: &str) -> Result<()> {
-        let query = include_str!("../../../sql/copy/mirror/note_problem.sql");
-        sql.query(query, &[&object.key.kind, &object.key.identity, &object.name, &problem])
-            .map(drop)
+impl Problem {
+    pub fn to_error(&self) -> Error {
+        Error::fatal(format!("the mirror cannot follow the {}: {}", self.key, self.cause))
+            .fix("Fix that in the target. walstep tries again, and `cutover` needs it")
     }
 }
 
-/// The statement that records an object as made from the source's text.
+pub fn create(sql: &mut Client) -> Result<()> {
+    sql.execute(include_str!("../../../sql/copy/mirror/schema.sql"))
+}
+
+pub fn agreement(sql: &mut Client, stream: &str) -> Result<Option<Agreement>> {
+    let query = "SELECT fingerprints FROM walstep.mirror WHERE stream = $1";
+    let stored = sql.column::<String>(query, &[&stream])?.pop();
+    Ok(stored.and_then(|json| serde_json::from_str(&json).ok()))
+}
+
+pub fn write_agreement(sql: &mut Client, stream: &str, agreement: &Agreement) -> Result<()> {
+    let query = include_str!("../../../sql/copy/mirror/record.sql");
+    sql.query(query, &[&stream, &json!(agreement).to_string()]).map(drop)
+}
+
+/// Makes the next comparison read both schemas whole.
+pub fn forget_agreement(sql: &mut Client) -> Result<()> {
+    sql.execute("DELETE FROM walstep.mirror")
+}
+
+pub fn problems(sql: &mut Client) -> Result<Vec<Problem>> {
+    let query = "SELECT * FROM walstep.objects WHERE problem IS NOT NULL ORDER BY kind, identity";
+    let problem = |row| Ok(Problem { key: key_in(row)?, cause: field(row, "problem")? });
+    sql.query(query, &[])?.iter().map(problem).collect()
+}
+
+pub fn write_problems(sql: &mut Client, problems: &[Problem]) -> Result<()> {
+    let (kinds, identities) = columns(problems.iter().map(|problem| &problem.key));
+    let causes: Vec<_> = problems.iter().map(|problem| &problem.cause).collect();
+    let query = include_str!("../../../sql/copy/mirror/note_problems.sql");
+    sql.query(query, &[&kinds, &identities, &causes]).map(drop)
+}
+
+/// The statement that records an object as made by walstep.
 pub fn made(object: &Object) -> String {
     let [kind, identity, name] =
-        [&object.key.kind, &object.key.identity, &object.name].map(|text| quote::literal(text));
+        [&*object.key.kind, &object.key.identity, &unquoted(&object.name)].map(quote::literal);
     format!(
         include_str!("../../../sql/copy/mirror/note_made.sql"),
         kind = kind,
         identity = identity,
-        name = name,
-        made_from = text_digest(object)
+        name = name
     )
 }
 
-fn text_digest(object: &Object) -> i64 {
-    digest(&object.text).cast_signed()
+/// Brings the record up to date with two whole schemas. Gives the objects that came from the source,
+/// and that only the target still has.
+pub fn update(sql: &mut Client, source: &Schema, target: &Schema) -> Result<HashSet<Key>> {
+    let theirs: HashSet<_> = source.objects.iter().map(|object| &object.key).collect();
+    let ours: HashSet<_> = target.objects.iter().map(|object| &object.key).collect();
+    let mut recorded = HashSet::new();
+    // An object keeps its name when its table is renamed, or when another release quoted its key.
+    let mut former_names = HashSet::new();
+    let mut requoted: HashMap<Key, Option<i64>> = HashMap::new();
+    let mut outdated = Vec::new();
+    for row in
+        sql.query("SELECT kind, identity, name, made_from, problem FROM walstep.objects", &[])?
+    {
+        let stored = key_in(&row)?;
+        let key = Key::new(&stored.kind, &stored.identity);
+        if let Some(&key) = ours.get(&stored) {
+            recorded.insert(key);
+        } else if field::<Option<String>>(&row, "problem")?.is_none() || key != stored {
+            former_names.insert((key.kind.clone(), unquoted(&field::<String>(&row, "name")?)));
+            requoted.insert(key, field(&row, "made_from")?);
+            outdated.push(stored);
+        }
+    }
+    let had_its_name = |object: &Object| {
+        !object.tables.is_empty()
+            && !object.name.is_empty()
+            && former_names.contains(&(object.key.kind.clone(), unquoted(&object.name)))
+    };
+    // A detail goes with its parent, and needs no row.
+    let unrecorded =
+        target.objects.iter().filter(|it| it.parent.is_none() && !recorded.contains(&it.key));
+    let news: Vec<_> = unrecorded
+        .filter(|it| theirs.contains(&it.key) || requoted.contains_key(&it.key) || had_its_name(it))
+        .collect();
+    if !news.is_empty() || !outdated.is_empty() {
+        sql.transaction(|sql| {
+            let (kinds, identities) = columns(outdated.iter());
+            let forget = include_str!("../../../sql/copy/mirror/forget_objects.sql");
+            sql.query(forget, &[&kinds, &identities])?;
+            let (kinds, identities) = columns(news.iter().map(|object| &object.key));
+            let names: Vec<_> = news.iter().map(|object| unquoted(&object.name)).collect();
+            let made: Vec<_> =
+                news.iter().map(|it| *requoted.get(&it.key).unwrap_or(&None)).collect();
+            let note = include_str!("../../../sql/copy/mirror/note_objects.sql");
+            sql.query(note, &[&kinds, &identities, &names, &made]).map(drop)
+        })?;
+    }
+    let known = recorded.into_iter().chain(news.iter().map(|object| &object.key));
+    Ok(known.filter(|key| !theirs.contains(key)).cloned().collect())
+}
+
+fn key_in(row: &postgres::Row) -> Result<Key> {
+    let [kind, identity] = ["kind", "identity"].map(|name| field::<String>(row, name));
+    Ok(Key { kind: kind?.into(), identity: identity?.into() })
 }
 
 fn columns<'a>(keys: impl Iterator<Item = &'a Key>) -> (Vec<&'a str>, Vec<&'a str>) {
-    keys.map(|key| (key.kind.as_str(), key.identity.as_str())).unzip()
+    keys.map(|key| (&*key.kind, &*key.identity)).unzip()
 }

@@ -1,167 +1,219 @@
-//! A database's schema, as a list of objects that can each be made, dropped and compared.
+//! Builds a database's list of objects from pg_dump's entries and from the catalog.
 //!
-//! Every statement that creates an object is pg_dump's. But pg_dump prints a table as one statement,
-//! and a table that holds rows has to change piece by piece. So the catalog adds a table's or a
-//! domain's *details* (defaults, NOT NULL, checks, settings) as objects of their own, and the table
-//! itself is compared by what is left: its columns and its place among partitions.
+//! Every statement that creates an object is pg_dump's, but for details and for what pg_dump leaves
+//! out. All names in them are quoted, since a word may be a keyword on the other server alone.
 
-use std::collections::{BTreeSet, HashMap};
-use std::fmt;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
 use serde::Deserialize;
 
+use super::object::{COMMENTS, Extras, GRANTS, KEYS, Key, LATE, Object};
 use super::script::{self, Entry};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::table::Name;
-use crate::pg::client::{Client, Params, field};
+use crate::pg::client::{Client, field};
+use crate::pg::quote;
+use crate::protocol::pgoutput::Oid;
 
-/// Built after a table's rows, by its load.
-pub const KEYS: [&str; 3] = ["CONSTRAINT", "INDEX", "INDEX ATTACH"];
-/// Built once every table has its rows.
-pub const LATE: [&str; 6] =
-    ["FK CONSTRAINT", "TRIGGER", "RULE", "POLICY", "STATISTICS", "EVENT TRIGGER"];
-pub const NOTES: [&str; 2] = ["COMMENT", "SECURITY LABEL"];
-pub const GRANTS: [&str; 2] = ["ACL", "DEFAULT ACL"];
+/// The catalog is asked about this many entries at once, which bounds the memory for its answer.
+const AT_ONCE: usize = 1000;
 
-/// Names the same object in two databases.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
-pub struct Key {
-    pub kind: String,
-    pub identity: String,
-}
+/// An object's catalog, and its OID there.
+type ObjectId = (Oid, Oid);
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Object {
-    #[serde(flatten)]
-    pub key: Key,
-    pub schema: Option<String>,
-    /// Its own name, quoted as pg_dump would.
-    pub name: String,
-    /// The table that it is or belongs to, and then those of which that is a partition.
-    pub tables: Vec<Name>,
-    /// What a detail, an owner, a comment or a grant is about.
-    pub parent: Option<Key>,
-    /// What is compared.
-    pub text: String,
-    /// `None` for a detail that only comes with a new table.
-    pub create: Option<String>,
-    pub drop: Option<String>,
-    /// The statement that renames it, up to the new name.
-    pub rename: Option<String>,
-}
-
-/// The target's roles, each with whether we should try to hand objects to it.
-pub struct Roles(HashMap<String, bool>);
-
+#[derive(Default)]
 pub struct Schema {
     /// In an order in which they can be made.
-    pub objects: Vec<Object>,
-    /// Those that own or were granted something here, and that the target lacks.
+    pub objects: Vec<Arc<Object>>,
+    /// The roles that own or were granted something here, and that the target lacks.
     pub missing_roles: BTreeSet<String>,
-    /// The statements that would make triggers and rules fire for our writes. They wait for the cutover.
-    pub withheld: String,
+    /// The views and functions that run with the rights of an owner whom the target lacks.
+    pub without_owner: HashSet<Key>,
+    /// The statements that would make triggers and rules fire for our writes.
+    pub replica_triggers: String,
 }
 
-impl Roles {
-    pub fn read(target: &mut Client) -> Result<Self> {
-        let rows = target.query(include_str!("../../../sql/copy/mirror/roles.sql"), &[])?;
-        let roles = rows.iter().map(|row| Ok((field(row, "name")?, field(row, "may_own")?)));
-        roles.collect::<Result<_>>().map(Roles)
-    }
+/// What both schemas are read in terms of.
+pub struct TargetFacts {
+    /// The target's roles, each with whether we should try to hand objects to it.
+    roles: HashMap<String, bool>,
+    database: String,
+    /// NOT NULL is a constraint with a name on both servers, as it is from Postgres 18 on.
+    names_not_null: bool,
 }
 
-impl Object {
-    pub fn is(&self, kinds: &[&str]) -> bool {
-        kinds.contains(&self.key.kind.as_str())
-    }
-
-    /// A fact about this object.
-    fn child(&self, kind: &str, identity: String) -> Object {
-        Object {
-            key: Key { kind: kind.to_owned(), identity },
-            schema: self.schema.clone(),
-            tables: self.tables.clone(),
-            parent: Some(self.key.clone()),
-            ..Object::default()
-        }
-    }
+/// What the catalog says of an object.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Described {
+    kind: String,
+    identity: String,
+    id: Option<ObjectId>,
+    schema: Option<String>,
+    name: String,
+    tables: Vec<Name>,
+    parent: Option<Box<Described>>,
+    text: Option<String>,
+    create: Option<String>,
+    drop: Option<Box<str>>,
+    rename: Option<Box<str>>,
+    /// An extension's.
+    version: Option<String>,
+    /// A table's NOT NULL constraints, as items of its list of columns.
+    named_not_nulls: Option<String>,
+    refers_to: Vec<Name>,
+    runs_as_owner: bool,
+    is_permissive: bool,
+    is_hidden: bool,
+    advice: Option<String>,
 }
 
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = match self.kind.as_str() {
-            "ACL" => "grants on".into(),
-            "DEFAULT ACL" => "default privileges".into(),
-            "FK CONSTRAINT" => "foreign key".into(),
-            "NOT NULL" => "NOT NULL on".into(),
-            "OWNER" => "owner of".into(),
-            "COMMENT" => "comment on".into(),
-            other => other.to_lowercase(),
-        };
-        write!(f, "{kind} {}", self.identity)
+impl TargetFacts {
+    pub fn read(source: &Client, target: &mut Client) -> Result<Self> {
+        let names_not_null = source.version.min(target.version) >= 180_000;
+        target.transaction(|sql| {
+            let rows = sql.query(include_str!("../../../sql/copy/mirror/roles.sql"), &[])?;
+            let roles = rows.iter().map(|row| Ok((field(row, "name")?, field(row, "may_own")?)));
+            let database = sql.value("SELECT current_database()::text", &[])?;
+            Ok(TargetFacts { roles: roles.collect::<Result<_>>()?, database, names_not_null })
+        })
     }
 }
 
 impl Schema {
-    /// Reads `dump`, which is of the database behind `sql`. NOT NULL has names from Postgres 18 on.
-    pub fn read(sql: &mut Client, dump: &str, roles: &Roles, named_nulls: bool) -> Result<Self> {
-        let entries = script::entries(dump);
-        let classes: Vec<_> = entries.iter().map(|entry| entry.class).collect();
-        let oids: Vec<_> = entries.iter().map(|entry| entry.oid).collect();
-        let kinds: Vec<_> = entries.iter().map(|entry| entry.kind).collect();
-        let query = include_str!("../../../sql/copy/mirror/objects.sql");
-        let described = read_objects(sql, query, &[&classes, &oids, &kinds])?;
-        let query = include_str!("../../../sql/copy/mirror/details.sql");
-        let details = read_objects(sql, query, &[&classes, &oids, &named_nulls])?;
-
+    /// Reads the `entries` of the database behind `sql`. Unless they are `all` of its entries, they
+    /// are tables whose details alone are wanted. Runs in the caller's transaction.
+    pub fn read(
+        sql: &mut Client,
+        entries: &[Entry<'_>],
+        all: bool,
+        target: &TargetFacts,
+    ) -> Result<Self> {
+        sql.execute("SET LOCAL quote_all_identifiers = on")?;
+        let paths = include_str!("../../../sql/copy/mirror/operator_schemas.sql");
         let mut builder = Builder {
-            schema: Schema {
-                objects: Vec::new(),
-                missing_roles: BTreeSet::new(),
-                withheld: String::new(),
-            },
-            roles,
+            schema: Schema::default(),
+            objects: Vec::new(),
+            target,
+            search_paths: by_object(sql.query(paths, &[])?, "path")?,
+            revokes: revokes(sql, false)?,
+            texts: HashSet::new(),
+            families: HashSet::new(),
             by_id: HashMap::new(),
             by_tag: HashMap::new(),
         };
-        for (entry, object) in entries.iter().zip(described) {
-            match object {
-                Some(object) => builder.add_object(entry, object),
-                None if entry.class == 0 => builder.add_fact(entry),
-                None => {}
+        let mut details = Vec::new();
+        for some in entries.chunks(AT_ONCE) {
+            let (classes, oids): (Vec<_>, Vec<_>) =
+                some.iter().map(|it| (it.class, it.oid)).unzip();
+            let kinds: Vec<_> = some.iter().map(|entry| entry.kind).collect();
+            let query = include_str!("../../../sql/copy/mirror/objects.sql");
+            for (entry, described) in some
+                .iter()
+                .zip(sql.json_rows(query, &[&classes, &oids, &kinds, &target.names_not_null])?)
+            {
+                builder.add_entry(entry, described);
             }
+            let query = include_str!("../../../sql/copy/mirror/details.sql");
+            let described = sql.json_rows(query, &[&classes, &oids, &target.names_not_null])?;
+            details.extend(described.into_iter().map(|it| Arc::new(builder.object(it))));
         }
-        let mut schema = builder.schema;
-        schema.objects.extend(details.into_iter().flatten());
-        // This keeps pg_dump's order, and moves the details ahead of the keys.
-        schema.objects.sort_by_key(|object| {
-            (object.is(&GRANTS), object.is(&NOTES), object.is(&KEYS) || object.is(&LATE))
+        if all {
+            let query = include_str!("../../../sql/copy/mirror/undumped.sql");
+            let described = sql.json_rows(query, &[&target.database])?;
+            details.extend(described.into_iter().map(|it| Arc::new(builder.object(it))));
+        }
+        let mut objects = builder.objects;
+        objects.append(&mut details);
+        // A view that pg_dump makes in two steps has two entries, and so has its details twice.
+        let mut seen = HashSet::new();
+        objects.retain(|object| {
+            object.create.is_none() || seen.insert((object.key.clone(), object.text.clone()))
         });
-        Ok(schema)
+        // This keeps pg_dump's order, and moves the details ahead of the keys.
+        objects.sort_by_key(|it| (it.is(&GRANTS), it.is(&COMMENTS), it.is(&KEYS) || it.is(&LATE)));
+        Ok(Schema { objects, ..builder.schema })
     }
 }
 
-fn read_objects(sql: &mut Client, query: &str, params: Params<'_>) -> Result<Vec<Option<Object>>> {
-    let parse = |json: String| {
-        serde_json::from_str(&json)
-            .map_err(|error| Error::fatal(format!("cannot read the catalog: {error}")))
-    };
-    let rows: Vec<Option<String>> = sql.column(query, params)?;
-    rows.into_iter().map(|json| json.map(parse).transpose()).collect()
+/// For each object that a role besides its owner may use, the statement that ends that.
+pub fn revokes(sql: &mut Client, only_new: bool) -> Result<HashMap<ObjectId, String>> {
+    let query = include_str!("../../../sql/copy/mirror/open_objects.sql");
+    by_object(sql.query(query, &[&only_new])?, "revoke")
+}
+
+fn by_object(rows: Vec<postgres::Row>, column: &str) -> Result<HashMap<ObjectId, String>> {
+    let pair = |row| Ok(((field(row, "class")?, field(row, "oid")?), field(row, column)?));
+    rows.iter().map(pair).collect()
 }
 
 struct Builder<'a> {
     schema: Schema,
-    roles: &'a Roles,
-    /// Places in `schema.objects`, by an entry's id.
+    objects: Vec<Arc<Object>>,
+    target: &'a TargetFacts,
+    search_paths: HashMap<ObjectId, String>,
+    revokes: HashMap<ObjectId, String>,
+    /// Texts and lists of tables that many objects share.
+    texts: HashSet<Arc<str>>,
+    families: HashSet<Arc<[Name]>>,
+    /// Places in `objects`, by an entry's id.
     by_id: HashMap<u32, usize>,
     /// The places of relations, by their schema and name.
     by_tag: HashMap<(&'a str, &'a str), usize>,
 }
 
 impl<'a> Builder<'a> {
-    fn add_object(&mut self, entry: &Entry<'a>, mut object: Object) {
+    fn shared(&mut self, text: &str) -> Arc<str> {
+        let known = self.texts.get(text).cloned().unwrap_or_else(|| text.into());
+        self.texts.insert(known.clone());
+        known
+    }
+
+    fn key(&mut self, kind: &str, identity: &str) -> Key {
+        Key { kind: self.shared(kind), identity: self.shared(&script::unquoted(identity)) }
+    }
+
+    fn object(&mut self, described: Described) -> Object {
+        let Described { id, refers_to, runs_as_owner, is_permissive, is_hidden, advice, .. } =
+            described;
+        let mut object = Object::new(self.key(&described.kind, &described.identity));
+        object.schema = described.schema.map(|schema| self.shared(&schema));
+        object.name = self.shared(&described.name);
+        let family = self.families.get(&described.tables[..]).cloned();
+        object.tables = family.unwrap_or_else(|| described.tables.into());
+        self.families.insert(object.tables.clone());
+        object.parent = described.parent.map(|parent| self.key(&parent.kind, &parent.identity));
+        object.create = described.create.map(Arc::from);
+        object.text = described.text.map(Arc::from).or(object.create.clone()).unwrap_or_default();
+        (object.drop, object.rename) = (described.drop, described.rename);
+        let search_path = id.and_then(|id| self.search_paths.get(&id).cloned());
+        let revoke = id.and_then(|id| self.revokes.get(&id).cloned());
+        object.set_extras(Extras {
+            search_path,
+            revoke,
+            refers_to,
+            runs_as_owner,
+            is_permissive,
+            is_hidden,
+            advice,
+        });
+        object
+    }
+
+    fn add_entry(&mut self, entry: &Entry<'a>, described: Option<Described>) {
+        match described {
+            Some(described) => self.add_object(entry, described),
+            None if entry.class == 0 => self.add_fact(entry),
+            None => {}
+        }
+    }
+
+    fn add_object(&mut self, entry: &Entry<'a>, mut described: Described) {
+        let (version, named_not_nulls) =
+            (described.version.take(), described.named_not_nulls.take());
+        let has_own_text = described.text.is_some();
+        let mut object = self.object(Described { id: Some((entry.class, entry.oid)), ..described });
         if object.is(&GRANTS) {
             return self.add_grants(entry, object);
         }
@@ -171,28 +223,34 @@ impl<'a> Builder<'a> {
             match script::new_owner(statement) {
                 Some(role) => owner = Some((role, statement)),
                 None if script::enables_for_replicas(statement) => {
-                    self.schema.withheld += statement
+                    self.schema.replica_triggers += statement;
                 }
                 None => statements.extend(script::without_internal_options(statement)),
             }
         }
-        let mut create = statements.join("\n");
-        if object.text.is_empty() {
-            object.text.clone_from(&create);
+        let create = statements.join("\n");
+        let with_names =
+            named_not_nulls.and_then(|items| script::with_first_items(&create, &items));
+        let create: Arc<str> = with_names.unwrap_or(create).into();
+        if !has_own_text {
+            object.text = create.clone();
         }
-        if let Some(setting) = entry.access_method
-            && object.is(&["TABLE", "MATERIALIZED VIEW"])
-        {
-            create.insert_str(0, &setting.replacen("SET", "SET LOCAL", 1));
-        }
-        let owner = owner.filter(|(role, _)| self.may_own(role)).map(|(role, statement)| Object {
-            text: role,
-            create: Some(statement.to_owned()),
-            ..object.child("OWNER", object.key.to_string())
+        object.create = Some(match (entry.access_method, version) {
+            (Some(setting), _) if object.is(&["TABLE", "MATERIALIZED VIEW"]) => {
+                (setting.replacen("SET", "SET LOCAL", 1) + &create).into()
+            }
+            (_, Some(version)) => {
+                format!("{} VERSION {};", create.trim_end_matches(';'), quote::literal(&version))
+                    .into()
+            }
+            _ => create,
         });
+        let mut owner = owner.and_then(|(role, statement)| self.owner(&object, &role, statement));
         // The schema `public` has an entry for its owner's sake, but is never created.
-        if !statements.is_empty() {
-            let place = self.schema.objects.len();
+        if statements.is_empty() && object.is(&["SCHEMA"]) {
+            owner.iter_mut().for_each(|owner| owner.parent = None);
+        } else if !statements.is_empty() || object.is(&["TABLE"]) {
+            let place = self.objects.len();
             self.by_id.insert(entry.id, place);
             if object.is(&["TABLE", "FOREIGN TABLE", "INDEX", "SEQUENCE"]) {
                 self.by_tag.insert((entry.schema, entry.tag), place);
@@ -202,77 +260,84 @@ impl<'a> Builder<'a> {
             {
                 self.by_tag.insert((entry.schema, index), place);
             }
-            self.schema.objects.push(Object { create: Some(create), ..object });
+            self.objects.push(Arc::new(object));
         }
-        self.schema.objects.extend(owner);
+        self.objects.extend(owner.map(Arc::new));
     }
 
+    /// The object that stands for `object`'s owner, unless the target cannot have that owner.
+    fn owner(&mut self, object: &Object, role: &str, statement: &str) -> Option<Object> {
+        if !self.has_role(role) && object.extras().runs_as_owner {
+            self.schema.without_owner.insert(object.key.clone());
+        }
+        self.target.roles.get(role).filter(|may_own| **may_own)?;
+        let mut owner = object.child(self.key("OWNER", &object.key.to_string()));
+        owner.text = self.shared(role);
+        owner.create = Some(statement.into());
+        Some(owner)
+    }
+
+    /// Adds an entry that has no row in a catalog of its own, such as a comment.
     fn add_fact(&mut self, entry: &Entry<'a>) {
         let place = match entry.kind {
             "TABLE ATTACH" | "INDEX ATTACH" => self.by_tag.get(&(entry.schema, entry.tag)),
             _ => entry.about.and_then(|id| self.by_id.get(&id)),
         };
-        let parent = place.map(|&place| &mut self.schema.objects[place]);
+        let place = place.copied();
         let text = entry.statements.join("\n");
-        let identity = match entry.schema {
-            "-" => entry.tag.to_owned(),
-            schema => format!("{} in {schema}", entry.tag),
+        let key = match entry.schema {
+            "-" => self.key(entry.kind, entry.tag),
+            schema => self.key(entry.kind, &format!("{} in {schema}", entry.tag)),
         };
-        let fact = match (entry.kind, parent) {
-            ("TABLE ATTACH", Some(table)) => {
-                return table.create.get_or_insert_default().push_str(&text);
-            }
-            // The first is among the details, and the second comes with the extension's version.
-            ("ROW SECURITY", _) => return,
+        let mut fact = match (entry.kind, place.map(|place| &mut self.objects[place])) {
+            // The catalog gives these two, and an extension's comment comes with its version.
+            ("ROW SECURITY" | "USER MAPPING", _) => return,
             ("COMMENT", Some(parent)) if parent.is(&["EXTENSION"]) => return,
-            (kind, Some(parent)) => parent.child(kind, identity),
-            (kind, None) => {
-                Object { key: Key { kind: kind.to_owned(), identity }, ..Object::default() }
+            ("TABLE ATTACH", Some(table)) if table.is(&["TABLE"]) => {
+                let create = format!("{}{text}", table.create.as_deref().unwrap_or_default());
+                return Arc::make_mut(table).create = Some(create.into());
             }
+            (_, Some(parent)) => parent.child(key),
+            (_, None) => Object::new(key),
         };
         let drop = match entry.kind {
             "ACL" => return self.add_grants(entry, fact),
+            "TABLE ATTACH" => script::detach(&text),
             "SEQUENCE OWNED BY" => script::through(&text, "BY").map(|lead| format!("{lead} NONE;")),
-            _ if fact.is(&NOTES) => {
+            _ if fact.is(&COMMENTS) => {
                 script::through(&text, "IS").map(|lead| format!("{lead} NULL;"))
             }
             _ => None,
         };
-        self.schema.objects.push(Object { create: Some(text.clone()), text, drop, ..fact });
+        fact.drop = drop.map(Box::from);
+        self.objects.push(Arc::new(fact.made_by(&text)));
     }
 
     /// Keeps the statements whose roles the target has. All are made in the owner's name.
-    fn add_grants(&mut self, entry: &Entry<'_>, object: Object) {
+    fn add_grants(&mut self, entry: &Entry<'_>, mut object: Object) {
         let mut statements = Vec::new();
         let mut undoing = Vec::new();
         for &statement in &entry.statements {
             if let Some(undo) = script::undo_privilege(statement)
-                && script::roles(statement).iter().all(|role| self.exists(role))
+                && script::roles(statement).iter().all(|role| self.has_role(role))
             {
                 statements.push(statement);
                 undoing.insert(0, undo);
             }
         }
         if !statements.is_empty() {
-            let create = Some(statements.join("\n"));
+            object.create = Some(statements.join("\n").into());
             statements.sort_unstable();
-            let text = statements.join("\n");
-            self.schema.objects.push(Object {
-                text,
-                create,
-                drop: Some(undoing.concat()),
-                ..object
-            });
+            object.text = statements.join("\n").into();
+            object.drop = Some(undoing.concat().into());
+            self.objects.push(Arc::new(object));
         }
     }
 
-    fn exists(&mut self, role: &str) -> bool {
-        let exists = self.roles.0.contains_key(role);
+    /// Also notes a role that the target lacks.
+    fn has_role(&mut self, role: &str) -> bool {
+        let exists = self.target.roles.contains_key(role);
         self.schema.missing_roles.extend((!exists).then(|| role.to_owned()));
         exists
-    }
-
-    fn may_own(&mut self, role: &str) -> bool {
-        self.exists(role) && self.roles.0.get(role) == Some(&true)
     }
 }

@@ -119,9 +119,75 @@ pub fn without_internal_options(statement: &str) -> Option<Cow<'_, str>> {
 }
 
 /// What moves an extension to the schema that its `CREATE EXTENSION … WITH SCHEMA` names.
-pub fn move_extension(name: &str, create: &str) -> Option<String> {
+pub fn move_extension(create: &str) -> Option<String> {
+    let name = create.get(find(create, &["EXISTS"])?.end..find(create, &["WITH"])?.start)?;
     let schema = &create[find(create, &["SCHEMA"])?.start..];
-    Some(format!("ALTER EXTENSION {name} SET {schema}"))
+    Some(format!("ALTER EXTENSION{name}SET {schema}"))
+}
+
+/// A `CREATE TABLE` whose list of columns begins with `items`, each of which ends in a comma.
+pub fn with_first_items(create: &str, items: &str) -> Option<String> {
+    let (lead, list) = create.split_at(find(create, &["("])?.end);
+    (!list.trim_start().starts_with(')')).then(|| format!("{lead}{items}{list}"))
+}
+
+/// What undoes `ALTER TABLE … ATTACH PARTITION …`.
+pub fn detach(attach: &str) -> Option<String> {
+    let verb = find(attach, &["ATTACH"])?;
+    let partition = attach.get(verb.end..find(attach, &["FOR", "DEFAULT"])?.start)?;
+    Some(format!("{}DETACH{partition};", &attach[..verb.start]))
+}
+
+/// A text in the one spelling that no server's version changes: a name has quotes only where its
+/// letters need them, and `pg_catalog.` is left out. It is for comparing, and is not valid SQL.
+pub fn unquoted(text: &str) -> String {
+    let is_plain = |name: &&str| {
+        name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'))
+            && name.starts_with(|letter: char| !letter.is_ascii_digit())
+            && !["true", "false"].contains(name)
+    };
+    let mut plain = String::with_capacity(text.len());
+    let mut copied = 0;
+    for range in tokens(text) {
+        if range.start < copied {
+            continue;
+        }
+        let token = &text[range.clone()];
+        let name = token.strip_prefix('"').and_then(|it| it.strip_suffix('"')).filter(is_plain);
+        plain += &text[copied..range.start];
+        copied = range.end;
+        match name.unwrap_or(token) {
+            "pg_catalog" if text[copied..].starts_with('.') => copied += 1,
+            word => plain += word,
+        }
+    }
+    plain
+}
+
+/// Splits an object's statements into the one that defines it, and the `ALTER`s that follow.
+pub fn split_definition(text: &str) -> (&str, &str) {
+    let ranges: Vec<_> = tokens(text).collect();
+    let is_end =
+        |pair: &&[Range<usize>]| &text[pair[0].clone()] == ";" && &text[pair[1].clone()] == "ALTER";
+    text.split_at(ranges.windows(2).find(is_end).map_or(text.len(), |pair| pair[1].start))
+}
+
+/// A definition, turned on an object in `schema` in place of the first one that it names. Unless
+/// the definition creates that object itself, an empty stand-in is created first.
+pub fn on_a_stand_in(definition: &str, schema: &str) -> Option<String> {
+    let ranges: Vec<_> = tokens(definition).collect();
+    let words: Vec<_> = ranges.iter().map(|range| &definition[range.clone()]).collect();
+    let dot = words.iter().position(|word| *word == ".").filter(|dot| *dot > 1)?;
+    let real = &definition[ranges[dot - 1].start..ranges.get(dot + 1)?.end];
+    let stand_in = format!("{schema}.{}", words[dot + 1]);
+    let preparation = match (words[0], words[dot - 2]) {
+        ("CREATE", "VIEW" | "FUNCTION" | "PROCEDURE" | "STATISTICS" | "TABLE") => String::new(),
+        (_, "DOMAIN") => format!("CREATE DOMAIN {stand_in} AS {real};"),
+        _ => format!("CREATE TABLE {stand_in} (LIKE {real});"),
+    };
+    let (before, after) =
+        (&definition[..ranges[dot - 1].start], &definition[ranges[dot + 1].end..]);
+    Some(format!("{preparation}{before}{stand_in}{after}"))
 }
 
 /// The roles that a GRANT, a REVOKE or an ALTER DEFAULT PRIVILEGES names.
@@ -236,6 +302,28 @@ mod tests {
         );
         let default = "ALTER TABLE t ALTER COLUMN c SET DEFAULT (pg_backend_pid());";
         assert_eq!(without_internal_options(default).unwrap(), default);
+    }
+
+    #[test]
+    fn a_name_has_one_spelling_whatever_a_server_quotes() {
+        for spelling in [r#""public"."f"("pg_catalog"."json", "A b")"#, r#"public.f(json, "A b")"#]
+        {
+            assert_eq!(unquoted(spelling), r#"public.f(json, "A b")"#);
+        }
+        assert_ne!(unquoted(r#""system_user""#), unquoted("SYSTEM_USER"));
+        assert_eq!(unquoted(r#"'"a"' || $$"b"$$ || "true""#), r#"'"a"' || $$"b"$$ || "true""#);
+    }
+
+    #[test]
+    fn a_definition_is_tried_on_a_stand_in_for_the_first_object_that_it_names() {
+        let tried = |definition| on_a_stand_in(definition, "x").unwrap();
+        assert_eq!(tried("CREATE VIEW s.v AS TABLE s.t;"), "CREATE VIEW x.v AS TABLE s.t;");
+        assert_eq!(
+            tried(r#"CREATE INDEX "a.b" ON s.t (s.f(a));"#),
+            r#"CREATE TABLE x.t (LIKE s.t);CREATE INDEX "a.b" ON x.t (s.f(a));"#
+        );
+        let (definition, rest) = split_definition("CREATE f() BEGIN ATOMIC a; END; ALTER b;");
+        assert_eq!((definition, rest), ("CREATE f() BEGIN ATOMIC a; END; ", "ALTER b;"));
     }
 
     #[test]

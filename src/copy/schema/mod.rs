@@ -1,309 +1,353 @@
-//! Follows what a copy has besides its tables' columns: the types that they need, and in a mirror
-//! the whole schema.
+//! Keeps the copy's schema in step with the source's. Postgres sends no event for DDL, so a *turn* is:
 //!
-//! The source's catalog is ahead of the stream. So what rows need is made as soon as it is seen, and
-//! what could refuse them waits until the stream has passed the look that found it: the copy then
-//! *settles*. Nothing in memory here is needed after a crash, as each step starts from the catalogs.
+//! ```text
+//! look = what the source's catalog shows now          look.rs, only if it may have changed
+//! plan = plan(look, record, target, position)         plan/, pure
+//! execute(plan), and plan again until nothing is left execute.rs
+//! ```
+//!
+//! The catalog is ahead of the stream. So what rows need is made as soon as it is seen, and what could
+//! refuse them waits until the stream has passed the look that found it. Nothing in memory here is
+//! needed after a crash, since each turn starts from the catalogs and the record.
 
-mod make_way;
-mod mend;
-mod pace;
-mod sides;
-mod situation;
+mod catalog;
+mod execute;
+mod look;
+mod plan;
+mod versions;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use super::mirror::{self, Mirror, Outcome};
+use super::background::Background;
+use super::load::Loads;
+use super::mirror::{self, Database, Fingerprint, Mirror};
+use super::table::TargetTable;
 use super::target::Target;
-use super::types::{self, Label};
-use crate::error::{Error, Kind, Result};
-use crate::model::definition::Definition;
+use crate::error::{Error, ErrorObject, Kind, Result};
+use crate::model::reload::Reload;
 use crate::model::table::Name;
-use crate::pg::client::{Client, parsed};
-use crate::pg::conninfo::ConnInfo;
+use crate::model::transaction::Transaction;
+use crate::pg::client::Client;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
-use crate::source::Source;
-use pace::Pace;
-pub use sides::Sides;
+use catalog::TargetCatalog;
+use execute::{Executor, ReloadHistory};
+use look::Look;
+use plan::{Busy, Plan, PlanInput};
+pub use plan::{Hints, RefusedRow};
 
-/// Any migration may keep a new table waiting this long, and that is no trouble to report.
+const BETWEEN_LOOKS: Duration = Duration::from_secs(60);
+/// A new table or index sends nothing into the stream, so a mirror asks for the source's fingerprint.
+const BETWEEN_POLLS: Duration = Duration::from_secs(1);
+/// On a large catalog, those polls get one part in this of the time, and so do the looks that follow
+/// one load after another.
+const SHARE_OF_TIME: u32 = 20;
+/// Any migration may keep a table waiting this long, and that is no trouble to report.
 const BRIEF_WAIT: Duration = Duration::from_secs(10);
 
-/// For each table, the scripts that build its keys and indexes after its rows.
-pub type Keys = HashMap<Name, Vec<String>>;
-
 pub struct SchemaFollower {
-    publication: String,
+    hints: Hints,
+    /// A connection to the source's catalog. Any failure ends it.
+    source: Option<Client>,
+    look: Look,
+    looked_at: Instant,
+    look_took: Duration,
+    next_poll: Instant,
+    catalog: TargetCatalog,
     mirror: Option<Mirror>,
-    /// Whether pg_dump has been found fit for the two servers.
-    checked: bool,
-    pace: Pace,
-    /// The source's fingerprint at the last poll, and when the mirror was last prepared.
-    polled: String,
-    prepared: String,
-    /// The source's fingerprint when each table's load was ordered.
-    ordered: HashMap<Name, String>,
-    /// The labels whose renames wait for the stream.
-    renamed: Vec<Label>,
-    lacks_partitions: bool,
-    /// Since when, and why, the loads that are due cannot be ordered.
-    obstacle: Option<(Instant, String)>,
+    /// The scripts that the target has refused since the look.
+    refused_scripts: HashMap<String, String>,
+    reloads: ReloadHistory,
+    waits: Waits,
+}
+
+/// What the last plan has left for a later one.
+struct Waits {
+    planned_at: Instant,
+    /// The tables that can take no rows, and since when there have been any.
+    blocked: HashSet<Name>,
+    blocked_since: Instant,
+    /// The tables whose loads cannot start.
+    due: Vec<Name>,
+    /// The next plan is due when the stream has passed this.
+    after: Option<Lsn>,
+}
+
+/// What a turn works with.
+pub struct Turn<'a> {
+    pub target: &'a mut Target,
+    pub loads: &'a mut Loads,
+    pub background: &'a Background,
+    /// The stream has got this far.
+    pub position: Lsn,
+}
+
+/// How a stream starts.
+pub struct Start<'a> {
+    pub timeline: u32,
+    pub from: Lsn,
+    /// Changes were lost while the stream had this name, and the user has accepted that.
+    pub gap: Option<String>,
+    /// Where each of the source's earlier timelines ended.
+    pub forks: &'a [(u32, Lsn)],
+    pub requested: &'a Reload,
 }
 
 impl SchemaFollower {
-    /// `mirror` is where the copy is, if it is one.
-    pub fn new(source: &Source, mirror: Option<&ConnInfo>) -> Self {
+    pub fn new(hints: Hints) -> Self {
+        let now = Instant::now();
         SchemaFollower {
-            publication: source.publication.clone(),
-            mirror: mirror.map(|target| Mirror::new(source, target)),
-            checked: false,
-            pace: Pace::new(Instant::now()),
-            polled: String::new(),
-            prepared: String::new(),
-            ordered: HashMap::new(),
-            renamed: Vec::new(),
-            lacks_partitions: false,
-            obstacle: None,
+            hints,
+            source: None,
+            look: Look::default(),
+            looked_at: now,
+            look_took: Duration::ZERO,
+            next_poll: now,
+            catalog: TargetCatalog::default(),
+            mirror: None,
+            refused_scripts: HashMap::new(),
+            reloads: HashMap::new(),
+            waits: Waits {
+                planned_at: now,
+                blocked: HashSet::new(),
+                blocked_since: now,
+                due: Vec::new(),
+                after: None,
+            },
         }
     }
 
-    /// The stream may have reached another of the source's hosts.
-    pub fn reconnect(&mut self, source: &Source) {
-        self.mirror.iter_mut().for_each(|mirror| mirror.read_from(source));
+    /// Fails where a first turn would, and writes nothing.
+    pub fn rehearse(&mut self, turn: &mut Turn<'_>) -> Result<()> {
+        self.take_look(turn, &[])?;
+        self.plan(turn, &Reload::Nothing, None).map(drop)
     }
 
-    /// Finds what would stop a run, and writes nothing. Gives the types that a run would create.
-    pub fn rehearse(&self, sides: &mut Sides<'_>, published: &[Definition]) -> Result<Vec<String>> {
-        if let Some(mirror) = &self.mirror {
-            mirror.check(sides.source, &mut sides.target.sql)?;
-            // Only pg_dump itself can tell whether it gets in.
-            postponable(mirror.compare(sides.source, &mut sides.target.sql)).map(drop)?;
+    /// The first turn on a link. It also puts the copy at its position.
+    pub fn start(&mut self, turn: &mut Turn<'_>, start: &Start<'_>) -> Result<()> {
+        // The link may have reached another of the source's hosts.
+        self.source = None;
+        self.take_look(turn, &[])?;
+        let record = &mut turn.target.record;
+        let timeline = record.position.map(|(timeline, _)| timeline);
+        let fork =
+            start.forks.iter().find(|(ended, _)| Some(*ended) == timeline).map(|(_, fork)| *fork);
+        let is_intact = |lsn: &Lsn| start.gap.is_none() && fork.is_none_or(|fork| *lsn <= fork);
+        let lsn = record.lsn().filter(is_intact).unwrap_or(start.from);
+        let outdated = plan::tables::outdated_at_start(record, start.gap.as_deref(), fork);
+        let becomes_mirror = turn.target.mirror && !record.is_mirror;
+        if !outdated.is_empty() || !record.is_at(start.timeline, lsn) || becomes_mirror {
+            // A database that is refused is not written to.
+            record.assume(outdated.clone());
+            self.plan(turn, start.requested, None)?;
+            // What a gap has outdated is recorded in one step with the position that hides the gap.
+            let Target { sql, record, .. } = turn.target;
+            record.begin_at(sql, start.timeline, lsn)?;
+            record.write_tables(sql, outdated)?;
+            if becomes_mirror {
+                mirror::record::create(sql)?;
+                record.is_mirror = true;
+            }
+            sql.commit()?;
         }
-        Ok(self.plan_types(sides, published, |_| false)?.coming)
+        self.plan_and_execute(turn, start.requested, None).map(drop)
     }
 
-    /// Makes what the columns of `published` need. Gives the types that a load will yet bring.
-    pub fn before_migrations(
-        &mut self,
-        sides: &mut Sides<'_>,
-        published: &[Definition],
-    ) -> Result<Vec<String>> {
-        if let Some(mirror) = self.mirror.as_ref().filter(|_| !self.checked) {
-            mirror.check(sides.source, &mut sides.target.sql)?;
-            self.checked = true;
+    /// Takes a turn if there is a reason to. `batch` is about to be applied.
+    pub fn take_turn(&mut self, turn: &mut Turn<'_>, batch: &[Transaction]) -> Result<()> {
+        let has_news = self.mirror.as_ref().is_some_and(|it| it.needs_plan(self.waits.planned_at));
+        let is_ahead = match &mut self.mirror {
+            Some(mirror) if has_news => mirror.collect(&self.look.fingerprint)?,
+            _ => false,
+        };
+        let needs_look = is_ahead
+            || turn.target.needs_look
+            || self.looked_at.elapsed() >= BETWEEN_LOOKS
+            || self.has_source_changed(turn, batch)?;
+        if needs_look {
+            self.take_look(turn, batch)?;
         }
-        // A database that may yet be refused is not written to.
-        if sides.target.state.position.is_none() {
-            return Ok(self.plan_types(sides, published, |_| false)?.coming);
+        if needs_look || has_news || self.needs_plan(turn.target, turn.position) {
+            self.plan_and_execute(turn, &Reload::Nothing, None)?;
         }
-        let types = self.follow_types(sides, published, |_| false)?;
-        if self.mirror.is_none() {
-            return Ok(Vec::new());
-        }
-        make_way::claim_own_tables(sides.target, published.iter().map(|table| &table.name))?;
-        let followed = followed(sides.target);
-        if types.lacking.iter().any(|table| followed.contains_key(table)) {
-            self.prepare_for_stream(sides)?;
-        }
-        for table in published {
-            let Some(name) = followed.get(&table.oid) else { continue };
-            let loaded = sides.target.state.following(name);
-            self.lacks_partitions |= loaded.is_some_and(|it| it.partitions != table.partitions);
-            make_way::free_retyped_columns(sides.target, name, table)?;
-        }
-        Ok(Vec::new())
-    }
-
-    pub fn lacks_partitions(&self) -> bool {
-        self.lacks_partitions
-    }
-
-    /// A partition must have its parent's columns, so this follows the migrations.
-    pub fn add_partitions(&mut self, sides: &mut Sides<'_>) -> Result<()> {
-        self.prepare_for_stream(sides)?;
-        self.lacks_partitions = false;
         Ok(())
     }
 
-    /// Makes what the rows of a mirror's tables may need. The stream cannot go on without it.
-    fn prepare_for_stream(&mut self, sides: &mut Sides<'_>) -> Result<Outcome> {
-        postponable(self.prepare(sides, &[]))?.map_err(Error::temporary)
+    /// Whether the stream's own progress has made a plan due.
+    pub fn needs_plan(&self, target: &Target, position: Lsn) -> bool {
+        target.record.has_changed || self.waits.after.is_some_and(|after| position >= after)
     }
 
-    /// Readies the copy for a load of the tables that are `due`. Gives `None` if that has to wait.
-    pub fn before_load(&mut self, sides: &mut Sides<'_>, due: &[Name]) -> Result<Option<Keys>> {
-        if self.obstacle.is_some() && self.pace.is_postponed(Instant::now()) {
-            return Ok(None);
+    /// Takes a turn for a row or a load that the copy has refused. Gives whether that is worth another try.
+    pub fn answer_refusal(&mut self, turn: &mut Turn<'_>, mut row: RefusedRow) -> Result<bool> {
+        self.take_look(turn, &[])?;
+        if self.plan_and_execute(turn, &Reload::Nothing, None)?
+            || self.waits.blocked.contains(&row.table)
+        {
+            return Ok(true);
         }
-        let fingerprint = mirror::fingerprint(sides.source)?;
-        let published = sides.published(&self.publication)?;
-        self.follow_types(sides, &published, |table| due.contains(&table.name))?;
-        let prepared = postponable(self.prepare(sides, due))?;
-        let since = self.obstacle.take().map_or_else(Instant::now, |(since, _)| since);
-        self.obstacle = prepared.as_ref().err().map(|cause| (since, cause.clone()));
-        let Ok(outcome) = prepared else {
-            self.pace.postpone(Instant::now());
-            return Ok(None);
-        };
-        if self.mirror.is_some() {
-            make_way::claim_own_tables(sides.target, due.iter())?;
-        }
-        self.ordered.retain(|name, _| sides.loading.contains_key(name));
-        self.ordered.extend(due.iter().map(|name| (name.clone(), fingerprint.clone())));
-        Ok(Some(outcome.keys))
+        let ErrorObject { schema, table, column, datatype, constraint, .. } = row.error.object();
+        let query = include_str!("../../../sql/copy/schema/refusing_rule.sql");
+        row.drop_rule =
+            turn.target.sql.column(query, &[schema, table, column, datatype, constraint])?.pop();
+        self.plan_and_execute(turn, &Reload::Nothing, Some(row))
     }
 
-    /// Why [`Self::before_load`] has to wait, if that has gone on for a while.
-    pub fn obstacle(&self) -> Option<&String> {
-        let (since, cause) = self.obstacle.as_ref()?;
-        (since.elapsed() >= BRIEF_WAIT).then_some(cause)
-    }
-
-    pub fn may_poll(&self) -> bool {
-        self.mirror.is_some() && self.pace.may_poll(Instant::now())
-    }
-
-    /// Gives whether the source has another schema than at the last poll.
-    pub fn poll(&mut self, source: &mut Client) -> Result<bool> {
+    fn has_source_changed(&mut self, turn: &Turn<'_>, batch: &[Transaction]) -> Result<bool> {
         let started = Instant::now();
-        let fingerprint = mirror::fingerprint(source)?;
-        self.pace.polled(started, Instant::now());
-        if fingerprint == self.polled {
+        let polls = self.mirror.is_some() && started >= self.next_poll;
+        if !polls && !self.look.may_be_outdated_by(batch) {
             return Ok(false);
         }
-        self.pace.await_stream(flushed(source)?);
-        self.polled = fingerprint;
-        Ok(true)
-    }
-
-    /// Whether [`Self::settle_at`] is worth a call.
-    pub fn is_due(&self, position: Lsn) -> bool {
-        let has_work = self.mirror.is_some() || !self.renamed.is_empty();
-        has_work && self.pace.may_settle(Instant::now(), position)
-    }
-
-    /// Settles, unless the catalog turns out to be ahead of `position` once more.
-    pub fn settle_at(&mut self, sides: &mut Sides<'_>, position: Lsn) -> Result<()> {
-        let published = sides.published(&self.publication)?;
-        self.follow_types(sides, &published, |_| false)?;
-        if self.mirror.is_some() && self.poll(sides.source)? {
-            sides.target.forget();
-        } else if self.is_due(position) {
-            self.settle(sides)?;
+        let mut sql = self.source.take().map_or_else(|| turn.background.source.sql(), Ok)?;
+        let mut has_changed = self.look.is_outdated_by(&mut sql, batch)?;
+        if polls && !has_changed {
+            has_changed = Fingerprint::read(&mut sql)? != self.look.fingerprint;
+            self.next_poll = Instant::now() + BETWEEN_POLLS.max(started.elapsed() * SHARE_OF_TIME);
         }
-        Ok(())
+        self.source = Some(sql);
+        Ok(has_changed)
     }
 
-    /// Does all that had to wait for the stream. Every table must be level with it.
-    pub fn settle(&mut self, sides: &mut Sides<'_>) -> Result<()> {
-        self.obstacle = None;
+    fn take_look(&mut self, turn: &mut Turn<'_>, batch: &[Transaction]) -> Result<()> {
         let started = Instant::now();
-        // Taken first, or a label that came after its type was followed would look like a new type.
-        let fingerprint = mirror::fingerprint(sides.source)?;
-        let published = sides.published(&self.publication)?;
-        self.follow_types(sides, &published, |_| true)?;
-        match postponable(self.settle_mirror(sides, fingerprint))? {
-            Ok(()) => self.pace.settled(started, Instant::now()),
-            Err(_) => self.pace.postpone(Instant::now()),
+        let Background { source, connector, .. } = turn.background;
+        let mut sql = self.source.take().map_or_else(|| source.sql(), Ok)?;
+        if turn.target.mirror && self.mirror.is_none() {
+            let target = &mut Database::target(&mut turn.target.sql, connector);
+            mirror::check(&mut Database::source(&mut sql, source), target)?;
+            self.mirror = Some(Mirror::open(turn.target)?);
         }
+        self.look = self.look.next(&mut sql, &source.publication, batch, turn.target.mirror)?;
+        self.source = Some(sql);
+        turn.target.record.share_definitions(&self.look.tables);
+        turn.target.needs_look = false;
+        self.refused_scripts.clear();
+        self.looked_at = Instant::now();
+        self.look_took = started.elapsed();
+        self.next_poll = self.next_poll.max(self.looked_at + BETWEEN_POLLS);
         Ok(())
     }
 
-    fn settle_mirror(&self, sides: &mut Sides<'_>, fingerprint: String) -> Result<()> {
-        let Some(mirror) = &self.mirror else { return Ok(()) };
-        let situation = situation::read(sides, &self.publication, fingerprint, &[])?;
-        let sql = &mut sides.target.sql;
-        if mirror::is_settled(sql, &situation.stream, &situation.fingerprint)? {
-            return Ok(());
-        }
-        let outcome = mirror.settle(sides.source, sql, &situation);
-        conclude(sides.target, outcome).map(drop)
-    }
-
-    fn prepare(&mut self, sides: &mut Sides<'_>, due: &[Name]) -> Result<Outcome> {
-        let Some(mirror) = &self.mirror else { return Ok(Outcome::default()) };
-        let fingerprint = mirror::fingerprint(sides.source)?;
-        let situation = situation::read(sides, &self.publication, fingerprint, due)?;
-        let outcome = mirror.prepare(sides.source, &mut sides.target.sql, &situation);
-        self.pace.settle_soon();
-        let outcome = conclude(sides.target, outcome)?;
-        self.prepared = situation.fingerprint;
-        Ok(outcome)
-    }
-
-    /// A label is renamed if a table that holds it passes `may_rename`.
-    fn plan_types(
-        &self,
-        sides: &mut Sides<'_>,
-        published: &[Definition],
-        may_rename: impl Fn(&Definition) -> bool,
-    ) -> Result<types::Plan> {
-        let Sides { source, target, loading } = sides;
-        let options = types::Options {
-            create: self.mirror.is_none(),
-            rename_for: published.iter().filter(|it| may_rename(it)).map(|it| it.oid).collect(),
-            loading: loading.values().copied().collect(),
-        };
-        let tables: Vec<_> = published.iter().map(|table| table.oid).collect();
-        types::plan(source, &mut target.sql, &target.state.stream, &tables, &options)
-    }
-
-    fn follow_types(
+    /// Gives whether the target or the record has changed.
+    fn plan_and_execute(
         &mut self,
-        sides: &mut Sides<'_>,
-        published: &[Definition],
-        may_rename: impl Fn(&Definition) -> bool,
-    ) -> Result<types::Plan> {
-        let mut plan = self.plan_types(sides, published, may_rename)?;
-        if plan.waiting.iter().any(|label| !self.renamed.contains(label)) {
-            self.pace.await_stream(flushed(sides.source)?);
+        turn: &mut Turn<'_>,
+        requested: &Reload,
+        mut row: Option<RefusedRow>,
+    ) -> Result<bool> {
+        let mut has_changed = false;
+        loop {
+            let planned_at = Instant::now();
+            let Plan { steps, blocked, due } = self.plan(turn, requested, row.as_ref())?;
+            let mut source = self.source.take().map_or_else(|| turn.background.source.sql(), Ok)?;
+            let executor = Executor {
+                source: &mut source,
+                target: turn.target,
+                look: &self.look,
+                catalog: &self.catalog,
+                loads: turn.loads,
+                mirror: self.mirror.as_mut(),
+                background: turn.background,
+                refused_scripts: &mut self.refused_scripts,
+                reloads: &mut self.reloads,
+                outcome: Default::default(),
+            };
+            let executed = executor.run(steps)?;
+            self.source = Some(source);
+            has_changed |= executed.has_changed;
+            row.take_if(|_| executed.has_changed);
+            let is_loading = |name: &Name| turn.loads.has(name);
+            let is_outdated =
+                self.mirror.as_mut().is_some_and(|it| it.outdate_if_loaded(is_loading));
+            if !executed.needs_plan && !is_outdated {
+                let locked = self.mirror.iter().flat_map(Mirror::locked_tables);
+                let blocked = blocked.into_iter().chain(locked.cloned()).collect();
+                let blocked_since = if self.waits.blocked.is_empty() {
+                    planned_at
+                } else {
+                    self.waits.blocked_since
+                };
+                self.waits =
+                    Waits { planned_at, blocked, blocked_since, due, after: executed.after };
+                turn.target.record.has_changed = false;
+                return Ok(has_changed);
+            }
         }
-        self.renamed.clone_from(&plan.waiting);
-        let target = &mut *sides.target;
-        if !plan.reloads.is_empty() {
-            let followed = followed(target);
-            let named = |(table, reason)| Some((followed.get(&table)?.clone(), reason));
-            target.mark_stale(&plan.reloads.drain(..).filter_map(named).collect::<Vec<_>>())?;
-        }
-        plan.apply(&mut target.sql, &target.state.stream)?;
-        if plan.changed {
-            target.forget();
-        }
-        Ok(plan)
     }
-}
 
-/// The tables whose changes are being applied, by their OIDs at the source.
-fn followed(target: &Target) -> HashMap<Oid, Name> {
-    let names = target.state.tables.keys();
-    names.filter_map(|name| Some((target.state.following(name)?.oid, name.clone()))).collect()
-}
-
-/// Records the reloads that the mirror asks for. It may have changed the copy even if it failed.
-fn conclude(target: &mut Target, outcome: Result<Outcome>) -> Result<Outcome> {
-    target.forget();
-    let mut outcome = outcome?;
-    if !outcome.reloads.is_empty() {
-        target.mark_stale(&outcome.reloads.drain().collect::<Vec<_>>())?;
+    fn plan(
+        &mut self,
+        turn: &mut Turn<'_>,
+        requested: &Reload,
+        refused_row: Option<&RefusedRow>,
+    ) -> Result<Plan> {
+        let busy = self.busy(turn);
+        self.catalog.refresh(turn.target, &self.look, &busy.names)?;
+        let mirror = self.mirror.as_ref();
+        plan::plan(&PlanInput {
+            look: &self.look,
+            record: &turn.target.record,
+            target: &self.catalog,
+            position: turn.position,
+            busy: &busy,
+            requested,
+            refused_scripts: &self.refused_scripts,
+            refused_row,
+            objects: mirror
+                .map(|mirror| (mirror.knowledge(&self.look.fingerprint), mirror.refused())),
+            hints: &self.hints,
+        })
     }
-    Ok(outcome)
-}
 
-/// The inner error says why the work has to wait for a migration or a lock.
-fn postponable<T>(outcome: Result<T>) -> Result<std::result::Result<T, String>> {
-    match outcome {
-        Err(error) if error.kind() == Kind::Busy => {
-            log::debug!("the mirror's schema has to wait: {error}");
-            Ok(Err(error.cause().to_owned()))
+    fn busy(&self, turn: &Turn<'_>) -> Busy {
+        let (mut names, mut oids): (HashSet<_>, HashSet<_>) =
+            turn.loads.tables().into_iter().unzip();
+        for name in self.mirror.iter().flat_map(Mirror::locked_tables) {
+            oids.extend(turn.target.record.following(name).map(|table| table.oid));
+            names.insert(name.clone());
         }
-        outcome => outcome.map(Ok),
+        Busy { names, oids, is_any_hidden: turn.loads.has_hidden() }
     }
-}
 
-/// A position that the stream of a quiet source reaches at once.
-fn flushed(source: &mut Client) -> Result<Lsn> {
-    let row = source.row(include_str!("../../../sql/copy/source_flushed.sql"), &[])?;
-    Ok(parsed(&row, "lsn")?.unwrap_or(Lsn(0)))
+    /// The copy's tables, each under its name at the source.
+    pub fn tables(&self) -> &HashMap<Name, TargetTable> {
+        &self.catalog.tables
+    }
+
+    /// The tables that can take no rows for now.
+    pub fn blocked(&self) -> &HashSet<Name> {
+        &self.waits.blocked
+    }
+
+    pub fn blocked_since(&self) -> Instant {
+        self.waits.blocked_since
+    }
+
+    /// Whether work is under way, or a load has yet to be ordered.
+    pub fn is_working(&self) -> bool {
+        !self.waits.due.is_empty() || self.mirror.as_ref().is_some_and(Mirror::is_working)
+    }
+
+    pub fn mirror(&self) -> Option<&Mirror> {
+        self.mirror.as_ref()
+    }
+
+    /// Whether the look that must follow the end of a load would be too soon after the last.
+    pub fn has_just_looked(&self) -> bool {
+        self.looked_at.elapsed() < self.look_took * SHARE_OF_TIME
+    }
+
+    /// The tables that wait for a mirror's schema, and why, if that has gone on for a while.
+    pub fn obstacle(&self) -> Option<(impl Iterator<Item = &Name>, Error)> {
+        let (lasted, error) = self.mirror.as_ref()?.obstacle()?;
+        let is_trouble = lasted >= BRIEF_WAIT || error.kind() != Kind::Busy;
+        is_trouble.then(|| (self.waits.due.iter().chain(&self.waits.blocked), error))
+    }
+
+    /// See [`Look::version_for`].
+    pub fn version_for(&self, table: Oid) -> u64 {
+        self.look.version_for(table)
+    }
 }

@@ -92,6 +92,10 @@ pub fn loads(evidence: &mut Evidence<'_>) -> Outcomes {
     failures(evidence.status.loads.iter().filter(|_| evidence.is_running()).filter_map(failure))
 }
 
+pub fn unfollowed_objects(evidence: &mut Evidence<'_>) -> Outcomes {
+    failures(evidence.status.unfollowed.values().map(Error::fatal))
+}
+
 pub fn unfinished_snapshots(evidence: &mut Evidence<'_>) -> Outcomes {
     let mut errors = Vec::new();
     for route in routes::known(evidence.folder).map_err(|it| errors.push(it)).unwrap_or_default() {

@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use bytes::BytesMut;
 use postgres::types::{FromSqlOwned, ToSql, Type};
 use postgres::{Row, SimpleQueryMessage};
+use serde::de::DeserializeOwned;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::failure;
@@ -106,6 +107,14 @@ impl Client {
             Err(_) => self.close(),
         }
         outcome
+    }
+
+    /// Runs `work` in a new transaction, and then undoes it.
+    pub fn rolled_back<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let outcome = self.begin().and_then(|()| work(self));
+        let undone = self.execute("ROLLBACK");
+        self.in_transaction = false;
+        outcome.and_then(|answer| undone.map(|()| answer))
     }
 
     /// Runs a script in the open transaction. If the server refuses the script with a fatal error,
@@ -246,6 +255,18 @@ impl Client {
     /// The first column of every row.
     pub fn column<T: FromSqlOwned>(&mut self, sql: &str, params: Params<'_>) -> Result<Vec<T>> {
         self.query(sql, params)?.iter().map(first_field).collect()
+    }
+
+    /// Runs a catalog query whose rows are each one JSON text.
+    pub fn json_rows<T: DeserializeOwned>(
+        &mut self,
+        sql: &str,
+        params: Params<'_>,
+    ) -> Result<Vec<T>> {
+        let unreadable = |error| Error::fatal(format!("cannot read the catalog: {error}"));
+        let parse =
+            |row: Row| serde_json::from_str(&first_field::<String>(&row)?).map_err(unreadable);
+        self.query(sql, params)?.into_iter().map(parse).collect()
     }
 
     pub fn value<T: FromSqlOwned>(&mut self, sql: &str, params: Params<'_>) -> Result<T> {

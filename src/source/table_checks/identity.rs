@@ -11,7 +11,6 @@ use super::{listed, quoted};
 use crate::error::Result;
 use crate::model::table::Name;
 use crate::pg::client::Client;
-use crate::source::query_json;
 
 /// A table or one of its partitions, with all that decides its replica identity.
 #[derive(Deserialize)]
@@ -49,7 +48,7 @@ struct IdentityRule {
 /// which need not exist yet.
 pub fn parts(sql: &mut Client, tables: &[String], publication: Option<&str>) -> Result<Vec<Part>> {
     let query = with_partitions!("identity_rules.sql");
-    query_json(sql, query, &[&tables, &publication.unwrap_or_default()])
+    sql.json_rows(query, &[&tables, &publication.unwrap_or_default()])
 }
 
 /// As [`parts`], without the partitions that `tables` does not name.

@@ -1,7 +1,0 @@
--- Which parts of a copy's record exist, and whether this role may add a column to that record.
-SELECT streams.oid IS NOT NULL AS streams,
-       to_regclass('walstep.positions') IS NOT NULL AS positions,
-       EXISTS (SELECT FROM pg_attribute WHERE attrelid = streams.oid AND attname = 'last_commit')
-           AS last_commit,
-       coalesce(pg_has_role(streams.relowner, 'USAGE'), true) AS is_owner
-FROM (SELECT) always LEFT JOIN pg_class streams ON streams.oid = to_regclass('walstep.streams')

@@ -1,0 +1,54 @@
+//! What work beside the stream needs: a load, or a mirror's work on its schema.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use super::target::{Connector, Target};
+use crate::error::{Error, Result};
+use crate::runtime::retry::lease::Lease;
+use crate::runtime::wait::wait_until;
+use crate::runtime::{log_scope, shutdown, watchdog};
+use crate::sink::Stream;
+use crate::source::Source;
+
+/// Each thread opens connections of its own.
+#[derive(Clone)]
+pub struct Background {
+    pub source: Source,
+    pub connector: Connector,
+    pub stream: Stream,
+    pub lease: Arc<Lease>,
+    pub retry_for: Option<Duration>,
+}
+
+impl Background {
+    /// Starts a thread whose log lines name the caller's route.
+    pub fn spawn(&self, name: &str, work: impl FnOnce(Self) + Send + 'static) -> Result<()> {
+        let (background, route) = (self.clone(), log_scope::current());
+        watchdog::spawn(name, move || {
+            let _scope = log_scope::enter(route);
+            work(background);
+        })
+    }
+
+    pub fn connect(&mut self) -> Result<Target> {
+        let target = self.connector.connect(&self.stream.origin, &self.stream.slot);
+        target.or_else(|error| self.connector.conclude(Err(error)))
+    }
+
+    /// Only whoever holds the slot may write. The reader lets go of the slot for a moment when it
+    /// reads the WAL again.
+    pub fn await_lease(&self, cancelled: &AtomicBool) -> Result<()> {
+        let is_held = || check_wanted(cancelled).map(|()| self.lease.is_held());
+        if wait_until(self.source.patience(), is_held)? {
+            return Ok(());
+        }
+        Err(Error::temporary("work on the copy waits for the replication link"))
+    }
+}
+
+/// Fails with `Stopped` once the stream has cancelled the work, or the process is to end.
+pub fn check_wanted(cancelled: &AtomicBool) -> Result<()> {
+    if cancelled.load(SeqCst) { Err(Error::stopped()) } else { shutdown::check() }
+}

@@ -1,0 +1,55 @@
+//! What the stream's thread asks of a load, and what it hears back.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use parking_lot::Mutex;
+
+use crate::copy::background::check_wanted;
+use crate::copy::record::TableRecord;
+use crate::error::Result;
+use crate::model::definition::Definition;
+use crate::model::transaction::Snapshot;
+use crate::protocol::lsn::Lsn;
+use crate::state::status::Stage;
+
+/// A table to load.
+pub struct Order {
+    /// As the latest look at the source showed it. The snapshot's may be newer.
+    pub table: Arc<Definition>,
+    /// Changes with all at the source that decides how the table is loaded.
+    pub version: u64,
+    pub entry: TableRecord,
+    /// It is to stay out of sight when it is finished.
+    pub hidden: bool,
+    /// Its round trips would take longer than its rows, so it shares them with others.
+    pub is_tiny: bool,
+    /// Scripts that build its keys, in a mirror. One that is refused is passed over.
+    pub after_rows: Vec<String>,
+    pub progress: Arc<Progress>,
+}
+
+/// What a load's thread tells the stream's.
+#[derive(Default)]
+pub struct Progress {
+    pub rows: AtomicU64,
+    pub stage: Mutex<Stage>,
+    /// Why it is being tried again.
+    pub error: Mutex<Option<String>>,
+    /// The thread is done with it. Only the copy's record says whether it was loaded.
+    pub ended: AtomicBool,
+}
+
+/// The rows to load, and their point in the stream.
+pub struct LoadSnapshot<'a> {
+    pub rows: &'a Snapshot,
+    pub point: Lsn,
+    /// The stream no longer wants these rows.
+    pub cancelled: &'a AtomicBool,
+}
+
+impl LoadSnapshot<'_> {
+    pub fn check(&self) -> Result<()> {
+        check_wanted(self.cancelled)
+    }
+}

@@ -1,0 +1,115 @@
+//! The statements that make, replace, rename or drop one object of a mirror. It is pure.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::copy::mirror::object::{Key, Object};
+use crate::copy::mirror::{record, script};
+use crate::copy::table::SET_ASIDE;
+use crate::error::Error;
+use crate::runtime::digest::digest;
+
+pub struct ObjectChange {
+    pub object: Arc<Object>,
+    pub action: Action,
+    /// Ways to make the change, each one transaction. The first that succeeds is enough.
+    pub scripts: Vec<String>,
+    /// It reads no table's rows, so it may share a transaction with other changes.
+    pub is_quick: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Create,
+    Alter,
+    Drop,
+    /// Drops a table whose rows did not come from us, provided that it has none.
+    DropIfEmpty,
+}
+
+/// Why the target has refused a change. Another change to the same object is worth a try.
+#[derive(Clone)]
+pub struct Refusal {
+    pub error: Error,
+    /// The digest of the change's scripts.
+    scripts: u64,
+}
+
+pub type Refusals = HashMap<Key, Refusal>;
+
+impl ObjectChange {
+    pub fn refused(&self, error: Error) -> Refusal {
+        Refusal { error, scripts: digest(self.scripts.concat()) }
+    }
+
+    /// Why the target has refused this very change, if it has.
+    pub fn refusal_in<'a>(&self, refusals: &'a Refusals) -> Option<&'a Error> {
+        let refusal = refusals.get(&self.object.key)?;
+        (refusal.scripts == digest(self.scripts.concat())).then_some(&refusal.error)
+    }
+
+    fn new(object: &Arc<Object>, action: Action, scripts: Vec<String>) -> Self {
+        ObjectChange { object: object.clone(), action, scripts, is_quick: false }
+    }
+
+    /// `owner` is the statement that gives the object its owner.
+    pub fn creating(theirs: &Arc<Object>, owner: Option<&str>) -> Self {
+        let script = create(theirs);
+        let with_owner = owner.map(|owner| format!("{script}{owner}"));
+        // The target may not offer the source's version.
+        let any_version =
+            theirs.is(&["EXTENSION"]).then(|| format!("{}{}", theirs.text, record::made(theirs)));
+        let scripts = [with_owner, Some(script), any_version].into_iter().flatten().collect();
+        ObjectChange::new(theirs, Action::Create, scripts)
+    }
+
+    pub fn replacing(theirs: &Arc<Object>, ours: &Object) -> Self {
+        let create = create(theirs);
+        // Altering spares what depends on the object, where Postgres allows that.
+        let in_place = match &*theirs.key.kind {
+            "FUNCTION" | "PROCEDURE" | "AGGREGATE" | "VIEW" => {
+                Some(create.replacen("CREATE ", "CREATE OR REPLACE ", 1))
+            }
+            "EXTENSION" => script::move_extension(&theirs.text),
+            "RULE" if theirs.text.starts_with("CREATE OR REPLACE VIEW") => Some(create.clone()),
+            "NOT NULL" if !theirs.name.is_empty() && theirs.name != ours.name => {
+                rename(ours, &theirs.name)
+            }
+            _ => None,
+        };
+        let anew = format!("{}{create}", ours.drop.as_deref().unwrap_or_default());
+        // The tables that use the old type then differ from the source's, and are reloaded.
+        let beside =
+            rename(ours, &format!("{SET_ASIDE}{:x}", digest(&*ours.text) ^ digest(&create)))
+                .filter(|_| ours.is(&["TYPE", "DOMAIN", "COLLATION"]))
+                .map(|script| script + &create);
+        let scripts = [in_place, Some(anew), beside].into_iter().flatten().collect();
+        ObjectChange::new(theirs, Action::Alter, scripts)
+    }
+
+    pub fn renaming(ours: &Object, theirs: &Arc<Object>) -> Option<Self> {
+        let script = rename(ours, &theirs.name)? + &record::made(theirs);
+        Some(ObjectChange::new(theirs, Action::Alter, vec![script]))
+    }
+
+    pub fn dropping(ours: &Arc<Object>) -> Option<Self> {
+        Some(ObjectChange::new(ours, Action::Drop, vec![ours.drop.as_deref()?.to_owned()]))
+    }
+
+    /// Leaves the object to its owner alone.
+    pub fn revoking(ours: &Object) -> Option<Self> {
+        let grants = Arc::new(ours.child(Key::new("ACL", &ours.key.to_string())));
+        Some(ObjectChange::new(&grants, Action::Drop, vec![ours.extras().revoke.clone()?]))
+    }
+}
+
+/// The script that makes an object, and records that. A detail goes with its parent, and needs no
+/// record.
+pub fn create(theirs: &Object) -> String {
+    let script = theirs.under_its_path(theirs.create.as_deref().unwrap_or_default());
+    if theirs.parent.is_some() { script } else { format!("{script}\n{}", record::made(theirs)) }
+}
+
+fn rename(ours: &Object, name: &str) -> Option<String> {
+    ours.rename.as_ref().map(|lead| format!("{lead}{name};"))
+}

@@ -1,0 +1,177 @@
+//! Runs a plan's changes to a mirror's objects, each in a transaction of its own.
+//!
+//! A change may need a later one, so those that are refused are tried again while any other
+//! succeeds. A crash leaves only work, since the next plan starts from what the target holds.
+//!
+//! No transaction lets a role read more than before: what it creates is for its owner alone until a
+//! later change grants it, and a table that loses a restrictive policy loses its others too.
+
+use std::collections::HashSet;
+use std::ops::RangeInclusive;
+
+use super::object::Key;
+use super::plan::{Action, ObjectChange, Refusals};
+use super::schema;
+use crate::copy::record::cutover;
+use crate::error::{Error, Kind, Result, SqlState};
+use crate::pg::client::{Client, field};
+use crate::pg::search_path;
+
+/// So many new objects may share a transaction, and with it their round trips.
+const TOGETHER: RangeInclusive<usize> = 10..=100;
+
+#[derive(Default)]
+pub struct Written {
+    pub done: HashSet<Key>,
+    pub refused: Refusals,
+}
+
+pub struct Writer<'a> {
+    pub sql: &'a mut Client,
+    /// Comes before each transaction, and fails if the work is to end.
+    pub may_go_on: &'a dyn Fn() -> Result<()>,
+    pub written: &'a mut Written,
+}
+
+impl Writer<'_> {
+    pub fn run(&mut self, changes: &[ObjectChange]) -> Result<()> {
+        let mut left: Vec<_> = changes.iter().collect();
+        loop {
+            let before = self.written.done.len();
+            for some in left.chunks(*TOGETHER.end()) {
+                if !self.create_together(some)? {
+                    some.iter().try_for_each(|change| self.run_alone(change))?;
+                }
+            }
+            let refused = &self.written.refused;
+            left.retain(|change| {
+                refused.get(&change.object.key).is_some_and(|it| !is_costly(&it.error))
+            });
+            if left.is_empty() || self.written.done.len() == before {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Gives false if the changes must be run one by one.
+    fn create_together(&mut self, changes: &[&ObjectChange]) -> Result<bool> {
+        let may_share = |change: &&ObjectChange| {
+            change.action == Action::Create
+                && change.is_quick
+                && !self.written.refused.contains_key(&change.object.key)
+        };
+        if !TOGETHER.contains(&changes.len()) || !changes.iter().all(may_share) {
+            return Ok(false);
+        }
+        let scripts: Vec<_> = changes.iter().filter_map(|it| it.scripts.first()).cloned().collect();
+        match self.run_script(&scripts.join("\n"), false) {
+            Ok(()) => changes.iter().for_each(|change| self.note_done(change)),
+            Err(error) if is_refusal(&error) => return Ok(false),
+            Err(error) => return Err(error),
+        }
+        Ok(true)
+    }
+
+    fn run_alone(&mut self, change: &ObjectChange) -> Result<()> {
+        let Err(error) = self.try_scripts(change) else {
+            self.note_done(change);
+            return Ok(());
+        };
+        self.written.refused.insert(change.object.key.clone(), change.refused(error.clone()));
+        if is_refusal(&error) { Ok(()) } else { Err(error) }
+    }
+
+    fn try_scripts(&mut self, change: &ObjectChange) -> Result<()> {
+        if let (Action::DropIfEmpty, Some(table)) = (change.action, change.object.tables.first()) {
+            let query = format!("SELECT EXISTS (SELECT FROM {})", table.sql());
+            if self.sql.with_own_search_path(|sql| sql.value(&query, &[]))? {
+                return Err(Error::fatal("it holds rows that walstep does not follow")
+                    .with_sqlstate(SqlState::DEPENDENT_OBJECTS_STILL_EXIST));
+            }
+        }
+        let mut outcome = Ok(());
+        for script in &change.scripts {
+            outcome = self.run_script(script, change.action != Action::Create);
+            // A harsher way is no answer to a lock.
+            if !outcome.as_ref().is_err_and(|error| error.kind() == Kind::Fatal) {
+                break;
+            }
+        }
+        outcome
+    }
+
+    /// Only under our own settings is each name sure to mean what pg_dump meant. But a function's
+    /// body may rely on the role's path, and a check on its time zone.
+    fn run_script(&mut self, script: &str, drops: bool) -> Result<()> {
+        (self.may_go_on)()?;
+        match self.sql.transaction(|sql| run_guarded(sql, script, drops)) {
+            Err(error) if needs_usual_settings(&error) => {
+                let script = usual_settings() + script;
+                self.sql.transaction(|sql| run_guarded(sql, &script, drops))
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn note_done(&mut self, change: &ObjectChange) {
+        let key = &change.object.key;
+        match change.action {
+            Action::Create => log::debug!("the mirror gains the {key}"),
+            Action::Alter => log::debug!("the mirror follows a change of the {key}"),
+            _ if change.object.is(&["TABLE"]) => log::info!("the mirror drops the {key}"),
+            Action::Drop | Action::DropIfEmpty => log::debug!("the mirror drops the {key}"),
+        }
+        self.written.refused.remove(key);
+        self.written.done.insert(key.clone());
+    }
+}
+
+/// Runs a script in the open transaction, and takes back what it would expose.
+fn run_guarded(sql: &mut Client, script: &str, drops: bool) -> Result<()> {
+    const RESTRICTIVE: &str = "SELECT coalesce(array_agg(oid), '{}') AS policies, \
+        coalesce(array_agg(polrelid), '{}') AS tables FROM pg_policy WHERE NOT polpermissive";
+    cutover::refuse_if_recorded(sql)?;
+    let restrictive = drops.then(|| sql.row(RESTRICTIVE, &[])).transpose()?;
+    // As in pg_dump's own script, a function may name what is made after it.
+    sql.execute(&format!(
+        "SET LOCAL check_function_bodies = off;\n{script}\nSET LOCAL search_path TO '';"
+    ))?;
+    let mut guards: String = schema::revokes(sql, true)?.into_values().collect();
+    if let Some(row) = restrictive {
+        let [policies, tables] = ["policies", "tables"].map(|name| field::<Vec<u32>>(&row, name));
+        let query = include_str!("../../../sql/copy/mirror/unguarded_policies.sql");
+        guards.extend(sql.column::<String>(query, &[&policies?, &tables?])?);
+    }
+    sql.execute(&guards)
+}
+
+/// Tells a statement that the server has refused from a connection that has failed.
+pub fn is_refusal(error: &Error) -> bool {
+    error.sqlstate().is_some_and(|state| !state.code().starts_with("57P"))
+}
+
+/// The path and the time zone that any other session of this role has.
+pub fn usual_settings() -> String {
+    format!("{} SET LOCAL TimeZone TO DEFAULT;\n", search_path::OWN)
+}
+
+pub fn needs_usual_settings(error: &Error) -> bool {
+    matches!(
+        error.sqlstate(),
+        Some(
+            &SqlState::UNDEFINED_FUNCTION
+                | &SqlState::UNDEFINED_OBJECT
+                | &SqlState::UNDEFINED_TABLE
+                | &SqlState::CHECK_VIOLATION
+        )
+    )
+}
+
+/// Whether another try would only read the table, or wait for it, once more.
+pub fn is_costly(error: &Error) -> bool {
+    error.kind() == Kind::Temporary
+        || matches!(
+            error.sqlstate(),
+            Some(&SqlState::UNIQUE_VIOLATION | &SqlState::FOREIGN_KEY_VIOLATION)
+        )
+}

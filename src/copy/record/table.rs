@@ -1,0 +1,130 @@
+//! What the copy's record says of one table: a row of `walstep.tables`, and so a stored format.
+
+use std::sync::Arc;
+
+use postgres::Row;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::history::Earlier;
+use crate::error::Result;
+use crate::model::definition::Definition;
+use crate::model::table::Name;
+use crate::pg::client::field;
+use crate::protocol::lsn::Lsn;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TableState {
+    /// To be loaded, provided that it is empty.
+    New,
+    /// To be loaded, whatever it holds. Its changes are being ignored. It is stored as `owed`.
+    Stale,
+    Loaded,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TableRecord {
+    pub stream: String,
+    pub state: TableState,
+    /// walstep created the table, and so also looks after its keys.
+    pub created: bool,
+    /// The table's OID in the copy, which shows when someone has replaced the table.
+    pub copy_oid: Option<u32>,
+    /// The source's table, as the copy's was last made to match it.
+    pub definition: Option<Arc<Definition>>,
+    /// The earlier columns that rows in the backlog may still have, oldest first.
+    pub history: Vec<Earlier>,
+    /// Its name in the copy, until the other tables of its first load are finished.
+    pub hidden_as: Option<String>,
+    /// In a mirror, the [`Definition::prerequisites`] that are known to be in place.
+    pub prepared_for: u64,
+}
+
+/// The JSON in `walstep.tables`.
+#[derive(Serialize, Deserialize)]
+struct StoredDefinition {
+    #[serde(flatten)]
+    definition: Definition,
+    #[serde(default)]
+    history: Vec<Earlier>,
+    #[serde(default)]
+    hidden_as: Option<String>,
+    #[serde(default)]
+    prepared_for: u64,
+}
+
+impl TableRecord {
+    pub fn new(stream: &str) -> Self {
+        TableRecord {
+            stream: stream.to_owned(),
+            state: TableState::New,
+            created: false,
+            copy_oid: None,
+            definition: None,
+            history: Vec::new(),
+            hidden_as: None,
+            prepared_for: 0,
+        }
+    }
+
+    pub fn read(row: &Row) -> Result<Self> {
+        let json: Option<String> = field(row, "definition")?;
+        let stored = json.and_then(|json| serde_json::from_str::<StoredDefinition>(&json).ok());
+        let hidden_as = stored.as_ref().and_then(|it| it.hidden_as.clone());
+        let prepared_for = stored.as_ref().map_or(0, |it| it.prepared_for);
+        let (definition, history) = stored.map(|it| (Arc::new(it.definition), it.history)).unzip();
+        Ok(TableRecord {
+            stream: field(row, "stream")?,
+            state: match field::<String>(row, "state")?.as_str() {
+                "new" => TableState::New,
+                "loaded" if definition.is_some() => TableState::Loaded,
+                _ => TableState::Stale,
+            },
+            created: field(row, "created")?,
+            copy_oid: field(row, "copy_oid")?,
+            definition,
+            history: history.unwrap_or_default(),
+            hidden_as,
+            prepared_for,
+        })
+    }
+
+    /// As `sql/copy/record/record_tables.sql` takes it.
+    pub fn to_row(&self, name: &Name) -> serde_json::Value {
+        let stored = self.definition.as_deref().map(|definition| StoredDefinition {
+            definition: definition.clone(),
+            prepared_for: self.prepared_for,
+            history: self.history.clone(),
+            hidden_as: self.hidden_as.clone(),
+        });
+        json!({
+            "schema_name": name.schema,
+            "table_name": name.table,
+            "stream": self.stream,
+            "state": match self.state {
+                TableState::New => "new",
+                TableState::Stale => "owed",
+                TableState::Loaded => "loaded",
+            },
+            "created": self.created,
+            "copy_oid": self.copy_oid,
+            "definition": stored,
+        })
+    }
+
+    /// This record, for a table that needs a reload.
+    pub fn stale(&self) -> Self {
+        TableRecord { state: TableState::Stale, ..self.clone() }
+    }
+
+    pub fn stop_following(&mut self) {
+        if self.state == TableState::Loaded {
+            self.state = TableState::Stale;
+        }
+    }
+
+    /// The latest columns that a transaction cannot be older than, unless those are the present ones.
+    pub fn columns_before(&self, transaction: Lsn) -> Option<&Earlier> {
+        self.history.iter().find(|earlier| transaction <= earlier.until)
+    }
+}

@@ -1,0 +1,140 @@
+//! Fits the work on a mirror's objects in with its tables: no table is loaded, and none takes rows
+//! after a change to its partitions or its readers' rights, until the early changes have been made.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::{Alteration, Note, Plan, PlanInput, Step, loads, obstacles};
+use crate::copy::mirror::plan::{self, ObjectsInput, ObjectsPlan, Standing, Standings};
+use crate::copy::mirror::{Compared, Knowledge};
+use crate::copy::record::TableRecord;
+use crate::error::{Error, Result};
+use crate::model::definition::Definition;
+use crate::model::table::Name;
+use crate::protocol::pgoutput::Oid;
+
+/// `without_type` are the source's tables that need a type which the mirror lacks.
+pub fn plan(input: &PlanInput<'_>, without_type: &HashSet<Oid>, plan: &mut Plan) -> Result<()> {
+    let Some((knowledge, refused)) = input.objects else { return Ok(()) };
+    let is_blocked = |table: &&Arc<Definition>| {
+        let entry =
+            input.record.own(&table.name).filter(|_| input.record.following(&table.name).is_some());
+        entry.is_some_and(|it| {
+            it.prepared_for != table.prerequisites() || without_type.contains(&table.oid)
+        })
+    };
+    plan.blocked = input.published().filter(is_blocked).map(|table| table.name.clone()).collect();
+    plan.due = input.due().map(|table| table.name.clone()).collect();
+    let has_caught_up = input.has_caught_up() && plan.blocked.is_empty();
+    if input.position < input.look.changed_at {
+        plan.steps.push(Step::After(input.look.changed_at));
+    }
+    let compared = match knowledge {
+        Knowledge::Awaited => return Ok(()),
+        Knowledge::Unknown { is_news } => {
+            let is_needed =
+                is_news || has_caught_up || !plan.due.is_empty() || !plan.blocked.is_empty();
+            plan.steps.extend(is_needed.then_some(Step::CompareObjects));
+            return Ok(());
+        }
+        Knowledge::Compared(compared) => compared,
+    };
+    let standings = standings(input, compared, without_type);
+    let has_caught_up = has_caught_up && compared.loading.is_empty();
+    let mut objects = plan::plan(&ObjectsInput {
+        differences: &compared.comparison.differences,
+        dropped_at_source: &compared.comparison.dropped_at_source,
+        refused,
+        standings: &standings,
+        has_caught_up,
+    })?;
+    let reloads = objects.reloads.iter().filter_map(|(name, reason)| input.reload(name, reason));
+    if let Some(reloads) = Step::reload(reloads) {
+        plan.steps.push(reloads);
+    } else if !objects.changes.is_empty() {
+        plan.steps.push(Step::ChangeObjects(std::mem::take(&mut objects.changes)));
+    } else if !has_caught_up {
+        let steps = release(input, &standings, without_type, objects, plan)?;
+        plan.steps.extend(steps);
+    } else if !compared.is_concluded {
+        plan.steps.push(Step::Conclude {
+            problems: objects.problems,
+            is_complete: !objects.is_unfinished,
+        });
+    }
+    Ok(())
+}
+
+/// The early changes have been made, so the tables that waited for them may go on.
+fn release(
+    input: &PlanInput<'_>,
+    standings: &Standings,
+    without_type: &HashSet<Oid>,
+    objects: ObjectsPlan,
+    plan: &Plan,
+) -> Result<Vec<Step>> {
+    let is_ready = |name: &Name, standing| {
+        standings.get(name) == Some(&standing) && !objects.not_ready.contains(name)
+    };
+    let mut notes = Vec::new();
+    let mut reloads = Vec::new();
+    for table in input.published().filter(|table| plan.blocked.contains(&table.name)) {
+        let name = &table.name;
+        if without_type.contains(&table.oid) {
+            reloads.extend(input.reload(name, "the mirror cannot make a type that it needs"));
+        } else if let Some(entry) =
+            input.record.own(name).filter(|_| is_ready(name, Standing::Following))
+        {
+            obstacles::check_partitions(input, name)?;
+            let prepared = TableRecord { prepared_for: table.prerequisites(), ..entry.clone() };
+            notes.push(Note::Table(name.clone(), prepared));
+        }
+    }
+    let mut steps = Vec::from_iter(Step::reload(reloads));
+    steps.extend((!notes.is_empty()).then(|| Step::Now(vec![Alteration::of_notes(notes)])));
+    let due = input.due().filter(|table| is_ready(&table.name, Standing::Due));
+    if !steps.is_empty() || due.clone().next().is_none() {
+        return Ok(steps);
+    }
+    for Definition { name, .. } in due.clone().map(|table| &**table) {
+        obstacles::check_partitions(input, name)?;
+        if !input.target.tables.contains_key(name) {
+            return Err(left_out_of_dumps(name));
+        }
+    }
+    Ok(vec![loads::order(input, due, objects.keys)])
+}
+
+fn left_out_of_dumps(name: &Name) -> Error {
+    Error::fatal(format!(
+        "{name} belongs to an extension, so pg_dump leaves it out, and the mirror lacks it"
+    ))
+    .fix(format!(
+        "Create it in the target as the extension did at the source, or by hand and then with \
+             `ALTER EXTENSION … ADD TABLE {name}`"
+    ))
+}
+
+fn standings(input: &PlanInput<'_>, compared: &Compared, without_type: &HashSet<Oid>) -> Standings {
+    let PlanInput { look, record, busy, .. } = input;
+    let published: HashSet<_> = look.tables.iter().map(|table| table.oid).collect();
+    let mut standings = Standings::new();
+    for name in record.tables.keys().filter(|name| record.own(name).is_some()) {
+        let is_renamed = record.following(name).is_some_and(|it| published.contains(&it.oid));
+        standings
+            .insert(name.clone(), if is_renamed { Standing::Busy } else { Standing::Unpublished });
+    }
+    standings.extend(look.tables.iter().map(|table| (table.name.clone(), Standing::Busy)));
+    for table in input.published() {
+        let standing = match record.following(&table.name) {
+            None => Standing::Due,
+            Some(_) if without_type.contains(&table.oid) => Standing::Busy,
+            Some(_) => Standing::Following,
+        };
+        standings.insert(table.name.clone(), standing);
+    }
+    standings.extend(
+        busy.names.iter().chain(&compared.loading).map(|name| (name.clone(), Standing::Busy)),
+    );
+    standings
+}
