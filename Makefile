@@ -2,6 +2,7 @@
 # make test       the format check, clippy and all tests; PG_BIN picks the Postgres
 # make test-all   the tests on each supported Postgres
 # make torture    strikes FAULTS (1000) faults at every sink, and judges the result; SEED repeats a run
+# make mirrors    runs a mirror through random DDL, for SEEDS (100) seeds from SEED on
 # make soak       a steady load for MINUTES (60); memory, threads and descriptors must stay flat
 # make fuzz       fuzzes each parser for MINUTES (10)
 # make bench      the benchmark, as Markdown; ONLY=copy,latency picks rows, and SCALE=0.1 shrinks them
@@ -23,6 +24,8 @@ test test-all: export RUST_TEST_THREADS ?= $(shell expr $$(getconf _NPROCESSORS_
 BINARY := $(or $(CARGO_TARGET_DIR),target)/release/walstep
 SOURCES := Cargo.toml Cargo.lock $(shell find src sql -type f ! -name '.*' ! -name '*[ ~]*')
 SERVERS := sh tests/support/install-servers
+# A mirror's tests cross from the oldest Postgres to the newest, and are left out if either is missing.
+ACROSS_VERSIONS := OLDEST_PG_BIN=$$($(SERVERS) 14 || true) NEWEST_PG_BIN=$$($(SERVERS) 18 || true)
 
 # Only a CONFIG that nobody named may be absent.
 ifeq ($(origin CONFIG),undefined)
@@ -36,7 +39,7 @@ endif
 # cron's shell leaves the ~ in CONFIG=~/file as it is.
 export CONFIG_FILE := $(if $(filter ~/%,$(firstword $(CONFIG))),$(HOME)$(CONFIG:~/%=/%),$(CONFIG))
 
-.PHONY: run build test test-all torture soak bench fuzz install cron systemd
+.PHONY: run build test test-all torture mirrors soak bench fuzz install cron systemd
 .SILENT:
 
 run: $(BINARY)
@@ -59,13 +62,13 @@ test:
 	$(SERVERS)
 	$(CARGO) fmt --check
 	$(CARGO) clippy --locked --all-targets -- -D warnings
-	$(CARGO) test --locked --no-fail-fast
+	$(ACROSS_VERSIONS) $(CARGO) test --locked --no-fail-fast
 
 test-all:
 	$(SERVERS)
 	for version in $(POSTGRES_VERSIONS); do \
 	    echo "== Postgres $$version"; \
-	    bin=$$($(SERVERS) $$version) && PG_BIN=$$bin $(CARGO) test --locked --no-fail-fast \
+	    bin=$$($(SERVERS) $$version) && PG_BIN=$$bin $(ACROSS_VERSIONS) $(CARGO) test --locked --no-fail-fast \
 	        || failed="$$failed $$version"; \
 	done; \
 	test -z "$$failed" || { echo "Failed on Postgres$$failed" >&2; exit 1; }
@@ -74,6 +77,11 @@ torture: $(BINARY)
 	$(SERVERS)
 	WALSTEP_BIN=$(BINARY) SEED=$${SEED:-$$(date +%s)} FAULTS=$${FAULTS:-1000} \
 	    $(CARGO) test --locked --test torture -- --nocapture under_faults
+
+mirrors: $(BINARY)
+	$(SERVERS)
+	WALSTEP_BIN=$(BINARY) SEEDS=$${SEEDS:-100} $(ACROSS_VERSIONS) \
+	    $(CARGO) test --locked --test suite mirror::random
 
 soak: $(BINARY)
 	$(SERVERS)

@@ -128,6 +128,19 @@ pub fn left_out_before(major: u32, server: &Db) -> bool {
     version < major
 }
 
+/// A server of the oldest supported Postgres, and one of the newest. `make test` installs them. If
+/// either is missing, the calling test is named as [`left_out`].
+pub fn oldest_and_newest() -> Option<[Pg; 2]> {
+    let start = |variable: &str| {
+        let Some(bin) = std::env::var_os(variable).filter(|folder| !folder.is_empty()) else {
+            left_out(&format!("{variable} names no folder of Postgres's programs"));
+            return None;
+        };
+        Some(Pg::with_options(PostgresOptions { bin: Some(bin.into()), ..Default::default() }))
+    };
+    Some([start("OLDEST_PG_BIN")?, start("NEWEST_PG_BIN")?])
+}
+
 fn say_left_out(why: &str) {
     let line = format!("LEFT OUT {}: {why}\n", std::thread::current().name().unwrap_or("a test"));
     // Unlike `eprintln!`, this is not captured by the test harness.

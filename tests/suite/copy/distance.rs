@@ -85,3 +85,19 @@ fn what_was_read_of_a_neighbouring_table_does_not_outlive_its_migration() {
     migration.sql("INSERT INTO t3 VALUES (1, 2); COMMIT");
     assert_eq!(running.wait_for_events(3)[2]["key"], serde_json::json!({"b": 2}));
 }
+
+#[test]
+fn finding_one_rejected_row_in_a_backlog_reads_no_table_again_for_each_transaction() {
+    let schema = for_each(FEW, "CREATE TABLE @ (id int PRIMARY KEY, note text);").concat();
+    let pair = Pair::loaded(&format!("{schema} CREATE PUBLICATION walstep FOR ALL TABLES"), &[]);
+    let [clean, rejected] = [0, 1].map(|exit| {
+        let inserts = for_each(FEW, &format!("INSERT INTO @ VALUES ({exit})"));
+        pair.source.each(&Vec::from_iter(inserts.iter().map(String::as_str)));
+        pair.target.sql(&format!("DELETE FROM t1 WHERE {exit} = 1"));
+        pair.source.sql("UPDATE t1 SET note = 'x' WHERE id = 0");
+        let source = Distance::to(pair.source.port(), Duration::from_millis(2));
+        pair.rig.run(&["run", "--once", "--source", &source.url(pair.source.url())]).exits(exit);
+        source.take_round_trips()
+    });
+    assert!(rejected < clean + 2 * FEW, "{clean} round trips, and with the rejection {rejected}");
+}

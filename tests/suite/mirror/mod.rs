@@ -2,6 +2,10 @@
 //! text of pg_dump, and rows by their digest, so neither rests on walstep's own comparison.
 
 mod cutover;
+mod harm;
+mod meaning;
+mod pace;
+mod random;
 mod schema;
 mod types;
 
@@ -20,13 +24,16 @@ impl Pair {
     /// After `init` for a publication of these tables, and before the first `run`.
     #[track_caller]
     fn new(schema: &str, published: &str) -> Self {
-        let source = Pg::start();
-        let target = Pg::start();
+        Self::of(Pg::start(), Pg::start(), schema, published)
+    }
+
+    #[track_caller]
+    fn of(source: Pg, target: Pg, schema: &str, published: &str) -> Self {
         source.sql(schema);
         let rig = Rig::new(&source)
             .with_env("WALSTEP_SINK", target.url())
             .with_env("WALSTEP_MIRROR", "true")
-            .with_programs_of(&source);
+            .with_programs_of(&target);
         source.sql(&format!(
             "CREATE PUBLICATION walstep FOR {published} WITH (publish_via_partition_root)"
         ));
@@ -81,10 +88,15 @@ impl Pair {
     }
 
     fn dump(&self, db: &Db) -> Vec<String> {
-        let mut command = Command::new(self.source.server.program("pg_dump"));
-        command.args(["--schema-only", "--no-publications", "--exclude-schema=walstep", db.url()]);
-        let text = sandbox::output(command).unwrap();
-        let matters = |line: &&str| !line.starts_with("--") && !line.starts_with('\\');
-        text.lines().filter(matters).filter(|line| !line.is_empty()).map(str::to_owned).collect()
+        dump(&self.target, db)
     }
+}
+
+/// The lines of a schema that matter, as the pg_dump of `programs` prints them.
+fn dump(programs: &Pg, db: &Db) -> Vec<String> {
+    let mut command = Command::new(programs.server.program("pg_dump"));
+    command.args(["--schema-only", "--no-publications", "--exclude-schema=walstep", db.url()]);
+    let text = sandbox::output(command).unwrap();
+    let matters = |line: &&str| !line.starts_with("--") && !line.starts_with('\\');
+    text.lines().filter(matters).filter(|line| !line.is_empty()).map(str::to_owned).collect()
 }

@@ -133,7 +133,9 @@ fn functions_that_rely_on_the_search_path_are_no_obstacle() {
     if pair.source.version() < 17 {
         pair.source.sql("CREATE INDEX ON t (inlined(a)); CREATE INDEX ON t (called(a))");
     }
-    pair.target.sql("ALTER DATABASE postgres SET search_path = public, other");
+    for db in [&pair.source, &pair.target] {
+        db.sql("ALTER DATABASE postgres SET search_path = public, other");
+    }
     pair.rig.ok(&["doctor"]);
     pair.follows(&[]);
     pair.follows(&[
@@ -211,6 +213,7 @@ fn a_mirror_says_what_it_needs_and_logs_in_as_walstep_does() {
     pair.rig.set_env("WALSTEP_SINK", &url);
     pair.catch_up().says(&["cannot follow the extension file_fdw"]).hides(&["hunter2"]);
     pair.rig.ok(&["doctor"]).prints(&["cannot follow the extension file_fdw"]);
+    pair.rig.run(&["status"]).exits(1).prints(&["cannot follow the extension file_fdw"]);
     assert_eq!(Db::at(url).digest("items"), pair.source.digest("items"));
     pair.rig
         .run(&["cutover"])
@@ -219,7 +222,12 @@ fn a_mirror_says_what_it_needs_and_logs_in_as_walstep_does() {
     Db::at(pair.target.server.url("shop")).sql("CREATE EXTENSION file_fdw");
     pair.catch_up();
     pair.rig.ok(&["doctor"]).hides(&["file_fdw"]);
-    pair.rig.ok(&["cutover"]).prints(&["has no role app"]);
+    pair.rig.run(&["status"]).exits(1).prints(&["cannot follow the role app"]);
+    pair.rig.run(&["cutover"]).exits(1).prints(&["has no role app"]);
+    pair.target.sql("CREATE ROLE app");
+    pair.catch_up();
+    pair.rig.ok(&["status"]);
+    pair.rig.ok(&["cutover"]);
 }
 
 #[test]

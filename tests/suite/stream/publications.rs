@@ -275,3 +275,24 @@ fn a_swapped_table_that_a_migration_publishes_whole_stops_the_stream_before_any_
     );
     assert_eq!(row_ids(&rig.drain(&[])), [-1, 1]);
 }
+
+#[test]
+fn a_running_copy_does_not_load_a_swapped_table_that_a_migration_publishes_whole() {
+    let (source, target) = (Pg::start(), Pg::start());
+    if left_out_before(15, &source) {
+        return;
+    }
+    let publication = "CREATE PUBLICATION walstep FOR TABLE users (id, name), other";
+    let rig = Rig::follow(
+        &source,
+        &format!("{USERS}; CREATE TABLE other (id int PRIMARY KEY); {publication}"),
+        &[],
+    );
+    let rig = rig.with_programs_of(&source);
+    let run = rig.start(&["run", "--mirror", "--sink", target.url()]);
+    target.wait_until("SELECT count(*) = 1 FROM walstep.mirror");
+    source.sql(&format!("{REMAKE}; INSERT INTO users VALUES (1, 'Ann', 'hush')"));
+    source.sql("ALTER PUBLICATION walstep ADD TABLE users; CREATE INDEX ON other (id)");
+    run.wait().exits(1).says(&["without the column list"]);
+    assert_eq!(target.value("SELECT count(*) FROM users"), "0");
+}

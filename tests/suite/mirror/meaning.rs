@@ -1,0 +1,106 @@
+//! A mirror means on its server what the source means on its own, or the cutover says why not.
+
+use super::Pair;
+use crate::support::oldest_and_newest;
+
+const ALL: &str = "ALL TABLES";
+
+#[test]
+fn names_operators_constants_and_settings_keep_their_meaning_on_the_newest_postgres() {
+    let Some([old, new]) = oldest_and_newest() else { return };
+    let schema = "CREATE EXTENSION citext VERSION '1.5'; CREATE ROLE app;
+        CREATE TABLE system_user (id serial PRIMARY KEY, system_user text, json_value json NOT NULL);
+        INSERT INTO system_user VALUES (DEFAULT, NULL, '1'), (DEFAULT, 'backup', '2');
+        ALTER TABLE system_user ENABLE ROW LEVEL SECURITY; GRANT SELECT ON system_user TO app;
+        CREATE POLICY people ON system_user USING (system_user IS NULL);
+        CREATE FUNCTION f(json) RETURNS int RETURN 1; REVOKE ALL ON FUNCTION f FROM PUBLIC;
+        CREATE TABLE a (email citext PRIMARY KEY, state varchar CHECK (state IN ('x', 'y')));
+        CREATE TABLE b (email citext PRIMARY KEY CHECK (email IS DISTINCT FROM 'ROOT'));
+        INSERT INTO a VALUES ('Ann'); INSERT INTO b VALUES ('ann');
+        CREATE VIEW both_ AS SELECT count(*) FROM a JOIN b USING (email);
+        ALTER SEQUENCE system_user_id_seq MINVALUE -9 RESTART -9;
+        ALTER DATABASE postgres SET TimeZone = 'Asia/Tokyo';
+        ALTER DATABASE postgres SET search_path = 'odd, name', public;
+        ALTER ROLE app IN DATABASE postgres SET work_mem = '1024MB';
+        REVOKE CONNECT ON DATABASE postgres FROM PUBLIC; GRANT CONNECT ON DATABASE postgres TO app";
+    let pair = Pair::of(old, new, schema, ALL);
+    pair.target.sql("CREATE ROLE app");
+    pair.catch_up();
+    // Only the target can tell that this is not the source's view in other words.
+    pair.target.sql("SET search_path = ''; CREATE OR REPLACE VIEW public.both_ AS SELECT count(*) FROM public.a JOIN public.b USING (email)");
+    pair.source.sql("ALTER DATABASE postgres SET default_transaction_read_only = on");
+    pair.rig.ok(&["cutover"]).hides(&["note"]);
+    for query in [
+        "SET ROLE app; SELECT id FROM \"system_user\"",
+        "SELECT has_function_privilege('app', 'f(json)', 'EXECUTE'), has_database_privilege('public', 'postgres', 'CONNECT')",
+        "TABLE both_; SHOW TimeZone; SHOW search_path",
+        "SELECT setconfig FROM pg_db_role_setting WHERE setrole <> 0",
+        "SELECT extversion FROM pg_extension WHERE extname = 'citext'",
+    ] {
+        assert_eq!(pair.target.rows(query), pair.source.rows(query), "{query}");
+    }
+    assert_eq!(
+        pair.target.value("INSERT INTO \"system_user\" VALUES (DEFAULT, 'x', '3') RETURNING id"),
+        "-9"
+    );
+    assert!(pair.target.session().try_rows("INSERT INTO b VALUES ('root')").is_err());
+}
+
+#[test]
+fn a_cutover_fails_with_the_statement_for_each_role_or_setting_that_would_behave_otherwise() {
+    let schema = "CREATE ROLE app; CREATE ROLE web LOGIN IN ROLE app; ALTER ROLE web SET app.key = 'hunter2';
+        CREATE TABLE t (id int PRIMARY KEY); GRANT SELECT ON t TO app;
+        CREATE SCHEMA cron; CREATE TABLE cron.job (jobid int PRIMARY KEY, active bool); INSERT INTO cron.job VALUES (1, true);
+        CREATE ROLE mover LOGIN REPLICATION IN ROLE pg_read_all_data;
+        CREATE FOREIGN DATA WRAPPER elsewhere; CREATE SERVER crm FOREIGN DATA WRAPPER elsewhere;
+        CREATE USER MAPPING FOR app SERVER crm OPTIONS (password 'hunter2')";
+    let pair = Pair::new(schema, ALL);
+    pair.target.each(&[
+        "CREATE ROLE app BYPASSRLS; CREATE ROLE web LOGIN",
+        "ALTER DATABASE postgres SET DateStyle = 'German'",
+        "ALTER DATABASE postgres SET default_transaction_read_only = on",
+    ]);
+    pair.rig.ok(&["doctor"]).prints(&["pg_cron jobs", "NOBYPASSRLS"]);
+    let blind = pair.source.url().replace("postgres@", "mover@");
+    let checklist =
+        pair.rig.run(&["cutover", "--source", &blind]).exits(1).hides(&["hunter2"]).prints(&[
+            "lacks the user mapping FOR app SERVER crm",
+            "DateStyle is ISO, MDY at the source",
+            "defaults to read-only",
+            r#"GRANT "app" TO "web"; ALTER ROLE "web" SET app.key TO …;"#,
+        ]);
+    let mut target = pair.target.session();
+    target.sql("SET default_transaction_read_only = off");
+    for (_, statements) in checklist.stdout.lines().filter_map(|line| line.split_once(", run: ")) {
+        target.sql(&statements.replace('…', "'hunter2'"));
+    }
+    pair.rig.ok(&["cutover"]).prints(&["1 pg_cron job"]);
+    assert_eq!(pair.target.value("SELECT umoptions FROM pg_user_mappings"), "{password=hunter2}");
+}
+
+#[test]
+fn a_mirror_needs_no_flag_and_no_fingerprint_and_names_a_table_that_pg_dump_leaves_out() {
+    let schema = "CREATE EXTENSION tcn; CREATE TABLE t (id int PRIMARY KEY, v int, note text);
+        CREATE TABLE p (id int PRIMARY KEY) PARTITION BY RANGE (id);
+        CREATE TABLE p_now PARTITION OF p FOR VALUES FROM (0) TO (9); INSERT INTO p VALUES (1), (2)";
+    let mut pair = Pair::new(schema, ALL);
+    pair.catch_up();
+    pair.rig.unset_env("WALSTEP_MIRROR");
+    pair.without_reload(&["p"], || {
+        pair.follows(&[
+            "ALTER TABLE t DROP v; ALTER TABLE t SET (toast.autovacuum_enabled = false)",
+            "ALTER TABLE p_now RENAME TO p_old; CREATE TABLE p_now (id int PRIMARY KEY); INSERT INTO p_now VALUES (7)",
+        ]);
+    });
+    let queue = "CREATE TABLE queue (id int PRIMARY KEY); ALTER EXTENSION tcn ADD TABLE queue";
+    pair.source.each(&[queue, "INSERT INTO queue VALUES (1)"]);
+    pair.rig.run(&["run", "--once"]).exits(1).says(&["public.queue belongs to an extension"]);
+    pair.target.sql(queue);
+    pair.follows(&[]);
+    pair.source.sql("CREATE AGGREGATE total(int) (sfunc = int4pl, stype = int)");
+    pair.catch_up();
+    // No fingerprint covers this catalog, which stands for whatever else one may miss.
+    pair.source.sql("UPDATE pg_aggregate SET agginitval = '5' WHERE aggfnoid = 'total'::regproc");
+    pair.rig.ok(&["cutover"]);
+    pair.assert_same_schema();
+}
