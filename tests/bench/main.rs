@@ -38,8 +38,8 @@ read in the target. walstep commits synchronously; the subscription keeps its de
 `synchronous_commit=off`.
 - In a `far` row, a relay puts a round trip of 30 ms between walstep and each server, and between \
 the subscription and its source.
-- `migrate` writes 100 rows a second to a small table beside the large one. A row's lag runs from \
-its insert on the source to its insert in the copy.
+- `migrate` and `mirror` write 100 rows a second to a small table beside the large one. A row's lag runs from \
+its insert on the source to its commit in the copy.
 - `latency` runs from just before the commit, on a source with `fsync=off`, until the row is read.
 - `memory` runs once. Its ntfy sink gets one row in a thousand, by `--when`, and posts to a \
 stand-in.
@@ -67,6 +67,9 @@ const ROWS: &[Row] = &[
     ("migrate-column", || migrate::add_column(scaled(1_000_000))),
     ("migrate-reload", || migrate::reload(scaled(1_000_000))),
     ("migrate-memory", || migrate::memory(scaled(1_000_000))),
+    ("mirror-tables", || migrate::mirror_tables(scaled(2000))),
+    ("mirror-index", || migrate::mirror_index(scaled(1_000_000))),
+    ("mirror-memory", || migrate::mirror_memory(scaled(5000))),
     ("latency", || latency::compare(scaled(1500), [1.2, 4.0])),
     ("memory", || footprint::memory(scaled(1_000_000))),
     ("idle", footprint::idle),

@@ -5,7 +5,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use crate::report::{Figure, Line, Target, grouped};
-use crate::stage::{Backlog, Source, rounds, seconds_until, server};
+use crate::stage::{Backlog, Source, lifetime, rounds, seconds_until, server};
 use crate::support::{Db, Pg, Running};
 
 const PACE: Duration = Duration::from_millis(10);
@@ -50,6 +50,57 @@ pub fn memory(rows: i64) -> Vec<Line> {
     vec![bounded(work, Figure::new("MB", [stage.walstep.peak_megabytes()]), 32.0)]
 }
 
+/// What a mirror's work on its schema costs the rows, in a database of many tables.
+pub fn mirror_tables(tables: i64) -> Vec<Line> {
+    let stage = Stage::mirror(100, tables);
+    let Stage { source, .. } = &stage;
+    let round = |round| {
+        let migration = format!(
+            "CREATE INDEX ON t1 (buyer); ALTER TABLE t2 ADD c{round} int NOT NULL DEFAULT 7;
+             CREATE TABLE hits_{round} PARTITION OF hits FOR VALUES IN ({round}); INSERT INTO hits VALUES ({round});
+             CREATE TABLE new_{round} (id int PRIMARY KEY)"
+        );
+        stage.lags_during(|| stage.await_agreement(|| source.pg.sql(&migration))).0.percentile(100)
+    };
+    let lags = Figure::new("s", (0..rounds()).map(round));
+    let pg_dump = source.pg.server.program("pg_dump");
+    let dump = |_| {
+        lifetime(|| source.rig.start_program(&pg_dump, &["--schema-only", source.pg.url()], |_| {}))
+    };
+    vec![Line {
+        work: format!(
+            "migrations in a mirror of {} tables, the longest lag of another table",
+            grouped(tables)
+        ),
+        walstep: lags,
+        against: Some(("one schema dump", Figure::new("s", (0..rounds()).map(dump)))),
+        target: Some(Target::AtMost(1.0)),
+    }]
+}
+
+pub fn mirror_index(rows: i64) -> Vec<Line> {
+    let stage = Stage::mirror(rows, 0);
+    let index = || {
+        stage.source.pg.sql("CREATE INDEX ON purchases (md5(buyer))");
+        // Its own table is written to while the mirror builds it.
+        for _ in 0..10 {
+            stage.source.pg.sql("UPDATE purchases SET quantity = quantity + 1 WHERE id = 1");
+            sleep(PACE * 20);
+        }
+    };
+    let round = |_| stage.lags_during(|| stage.await_agreement(index)).0.percentile(99);
+    let work = format!("a mirror's index on {} rows, p99 lag of another table", grouped(rows));
+    vec![bounded(work, Figure::new("s", (0..rounds()).map(round)), 2.0)]
+}
+
+pub fn mirror_memory(tables: i64) -> Vec<Line> {
+    let stage = Stage::mirror(100, tables);
+    stage.await_agreement(|| stage.source.pg.sql("CREATE INDEX ON t1 (buyer)"));
+    let work =
+        format!("a mirror of {} tables through its load and a migration, peak", grouped(tables));
+    vec![bounded(work, Figure::new("MB", [stage.walstep.peak_megabytes()]), 100.0)]
+}
+
 fn bounded(work: String, walstep: Figure, bound: f64) -> Line {
     Line { work, walstep, against: None, target: Some(Target::AtMost(bound)) }
 }
@@ -72,12 +123,51 @@ impl Stage {
             ));
         }
         source.start_afresh();
-        let target = server(&[]);
-        let walstep = source.rig.start(&["run", "--slot", "bench", "--sink", target.url()]);
-        await_row(&target, "SELECT FROM pg_class WHERE relname = 'beats'");
-        // The copy's own column says when each beat arrived.
-        target.sql("ALTER TABLE beats ADD arrived timestamptz DEFAULT clock_timestamp()");
+        Stage::start(source, &[], "SELECT FROM pg_class WHERE relname = 'beats'")
+    }
+
+    /// A running mirror of `purchases`, of `beats`, and of as many small `tables`.
+    fn mirror(rows: i64, tables: i64) -> Self {
+        let mut source = Source::shop(&[]);
+        Backlog { transactions: 1, rows_each: rows }.write(&source.pg);
+        source.pg.sql(&format!(
+            "{BEATS}; DROP PUBLICATION bench;
+             CREATE PUBLICATION bench FOR ALL TABLES WITH (publish_via_partition_root);
+             CREATE TABLE hits (id int PRIMARY KEY) PARTITION BY LIST (id)"
+        ));
+        source.pg.sql(&format!(
+            "DO $$ BEGIN FOR n IN 1..{tables} LOOP
+                 EXECUTE format('CREATE TABLE t%s (LIKE purchases INCLUDING ALL);
+                                 INSERT INTO t%1$s SELECT * FROM purchases LIMIT 10', n);
+                 COMMIT;
+             END LOOP; END $$"
+        ));
+        source.start_afresh();
+        source.rig = source.rig.with_programs_of(&source.pg);
+        let stage =
+            Stage::start(source, &["--mirror"], "SELECT FROM pg_class WHERE relname = 'beats'");
+        stage.await_agreement(|| {});
+        stage
+    }
+
+    /// Starts walstep, and waits until `look` finds a row in the copy.
+    fn start(source: Source, flags: &[&str], look: &str) -> Self {
+        let target = server(&[("track_commit_timestamp", "on")]);
+        let walstep = source
+            .rig
+            .start(&[&["run", "--slot", "bench", "--sink", target.url()], flags].concat());
+        await_row(&target, look);
         Stage { walstep, target, source }
+    }
+
+    /// Runs `work`, and gives the seconds until the mirror has found its schema equal to the source's.
+    fn await_agreement(&self, work: impl FnOnce()) -> f64 {
+        let before = self.target.value("SELECT xmin FROM walstep.mirror");
+        work();
+        await_row(
+            &self.target,
+            &format!("SELECT FROM walstep.mirror WHERE xmin::text <> '{before}'"),
+        )
     }
 
     /// Commits a migration and then a mark, and gives the seconds until the copy shows the mark.
@@ -109,7 +199,9 @@ impl Stage {
         });
         let last = self.source.pg.value("SELECT max(id) FROM beats");
         await_row(&self.target, &format!("SELECT FROM beats WHERE id = {last}"));
-        let lags = self.target.rows("SELECT extract(epoch FROM arrived - at) FROM beats");
+        let lags = self
+            .target
+            .rows("SELECT extract(epoch FROM pg_xact_commit_timestamp(xmin) - at) FROM beats");
         (Figure::new("s", lags.iter().map(|lag| lag.parse().unwrap())), result)
     }
 }

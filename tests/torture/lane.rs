@@ -12,7 +12,7 @@ use crate::judge::{Evidence, Look};
 use crate::link::Link;
 use crate::migration;
 use crate::sink::{Probe, Sink};
-use crate::support::{Db, Done, Pg, Rig, Running, lsn};
+use crate::support::{Db, Done, Pg, Rig, Running, lsn, sandbox};
 use crate::trial::Tally;
 
 pub const TICK: Duration = Duration::from_millis(30);
@@ -258,6 +258,8 @@ fn host(slot: &str, source_port: u16) -> (Rig, Link) {
     let link = Link::to(source_port);
     let url = format!("postgres://postgres@127.0.0.1:{}/postgres", link.port());
     let rig = Rig::bare().with_env("WALSTEP_SOURCE", url).with_env("WALSTEP_SLOT", slot);
+    let programs = sandbox::find_postgres().unwrap();
+    let rig = rig.with_env("PATH", format!("{}:/usr/bin:/bin", programs.display()));
     (rig.with_env("WALSTEP_TIMEOUT", format!("{}ms", TIMEOUT.as_millis())), link)
 }
 

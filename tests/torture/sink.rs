@@ -19,6 +19,11 @@ use crate::pooler::Pooler;
 use crate::support::{Db, Folder, Pg, Receiver, Redis, Reply, Request, Session, Topics};
 
 const STREAM: &str = "torture";
+/// The database of the one copy that is a mirror.
+const MIRROR: &str = "mirror";
+/// A mirror's tables exist before their rows, and one that is left behind is not at the others' moment.
+const ARE_LEVEL: &str = "(SELECT count(*) = 2 FROM walstep.tables NATURAL LEFT JOIN walstep.positions \
+    WHERE table_name IN ('stock', 'journal') AND state = 'loaded' AND lsn IS NULL)";
 
 pub enum Sink {
     Stdout(Pipe),
@@ -62,6 +67,14 @@ impl Sink {
         )
     }
 
+    pub fn mirror(target: &Pg) -> Self {
+        Self::copy(target, MIRROR)
+    }
+
+    fn is_mirror(&self) -> bool {
+        self.target().is_some_and(|db| db.url().ends_with(MIRROR))
+    }
+
     /// A copy behind a pooler. `None` if there is no PgBouncer.
     pub fn pooled(target: &Pg, database: &str) -> Option<Self> {
         let pooler = Pooler::in_front_of(target, database)?;
@@ -86,6 +99,7 @@ impl Sink {
             Self::File(_) => "file",
             Self::Webhook(_) => "webhook",
             Self::Ntfy(..) => "ntfy",
+            _ if self.is_mirror() => MIRROR,
             Self::Copy(.., None) => "copy",
             Self::Copy(.., Some(_)) => "pooled",
             Self::Redis(..) => "redis",
@@ -113,7 +127,10 @@ impl Sink {
             }
             Self::Copy(_, target, _) => {
                 let (_, database) = target.db.url().rsplit_once('/').unwrap();
-                (format!("postgres://postgres@{address}/{database}"), None)
+                (
+                    format!("postgres://postgres@{address}/{database}"),
+                    self.is_mirror().then_some(("mirror", "true")),
+                )
             }
             Self::Redis(..) => (format!("redis://{address}"), Some(("stream", STREAM))),
             Self::Handler(handler) => (handler.sink(), Some(("sink-timeout", "3s"))),
@@ -123,6 +140,7 @@ impl Sink {
 
     /// See [`crate::judge::Look`]. `None` if the sink cannot be seen just now.
     pub fn mark(&mut self) -> Option<u64> {
+        let is_seen = if self.is_mirror() { ARE_LEVEL } else { "true" };
         match self {
             Self::Stdout(pipe) => pipe.drain().then_some(pipe.arrivals.len() as u64),
             Self::File(files) => Some(files.all().iter().map(size).sum()),
@@ -131,7 +149,7 @@ impl Sink {
             }
             Self::Copy(_, target, pooler) => {
                 pooler.iter_mut().for_each(|pooler| pooler.look());
-                target.ask(Tables::CHECKSUM)?.parse().ok()
+                target.ask(&format!("{} WHERE {is_seen}", Tables::CHECKSUM))?.parse().ok()
             }
             Self::Redis(_, redis) => Some(redis.length(STREAM)),
             Self::Handler(handler) => Some(handler.log_size()),

@@ -46,7 +46,7 @@ impl Plan {
         let mut alone = match self {
             Plan::ForgedAcks => return vec![vec![Sink::stdout()]],
             Plan::Meddling => vec![copy()],
-            _ => vec![Sink::stdout(), Sink::file(), Sink::webhook(), copy()],
+            _ => vec![Sink::stdout(), Sink::file(), Sink::webhook(), copy(), Sink::mirror(target)],
         };
         alone.extend(Sink::redis());
         let mut lanes: Vec<_> = alone.into_iter().map(|sink| vec![sink]).collect();
