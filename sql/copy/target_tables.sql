@@ -91,7 +91,7 @@ SELECT jsonb_build_object(
 )::text
 FROM unnest($1::text[], $2::text[]) wanted (schema_name, table_name)
 JOIN pg_namespace n ON n.nspname = wanted.schema_name::name
-JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = wanted.table_name::name
+JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = wanted.table_name::name AND c.relkind IN ('r', 'p')
 CROSS JOIN LATERAL (SELECT c.oid || ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid))) family (oids)
 -- Triggers, foreign keys and rules. The recheck behind a deferrable key is none of these.
 CROSS JOIN LATERAL (

@@ -1,10 +1,13 @@
 -- Every role, as the JSON of a `Role`.
-WITH RECURSIVE memberships AS (
+WITH RECURSIVE this AS (SELECT * FROM pg_database WHERE datname = current_database()),
+memberships AS (
     -- From 16 on, whoever creates a role becomes a member that may only administer it.
     SELECT roleid, member FROM pg_auth_members m
     WHERE coalesce(to_jsonb(m) -> 'inherit_option' = 'true' OR to_jsonb(m) -> 'set_option' = 'true', true)),
 -- The roles that own something in this database or are named by it, and their members.
 users (oid) AS (
+    SELECT datdba FROM this JOIN pg_roles owner ON owner.oid = datdba WHERE NOT rolsuper
+  UNION
     SELECT refobjid FROM pg_shdepend, pg_database d
     WHERE datname = current_database() AND refclassid = 'pg_authid'::regclass
       AND (dbid = d.oid AND classid <> 'pg_publication'::regclass OR (classid, objid, deptype) = (d.tableoid, d.oid, 'a'))
@@ -15,6 +18,9 @@ users (oid) AS (
 SELECT jsonb_build_object(
     'name', rolname,
     'uses_database', oid IN (TABLE users) AND rolname !~ '^pg_',
+    'owns_database', oid = (SELECT datdba FROM this),
+    'has_owners_rights', pg_has_role(oid, (SELECT datdba FROM this), 'USAGE'),
+    'inherits', rolinherit,
     'is_walsteps', rolname = current_user,
     'is_superuser', rolsuper,
     'can_log_in', rolcanlogin,

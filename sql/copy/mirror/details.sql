@@ -99,4 +99,5 @@ SELECT (common || jsonb_strip_nulls(jsonb_build_object(
     'rename', lead || ' RENAME CONSTRAINT ' || name || ' TO ')))::text
 FROM details
 WHERE text IS NOT NULL
-ORDER BY identity COLLATE "C", kind
+-- Checks come first, or a target of 18 might give a check's name to a NOT NULL that has none.
+ORDER BY kind <> 'CHECK', identity COLLATE "C", kind

@@ -19,7 +19,7 @@ THEN 'null' ELSE jsonb_strip_nulls(jsonb_build_object(
         SELECT jsonb_build_object('schema', n.nspname, 'table', c.relname)
         FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
         WHERE c.oid IN (con.confrelid, pg_partition_root(con.confrelid))) END,
-    'runs_as_owner', nullif(coalesce(proc.prosecdef, rel.relkind = 'v'), false),
+    'runs_as_owner', nullif(coalesce(proc.prosecdef, rel.relkind IN ('v', 'm')), false),
     -- pg_dump leaves out a name that is the default, but the target would choose another if it is taken.
     'named_not_nulls', (
         SELECT string_agg(format('CONSTRAINT %I %s, ', conname, pg_get_constraintdef(oid)), '' ORDER BY conkey)
@@ -30,7 +30,7 @@ THEN 'null' ELSE jsonb_strip_nulls(jsonb_build_object(
     'version', (SELECT extversion FROM pg_extension WHERE (tableoid, oid) = (entry.class, entry.oid)),
     -- What no ALTER of ours changes. A child's columns are in whatever order its parents grew.
     'text', CASE entry.kind
-        WHEN 'TABLE' THEN concat_ws(' ', rel.relkind, rel.relpersistence, nullif(rel.reloftype, 0)::regtype,
+        WHEN 'TABLE' THEN concat_ws(' ', rel.relkind, rel.relpersistence, (SELECT amname FROM pg_am WHERE oid = rel.relam), nullif(rel.reloftype, 0)::regtype,
             pg_get_expr(rel.relpartbound, rel.oid),
             (SELECT string_agg(inhparent::regclass::text, ',' ORDER BY inhseqno) FROM pg_inherits WHERE inhrelid = rel.oid),
             (SELECT string_agg(concat_ws(' ', quote_ident(attname), format_type(atttypid, atttypmod),
@@ -50,6 +50,7 @@ THEN 'null' ELSE jsonb_strip_nulls(jsonb_build_object(
             FROM pg_trigger WHERE oid = tg.tgparentid)
         -- With CASCADE, these would take columns and their values along.
         WHEN entry.kind IN ('SCHEMA', 'EXTENSION', 'TYPE', 'DOMAIN', 'COLLATION') THEN format('DROP %s %s;', entry.kind, it.identity)
+        WHEN entry.kind = 'AGGREGATE' THEN format('DROP ROUTINE %s CASCADE;', it.identity)
         WHEN entry.kind <> 'SHELL TYPE' THEN format('DROP %s %s CASCADE;', entry.kind, it.identity) END,
     'rename', CASE
         WHEN con.oid IS NOT NULL THEN format('ALTER TABLE %s RENAME CONSTRAINT %I TO ', con.conrelid::regclass, con.conname)

@@ -86,10 +86,12 @@ fn difference(
         }))
     };
     Ok(match (digest(source)?, digest(target)?) {
-        (Ok(theirs), Ok(ours)) if theirs == ours => None,
-        (Ok((theirs, _)), Ok((ours, _))) if theirs == ours => Some("the values differ".into()),
-        (Ok((theirs, _)), Ok((ours, _))) => {
-            Some(format!("{} in the source, {ours} in the mirror", count(theirs, noun)))
+        (Ok(in_source), Ok(in_mirror)) if in_source == in_mirror => None,
+        (Ok((source_rows, _)), Ok((mirror_rows, _))) if source_rows == mirror_rows => {
+            Some("the values differ".into())
+        }
+        (Ok((source_rows, _)), Ok((mirror_rows, _))) => {
+            Some(format!("{} in the source, {mirror_rows} in the mirror", count(source_rows, noun)))
         }
         (Err(cause), _) => Some(format!("in the source, {cause}")),
         (_, Err(cause)) => Some(format!("in the mirror, {cause}")),

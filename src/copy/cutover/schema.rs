@@ -59,8 +59,8 @@ pub fn judge(source: &mut Database<'_>, target: &mut Database<'_>) -> Result<Sch
             _ => faults.push(describe(difference, &problems)),
         }
     }
-    faults.extend(differences.missing_roles.iter().map(|role| {
-        format!("the target has no role {role}, so its grants and ownership were left out")
+    faults.extend(differences.unusable_roles.iter().map(|(role, advice)| {
+        format!("what the role {role} owns or was granted was left out: {advice}")
     }));
     for version in theirs.objects.iter().filter(|it| it.is(&["EXTENSION VERSION"])) {
         let own = ours.objects.iter().find(|it| it.key == version.key && it.text != version.text);
@@ -69,7 +69,10 @@ pub fn judge(source: &mut Database<'_>, target: &mut Database<'_>) -> Result<Sch
         }));
     }
 
-    let views = theirs.objects.iter().filter(|object| object.is(&["MATERIALIZED VIEW"]));
+    let views = theirs
+        .objects
+        .iter()
+        .filter(|it| it.is(&["MATERIALIZED VIEW"]) && !theirs.without_owner.contains(&it.key));
     let foreign = || theirs.objects.iter().filter(|object| attaches_foreign_partition(object));
     Ok(SchemaReport {
         item: Item::judge(

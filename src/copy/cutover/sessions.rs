@@ -39,6 +39,10 @@ struct Role {
     name: String,
     /// It owns or is granted something in this database, or is a member of a role that is.
     uses_database: bool,
+    owns_database: bool,
+    /// It is the database's owner, or inherits from the owner.
+    has_owners_rights: bool,
+    inherits: bool,
     is_walsteps: bool,
     is_superuser: bool,
     can_log_in: bool,
@@ -63,11 +67,10 @@ pub fn judge(source: &mut Client, target: &mut Client) -> Result<Item> {
 }
 
 pub fn role_faults(source: &mut Client, target: &mut Client) -> Result<Vec<String>> {
-    let query = include_str!("../../../sql/copy/cutover/roles.sql");
-    let ours: Vec<Role> = target.json_rows(query, &[])?;
+    let (ours, database) = (roles(target)?, database_name(target)?);
     let ours: HashMap<_, _> = ours.iter().map(|role| (&role.name, role)).collect();
     let mut faults = Vec::new();
-    for theirs in source.json_rows::<Role>(query, &[])?.iter().filter(|role| role.uses_database) {
+    for theirs in roles(source)?.iter().filter(|role| role.uses_database) {
         let name = &theirs.name;
         let Some(own) = ours.get(name) else {
             faults.push(format!(
@@ -77,7 +80,7 @@ pub fn role_faults(source: &mut Client, target: &mut Client) -> Result<Vec<Strin
             ));
             continue;
         };
-        let fixes = role_fixes(theirs, own).join(" ");
+        let fixes = role_fixes(theirs, own, &database).join(" ");
         faults.extend(
             (!fixes.is_empty())
                 .then(|| format!("the role {name} differs. In the target, run: {fixes}")),
@@ -88,18 +91,33 @@ pub fn role_faults(source: &mut Client, target: &mut Client) -> Result<Vec<Strin
 
 /// The statements that would give `ours` the rights and settings of `theirs`. A setting's value is
 /// left out, since it may be a secret.
-fn role_fixes(theirs: &Role, ours: &Role) -> Vec<String> {
+fn role_fixes(theirs: &Role, ours: &Role, database: &str) -> Vec<String> {
     let name = identifier(&theirs.name);
     let mut fixes = Vec::new();
     if theirs.can_log_in && !ours.can_log_in && !theirs.is_superuser {
         fixes.push(format!("ALTER ROLE {name} LOGIN;"));
     }
+    if theirs.owns_database && !theirs.is_superuser && !ours.has_owners_rights {
+        fixes.push(format!("ALTER DATABASE {database} OWNER TO {name};"));
+    }
     // walstep's own role needs more rights than its namesake may have.
     if !(theirs.is_superuser || ours.is_superuser || ours.is_walsteps) {
-        if theirs.bypasses_row_security != ours.bypasses_row_security {
-            let not = if theirs.bypasses_row_security { "" } else { "NO" };
-            fixes.push(format!("ALTER ROLE {name} {not}BYPASSRLS;"));
+        let attributes = [
+            ("BYPASSRLS", theirs.bypasses_row_security, ours.bypasses_row_security),
+            ("INHERIT", theirs.inherits, ours.inherits),
+        ];
+        for (attribute, wanted, _) in
+            attributes.into_iter().filter(|(_, wanted, held)| wanted != held)
+        {
+            fixes.push(format!("ALTER ROLE {name} {}{attribute};", if wanted { "" } else { "NO" }));
         }
+        let extra = ours.member_of.iter().filter(|group| !theirs.member_of.contains(group));
+        fixes.extend(extra.map(|group| format!("REVOKE {} FROM {name};", identifier(group))));
+        let extra = ours.settings.iter().filter(|setting| !theirs.settings.contains(setting));
+        let extra = extra
+            .filter_map(|setting| setting.split('=').next())
+            .filter(|it| MEANINGFUL.contains(it));
+        fixes.extend(extra.map(|setting| format!("ALTER ROLE {name} RESET {setting};")));
         let lacking = theirs.member_of.iter().filter(|group| !ours.member_of.contains(group));
         fixes.extend(lacking.map(|group| format!("GRANT {} TO {name};", identifier(group))));
     }
@@ -109,34 +127,68 @@ fn role_fixes(theirs: &Role, ours: &Role) -> Vec<String> {
     fixes
 }
 
+/// A setting as a new session gets it.
+struct Setting {
+    value: String,
+    /// What is compared. `None` if walstep's own role or URL hides the server's value.
+    effect: Option<String>,
+}
+
+fn settings(sql: &mut Client) -> Result<HashMap<String, Setting>> {
+    let rows = with_defaults(sql, |sql| {
+        let names = &&MEANINGFUL[..];
+        sql.query(include_str!("../../../sql/copy/cutover/take_database_settings.sql"), &[names])?;
+        sql.query(include_str!("../../../sql/copy/cutover/settings.sql"), &[names])
+    })?;
+    let setting = |row| {
+        let effect = if field(row, "is_hidden")? { None } else { Some(field(row, "effect")?) };
+        Ok((field(row, "name")?, Setting { value: field(row, "value")?, effect }))
+    };
+    rows.iter().map(setting).collect()
+}
+
 /// The database's own settings have been followed, so what is left comes from the servers' files.
 fn setting_faults(source: &mut Client, target: &mut Client) -> Result<Vec<String>> {
-    let read = |sql: &mut Client| -> Result<HashMap<String, (String, String)>> {
-        let rows = with_defaults(sql, |sql| {
-            sql.query(include_str!("../../../sql/copy/cutover/settings.sql"), &[&&MEANINGFUL[..]])
-        })?;
-        let setting =
-            |row| Ok((field(row, "name")?, (field(row, "value")?, field(row, "effect")?)));
-        rows.iter().map(setting).collect()
-    };
-    let (theirs, ours) = (read(source)?, read(target)?);
-    let database = identifier(&target.value::<String>("SELECT current_database()::text", &[])?);
+    let (theirs, ours) = (settings(source)?, settings(target)?);
+    let is_the_applications =
+        roles(source)?.iter().any(|role| role.is_walsteps && role.uses_database);
+    let database = database_name(target)?;
     let fault = |name: &&str| {
-        let ((value, effect), (own_value, own_effect)) = theirs.get(*name).zip(ours.get(*name))?;
+        let (Setting { value, effect }, own) = theirs.get(*name).zip(ours.get(*name))?;
         // A path is a list of names, and must not be quoted as one.
         let quoted = if *name == "search_path" && !value.is_empty() {
             value.clone()
         } else {
             literal(value)
         };
-        (effect != own_effect).then(|| {
-            format!(
-                "{name} is {value} at the source, and {own_value} in the target. There, run: \
-                 ALTER DATABASE {database} SET {name} TO {quoted};"
-            )
-        })
+        let fix = format!("There, run: ALTER DATABASE {database} SET {name} TO {quoted};");
+        match (effect, &own.effect) {
+            // That role's settings are compared with its namesake's.
+            (None, _) if is_the_applications => None,
+            (None, _) => Some(format!(
+                "walstep's own role or URL sets {name} at the source, which hides the application's \
+                 value. Take that setting away"
+            )),
+            (_, None) => {
+                Some(format!("walstep's own role or URL hides the target's {name}. {fix}"))
+            }
+            (Some(effect), Some(own_effect)) if effect == own_effect => None,
+            _ => Some(format!(
+                "{name} is {value} at the source, and {} in the target. {fix}",
+                own.value
+            )),
+        }
     };
     Ok(MEANINGFUL.iter().filter_map(fault).collect())
+}
+
+fn roles(sql: &mut Client) -> Result<Vec<Role>> {
+    sql.json_rows(include_str!("../../../sql/copy/cutover/roles.sql"), &[])
+}
+
+/// In quotes.
+fn database_name(sql: &mut Client) -> Result<String> {
+    sql.value("SELECT current_database()::text", &[]).map(|name: String| identifier(&name))
 }
 
 /// Each with the role that it is for, if it is for one, and with the statement that ends it.

@@ -1,6 +1,6 @@
 //! Finds how two schemas differ. It reads no record, so the cutover can rest on it.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::object::{Key, Object};
@@ -32,7 +32,7 @@ pub struct Differences {
     /// The target's objects that a role besides the owner may use.
     pub open: HashMap<Key, Arc<Object>>,
     /// As in [`Schema`], of the source.
-    pub missing_roles: BTreeSet<String>,
+    pub unusable_roles: BTreeMap<String, String>,
     pub without_owner: HashSet<Key>,
 }
 
@@ -77,7 +77,10 @@ impl Differences {
         target: &Schema,
         mut mean_the_same: impl FnMut(&Object, &Object) -> Result<bool>,
     ) -> Result<Self> {
-        let wanted = source.objects.iter().filter(|it| !attaches_foreign_partition(it));
+        let lacks_owner =
+            |it: &Object| source.without_owner.contains(it.parent.as_ref().unwrap_or(&it.key));
+        let wanted =
+            source.objects.iter().filter(|it| !attaches_foreign_partition(it) && !lacks_owner(it));
         let theirs: HashSet<_> = wanted.clone().map(|object| &object.key).collect();
         let ours: HashMap<_, _> = target.objects.iter().map(|it| (&it.key, it)).collect();
         // Where the source has no owner to give, the target's is as good as any.
@@ -111,7 +114,7 @@ impl Differences {
         Ok(Differences {
             implied: implied.map(|object| object.key.clone()).collect(),
             open: open.map(|object| (object.key.clone(), object.clone())).collect(),
-            missing_roles: source.missing_roles.clone(),
+            unusable_roles: source.unusable_roles.clone(),
             without_owner: source.without_owner.clone(),
             list,
             tables,

@@ -30,7 +30,7 @@ const TRUSTED_FOR: Duration = Duration::from_secs(24 * 3600);
 #[derive(Default)]
 pub struct Cache {
     /// The source's whole schema, while the target is being changed to match it.
-    pub source: Option<(Fingerprint, Schema)>,
+    pub source: Option<(Fingerprint, TargetFacts, Schema)>,
     /// The digests of pairs of texts that the target has found to mean the same.
     same: HashSet<u64>,
 }
@@ -91,9 +91,11 @@ pub fn compare(
     }
 
     let facts = TargetFacts::read(source.sql, target.sql)?;
-    let cached = cache.source.take().filter(|(of, _)| *of == agreement.source && only.is_none());
+    let cached = cache.source.take().filter(|(of, for_target, _)| {
+        *of == agreement.source && *for_target == facts && only.is_none()
+    });
     let wanted = match cached {
-        Some((_, schema)) => schema,
+        Some((.., schema)) => schema,
         None => {
             let schema = source.schema(only.as_deref(), &facts);
             source.require_unchanged(&agreement.source)?;
@@ -115,7 +117,7 @@ pub fn compare(
         };
         Ok((differences, dropped_at_source))
     });
-    cache.source = only.is_none().then(|| (agreement.source.clone(), wanted));
+    cache.source = only.is_none().then(|| (agreement.source.clone(), facts, wanted));
     let (differences, dropped_at_source) = found?;
     Ok(Comparison {
         differences,

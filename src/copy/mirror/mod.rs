@@ -61,9 +61,9 @@ const MOST_CHANGES: u32 = 8;
 pub enum Knowledge<'a> {
     /// A job is running, or is not yet to be tried again.
     Awaited,
-    /// With `is_news`, the source has a schema whose early changes may not all have been made.
+    /// With `has_early_work`, the source has a schema whose early changes may not all have been made.
     Unknown {
-        is_news: bool,
+        has_early_work: bool,
     },
     Compared(&'a Compared),
 }
@@ -72,6 +72,8 @@ pub struct Compared {
     pub comparison: Comparison,
     /// The tables that loads had in hand, and may have changed since.
     pub loading: HashSet<Name>,
+    /// The kinds of object that we have dropped or replaced, and which may now have other OIDs.
+    pub replaced: HashSet<Arc<str>>,
     /// The plan that found nothing left to do has been recorded.
     pub is_concluded: bool,
     expires_at: Instant,
@@ -96,12 +98,14 @@ pub struct Mirror {
     job: Option<Job>,
     compared: Option<Compared>,
     /// The source's schema of which all early changes have been made, or refused.
-    prepared: Option<Fingerprint>,
+    early_work_done: Option<Fingerprint>,
     resting_until: Instant,
     /// The source's schema that `refused` and `changes_made` are about.
     attempted: Fingerprint,
     refused: Refusals,
     changes_made: HashMap<Key, u32>,
+    /// The kinds of object that have been dropped or replaced since the tables were last reviewed.
+    replaced: HashSet<Arc<str>>,
     /// As recorded in the target.
     problems: Vec<Problem>,
     /// Since when, and why, the schemas cannot be compared.
@@ -134,11 +138,12 @@ impl Mirror {
         Ok(Mirror {
             job: None,
             compared: None,
-            prepared: None,
+            early_work_done: None,
             resting_until: Instant::now(),
             attempted: Fingerprint::default(),
             refused: HashMap::new(),
             changes_made: HashMap::new(),
+            replaced: HashSet::new(),
             problems,
             obstacle: Arc::default(),
             cache: Arc::default(),
@@ -154,7 +159,9 @@ impl Mirror {
                 Knowledge::Compared(compared)
             }
             _ if Instant::now() < self.resting_until => Knowledge::Awaited,
-            _ => Knowledge::Unknown { is_news: self.prepared.as_ref() != Some(source) },
+            _ => {
+                Knowledge::Unknown { has_early_work: self.early_work_done.as_ref() != Some(source) }
+            }
         }
     }
 
@@ -214,7 +221,7 @@ impl Mirror {
     /// look that has the fingerprint `source`.
     pub fn collect(&mut self, source: &Fingerprint) -> Result<bool> {
         if self.compared.take_if(|compared| Instant::now() >= compared.expires_at).is_some() {
-            self.prepared = None;
+            self.early_work_done = None;
             self.forget_refusals();
         }
         let Some(job) = self.job.take_if(|job| !job.outcome.is_empty()) else { return Ok(false) };
@@ -254,11 +261,12 @@ impl Mirror {
         }
         let has_met_a_lock = self.refused.values().any(|it| it.error.kind() == Kind::Temporary);
         let lasts = if has_met_a_lock { AFTER_A_LOCK * 5 } else { BETWEEN_COMPARISONS };
-        self.prepared = Some(comparison.agreement.source.clone());
+        self.early_work_done = Some(comparison.agreement.source.clone());
         self.compared = Some(Compared {
             is_concluded: comparison.is_recorded,
             expires_at: Instant::now() + lasts.max(job.started.elapsed() * SHARE_OF_TIME),
             loading: job.tables,
+            replaced: self.replaced.clone(),
             comparison,
         });
     }
@@ -270,9 +278,13 @@ impl Mirror {
             self.refused
                 .retain(|_, it| write::is_costly(&it.error) || it.error.sqlstate().is_none());
         }
+        let made = changes.iter().filter(|it| done.contains(&it.object.key));
+        let replacing =
+            made.clone().filter(|it| it.action != Action::Create && it.object.parent.is_none());
+        self.replaced.extend(replacing.map(|it| it.object.key.kind.clone()));
         // Dropping a table and making it again counts once.
         let counts = |it: &&ObjectChange| it.action == Action::Create || !it.object.is(&["TABLE"]);
-        for change in changes.iter().filter(counts).filter(|it| done.contains(&it.object.key)) {
+        for change in made.filter(counts) {
             let key = &change.object.key;
             let count = self.changes_made.entry(key.clone()).or_default();
             *count += 1;
@@ -288,11 +300,20 @@ impl Mirror {
         self.refused.retain(|key, _| self.changes_made.get(key) >= Some(&MOST_CHANGES));
     }
 
-    /// We have changed the target, so the last comparison holds no longer. With `by_ddl`, early
-    /// changes that had to wait may now be possible.
-    pub fn outdate(&mut self, by_ddl: bool) {
+    /// The stream has altered the target, so early changes that had to wait may now be possible.
+    pub fn note_alteration(&mut self) {
+        self.early_work_done = None;
+        self.outdate();
+    }
+
+    /// Loads are about to change the target, and to read every name in their rows anew.
+    pub fn note_loads(&mut self) {
+        self.replaced.clear();
+        self.outdate();
+    }
+
+    fn outdate(&mut self) {
         self.compared = None;
-        self.prepared.take_if(|_| by_ddl);
         self.forget_refusals();
         if let Some(job) = &mut self.job {
             job.is_outdated = true;
@@ -303,7 +324,7 @@ impl Mirror {
     pub fn outdate_if_loaded(&mut self, is_loading: impl Fn(&Name) -> bool) -> bool {
         let has_ended = self.compared.as_ref().is_some_and(|it| !it.loading.iter().all(is_loading));
         if has_ended {
-            self.outdate(false);
+            self.outdate();
         }
         has_ended
     }
@@ -335,7 +356,7 @@ impl Mirror {
             .cloned()
             .collect();
         let cancelled = self.cancelled.clone();
-        self.prepared = None;
+        self.early_work_done = None;
         self.start(background, locked, true, move |mut background| {
             let mut written = Written::default();
             let ended = job::write(&mut background, &changes, &cancelled, &mut written);
@@ -383,6 +404,7 @@ impl Mirror {
             log::warn!("{}", problem.to_error().cause());
         }
         compared.is_concluded = true;
+        self.replaced.clear();
         self.problems = problems;
         self.changes_made.retain(|key, _| self.refused.contains_key(key));
         self.cache.lock().source = None;

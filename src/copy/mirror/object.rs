@@ -55,7 +55,7 @@ pub struct Extras {
     pub search_path: Option<String>,
     /// The tables that a foreign key points to.
     pub refers_to: Vec<Name>,
-    /// It is a view or a `SECURITY DEFINER` function.
+    /// It is a view, a materialized view or a `SECURITY DEFINER` function.
     pub runs_as_owner: bool,
     /// It is a policy that shows rows, and not one that hides them.
     pub is_permissive: bool,

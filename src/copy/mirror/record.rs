@@ -91,8 +91,9 @@ pub fn update(sql: &mut Client, source: &Schema, target: &Schema) -> Result<Hash
     let theirs: HashSet<_> = source.objects.iter().map(|object| &object.key).collect();
     let ours: HashSet<_> = target.objects.iter().map(|object| &object.key).collect();
     let mut recorded = HashSet::new();
-    // An object keeps its name when its table is renamed, or when another release quoted its key.
+    // An object's key changes when its table, or the type of one of its arguments, is renamed.
     let mut former_names = HashSet::new();
+    // An earlier release wrote keys as its servers quoted them.
     let mut requoted: HashMap<Key, Option<i64>> = HashMap::new();
     let mut outdated = Vec::new();
     for row in
@@ -104,14 +105,19 @@ pub fn update(sql: &mut Client, source: &Schema, target: &Schema) -> Result<Hash
             recorded.insert(key);
         } else if field::<Option<String>>(&row, "problem")?.is_none() || key != stored {
             former_names.insert((key.kind.clone(), unquoted(&field::<String>(&row, "name")?)));
+            former_names.extend(name_before_arguments(&key).map(|name| (key.kind.clone(), name)));
             requoted.insert(key, field(&row, "made_from")?);
             outdated.push(stored);
         }
     }
     let had_its_name = |object: &Object| {
-        !object.tables.is_empty()
-            && !object.name.is_empty()
-            && former_names.contains(&(object.key.kind.clone(), unquoted(&object.name)))
+        let in_a_table = !object.tables.is_empty() && !object.name.is_empty();
+        let name = if in_a_table {
+            Some(unquoted(&object.name))
+        } else {
+            name_before_arguments(&object.key)
+        };
+        name.is_some_and(|name| former_names.contains(&(object.key.kind.clone(), name)))
     };
     // A detail goes with its parent, and needs no row.
     let unrecorded =
@@ -134,6 +140,12 @@ pub fn update(sql: &mut Client, source: &Schema, target: &Schema) -> Result<Hash
     }
     let known = recorded.into_iter().chain(news.iter().map(|object| &object.key));
     Ok(known.filter(|key| !theirs.contains(key)).cloned().collect())
+}
+
+/// The qualified name of a function or the like.
+fn name_before_arguments(key: &Key) -> Option<String> {
+    let (name, _) = key.identity.split_once('(').filter(|(name, _)| !name.is_empty())?;
+    Some(name.to_owned())
 }
 
 fn key_in(row: &postgres::Row) -> Result<Key> {

@@ -3,7 +3,7 @@
 //! Every statement that creates an object is pg_dump's, but for details and for what pg_dump leaves
 //! out. All names in them are quoted, since a word may be a keyword on the other server alone.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -26,21 +26,30 @@ type ObjectId = (Oid, Oid);
 pub struct Schema {
     /// In an order in which they can be made.
     pub objects: Vec<Arc<Object>>,
-    /// The roles that own or were granted something here, and that the target lacks.
-    pub missing_roles: BTreeSet<String>,
-    /// The views and functions that run with the rights of an owner whom the target lacks.
+    /// The roles that the target cannot give what they have here, each with what a person must do.
+    pub unusable_roles: BTreeMap<String, String>,
+    /// The views of such roles. With another owner they would show what that owner may read.
     pub without_owner: HashSet<Key>,
     /// The statements that would make triggers and rules fire for our writes.
     pub replica_triggers: String,
 }
 
 /// What both schemas are read in terms of.
+#[derive(Clone, PartialEq)]
 pub struct TargetFacts {
-    /// The target's roles, each with whether we should try to hand objects to it.
-    roles: HashMap<String, bool>,
+    roles: HashMap<String, Role>,
+    own_role: String,
     database: String,
     /// NOT NULL is a constraint with a name on both servers, as it is from Postgres 18 on.
     names_not_null: bool,
+}
+
+/// A role of the target.
+#[derive(Clone, Copy, PartialEq)]
+struct Role {
+    is_superuser: bool,
+    /// walstep's role is a member of it, and so may give it objects.
+    is_member: bool,
 }
 
 /// What the catalog says of an object.
@@ -74,9 +83,23 @@ impl TargetFacts {
         let names_not_null = source.version.min(target.version) >= 180_000;
         target.transaction(|sql| {
             let rows = sql.query(include_str!("../../../sql/copy/mirror/roles.sql"), &[])?;
-            let roles = rows.iter().map(|row| Ok((field(row, "name")?, field(row, "may_own")?)));
-            let database = sql.value("SELECT current_database()::text", &[])?;
-            Ok(TargetFacts { roles: roles.collect::<Result<_>>()?, database, names_not_null })
+            let role = |row| {
+                let role = Role {
+                    is_superuser: field(row, "is_superuser")?,
+                    is_member: field(row, "is_member")?,
+                };
+                Ok((field(row, "name")?, role))
+            };
+            let names = sql.row(
+                "SELECT current_database()::text AS database, current_user::text AS role",
+                &[],
+            )?;
+            Ok(TargetFacts {
+                roles: rows.iter().map(role).collect::<Result<_>>()?,
+                own_role: field(&names, "role")?,
+                database: field(&names, "database")?,
+                names_not_null,
+            })
         })
     }
 }
@@ -228,7 +251,15 @@ impl<'a> Builder<'a> {
                 None => statements.extend(script::without_internal_options(statement)),
             }
         }
-        let create = statements.join("\n");
+        let mut create = statements.join("\n");
+        if owner.as_ref().is_some_and(|(role, _)| !self.may_stand_for(role))
+            && object.extras().runs_as_owner
+        {
+            match script::as_invoker(&create) {
+                Some(harmless) => create = harmless,
+                None => drop(self.schema.without_owner.insert(object.key.clone())),
+            }
+        }
         let with_names =
             named_not_nulls.and_then(|items| script::with_first_items(&create, &items));
         let create: Arc<str> = with_names.unwrap_or(create).into();
@@ -267,10 +298,7 @@ impl<'a> Builder<'a> {
 
     /// The object that stands for `object`'s owner, unless the target cannot have that owner.
     fn owner(&mut self, object: &Object, role: &str, statement: &str) -> Option<Object> {
-        if !self.has_role(role) && object.extras().runs_as_owner {
-            self.schema.without_owner.insert(object.key.clone());
-        }
-        self.target.roles.get(role).filter(|may_own| **may_own)?;
+        self.target.roles.get(role).filter(|role| role.is_member)?;
         let mut owner = object.child(self.key("OWNER", &object.key.to_string()));
         owner.text = self.shared(role);
         owner.create = Some(statement.into());
@@ -317,7 +345,13 @@ impl<'a> Builder<'a> {
     fn add_grants(&mut self, entry: &Entry<'_>, mut object: Object) {
         let mut statements = Vec::new();
         let mut undoing = Vec::new();
-        for &statement in &entry.statements {
+        // Where walstep's role owns the object in its owner's place, neither one's grants can show.
+        let is_replaced = object.is(&["ACL"])
+            && !self.target.roles.get(entry.owner).is_some_and(|it| it.is_member);
+        let is_an_owner =
+            |role: &String| is_replaced && (role == entry.owner || *role == self.target.own_role);
+        let shown = entry.statements.iter().filter(|it| !script::roles(it).iter().any(is_an_owner));
+        for &statement in shown.collect::<Vec<_>>() {
             if let Some(undo) = script::undo_privilege(statement)
                 && script::roles(statement).iter().all(|role| self.has_role(role))
             {
@@ -327,8 +361,7 @@ impl<'a> Builder<'a> {
         }
         if !statements.is_empty() {
             object.create = Some(statements.join("\n").into());
-            statements.sort_unstable();
-            object.text = statements.join("\n").into();
+            object.text = script::privileges(&statements).into();
             object.drop = Some(undoing.concat().into());
             self.objects.push(Arc::new(object));
         }
@@ -337,7 +370,21 @@ impl<'a> Builder<'a> {
     /// Also notes a role that the target lacks.
     fn has_role(&mut self, role: &str) -> bool {
         let exists = self.target.roles.contains_key(role);
-        self.schema.missing_roles.extend((!exists).then(|| role.to_owned()));
+        let advice = "the target lacks it. `pg_dumpall --roles-only` prints the source's roles";
+        self.schema.unusable_roles.extend((!exists).then(|| (role.to_owned(), advice.to_owned())));
         exists
+    }
+
+    /// Whether an object of this role's will have no more rights in the target than here. Also notes
+    /// the role if not. A superuser's object can only lose rights by having another owner.
+    fn may_stand_for(&mut self, owner: &str) -> bool {
+        let Some(role) = self.target.roles.get(owner) else { return self.has_role(owner) };
+        if !role.is_member && !role.is_superuser {
+            let [owner_sql, own] = [owner, &self.target.own_role].map(quote::identifier);
+            let advice =
+                format!("walstep's role may not give it objects. Run: GRANT {owner_sql} TO {own};");
+            self.schema.unusable_roles.insert(owner.to_owned(), advice);
+        }
+        role.is_member || role.is_superuser
     }
 }

@@ -4,6 +4,7 @@
 //! script is read token by token, and only what stands outside all quotes gives it structure.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::protocol::pgoutput::Oid;
@@ -21,6 +22,7 @@ pub struct Entry<'a> {
     pub kind: &'a str,
     pub schema: &'a str,
     pub tag: &'a str,
+    pub owner: &'a str,
     /// Each with its semicolon. A body in `BEGIN ATOMIC` comes in pieces.
     pub statements: Vec<&'a str>,
     /// The statement that chooses a table's access method, which pg_dump prints only when it changes.
@@ -72,11 +74,12 @@ fn describe<'a>(entry: &mut Entry<'a>, line: &'a str) {
     if let Some(ids) = line.strip_prefix("-- Dependencies: ") {
         entry.about = ids.split(' ').next().and_then(|id| id.parse().ok());
     } else if let Some(rest) = line.strip_prefix("-- Name: ")
-        && let Some((rest, _owner)) = rest.rsplit_once("; Owner: ")
+        && let Some((rest, owner)) = rest.rsplit_once("; Owner: ")
         && let Some((rest, schema)) = rest.rsplit_once("; Schema: ")
         && let Some((tag, kind)) = rest.rsplit_once("; Type: ")
     {
         entry.tag = tag;
+        entry.owner = owner;
         entry.kind = kind;
         entry.schema = schema;
     }
@@ -129,6 +132,44 @@ pub fn move_extension(create: &str) -> Option<String> {
 pub fn with_first_items(create: &str, items: &str) -> Option<String> {
     let (lead, list) = create.split_at(find(create, &["("])?.end);
     (!list.trim_start().starts_with(')')).then(|| format!("{lead}{items}{list}"))
+}
+
+/// A function's statement without its `SECURITY DEFINER`. `None` if it has none, as a view's has not.
+pub fn as_invoker(create: &str) -> Option<String> {
+    let words = find(create, &["SECURITY"])?.start..find(create, &["DEFINER"])?.end;
+    Some(format!("{}{}", create[..words.start].trim_end(), &create[words.end..]))
+}
+
+/// What some GRANTs and REVOKEs come to, one privilege a line, whoever made them and in whatever order.
+pub fn privileges(statements: &[&str]) -> String {
+    let mut all = BTreeSet::new();
+    for statement in statements {
+        let (Some(verb), Some(on)) =
+            (find(statement, &["GRANT", "REVOKE"]), find(statement, &["ON"]))
+        else {
+            continue;
+        };
+        let list = statement.get(verb.end..on.start).unwrap_or_default();
+        let rest = statement[on.start..].trim_end_matches(';');
+        let plain_rest = rest.strip_suffix(" WITH GRANT OPTION");
+        for privilege in list.split(',') {
+            all.insert((
+                &statement[..verb.end],
+                privilege.trim(),
+                plain_rest.unwrap_or(rest),
+                plain_rest.is_some(),
+            ));
+        }
+    }
+    let is_covered = |&(verb, privilege, rest, with_option): &(&str, &str, &str, bool)| {
+        let wider = [("ALL", with_option), ("ALL", true), (privilege, true)];
+        let mut wider = wider.into_iter().filter(|wider| *wider != (privilege, with_option));
+        wider.any(|(privilege, with_option)| all.contains(&(verb, privilege, rest, with_option)))
+    };
+    let line = |(verb, privilege, rest, with_option): &(&str, &str, &str, bool)| {
+        format!("{verb} {privilege} {rest} {with_option}\n")
+    };
+    all.iter().filter(|it| !is_covered(it)).map(line).collect()
 }
 
 /// What undoes `ALTER TABLE … ATTACH PARTITION …`.
@@ -324,6 +365,18 @@ mod tests {
         );
         let (definition, rest) = split_definition("CREATE f() BEGIN ATOMIC a; END; ALTER b;");
         assert_eq!((definition, rest), ("CREATE f() BEGIN ATOMIC a; END; ", "ALTER b;"));
+    }
+
+    #[test]
+    fn grants_of_several_grantors_equal_the_same_grants_of_one() {
+        let grant = |list, option| format!("GRANT {list} ON TABLE t TO b{option};");
+        let of = |grants: &[String]| privileges(&Vec::from_iter(grants.iter().map(String::as_str)));
+        assert_eq!(
+            of(&[grant("INSERT", ""), grant("SELECT", "")]),
+            of(&[grant("SELECT,INSERT", "")])
+        );
+        assert_eq!(of(&[grant("ALL", ""), grant("SELECT", "")]), of(&[grant("ALL", "")]));
+        assert_ne!(of(&[grant("SELECT", " WITH GRANT OPTION")]), of(&[grant("SELECT", "")]));
     }
 
     #[test]

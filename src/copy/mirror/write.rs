@@ -57,7 +57,7 @@ impl Writer<'_> {
     fn create_together(&mut self, changes: &[&ObjectChange]) -> Result<bool> {
         let may_share = |change: &&ObjectChange| {
             change.action == Action::Create
-                && change.is_quick
+                && change.is_early
                 && !self.written.refused.contains_key(&change.object.key)
         };
         if !TOGETHER.contains(&changes.len()) || !changes.iter().all(may_share) {
@@ -83,8 +83,10 @@ impl Writer<'_> {
 
     fn try_scripts(&mut self, change: &ObjectChange) -> Result<()> {
         if let (Action::DropIfEmpty, Some(table)) = (change.action, change.object.tables.first()) {
-            let query = format!("SELECT EXISTS (SELECT FROM {})", table.sql());
-            if self.sql.with_own_search_path(|sql| sql.value(&query, &[]))? {
+            // Table by table, since a query on the parent would reach its foreign children.
+            let query = include_str!("../../../sql/copy/mirror/local_family.sql");
+            let probes = self.sql.column::<String>(query, &[&table.sql()])?.concat();
+            if self.sql.with_own_search_path(|sql| sql.counts(&probes))?.contains(&1) {
                 return Err(Error::fatal("it holds rows that walstep does not follow")
                     .with_sqlstate(SqlState::DEPENDENT_OBJECTS_STILL_EXIST));
             }

@@ -40,6 +40,8 @@ pub struct Facts {
     pub missing_types: HashSet<String>,
     /// The statements that would let this role create the tables that are absent.
     pub missing_grants: Vec<String>,
+    /// Says which view, foreign table or the like has the name of a table that is absent.
+    pub not_a_table: Option<String>,
     /// The types and collations that exist, by [`record::types::TypeRecord::title`], with an enum's labels.
     pub labels: HashMap<String, Vec<String>>,
     /// The streams by which the source gets tables from this very database.
@@ -152,15 +154,15 @@ impl Facts {
         let types: HashSet<_> =
             columns.map(|column| &column.type_name).filter(|_| !self.is_mirror).collect();
         let absent = unsettled.iter().filter(|table| !existing.contains_key(&table.name));
-        let schemas: HashSet<_> = absent
-            .map(|table| table.name.schema.as_str())
-            .chain((!record.exists).then_some("walstep"))
-            .collect();
+        let absent = absent.map(|table| (table.name.schema.as_str(), table.name.table.as_str()));
+        let (schemas, tables): (Vec<_>, Vec<_>) =
+            absent.chain((!record.exists).then_some(("walstep", "streams"))).unzip();
         let query = include_str!("../../../sql/copy/schema/target_facts.sql");
-        let row = sql.row(query, &[&Vec::from_iter(types), &Vec::from_iter(schemas)])?;
+        let row = sql.row(query, &[&Vec::from_iter(types), &schemas, &tables])?;
         self.schemas = HashSet::from_iter(field::<Vec<String>>(&row, "schemas")?);
         self.missing_types = HashSet::from_iter(field::<Vec<String>>(&row, "missing_types")?);
         self.missing_grants = field(&row, "missing_grants")?;
+        self.not_a_table = field(&row, "not_a_table")?;
 
         let of_domains = look.types.iter().filter_map(|it| it.collation.as_ref());
         let of_columns = unsettled.iter().flat_map(|table| table.collations());

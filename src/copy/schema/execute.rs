@@ -108,7 +108,7 @@ impl Executor<'_> {
                     self.refused_scripts.insert(script, error.cause().to_owned());
                     continue;
                 }
-                self.mirror.iter_mut().for_each(|mirror| mirror.outdate(true));
+                self.mirror.iter_mut().for_each(|mirror| mirror.note_alteration());
             }
             on_success.into_iter().for_each(|what| log::info!("{what}"));
             self.outcome.has_changed = true;
@@ -156,7 +156,7 @@ impl Executor<'_> {
         let oids: Vec<_> = units.iter().flatten().map(|order| order.table.oid).collect();
         let sizes = table::sizes(self.source, &oids)?;
         self.loads.add(units, &sizes);
-        self.mirror.iter_mut().for_each(|mirror| mirror.outdate(false));
+        self.mirror.iter_mut().for_each(|mirror| mirror.note_loads());
         Ok(())
     }
 }

@@ -156,9 +156,10 @@ impl SchemaFollower {
 
     /// Takes a turn if there is a reason to. `batch` is about to be applied.
     pub fn take_turn(&mut self, turn: &mut Turn<'_>, batch: &[Transaction]) -> Result<()> {
-        let has_news = self.mirror.as_ref().is_some_and(|it| it.needs_plan(self.waits.planned_at));
+        let mirror_needs_plan =
+            self.mirror.as_ref().is_some_and(|it| it.needs_plan(self.waits.planned_at));
         let is_ahead = match &mut self.mirror {
-            Some(mirror) if has_news => mirror.collect(&self.look.fingerprint)?,
+            Some(mirror) if mirror_needs_plan => mirror.collect(&self.look.fingerprint)?,
             _ => false,
         };
         let needs_look = is_ahead
@@ -168,7 +169,7 @@ impl SchemaFollower {
         if needs_look {
             self.take_look(turn, batch)?;
         }
-        if needs_look || has_news || self.needs_plan(turn.target, turn.position) {
+        if needs_look || mirror_needs_plan || self.needs_plan(turn.target, turn.position) {
             self.plan_and_execute(turn, &Reload::Nothing, None)?;
         }
         Ok(())

@@ -31,7 +31,7 @@ pub fn in_target<'a>(
 ) -> Result<HashMap<Name, Version>> {
     const NAMED: &str = "SELECT c.oid FROM unnest($1::text[], $2::text[]) named (schema_name, table_name) \
         JOIN pg_namespace n ON n.nspname = schema_name::name \
-        JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = table_name::name";
+        JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = table_name::name AND c.relkind IN ('r', 'p')";
     let (schemas, tables): (Vec<_>, Vec<_>) = names.map(|name| (&name.schema, &name.table)).unzip();
     let named = |row| {
         let name = Name { schema: field(row, "schema")?, table: field(row, "table")? };

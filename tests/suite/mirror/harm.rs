@@ -60,7 +60,7 @@ fn at_no_commit_can_a_role_read_more_in_the_mirror_or_gain_walsteps_rights() {
     pair.catch_up();
     assert_eq!(pair.target.value("TABLE watch.leaks"), "");
     assert_eq!(as_anon(&pair.target, "TABLE users"), ["1"]);
-    assert_eq!(as_anon(&pair.target, "SELECT who()"), [""; 0]);
+    assert_eq!(as_anon(&pair.target, "SELECT who(), to_regclass('everyone')"), ["anon|"]);
 
     pair.target.sql("CREATE ROLE lowly");
     pair.catch_up();
@@ -103,4 +103,13 @@ fn nothing_is_read_or_written_through_a_foreign_partition_until_the_cutover_atta
         .run(&["run", "--once"])
         .exits(1)
         .says(&["ALTER TABLE public.sales DETACH PARTITION public.old"]);
+}
+
+#[test]
+fn a_plain_copy_takes_no_foreign_table_or_view_for_its_table() {
+    let mut pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)", ALL);
+    pair.rig.unset_env("WALSTEP_MIRROR");
+    pair.target.sql("CREATE TABLE mine AS SELECT 7 AS id; CREATE VIEW t AS TABLE mine");
+    pair.rig.run(&["snapshot", "--table", "t"]).exits(1).says(&["public.t is a view there"]);
+    assert_eq!(pair.target.value("TABLE mine"), "7");
 }

@@ -49,14 +49,15 @@ fn names_operators_constants_and_settings_keep_their_meaning_on_the_newest_postg
 #[test]
 fn a_cutover_fails_with_the_statement_for_each_role_or_setting_that_would_behave_otherwise() {
     let schema = "CREATE ROLE app; CREATE ROLE web LOGIN IN ROLE app; ALTER ROLE web SET app.key = 'hunter2';
-        CREATE TABLE t (id int PRIMARY KEY); GRANT SELECT ON t TO app;
+        CREATE TABLE t (id int PRIMARY KEY); GRANT SELECT ON t TO app; ALTER DATABASE postgres OWNER TO app;
         CREATE SCHEMA cron; CREATE TABLE cron.job (jobid int PRIMARY KEY, active bool); INSERT INTO cron.job VALUES (1, true);
         CREATE ROLE mover LOGIN REPLICATION IN ROLE pg_read_all_data;
         CREATE FOREIGN DATA WRAPPER elsewhere; CREATE SERVER crm FOREIGN DATA WRAPPER elsewhere;
         CREATE USER MAPPING FOR app SERVER crm OPTIONS (password 'hunter2')";
     let pair = Pair::new(schema, ALL);
     pair.target.each(&[
-        "CREATE ROLE app BYPASSRLS; CREATE ROLE web LOGIN",
+        "CREATE ROLE app BYPASSRLS; CREATE ROLE web LOGIN IN ROLE pg_read_all_data",
+        "ALTER ROLE postgres SET TimeZone = 'UTC'",
         "ALTER DATABASE postgres SET DateStyle = 'German'",
         "ALTER DATABASE postgres SET default_transaction_read_only = on",
     ]);
@@ -67,6 +68,9 @@ fn a_cutover_fails_with_the_statement_for_each_role_or_setting_that_would_behave
             "lacks the user mapping FOR app SERVER crm",
             "DateStyle is ISO, MDY at the source",
             "defaults to read-only",
+            "hides the target's TimeZone",
+            r#"ALTER DATABASE "postgres" OWNER TO "app";"#,
+            r#"REVOKE "pg_read_all_data" FROM "web";"#,
             r#"GRANT "app" TO "web"; ALTER ROLE "web" SET app.key TO …;"#,
         ]);
     let mut target = pair.target.session();

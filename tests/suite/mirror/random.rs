@@ -216,11 +216,24 @@ fn judge(source: &Db, mirror: &Db, new: &Pg) {
     restore.args(["-c", script]).args(["pg_dump", "psql"].map(|it| new.server.program(it)));
     restore.args([source.url(), restored.url()]);
     sandbox::output(restore).unwrap();
-    let [wanted, held] = [&restored, mirror].map(|db| dump(new, db));
+    let mut dumps = [&restored, mirror].map(|db| dump(new, db));
+    // Before 18 a NOT NULL has no name, so whichever one the target has chosen is right.
+    if source.version() < 18 {
+        dumps.iter_mut().flatten().for_each(remove_name_of_not_null);
+    }
+    let [wanted, held] = dumps;
     let lacking: Vec<_> = wanted.iter().filter(|line| !held.contains(line)).collect();
     let extra: Vec<_> = held.iter().filter(|line| !wanted.contains(line)).collect();
     assert!(wanted == held, "the mirror lacks {lacking:#?}\nand has {extra:#?}");
     new.sql("DROP DATABASE restored");
+}
+
+fn remove_name_of_not_null(line: &mut String) {
+    if let (Some(start), Some(end)) = (line.find(" CONSTRAINT "), line.find(" NOT NULL"))
+        && line.get(start..end).is_some_and(|named| named.split(' ').count() == 3)
+    {
+        line.replace_range(start..end, "");
+    }
 }
 
 fn run_seeds(old: &Pg, new: &Pg, first: u64) {

@@ -225,6 +225,7 @@ fn a_mirror_says_what_it_needs_and_logs_in_as_walstep_does() {
     pair.rig.run(&["status"]).exits(1).prints(&["cannot follow the role app"]);
     pair.rig.run(&["cutover"]).exits(1).prints(&["has no role app"]);
     pair.target.sql("CREATE ROLE app");
+    pair.source.sql("CREATE ROLE keeper; GRANT SELECT ON items TO keeper");
     pair.catch_up();
     pair.rig.ok(&["status"]);
     pair.rig.ok(&["cutover"]);
@@ -251,4 +252,29 @@ fn the_stored_records_of_a_mirror_and_of_a_cutover_are_read() {
     });
     pair.target.sql(include_str!("../../fixtures/v2/cutover.sql"));
     pair.rig.run(&["run", "--once"]).exits(1).says(&["cutover` at 2026-01-02 03:04:05"]);
+}
+
+#[test]
+fn a_name_may_pass_to_another_kind_of_object_and_values_that_name_objects_stay_right() {
+    let schema = "CREATE MATERIALIZED VIEW m AS SELECT 1; CREATE VIEW v AS SELECT 1; CREATE TYPE s AS ENUM ();
+        CREATE DOMAIN d AS text; CREATE TABLE n (id int PRIMARY KEY, d d); INSERT INTO n VALUES (1, 'a');
+        CREATE TABLE u (id int PRIMARY KEY); CREATE FUNCTION g(u) RETURNS int RETURN 1;
+        CREATE AGGREGATE tally(*) (sfunc = int8inc, stype = int8, initcond = '0');
+        CREATE TEXT SEARCH CONFIGURATION words (COPY = english);
+        CREATE TABLE texts (id int PRIMARY KEY, language regconfig); INSERT INTO texts VALUES (1, 'words');
+        CREATE ROLE a; CREATE ROLE b; GRANT SELECT ON u TO a WITH GRANT OPTION; GRANT INSERT ON u TO b;
+        SET ROLE a; GRANT SELECT ON u TO b; RESET ROLE";
+    let pair = Pair::new(schema, ALL);
+    pair.target.sql("CREATE ROLE a; CREATE ROLE b");
+    pair.catch_up();
+    pair.source.each(&[
+        "DROP MATERIALIZED VIEW m; CREATE TABLE m (id int PRIMARY KEY); INSERT INTO m VALUES (1)",
+        "DROP TYPE s; CREATE TABLE s (id int PRIMARY KEY); DROP AGGREGATE tally(*)",
+        "ALTER DOMAIN d RENAME TO old; CREATE TYPE d AS ENUM ('a'); ALTER TABLE n ALTER d TYPE d USING d::text::d",
+        "DROP DOMAIN old; DROP VIEW v; ALTER TABLE u RENAME TO u2; DROP FUNCTION g; CREATE TABLE v (id int PRIMARY KEY)",
+        "ALTER TEXT SEARCH CONFIGURATION words ALTER MAPPING FOR word WITH simple",
+    ]);
+    pair.catch_up();
+    pair.assert_same_rows();
+    pair.rig.ok(&["cutover"]);
 }

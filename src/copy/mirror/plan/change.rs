@@ -14,8 +14,8 @@ pub struct ObjectChange {
     pub action: Action,
     /// Ways to make the change, each one transaction. The first that succeeds is enough.
     pub scripts: Vec<String>,
-    /// It reads no table's rows, so it may share a transaction with other changes.
-    pub is_quick: bool,
+    /// It comes ahead of the rows, and so is quick enough to share a transaction with other changes.
+    pub is_early: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +49,7 @@ impl ObjectChange {
     }
 
     fn new(object: &Arc<Object>, action: Action, scripts: Vec<String>) -> Self {
-        ObjectChange { object: object.clone(), action, scripts, is_quick: false }
+        ObjectChange { object: object.clone(), action, scripts, is_early: false }
     }
 
     /// `owner` is the statement that gives the object its owner.
@@ -78,11 +78,7 @@ impl ObjectChange {
             _ => None,
         };
         let anew = format!("{}{create}", ours.drop.as_deref().unwrap_or_default());
-        // The tables that use the old type then differ from the source's, and are reloaded.
-        let beside =
-            rename(ours, &format!("{SET_ASIDE}{:x}", digest(&*ours.text) ^ digest(&create)))
-                .filter(|_| ours.is(&["TYPE", "DOMAIN", "COLLATION"]))
-                .map(|script| script + &create);
+        let beside = set_aside(ours, &create).map(|script| script + &create);
         let scripts = [in_place, Some(anew), beside].into_iter().flatten().collect();
         ObjectChange::new(theirs, Action::Alter, scripts)
     }
@@ -94,6 +90,12 @@ impl ObjectChange {
 
     pub fn dropping(ours: &Arc<Object>) -> Option<Self> {
         Some(ObjectChange::new(ours, Action::Drop, vec![ours.drop.as_deref()?.to_owned()]))
+    }
+
+    /// For a drop that is to free a name: a type that is still in use takes another name instead.
+    pub fn or_setting_aside(mut self) -> Self {
+        self.scripts.extend(set_aside(&self.object, ""));
+        self
     }
 
     /// Leaves the object to its owner alone.
@@ -108,6 +110,13 @@ impl ObjectChange {
 pub fn create(theirs: &Object) -> String {
     let script = theirs.under_its_path(theirs.create.as_deref().unwrap_or_default());
     if theirs.parent.is_some() { script } else { format!("{script}\n{}", record::made(theirs)) }
+}
+
+/// Gives a type a name that is free. The tables that use the type then differ from the source's, and
+/// are reloaded.
+fn set_aside(ours: &Object, successor: &str) -> Option<String> {
+    let name = format!("{SET_ASIDE}{:x}", digest(&*ours.text) ^ digest(successor));
+    rename(ours, &name).filter(|_| ours.is(&["TYPE", "DOMAIN", "COLLATION"]))
 }
 
 fn rename(ours: &Object, name: &str) -> Option<String> {

@@ -21,6 +21,10 @@ use crate::error::{Kind, Result};
 use crate::model::table::Name;
 pub use change::{Action, ObjectChange, Refusals};
 
+/// The kinds of object that cannot have the same name as a table.
+pub const NAMED_LIKE_TABLES: [&str; 8] =
+    ["TABLE", "FOREIGN TABLE", "VIEW", "MATERIALIZED VIEW", "SEQUENCE", "INDEX", "TYPE", "DOMAIN"];
+
 /// What the copy is doing with a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
@@ -73,10 +77,11 @@ pub fn plan(input: &ObjectsInput<'_>) -> Result<ObjectsPlan> {
     }
     planner.close_exposed();
     planner.set_refused_aside()?;
-    let roles = input.differences.missing_roles.iter();
-    planner.plan.problems.extend(roles.map(|role| Problem {
-        key: Key { kind: "ROLE".into(), identity: role.as_str().into() },
-        cause: "the target lacks it. `pg_dumpall --roles-only` prints the source's roles".into(),
+    planner.plan.problems.extend(input.differences.unusable_roles.iter().map(|(role, advice)| {
+        Problem {
+            key: Key { kind: "ROLE".into(), identity: role.as_str().into() },
+            cause: advice.clone(),
+        }
     }));
     Ok(planner.plan)
 }
@@ -85,19 +90,20 @@ struct Planner<'a> {
     input: &'a ObjectsInput<'a>,
     /// The statement that gives a new object its owner.
     owners: HashMap<&'a Key, &'a str>,
-    /// The objects whose owner, row security or policies are not the source's yet, each with whether
+    /// The objects whose definition, owner, row security or policies are not the source's yet, each with whether
     /// that will last. They get no grants.
     unguarded: HashMap<Key, bool>,
+    /// The names of the relations and types that the target lacks.
+    needed_names: HashSet<&'a str>,
     planned: HashSet<Key>,
     plan: ObjectsPlan,
 }
 
 impl<'a> Planner<'a> {
     fn new(input: &'a ObjectsInput<'a>) -> Self {
-        let Differences { list, without_owner, tables, .. } = input.differences;
+        let Differences { list, tables, .. } = input.differences;
         let mut owners = HashMap::new();
-        let mut unguarded: HashMap<_, _> =
-            without_owner.iter().map(|it| (it.clone(), true)).collect();
+        let mut unguarded = HashMap::new();
         for difference in list {
             let object = difference.object();
             if let (Difference::Missing(_), Some(parent)) = (difference, &object.parent)
@@ -107,14 +113,24 @@ impl<'a> Planner<'a> {
             }
             if hides_something(difference) {
                 let table = object.tables.first().and_then(|name| tables.get(name));
-                let guarded = object.parent.as_ref().or(table.map(|table| &table.key));
+                let guarded =
+                    object.parent.as_ref().or(table.map(|table| &table.key)).unwrap_or(&object.key);
                 let is_refused = input.refused.contains_key(&object.key);
-                guarded
-                    .into_iter()
-                    .for_each(|key| *unguarded.entry(key.clone()).or_default() |= is_refused);
+                *unguarded.entry(guarded.clone()).or_default() |= is_refused;
             }
         }
-        Planner { input, owners, unguarded, planned: HashSet::new(), plan: ObjectsPlan::default() }
+        let missing =
+            list.iter().filter(|it| matches!(it, Difference::Missing(_))).map(Difference::object);
+        let needed_names =
+            missing.filter(|it| it.is(&NAMED_LIKE_TABLES)).map(|it| &*it.key.identity).collect();
+        Planner {
+            input,
+            owners,
+            needed_names,
+            unguarded,
+            planned: HashSet::new(),
+            plan: ObjectsPlan::default(),
+        }
     }
 
     /// The table through which the copy follows this object's table, which may be its partition.
@@ -130,8 +146,8 @@ impl<'a> Planner<'a> {
 
     fn add(&mut self, change: Option<ObjectChange>) {
         let is_new = |change: &ObjectChange| self.planned.insert(change.object.key.clone());
-        let is_quick = !self.input.has_caught_up;
-        self.plan.changes.extend(change.filter(is_new).map(|it| ObjectChange { is_quick, ..it }));
+        let is_early = !self.input.has_caught_up;
+        self.plan.changes.extend(change.filter(is_new).map(|it| ObjectChange { is_early, ..it }));
     }
 
     fn plan_difference(&mut self, difference: &Difference) {
@@ -147,12 +163,25 @@ impl<'a> Planner<'a> {
             // The next round shows what the new table or domain has not brought along.
             _ if self.input.differences.is_implied(difference) && !object.is(&KEYS) => {}
             _ if shows_something(difference) && self.is_unguarded(object) => {}
-            _ if self.input.has_caught_up || comes_early(difference) => {
+            _ if self.input.has_caught_up
+                || comes_early(difference)
+                || self.must_go_early(difference) =>
+            {
                 self.add(self.change(difference))
             }
             Some((table, Standing::Due)) => self.plan_load(difference, table),
             _ => {}
         }
+    }
+
+    /// Whether this is an extra object whose name is needed, or a view that has the wrong owner.
+    fn must_go_early(&self, difference: &Difference) -> bool {
+        let Difference::Extra(ours) = difference else { return false };
+        self.has_needed_name(ours) || self.input.differences.without_owner.contains(&ours.key)
+    }
+
+    fn has_needed_name(&self, ours: &Object) -> bool {
+        ours.is(&NAMED_LIKE_TABLES) && self.needed_names.contains(&*ours.key.identity)
     }
 
     fn is_unguarded(&self, object: &Object) -> bool {
@@ -224,7 +253,7 @@ impl<'a> Planner<'a> {
                 return self.reload(root, format!("the {} cannot be altered in place", object.key));
             }
             Some((_, Standing::Following | Standing::Busy)) => return,
-            _ if is_gone && !has_caught_up => return,
+            _ if is_gone && !has_caught_up && !self.must_go_early(difference) => return,
             Some((_, Standing::Unpublished)) if is_gone => (name, Action::Drop),
             // It has become a partition of a table that is about to be loaded.
             Some((_, Standing::Unpublished))
@@ -304,7 +333,8 @@ impl<'a> Planner<'a> {
             Difference::Extra(ours) => {
                 let may_go =
                     self.came_from_source(ours) && !self.input.differences.is_implied(difference);
-                ObjectChange::dropping(ours).filter(|_| may_go)
+                let change = ObjectChange::dropping(ours).filter(|_| may_go)?;
+                Some(if self.has_needed_name(ours) { change.or_setting_aside() } else { change })
             }
         }
     }
@@ -314,6 +344,7 @@ impl<'a> Planner<'a> {
         ours.parent.is_some()
             || ours.is(&["COMMENT", "POLICY"])
             || self.input.dropped_at_source.contains(&ours.key)
+            || self.input.differences.without_owner.contains(&ours.key)
             || ours.key.identity.contains(SET_ASIDE)
     }
 
@@ -368,7 +399,9 @@ fn hides_something(difference: &Difference) -> bool {
         Difference::Missing(_) => {
             object.is(&ROW_SECURITY) || (object.is(&["POLICY"]) && !object.extras().is_permissive)
         }
-        Difference::Changed { .. } => object.is(&["POLICY", "OWNER"]),
+        Difference::Changed { .. } => {
+            object.is(&["POLICY", "OWNER"]) || object.extras().runs_as_owner
+        }
         Difference::Extra(_) => object.extras().is_permissive,
     }
 }

@@ -5,11 +5,13 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::{Alteration, Note, Plan, PlanInput, Step, loads, obstacles};
-use crate::copy::mirror::plan::{self, ObjectsInput, ObjectsPlan, Standing, Standings};
+use crate::copy::mirror::plan::{
+    self, NAMED_LIKE_TABLES, ObjectsInput, ObjectsPlan, Standing, Standings,
+};
 use crate::copy::mirror::{Compared, Knowledge};
 use crate::copy::record::TableRecord;
 use crate::error::{Error, Result};
-use crate::model::definition::Definition;
+use crate::model::definition::{ColumnDefinition, Definition};
 use crate::model::table::Name;
 use crate::protocol::pgoutput::Oid;
 
@@ -31,9 +33,9 @@ pub fn plan(input: &PlanInput<'_>, without_type: &HashSet<Oid>, plan: &mut Plan)
     }
     let compared = match knowledge {
         Knowledge::Awaited => return Ok(()),
-        Knowledge::Unknown { is_news } => {
+        Knowledge::Unknown { has_early_work } => {
             let is_needed =
-                is_news || has_caught_up || !plan.due.is_empty() || !plan.blocked.is_empty();
+                has_early_work || has_caught_up || !plan.due.is_empty() || !plan.blocked.is_empty();
             plan.steps.extend(is_needed.then_some(Step::CompareObjects));
             return Ok(());
         }
@@ -49,6 +51,9 @@ pub fn plan(input: &PlanInput<'_>, without_type: &HashSet<Oid>, plan: &mut Plan)
         has_caught_up,
     })?;
     let reloads = objects.reloads.iter().filter_map(|(name, reason)| input.reload(name, reason));
+    let dangling = input.published().filter(|table| names_replaced_objects(table, compared));
+    let reason = "a column names objects of the schema, and one of those was made anew";
+    let reloads = reloads.chain(dangling.filter_map(|table| input.reload(&table.name, reason)));
     if let Some(reloads) = Step::reload(reloads) {
         plan.steps.push(reloads);
     } else if !objects.changes.is_empty() {
@@ -103,6 +108,20 @@ fn release(
         }
     }
     Ok(vec![loads::order(input, due, objects.keys)])
+}
+
+/// A value of `regclass`, `regconfig` and their kin is stored as the OID of the object that it names.
+fn names_replaced_objects(table: &Definition, compared: &Compared) -> bool {
+    let may_name =
+        |column: &ColumnDefinition, kind: &str| match column.type_name.trim_end_matches("[]") {
+            "regconfig" | "regdictionary" => kind.starts_with("TEXT SEARCH"),
+            "regproc" | "regprocedure" | "regoper" | "regoperator" => {
+                ["FUNCTION", "PROCEDURE", "AGGREGATE", "OPERATOR"].contains(&kind)
+            }
+            "regclass" | "regtype" => NAMED_LIKE_TABLES.contains(&kind),
+            _ => false,
+        };
+    compared.replaced.iter().any(|kind| table.columns.iter().any(|column| may_name(column, kind)))
 }
 
 fn left_out_of_dumps(name: &Name) -> Error {

@@ -52,6 +52,11 @@ pub fn check_target(input: &PlanInput<'_>, coming: &HashSet<String>) -> Result<(
     if facts.is_mirror {
         return Ok(());
     }
+    if let Some(what) = &facts.not_a_table {
+        return Err(
+            Error::fatal(format!("{what}, and not a table")).fix("Drop or rename it in the copy")
+        );
+    }
     input.published().try_for_each(|table| check_partitions(input, &table.name))?;
     check_types(input, coming)
 }
