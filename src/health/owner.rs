@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::model::id::Origin;
-use crate::pg::client::{Client, field};
+use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::route::continuity::{self, Accepted, History};
 use crate::runtime::digest::digest;
@@ -16,7 +16,7 @@ use crate::runtime::shutdown;
 use crate::runtime::wait::poll_until;
 use crate::sink::Stored;
 use crate::source::followed::Followed;
-use crate::source::{Source, slot};
+use crate::source::{Source, server, slot};
 use crate::state::health::{self, CaughtUp};
 use crate::state::lock::Note;
 use crate::state::position::Position;
@@ -50,23 +50,34 @@ pub fn server_started_at(sql: &mut Client) -> Result<i64> {
 /// `source` keep their records, so that they change none of the owner's. A new database at the
 /// owner's address is the owner's own problem, and gets no such folder.
 pub fn guest_folder(source: &Source, folder: &Path) -> Option<PathBuf> {
-    let address = source.info.to_string();
     let record: CaughtUp = health::read(folder).ok()?;
-    if record.source.as_ref() == Some(&address) || positions(folder).is_empty() {
+    if record.source.as_ref() == Some(&source.info.to_string()) || positions(folder).is_empty() {
         return None;
     }
-    let guest = folder.join(health::OTHER_SOURCES).join(format!("{:016x}", digest(address)));
+    let guest = guest_path(source, folder);
     let is_owner = source.sql().and_then(|mut sql| is_folder_of(&mut sql, folder));
     is_owner.map_or(guest.exists(), |is_owner| is_owner == Some(false)).then_some(guest)
 }
 
-/// The folder in which `init` notes the tables. A guest starts with a copy of the owner's record,
-/// because the guest may be the owner's successor, and must then keep its column lists.
-pub fn folder_for_init(source: &Source, folder: PathBuf) -> Result<PathBuf> {
-    let Some(guest) = guest_folder(source, &folder) else { return Ok(folder) };
+fn guest_path(source: &Source, folder: &Path) -> PathBuf {
+    folder.join(health::OTHER_SOURCES).join(format!("{:016x}", digest(source.info.to_string())))
+}
+
+/// The folder in which `init` notes the tables. Before the first run, the owner is the database
+/// whose tables are noted. A guest starts with a copy of the owner's record, because the guest may
+/// be the owner's successor, and must then keep its column lists.
+pub fn folder_for_init(sql: &mut Client, source: &Source, folder: &Path) -> Result<PathBuf> {
+    let is_guest = match Followed::read(folder).unwrap_or_default().database {
+        Some(owner) if positions(folder).is_empty() => owner != server::database(sql)?,
+        _ => guest_folder(source, folder).is_some(),
+    };
+    if !is_guest {
+        return Ok(folder.to_owned());
+    }
+    let guest = guest_path(source, folder);
     if !guest.join(Followed::FILE).exists() {
         create_folder(&guest)?;
-        Writer::new(&guest).write(&Followed::read(&folder)?)?;
+        Writer::new(&guest).write(&Followed::read(folder)?)?;
     }
     Ok(guest)
 }
@@ -77,10 +88,7 @@ pub fn is_folder_of(sql: &mut Client, folder: &Path) -> Result<Option<bool>> {
     if saved.is_empty() {
         return Ok(None);
     }
-    let query = "SELECT system_identifier, current_database()::text FROM pg_control_system()";
-    let row = sql.row(query, &[])?;
-    let system_id = field::<i64>(&row, "system_identifier")?.cast_unsigned();
-    let database: String = field(&row, "current_database")?;
+    let (system_id, database) = server::database(sql)?;
     let is_here = |origin: &Origin| origin.system_id == system_id && origin.database == database;
     Ok(Some(saved.iter().any(|position| is_here(&position.origin))))
 }

@@ -29,6 +29,9 @@ pub struct Followed {
     /// In the state folder: the digest of the publication's note that was last merged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     note: Option<u64>,
+    /// In the state folder: the database that the record is of. A stored record may lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub database: Option<(u64, String)>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     all_tables: bool,
     /// Each schema that was asked for, with its OID if it was published as a whole.

@@ -154,6 +154,13 @@ impl Facts {
     }
 }
 
+/// The cluster's system identifier and the database's name, which are the same at every address.
+pub fn database(sql: &mut Client) -> Result<(u64, String)> {
+    let query = "SELECT system_identifier, current_database()::text FROM pg_control_system()";
+    let row = sql.row(query, &[])?;
+    Ok((field::<i64>(&row, "system_identifier")?.cast_unsigned(), field(&row, "current_database")?))
+}
+
 fn fail_unless(fine: bool, cause: impl Into<String>, fix: &str) -> Result<()> {
     if fine { Ok(()) } else { Err(Error::fatal(cause).fix(fix)) }
 }

@@ -36,7 +36,7 @@ pub fn request(flags: &ArgMatches) -> PublishRequest {
 
 pub fn run(settings: &Settings, request: &PublishRequest) -> Result<ExitCode> {
     let source = settings.source()?;
-    let folder = owner::folder_for_init(&source, settings.folder()?)?;
+    let folder = settings.folder()?;
     let failover = settings.failover()?;
     let attempt = || {
         let mut sql = source.sql()?;
@@ -47,6 +47,7 @@ pub fn run(settings: &Settings, request: &PublishRequest) -> Result<ExitCode> {
                 .fix("Leave out --failover"));
         }
         let (mut link, mut sql) = source.connect().map_err(|error| facts.advise_on_login(error))?;
+        let folder = owner::folder_for_init(&mut sql, &source, &folder)?;
         let existing = slot::find(&mut sql, &source.slot)?;
         let has_slot = existing.as_ref().is_some_and(|slot| !slot.lost);
         provide_publication(&source, &mut sql, &folder, request, has_slot)?;

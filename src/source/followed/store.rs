@@ -19,6 +19,7 @@ use crate::pg::quote;
 use crate::runtime::digest::digest;
 use crate::source::publication::comment::{self, FOLLOWED};
 use crate::source::publication::{Member, Publication};
+use crate::source::server;
 use crate::state;
 use crate::state::record::{self, Record};
 
@@ -87,10 +88,12 @@ impl Followed {
         folder: &Path,
         change: impl FnOnce(&mut Followed),
     ) -> Result<()> {
+        let database = server::database(sql).ok();
         comment::locked(sql, publication, |sql, publication| {
             let members = publication.members(sql)?;
             let (mut followed, _) = Followed::current(sql, &publication, &members, folder)?;
             change(&mut followed);
+            followed.database = database;
             let note = followed.to_note();
             if comment::write(sql, &publication, FOLLOWED, note.as_deref())? {
                 followed.note = note.map(digest);
@@ -129,7 +132,7 @@ impl Followed {
         }
         // Oldest first, and in the same order on every host.
         tables.sort_by_cached_key(|entry| (entry.table.oid, entry.table.name.sql()));
-        let followed = Followed { note: None, tables, ..self.clone() };
+        let followed = Followed { note: None, database: None, tables, ..self.clone() };
         serde_json::to_string(&FollowedNote { format: Self::FORMAT, followed }).ok()
     }
 

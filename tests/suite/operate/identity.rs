@@ -53,10 +53,12 @@ fn a_second_database_is_not_taken_for_the_stream_and_a_second_spelling_is() {
 fn a_second_database_that_takes_turns_changes_no_record_of_the_first_and_is_told_once() {
     let (source, mut other, phone) = (Pg::start(), Pg::start(), Receiver::ok());
     let rig = Rig::shop(&source).with_env("WALSTEP_ALERT", phone.url());
-    rig.drain(&[]);
     let tables = fs::read(rig.state("tables")).unwrap();
     other.sql("CREATE TABLE refunds (id int PRIMARY KEY)");
     let url = other.url().to_owned();
+    rig.ok(&["init", "--table", "refunds", "--source", &url]);
+    assert!(fs::read(rig.state("tables")).unwrap() == tables, "before the first run");
+    rig.drain(&[]);
     let second = |args: &[&str], code| {
         let done = rig.run(&[args, &["--source", &url]].concat()).exits(code);
         assert_eq!(problems(&rig, &[]), "[]");
