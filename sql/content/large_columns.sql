@@ -6,12 +6,13 @@ WITH RECURSIVE tree (root, oid) AS (
     SELECT root, inhrelid
     FROM tree JOIN pg_class parent USING (oid) JOIN pg_inherits ON inhparent = tree.oid
     WHERE parent.relkind = 'p')
-SELECT root AS oid,
+SELECT json_build_array(
+       root::int8,
        ARRAY(SELECT attname::text FROM pg_attribute
              WHERE attrelid = root AND attnum > 0 AND NOT attisdropped AND attstorage <> 'p'
                -- In practice, values of these types are never long enough to be moved out of line.
-               AND atttypid NOT IN ('numeric'::regtype, 'inet'::regtype, 'cidr'::regtype)) AS columns,
-       coalesce(bool_or(pg_relation_size(leaf.reltoastrelid) > 0), false) AS stores_any
+               AND atttypid NOT IN ('numeric'::regtype, 'inet'::regtype, 'cidr'::regtype)),
+       coalesce(bool_or(pg_relation_size(leaf.reltoastrelid) > 0), false))::text
 FROM tree JOIN pg_class leaf USING (oid)
 WHERE leaf.reltoastrelid <> 0 AND leaf.relreplident <> 'f'
   AND (SELECT pubupdate FROM pg_publication WHERE pubname = $2)

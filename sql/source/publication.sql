@@ -1,5 +1,7 @@
--- The publication named $1. Its schemas are found through pg_depend, since 14 lacks their catalog.
-SELECT oid,
+-- The publication named $1, as JSON. Its schemas are found through pg_depend, since 14 lacks their catalog.
+SELECT to_json(found)::text FROM (
+SELECT oid::int8,
+       pubname AS name,
        pubinsert AND pubupdate AND pubdelete AND pubtruncate AS all_operations,
        pubupdate OR pubdelete AS needs_identity,
        puballtables AS all_tables,
@@ -11,4 +13,4 @@ SELECT oid,
        pg_has_role(pubowner, 'USAGE') AND NOT pg_is_in_recovery() AS alterable,
        coalesce(obj_description(oid, 'pg_publication'), '') AS comment
 FROM pg_publication p
-WHERE pubname = $1
+WHERE pubname = $1) found

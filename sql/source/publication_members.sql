@@ -1,5 +1,5 @@
 -- The tables that publication $1 lists, or covers through its schemas $2 or through all tables, without
--- the partitions that come along with them. Each has its column list and row filter.
+-- the partitions that come along with them. Each is JSON, with its column list and row filter.
 -- Unlike pg_publication_tables, this query waits for no lock.
 WITH member AS (
     SELECT c.oid, c.relnamespace, c.relname, c.relispartition
@@ -12,7 +12,10 @@ WITH member AS (
           AND c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AND c.oid >= 16384) chosen (oid)
     JOIN pg_class c ON c.oid = chosen.oid
     WHERE p.pubname = $1)
-SELECT member.oid, n.nspname::text AS schema, relname::text AS "table", listed.*
+SELECT json_build_object(
+    'oid', member.oid::int8, 'schema', n.nspname, 'table', relname, 'columns', listed.columns,
+    'filter', CASE WHEN listed.filter_reads IS NOT NULL
+                   THEN json_build_object('condition', listed.condition, 'reads', listed.filter_reads) END)::text
 FROM member
 JOIN pg_namespace n ON n.oid = relnamespace
 -- Postgres 14 lacks both columns, so there the names below resolve to these nulls.

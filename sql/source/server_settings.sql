@@ -1,5 +1,7 @@
--- What decides whether this server suits logical replication.
-SELECT current_setting('wal_level') AS wal_level,
+-- What decides whether this server suits logical replication for the client named $1, as JSON.
+SELECT to_json(facts)::text FROM (
+SELECT $1::text AS application_name,
+       current_setting('wal_level') AS wal_level,
        current_setting('max_slot_wal_keep_size') = '-1' AS unlimited_wal,
        (SELECT coalesce(ceil(max(CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_lsn() END
                                  - restart_lsn) / 2 ^ 30), 0)::int8
@@ -10,10 +12,10 @@ SELECT current_setting('wal_level') AS wal_level,
         FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid)
         WHERE a.datid IS NULL) AS standbys,
        coalesce(current_setting('synchronized_standby_slots', true), '') = '' AS outruns_standbys,
-       current_setting('max_replication_slots')::int8 AS max_replication_slots,
-       (SELECT count(*) FROM pg_replication_slots) AS slots,
-       current_setting('max_wal_senders')::int8 AS max_wal_senders,
-       (SELECT count(*) FROM pg_stat_replication) AS senders,
+       ARRAY[json_build_array('max_replication_slots', (SELECT count(*) FROM pg_replication_slots),
+                              current_setting('max_replication_slots')::int8),
+             json_build_array('max_wal_senders', (SELECT count(*) FROM pg_stat_replication),
+                              current_setting('max_wal_senders')::int8)] AS capacities,
        current_user::text AS role,
-       current_setting('rds.logical_replication', true) IS NOT NULL AS rds,
-       current_setting('cloudsql.logical_decoding', true) IS NOT NULL AS cloud_sql
+       CASE WHEN current_setting('rds.logical_replication', true) IS NOT NULL THEN 'Rds'
+            WHEN current_setting('cloudsql.logical_decoding', true) IS NOT NULL THEN 'CloudSql' END AS provider) facts

@@ -1,7 +1,7 @@
 -- The tables of the schemas $1, or of all schemas if it is empty, without the partitions that come
 -- along with them. An extension's table that belongs to another role is not the user's data, and
 -- neither are the tables that pg_repack makes while it works.
-SELECT n.nspname::text AS schema, c.relname::text AS "table"
+SELECT json_build_object('schema', n.nspname, 'table', c.relname)::text
 FROM pg_class c
 JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND c.oid >= 16384

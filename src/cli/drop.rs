@@ -16,7 +16,7 @@ use crate::runtime::retry::Retry;
 use crate::sink::file::LastFile;
 use crate::source::followed::Followed;
 use crate::source::publication::{self, comment, readers};
-use crate::source::{Source, sink_note, slot};
+use crate::source::{Source, slot};
 use crate::state::columns::Columns;
 use crate::state::columns::suspects::Suspects;
 use crate::state::paths::Paths;
@@ -44,12 +44,9 @@ pub fn run(settings: &Settings, route: Option<&str>, confirmed: bool) -> Result<
         let sql = &mut source.sql()?;
         owner::check_folder(sql, &source, &folder)?;
         if slot::find(sql, &source.slot)?.is_some() {
-            slot::remove(sql, &source.slot).map_err(|error| match error.sqlstate() {
-                Some(&SqlState::OBJECT_IN_USE) => {
-                    error.fix("Stop whatever reads the slot, such as a walstep on another machine")
-                }
-                _ => error,
-            })?;
+            let fix = "Stop whatever reads the slot, such as a walstep on another machine";
+            slot::remove(sql, &source.slot)
+                .map_err(|error| error.fix_if(SqlState::OBJECT_IN_USE, fix))?;
             say(format!("Dropped the slot {}.", source.slot));
         } else {
             say(format!("There is no slot {} on {}.", source.slot, source.info));
@@ -77,16 +74,13 @@ fn drop_publication(sql: &mut Client, source: &Source) -> Result<()> {
     let readers = readers::other_slots(sql, &found, &source.slot)?;
     let statement = format!("DROP PUBLICATION {};", quote::identifier(name));
     if found.was_created_for(&source.slot) && readers.is_empty() {
-        publication::remove(sql, name).map_err(|error| match error.sqlstate() {
-            Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
-                error.fix(format!("As its owner: {statement}"))
-            }
-            _ => error,
-        })?;
+        let fix = format!("As its owner: {statement}");
+        sql.execute(&statement)
+            .map_err(|error| error.fix_if(SqlState::INSUFFICIENT_PRIVILEGE, fix))?;
         say(format!("Dropped the publication {name}."));
         return Ok(());
     }
-    sink_note::remove(sql, &found, &source.slot);
+    comment::set(sql, &found, &comment::sink_prefix(&source.slot), None);
     if readers.is_empty() {
         comment::set(sql, &found, comment::FOLLOWED, None);
     }

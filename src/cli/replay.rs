@@ -80,7 +80,7 @@ fn check_route(route: &RouteConfig, file: &str, input: &Metadata) -> Result<Form
 
 /// A Debezium record can be sent again as it is, but cannot be turned back into an event.
 fn check_debezium_route(events: &EventsConfig) -> Result<()> {
-    if events.when.as_ref().is_some_and(|when| when.uses().has_values()) {
+    if events.when.as_ref().is_some_and(|when| when.uses.has_values()) {
         let cause = "--when reads values, which a Debezium record has in another form";
         return Err(
             Error::usage(cause).fix("Replay the file with settings that have no such --when")

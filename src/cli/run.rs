@@ -75,6 +75,6 @@ fn prepare(config: Config, only: Option<&str>, goal: Goal) -> Result<(Pipeline, 
     guards::check(&config, only, &goal)?;
     let Config { stream, routes, health } = config;
     let pipeline = Pipeline::new(stream, routes, only, goal)?;
-    let monitor = Monitor::start(pipeline.shared(), health)?;
+    let monitor = Monitor::start(pipeline.shared.clone(), health)?;
     Ok((pipeline, monitor))
 }

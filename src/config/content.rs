@@ -21,18 +21,16 @@ type Compile = fn(&Scope, &'static str, &str) -> Result<Template>;
 /// Compiles one route's templates, and gathers what they name on the source.
 pub struct Templates<'a> {
     values: &'a Values,
-    lookups: Arc<Lookups>,
     pub references: References,
     /// What a text or a body is rendered for.
-    subject: TemplateSubject,
     pub per: Unit,
 }
 
 impl<'a> Templates<'a> {
     pub fn new(values: &'a Values, queries: &Arc<Queries>, route: &str) -> Result<Self> {
         let per = values.parse("per", |text| match text.to_lowercase().as_str() {
-            "event" => Ok((Unit::Event, TemplateSubject::Event)),
-            "transaction" => Ok((Unit::Transaction, TemplateSubject::Transaction)),
+            "event" => Ok(Unit::Event),
+            "transaction" => Ok(Unit::Transaction),
             _ => Err("expected event or transaction"),
         })?;
         let rules = Rules {
@@ -41,23 +39,21 @@ impl<'a> Templates<'a> {
             excluded: column_names(values, "exclude-column")?,
             kept: column_names(values, "keep-column")?,
         };
-        let lookups = Arc::new(Lookups::new(rules.clone(), lookups(values)?));
-        let references = References::new(queries.clone(), lookups.clone(), rules);
-        let (per, subject) = per.unwrap_or((Unit::Event, TemplateSubject::Event));
-        Ok(Templates { values, lookups, references, subject, per })
+        let references = References::new(Lookups::new(rules, lookups(values)?));
+        Ok(Templates { values, references, per: per.unwrap_or(Unit::Event) })
     }
 
     /// Compiles a text template over an event, or over a transaction under `--per transaction`.
     pub fn text(&mut self, name: &str) -> Result<Option<Template>> {
-        self.compile(name, self.subject, Scope::text)
+        self.compile(name, self.per, Scope::text)
     }
 
     pub fn json(&mut self, name: &str) -> Result<Option<Template>> {
-        self.compile(name, self.subject, Scope::json)
+        self.compile(name, self.per, Scope::json)
     }
 
     pub fn condition(&mut self, name: &str) -> Result<Option<Template>> {
-        self.compile(name, TemplateSubject::Event, Scope::condition)
+        self.compile(name, Unit::Event, Scope::condition)
     }
 
     /// Compiles `--digest`. With `--body`, a digest that is a JSON object is the whole body.
@@ -81,13 +77,12 @@ impl<'a> Templates<'a> {
         Ok(if is_body { Digest::Body(digest) } else { Digest::Text(digest) })
     }
 
-    fn compile(
-        &mut self,
-        name: &str,
-        subject: TemplateSubject,
-        compile: Compile,
-    ) -> Result<Option<Template>> {
-        let scope = Scope { subject, lookups: Some(self.lookups.clone()) };
+    fn compile(&mut self, name: &str, per: Unit, compile: Compile) -> Result<Option<Template>> {
+        let subject = match per {
+            Unit::Transaction => TemplateSubject::Transaction,
+            _ => TemplateSubject::Event,
+        };
+        let scope = Scope { subject, lookups: Some(self.references.lookups.clone()) };
         let template = self.values.compile(name, |flag, source| {
             let template = compile(&scope, flag, source)?;
             template.check().map(|()| template)

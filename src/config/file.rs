@@ -57,11 +57,7 @@ fn noted(path: &Path, bytes: &[u8]) -> Option<ConfigFile> {
 }
 
 /// Gives the file's settings. Its keys also go into `env`, where the environment lacks them.
-fn from_env_file(
-    bytes: &[u8],
-    file: &str,
-    env: &mut Env,
-) -> std::result::Result<ValueMap, Problem> {
+fn from_env_file(bytes: &[u8], file: &str, env: &mut Env) -> Result<ValueMap, Problem> {
     let entries = env_file::parse(bytes)?;
     let find = |setting: &Setting| {
         let variable = setting.variable();

@@ -81,7 +81,7 @@ impl Settings {
             format!("{} does nothing, since each route has its own", setting.flag())
         });
         let ours = |name: &&str| name.starts_with("WALSTEP_") && *name != "WALSTEP_CONFIG";
-        let ours: BTreeSet<_> = self.env().names().filter(ours).collect();
+        let ours: BTreeSet<_> = self.env().iter().map(|(name, _)| name).filter(ours).collect();
         ours.into_iter().filter_map(|it| spelling::check_variable(it).err()).chain(flags).collect()
     }
 
@@ -90,7 +90,7 @@ impl Settings {
         let is_meant = |name: &&str| {
             name.starts_with("WALSTEP_") && (name.contains("EXCL") || name.contains("COLUMN"))
         };
-        let mut names = self.env().names().filter(is_meant);
+        let mut names = self.env().iter().map(|(name, _)| name).filter(is_meant);
         names.try_for_each(spelling::check_variable).map_err(Error::usage)
     }
 

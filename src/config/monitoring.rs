@@ -83,7 +83,7 @@ impl Settings {
 }
 
 /// A bare port is loopback. `:PORT` is every interface, as with Prometheus's exporters.
-fn listening_address(text: &str) -> std::result::Result<SocketAddr, &'static str> {
+fn listening_address(text: &str) -> Result<SocketAddr, &'static str> {
     let address = match (text.parse(), text.strip_prefix(':').map(str::parse)) {
         (Ok(port), _) => Some((Ipv4Addr::LOCALHOST, port).into()),
         (_, Some(Ok(port))) => Some((Ipv4Addr::UNSPECIFIED, port).into()),

@@ -23,7 +23,7 @@ use crate::runtime::digest::digest;
 use crate::runtime::env::Env;
 use crate::runtime::secret::Secret;
 use crate::runtime::units;
-use crate::sink::kinds::{KINDS, Make, Place, SinkKind};
+use crate::sink::kinds::{KINDS, Place, SinkKind};
 use crate::state::limit::Limit;
 use crate::state::paths::RelativePaths;
 use crate::state::position::Choice;
@@ -36,7 +36,8 @@ struct RawRoute<'a> {
     name: &'a str,
     kind: &'static SinkKind,
     values: Values,
-    is_alone: bool,
+    /// The settings of the whole stream.
+    settings: &'a Settings,
 }
 
 pub fn parse(settings: &Settings, stream: &pipeline::StreamOptions) -> Result<Vec<RouteConfig>> {
@@ -49,8 +50,7 @@ pub fn parse(settings: &Settings, stream: &pipeline::StreamOptions) -> Result<Ve
                 "Give the route a sink. To consume its events here, that is sink = \"stdout\"",
             ));
         }
-        let is_alone = settings.routes.len() == 1;
-        raw_routes.push(RawRoute { name, kind: kind(&values)?, values, is_alone });
+        raw_routes.push(RawRoute { name, kind: kind(&values)?, values, settings });
     }
     for RawRoute { kind, values, .. } in &raw_routes {
         content::refuse_exclusion_beside_a_copy(kind, values)?;
@@ -67,11 +67,10 @@ pub fn parse(settings: &Settings, stream: &pipeline::StreamOptions) -> Result<Ve
         refuse_if_spread(name, &settings.top, &raw_routes)?;
     }
     refuse_shared_destinations(&raw_routes)?;
-    let names: Vec<&str> = settings.route_names().collect();
     let queries = Arc::new(Queries::new(stream.source.clone(), &stream.folder, stream.storage));
     let paths =
         Arc::new(RelativePaths::new(&stream.folder, stream.storage, settings.file.as_deref()));
-    let parse = |raw: &RawRoute<'_>| raw.parse(&settings.top, &names, stream, &queries, &paths);
+    let parse = |raw: &RawRoute<'_>| raw.parse(stream, &queries, &paths);
     let routes: Vec<RouteConfig> = raw_routes.iter().map(parse).collect::<Result<_>>()?;
     route::files::refuse_shared(&routes)?;
     Ok(routes)
@@ -155,7 +154,7 @@ fn refuse_shared_destinations(raw_routes: &[RawRoute<'_>]) -> Result<()> {
     Ok(())
 }
 
-fn positive<T: FromStr + PartialOrd + Default>(text: &str) -> std::result::Result<T, &'static str> {
+fn positive<T: FromStr + PartialOrd + Default>(text: &str) -> Result<T, &'static str> {
     text.parse().ok().filter(|count| *count > T::default()).ok_or("expected a number from 1 up")
 }
 
@@ -188,13 +187,11 @@ impl RawRoute<'_> {
 
     fn parse(
         &self,
-        top: &Values,
-        names: &[&str],
         stream: &pipeline::StreamOptions,
         queries: &Arc<Queries>,
         paths: &Arc<RelativePaths>,
     ) -> Result<RouteConfig> {
-        let RawRoute { name, kind, values, .. } = self;
+        let RawRoute { name, kind, values, settings } = self;
         let folder = state::routes::folder(&stream.folder, name);
         let outbox = values.text("outbox").map(str::to_owned);
         // No message has such a prefix, so all messages would be acknowledged and never sent.
@@ -204,23 +201,23 @@ impl RawRoute<'_> {
         let timeout = values.timeout("sink-timeout")?.or(kind.timeout);
         let timeout = timeout.unwrap_or(stream.source.timeout);
         let address = values.text("sink").unwrap_or_default();
-        let make = if stream.preview && !kind.takes_events() { &KINDS[0].make } else { &kind.make };
+        let make = kind.make.or(KINDS[0].make.filter(|_| stream.preview));
         let target = match make {
-            Make::Copy => {
+            None => {
                 let info = ConnInfo::parse(address, &values.env);
                 let info =
                     info.map_err(|error| values.blame("sink", error.with_kind(Kind::Usage)))?;
                 let copy = PgCopy::new(info, stream.source.info.url(), timeout);
                 Target::Copy(Box::new(copy.mirrored(values.switch("mirror")?)))
             }
-            Make::Sink(make) => {
+            Some(make) => {
                 let format = self.format()?;
                 let mut templates = Templates::new(values, queries, name)?;
                 let options = sink::options::SinkOptions {
                     address: Secret::new(address),
                     route: name.to_string(),
-                    routes: names.iter().map(|name| name.to_string()).collect(),
-                    settings_hash: self.selection(),
+                    routes: settings.route_names().map(str::to_owned).collect(),
+                    settings_hash: self.settings_hash(),
                     folder: folder.clone(),
                     paths: paths.clone(),
                     timeout,
@@ -267,13 +264,14 @@ impl RawRoute<'_> {
                 }))
             }
         };
-        let several = names.len() > 1;
-        let (skip, bare_skip) = self.positions("skip", top, names)?;
+        let several = settings.routes.len() > 1;
+        let (skip, bare_skip) = self.positions("skip")?;
         if several && bare_skip.is_some() {
             let error = Error::usage("with several routes, it must name the route that skips");
-            return Err(top.blame("skip", error.fix("Write it as NAME:LSN, or inside that route")));
+            let fix = "Write it as NAME:LSN, or inside that route";
+            return Err(settings.top.blame("skip", error.fix(fix)));
         }
-        let (own_gap, bare_gap) = self.positions("accept-gap", top, names)?;
+        let (own_gap, bare_gap) = self.positions("accept-gap")?;
         Ok(RouteConfig {
             name: name.to_string(),
             folder,
@@ -292,25 +290,21 @@ impl RawRoute<'_> {
     }
 
     /// A digest of the settings that decide what goes to which stream. Redis stores this digest.
-    fn selection(&self) -> u64 {
+    fn settings_hash(&self) -> u64 {
         let text = |name| self.values.text(name).unwrap_or_default().trim();
         digest(["stream", "when", "outbox", "format"].map(text).join("\0"))
     }
 
     /// Parses `--skip` or `--accept-gap`. Gives the LSN for this route, and the LSN that names no route.
-    fn positions(
-        &self,
-        setting: &str,
-        top: &Values,
-        names: &[&str],
-    ) -> Result<(Option<Lsn>, Option<Lsn>)> {
+    fn positions(&self, setting: &str) -> Result<(Option<Lsn>, Option<Lsn>)> {
+        let top = &self.settings.top;
         let mut own = None;
         let mut bare = None;
         if self.values.origin(setting) == Some(SettingOrigin::Route) {
             own = self.values.parse(setting, str::parse)?;
         }
         let parse = |text: &str| match text.split_once(':') {
-            Some((route, _)) if !names.contains(&route) => {
+            Some((route, _)) if self.settings.route_names().all(|name| name != route) => {
                 Err("expected a route's name before the :")
             }
             Some((route, lsn)) => Ok((Some(route == self.name), lsn.parse()?)),
@@ -342,7 +336,7 @@ impl RawRoute<'_> {
     /// Whether a setting is meant for this very route, and is not just a default.
     fn is_own(&self, setting: &str) -> bool {
         match self.values.origin(setting) {
-            Some(SettingOrigin::Flag) => self.is_alone,
+            Some(SettingOrigin::Flag) => self.settings.routes.len() == 1,
             origin => origin == Some(SettingOrigin::Route),
         }
     }

@@ -83,7 +83,7 @@ impl Values {
     pub fn parse<T, E: Display>(
         &self,
         name: &str,
-        parse: impl Fn(&str) -> std::result::Result<T, E>,
+        parse: impl Fn(&str) -> Result<T, E>,
     ) -> Result<Option<T>> {
         self.text(name).map(|text| self.parse_text(name, text, parse)).transpose()
     }
@@ -93,7 +93,7 @@ impl Values {
         &self,
         name: &str,
         text: &str,
-        parse: impl Fn(&str) -> std::result::Result<T, E>,
+        parse: impl Fn(&str) -> Result<T, E>,
     ) -> Result<T> {
         parse(text.trim())
             .map_err(|cause| self.blame(name, Error::usage(format!("{cause}, not {text:?}"))))

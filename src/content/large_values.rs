@@ -2,18 +2,24 @@
 //! a value from an update that leaves it unchanged, so walstep must fetch it from the table. This
 //! finds the tables where that would fail, for lack of a key or of a privilege.
 
-use super::template_check::{TemplateCheck, key_of};
+use super::references::{References, key_of};
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
-use crate::pg::client::{Client, field};
+use crate::pg::client::Client;
 use crate::protocol::pgoutput::Oid;
 use crate::source::present_table::{PresentTable, advise_privileges};
-use crate::source::table_checks;
+use crate::source::table_checks::identity::advise_full;
+use crate::source::{Source, table_checks};
 
-pub fn check(sql: &mut Client, check: &mut TemplateCheck<'_>) -> Result<()> {
-    let TemplateCheck { source, uses, published, excluded, .. } = *check;
+pub fn check(
+    sql: &mut Client,
+    source: &Source,
+    published: &[Definition],
+    references: &mut References,
+) -> Result<()> {
+    let References { uses, lookups, warnings, advice, .. } = references;
     let setting_that_reads = |table: &Definition, column: &str| {
-        let is_excluded = excluded.iter().any(|it| it.is(&table.name, column));
+        let is_excluded = lookups.rules.excluded.iter().any(|it| it.is(&table.name, column));
         let is_shown = table.column(column).is_some() && !is_excluded;
         let is_in_key = table.identity.iter().any(|name| name == column);
         let reader = uses.iter().find(|(_, uses)| uses.may_read_after(column));
@@ -30,13 +36,13 @@ pub fn check(sql: &mut Client, check: &mut TemplateCheck<'_>) -> Result<()> {
     let mut unreadable = Vec::new();
     let mut statements = Vec::new();
     let query = include_str!("../../sql/content/large_columns.sql");
-    for row in sql.query(query, &[&oids, &source.publication])? {
-        let oid: Oid = field(&row, "oid")?;
+    let rows: Vec<(Oid, Vec<String>, bool)> =
+        sql.json_rows(query, &[&oids, &source.publication])?;
+    for (oid, mut columns, stores_any) in rows {
         let table = published.iter().find(|table| table.oid == oid);
         let Some((table, present)) = table.zip(present.iter().find(|now| now.oid == oid)) else {
             continue;
         };
-        let mut columns: Vec<String> = field(&row, "columns")?;
         columns.retain(|column| setting_that_reads(table, column).is_some());
         let Some(setting) = columns.first().and_then(|column| setting_that_reads(table, column))
         else {
@@ -49,8 +55,7 @@ pub fn check(sql: &mut Client, check: &mut TemplateCheck<'_>) -> Result<()> {
                 "{reads}, whose events have no whole key, so an update that leaves a large value \
                  unchanged there is a rejection"
             );
-            let fix = table_checks::advise_full(sql, &table.name)?;
-            check.warnings.push(Error::usage(cause).fix(fix));
+            warnings.push(Error::usage(cause).fix(advise_full(sql, &[table.name.sql()])?));
             continue;
         }
         let needed = Vec::from_iter(key.iter().chain(&columns).filter_map(|it| present.column(it)));
@@ -60,13 +65,12 @@ pub fn check(sql: &mut Client, check: &mut TemplateCheck<'_>) -> Result<()> {
             statements.retain(|statement| !missing.contains(statement));
             statements.extend(missing);
         }
-        if field(&row, "stores_any")? {
+        if stores_any {
             let cause = format!(
                 "{reads}. A large value that an update left unchanged is read from the table, so \
                  it is the present value. Only REPLICA IDENTITY FULL gives the value at the commit"
             );
-            let fix = table_checks::advise_full(sql, &table.name)?;
-            check.advice.push(Error::usage(cause).fix(fix));
+            advice.push(Error::usage(cause).fix(advise_full(sql, &[table.name.sql()])?));
         }
     }
     if !unreadable.is_empty() {
@@ -76,7 +80,7 @@ pub fn check(sql: &mut Client, check: &mut TemplateCheck<'_>) -> Result<()> {
             source.info.user,
             table_checks::listed(&unreadable)
         );
-        check.warnings.push(Error::usage(cause).fix(advise_privileges(&statements)));
+        warnings.push(Error::usage(cause).fix(advise_privileges(&statements)));
     }
     Ok(())
 }

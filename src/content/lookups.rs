@@ -20,8 +20,8 @@ const CACHE_LIFETIME: Duration = Duration::from_secs(1);
 const CACHE_SIZE: usize = 1 << 20;
 
 pub struct Lookups {
-    rules: Rules,
-    sql_by_name: BTreeMap<String, String>,
+    pub rules: Rules,
+    pub sql_by_name: BTreeMap<String, String>,
     cache: Mutex<Cache>,
     unchanged: Mutex<UnchangedReader>,
 }
@@ -47,10 +47,6 @@ pub struct LookupCall {
 impl Lookups {
     pub fn new(rules: Rules, sql_by_name: BTreeMap<String, String>) -> Self {
         Lookups { rules, sql_by_name, cache: Mutex::default(), unchanged: Mutex::default() }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.sql_by_name.is_empty()
     }
 
     /// Refuses a query that the server refuses, and a call with the wrong number of arguments.

@@ -5,5 +5,4 @@ mod large_values;
 pub mod lookups;
 pub mod queries;
 pub mod references;
-mod template_check;
 mod template_names;

@@ -3,64 +3,64 @@
 //! These are warnings, since a table may be published later, and the backlog may hold a column
 //! that has gone.
 
-use super::template_check::{TemplateCheck, key_of};
+use super::exclusions::ColumnName;
+use super::references::{References, key_of};
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
 use crate::pg::client::Client;
 use crate::pg::quote;
-use crate::source::table_checks;
-use crate::template::Uses;
+use crate::source::table_checks::identity::advise_full;
 
 const OPERATIONS: [&str; 6] = ["insert", "update", "delete", "truncate", "read", "message"];
 
-pub fn check(sql: &mut Client, check: &mut TemplateCheck<'_>) -> Result<()> {
-    check.uses.iter().try_for_each(|(setting, uses)| check_template(sql, check, setting, uses))
-}
-
-fn check_template(
+pub fn check(
     sql: &mut Client,
-    check: &mut TemplateCheck<'_>,
-    setting: &str,
-    uses: &Uses,
+    published: &[Definition],
+    references: &mut References,
 ) -> Result<()> {
-    let published = check.published;
+    let References { uses, lookups, warnings, .. } = references;
     let tables = || published.iter().map(|it| it.name.table.as_str());
     let schemas = || published.iter().map(|it| it.name.schema.as_str());
-    let mut warnings = Vec::new();
-    let mut warn = |cause: String, fix: String| {
-        warnings.push(Error::usage(format!("{setting} {cause}")).fix(fix));
-    };
-    for table in uses.tables.iter().filter(|name| !tables().any(|known| known == *name)) {
-        let bare = table.rsplit('.').next().unwrap_or_default();
-        let add = || format!("Add it with `walstep init --table {}`", quote::shell_word(table));
-        let cause = format!("names the table {table}, which is not published");
-        warn(cause, suggest(bare, tables()).unwrap_or_else(add));
-    }
-    for schema in uses.schemas.iter().filter(|name| !schemas().any(|known| known == *name)) {
-        let cause = format!("names the schema {schema}, which has no published table");
-        warn(cause, suggest(schema, schemas()).unwrap_or_else(|| "Check the schema's name".into()));
-    }
-    for op in uses.operations.iter().filter(|op| !OPERATIONS.contains(&op.as_str())) {
-        let cause = format!("names the operation {op}, which no event has");
-        warn(cause, format!("Use one of {}", OPERATIONS.join(", ")));
-    }
-    for &(row, column) in &uses.columns {
-        if let Some((fault, fix)) = check_column(sql, check, row, column)? {
-            warn(format!("uses {row}.{column}, {fault}"), fix);
+    for (setting, uses) in uses.iter() {
+        let mut warn = |cause: String, fix: String| {
+            warnings.push(Error::usage(format!("{setting} {cause}")).fix(fix));
+        };
+        for table in uses.tables.iter().filter(|name| !tables().any(|known| known == *name)) {
+            let bare = table.rsplit('.').next().unwrap_or_default();
+            let add = || format!("Add it with `walstep init --table {}`", quote::shell_word(table));
+            let cause = format!("names the table {table}, which is not published");
+            warn(cause, suggest(bare, tables()).unwrap_or_else(add));
+        }
+        for schema in uses.schemas.iter().filter(|name| !schemas().any(|known| known == *name)) {
+            let cause = format!("names the schema {schema}, which has no published table");
+            warn(
+                cause,
+                suggest(schema, schemas()).unwrap_or_else(|| "Check the schema's name".into()),
+            );
+        }
+        for op in uses.operations.iter().filter(|op| !OPERATIONS.contains(&op.as_str())) {
+            let cause = format!("names the operation {op}, which no event has");
+            warn(cause, format!("Use one of {}", OPERATIONS.join(", ")));
+        }
+        for &(row, column) in &uses.columns {
+            if let Some((fault, fix)) =
+                check_column(sql, published, &lookups.rules.excluded, row, column)?
+            {
+                warn(format!("uses {row}.{column}, {fault}"), fix);
+            }
         }
     }
-    check.warnings.extend(warnings);
     Ok(())
 }
 
 /// Gives why no event has `column` in `row` (`key`, `before` or `after`), and the fix.
 fn check_column(
     sql: &mut Client,
-    check: &TemplateCheck<'_>,
+    published: &[Definition],
+    excluded: &[ColumnName],
     row: &str,
     column: &str,
 ) -> Result<Option<(&'static str, String)>> {
-    let TemplateCheck { published, excluded, .. } = check;
     let mut tables: Vec<_> = published.iter().filter(|it| it.column(column).is_some()).collect();
     if tables.is_empty() {
         let columns = published.iter().flat_map(|it| &it.columns).map(|it| it.name.as_str());
@@ -79,7 +79,7 @@ fn check_column(
             Some(("which is in no table's key", format!("Use after.{column}")))
         }
         "before" if !tables.iter().any(|table| table.identity_full || is_key_of(table)) => {
-            let fix = table_checks::advise_full(sql, &first.name)?;
+            let fix = advise_full(sql, &[first.name.sql()])?;
             Some(("whose old values Postgres does not log", fix))
         }
         _ => None,

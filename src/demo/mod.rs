@@ -35,7 +35,7 @@ pub fn run() -> Result<()> {
     let source = "--source postgres://app@db/shop";
     screen.command(&format!("{walstep} init {source} --table purchases"))?;
     screen.command(&format!("{walstep} run  {source}"))?;
-    if screen.is_terminal() { keep_running(&servers, &mut stream) } else { Ok(()) }
+    if screen.is_terminal { keep_running(&servers, &mut stream) } else { Ok(()) }
 }
 
 /// Goes on delivering whatever the user commits, until Ctrl-C.

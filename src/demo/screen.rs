@@ -15,20 +15,16 @@ const CYAN: &str = "36";
 
 #[derive(Clone, Copy)]
 pub struct Screen {
-    terminal: bool,
+    pub is_terminal: bool,
     color: bool,
 }
 
 impl Screen {
     pub fn new() -> Self {
-        let terminal = io::stdout().is_terminal();
+        let is_terminal = io::stdout().is_terminal();
         let declined = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
         let dumb = std::env::var_os("TERM").is_none_or(|name| name == "dumb");
-        Self { terminal, color: terminal && !declined && !dumb }
-    }
-
-    pub fn is_terminal(self) -> bool {
-        self.terminal
+        Self { is_terminal, color: is_terminal && !declined && !dumb }
     }
 
     pub fn title(self, text: &str) -> Result<()> {
@@ -37,7 +33,7 @@ impl Screen {
 
     /// Prints a step's title. On a terminal it pauses first, so that the last step can be read.
     pub fn step(self, text: &str) -> Result<()> {
-        if self.terminal {
+        if self.is_terminal {
             shutdown::sleep(Duration::from_millis(1500))?;
         }
         self.title(text)

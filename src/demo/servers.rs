@@ -3,7 +3,6 @@
 //! A child gets none of the user's environment, so no setting can lead it to a real database.
 
 use std::io::{self, BufRead, BufReader};
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -28,7 +27,8 @@ pub struct Servers {
     pub screen: Screen,
     pub postgres: Postgres,
     pub ntfy: Option<Ntfy>,
-    state: Folder,
+    /// The folder in which walstep runs.
+    pub folder: Folder,
 }
 
 impl Servers {
@@ -47,9 +47,9 @@ impl Servers {
                 screen.say(&format!("Showing the events on stdout instead of ntfy: {error}."))?;
                 None
             }
-            Ok(_) => Some(Ntfy::start().map_err(cannot_go_on)?),
+            Ok(_) => Some(Ntfy::start_with(&[]).map_err(cannot_go_on)?),
         };
-        let servers = Self { screen, postgres, ntfy, state: Folder::new().map_err(cannot_go_on)? };
+        let servers = Self { screen, postgres, ntfy, folder: Folder::new().map_err(cannot_go_on)? };
         servers.connect("postgres")?.query(&format!("CREATE DATABASE {SHOP}"))?;
         servers.connect(SHOP)?.query(include_str!("../../sql/demo/shop.sql"))?;
         Ok(servers)
@@ -65,11 +65,6 @@ impl Servers {
         format!("{psql} -h {folder} -p {} -U postgres {SHOP}", self.postgres.port())
     }
 
-    /// A file in the folder where walstep runs.
-    pub fn path(&self, name: &str) -> PathBuf {
-        self.state.join(name)
-    }
-
     /// Shows a walstep command and starts it on the shop. `copy` names a database to be its sink.
     pub fn start(&self, arguments: &[&str], copy: Option<&str>) -> Result<Walstep> {
         let words: Vec<_> = arguments.iter().map(|word| shell_word(word)).collect();
@@ -80,8 +75,8 @@ impl Servers {
         // The URLs hold a password, and other users can read arguments but not variables.
         command.args(arguments).env_clear().env("WALSTEP_SOURCE", self.postgres.url(SHOP));
         command.envs(copy.map(|name| ("WALSTEP_SINK", self.postgres.url(name))));
-        command.env("HOME", self.state.path()).env("WALSTEP_STATE_DIR", self.state.path());
-        command.current_dir(self.state.path());
+        command.env("HOME", self.folder.path()).env("WALSTEP_STATE_DIR", self.folder.path());
+        command.current_dir(self.folder.path());
         Walstep::spawn(command, self.screen).map_err(cannot_go_on)
     }
 }

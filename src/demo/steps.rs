@@ -83,7 +83,7 @@ pub fn overlap_and_rollback(servers: &Servers, stream: &mut Walstep) -> Result<(
 pub fn ntfy_hangs(servers: &Servers, stream: &mut Walstep) -> Result<()> {
     let screen = servers.screen;
     begin(servers, stream, "3. ntfy hangs")?;
-    let Some(ntfy) = servers.ntfy.as_ref().and_then(sandbox::Ntfy::pid) else {
+    let Some(ntfy) = servers.ntfy.as_ref().and_then(|it| Some(it.process.as_ref()?.pid())) else {
         return screen.say("Left out: this step needs ntfy.");
     };
     let mut shop = servers.connect(SHOP)?;
@@ -126,13 +126,13 @@ pub fn a_copy(servers: &Servers) -> Result<()> {
 pub fn two_routes(servers: &Servers) -> Result<()> {
     let screen = servers.screen;
     screen.step("5. Two routes on one slot, and one of them is down")?;
-    fs::write(servers.path("walstep.toml"), ROUTES).map_err(cannot_go_on)?;
+    fs::write(servers.folder.join("walstep.toml"), ROUTES).map_err(cannot_go_on)?;
     screen.command("cat walstep.toml")?;
     ROUTES.lines().try_for_each(|line| screen.say(&format!("    {line}")))?;
     servers.start(&["init", "--config", "walstep.toml", "--table", "products"], None)?.finish()?;
     let mut stream = servers.start(&["run", "--config", "walstep.toml"], None)?;
     let stocks = |file: &str| -> Vec<i64> {
-        let text = fs::read_to_string(servers.path(file)).unwrap_or_default();
+        let text = fs::read_to_string(servers.folder.join(file)).unwrap_or_default();
         let events = text.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         events.filter_map(|event| event["after"]["stock"].as_i64()).collect()
     };
@@ -147,7 +147,7 @@ pub fn two_routes(servers: &Servers) -> Result<()> {
     screen.check(stocks("packed.jsonl").is_empty(), claim)?;
 
     screen.command("touch open")?;
-    fs::write(servers.path("open"), "").map_err(cannot_go_on)?;
+    fs::write(servers.folder.join("open"), "").map_err(cannot_go_on)?;
     stream.until("the warehouse gets them", |_| Ok(stocks("packed.jsonl").len() >= 3))?;
     stream.show_output()?;
     let once_each = stocks("packed.jsonl") == [3, 2, 1] && stocks("audit.jsonl") == [3, 2, 1];

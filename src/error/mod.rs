@@ -8,10 +8,10 @@ use std::{fmt, io};
 
 pub use postgres::error::SqlState;
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// One kind for each way that a caller reacts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kind {
     /// The failure may pass by itself: retry the call.
     Temporary,
@@ -26,6 +26,7 @@ pub enum Kind {
     /// The sink will never take these events, though it may take others.
     Rejected,
     /// Needs a person.
+    #[default]
     Fatal,
     /// Bad arguments or settings.
     Usage,
@@ -52,7 +53,7 @@ impl Kind {
 #[derive(Clone, Debug)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct Details {
     kind: Kind,
     cause: String,
@@ -84,18 +85,9 @@ impl Error {
     pub fn new(kind: Kind, cause: impl Into<String>) -> Self {
         let cause = cause.into();
         let shortage = shortage::fix_for_descriptors(&cause).filter(|_| kind != Kind::Rejected);
-        let error = Error(Box::new(Details {
-            kind,
-            cause,
-            // A rejection may quote its row, so its cause is redacted by default.
-            redacted: (kind == Kind::Rejected).then(|| "the log says why".to_owned()),
-            fix: None,
-            is_shortage: false,
-            sqlstate: None,
-            retry_after: None,
-            setting: None,
-            object: ErrorObject::default(),
-        }));
+        // A rejection may quote its row, so its cause is redacted by default.
+        let redacted = (kind == Kind::Rejected).then(|| "the log says why".to_owned());
+        let error = Error(Box::new(Details { kind, cause, redacted, ..Details::default() }));
         if let Some(fix) = shortage { error.into_shortage(fix) } else { error }
     }
 
@@ -162,6 +154,11 @@ impl Error {
             self.0.fix = Some(fix.into());
         }
         self
+    }
+
+    /// As [`Self::fix`], if the server has answered with `sqlstate`.
+    pub fn fix_if(self, sqlstate: SqlState, fix: impl Into<String>) -> Self {
+        if self.0.sqlstate == Some(sqlstate) { self.fix(fix) } else { self }
     }
 
     /// Puts the place of the failure before the cause.

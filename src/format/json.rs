@@ -11,7 +11,7 @@ use base64::engine::general_purpose::STANDARD;
 
 use super::row::{self, Row};
 use super::value::{self, write_string};
-use crate::model::table::{Column, Table};
+use crate::model::table::{Column, Table, ValueType};
 use crate::model::{Change, Event};
 use crate::protocol::lsn::Lsn;
 use crate::runtime::clock;
@@ -77,6 +77,24 @@ impl JsonEncoder {
         }
         &self.shared
     }
+}
+
+/// What replaces an event's closing brace in a dead letter and in the output of `tail`: these
+/// further fields, the brace and a newline. `rendered` is JSON.
+pub fn ending(route: Option<&str>, rendered: Option<&[u8]>, error: Option<&str>) -> Vec<u8> {
+    let mut ending = Vec::new();
+    for (name, format, text) in [
+        ("route", ValueType::Text, route.map(str::as_bytes)),
+        ("rendered", ValueType::Json, rendered),
+        ("error", ValueType::Text, error.map(str::as_bytes)),
+    ] {
+        let Some(text) = text else { continue };
+        let _cannot_fail = write!(ending, r#","{name}":"#);
+        value::write(&format, text, &mut ending);
+    }
+    ending.extend_from_slice(b"}\n");
+    escape_controls(&mut ending, 0);
+    ending
 }
 
 /// Escapes DEL and the C1 controls in the JSON from `start` on. JSON allows them in a string, but a

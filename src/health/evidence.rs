@@ -77,8 +77,8 @@ pub struct Evidence<'a> {
 #[derive(Default)]
 pub struct SelectedRoute {
     pub index: usize,
-    references: Option<Result<()>>,
-    stored: Option<Result<Stored>>,
+    pub references: Option<Result<()>>,
+    pub stored: Option<Result<Stored>>,
 }
 
 impl<'a> Evidence<'a> {
@@ -227,10 +227,6 @@ impl<'a> Evidence<'a> {
 
     pub fn history(&mut self) -> Option<Arc<History>> {
         self.try_history()?.ok()
-    }
-
-    pub fn select_route(&mut self, index: usize) {
-        self.selected = SelectedRoute { index, ..SelectedRoute::default() };
     }
 
     /// The route that is being checked.

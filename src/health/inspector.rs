@@ -14,7 +14,6 @@ use crate::error::Result;
 use crate::pg::client::Client;
 use crate::pipeline::{self, Goal, Shared};
 use crate::protocol::lsn::Lsn;
-use crate::route::opening::Purpose;
 use crate::runtime::clock::{self, Moment};
 use crate::runtime::watchdog;
 use crate::source::slot::Slot;
@@ -42,7 +41,7 @@ pub struct Inspector {
 impl Inspector {
     pub fn new(shared: Arc<Shared>, limits: Limits, flags: RunFlags) -> Result<Self> {
         let mut record: CaughtUp = health::read(&shared.options.folder)?;
-        if shared.goal.purpose() == Purpose::Run {
+        if shared.goal.is_run() {
             record.run_flags = flags;
         }
         let idle_before = record.idle_for().unwrap_or(0);

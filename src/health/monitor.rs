@@ -19,7 +19,6 @@ use super::{checks, listen, metrics};
 use crate::error::{Error, Kind, Result};
 use crate::net::http::Endpoint;
 use crate::pipeline::{Goal, Shared};
-use crate::route::opening::Purpose;
 use crate::runtime::{clock, shutdown, units, watchdog};
 use crate::state::health::RunFlags;
 
@@ -56,7 +55,7 @@ impl Monitor {
     /// Only `run` sends alerts, and only `run` without `--once` listens.
     pub fn start(shared: Arc<Shared>, options: MonitorOptions) -> Result<Arc<Self>> {
         let MonitorOptions { limits, ping, alert, listen, flags } = options;
-        let alert = alert.filter(|_| shared.goal.purpose() == Purpose::Run);
+        let alert = alert.filter(|_| shared.goal.is_run());
         let listen = listen.filter(|_| shared.goal == Goal::Follow);
         let summarized = Mutex::new(vec![0; shared.routes.len()]);
         let inspector = Arc::new(Inspector::new(shared, limits, flags)?);

@@ -115,7 +115,7 @@ pub struct Changes {
     /// Why the transaction cannot be delivered, if one of its changes could not be kept.
     rejection: Option<Error>,
     count: u64,
-    first_seq: u64,
+    pub first_seq: u64,
     last_seq: u64,
 }
 
@@ -142,10 +142,6 @@ impl Changes {
 
     pub fn count(&self) -> u64 {
         self.count
-    }
-
-    pub fn first_seq(&self) -> u64 {
-        self.first_seq
     }
 
     pub fn size(&self) -> u64 {
@@ -258,7 +254,6 @@ impl Changes {
     }
 }
 
-/// One of COPY's formats.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CopyFormat {
     /// A line for each row.

@@ -39,8 +39,8 @@ pub fn system_roots() -> Result<Vec<CertificateDer<'static>>> {
 }
 
 pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let found = CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect::<std::result::Result<Vec<_>, _>>);
+    let found =
+        CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let cause = match found {
         Ok(certificates) if !certificates.is_empty() => return Ok(certificates),
         Ok(_) => "the file holds none".to_owned(),

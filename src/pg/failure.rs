@@ -23,28 +23,23 @@ pub fn from_report(report: &Report) -> Error {
     let cause = format!("{message} ({detail}{hint}SQLSTATE {code})");
     let sqlstate = SqlState::from_code(code);
     let kind = if is_pooler_outage(report) { Kind::Temporary } else { kind(&sqlstate) };
-    let error = Error::new(kind, cause).with_sqlstate(sqlstate.clone());
+    let error = Error::new(kind, cause).with_sqlstate(sqlstate);
     let error = match code.get(..2) {
         Some(class) if SAFE_CLASSES.contains(&class) => {
             error.with_redacted(format!("{message} (SQLSTATE {code})"))
         }
         _ => may_quote_a_row(error),
     };
-    match sqlstate {
-        SqlState::INVALID_PASSWORD => error.fix(PASSWORD_ADVICE),
-        SqlState::INVALID_AUTHORIZATION_SPECIFICATION => error.fix(
-            "Check the role's name, sslmode, and the server's pg_hba.conf. If pg_hba.conf asks \
-             for a client certificate, give sslcert=FILE and sslkey=FILE",
-        ),
-        SqlState::INVALID_CATALOG_NAME => {
-            error.fix("Check the database's name in the connection string")
-        }
-        SqlState::OUT_OF_MEMORY => {
-            error.fix("If this lasts, raise the server's max_locks_per_transaction")
-        }
-        SqlState::INSUFFICIENT_PRIVILEGE => error.fix("GRANT that privilege to walstep's role"),
-        _ => error,
-    }
+    let login = "Check the role's name, sslmode, and the server's pg_hba.conf. If pg_hba.conf asks \
+                 for a client certificate, give sslcert=FILE and sslkey=FILE";
+    let database = "Check the database's name in the connection string";
+    let locks = "If this lasts, raise the server's max_locks_per_transaction";
+    error
+        .fix_if(SqlState::INVALID_PASSWORD, PASSWORD_ADVICE)
+        .fix_if(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, login)
+        .fix_if(SqlState::INVALID_CATALOG_NAME, database)
+        .fix_if(SqlState::OUT_OF_MEMORY, locks)
+        .fix_if(SqlState::INSUFFICIENT_PRIVILEGE, "GRANT that privilege to walstep's role")
 }
 
 /// Marks a server's error as possibly quoting a row: its redacted form shows only the SQLSTATE.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
-use super::goal::Shared;
+use super::Shared;
 use super::liveness::Liveness;
 use super::progress::Progress;
 use crate::error::{Error, Result};

@@ -16,7 +16,7 @@ const USUAL_SENDER_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Liveness {
     /// The time between two reports. The server drops a client that is silent for four intervals.
     interval: Duration,
-    silence_limit: Duration,
+    pub silence_limit: Duration,
     heard_at: Instant,
     reported_at: Instant,
     acknowledged: Lsn,
@@ -42,10 +42,6 @@ impl Liveness {
             acknowledged: Lsn(0),
             next_ack: now,
         }
-    }
-
-    pub fn silence_limit(&self) -> Duration {
-        self.silence_limit
     }
 
     pub fn heard(&mut self, now: Instant) {

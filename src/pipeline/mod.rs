@@ -10,7 +10,6 @@
 
 pub mod batch;
 pub mod connection;
-mod goal;
 pub mod hangs;
 pub mod liveness;
 mod outcome;
@@ -20,9 +19,12 @@ pub mod recheck;
 pub mod reread;
 mod routes;
 mod session;
+mod shared;
 mod turns;
 mod work;
 mod worker;
 
-pub use goal::{Goal, Shared, StreamOptions};
+pub use crate::route::config::StreamOptions;
+pub use crate::route::opening::Goal;
 pub use session::Pipeline;
+pub use shared::Shared;

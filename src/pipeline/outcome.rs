@@ -1,6 +1,6 @@
 //! How a run ended: what `status` is told, and what advice the error gets.
 
-use super::goal::{Goal, Shared};
+use super::{Goal, Shared};
 use crate::error::{Error, Kind, Result};
 use crate::runtime::{shutdown, units, watchdog};
 use crate::source::{Source, slot};

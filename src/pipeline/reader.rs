@@ -11,9 +11,9 @@ use std::mem::replace;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::Goal;
 use super::batch::Batch;
 use super::connection::{Connection, lost};
-use super::goal::Goal;
 use super::worker::{Channels, Job, Need, Outcome};
 use crate::error::{Error, Kind, Result};
 use crate::model::comparison::Comparison;

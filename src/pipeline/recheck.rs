@@ -85,7 +85,7 @@ impl Rechecks {
         let SlotLink { mut link, mut sql, slot, .. } = reading;
         let liveness =
             Liveness::new(link.sender_timeout, source.timeout, self.silences, Instant::now());
-        let patience = liveness.silence_limit();
+        let patience = liveness.silence_limit;
         match self.read(&mut link, liveness, &selection, &mut recheck) {
             // A former publication may have been dropped since. All commits before that have come.
             Err(error)
@@ -111,7 +111,6 @@ impl Rechecks {
         selection: &Selection,
         recheck: &mut Recheck,
     ) -> Result<()> {
-        let is_wanted = |prefix: &[u8]| selection.outboxes.iter().any(|it| it.as_bytes() == prefix);
         // The commit's LSN and the xid of the transaction that is arriving.
         let mut open: Option<(Lsn, u32)> = None;
         let mut has_changes = false;
@@ -122,7 +121,7 @@ impl Rechecks {
                     has_changes |= match MessageSubject::parse(start)? {
                         MessageSubject::Row { .. } => true,
                         MessageSubject::Emitted { transactional, prefix } => {
-                            transactional && is_wanted(prefix)
+                            transactional && selection.wants(prefix)
                         }
                     };
                     continue;
@@ -149,7 +148,7 @@ impl Rechecks {
                     }
                 }
                 Message::Emitted { transactional, prefix, .. } => {
-                    has_changes |= transactional && is_wanted(prefix)
+                    has_changes |= transactional && selection.wants(prefix)
                 }
                 Message::Insert { .. }
                 | Message::Update { .. }

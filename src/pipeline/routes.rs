@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
-use super::goal::{Goal, Shared};
 use super::turns::{Round, Standing, Turns};
 use super::work::Work;
+use super::{Goal, Shared};
 use crate::copy::Pending;
 use crate::error::{Error, Kind, Result};
 use crate::model::transaction::Transaction;

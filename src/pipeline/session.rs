@@ -6,20 +6,20 @@ use std::time::Duration;
 
 use super::batch::Batch;
 use super::connection::{Connection, await_without_link};
-use super::goal::{Goal, Shared, StreamOptions};
 use super::outcome::conclude;
 use super::progress::Progress;
 use super::reader::{End, Phase, Reader, SessionState};
 use super::recheck::Rechecks;
 use super::routes::Routes;
 use super::worker::{self, Channels, Job, Outcome, Reply};
+use super::{Goal, Shared};
 use crate::error::{Error, Kind, Result};
 use crate::model::comparison::Comparison;
 use crate::model::id::Origin;
 use crate::model::reload::Reload;
 use crate::pg::client::Client;
 use crate::protocol::lsn::Lsn;
-use crate::route::config::RouteConfig;
+use crate::route::config::{RouteConfig, StreamOptions};
 use crate::route::continuity::History;
 use crate::route::opening::Opening;
 use crate::route::{Route, RouteContext};
@@ -35,7 +35,7 @@ use crate::state::Storage;
 use crate::state::selection::Selection;
 
 pub struct Pipeline {
-    shared: Arc<Shared>,
+    pub shared: Arc<Shared>,
     worker: Channels,
     /// The most transactions that any route takes at once.
     batch: usize,
@@ -61,7 +61,7 @@ impl Pipeline {
         only: Option<&str>,
         goal: Goal,
     ) -> Result<Self> {
-        let context = options.route_context(Lease::default(), routes.len() > 1);
+        let context = RouteContext::new(&options, Lease::default(), routes.len() > 1);
         let sinks = Sinks::of(routes.iter().map(|it| it.sink_is_named.then_some(it.kind.name)));
         let routes = routes.into_iter().map(|config| Route::new(config, &context));
         let routes: Vec<Route> = routes.collect::<Result<_>>()?;
@@ -80,7 +80,7 @@ impl Pipeline {
         let selection =
             Selection { publication: shared.options.source.publication.clone(), outboxes };
         Ok(Pipeline {
-            batch: active().map(Route::batch).max().unwrap_or(1),
+            batch: active().map(|route| route.batch).max().unwrap_or(1),
             destinations: active().map(describe).collect::<Vec<_>>().join(", "),
             worker: worker::spawn(Routes::new(shared.clone(), routes, only, selection.hash()))?,
             shared,
@@ -93,16 +93,12 @@ impl Pipeline {
         })
     }
 
-    pub fn shared(&self) -> Arc<Shared> {
-        self.shared.clone()
-    }
-
     /// Consumes the slot, and leaves the outcome for `status`. Gives the comparisons if the goal is
     /// to verify. A stop on request is an error of kind `Stopped`.
     pub fn run(self) -> Result<Vec<Comparison>> {
-        let shared = self.shared();
+        let shared = self.shared.clone();
         shared.status.update(|_| ());
-        let on_expiry = self.shared();
+        let on_expiry = self.shared.clone();
         watchdog::on_expiry(move |error| on_expiry.show(Some(error)));
         conclude(&shared, self.pursue_goal("delivering", take_slot))
     }
@@ -114,8 +110,8 @@ impl Pipeline {
         doing: &'static str,
         connect: fn(&Shared) -> Result<SlotLink>,
     ) -> Result<Vec<Comparison>> {
-        let shared = self.shared();
-        let observer = self.shared();
+        let shared = self.shared.clone();
+        let observer = self.shared.clone();
         let mut retry =
             Retry::new(shared.options.retry_for).observed_by(move |error| observer.show(error));
         self.to_announce = Some(doing);
@@ -132,7 +128,7 @@ impl Pipeline {
 
     /// One link, up to the goodbye.
     fn stream(&mut self, mut reading: SlotLink, recovered: &mut dyn FnMut()) -> Result<End> {
-        let shared = self.shared();
+        let shared = self.shared.clone();
         let StreamOptions { source, folder, storage, .. } = &shared.options;
         let slot = reading.confirmed;
         let SlotLink { link, sql, .. } = &mut reading;
@@ -158,7 +154,7 @@ impl Pipeline {
             source: Source { info: source.info.only(&link.server), ..source.clone() },
             history,
             requested: self.requested(sql)?,
-            purpose: shared.goal.purpose(),
+            goal: shared.goal.clone(),
         });
         self.worker.send(Job::Open { opening, moved })?;
         let Reply { recorded, need, outcome } =
@@ -198,15 +194,14 @@ impl Pipeline {
         phase: Phase,
         recovered: &mut dyn FnMut(),
     ) -> Result<End> {
-        let shared = self.shared();
+        let shared = self.shared.clone();
         let StreamOptions { source, folder, storage, .. } = &shared.options;
         let first = SessionState { backlog_end: reading.link.flushed, silences: 0 };
         let session = self.session.get_or_insert(first);
         let guard = RestrictionGuard::new(&mut reading.sql, source, folder, *storage)?;
         reading.start(&self.selection, progress.received())?;
         let connection = Connection::new(shared.clone(), reading, *progress, session.silences)?;
-        let outboxes = self.selection.outboxes.iter().cloned().collect();
-        let assembler = Assembler::new(storage.spill_folder(folder), outboxes, guard);
+        let assembler = Assembler::new(storage.spill_folder(folder), self.selection.clone(), guard);
         let batch = Batch::of_at_most(self.batch);
         let mut reader =
             Reader::new(connection, assembler, batch, &self.worker, session, recovered, phase);
@@ -247,8 +242,7 @@ fn take_slot(shared: &Shared) -> Result<SlotLink> {
 fn say_goodbye(reader: &mut Reader<'_>, outcome: Result<End>, timeout: Duration) -> Result<End> {
     match outcome {
         Ok(end) => {
-            let acknowledged =
-                reader.connection.close(reader.connection.liveness.silence_limit())?;
+            let acknowledged = reader.connection.close(reader.connection.liveness.silence_limit)?;
             Ok(if acknowledged { end } else { End::ReadAgain })
         }
         Err(error) if error.kind() == Kind::Temporary => Err(error),

@@ -16,7 +16,7 @@ pub enum Cell<'a> {
 
 impl Cell<'_> {
     /// Appends the cell. `convert` appends a text's bytes.
-    pub(super) fn write(self, out: &mut Vec<u8>, convert: impl FnOnce(&[u8], &mut Vec<u8>)) {
+    pub fn write(self, out: &mut Vec<u8>, convert: impl FnOnce(&[u8], &mut Vec<u8>)) {
         match self {
             Cell::Null => out.push(b'n'),
             Cell::Unchanged => out.push(b'u'),

@@ -24,9 +24,9 @@ use crate::pipeline::StreamOptions;
 use crate::pipeline::batch::Batch;
 use crate::pipeline::connection::await_without_link;
 use crate::protocol::lsn::Lsn;
-use crate::route::Route;
 use crate::route::config::{RouteConfig, Target};
 use crate::route::delivery::Delivery;
+use crate::route::{Route, RouteContext};
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::units::count;
 use crate::runtime::watchdog;
@@ -64,16 +64,8 @@ impl Replay {
         has_several_routes: bool,
         format: Format,
     ) -> Result<Self> {
-        let when = route.choice.when;
-        let route = route.name.clone();
-        let mut replay = Replay {
-            input,
-            route,
-            has_several_routes,
-            when,
-            format,
-            contents: Contents::default(),
-        };
+        let (route, when, contents) = (route.name.clone(), route.choice.when, Contents::default());
+        let mut replay = Replay { input, route, has_several_routes, when, format, contents };
         replay.check()?;
         if let (None, Some(other)) = (replay.contents.tag, replay.contents.others.keys().next()) {
             let Replay { input, route, .. } = &replay;
@@ -108,9 +100,10 @@ impl Replay {
         let Some(tag) = self.contents.tag else { return Ok(()) };
         let skip = config.skip.take();
         if let Target::Events(events) = &mut config.target {
-            events.references.ignore_template_names();
+            // The tables and columns of a replayed file may be gone, so they are not checked.
+            events.references.uses.clear();
         }
-        let context = options.route_context(Lease::unlimited(), self.has_several_routes);
+        let context = RouteContext::new(options, Lease::unlimited(), self.has_several_routes);
         let mut route = Route::new(config, &context)?;
         let view = route.view.clone();
         let _scope = view.log_scope();
@@ -181,7 +174,7 @@ impl Replay {
         options: &StreamOptions,
         skip: Option<Lsn>,
     ) -> Result<()> {
-        let mut batch = Batch::of_at_most(route.batch());
+        let mut batch = Batch::of_at_most(route.batch);
         let deliver = |route: &mut Route, batch: Vec<Transaction>| {
             let Some(through) = batch.last().map(|last| last.lsn) else { return Ok(()) };
             route.deliver(&Delivery::new(batch, through, false), None)
@@ -271,11 +264,8 @@ fn other_route<'a>(
     ours: &str,
     has_several_routes: bool,
 ) -> Option<&'a String> {
-    event
-        .line
-        .route
-        .as_ref()
-        .filter(|route| *route != ours && (has_several_routes || ours != routes::DEFAULT))
+    let takes_any = !has_several_routes && ours == routes::DEFAULT;
+    event.line.route.as_ref().filter(|route| *route != ours && !takes_any)
 }
 
 /// Neither format says enough of the columns' types to be turned into the other.

@@ -1,7 +1,8 @@
-//! A route's settings, as `config/` hands them down.
+//! The settings of a stream and of its routes, as `config/` hands them down.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::continuity::Accepted;
 use crate::content::references::References;
@@ -12,11 +13,24 @@ use crate::model::id::Tag;
 use crate::protocol::lsn::Lsn;
 use crate::sink::Sink;
 use crate::sink::kinds::SinkKind;
+use crate::source::Source;
 use crate::state::limit::Limit;
 use crate::state::paths::RelativePaths;
 use crate::state::position::Choice;
-use crate::state::routes;
+use crate::state::{Storage, routes};
 use crate::template::Template;
+
+#[derive(Clone)]
+pub struct StreamOptions {
+    pub source: Source,
+    /// The stream's own state folder.
+    pub folder: Arc<Path>,
+    pub storage: Storage,
+    /// How long an outage is retried. `None` is forever.
+    pub retry_for: Option<Duration>,
+    /// For `tail`: a copy's route is to take events, like any other route.
+    pub preview: bool,
+}
 
 pub struct RouteConfig {
     pub name: String,

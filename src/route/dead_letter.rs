@@ -14,8 +14,7 @@ use std::path::Path;
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
-use crate::format::json::escape_controls;
-use crate::format::value::write_string;
+use crate::format::json;
 use crate::model::id::Id;
 use crate::pg::client::ByteWriter;
 use crate::runtime::watchdog::watch_disk;
@@ -35,13 +34,7 @@ pub fn append(
     unless_written: Option<Id>,
     produce: impl FnOnce(ByteWriter<'_>) -> Result<()>,
 ) -> Result<bool> {
-    let mut ending = br#","route":"#.to_vec();
-    write_string(route.as_bytes(), &mut ending);
-    ending.extend_from_slice(br#","error":"#);
-    write_string(error.cause().as_bytes(), &mut ending);
-    ending.extend_from_slice(b"}\n");
-    escape_controls(&mut ending, 0);
-
+    let ending = json::ending(Some(route), None, Some(error.cause()));
     let _turn = ONE_WRITER.lock();
     let watch = watch_disk("writing dead letters");
     let failed = |error: io::Error| Error::disk(format!("write {}", path.display()), &error);

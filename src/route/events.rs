@@ -8,10 +8,11 @@ use super::continuity::Resume;
 use super::delivery::{Delivered, Delivery};
 use super::filter::Filter;
 use super::limit::Limiter;
-use super::opening::{Opening, Purpose};
+use super::opening::Opening;
 use super::rejections::Rejections;
 use super::sending::Sending;
 use super::view::RouteView;
+use crate::content::exclusions::Exclusions;
 use crate::content::references::References;
 use crate::error::Result;
 use crate::format::lines::Encoding;
@@ -34,8 +35,8 @@ pub struct EventsDestination {
     paths: Arc<RelativePaths>,
     view: Arc<RouteView>,
     tag: Tag,
-    /// The tables that `snapshot` asks for. `None` until the first connect.
-    wanted: Option<Reload>,
+    /// The tables whose rows the route is waiting for. `None` until the first connect.
+    pub wanted: Option<Reload>,
 }
 
 impl EventsDestination {
@@ -47,7 +48,7 @@ impl EventsDestination {
                 when: config.when,
                 outbox: config.outbox,
                 encoding: Encoding::new(config.format, clock::now),
-                exclusions: config.references.exclusions(),
+                exclusions: Exclusions::new(config.references.lookups.rules.clone()),
                 spill_folder,
                 failed_last: false.into(),
             },
@@ -79,7 +80,7 @@ impl EventsDestination {
         self.prepare(&opening.source, &opening.history.origin, resume.from, resume.gap.is_some())?;
         // A `snapshot` may be typed anywhere, so its working directory decides where relative paths
         // lead only for a route that has never run.
-        if opening.purpose == Purpose::Run || self.view.position.lsns().recorded.is_none() {
+        if opening.goal.is_run() || self.view.position.lsns().recorded.is_none() {
             self.paths.remember()?;
         }
         Ok(())
@@ -133,11 +134,6 @@ impl EventsDestination {
     /// Whether the transactions of a delivery share their calls, so that `--batch` saves some.
     pub fn shares_calls(&self) -> bool {
         !matches!(self.sink.unit(), Unit::Event | Unit::Transaction)
-    }
-
-    /// The tables whose rows the route is waiting for.
-    pub fn wanted_snapshot(&self) -> Reload {
-        self.wanted.clone().unwrap_or(Reload::Nothing)
     }
 
     pub fn close(&mut self) -> Result<()> {

@@ -27,15 +27,15 @@ impl Limiter {
     pub fn is_reached(&self, now: i64) -> bool {
         let Some(limit) = self.limit else { return false };
         let is_full = |position: &Position| match &position.tally.period {
-            Some(period) if !period.is_over(limit, now) => period.is_full(limit),
-            _ => Period::begin(now).is_full(limit),
+            Some(period) if !period.is_over(limit, now) => period.sent >= limit.most,
+            _ => limit.most == 0,
         };
         self.view.position.read(is_full) == Some(true)
     }
 
     pub fn note_sent(&self, position: &mut Position, now: i64) {
         if let Some(period) = self.period(position, now) {
-            period.note_sent();
+            period.sent += 1;
         }
     }
 

@@ -23,7 +23,6 @@ mod requests;
 mod sending;
 pub mod view;
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -36,11 +35,10 @@ use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::Retry;
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::units;
-use crate::source::Source;
 use crate::state::position::{Choice, PositionStore};
 use crate::state::status::StatusFile;
 use crate::state::{self, Storage};
-use config::{RouteConfig, Target};
+use config::{RouteConfig, StreamOptions, Target};
 use continuity::Accepted;
 use copy::CopyDestination;
 use delivery::Delivery;
@@ -51,14 +49,22 @@ use view::RouteView;
 
 /// What the routes of a stream have in common.
 pub struct RouteContext {
-    pub source: Source,
-    /// The stream's own state folder.
-    pub folder: Arc<Path>,
-    pub storage: Storage,
-    pub retry_for: Option<Duration>,
+    options: StreamOptions,
     pub status: Arc<StatusFile>,
     pub lease: Arc<Lease>,
-    pub has_several_routes: bool,
+    has_several_routes: bool,
+}
+
+impl RouteContext {
+    pub fn new(options: &StreamOptions, lease: Lease, has_several_routes: bool) -> Self {
+        let status = Arc::new(StatusFile::new(&options.folder, options.storage));
+        RouteContext {
+            options: options.clone(),
+            status,
+            lease: Arc::new(lease),
+            has_several_routes,
+        }
+    }
 }
 
 pub struct Route {
@@ -66,7 +72,7 @@ pub struct Route {
     destination: Destination,
     retry: Retry,
     /// The most transactions that one call of the destination gets.
-    batch: usize,
+    pub batch: usize,
     /// The transaction that `--skip` names.
     skip: Option<Lsn>,
     accept_gap: Accepted,
@@ -82,8 +88,8 @@ impl Route {
     pub fn new(config: RouteConfig, context: &RouteContext) -> Result<Self> {
         let RouteConfig { name, folder, kind, target, batch, skip, accept_gap, choice, .. } =
             config;
-        let RouteContext { source, storage, retry_for, status, lease, has_several_routes, .. } =
-            context;
+        let RouteContext { options, status, lease, has_several_routes } = context;
+        let StreamOptions { source, storage, retry_for, .. } = options;
         if *storage == Storage::Disk {
             state::create_folder(&folder)?;
         }
@@ -109,7 +115,7 @@ impl Route {
                 let copy = Follower::new(
                     *copy,
                     source.clone(),
-                    context.folder.clone(),
+                    options.folder.clone(),
                     lease.clone(),
                     *retry_for,
                 );
@@ -142,10 +148,6 @@ impl Route {
         matches!(&self.destination, Destination::Events(events) if events.sink.may_stall())
     }
 
-    pub fn batch(&self) -> usize {
-        self.batch
-    }
-
     /// The prefixes of the outbox messages that the route may need.
     pub fn outboxes(&self) -> impl Iterator<Item = String> {
         let begun = self.view.position.get().and_then(|position| position.begun?.outbox);
@@ -155,7 +157,7 @@ impl Route {
     /// The tables whose rows the route is waiting for, as events.
     pub fn wanted_snapshot(&self) -> Reload {
         match &self.destination {
-            Destination::Events(events) => events.wanted_snapshot(),
+            Destination::Events(events) => events.wanted.clone().unwrap_or_default(),
             Destination::Copy(_) => Reload::Nothing,
         }
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::destination::Destination;
-use super::opening::{Opening, Purpose};
+use super::opening::{Goal, Opening};
 use super::view::RouteView;
 use super::{Route, config, continuity};
 use crate::error::{Error, Result};
@@ -20,20 +20,22 @@ impl Route {
     pub fn open(&mut self, opening: &Opening, patience: Option<Duration>) -> Result<()> {
         let _scope = self.view.log_scope();
         let Route { view, destination, retry, accept_gap, .. } = self;
-        let Opening { source, history, purpose, .. } = opening;
+        let Opening { source, history, goal, .. } = opening;
         let origin = &history.origin;
         let saved = view.position.get();
         let first_tag = || config::first_tag(origin.system_id, &source.slot, &view.name);
         let tag = saved.as_ref().map_or_else(first_tag, |saved| saved.tag);
-        let stream = Stream { is_new_route: saved.is_none(), ..opening.stream(tag) };
+        let (slot, is_new_route) = (source.slot.clone(), saved.is_none());
+        let stream = Stream { origin: origin.clone(), slot, tag, replay: false, is_new_route };
 
         retry.limit_waits(patience, None);
         let stored = retry.run(|| destination.open(&stream))?;
         let resume = continuity::resume(history, tag, saved.as_ref(), &stored, accept_gap)?;
         if resume.gap.is_some() {
-            retry.run(|| destination.open(&opening.stream(resume.tag)))?;
+            let stream = Stream { tag: resume.tag, is_new_route: false, ..stream };
+            retry.run(|| destination.open(&stream))?;
         } else if let Some(saved) = &saved {
-            notice_changed_sink(view, saved, &stored, *purpose)?;
+            notice_changed_sink(view, saved, &stored, goal)?;
         }
         // A copy takes note of a gap before the position record forgets the gap.
         retry.run(|| destination.resume(opening, &resume))?;
@@ -51,7 +53,7 @@ impl Route {
             position.last_run = saved.last_run;
             position.tally = saved.tally;
         }
-        if *purpose == Purpose::Run {
+        if goal.is_run() {
             position.last_run = Some(self.choice.clone());
         }
         // The state folder may have been restored together with the source.
@@ -63,7 +65,7 @@ impl Route {
         position.last_commit = later_commit.or(position.last_commit);
         let keeps_offered = view.kind.position == Place::StateFolder && resume.gap.is_none();
         retry.run(|| view.position.start_at(position.clone(), keeps_offered))?;
-        if later_commit.is_some() && *purpose != Purpose::Verify {
+        if later_commit.is_some() && *goal != Goal::Verify {
             view.awaits_recheck.store(true, Ordering::SeqCst);
         }
         // A position beyond the end of the WAL belongs to another history, and may never come.
@@ -112,9 +114,9 @@ fn notice_changed_sink(
     view: &RouteView,
     saved: &Position,
     stored: &Stored,
-    purpose: Purpose,
+    goal: &Goal,
 ) -> Result<()> {
-    if purpose == Purpose::Verify && *stored == Stored::Nothing {
+    if *goal == Goal::Verify && *stored == Stored::Nothing {
         let cause = format!("this stream has gone to another sink, not to {}", view.destination);
         return Err(Error::usage(cause)
             .fix("Check --sink and --slot. A new copy is started by `walstep run`"));

@@ -1,9 +1,7 @@
 //! What a route is told after each connect to the source.
 
 use super::continuity::History;
-use crate::model::id::Tag;
 use crate::model::reload::Reload;
-use crate::sink::Stream;
 use crate::source::Source;
 
 pub struct Opening {
@@ -12,26 +10,27 @@ pub struct Opening {
     pub history: History,
     /// The tables that `snapshot` asks for.
     pub requested: Reload,
-    pub purpose: Purpose,
+    pub goal: Goal,
 }
 
-/// The command that reads the stream.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    Run,
-    Snapshot,
+/// What the stream is read for.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Goal {
+    Follow,
+    /// Deliver what was committed before the start.
+    CatchUp,
+    /// Deliver the rows of these tables, which are spelt as the user typed them. An empty list
+    /// stands for all tables. The condition is `--where`.
+    Snapshot {
+        tables: Vec<String>,
+        condition: Option<String>,
+    },
     Verify,
 }
 
-impl Opening {
-    /// What the sink of a route is told, if that route has a saved position.
-    pub fn stream(&self, tag: Tag) -> Stream {
-        Stream {
-            origin: self.history.origin.clone(),
-            slot: self.source.slot.clone(),
-            tag,
-            replay: false,
-            is_new_route: false,
-        }
+impl Goal {
+    /// Whether the command is `walstep run`, with or without `--once`.
+    pub fn is_run(&self) -> bool {
+        matches!(self, Goal::Follow | Goal::CatchUp)
     }
 }

@@ -98,7 +98,6 @@ pub fn lines_from(
     })
 }
 
-/// A request of this one event.
 pub fn of_event(event: &Event<'_>, encoder: &mut Encoder) -> Request<'static> {
     let mut request = empty_for(event);
     push(&mut request, event, encoder);

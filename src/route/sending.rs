@@ -198,7 +198,7 @@ impl Sending<'_> {
     fn whole_transaction(&self) -> Option<Request<'static>> {
         let [only] = self.chosen else { return None };
         let changes = only.changes()?;
-        let first = Id { tag: self.tag, mark: Mark { lsn: only.lsn, seq: changes.first_seq() } };
+        let first = Id { tag: self.tag, mark: Mark { lsn: only.lsn, seq: changes.first_seq } };
         Some(Request { count: changes.count(), complete: true, ..Request::empty(first) })
     }
 

@@ -9,5 +9,6 @@ pub mod retry;
 pub mod secret;
 pub mod shutdown;
 pub mod units;
+pub mod unread;
 pub mod wait;
 pub mod watchdog;

@@ -29,7 +29,8 @@ pub struct SinkKind {
     pub takes_json: bool,
     /// The sink logs each event, so the log needs no summary.
     pub logs_events: bool,
-    pub make: Make,
+    /// `None` for a copy, which takes rows instead of events, and so has a module of its own.
+    pub make: Option<MakeSink>,
 }
 
 /// Where a route's authoritative position is kept.
@@ -40,11 +41,7 @@ pub enum Place {
     WithTheData,
 }
 
-pub enum Make {
-    Sink(fn(SinkOptions) -> Result<Box<dyn Sink>>),
-    /// A copy takes rows instead of events, and so has a module of its own.
-    Copy,
-}
+type MakeSink = fn(SinkOptions) -> Result<Box<dyn Sink>>;
 
 const HANDLER_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -61,7 +58,7 @@ const USUAL: SinkKind = SinkKind {
     shareable: false,
     takes_json: true,
     logs_events: false,
-    make: Make::Sink(stdout::make),
+    make: Some(stdout::make),
 };
 
 /// The first kind is the default.
@@ -73,7 +70,7 @@ pub static KINDS: &[SinkKind] = &[
         example: "file:PATH",
         default_batch: 1000,
         position: Place::WithTheData,
-        make: Make::Sink(file::make),
+        make: Some(file::make),
         ..USUAL
     },
     SinkKind {
@@ -81,7 +78,7 @@ pub static KINDS: &[SinkKind] = &[
         prefixes: &["http:", "https:"],
         example: "https://host/path",
         settings: &["header", "secret", "max-body", "body", "per", "limit", "digest"],
-        make: Make::Sink(webhook::make),
+        make: Some(webhook::make),
         ..USUAL
     },
     SinkKind {
@@ -95,7 +92,7 @@ pub static KINDS: &[SinkKind] = &[
         largest_batch: 1,
         takes_json: false,
         logs_events: true,
-        make: Make::Sink(ntfy::make),
+        make: Some(ntfy::make),
         ..USUAL
     },
     SinkKind {
@@ -106,7 +103,7 @@ pub static KINDS: &[SinkKind] = &[
         default_batch: 1000,
         position: Place::WithTheData,
         shareable: true,
-        make: Make::Sink(redis::make),
+        make: Some(redis::make),
         ..USUAL
     },
     SinkKind {
@@ -114,7 +111,7 @@ pub static KINDS: &[SinkKind] = &[
         prefixes: &["exec:"],
         example: "exec:COMMAND",
         timeout: Some(HANDLER_TIMEOUT),
-        make: Make::Sink(exec::make),
+        make: Some(exec::make),
         ..USUAL
     },
     SinkKind {
@@ -123,7 +120,7 @@ pub static KINDS: &[SinkKind] = &[
         example: "pipe:COMMAND",
         settings: &["max-body"],
         timeout: Some(HANDLER_TIMEOUT),
-        make: Make::Sink(pipe::make),
+        make: Some(pipe::make),
         ..USUAL
     },
     SinkKind {
@@ -138,7 +135,7 @@ pub static KINDS: &[SinkKind] = &[
         idle_interval: Duration::from_secs(10),
         position: Place::WithTheData,
         takes_json: false,
-        make: Make::Copy,
+        make: None,
         ..USUAL
     },
 ];
@@ -155,6 +152,6 @@ impl SinkKind {
     }
 
     pub fn takes_events(&self) -> bool {
-        matches!(self.make, Make::Sink(_))
+        self.make.is_some()
     }
 }

@@ -11,7 +11,6 @@ pub mod ntfy;
 pub mod options;
 mod redis;
 mod stdout;
-mod unread;
 mod webhook;
 
 pub use contract::{Inspect, Request, Sink, Stored, Stream, Subject, Unit};

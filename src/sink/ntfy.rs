@@ -95,7 +95,7 @@ pub fn endpoint(url: &str, options: &http::HttpOptions<'_>) -> Result<(Endpoint,
     }
     address.path = Secret::new(format!("{root}/"));
     let mut endpoint = Endpoint::new(address, options)?;
-    endpoint.hide(Secret::new(topic));
+    endpoint.secrets.push(Secret::new(topic));
     Ok((endpoint, Secret::new(topic)))
 }
 
@@ -202,10 +202,6 @@ impl Ntfy {
             answer => self.check_answer(&answer, false),
         }
     }
-
-    fn has_varying_topic(&self) -> bool {
-        self.topic.as_ref().is_some_and(|topic| !topic.is_constant())
-    }
 }
 
 impl Sink for Ntfy {
@@ -221,7 +217,8 @@ impl Sink for Ntfy {
         let mut notification = self.notification(request.first, subject)?;
         notification.topic.get_or_insert_with(|| self.own_topic.expose().to_owned());
         let answer = self.endpoint.answer_to_post(&notification.encode(), &[])?;
-        self.check_answer(&answer, self.has_varying_topic() && !subject.is_digest)?;
+        let topic_varies = self.topic.as_ref().is_some_and(|topic| !topic.is_constant());
+        self.check_answer(&answer, topic_varies && !subject.is_digest)?;
         log::info!("notified {label}");
         Ok(())
     }

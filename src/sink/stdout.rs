@@ -19,11 +19,10 @@ use parking_lot::Mutex;
 use super::contract::{Inspect, Request, Sink, Stored, Stream, Unit};
 use super::file::FileId;
 use super::options::SinkOptions;
-use super::unread;
 use crate::error::{Error, Kind, Result};
 use crate::protocol::lsn::Lsn;
 use crate::runtime::wait::poll_until;
-use crate::runtime::{shutdown, units, watchdog};
+use crate::runtime::{shutdown, units, unread, watchdog};
 
 /// Routes may write from threads of their own, and a pipe splits a large write.
 static WRITING: Mutex<()> = Mutex::new(());

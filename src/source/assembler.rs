@@ -19,6 +19,7 @@ use crate::protocol::lsn::Lsn;
 use crate::protocol::malformed;
 use crate::protocol::pgoutput::{Message, MessageSubject, Oid};
 use crate::runtime::memory;
+use crate::state::selection::Selection;
 
 pub struct Assembler {
     tables: HashMap<Oid, Arc<Table>>,
@@ -27,8 +28,7 @@ pub struct Assembler {
     /// The xid and the changes so far, between Begin and Commit.
     open: Option<(u32, Changes)>,
     spill_folder: Arc<Path>,
-    /// The prefixes of the messages that any route wants.
-    outboxes: Vec<String>,
+    selection: Selection,
 }
 
 /// What a message meant for the reader.
@@ -44,9 +44,9 @@ pub enum Step {
 }
 
 impl Assembler {
-    pub fn new(spill_folder: Arc<Path>, outboxes: Vec<String>, guard: RestrictionGuard) -> Self {
+    pub fn new(spill_folder: Arc<Path>, selection: Selection, guard: RestrictionGuard) -> Self {
         let partitions = Partitions::default();
-        Assembler { tables: HashMap::new(), partitions, guard, open: None, spill_folder, outboxes }
+        Assembler { tables: HashMap::new(), partitions, guard, open: None, spill_folder, selection }
     }
 
     /// The size of the unfinished transaction.
@@ -86,7 +86,9 @@ impl Assembler {
                 }
                 return Ok(Step::Described);
             }
-            Message::Type { oid, schema, name } => catalog.note_type(oid, schema, name),
+            Message::Type { oid, schema, name } => {
+                catalog.type_names.insert(oid, (schema, name));
+            }
             Message::Insert { relation, new } => {
                 self.partitions.note_row(relation);
                 push(Change::Insert { table: table(relation)?, new })?
@@ -110,7 +112,7 @@ impl Assembler {
             }
             // A message that is not transactional may come from work that rolls back.
             Message::Emitted { transactional: true, prefix, content }
-                if is_wanted(&self.outboxes, prefix) =>
+                if self.selection.wants(prefix) =>
             {
                 push(Change::Message { prefix, content })?;
             }
@@ -133,7 +135,7 @@ impl Assembler {
                 format!("a row of {}", self.tables.get(&relation).ok_or_else(unknown_table)?.name)
             }
             MessageSubject::Emitted { transactional: true, prefix }
-                if is_wanted(&self.outboxes, prefix) =>
+                if self.selection.wants(prefix) =>
             {
                 "an outbox message".to_owned()
             }
@@ -142,10 +144,6 @@ impl Assembler {
         self.open.as_mut().ok_or_else(outside_transaction)?.1.reject(memory::too_large(what, size));
         Ok(())
     }
-}
-
-fn is_wanted(outboxes: &[String], prefix: &[u8]) -> bool {
-    outboxes.iter().any(|wanted| wanted.as_bytes() == prefix)
 }
 
 fn outside_transaction() -> Error {

@@ -17,7 +17,7 @@ pub struct Catalog {
     /// A type's structure never changes while its OID lives.
     structures: HashMap<Oid, (ValueType, BaseType)>,
     /// The schema and name that the stream gave for a type.
-    type_names: HashMap<Oid, (String, String)>,
+    pub type_names: HashMap<Oid, (String, String)>,
     identities: Identities,
 }
 
@@ -29,10 +29,6 @@ impl Catalog {
             type_names: HashMap::new(),
             identities: Identities::default(),
         }
-    }
-
-    pub fn note_type(&mut self, oid: Oid, schema: String, name: String) {
-        self.type_names.insert(oid, (schema, name));
     }
 
     /// `xid` is the transaction that the description came in.

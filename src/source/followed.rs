@@ -13,7 +13,6 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::publication::{Member, Publication};
-use super::table_checks::name_in;
 use crate::error::Result;
 use crate::model::table::Name;
 use crate::pg::client::{Client, field};
@@ -62,6 +61,7 @@ struct FollowedTable {
 }
 
 /// The table that has some name now.
+#[derive(Deserialize)]
 pub struct NamedTable {
     pub oid: Oid,
     /// Whether the table is published, by itself or as a partition of a published table.
@@ -72,7 +72,7 @@ pub struct NamedTable {
 }
 
 /// Only the changes of a logged table reach the WAL.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 pub enum Persistence {
     Logged,
     Unlogged,
@@ -279,25 +279,7 @@ pub fn tables_by_name(
     }
     let schemas: Vec<&str> = names.iter().map(|name| name.schema.as_str()).collect();
     let tables: Vec<&str> = names.iter().map(|name| name.table.as_str()).collect();
-    let members: HashSet<Oid> = members.iter().map(|member| member.oid).collect();
-    let current = |row| {
-        let oid = field(row, "oid")?;
-        let ancestors: Vec<Oid> = field(row, "ancestors")?;
-        let persistence = match (field(row, "is_foreign")?, field(row, "logged")?) {
-            (true, _) => Persistence::Foreign,
-            (false, true) => Persistence::Logged,
-            (false, false) => Persistence::Unlogged,
-        };
-        let current = NamedTable {
-            oid,
-            published: ancestors.iter().chain([&oid]).any(|oid| members.contains(oid)),
-            persistence,
-            in_extension: field(row, "in_extension")?,
-            columns: field(row, "columns")?,
-        };
-        Ok((name_in(row)?, current))
-    };
-    let rows =
-        sql.query(include_str!("../../sql/source/tables_by_name.sql"), &[&schemas, &tables])?;
-    rows.iter().map(current).collect()
+    let members: Vec<Oid> = members.iter().map(|member| member.oid).collect();
+    let query = include_str!("../../sql/source/tables_by_name.sql");
+    Ok(sql.json_rows(query, &[&schemas, &tables, &members])?.into_iter().collect())
 }

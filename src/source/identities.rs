@@ -24,6 +24,9 @@ const LIFETIME: Duration = Duration::from_secs(60);
 /// invisible, and that standby might be walstep.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
+const HAS_ENDED: &str =
+    "SELECT NOT EXISTS (SELECT FROM pg_locks WHERE transactionid::text = $1 AND granted)";
+
 #[derive(Clone, Default)]
 pub struct Identity {
     pub primary_key: Vec<String>,
@@ -59,7 +62,7 @@ impl Identities {
             && !self.ask(sql, table, xid)?
             && self.awaited.replace(xid) != Some(xid)
         {
-            wait_until(LONGEST_WAIT, || is_running(sql, xid).map(|is_running| !is_running))?;
+            wait_until(LONGEST_WAIT, || sql.value(HAS_ENDED, &[&xid.to_string()]))?;
             self.ask(sql, table, xid)?;
         }
         Ok(self.known.get(&table).map(|(identity, _)| identity.clone()).unwrap_or_default())
@@ -87,10 +90,4 @@ impl Identities {
         self.asked_at = Some(answer.at);
         Ok(has_ended)
     }
-}
-
-fn is_running(sql: &mut Client, xid: u32) -> Result<bool> {
-    const RUNNING: &str =
-        "SELECT EXISTS (SELECT FROM pg_locks WHERE transactionid::text = $1 AND granted)";
-    sql.value(RUNNING, &[&xid.to_string()])
 }

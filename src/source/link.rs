@@ -207,16 +207,11 @@ impl Link {
     }
 }
 
-/// Handles a frame of the stream that is not CopyData.
 fn handle_non_data(tag: u8, body: &[u8]) -> Result<()> {
     match tag {
-        backend::ERROR_RESPONSE_TAG => Err(match failure::from_frame(body) {
-            // Once the stream has started, only the publication is looked up by name.
-            error if error.sqlstate() == Some(&SqlState::UNDEFINED_OBJECT) => {
-                error.fix(MISSING_PUBLICATION)
-            }
-            error => refer_to_doctor(error),
-        }),
+        // Once the stream has started, only the publication is looked up by name.
+        backend::ERROR_RESPONSE_TAG => Err(refer_to_doctor(failure::from_frame(body))
+            .fix_if(SqlState::UNDEFINED_OBJECT, MISSING_PUBLICATION)),
         backend::NOTICE_RESPONSE_TAG => handle_warning(&Report::parse(body)?),
         backend::PARAMETER_STATUS_TAG => Ok(()),
         backend::COPY_DONE_TAG | backend::COMMAND_COMPLETE_TAG => {
@@ -268,19 +263,17 @@ pub(super) fn parse<T: std::str::FromStr>(field: &str) -> Result<T> {
 }
 
 fn advise_on_login(error: Error, user: &str) -> Error {
-    match error.sqlstate() {
-        Some(&SqlState::SYNTAX_ERROR) | Some(&SqlState::PROTOCOL_VIOLATION) => error.fix(
-            "A pooler seems to be in the way, and replication cannot pass one. Connect directly to \
-             the database's own host and port",
-        ),
-        Some(&SqlState::INSUFFICIENT_PRIVILEGE) => error.fix(format!(
-            "If only walstep logs in with this role, let it read all changes of the server. As a \
-             superuser: ALTER ROLE {} REPLICATION;",
-            quote::identifier(user)
-        )),
-        Some(&SqlState::TOO_MANY_CONNECTIONS) => {
-            error.fix("If this lasts, raise max_wal_senders or max_connections")
-        }
-        _ => error,
-    }
+    let pooler = "A pooler seems to be in the way, and replication cannot pass one. Connect \
+                  directly to the database's own host and port";
+    let grant = format!(
+        "If only walstep logs in with this role, let it read all changes of the server. As a \
+         superuser: ALTER ROLE {} REPLICATION;",
+        quote::identifier(user)
+    );
+    let raise = "If this lasts, raise max_wal_senders or max_connections";
+    error
+        .fix_if(SqlState::SYNTAX_ERROR, pooler)
+        .fix_if(SqlState::PROTOCOL_VIOLATION, pooler)
+        .fix_if(SqlState::INSUFFICIENT_PRIVILEGE, grant)
+        .fix_if(SqlState::TOO_MANY_CONNECTIONS, raise)
 }

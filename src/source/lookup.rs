@@ -104,7 +104,7 @@ fn refuse_write(error: Error) -> Error {
 type BoxedError = Box<dyn std::error::Error + Sync + Send>;
 
 impl ToSql for Argument {
-    fn to_sql(&self, kind: &Type, out: &mut BytesMut) -> std::result::Result<IsNull, BoxedError> {
+    fn to_sql(&self, kind: &Type, out: &mut BytesMut) -> Result<IsNull, BoxedError> {
         match (self, kind.kind()) {
             (Argument::Null, _) => return Ok(IsNull::Yes),
             (Argument::Json(json), TypeKind::Array(_)) => write_array(json, out),

@@ -13,14 +13,10 @@ use crate::protocol::pgoutput::{Oid, Relation};
 
 #[derive(Default)]
 pub struct Partitions {
-    /// The tables that were described since the last change, in order.
-    described: Vec<(Oid, PartitionIdentity)>,
+    /// The tables that were described since the last change, in order. Each has the columns of its
+    /// replica identity, unless that is FULL.
+    described: Vec<(Oid, Option<Vec<String>>)>,
     roots: HashMap<Oid, Root>,
-}
-
-enum PartitionIdentity {
-    Full,
-    Columns(Vec<String>),
 }
 
 /// What is known of a root's partitions.
@@ -35,12 +31,8 @@ struct Root {
 impl Partitions {
     pub fn note_relation(&mut self, relation: &Relation) {
         let columns = relation.attributes.iter().filter(|attribute| attribute.identity);
-        let identity = if relation.identity_full {
-            PartitionIdentity::Full
-        } else {
-            PartitionIdentity::Columns(columns.map(|column| column.name.clone()).collect())
-        };
-        self.described.push((relation.oid, identity));
+        let names = columns.map(|column| column.name.clone());
+        self.described.push((relation.oid, (!relation.identity_full).then(|| names.collect())));
     }
 
     /// Call this for each row. If the last two descriptions were of its table and then of another
@@ -49,7 +41,12 @@ impl Partitions {
     pub fn note_row(&mut self, table: Oid) {
         if let Some((partition, identity)) = self.described.pop() {
             if self.described.last().is_some_and(|(root, _)| *root == table) && partition != table {
-                self.roots.entry(table).or_default().add(partition, identity);
+                let root = self.roots.entry(table).or_default();
+                match identity {
+                    None => root.partial.remove(&partition),
+                    Some(_) => root.partial.insert(partition),
+                };
+                root.logged.extend(identity.into_iter().flatten());
             }
             self.described.clear();
         }
@@ -69,17 +66,5 @@ impl Partitions {
             || cells
                 .any(|(column, cell)| cell != Cell::Null && !root.logged.contains(&column.name));
         Old { whole, ..old }
-    }
-}
-
-impl Root {
-    fn add(&mut self, partition: Oid, identity: PartitionIdentity) {
-        match identity {
-            PartitionIdentity::Full => drop(self.partial.remove(&partition)),
-            PartitionIdentity::Columns(columns) => {
-                self.partial.insert(partition);
-                self.logged.extend(columns);
-            }
-        }
     }
 }

@@ -6,15 +6,15 @@ pub mod restriction;
 
 use serde::{Deserialize, Serialize};
 
-use super::table_checks::name_in;
 use crate::error::{Error, Result, SqlState};
 use crate::model::definition::Definition;
 use crate::model::table::Name;
-use crate::pg::client::{Client, field};
+use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::protocol::pgoutput::Oid;
-use restriction::{Listing, Restriction, RowFilter};
+use restriction::{Listing, Restriction};
 
+#[derive(Deserialize)]
 pub struct Publication {
     pub oid: Oid,
     pub name: String,
@@ -41,13 +41,6 @@ pub struct Member {
     pub restriction: Restriction,
 }
 
-/// What a statement puts into a publication.
-#[derive(Clone, Copy)]
-pub enum Content<'a> {
-    AllTables,
-    Listed { tables: &'a [Listing], schemas: &'a [String] },
-}
-
 impl Publication {
     pub fn was_created_for(&self, slot: &str) -> bool {
         self.comment.lines().any(|line| line == comment::signature(slot))
@@ -61,49 +54,24 @@ impl Publication {
     /// The published tables, without the partitions that come along with them. Waits for no lock.
     pub fn members(&self, sql: &mut Client) -> Result<Vec<Member>> {
         let query = include_str!("../../sql/source/publication_members.sql");
-        let member = |row| {
-            let condition = field(row, "condition")?;
-            let reads: Option<Vec<String>> = field(row, "filter_reads")?;
-            let restriction = Restriction {
-                columns: field(row, "columns")?,
-                filter: reads.map(|reads| RowFilter { condition, reads }),
-            };
-            Ok(Member { oid: field(row, "oid")?, name: name_in(row)?, restriction })
-        };
-        sql.query(query, &[&self.name, &self.schemas])?.iter().map(member).collect()
+        sql.json_rows(query, &[&self.name, &self.schemas])
     }
 }
 
-impl Content<'_> {
-    fn sql(self) -> String {
-        let Content::Listed { tables, schemas } = self else { return "ALL TABLES".to_owned() };
-        let only: Vec<_> = tables.iter().map(Listing::sql).collect();
-        let tables = (!tables.is_empty()).then(|| format!("TABLE {}", only.join(", ")));
-        let schemas = (!schemas.is_empty())
-            .then(|| format!("TABLES IN SCHEMA {}", quote::identifiers(schemas)));
-        tables.into_iter().chain(schemas).collect::<Vec<_>>().join(", ")
-    }
-}
-
-pub fn names(members: &[Member]) -> Vec<Name> {
-    members.iter().map(|member| member.name.clone()).collect()
+/// The SQL that names these tables and schemas in `CREATE PUBLICATION` or `ALTER PUBLICATION`.
+pub fn content(tables: &[Listing], schemas: &[String]) -> String {
+    // ONLY keeps out the children of an inheritance parent, whose identities nobody has checked.
+    // Partitions come along regardless.
+    let only = |it: &Listing| format!("ONLY {}{}", it.name.sql(), it.restriction.sql());
+    let only: Vec<_> = tables.iter().map(only).collect();
+    let tables = (!tables.is_empty()).then(|| format!("TABLE {}", only.join(", ")));
+    let schemas =
+        (!schemas.is_empty()).then(|| format!("TABLES IN SCHEMA {}", quote::identifiers(schemas)));
+    tables.into_iter().chain(schemas).collect::<Vec<_>>().join(", ")
 }
 
 pub fn find(sql: &mut Client, name: &str) -> Result<Option<Publication>> {
-    let Some(row) = sql.optional_row(include_str!("../../sql/source/publication.sql"), &[&name])?
-    else {
-        return Ok(None);
-    };
-    Ok(Some(Publication {
-        oid: field(&row, "oid")?,
-        name: name.to_owned(),
-        all_operations: field(&row, "all_operations")?,
-        needs_identity: field(&row, "needs_identity")?,
-        all_tables: field(&row, "all_tables")?,
-        schemas: field(&row, "schemas")?,
-        alterable: field(&row, "alterable")?,
-        comment: field(&row, "comment")?,
-    }))
+    Ok(sql.json_rows(include_str!("../../sql/source/publication.sql"), &[&name])?.pop())
 }
 
 pub fn require(sql: &mut Client, name: &str) -> Result<Publication> {
@@ -133,36 +101,31 @@ pub fn tables_among(
     })
 }
 
+/// `content` is `ALL TABLES`, or comes from [`content`].
 pub fn create(
     sql: &mut Client,
     name: &str,
     slot: &str,
-    content: Content<'_>,
+    content: &str,
     insert_only: bool,
 ) -> Result<()> {
     let name = quote::identifier(name);
     let comment = quote::literal(&comment::signature(slot));
     let publish = if insert_only { "insert" } else { "insert, update, delete, truncate" };
     sql.execute(&format!(
-        "CREATE PUBLICATION {name} FOR {} WITH (publish = '{publish}', \
+        "CREATE PUBLICATION {name} FOR {content} WITH (publish = '{publish}', \
          publish_via_partition_root = true);
-         COMMENT ON PUBLICATION {name} IS {comment}",
-        content.sql()
+         COMMENT ON PUBLICATION {name} IS {comment}"
     ))
 }
 
 /// The statement that adds tables or schemas, for us to run or to hand to a role that may.
 pub fn addition(name: &str, tables: &[Listing], schemas: &[String]) -> String {
-    let content = Content::Listed { tables, schemas }.sql();
-    format!("ALTER PUBLICATION {} ADD {content}", quote::identifier(name))
+    format!("ALTER PUBLICATION {} ADD {}", quote::identifier(name), content(tables, schemas))
 }
 
 pub fn removal(name: &str, table: &Name) -> String {
     format!("ALTER PUBLICATION {} DROP TABLE ONLY {}", quote::identifier(name), table.sql())
-}
-
-pub fn remove(sql: &mut Client, name: &str) -> Result<()> {
-    sql.execute(&format!("DROP PUBLICATION {}", quote::identifier(name)))
 }
 
 /// Reads a table's name as SQL does, and refuses what cannot be published.
@@ -179,9 +142,8 @@ pub fn resolve(sql: &mut Client, typed: &str) -> Result<Name> {
 
 /// Reads a table's name as SQL does. Gives the full name, and whether the table can be published.
 pub fn look_up(sql: &mut Client, typed: &str) -> Result<Option<(Name, bool)>> {
-    let row = sql.optional_row(include_str!("../../sql/source/resolve_table.sql"), &[&typed]);
-    let found = |row| Ok((name_in(&row)?, field(&row, "publishable")?));
-    none_if_malformed(row)?.map(found).transpose()
+    let found = sql.json_rows(include_str!("../../sql/source/resolve_table.sql"), &[&typed]);
+    none_if_malformed(found.map(|mut rows| rows.pop()))
 }
 
 /// Splits a name into its parts as SQL does. The named object need not exist.
@@ -205,8 +167,8 @@ pub fn resolve_schema(sql: &mut Client, typed: &str) -> Result<String> {
 /// The tables that exist now, logged or not, in these schemas, or in all if none is named. Also
 /// gives whether the schema `walstep`, in which a copy keeps its own records, was left out.
 pub fn choosable_tables(sql: &mut Client, schemas: &[String]) -> Result<(Vec<Name>, bool)> {
-    let rows = sql.query(include_str!("../../sql/source/tables_in_schemas.sql"), &[&schemas])?;
-    let mut tables: Vec<Name> = rows.iter().map(name_in).collect::<Result<_>>()?;
+    let query = include_str!("../../sql/source/tables_in_schemas.sql");
+    let mut tables: Vec<Name> = sql.json_rows(query, &[&schemas])?;
     let is_ours = |name: &Name| name.schema == "walstep";
     let is_copy =
         schemas.is_empty() && tables.iter().any(|name| is_ours(name) && name.table == "streams");

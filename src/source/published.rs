@@ -21,7 +21,8 @@ impl Published {
     pub fn read(sql: &mut Client, name: &str) -> Result<Self> {
         let publication = publication::require(sql, name)?;
         let members = publication.members(sql)?;
-        Ok(Published { publication, names: publication::names(&members), members })
+        let names = members.iter().map(|member| member.name.clone()).collect();
+        Ok(Published { publication, members, names })
     }
 
     pub fn followed(&self, sql: &mut Client, folder: &Path) -> Result<(Followed, LapsedNames)> {

@@ -1,9 +1,12 @@
 //! Whether a server's settings suit logical replication, each finding with its fix.
 
+use serde::Deserialize;
+
 use crate::error::{Error, Result, SqlState};
 use crate::pg::client::{Client, field};
 use crate::pg::quote;
 
+#[derive(Deserialize)]
 pub struct Facts {
     wal_level: String,
     unlimited_wal: bool,
@@ -15,21 +18,15 @@ pub struct Facts {
     /// Whether logical slots may run ahead of every standby.
     outruns_standbys: bool,
     application_name: String,
-    slots: Capacity,
-    senders: Capacity,
+    /// For slots and for senders: the setting that limits them, how many are in use, and the limit.
+    capacities: [(String, i64, i64); 2],
     role: String,
     provider: Option<Provider>,
 }
 
-struct Capacity {
-    setting: &'static str,
-    used: i64,
-    most: i64,
-}
-
 /// The providers that have a setting of their own in place of `wal_level`. That setting tells us
 /// which provider it is.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize)]
 enum Provider {
     Rds,
     CloudSql,
@@ -37,25 +34,10 @@ enum Provider {
 
 impl Facts {
     pub fn read(sql: &mut Client, application_name: &str) -> Result<Self> {
-        let row = sql.row(include_str!("../../sql/source/server_settings.sql"), &[])?;
-        let capacity = |setting, used| -> Result<Capacity> {
-            Ok(Capacity { setting, used: field(&row, used)?, most: field(&row, setting)? })
-        };
-        let rds: bool = field(&row, "rds")?;
-        let cloud_sql: bool = field(&row, "cloud_sql")?;
-        Ok(Facts {
-            wal_level: field(&row, "wal_level")?,
-            unlimited_wal: field(&row, "unlimited_wal")?,
-            gigabytes_kept: field(&row, "gigabytes_kept")?,
-            synchronous_standbys: field(&row, "synchronous_standbys")?,
-            standbys: field(&row, "standbys")?,
-            outruns_standbys: field(&row, "outruns_standbys")?,
-            application_name: application_name.to_owned(),
-            slots: capacity("max_replication_slots", "slots")?,
-            senders: capacity("max_wal_senders", "senders")?,
-            role: field(&row, "role")?,
-            provider: rds.then_some(Provider::Rds).or(cloud_sql.then_some(Provider::CloudSql)),
-        })
+        let query = include_str!("../../sql/source/server_settings.sql");
+        sql.json_rows(query, &[&application_name])?
+            .pop()
+            .ok_or_else(|| Error::fatal("a query gave no row"))
     }
 
     pub fn check_wal_level(&self) -> Result<()> {
@@ -132,10 +114,11 @@ impl Facts {
 
     /// Fails if no slot or no sender is free, since a snapshot takes one of each for a moment.
     pub fn check_room(&self) -> Result<()> {
-        let full = || [&self.slots, &self.senders].into_iter().filter(|it| it.used >= it.most);
-        let names: Vec<_> = full().map(|it| format!("{} ({})", it.setting, it.most)).collect();
+        let full = || self.capacities.iter().filter(|(_, used, most)| used >= most);
+        let names: Vec<_> =
+            full().map(|(setting, _, most)| format!("{setting} ({most})")).collect();
         let raise: String = full()
-            .map(|it| format!("ALTER SYSTEM SET {} = {}; ", it.setting, it.used + 10))
+            .map(|(setting, used, _)| format!("ALTER SYSTEM SET {setting} = {}; ", used + 10))
             .collect();
         fail_unless(
             names.is_empty(),
@@ -145,12 +128,9 @@ impl Facts {
     }
 
     pub fn advise_on_login(&self, error: Error) -> Error {
-        match (error.sqlstate(), self.provider) {
-            (Some(&SqlState::INSUFFICIENT_PRIVILEGE), Some(Provider::Rds)) => {
-                error.fix(format!("GRANT rds_replication TO {};", quote::identifier(&self.role)))
-            }
-            _ => error,
-        }
+        let Some(Provider::Rds) = self.provider else { return error };
+        let grant = format!("GRANT rds_replication TO {};", quote::identifier(&self.role));
+        error.fix_if(SqlState::INSUFFICIENT_PRIVILEGE, grant)
     }
 }
 

@@ -51,7 +51,3 @@ impl Sinks {
         }
     }
 }
-
-pub fn remove(sql: &mut Client, publication: &Publication, slot: &str) {
-    comment::set(sql, publication, &comment::sink_prefix(slot), None);
-}

@@ -2,10 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use serde::Deserialize;
+
 use super::Source;
 use super::link::{self, Link};
 use crate::error::{Error, Result, SqlState};
-use crate::pg::client::{Client, field, parsed};
+use crate::pg::client::{Client, parsed};
 use crate::pg::quote;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::malformed;
@@ -14,7 +16,10 @@ use crate::runtime::wait::poll_until;
 use crate::runtime::{shutdown, units};
 use crate::state::selection::Selection;
 
+#[derive(Deserialize)]
 pub struct Slot {
+    /// What kind of slot this is, unless it is a pgoutput slot of this database.
+    other_kind: Option<String>,
     /// The server has given the slot up, and it can never be read again.
     pub lost: bool,
     /// The server's word for why the slot is lost, from Postgres 17 on.
@@ -67,25 +72,13 @@ impl Slot {
 
 /// The whole cluster shares slot names, so a slot of another database or plugin is an error.
 pub fn find(sql: &mut Client, name: &str) -> Result<Option<Slot>> {
-    let Some(row) = sql.optional_row(include_str!("../../sql/source/slot.sql"), &[&name])? else {
-        return Ok(None);
-    };
-    if !field::<bool>(&row, "ours")? {
-        let description: String = field(&row, "description")?;
+    let slot: Option<Slot> =
+        sql.json_rows(include_str!("../../sql/source/slot.sql"), &[&name])?.pop();
+    if let Some(Slot { other_kind: Some(description), .. }) = &slot {
         return Err(Error::fatal(format!("the name {name} is taken by a {description}"))
             .fix("Check the database in --source, or choose another name with --slot"));
     }
-    Ok(Some(Slot {
-        lost: field(&row, "lost")?,
-        invalidation_reason: field(&row, "invalidation_reason")?,
-        awaited_standbys: field(&row, "awaited_standbys")?,
-        failover: field(&row, "failover")?,
-        active_pid: field(&row, "active_pid")?,
-        confirmed: parsed(&row, "confirmed")?,
-        lag_bytes: field::<i64>(&row, "lag_bytes")?.unsigned_abs(),
-        retained_bytes: field::<i64>(&row, "retained_bytes")?.unsigned_abs(),
-        safe_bytes: field::<Option<i64>>(&row, "safe_wal_size")?.map(|it| it.max(0).unsigned_abs()),
-    }))
+    Ok(slot)
 }
 
 /// The slot, if it can be streamed from.
@@ -150,12 +143,8 @@ impl SlotLink {
 
     /// Starts the stream. Another reader could move the slot until then, so that is checked last.
     pub fn start(&mut self, selection: &Selection, from: Lsn) -> Result<()> {
-        self.link.start(
-            &self.slot,
-            &selection.publication,
-            from,
-            !selection.outboxes.is_empty(),
-        )?;
+        let Selection { publication, outboxes } = selection;
+        self.link.start(&self.slot, publication, from, !outboxes.is_empty())?;
         // A temporary slot is gone if the stream has failed already, and the link then says why.
         if find(&mut self.sql, &self.slot)?.and_then(|slot| slot.confirmed) > Some(self.confirmed) {
             return Err(Error::temporary("the slot moved while we were connecting"));
@@ -274,12 +263,8 @@ fn create_and_wait(
 }
 
 fn advise_on_limit(error: Error) -> Error {
-    match error.sqlstate() {
-        Some(&SqlState::CONFIGURATION_LIMIT_EXCEEDED) => {
-            error.fix("Drop an unused slot, or raise max_replication_slots")
-        }
-        _ => error,
-    }
+    let fix = "Drop an unused slot, or raise max_replication_slots";
+    error.fix_if(SqlState::CONFIGURATION_LIMIT_EXCEEDED, fix)
 }
 
 /// The Relation messages at the start of the slot's backlog. Fails while the slot is being read.

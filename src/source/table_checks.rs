@@ -23,11 +23,7 @@ macro_rules! with_partitions {
 
 pub mod identity;
 
-/// The fix for someone who wants whole old rows of a table and its partitions: the statements to
-/// run if they are safe, or else the publication that makes them unsafe.
-pub fn advise_full(sql: &mut Client, table: &Name) -> Result<String> {
-    Ok(identity::advise_full(&identity::parts(sql, &[table.sql()], None)?))
-}
+const WITHOUT_IDENTITY: &str = with_partitions!("tables_without_identity.sql");
 
 /// Refuses tables on which the application's UPDATE and DELETE fail once they are published.
 pub fn check_identities(sql: &mut Client, publication: &str, tables: &[Name]) -> Result<()> {
@@ -47,16 +43,14 @@ pub fn check_identities(sql: &mut Client, publication: &str, tables: &[Name]) ->
 
 /// The tables and partitions that lack a replica identity, and may have `REPLICA IDENTITY FULL`.
 pub fn needing_full(sql: &mut Client, publication: &str, tables: &[Name]) -> Result<Vec<Part>> {
-    let keyless: Vec<String> =
-        sql.column(with_partitions!("tables_without_identity.sql"), &[&quoted(tables), &true])?;
+    let keyless: Vec<String> = sql.column(WITHOUT_IDENTITY, &[&quoted(tables), &true])?;
     let mut parts = identity::named(sql, &keyless, Some(publication))?;
     parts.retain(Part::allows_full);
     Ok(parts)
 }
 
 fn check_keyless(sql: &mut Client, publication: &str, tables: &[Name]) -> Result<()> {
-    let keyless: Vec<String> =
-        sql.column(with_partitions!("tables_without_identity.sql"), &[&quoted(tables), &false])?;
+    let keyless: Vec<String> = sql.column(WITHOUT_IDENTITY, &[&quoted(tables), &false])?;
     if keyless.is_empty() {
         return Ok(());
     }
@@ -130,7 +124,7 @@ pub fn check_keys(sql: &mut Client, publication: &str, tables: &[Name]) -> Resul
         "the key of {columns} has a generated column, which Postgres does not send, so its events \
          have no key, and only whole old rows would tell its rows apart"
     ))
-    .fix(identity::advise_full(&identity::parts(sql, &names, None)?)))
+    .fix(identity::advise_full(sql, &names)?))
 }
 
 /// Reports a partition without its root's `REPLICA IDENTITY FULL`, which is not inherited.
@@ -145,26 +139,19 @@ pub fn check_old_rows(sql: &mut Client, tables: &[Name]) -> Result<()> {
          key",
         listed(&lacking)
     ))
-    .fix(identity::advise_full(&identity::parts(sql, &lacking, None)?)))
+    .fix(identity::advise_full(sql, &lacking)?))
 }
 
 /// The unlogged and foreign partitions. Postgres refuses to publish such a table, but accepts it as
 /// a partition of a published table.
 pub fn unlogged_partitions(sql: &mut Client, published: &[Name]) -> Result<Vec<Name>> {
-    let rows = sql.query(with_partitions!("unlogged_partitions.sql"), &[&quoted(published)])?;
-    rows.iter().map(name_in).collect()
+    sql.json_rows(with_partitions!("unlogged_partitions.sql"), &[&quoted(published)])
 }
 
 /// The unpublished inheritance children. A query on a parent shows its children's rows, but a
 /// publication of the parent does not carry them.
 pub fn unpublished_children(sql: &mut Client, published: &[Name]) -> Result<Vec<Name>> {
-    let rows = sql.query(with_partitions!("unpublished_children.sql"), &[&quoted(published)])?;
-    rows.iter().map(name_in).collect()
-}
-
-/// The name in a row's fields `schema` and `table`.
-pub fn name_in(row: &postgres::Row) -> Result<Name> {
-    Ok(Name { schema: field(row, "schema")?, table: field(row, "table")? })
+    sql.json_rows(with_partitions!("unpublished_children.sql"), &[&quoted(published)])
 }
 
 /// Lists the first tables, for a sentence. A command that fixes them must name them all.

@@ -3,11 +3,10 @@
 use std::num::ParseIntError;
 use std::str::FromStr;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de};
 
 /// The stream gives only the low 32 bits of a transaction's id, so that is all that is kept here.
-#[derive(Default, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Default)]
 pub struct XidSnapshot {
     next: u32,
     running: Vec<u32>,
@@ -26,11 +25,9 @@ impl XidSnapshot {
     }
 }
 
-impl TryFrom<String> for XidSnapshot {
-    type Error = ParseIntError;
-
-    fn try_from(text: String) -> Result<Self, ParseIntError> {
-        text.parse()
+impl<'de> Deserialize<'de> for XidSnapshot {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
 }
 

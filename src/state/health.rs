@@ -70,7 +70,6 @@ impl CaughtUp {
 impl Record for CaughtUp {
     const FILE: &'static str = "caught-up";
     const FORMAT: u32 = 1;
-    const SIZE: usize = 512;
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,7 +105,6 @@ pub enum Reason {
 impl Record for Alerts {
     const FILE: &'static str = "alerts";
     const FORMAT: u32 = 1;
-    const SIZE: usize = 512;
 }
 
 /// A read that may work later is an error, since the caller would overwrite a sound record.

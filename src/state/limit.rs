@@ -34,7 +34,7 @@ impl Limit {
 pub struct Period {
     /// In microseconds since the Unix epoch.
     began_at: i64,
-    sent: u64,
+    pub sent: u64,
     /// Whether a digest was already sent before this period was over, at the end of a `--once` run.
     digested: bool,
     pub held: Option<HeldBack>,
@@ -57,14 +57,6 @@ impl Period {
     /// start. Otherwise the route would stay silent until the clock caught up.
     pub fn is_over(&self, limit: Limit, now: i64) -> bool {
         u128::from(now.abs_diff(self.began_at)) >= limit.period.as_micros()
-    }
-
-    pub fn is_full(&self, limit: Limit) -> bool {
-        self.sent >= limit.most
-    }
-
-    pub fn note_sent(&mut self) {
-        self.sent += 1;
     }
 
     pub fn hold_back(&mut self, events: &Summary, last: Mark) {

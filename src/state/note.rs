@@ -11,7 +11,7 @@ use crate::runtime::clock::Moment;
 /// The values of `--exclude-column`, by route.
 pub type ExcludedColumns = BTreeMap<String, BTreeSet<String>>;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Note {
     pub pid: u32,
     pub command: String,
@@ -38,10 +38,8 @@ impl Note {
             pid: std::process::id(),
             command: command.to_owned(),
             source,
-            route: None,
             started: Some(Moment::now()),
-            config: None,
-            excluded: None,
+            ..Note::default()
         }
     }
 

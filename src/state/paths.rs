@@ -35,7 +35,6 @@ pub struct Resolved {
 impl Record for Paths {
     const FILE: &'static str = "paths";
     const FORMAT: u32 = 1;
-    const SIZE: usize = 512;
 }
 
 pub struct RelativePaths {

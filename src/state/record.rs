@@ -6,31 +6,28 @@
 //! changes the size, goes by way of a rename, so a record that exists is never empty.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{if_accessible, if_present};
+use super::if_present;
 use crate::error::{Error, Result};
 use crate::pg::quote;
 use crate::runtime::digest::digest;
 use crate::runtime::watchdog::watch_disk;
 
 const CHECKSUM: usize = 16;
-/// Bounds the read of a record in a folder that others may write to.
-const LARGEST_SHARED: u64 = 64 << 10;
 
 pub trait Record: Serialize + DeserializeOwned {
     /// The file's name in the folder of its stream or route.
     const FILE: &'static str;
     const FORMAT: u32;
     /// The file is padded to a multiple of this. A disk writes 512 bytes whole or not at all.
-    const SIZE: usize;
+    const SIZE: usize = 512;
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -58,7 +55,7 @@ pub fn encode<T: Record>(record: &T) -> Vec<u8> {
     bytes
 }
 
-pub fn decode<T: Record>(bytes: &[u8]) -> std::result::Result<T, Unreadable> {
+pub fn decode<T: Record>(bytes: &[u8]) -> Result<T, Unreadable> {
     let (stored, json) = bytes.split_at_checked(CHECKSUM).ok_or(Unreadable::Damaged)?;
     if stored != checksum(json).as_bytes() {
         return Err(Unreadable::Damaged);
@@ -93,7 +90,7 @@ pub fn read_if_intact<T: Record>(folder: &Path) -> Result<Option<T>> {
     Ok(read_and_decode(folder)?.and_then(|decoded| decoded.ok()))
 }
 
-fn read_and_decode<T: Record>(folder: &Path) -> Result<Option<std::result::Result<T, Unreadable>>> {
+fn read_and_decode<T: Record>(folder: &Path) -> Result<Option<Result<T, Unreadable>>> {
     let _watch = watch_disk("reading the state folder");
     let path = folder.join(T::FILE);
     let read = || Ok(if_present(&path, fs::read)?.map(|bytes| decode(&bytes)));
@@ -107,28 +104,8 @@ fn read_and_decode<T: Record>(folder: &Path) -> Result<Option<std::result::Resul
     read()
 }
 
-/// Reads a record in a folder that others may write to. Gives `None` if there is no intact record.
-pub fn read_shared<T: Record>(path: &Path) -> io::Result<Option<T>> {
-    let mut bytes = Vec::new();
-    let file = open_shared(File::options().read(true), path);
-    if_accessible(file.and_then(|file| file.take(LARGEST_SHARED).read_to_end(&mut bytes)))?;
-    Ok(decode(&bytes).ok())
-}
-
-/// Writes a record in a folder that others may write to. Makes no second file and does not sync, so
-/// a crash may leave the record damaged.
-pub fn write_shared<T: Record>(path: &Path, record: &T) -> io::Result<()> {
-    let file = open_shared(File::options().write(true).create(true).mode(0o600), path)?;
-    set_content(&file, &encode(record))
-}
-
-/// Another user may have put a link or a pipe at `path`.
-fn open_shared(options: &mut fs::OpenOptions, path: &Path) -> io::Result<File> {
-    options.custom_flags(O_NOFOLLOW | O_NONBLOCK).open(path)
-}
-
 /// Replaces the content of an open file in place.
-pub(super) fn set_content(file: &File, bytes: &[u8]) -> io::Result<()> {
+pub fn set_content(file: &File, bytes: &[u8]) -> io::Result<()> {
     file.write_all_at(bytes, 0)?;
     file.set_len(bytes.len() as u64)
 }

@@ -29,10 +29,14 @@ pub struct Selections {
 impl Record for Selections {
     const FILE: &'static str = "selections";
     const FORMAT: u32 = 1;
-    const SIZE: usize = 512;
 }
 
 impl Selection {
+    /// Whether any route wants the outbox messages with this prefix.
+    pub fn wants(&self, prefix: &[u8]) -> bool {
+        self.outboxes.iter().any(|wanted| wanted.as_bytes() == prefix)
+    }
+
     pub fn hash(&self) -> u32 {
         digest(serde_json::json!([self.publication, self.outboxes]).to_string()) as u32
     }

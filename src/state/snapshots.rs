@@ -34,7 +34,6 @@ struct Unfinished {
 impl Record for Unfinished {
     const FILE: &'static str = "snapshots";
     const FORMAT: u32 = 1;
-    const SIZE: usize = 512;
 }
 
 pub fn unfinished(folder: &Path) -> Result<Vec<SnapshotRequest>> {

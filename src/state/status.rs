@@ -47,7 +47,7 @@ pub struct Status {
     pub unfollowed: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoredError {
     pub error: String,
     pub needs_person: bool,
@@ -154,6 +154,7 @@ pub fn summary(error: &Error) -> String {
 
 pub struct StatusFile(Mutex<Inner>);
 
+#[derive(Default)]
 struct Inner {
     folder: PathBuf,
     /// The one route that this process works for, if it is not all of them.
@@ -169,14 +170,8 @@ struct Inner {
 
 impl StatusFile {
     pub fn new(folder: &Path, storage: Storage) -> Self {
-        StatusFile(Mutex::new(Inner {
-            folder: folder.to_owned(),
-            only: None,
-            inherited: BTreeMap::new(),
-            current: Status::default(),
-            written: None,
-            writer: storage.writer(folder),
-        }))
+        let writer = storage.writer(folder);
+        StatusFile(Mutex::new(Inner { folder: folder.to_owned(), writer, ..Inner::default() }))
     }
 
     /// Records why a `run` that holds the lock cannot start. The routes' stored errors stay.
@@ -199,8 +194,7 @@ impl StatusFile {
         let run_error_details = run_error.clone().map(|error| StoredError {
             error,
             needs_person: false,
-            failed_at: None,
-            redacted: None,
+            ..Default::default()
         });
         inner.inherited = routes.clone();
         inner.current =

@@ -189,12 +189,12 @@ impl Scope {
 
 pub struct Template {
     /// The setting that the template came from, such as `--message`.
-    name: &'static str,
+    pub name: &'static str,
     kind: TemplateKind,
     instructions: Instructions<'static>,
-    uses: Uses,
+    pub uses: Uses,
     /// Each call of a lookup, with its number of arguments unless they are spread from a list.
-    calls: Vec<(&'static str, Option<u16>)>,
+    pub calls: Vec<(&'static str, Option<u16>)>,
     lookups: Option<Arc<dyn Lookups>>,
     /// How often the template has asked for an unchanged value that the source no longer had.
     misses: Arc<AtomicU64>,
@@ -203,18 +203,6 @@ pub struct Template {
 }
 
 impl Template {
-    pub fn name(&self) -> &'static str {
-        self.name
-    }
-
-    pub fn uses(&self) -> &Uses {
-        &self.uses
-    }
-
-    pub fn calls(&self) -> &[(&'static str, Option<u16>)] {
-        &self.calls
-    }
-
     pub fn is_constant(&self) -> bool {
         self.uses.variables.is_empty() && self.calls.is_empty()
     }
@@ -268,8 +256,14 @@ impl Template {
         let out = &mut machinery::make_string_output(&mut text);
         let blocks = Default::default();
         let source = self.lookups.as_ref().filter(|_| context.lacks_values());
-        let run =
-            source.map(|it| Arc::new(TemplateRun::new(self.name, it.clone(), self.misses.clone())));
+        let run = source.map(|source| TemplateRun {
+            setting: self.name,
+            source: source.clone(),
+            misses: self.misses.clone(),
+            largest_row: 0.into(),
+            failure: Default::default(),
+        });
+        let run = run.map(Arc::new);
         let root = self.root(context, run.as_ref());
         let outcome = Vm::new(&ENVIRONMENT).eval(&self.instructions, root, &blocks, out, escape);
         if let Some(failure) = run.as_ref().and_then(|run| run.failure.get()) {

@@ -58,25 +58,13 @@ impl From<PresentValue> for FetchedValue {
 
 /// One run of one template.
 pub struct TemplateRun {
-    setting: &'static str,
-    source: Arc<dyn Lookups>,
+    pub setting: &'static str,
+    pub source: Arc<dyn Lookups>,
     /// How often the template has asked for a value that the source no longer had, in all its runs.
-    misses: Arc<AtomicU64>,
+    pub misses: Arc<AtomicU64>,
     /// The most bytes that were read for one row. They count as part of the event's own size.
-    largest_row: AtomicUsize,
+    pub largest_row: AtomicUsize,
     pub failure: OnceLock<Error>,
-}
-
-impl TemplateRun {
-    pub fn new(setting: &'static str, source: Arc<dyn Lookups>, misses: Arc<AtomicU64>) -> Self {
-        TemplateRun {
-            setting,
-            source,
-            misses,
-            largest_row: AtomicUsize::new(0),
-            failure: OnceLock::new(),
-        }
-    }
 }
 
 pub struct LazyRow {

@@ -97,7 +97,7 @@ fn values(input: &[u8]) {
 
 /// The same in Debezium's format. The input names its type before a colon, as in `1700:19.90`.
 fn debezium_values(input: &[u8]) {
-    debezium::id_of(input);
+    debezium::parse_head(input);
     let Some(colon) = input.iter().position(|&byte| byte == b':') else { return };
     let name = String::from_utf8_lossy(&input[..colon]).into_owned();
     let oid = name.parse().unwrap_or(0);

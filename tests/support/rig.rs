@@ -204,7 +204,7 @@ impl Running {
 
     /// The reading end of a stdout that was started with `Stdio::piped()`.
     pub fn take_pipe(&mut self) -> ChildStdout {
-        self.process.child().stdout.take().expect("stdout is piped")
+        self.process.child.stdout.take().expect("stdout is piped")
     }
 
     /// Waits for a condition, and fails at once if the process ends without it.

@@ -4,9 +4,9 @@
     UNION
     SELECT i.inhrelid FROM heirs JOIN pg_inherits i ON i.inhparent = heirs.oid
 )
-SELECT n.nspname::text AS schema, c.relname::text AS "table"
+SELECT json_build_object('schema', n.nspname, 'table', c.relname)::text
 FROM (SELECT oid FROM heirs EXCEPT SELECT oid FROM checked) child
 JOIN pg_class c USING (oid)
 JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE c.relpersistence <> 't'
-ORDER BY 1, 2
+ORDER BY n.nspname, c.relname

@@ -14,9 +14,8 @@ use crate::pg::quote;
 use crate::runtime::shutdown;
 use crate::source::followed::Followed;
 use crate::source::publication::restriction::Listing;
-use crate::source::publication::{self, Content};
 use crate::source::published::Published;
-use crate::source::{Source, table_checks};
+use crate::source::{Source, publication, table_checks};
 
 const NO_SUPERUSER: &str = "only a superuser may publish tables that do not exist yet";
 
@@ -38,21 +37,7 @@ pub fn create(
                        `walstep drop`";
             if error.kind() == Kind::Fatal { error.fix(fix) } else { error }
         })?;
-    create_publication(source, sql, &choice, &listings, request)?;
-    note_scope(source, sql, folder, &choice);
-    Ok(())
-}
-
-/// `listings` has an entry for each table of `choice.today`, in that order.
-fn create_publication(
-    source: &Source,
-    sql: &mut Client,
-    choice: &TableChoice,
-    listings: &[Listing],
-    request: &PublishRequest,
-) -> Result<()> {
-    let name = &source.publication;
-    let TableChoice { named, schemas, today, .. } = choice;
+    let TableChoice { named, schemas, today, .. } = &choice;
     let mut only_today = choice.only_today;
     if !request.insert_only {
         provide_identities(sql, name, today, request).map_err(|error| {
@@ -62,7 +47,7 @@ fn create_publication(
             error.fix(fix)
         })?;
     }
-    let mut create = |content, description: String| {
+    let mut create = |content: &str, description: String| {
         publication::create(sql, name, &source.slot, content, request.insert_only)?;
         let inserts = if request.insert_only { "inserts into " } else { "" };
         say(format!("Created the publication {name} for {inserts}{description}."));
@@ -70,11 +55,11 @@ fn create_publication(
     };
     if (request.all_tables || !schemas.is_empty()) && only_today.is_none() {
         let created = if request.all_tables {
-            create(Content::AllTables, "all tables, also those made later".to_owned())
+            create("ALL TABLES", "all tables, also those made later".to_owned())
         } else {
             let parts = named.iter().map(Name::to_string).chain([whole_schemas(schemas)]);
-            let content = Content::Listed { tables: &listings[..named.len()], schemas };
-            create(content, parts.collect::<Vec<_>>().join(", "))
+            let content = publication::content(&listings[..named.len()], schemas);
+            create(&content, parts.collect::<Vec<_>>().join(", "))
         };
         match created {
             Err(error) if is_denied(&error) => only_today = Some(NO_SUPERUSER),
@@ -83,6 +68,7 @@ fn create_publication(
                 if !request.insert_only {
                     warn_of_keyless_tables();
                 }
+                note_scope(source, sql, folder, &choice);
                 return Ok(());
             }
         }
@@ -97,10 +83,11 @@ fn create_publication(
             .fix("Add --table NAME, --schema NAME or --all-tables"),
         });
     }
-    let content = Content::Listed { tables: listings, schemas: &[] };
+    let content = publication::content(&listings, &[]);
     let described: Vec<_> = listings.iter().map(describe).collect();
-    create(content, table_checks::listed(&described)).map_err(|error| advise(error, name))?;
+    create(&content, table_checks::listed(&described)).map_err(|error| advise(error, name))?;
     warn_of_later_tables(only_today);
+    note_scope(source, sql, folder, &choice);
     Ok(())
 }
 
@@ -284,20 +271,17 @@ fn is_denied(error: &Error) -> bool {
 
 /// `as_owner` is the fix for a role that may not run the statement.
 pub fn advise_owner(error: Error, publication: &str, as_owner: String) -> Error {
-    if is_denied(&error) { error.fix(as_owner) } else { advise(error, publication) }
+    advise(error, publication).fix_if(SqlState::INSUFFICIENT_PRIVILEGE, as_owner)
 }
 
 fn advise(error: Error, publication: &str) -> Error {
-    match error.sqlstate() {
-        Some(&SqlState::INSUFFICIENT_PRIVILEGE) => error.fix(format!(
-            "Publishing takes the tables' owner, with CREATE on the database. As that role: \
-             CREATE PUBLICATION {} FOR TABLE … WITH (publish_via_partition_root); then run \
-             `walstep init` with no --table",
-            quote::identifier(publication)
-        )),
-        Some(&SqlState::QUERY_CANCELED) => {
-            error.fix("Another session may hold a lock on the table")
-        }
-        _ => error,
-    }
+    let as_owner = format!(
+        "Publishing takes the tables' owner, with CREATE on the database. As that role: CREATE \
+         PUBLICATION {} FOR TABLE … WITH (publish_via_partition_root); then run `walstep init` \
+         with no --table",
+        quote::identifier(publication)
+    );
+    error
+        .fix_if(SqlState::INSUFFICIENT_PRIVILEGE, as_owner)
+        .fix_if(SqlState::QUERY_CANCELED, "Another session may hold a lock on the table")
 }

@@ -1,12 +1,15 @@
 //! `tail` in a pipe: each event as it is, with what would become of it added at its end.
 
 use super::{Events, Item, Outcome, each_line};
-use crate::format::json::escape_controls;
-use crate::format::value::{self, write_string};
-use crate::model::table::ValueType;
+use crate::format::json::{ending, escape_controls};
+use crate::format::value::write_string;
 
 pub(super) fn write(item: &Item<'_>, out: &mut Vec<u8>) {
-    let ending = ending(item);
+    let ending = match item.outcome {
+        Outcome::AsItIs => ending(item.route, None, None),
+        Outcome::Rendered(json) => ending(item.route, Some(json), None),
+        Outcome::Rejected(error) => ending(item.route, None, Some(error.cause())),
+    };
     match item.events {
         Events::Lines(lines) => {
             for line in each_line(lines) {
@@ -30,26 +33,4 @@ pub(super) fn write(item: &Item<'_>, out: &mut Vec<u8>) {
             escape_controls(out, start);
         }
     }
-}
-
-fn ending(item: &Item<'_>) -> Vec<u8> {
-    let mut ending = Vec::new();
-    if let Some(route) = item.route {
-        ending.extend_from_slice(br#","route":"#);
-        write_string(route.as_bytes(), &mut ending);
-    }
-    match item.outcome {
-        Outcome::AsItIs => {}
-        Outcome::Rendered(json) => {
-            ending.extend_from_slice(br#","rendered":"#);
-            value::write(&ValueType::Json, json, &mut ending);
-        }
-        Outcome::Rejected(error) => {
-            ending.extend_from_slice(br#","error":"#);
-            write_string(error.cause().as_bytes(), &mut ending);
-        }
-    }
-    ending.extend_from_slice(b"}\n");
-    escape_controls(&mut ending, 0);
-    ending
 }

@@ -10,7 +10,7 @@ use super::family::Family;
 use crate::content::queries::Queries;
 use crate::error::Result;
 use crate::model::table::Name;
-use crate::pg::client::{Client, field};
+use crate::pg::client::Client;
 use crate::protocol::pgoutput::Oid;
 use crate::source::migration_names;
 
@@ -123,19 +123,11 @@ pub fn type_contents(
         return Ok(HashMap::new());
     }
     let query = include_str!("../../../sql/content/rows_in_types.sql");
-    let mut contents = HashMap::new();
-    for row in sql.query(query, &[&types, &xid.map(i64::from)])? {
-        let is_known = !field::<bool>(&row, "is_opaque")?;
-        contents.insert(field(&row, "type")?, is_known.then_some(field(&row, "relations")?));
-    }
-    Ok(contents)
+    Ok(sql.json_rows(query, &[&types, &xid.map(i64::from)])?.into_iter().collect())
 }
 
 /// The oid of the table that has this name now, and the type of each of its columns.
 pub fn column_types(sql: &mut Client, name: &Name) -> Result<(Option<Oid>, HashMap<String, Oid>)> {
     let query = include_str!("../../../sql/content/column_types_by_name.sql");
-    let rows = sql.query(query, &[&name.schema, &name.table])?;
-    let oid = rows.first().map(|row| field(row, "oid")).transpose()?;
-    let types = rows.iter().map(|row| Ok((field(row, "name")?, field(row, "type")?)));
-    Ok((oid, types.collect::<Result<_>>()?))
+    Ok(sql.json_rows(query, &[&name.schema, &name.table])?.pop().unwrap_or_default())
 }

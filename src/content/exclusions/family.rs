@@ -342,7 +342,6 @@ impl<'a> Family<'a> {
     }
 }
 
-/// The verdict that is recorded for a column.
 pub(super) fn recorded_verdict(table: &ColumnHistory, number: usize) -> Verdict {
     if table.excluded.contains(&number) {
         Verdict::Excluded

@@ -98,7 +98,7 @@ impl Rules {
         let mut recorded = Suspects::read(&self.folder())?;
         let new: Vec<_> = suspects.iter().filter(|suspect| recorded.add(suspect)).collect();
         if !new.is_empty() {
-            self.save(&recorded)?;
+            self.queries.storage.write(&self.folder(), &recorded)?;
         }
         for suspect in new {
             log::warn!("{}", question(suspect));
@@ -111,11 +111,11 @@ impl Rules {
     pub fn save_answers(&self) -> Result<()> {
         let recorded = Suspects::read(&self.folder())?;
         let answered = self.answer(&recorded)?;
-        if answered == recorded { Ok(()) } else { self.save(&answered) }
-    }
-
-    fn save(&self, suspects: &Suspects) -> Result<()> {
-        self.queries.storage.write(&self.folder(), suspects)
+        if answered == recorded {
+            Ok(())
+        } else {
+            self.queries.storage.write(&self.folder(), &answered)
+        }
     }
 
     /// Gives the recorded suspects, each with `is_answered` set by these settings.

@@ -18,14 +18,10 @@ pub struct Ntfy {
     pub process: Option<Process>,
     folder: Folder,
     program: PathBuf,
-    port: u16,
+    pub port: u16,
 }
 
 impl Ntfy {
-    pub fn start() -> io::Result<Self> {
-        Self::start_with(&[])
-    }
-
     /// Starts with settings of `server.yml`, each a name and a YAML value. A relative path in them
     /// lies in the server's own folder.
     pub fn start_with(settings: &[(&str, &str)]) -> io::Result<Self> {
@@ -45,15 +41,6 @@ impl Ntfy {
             server.launch()
         })?;
         Ok(server)
-    }
-
-    pub fn port(&self) -> u16 {
-        self.port
-    }
-
-    /// `None` while stopped.
-    pub fn pid(&self) -> Option<u32> {
-        self.process.as_ref().map(Process::pid)
     }
 
     /// The address of a topic, for a browser or the app.

@@ -27,7 +27,6 @@ const SETTINGS: [(&str, &str); 7] = [
     ("log_timezone", "UTC"),
 ];
 
-/// How a server is to be made.
 #[derive(Clone, Default)]
 pub struct PostgresOptions {
     /// The folder of the programs; by default, what [`find_postgres`] finds.

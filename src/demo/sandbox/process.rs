@@ -16,7 +16,7 @@ use crate::runtime::wait::poll_until;
 
 /// A child in its own process group, which a Ctrl-C on our terminal does not reach.
 pub struct Process {
-    child: Child,
+    pub child: Child,
     last_signal: Signal,
     /// Present until the child is reaped, after which its pid may be another's.
     sweeper: Option<Sweeper>,
@@ -37,11 +37,6 @@ impl Process {
 
     pub fn pid(&self) -> u32 {
         self.child.id()
-    }
-
-    /// For taking the pipes that the command asked for.
-    pub fn child(&mut self) -> &mut Child {
-        &mut self.child
     }
 
     pub fn exit_status(&mut self) -> io::Result<Option<ExitStatus>> {

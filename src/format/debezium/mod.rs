@@ -35,7 +35,7 @@ const BETWEEN_NUMBERS: &str = r#"\",\""#;
 pub const END_OF_LAST: &[u8] = b"001}";
 pub const END_OF_OTHER: &[u8] = b"000}";
 
-/// This many bytes at the start of a line hold all that [`id_of`] needs.
+/// This many bytes at the start of a line hold all that [`parse_head`] needs.
 pub const HEAD: usize = START.len() + 8 + AFTER_TAG.len() + BETWEEN_NUMBERS.len() + 3 * (20 + 1);
 
 /// What Debezium would send as one message.
@@ -272,12 +272,8 @@ fn write_times(microseconds: i64, out: &mut Vec<u8>) {
     write_integer(microseconds, out);
 }
 
-/// The id of a record's event, given the text that follows [`START`].
-pub fn id_of(text: &[u8]) -> Option<Id> {
-    parse_head(text).map(|(id, _)| id)
-}
-
-/// Gives the id as [`id_of`] does, and for a replayed record the LSN of the original commit.
+/// Reads the text that follows [`START`]. Gives the id of the record's event, and for a replayed
+/// record the LSN of the original commit.
 pub fn parse_head(text: &[u8]) -> Option<(Id, Option<Lsn>)> {
     let text = text.utf8_chunks().next()?.valid();
     let (version, rest) = text.split_once(AFTER_TAG)?;

@@ -45,23 +45,13 @@ pub fn write_float(number: f64, out: &mut Vec<u8>) {
     out.extend_from_slice(text.as_bytes());
 }
 
-pub fn write_numeric(
-    text: &str,
-    modifier: i32,
-    decimals: Decimals,
-    out: &mut Vec<u8>,
-) -> Option<()> {
-    // The type modifier, less 4, has the scale in its low eleven bits, as a signed number.
-    let scale = (modifier >= 4).then(|| (((modifier - 4) & 0x7ff) ^ 0x400) - 0x400);
-    write_decimal(text, scale, decimals, out)
+/// The scale of a `numeric`, which stands in the low eleven bits of its type modifier less 4, as a
+/// signed number.
+pub fn scale(modifier: i32) -> Option<i32> {
+    (modifier >= 4).then(|| (((modifier - 4) & 0x7ff) ^ 0x400) - 0x400)
 }
 
-/// Reads `-$1,234.50`.
-pub fn write_money(text: &str, decimals: Decimals, out: &mut Vec<u8>) -> Option<()> {
-    write_decimal(&text.replace(['$', ','], ""), Some(2), decimals, out)
-}
-
-fn write_decimal(
+pub fn write_decimal(
     text: &str,
     scale: Option<i32>,
     decimals: Decimals,

@@ -5,7 +5,7 @@
 
 use postgres::types::Type;
 
-use super::number::{self, Decimals};
+use super::number::{self, Decimals, scale, write_decimal};
 use super::primitive::{from_hex, write_base64};
 use super::{extension, time, unchanged};
 use crate::format::array;
@@ -54,8 +54,11 @@ fn write_scalar(base: &BaseType, text: &[u8], decimals: Decimals, out: &mut Vec<
             native::write(&ValueType::Number, text, out);
         }
         Some(Type::FLOAT4 | Type::FLOAT8) => number::write_float(utf8()?.parse().ok()?, out),
-        Some(Type::NUMERIC) => number::write_numeric(utf8()?, modifier, decimals, out)?,
-        Some(Type::MONEY) => number::write_money(utf8()?, decimals, out)?,
+        Some(Type::NUMERIC) => write_decimal(utf8()?, scale(modifier), decimals, out)?,
+        // Money prints as `-$1,234.50`.
+        Some(Type::MONEY) => {
+            write_decimal(&utf8()?.replace(['$', ','], ""), Some(2), decimals, out)?
+        }
         Some(Type::DATE) => time::write_date(utf8()?, out)?,
         Some(Type::TIME) => time::write_time(utf8()?, modifier, out)?,
         Some(Type::TIMETZ) => time::write_zoned_time(utf8()?, out)?,

@@ -18,7 +18,7 @@ use serde_json::value::RawValue;
 use crate::error::{Error, Result};
 use crate::model::id::Id;
 use crate::model::table::{Column, Name, Table, ValueType};
-use crate::model::{Change, Commit, Old, ReplicationOrigin, Tuple, WalRecord};
+use crate::model::{Cell, Change, Commit, Old, ReplicationOrigin, Tuple, WalRecord};
 use crate::protocol::Cursor;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Attribute;
@@ -149,22 +149,20 @@ impl<'a> JsonRow<'a> {
         out.extend((table.columns.len() as u16).to_be_bytes());
         for (place, column) in table.columns.iter().enumerate() {
             let in_place = self.0.get(place).filter(|(name, _)| *name == column.name);
-            match in_place.map(|(_, value)| value.get()).or_else(|| self.get(&column.name)) {
-                None => out.push(b'u'),
-                Some("null") => out.push(b'n'),
-                Some(json) => {
-                    out.push(b't');
-                    out.extend((json.len() as u32).to_be_bytes());
-                    out.extend_from_slice(json.as_bytes());
-                }
-            }
+            let cell =
+                match in_place.map(|(_, value)| value.get()).or_else(|| self.get(&column.name)) {
+                    None => Cell::Unchanged,
+                    Some("null") => Cell::Null,
+                    Some(json) => Cell::Text(json.as_bytes()),
+                };
+            cell.write(out, |json, out| out.extend_from_slice(json));
         }
         Tuple::parse(&mut Cursor(out))
     }
 }
 
 impl<'de: 'a, 'a> Deserialize<'de> for JsonRow<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(RowVisitor)
     }
 }
@@ -178,10 +176,7 @@ impl<'de> Visitor<'de> for RowVisitor {
         f.write_str("a row")
     }
 
-    fn visit_map<A: MapAccess<'de>>(
-        self,
-        mut map: A,
-    ) -> std::result::Result<JsonRow<'de>, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<JsonRow<'de>, A::Error> {
         /// Serde lets a `Cow` borrow only as the field of a struct.
         #[derive(Deserialize)]
         struct Borrowed<'a>(#[serde(borrow)] Cow<'a, str>);

@@ -14,7 +14,7 @@ mod tables;
 use super::check::Frequency::{Poll, Tick};
 use super::check::Grade::{Advice, Loss, Needed, Risk, Trouble, Vital};
 use super::check::{Check, Finding, failures, outcome};
-use super::evidence::Evidence;
+use super::evidence::{Evidence, SelectedRoute};
 use crate::error::Error;
 use crate::runtime::units;
 
@@ -111,6 +111,6 @@ pub fn of_stream(evidence: &mut Evidence<'_>) -> impl Iterator<Item = Finding> {
 
 /// Runs the checks of the route with this index in `evidence.routes`.
 pub fn of_route(evidence: &mut Evidence<'_>, index: usize) -> impl Iterator<Item = Finding> {
-    evidence.select_route(index);
+    evidence.selected = SelectedRoute { index, ..SelectedRoute::default() };
     CHECKS.iter().filter(|check| check.is_per_route).flat_map(|check| check.run(evidence))
 }

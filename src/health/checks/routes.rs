@@ -60,7 +60,6 @@ pub fn dead_letter_file(evidence: &mut Evidence<'_>) -> Outcomes {
     outcome(check_writable(events.dead_letter.as_ref()?))
 }
 
-/// Says where the route delivers to.
 pub fn describe(evidence: &Evidence<'_>) -> String {
     evidence.route().map(|route| route.target.describe()).unwrap_or_default()
 }

@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use crate::health::check::{Outcomes, failures};
 use crate::health::evidence::Evidence;
 use crate::model::table::Name;
-use crate::pg::client::{Client, field};
+use crate::pg::client::Client;
 use crate::route::config::{RouteConfig, Target};
 use crate::state::columns::suspects::{Suspect, Suspects};
 use crate::state::routes;
@@ -33,7 +33,7 @@ fn of_route(evidence: &mut Evidence<'_>, route: &str) -> Result<Vec<Error>> {
     if let Some(RouteConfig { target: Target::Events(events), .. }) =
         evidence.routes.iter().find(|config| config.name == route)
     {
-        suspects = events.references.rules().answer(&suspects)?;
+        suspects = events.references.lookups.rules.answer(&suspects)?;
     }
     suspects.all.retain(|suspect| !suspect.is_answered);
     let existing = still_there(evidence.connection()?, &suspects.all)?;
@@ -47,11 +47,7 @@ fn still_there(sql: &mut Client, suspects: &[Suspect]) -> Result<Vec<Suspect>> {
     }
     let (oids, columns): (Vec<_>, Vec<_>) = suspects.iter().map(|it| (it.oid, &it.column)).unzip();
     let query = include_str!("../../../sql/health/existing_columns.sql");
-    let mut existing = Vec::new();
-    for row in sql.query(query, &[&oids, &columns])? {
-        let table = Name { schema: field(&row, "schema")?, table: field(&row, "table")? };
-        let suspect = suspects.get(field::<i64>(&row, "index")? as usize).cloned();
-        existing.extend(suspect.map(|suspect| Suspect { table, ..suspect }));
-    }
-    Ok(existing)
+    let rows: Vec<(usize, Name)> = sql.json_rows(query, &[&oids, &columns])?;
+    let renamed = |(index, table)| Some(Suspect { table, ..Suspect::clone(suspects.get(index)?) });
+    Ok(rows.into_iter().filter_map(renamed).collect())
 }

@@ -56,7 +56,8 @@ pub struct Endpoint {
     pub address: Address,
     uri: Uri,
     headers: HeaderMap,
-    secrets: Vec<Secret>,
+    /// These are kept out of the replies that errors quote.
+    pub secrets: Vec<Secret>,
     agent: Agent,
     tls: Arc<ClientConfig>,
     resolver: CachingResolver,
@@ -114,11 +115,6 @@ impl Endpoint {
         let words = value.expose().split(' ').filter(|word| word.len() >= 4);
         self.secrets.extend(words.map(Secret::new));
         Ok(())
-    }
-
-    /// Keeps a secret out of the replies that errors quote.
-    pub fn hide(&mut self, secret: Secret) {
-        self.secrets.push(secret);
     }
 
     pub fn is_discord(&self) -> bool {
@@ -243,7 +239,7 @@ impl Endpoint {
         };
         let tls = self.tls.clone();
         let timeout = self.timeout;
-        let reach = move || -> std::result::Result<(), ureq::Error> {
+        let reach = move || -> Result<(), ureq::Error> {
             let mut socket = tcp::connect(&tcp::addresses(&host, port)?, timeout, timeout * 2)?;
             if secure {
                 let name = ServerName::try_from(host).map_err(io::Error::other)?;

@@ -7,7 +7,7 @@
 use std::fmt;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -21,13 +21,11 @@ use ureq::unversioned::transport::{
 use ureq::{Error, Timeout};
 
 use crate::net::tcp;
-use crate::runtime::shutdown;
 use crate::runtime::watchdog::{self, GRACE};
+use crate::runtime::{shutdown, unread};
 
 /// How long one read or write blocks before we look at the progress.
 const SLICE: Duration = Duration::from_millis(100);
-
-nix::ioctl_read_bad!(read_send_queue, nix::libc::TIOCOUTQ, nix::libc::c_int);
 
 /// Opens the socket, unless a proxy's tunnel comes first, and adds TLS where the URL asks for it.
 #[derive(Debug)]
@@ -101,7 +99,7 @@ impl Socket {
         mut attempt: impl FnMut(&mut Self) -> io::Result<usize>,
     ) -> Result<usize, Error> {
         let started = Instant::now();
-        let mut unsent = None;
+        let mut unsent = 0;
         loop {
             if started.elapsed() >= *bound.after {
                 return Err(Error::Timeout(bound.reason));
@@ -115,18 +113,11 @@ impl Socket {
                     if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
                 done => return Ok(done?),
             }
-            let earlier = std::mem::replace(&mut unsent, self.unsent());
+            let earlier = std::mem::replace(&mut unsent, unread::in_socket(self.stream.as_fd()));
             if unsent < earlier {
                 self.progressed = Instant::now();
             }
         }
-    }
-
-    /// The bytes that the kernel has accepted and the peer has yet to take.
-    fn unsent(&self) -> Option<i32> {
-        let mut count = 0;
-        // SAFETY: the descriptor is open, and this request writes one `int`.
-        unsafe { read_send_queue(self.stream.as_raw_fd(), &mut count) }.ok().map(|_| count)
     }
 }
 

@@ -13,7 +13,7 @@ const MOST_CAUSES: usize = 3;
 
 #[derive(Debug, Default)]
 pub struct Backoff {
-    failures: u32,
+    pub failures: u32,
     causes: Vec<String>,
     logged_at: Duration,
 }
@@ -35,10 +35,6 @@ impl Backoff {
         let demanded = retry_after.unwrap_or_default();
         // The last attempt falls on the limit itself, unless the server has asked for longer.
         (!left.is_zero() && demanded <= left).then(|| delay.min(left).max(demanded))
-    }
-
-    pub fn failures(&self) -> u32 {
-        self.failures
     }
 
     /// Whether a failure deserves a warning: the first few different causes do, and the reminders.

@@ -88,7 +88,7 @@ impl Retry {
     pub fn recovered(&mut self) {
         let Some(Outage { since, backoff, .. }) = self.outage.take() else { return };
         let took = units::duration(since.elapsed());
-        let failures = units::count(backoff.failures().into(), "failed attempt");
+        let failures = units::count(backoff.failures.into(), "failed attempt");
         log::info!("recovered after {took} and {failures}");
         (self.observer)(None);
     }
@@ -109,7 +109,7 @@ impl Retry {
         };
         let level =
             if backoff.is_news(age, error.cause()) { log::Level::Warn } else { log::Level::Debug };
-        match backoff.failures() {
+        match backoff.failures {
             1 => log::log!(level, "{error}; retrying"),
             count => log::log!(
                 level,

@@ -9,19 +9,25 @@
 //! file and are never ahead of it.
 
 use std::ffi::OsString;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::fs::{File, OpenOptions};
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 
+use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use serde::{Deserialize, Serialize};
 
 use crate::model::id::{Id, Origin, Tag};
 use crate::protocol::lsn::Lsn;
 use crate::runtime::watchdog::watch_disk;
 use crate::sink::contract::Stream;
+use crate::state::if_accessible;
 use crate::state::last_commit::LastCommit;
 use crate::state::record::{self, Record};
 
 const MOST_TAGS: usize = 8;
+/// Bounds the read of the record beside the file, in a folder that others may write to.
+const LARGEST_RECORD: u64 = 64 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LastFile {
@@ -35,7 +41,6 @@ pub struct LastFile {
 impl Record for LastFile {
     const FILE: &'static str = "file";
     const FORMAT: u32 = 2;
-    const SIZE: usize = 512;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,20 +87,27 @@ pub fn latest_tags(mentions: impl Iterator<Item = Tag>) -> Vec<Tag> {
     tags.split_off(tags.len().saturating_sub(MOST_TAGS))
 }
 
+/// Gives `None` if there is no intact record.
 pub fn read_beside(event_file: &Path) -> io::Result<Option<LastFile>> {
     let _watch = watch_disk("reading the record beside the event file");
-    record::read_shared(&path_beside(event_file))
+    let mut bytes = Vec::new();
+    let file = open_beside(event_file, File::options().read(true));
+    if_accessible(file.and_then(|file| file.take(LARGEST_RECORD).read_to_end(&mut bytes)))?;
+    Ok(record::decode(&bytes).ok())
 }
 
+/// Makes no second file and does not sync, so a crash may leave the record damaged.
 pub fn write_beside(event_file: &Path, record: &LastFile) -> io::Result<()> {
     let _watch = watch_disk("writing the record beside the event file");
-    record::write_shared(&path_beside(event_file), record)
+    let file = open_beside(event_file, File::options().write(true).create(true).mode(0o600))?;
+    record::set_content(&file, &record::encode(record))
 }
 
-/// Hidden, so that the patterns of logrotate and of a shell leave the record alone.
-fn path_beside(event_file: &Path) -> PathBuf {
+/// The name is hidden, so that the patterns of logrotate and of a shell leave the record alone.
+fn open_beside(event_file: &Path, options: &mut OpenOptions) -> io::Result<File> {
     let mut name = OsString::from(".");
     name.push(event_file.file_name().unwrap_or_default());
     name.push(".walstep");
-    event_file.with_file_name(name)
+    // Another user may have put a link or a pipe there.
+    options.custom_flags(O_NOFOLLOW | O_NONBLOCK).open(event_file.with_file_name(name))
 }

@@ -38,7 +38,7 @@ const SHAPES: [LineShape; 2] = [
     LineShape {
         start: debezium::START,
         pattern: b"xxxxxxxx",
-        id: debezium::id_of,
+        id: |text| debezium::parse_head(text).map(|(id, _)| id),
         end_of_last: debezium::END_OF_LAST,
         end_of_other: debezium::END_OF_OTHER,
     },

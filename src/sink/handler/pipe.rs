@@ -17,9 +17,9 @@ use super::output::LINGER;
 use super::process::{Launcher, Process, StallTimer, TICK};
 use crate::error::{Error, Result};
 use crate::protocol::lsn::Lsn;
+use crate::runtime::unread;
 use crate::sink::contract::{Inspect, Request, Sink, Stored, Stream, Unit};
 use crate::sink::options::SinkOptions;
-use crate::sink::unread;
 
 struct Pipe {
     launcher: Launcher,

@@ -45,7 +45,7 @@ pub struct Client {
     timeout: Duration,
     socket: Option<Box<dyn Socket>>,
     /// The last command ended with the server closing the connection.
-    was_dropped: bool,
+    pub was_dropped: bool,
 }
 
 impl Client {
@@ -106,10 +106,6 @@ impl Client {
             .map_err(|error| self.refused(&error))
     }
 
-    pub fn was_dropped(&self) -> bool {
-        self.was_dropped
-    }
-
     pub fn connect(&mut self) -> Result<()> {
         self.connect_to(self.home.clone())
     }
@@ -142,7 +138,7 @@ impl Client {
 
     /// The inner error is the server's answer. The socket's timeouts bound each write and each
     /// read, so a large command may take its time.
-    fn exchange(&mut self, packed: &[u8]) -> Result<std::result::Result<Value, RedisError>> {
+    fn exchange(&mut self, packed: &[u8]) -> Result<Result<Value, RedisError>> {
         self.was_dropped = false;
         let closed = || Error::temporary("the connection is closed");
         let mut socket = self.socket.take().ok_or_else(closed)?;
@@ -238,11 +234,8 @@ impl fmt::Display for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Node { host, port } = &self.home;
         let scheme = if self.tls.is_some() { "rediss" } else { "redis" };
-        if host.contains(':') {
-            write!(f, "{scheme}://[{host}]:{port}")
-        } else {
-            write!(f, "{scheme}://{host}:{port}")
-        }
+        let host = if host.contains(':') { &format!("[{host}]") } else { host };
+        write!(f, "{scheme}://{host}:{port}")
     }
 }
 

@@ -38,7 +38,7 @@ impl SizeLimit {
                     self.taken = size;
                     return Ok(());
                 }
-                Err(_) if client.was_dropped() => try_size(client, key, ALWAYS_TAKEN)?,
+                Err(_) if client.was_dropped => try_size(client, key, ALWAYS_TAKEN)?,
                 Err(error) => return Err(error),
             }
         }
@@ -61,7 +61,7 @@ impl SizeLimit {
         events: impl Iterator<Item = &'a [u8]>,
     ) -> Error {
         self.taken = 0;
-        let largest = events.max_by_key(|lines| lines.len()).filter(|_| client.was_dropped());
+        let largest = events.max_by_key(|lines| lines.len()).filter(|_| client.was_dropped);
         match largest.map(|lines| self.check(client, key, lines)) {
             Some(Err(refusal)) if refusal.kind() == Kind::Rejected => {
                 refusal.with_kind(Kind::Reopen)

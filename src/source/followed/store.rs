@@ -26,7 +26,6 @@ use crate::state::record::{self, Record};
 impl Record for Followed {
     const FILE: &'static str = "tables";
     const FORMAT: u32 = 2;
-    const SIZE: usize = 512;
 }
 
 #[derive(Serialize, Deserialize)]

@@ -5,7 +5,7 @@
 
 use super::{Publication, comment};
 use crate::error::Result;
-use crate::pg::client::{Client, field};
+use crate::pg::client::Client;
 
 /// The slots of this database, other than `own_slot`, that may be read with the publication.
 pub fn other_slots(
@@ -14,20 +14,16 @@ pub fn other_slots(
     own_slot: &str,
 ) -> Result<Vec<String>> {
     let query = include_str!("../../../sql/source/publication_readers.sql");
-    let mut readers = Vec::new();
-    for row in sql.query(query, &[&own_slot, &publication.oid])? {
-        let slot: String = field(&row, "slot")?;
-        let options: Option<String> = field(&row, "options")?;
-        let other_comments: String = field(&row, "other_comments")?;
+    let slots: Vec<(String, Option<String>, String)> =
+        sql.json_rows(query, &[&own_slot, &publication.oid])?;
+    let readers = slots.into_iter().filter(|(slot, options, other_comments)| {
         let may_read = match options {
-            Some(options) => names_publication(&options, &publication.name),
-            None => !comment::names_slot(&other_comments, &slot),
+            Some(options) => names_publication(options, &publication.name),
+            None => !comment::names_slot(other_comments, slot),
         };
-        if may_read || comment::names_slot(&publication.comment, &slot) {
-            readers.push(slot);
-        }
-    }
-    Ok(readers)
+        may_read || comment::names_slot(&publication.comment, slot)
+    });
+    Ok(readers.map(|(slot, ..)| slot).collect())
 }
 
 /// Whether the name stands as a word in the options of `START_REPLICATION`, however it is quoted.

@@ -89,14 +89,6 @@ impl RowFilter {
     }
 }
 
-impl Listing {
-    /// ONLY keeps out the children of an inheritance parent, whose identities nobody has checked.
-    /// Partitions come along regardless.
-    pub fn sql(&self) -> String {
-        format!("ONLY {}{}", self.name.sql(), self.restriction.sql())
-    }
-}
-
 /// Whether the text has balanced parentheses and plain quotes alone, as Postgres prints an
 /// expression: no comments, `E''` or dollar quotes.
 fn is_one_expression(text: &str) -> bool {

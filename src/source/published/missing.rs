@@ -12,19 +12,15 @@ use crate::source::followed::{self, LapsedNames, Persistence};
 use crate::source::publication;
 use crate::source::table_checks::{self, flags, identity, listed, removal_flags};
 
+const LOST_A_COLUMN: &str = "lost a column of its column list or row filter";
+const INHERITS: &str = "inherits from a published table";
+const IN_SCOPE: &str = "was asked for by --all-tables or --schema";
+
 struct Missing {
     name: Name,
-    reason: Reason,
+    /// Why the table's changes are expected.
+    reason: &'static str,
     persistence: Persistence,
-}
-
-/// Why a table's changes are expected.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Reason {
-    Cascaded,
-    Child,
-    Partition,
-    Scope,
 }
 
 impl Published {
@@ -57,12 +53,7 @@ impl Published {
             return Ok(());
         }
         let clauses = missing.chunk_by(|one, next| one.reason == next.reason).map(|tables| {
-            let why = match tables[0].reason {
-                Reason::Cascaded => "lost a column of its column list or row filter",
-                Reason::Child | Reason::Partition => "inherits from a published table",
-                Reason::Scope => "was asked for by --all-tables or --schema",
-            };
-            format!("{} {why} and is not published", listed(&names(tables)))
+            format!("{} {} and is not published", listed(&names(tables)), tables[0].reason)
         });
         let clauses = clauses.collect::<Vec<_>>().join(", and ");
         Err(Error::fatal(format!("{clauses}, so its changes are not delivered"))
@@ -103,13 +94,13 @@ impl Published {
             None => Vec::new(),
         };
         let by_reason = [
-            (Reason::Cascaded, lapsed.cascaded),
-            (Reason::Child, table_checks::unpublished_children(sql, &self.names)?),
-            (Reason::Partition, table_checks::unlogged_partitions(sql, &self.names)?),
-            (Reason::Scope, in_scope),
+            (LOST_A_COLUMN, lapsed.cascaded),
+            (INHERITS, table_checks::unpublished_children(sql, &self.names)?),
+            (INHERITS, table_checks::unlogged_partitions(sql, &self.names)?),
+            (IN_SCOPE, in_scope),
         ];
         let mut seen: HashSet<&Name> = self.names.iter().chain(&lapsed.replaced).collect();
-        let expected: Vec<(Reason, &Name)> = by_reason
+        let expected: Vec<(&str, &Name)> = by_reason
             .iter()
             .flat_map(|(reason, names)| names.iter().map(|name| (*reason, name)))
             .filter(|(_, name)| seen.insert(name))
@@ -121,7 +112,7 @@ impl Published {
             // A table may have been made since the members were read.
             let is_published = current.published || self.publication.covers(name);
             let arrives = is_published && current.persistence == Persistence::Logged;
-            let is_extensions_own = reason == Reason::Scope && current.in_extension;
+            let is_extensions_own = reason == IN_SCOPE && current.in_extension;
             let is_excused = is_extensions_own || followed.is_removed(name, current.oid);
             let table = Missing { name: name.clone(), reason, persistence: current.persistence };
             (!arrives && !is_excused).then_some(table)

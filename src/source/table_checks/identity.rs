@@ -146,13 +146,15 @@ pub fn advise_repair(parts: &[Part]) -> String {
     sentences.join(" ")
 }
 
-/// The fix for someone who wants whole old rows of these parts.
-pub fn advise_full(parts: &[Part]) -> String {
+/// The fix for someone who wants whole old rows of these tables, named as in SQL, and of their
+/// partitions: the statements to run if they are safe, or else the publication that forbids them.
+pub fn advise_full(sql: &mut Client, tables: &[String]) -> Result<String> {
+    let parts = parts(sql, tables, None)?;
     let lacking = || parts.iter().filter(|part| !part.is_full);
     let with_rows = lacking().filter(|part| part.has_rows);
     let obstacles: Vec<String> = with_rows.flat_map(Part::obstacles_to_full).collect();
     let statements: Vec<String> = lacking().map(Part::make_full).collect();
-    if !obstacles.is_empty() {
+    Ok(if !obstacles.is_empty() {
         format!(
             "Whole old rows cannot be had while {}: REPLICA IDENTITY FULL would make the \
              application's UPDATE and DELETE fail",
@@ -163,7 +165,7 @@ pub fn advise_full(parts: &[Part]) -> String {
             .to_owned()
     } else {
         format!("As its owner: {}", statements.join(" "))
-    }
+    })
 }
 
 /// The fix that makes unlogged tables logged. A logged table may be published at once, so its

@@ -10,7 +10,6 @@ use super::limit::Period;
 use super::record::Record;
 use crate::model::id::{Mark, Origin, Tag};
 use crate::protocol::lsn::Lsn;
-pub use lsns::RouteLsns;
 pub use store::PositionStore;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,5 +107,4 @@ pub struct Tally {
 impl Record for Position {
     const FILE: &'static str = "position";
     const FORMAT: u32 = 2;
-    const SIZE: usize = 512;
 }

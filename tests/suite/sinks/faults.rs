@@ -87,7 +87,7 @@ fn a_webhook_gets_everything_in_order_through_each_fault() {
 #[test]
 fn ntfy_gets_everything_in_order_through_each_fault() {
     let Some(ntfy) = support::ntfy() else { return };
-    let relay = Relay::to(ntfy.port());
+    let relay = Relay::to(ntfy.port);
     let sink = format!("ntfy+http://127.0.0.1:{}/sales", relay.port());
     let held = survives_each_fault(&relay, &["--sink", &sink, "--message", "{{ key.id }}"], || {
         let messages = ntfy.read("sales").unwrap();

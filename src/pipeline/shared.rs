@@ -1,72 +1,19 @@
-//! What a pipeline is to do, and what its threads have in common.
+//! What the threads of a pipeline have in common.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::model::reload::Reload;
 use crate::pg::client::Client;
-use crate::route::RouteContext;
-use crate::route::opening::Purpose;
+use crate::route::config::StreamOptions;
+use crate::route::opening::Goal;
 use crate::route::view::RouteView;
 use crate::runtime::retry::lease::Lease;
-use crate::source::Source;
 use crate::source::published::Published;
 use crate::source::sink_note::Sinks;
 use crate::state::status::StatusFile;
-use crate::state::{Storage, routes, snapshots};
-
-/// The settings of the stream as a whole.
-#[derive(Clone)]
-pub struct StreamOptions {
-    pub source: Source,
-    /// The stream's own state folder.
-    pub folder: Arc<Path>,
-    pub storage: Storage,
-    /// How long an outage is retried. `None` is forever.
-    pub retry_for: Option<Duration>,
-    /// For `tail`: a copy's route is to take events, like any other route.
-    pub preview: bool,
-}
-
-impl StreamOptions {
-    pub fn route_context(&self, lease: Lease, has_several_routes: bool) -> RouteContext {
-        RouteContext {
-            source: self.source.clone(),
-            folder: self.folder.clone(),
-            storage: self.storage,
-            retry_for: self.retry_for,
-            status: Arc::new(StatusFile::new(&self.folder, self.storage)),
-            lease: Arc::new(lease),
-            has_several_routes,
-        }
-    }
-}
-
-#[derive(Clone, PartialEq, Eq)]
-pub enum Goal {
-    Follow,
-    /// Deliver what was committed before the start.
-    CatchUp,
-    /// Deliver the rows of these tables, which are spelt as the user typed them. An empty list
-    /// stands for all tables. The condition is `--where`.
-    Snapshot {
-        tables: Vec<String>,
-        condition: Option<String>,
-    },
-    Verify,
-}
-
-impl Goal {
-    pub fn purpose(&self) -> Purpose {
-        match self {
-            Goal::Follow | Goal::CatchUp => Purpose::Run,
-            Goal::Snapshot { .. } => Purpose::Snapshot,
-            Goal::Verify => Purpose::Verify,
-        }
-    }
-}
+use crate::state::{routes, snapshots};
 
 pub struct Shared {
     pub options: StreamOptions,
