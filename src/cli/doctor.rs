@@ -1,6 +1,4 @@
-//! `doctor`: tries once what `run` would need, and changes nothing.
-//!
-//! It prints the checks of the settings themselves, and then every health check.
+//! `doctor`: checks the settings, then runs each health check once. It changes nothing.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -26,7 +24,7 @@ impl Checklist {
         self.show(check.grade.fails_doctor(), &format!("{prefix}{title}"), outcome);
     }
 
-    /// Prints one line. An error is a failure if `run` needs the subject, and else a warning.
+    /// Prints a check's result. An error is a failure if `is_needed` by `run`, and else a warning.
     fn show(&mut self, is_needed: bool, subject: &str, outcome: Result<()>) {
         let Err(error) = outcome else { return say(format!("ok    {subject}")) };
         let (level, count) =

@@ -51,7 +51,7 @@ pub fn run(settings: &Settings, route: Option<&str>, confirmed: bool) -> Result<
         } else {
             say(format!("There is no slot {} on {}.", source.slot, source.info));
         }
-        // The default route may have files although it has no position, and so is not known.
+        // `known` omits the default route if it has no position, but its other files may exist.
         let named = routes::known(&folder)?.into_iter().filter(|route| route != routes::DEFAULT);
         named.chain([routes::DEFAULT.to_owned()]).try_for_each(|route| forget(&folder, &route))?;
         record::remove::<Status>(&folder)?;

@@ -1,6 +1,6 @@
-//! Keeps `init` from publishing a table to a process that would send its excluded columns.
+//! Keeps `init` from publishing a table while a running walstep lacks its `--exclude-column`.
 //!
-//! A process reads its settings once, and gets a new table's rows from the moment of publishing.
+//! A running walstep never rereads its settings, but gets a table's rows once it is published.
 
 use std::collections::BTreeSet;
 
@@ -55,8 +55,8 @@ fn lacking<'a>(wanted: &'a ExcludedColumns, in_force: &ExcludedColumns) -> BTree
     lacking
 }
 
-/// The slot's reader may be another user's process, or on another machine. Its settings are then
-/// unknown, which matters for an exclusion whose table is yet to be published.
+/// Fails if the slot stays in use while an excluded column's table is not published yet. The reader
+/// may be another user's process or on another machine, so its exclusions are unknown.
 fn check_unknown_reader(source: &Source, excluded: &BTreeSet<&str>) -> Result<()> {
     let sql = &mut source.sql()?;
     if slot::find(sql, &source.slot)?.is_none_or(|slot| slot.active_pid.is_none()) {

@@ -1,4 +1,4 @@
-//! Refuses settings that would consume a stream in a way that its owner cannot have meant.
+//! Refuses settings that contradict the stream's saved state, and so could lose changes.
 
 use super::instance;
 use crate::config::Config;
@@ -39,8 +39,8 @@ pub fn check(config: &Config, only: Option<&str>, goal: &Goal) -> Result<()> {
     Ok(())
 }
 
-/// Refuses a second database before it takes the lock, and so before it writes any record.
-/// `--accept-gap` gives the folder to that database.
+/// Refuses a source that is not the database which the state folder belongs to. Call this before
+/// taking the lock or writing any state. `--accept-gap` hands the folder over to the new database.
 pub fn refuse_other_database(Config { stream, routes, .. }: &Config) -> Result<()> {
     let StreamOptions { source, folder, .. } = stream;
     if owner::guest_folder(source, folder).is_none() {
@@ -57,8 +57,8 @@ pub fn refuse_other_database(Config { stream, routes, .. }: &Config) -> Result<(
     owner::refuse_gap(&History::read(&mut link, slot)?, &owner::positions(folder))
 }
 
-/// Refuses filters that differ from `run`'s. A snapshot delivers the backlog too, and the changes
-/// that it filters out are gone.
+/// Refuses a snapshot whose `--when` or `--outbox` differs from the last `run`'s. A snapshot also
+/// consumes the changes that wait in the slot, so any that it filters out would be lost.
 fn refuse_other_filter(route: &RouteConfig, saved: &Position) -> Result<()> {
     let Some(last_run) = &saved.last_run else { return Ok(()) };
     let given = &route.choice;

@@ -14,7 +14,7 @@ use crate::runtime::{shutdown, units};
 use crate::source::Source;
 use crate::state::lock::{self, Holder, Note};
 
-/// The note that this process will write in the lock file.
+/// The description of this process that is written into the lock file.
 pub fn note(settings: &Settings, command: &str, route: Option<&str>) -> Note {
     let source = settings.source().map(|source| source.info.to_string());
     Note {
@@ -29,7 +29,7 @@ pub fn note(settings: &Settings, command: &str, route: Option<&str>) -> Note {
 pub fn lock_or_holder(folder: &Path, ours: &Note, source: &Source) -> Result<Option<Holder>> {
     loop {
         if let Some(lock) = lock::try_take(folder, ours)? {
-            // The worker may outlive a stop, so only the end of the process releases the lock.
+            // The worker thread may outlive a stop, so hold the lock until the process exits.
             std::mem::forget(lock);
             return Ok(None);
         }
@@ -40,8 +40,8 @@ pub fn lock_or_holder(folder: &Path, ours: &Note, source: &Source) -> Result<Opt
     }
 }
 
-/// Fails if the holder reads another source. A note with no source comes from a `run` that is only
-/// recording why it was refused.
+/// Fails if the lock's holder reads another source. A holder with an empty source is a `run` that
+/// holds the lock only to record why it could not start.
 pub fn check_source(folder: &Path, holder: &Note, source: &Source) -> Result<()> {
     if holder.source.is_empty() || owner::has_same_address(holder, source) {
         return Ok(());
@@ -55,7 +55,7 @@ pub fn take_over(folder: &Path, command: &str, source: &Source) -> Result<()> {
     take_over_as(folder, &Note::new(command, source.info.to_string()), source)
 }
 
-/// Stops any `run` and takes the lock. This repeats, since cron may start another `run` first.
+/// Stops any `run` and takes the lock. Tries five times, since cron may start a new `run` first.
 pub fn take_over_as(folder: &Path, ours: &Note, source: &Source) -> Result<()> {
     for _ in 0..5 {
         let Some(holder) = lock_or_holder(folder, ours, source)? else { return Ok(()) };
@@ -74,7 +74,7 @@ pub fn take_over_as(folder: &Path, ours: &Note, source: &Source) -> Result<()> {
         .fix("Pause that supervisor first"))
 }
 
-/// `stop`. It works despite a mistake in the settings, unless that hides which stream is meant.
+/// `stop`. Works despite a mistake in the settings, unless the mistake hides which stream is meant.
 pub fn stop(settings: &Settings) -> Result<ExitCode> {
     let folder = settings.folder()?;
     if let Some(mistake) = &settings.mistake {
@@ -100,8 +100,8 @@ pub fn stop(settings: &Settings) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Fails if the holder reads another source than the settings name. A holder that was started with
-/// the same config file passes, since the file's source may have been edited since.
+/// Fails if the lock's holder reads another source than the settings name. A holder that was
+/// started with the same config file passes, since the file's source may have been edited.
 fn check_is_meant(settings: &Settings, folder: &Path, holder: &Note) -> Result<()> {
     let has_this_file = holder.has_config(settings.noted_file.as_ref());
     if !settings.names_a_source() || (has_this_file && settings.has_source_in_file()) {
@@ -113,7 +113,7 @@ fn check_is_meant(settings: &Settings, folder: &Path, holder: &Note) -> Result<(
     check_source(folder, holder, &settings.source_despite_mistakes()?)
 }
 
-/// Signals the holder and waits for its end. The wait is long, since its timeout may exceed ours.
+/// Signals the holder and waits for it to exit. Its `--timeout` may exceed ours, so wait longer.
 fn stop_holder(folder: &Path, holder: &Holder, timeout: Duration) -> Result<()> {
     let patience = timeout.max(Duration::from_secs(5)) * 4 + GRACE * 5;
     holder.terminate()?;

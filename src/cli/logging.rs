@@ -54,7 +54,7 @@ pub fn one_line(text: &str) -> String {
     line
 }
 
-/// Stderr under the watchdog, so that a full pipe cannot stall the stream in silence.
+/// Stderr whose writes the watchdog times, so that a full pipe cannot silently stall the stream.
 struct WatchedStderr;
 
 impl Write for WatchedStderr {

@@ -101,7 +101,7 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         "stop" => instance::stop(settings),
         _ => drop::run(settings, route, matches.get_flag("yes")),
     };
-    // A signal ends `run` and `tail` normally. Any other command is then unfinished, and fails.
+    // A signal is the normal end of `run` and `tail`. Any other interrupted command fails.
     let outcome = match command {
         "run" | "tail" => work(),
         _ => shutdown::must_finish(command, work),

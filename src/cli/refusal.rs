@@ -16,8 +16,7 @@ use crate::health::{alert, owner};
 use crate::state::lock;
 use crate::state::status::StatusFile;
 
-/// Reports the error for a caller that lacks the lock. While another process runs the stream,
-/// nothing is reported.
+/// Takes the lock and reports the error. Reports nothing if another process holds the lock.
 pub fn report(settings: &Settings, error: &Error) {
     let folder = settings.folder_despite_mistakes().ok().filter(|_| is_unseen(error));
     let Some(folder) = folder else { return };
@@ -42,6 +41,7 @@ pub fn report_under_lock(settings: &Settings, folder: PathBuf, error: &Error) {
     }
 }
 
+/// Whether this is a real failure that nobody sees, because stderr is not a terminal.
 fn is_unseen(error: &Error) -> bool {
     error.kind() != Kind::Stopped && !io::stderr().is_terminal()
 }
@@ -56,8 +56,8 @@ fn send_alert(settings: &Settings, folder: PathBuf, error: &Error) {
     }
 }
 
-/// Parses `run`'s arguments without the unknown ones. Gives `None` if an unknown argument may have
-/// been meant to name the stream.
+/// Parses `run`'s arguments without the unknown ones. Gives `None` if an unknown flag may be a
+/// misspelt `--config`, `--slot`, `--state-dir` or `--source`, since the stream is then uncertain.
 pub fn known_flags_of_run() -> Option<ArgMatches> {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
     loop {

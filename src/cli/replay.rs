@@ -18,7 +18,7 @@ use crate::state;
 
 pub fn run(settings: &Settings, route: Option<&str>, file: &str) -> Result<ExitCode> {
     match replay(settings, route, file) {
-        // A replay cannot resume, so a closed pipe leaves it as unfinished as a signal does.
+        // A replay cannot resume, so a stop by a signal or a closed pipe is a failure.
         Err(error) if error.kind() == Kind::Stopped => Err(shutdown::unfinished("replay")),
         outcome => outcome.map(|()| ExitCode::SUCCESS),
     }
@@ -30,7 +30,7 @@ fn replay(settings: &Settings, route: Option<&str>, file: &str) -> Result<()> {
     let Config { stream, mut routes, .. } = config;
     let route = routes.remove(routes.iter().position(|it| it.name == name).unwrap_or(0));
 
-    // Check everything before taking the lock, so that a mistake stops no `run`.
+    // Taking the lock stops a running `run`, so check everything first.
     let input = Input::open(Path::new(file), &stream.folder)?;
     let format = check_route(&route, file, &input.metadata()?)?;
     let replay = Replay::new(input, &route, !routes.is_empty(), format)?;
@@ -78,7 +78,7 @@ fn check_route(route: &RouteConfig, file: &str, input: &Metadata) -> Result<Form
     Ok(events.format)
 }
 
-/// A Debezium record can be sent again as it is, but cannot be turned back into an event.
+/// Refuses a route that needs walstep's own events, which a Debezium record cannot be turned into.
 fn check_debezium_route(events: &EventsConfig) -> Result<()> {
     if events.when.as_ref().is_some_and(|when| when.uses.has_values()) {
         let cause = "--when reads values, which a Debezium record has in another form";

@@ -20,7 +20,7 @@ pub fn run(settings: &Settings, goal: Goal) -> Result<ExitCode> {
     let Some(holder) = instance::lock_or_holder(folder, &note, source).inspect_err(report)? else {
         return run_pipeline(settings, config, None, goal).map(|_| ExitCode::SUCCESS);
     };
-    // Cron starts `run` every minute, and mails whatever is printed.
+    // Log only at a terminal: cron may start `run` every minute, and mails whatever is printed.
     if io::stderr().is_terminal() {
         log::info!("already running, as process {}", holder.pid);
     }
@@ -36,7 +36,7 @@ pub fn run_for_route(
     goal: Goal,
 ) -> Result<Vec<Comparison>> {
     let route = guards::chosen_route(&config, route)?.name.clone();
-    // Check before taking the lock too, so that a mistake stops no `run`.
+    // Taking the lock stops a running `run`, so check first. `prepare` checks again under the lock.
     guards::check(&config, Some(&route), &goal)?;
     guards::refuse_other_database(&config)?;
     take_over_for(settings, &config.stream, command, &route)?;

@@ -33,7 +33,7 @@ pub fn run(
     run::run_for_route(settings, config, "snapshot", route, goal).map(|_| ExitCode::SUCCESS)
 }
 
-/// `snapshot --cancel`. Only `snapshot` writes the record of snapshots, so a `run` need not stop.
+/// `snapshot --cancel`. `run` may go on, since only `snapshot` writes the list of snapshots.
 pub fn cancel(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
     let folder = settings.folder()?;
     let note = lock::holder(&folder)?.and_then(|holder| holder.note(&folder));

@@ -14,15 +14,16 @@ use crate::sink::kinds::SinkKind;
 use crate::sink::options::Digest;
 use crate::template::{Context, Scope, Template, TemplateSubject};
 
+/// The default `--digest`: the message that sums up what `--limit` has held back.
 const DIGEST: &str = "{{ count }} more held back by the limit. {{ summary }}";
 
 type Compile = fn(&Scope, &'static str, &str) -> Result<Template>;
 
-/// Compiles one route's templates, and gathers what they name on the source.
+/// Compiles one route's templates, and collects the tables, columns and lookups that they name.
 pub struct Templates<'a> {
     values: &'a Values,
     pub references: References,
-    /// What a text or a body is rendered for.
+    /// `--per`: whether a template is rendered for each event or for each transaction.
     pub per: Unit,
 }
 
@@ -117,7 +118,7 @@ fn lookups(values: &Values) -> Result<BTreeMap<String, String>> {
     values.texts("lookup").filter(|text| !text.trim().is_empty()).map(parse).collect()
 }
 
-/// Other defaults are ignored where they cannot apply, but an ignored exclusion would leak.
+/// Refuses `--exclude-column` for a Postgres copy, since ignoring it would leak the column.
 pub fn refuse_exclusion_beside_a_copy(kind: &SinkKind, values: &Values) -> Result<()> {
     if kind.takes_events() || values.texts("exclude-column").all(str::is_empty) {
         return Ok(());

@@ -1,4 +1,4 @@
-//! Parses a config file of `NAME=value` lines, however an editor saved it. It reads no disk.
+//! Parses a config file of `NAME=value` lines, with any line endings. Does no I/O.
 //!
 //! A value is literal: `$` and `#` are text, and only one pair of quotes around all of it is
 //! removed. No error quotes a value, since many are secret.
@@ -86,7 +86,7 @@ fn unquote(value: &str) -> Result<&str, String> {
         (None, Some((_, rest))) if rest.trim_start().starts_with('#') => {
             Err("a comment follows the value. Give it a line of its own".to_owned())
         }
-        // Such as: "Order" {{ after.id }}
+        // The quotes enclose only a part of the value, and so stay: "Order" {{ after.id }}
         (None, Some(_)) => Ok(value),
     }
 }

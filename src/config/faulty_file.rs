@@ -1,21 +1,21 @@
 //! What can still be used of a config file that has a mistake. Nothing here touches the disk.
 //!
-//! `stop`, `status` and the alert need only a few settings. But the wrong line may be the one that
-//! names the stream, and a default in its place would name another stream.
+//! `stop`, `status` and the alert need only a few settings. But the faulty line may have set the
+//! slot, state folder or source, and a default in its place would select another stream.
 
 use std::collections::HashSet;
 
 use super::{env_file, spelling};
 
-/// The settings that name a stream, each with the words by which a line for it is recognised.
+/// The settings that select a stream. A key that contains one of the words may mean that setting.
 pub const NAMING: [(&str, &[&str]); 3] = [
     ("slot", &["slot"]),
     ("state-dir", &["state", "home"]),
     ("source", &["source", "database", "pghost", "pgport", "pguser", "pgservice"]),
 ];
 
-/// Gives the file's sound lines: those above the first table that parse alone, and of several that
-/// set one name, the first. Also gives the naming settings that any other line may have set.
+/// Gives the usable lines: each stands above the first TOML table, parses alone, and is the first
+/// to set its key. Also gives the settings of [`NAMING`] that an unusable line may have set.
 pub fn sound_lines(bytes: &[u8], parses: impl Fn(&str) -> bool) -> (String, Vec<&'static str>) {
     let text = env_file::decode(bytes);
     let mut keys = HashSet::new();

@@ -1,4 +1,4 @@
-//! Reads the config file, in either format, and keeps what is sound in one that has a mistake.
+//! Reads the config file, as TOML or `NAME=value` lines. Keeps the usable lines of a faulty file.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -47,7 +47,7 @@ impl Settings {
     }
 }
 
-/// The file's path and digest, for the lock's note. A deleted file has a path too; a pipe has none.
+/// The path and hash to record in the lock file. A deleted file still has a path; a pipe has none.
 fn noted(path: &Path, bytes: &[u8]) -> Option<ConfigFile> {
     if path.exists() && !path.is_file() {
         return None;
@@ -56,7 +56,7 @@ fn noted(path: &Path, bytes: &[u8]) -> Option<ConfigFile> {
     Some(ConfigFile { path: path.to_string_lossy().into_owned(), digest: digest(bytes) })
 }
 
-/// Gives the file's settings. Its keys also go into `env`, where the environment lacks them.
+/// Gives the file's settings, and adds each of the file's variables to `env` unless already set.
 fn from_env_file(bytes: &[u8], file: &str, env: &mut Env) -> Result<ValueMap, Problem> {
     let entries = env_file::parse(bytes)?;
     let find = |setting: &Setting| {

@@ -13,24 +13,24 @@ use crate::state::routes;
 
 #[derive(Clone, Default)]
 pub struct Settings {
-    /// The stream's settings, and the defaults for its routes.
+    /// The settings outside any `[[route]]`: the stream's own, and the defaults for its routes.
     pub(super) top: Values,
     /// The part of `top` that comes from flags and variables.
     pub(super) given: ValueMap,
     /// Each route's name and its own settings. With no `[[route]]`, only the default route is here.
     pub(super) routes: Vec<(String, ValueMap)>,
     pub file: Option<PathBuf>,
-    /// The config file as the lock's note records it. `None` for a pipe, which has no lasting path.
+    /// The config file's path and hash, to record in the lock file. `None` for a pipe.
     pub noted_file: Option<ConfigFile>,
-    /// Why only a part of the file could be used.
+    /// The error in the config file, if there is one. Only the file's usable lines then apply.
     pub mistake: Option<Error>,
     /// Which of `slot`, `state-dir` and `source` an unusable line of the file may have set.
     pub(super) doubtful: Vec<&'static str>,
 }
 
 impl Settings {
-    /// `flags` gives the values that the command line has for a name. A mistake in the config file
-    /// is left in [`Self::mistake`], beside what is sound in that file.
+    /// `flags` gives a setting's values on the command line. An error in the config file is stored
+    /// in [`Self::mistake`], and the file's usable lines still apply.
     pub fn gather(flags: impl Fn(&str) -> Option<Vec<String>>, env: Env) -> Self {
         let named = flags("config").and_then(|mut names| names.pop());
         let file = named.as_deref().or(env.get("WALSTEP_CONFIG")).map(PathBuf::from);
@@ -85,7 +85,7 @@ impl Settings {
         ours.into_iter().filter_map(|it| spelling::check_variable(it).err()).chain(flags).collect()
     }
 
-    /// Other unknown variables get a warning, but an exclusion that is ignored would leak.
+    /// Refuses a misspelt `WALSTEP_EXCLUDE_COLUMN`, since a mere warning would let the column leak.
     pub(super) fn refuse_misspelt_exclusion(&self) -> Result<()> {
         let is_meant = |name: &&str| {
             name.starts_with("WALSTEP_") && (name.contains("EXCL") || name.contains("COLUMN"))
@@ -102,7 +102,7 @@ impl Settings {
         self.routes.iter().map(|(name, _)| name.as_str())
     }
 
-    /// Adds [`Self::reminder`] to a fix that suggests a command, as lower layers know no flags.
+    /// Appends [`Self::reminder`] if the error's fix suggests a `walstep` command.
     pub fn add_reminder(&self, error: Error) -> Error {
         match (error.advice(), self.reminder()) {
             (Some(advice), Some(reminder)) if advice.contains("`walstep ") => {
@@ -113,7 +113,7 @@ impl Settings {
         }
     }
 
-    /// A sentence that names the flags without which a suggested command would find another stream.
+    /// A sentence that says which flags a suggested command must repeat to find this stream.
     pub fn reminder(&self) -> Option<String> {
         let given = ["source", "slot", "publication", "state-dir", "sink"];
         let given = given.into_iter().filter_map(|name| self.top.all.get(name));
@@ -123,7 +123,7 @@ impl Settings {
         (!flags.is_empty()).then(|| format!("Give that command the same {flags}"))
     }
 
-    /// Finds a value that ends in a comment, which a path or a prefix accepts without any error.
+    /// Fails if a value seems to end in a `# comment`, which a path or prefix would silently keep.
     pub fn check_comments(&self) -> Result<()> {
         let has_comment = |setting: &&Setting| {
             self.top.all.get(setting.name).is_some_and(Value::seems_to_have_a_comment)
@@ -138,7 +138,7 @@ impl Settings {
 }
 
 impl Values {
-    /// These defaults, under a route's own settings.
+    /// A route's effective settings: these defaults, overridden by the route's `own`.
     pub(super) fn overlaid(&self, own: &ValueMap) -> Values {
         let mut values = self.clone();
         overlay(&mut values.all, own.clone());
@@ -146,7 +146,7 @@ impl Values {
     }
 }
 
-/// Replaces each value by that in `stronger`, or appends it if the setting adds up.
+/// Overrides `values` with `stronger`. An additive setting keeps the values of both.
 fn overlay(values: &mut ValueMap, stronger: ValueMap) {
     for (name, mut value) in stronger {
         let adds_up = super::setting::find(name).is_some_and(Setting::adds_up);
@@ -157,8 +157,8 @@ fn overlay(values: &mut ValueMap, stronger: ValueMap) {
     }
 }
 
-/// Whether the setting is given as a flag that a route's own key would replace. That is not so for
-/// `--skip` and `--accept-gap`, or for a setting that adds up.
+/// Whether the setting is given as a flag that a route's own key would replace. A route's key never
+/// replaces `--skip`, `--accept-gap` or an additive setting.
 fn is_replacing_flag(top: &Values, name: &str) -> bool {
     top.origin(name) == Some(SettingOrigin::Flag)
         && !["skip", "accept-gap"].contains(&name)

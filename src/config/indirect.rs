@@ -1,7 +1,7 @@
 //! Settings whose value is in a file of its own, as Docker and systemd pass secrets.
 //!
-//! `--token-file` becomes `--token` in the place where it was set, and has that place's precedence.
-//! A file that cannot be read is an error only for a command that needs its value.
+//! `--token-file` becomes `--token`, with the precedence of the flag, variable or key that set it.
+//! An unreadable file is an error only for a command that needs the value.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ use crate::runtime::env::Env;
 
 const LARGEST_FILE: u64 = 64 << 10;
 
-/// Replaces one place's `-file` settings by the files' content. Flags and variables are one place.
+/// Replaces each `NAME-file` setting in `values` by `NAME`, with the file's content as its value.
 pub fn resolve(values: &mut ValueMap, env: &Env) {
     for Setting { name: indirect, .. } in SETTINGS {
         let Some(name) = indirect.strip_suffix("-file").filter(|it| find(it).is_some()) else {

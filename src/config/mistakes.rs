@@ -15,7 +15,7 @@ use crate::state::lock;
 use crate::state::note::ExcludedColumns;
 
 impl Settings {
-    /// Whether a source is named at all, rightly or wrongly.
+    /// Whether any setting or variable names a source, valid or not.
     pub fn names_a_source(&self) -> bool {
         let is_set = |name: &&str| self.env().get(name).is_some();
         self.top.origin("source").is_some()
@@ -36,13 +36,14 @@ impl Settings {
         self.source().or_else(|_| rest.source())
     }
 
+    /// Whether an unusable line of the config file may have set the source.
     pub fn is_source_in_doubt(&self) -> bool {
         self.doubtful.contains(&"source")
     }
 
-    /// Whether [`Self::folder`] is surely the stream's, whatever a mistake in the config file
-    /// hides. That is so if the folder's last process had this file. The lock's holder must not
-    /// call this, since opening the lock file would release the lock.
+    /// Whether [`Self::folder`] is surely the right folder: no unusable line of the config file may
+    /// have set `slot` or `state-dir`, or the folder's last process used the same config file. The
+    /// lock's holder must not call this, since opening the lock file would release the lock.
     pub fn is_folder_certain(&self) -> bool {
         let Ok(folder) = self.folder() else { return false };
         self.doubtful.iter().all(|name| *name == "source")
@@ -61,8 +62,8 @@ impl Settings {
         self.routes.iter().map(of_route).collect()
     }
 
-    /// The flags and variables that change what the config file's keys mean. A query and a body
-    /// may hold a secret, so each has a stand-in.
+    /// The flags and variables that decide whether the config file is valid, saved for `status`. A
+    /// lookup's query and `--body` may hold a secret, so each is replaced by a placeholder.
     pub(super) fn run_flags(&self) -> RunFlags {
         let of_setting = |name: &str| {
             let stand_in = |text: &String| match name {
@@ -101,8 +102,8 @@ impl Settings {
         }
         let has_every_sink = rest.top.origin("sink").is_some()
             || rest.routes.iter().all(|(_, own)| own.contains_key("sink"));
-        // `run` may have flags that `status` lacks, so a file that `run` has started with is not
-        // checked again. A note with no `started` does not tell which file was read.
+        // `run` may have flags that `status` lacks, so a config file that `run` has started with is
+        // not checked again. A lock file without `started` does not tell which file was read.
         let is_tried = lock::last_note(folder)
             .is_some_and(|note| note.started.is_none() || note.config == self.noted_file);
         if !has_every_sink {

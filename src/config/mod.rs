@@ -1,7 +1,7 @@
 //! Flags, variables and the config file become typed settings, so lower layers parse no string.
 //!
-//! [`setting`] lists the settings, [`Settings`] finds each value and the *place* where it was set,
-//! and the methods here parse the values. A command parses only what it uses, so that one file
+//! [`setting`] lists the settings, [`Settings`] finds each value and where it was set, and the
+//! methods here parse the values. A command parses only the settings that it uses, so that one file
 //! serves all commands, and a mistake in a template does not keep `stop` from working.
 
 mod content;
@@ -34,7 +34,7 @@ use values::SettingOrigin;
 const NAMED_BY_LIBPQ: [&str; 6] =
     ["PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGUSER", "PGSERVICE"];
 
-/// All that a command which delivers needs.
+/// The parsed settings of a command that delivers changes.
 pub struct Config {
     pub stream: pipeline::StreamOptions,
     pub routes: Vec<RouteConfig>,
@@ -42,18 +42,18 @@ pub struct Config {
 }
 
 impl Settings {
-    /// Parses all settings, and contacts nothing. If `command_ends` by itself, its retries are
-    /// bounded by default.
+    /// Parses all settings, and contacts nothing. `command_ends` is true for a command that ends by
+    /// itself, such as `run --once`. Its retries then have a time limit by default.
     pub fn config(&self, command_ends: bool) -> Result<Config> {
         self.parse(command_ends, Storage::Disk, false)
     }
 
-    /// For `replay`, which changes no record.
+    /// For `replay`, which keeps its positions in memory and leaves the saved ones as they are.
     pub fn config_to_replay(&self) -> Result<Config> {
         self.parse(true, Storage::Memory, false)
     }
 
-    /// For `tail`. A copy's route gets the changes as events, and never reaches the copy.
+    /// For `tail`. A route to a Postgres copy shows its changes as events, and never connects.
     pub fn config_to_preview(&self, command_ends: bool) -> Result<Config> {
         self.parse(command_ends, Storage::Memory, true)
     }
@@ -74,7 +74,7 @@ impl Settings {
         Ok(self.top.timeout("timeout")?.unwrap_or(Duration::from_secs(5)))
     }
 
-    /// `None` is forever.
+    /// How long to keep retrying a failure. `None` is forever.
     pub fn retry_for(&self, command_ends: bool) -> Result<Option<Duration>> {
         let parse = |text: &str| match text {
             "forever" => Ok(None),
@@ -123,8 +123,8 @@ impl Settings {
         Ok(self.beside_config(&folder).unwrap_or(folder))
     }
 
-    /// A relative `state-dir` in the config file starts at the working directory. If the stream's
-    /// folder is not there but beside the config file, where a crontab's `cd` leads, this gives it.
+    /// A relative `state-dir` in the config file starts at the working directory. If `folder` is
+    /// missing there, looks beside the config file, since a crontab may `cd` there before `run`.
     fn beside_config(&self, folder: &Path) -> Option<PathBuf> {
         let is_in_file =
             matches!(self.top.origin("state-dir")?, SettingOrigin::EnvFile | SettingOrigin::Toml);

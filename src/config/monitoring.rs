@@ -36,7 +36,7 @@ impl Settings {
         })
     }
 
-    /// The alert's options, with the defaults for `--timeout` and `--ca-file` if those are wrong.
+    /// The alert's options. An invalid `--timeout` or `--ca-file` is replaced by its default.
     pub fn alert_despite_mistakes(&self) -> Option<alert::AlertOptions> {
         let mut rest = self.clone();
         for name in ["timeout", "ca-file"] {
@@ -47,7 +47,7 @@ impl Settings {
         rest.alert().ok()?
     }
 
-    /// The stream's folder. The alerts of an invalid slot name get a folder that no slot can have.
+    /// The stream's folder. If the slot's name is invalid, a fallback folder for the alert's state.
     pub fn folder_despite_mistakes(&self) -> Result<PathBuf> {
         self.folder().or_else(|_| Ok(self.state_dir()?.join("invalid-slot")))
     }

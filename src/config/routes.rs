@@ -1,4 +1,4 @@
-//! Each route's settings: its own, over the defaults that it can use.
+//! Parses each route's settings: the route's own keys, and the defaults that apply to its sink.
 //!
 //! A default must never lose changes or leak a secret. So with several routes, `--skip` names its
 //! route, and a credential goes to one host only.
@@ -85,8 +85,8 @@ fn kind(values: &Values) -> Result<&'static SinkKind> {
     })
 }
 
-/// Refuses a flag, a route's own key or a `when` that has no effect, since the user expects one.
-/// Any other setting for another kind of sink is ignored, so that one file serves all sinks.
+/// Refuses a flag, a route's own key or a `when` that would have no effect. Any other default that
+/// is meant for another kind of sink is ignored, so that one file serves all sinks.
 fn refuse_if_unused(setting: &Setting, top: &Values, raw_routes: &[RawRoute<'_>]) -> Result<()> {
     let name = setting.name;
     let is_used = raw_routes.iter().any(|raw| raw.takes(setting));
@@ -138,7 +138,7 @@ fn refuse_if_spread(name: &str, top: &Values, raw_routes: &[RawRoute<'_>]) -> Re
     Err(top.blame(name, error.fix("Put it inside each [[route]] that it is meant for")))
 }
 
-/// Two routes cannot keep their positions in one place.
+/// Refuses two routes to one sink that stores the position with the data, unless it is `shareable`.
 fn refuse_shared_destinations(raw_routes: &[RawRoute<'_>]) -> Result<()> {
     for (index, raw) in raw_routes.iter().enumerate() {
         let is_twin =
@@ -158,8 +158,8 @@ fn positive<T: FromStr + PartialOrd + Default>(text: &str) -> Result<T, &'static
     text.parse().ok().filter(|count| *count > T::default()).ok_or("expected a number from 1 up")
 }
 
-/// A handler's environment, without walstep's secrets. `DATABASE_URL` is removed only if it names
-/// the source, since a handler may need it otherwise.
+/// The environment for an `exec:` or `pipe:` command, without walstep's secrets. `DATABASE_URL` is
+/// removed only if it names the source, since the command may need it for another database.
 fn without_secrets(values: &Values) -> Env {
     let is_ours = |name: &str, value: &str| match (name, values.text("source")) {
         ("PGPASSWORD", _) | ("DATABASE_URL", None) => true,
@@ -169,8 +169,8 @@ fn without_secrets(values: &Values) -> Env {
 }
 
 impl RawRoute<'_> {
-    /// Whether the setting has an effect on this route. A webhook sends either events in some
-    /// format, or what `--body` makes of them.
+    /// Whether the setting has an effect on this route. A webhook with `--body` ignores the `Json`
+    /// settings, and a webhook without `--body` ignores the `Shape` settings.
     fn takes(&self, setting: &Setting) -> bool {
         let is_webhook = self.kind.settings.contains(&"body");
         let unused = if self.values.text("body").is_some() { Group::Json } else { Group::Shape };
@@ -194,7 +194,7 @@ impl RawRoute<'_> {
         let RawRoute { name, kind, values, settings } = self;
         let folder = state::routes::folder(&stream.folder, name);
         let outbox = values.text("outbox").map(str::to_owned);
-        // No message has such a prefix, so all messages would be acknowledged and never sent.
+        // No message would match this prefix, so every message would be acknowledged unsent.
         if values.all.get("outbox").is_some_and(Value::seems_to_have_a_comment) {
             return Err(values.blame("outbox", Error::usage("the prefix ends in a comment")));
         }
@@ -289,13 +289,13 @@ impl RawRoute<'_> {
         })
     }
 
-    /// A digest of the settings that decide what goes to which stream. Redis stores this digest.
+    /// A hash of the settings that decide which event goes to which Redis stream. Redis stores it.
     fn settings_hash(&self) -> u64 {
         let text = |name| self.values.text(name).unwrap_or_default().trim();
         digest(["stream", "when", "outbox", "format"].map(text).join("\0"))
     }
 
-    /// Parses `--skip` or `--accept-gap`. Gives the LSN for this route, and the LSN that names no route.
+    /// Parses `--skip` or `--accept-gap`. Gives this route's LSN, and any LSN without `NAME:`.
     fn positions(&self, setting: &str) -> Result<(Option<Lsn>, Option<Lsn>)> {
         let top = &self.settings.top;
         let mut own = None;

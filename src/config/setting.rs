@@ -11,7 +11,7 @@ pub struct Setting {
     pub value_kind: ValueKind,
 }
 
-/// What a setting takes, which in TOML is its type.
+/// The type of a setting's value.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ValueKind {
     Text,
@@ -36,6 +36,7 @@ pub enum Group {
     Delivery,
     Events,
     Json,
+    /// How notifications are grouped and limited: `--per`, `--limit` and `--digest`.
     Shape,
     Notification,
     Request,
@@ -84,6 +85,7 @@ impl Setting {
         !matches!(self.group, Group::Stream | Group::Setup | Group::Health)
     }
 
+    /// Whether the setting applies to this kind of sink.
     pub fn suits(&self, kind: &SinkKind) -> bool {
         match self.group {
             Group::Stream | Group::Setup | Group::Health | Group::Delivery => true,

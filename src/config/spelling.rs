@@ -2,8 +2,8 @@
 
 use super::setting::{SETTINGS, Setting};
 
-/// The nearest setting, and how many letters it is away. Case, `_` for `-`, dashes before it and
-/// the prefix of a variable make no difference.
+/// The setting with the most similar name, and the edit distance to that name. Case, `_` for `-`,
+/// leading dashes and the prefix `WALSTEP_` make no difference.
 pub fn nearest(typed: &str) -> (&'static Setting, usize) {
     let plain: String =
         typed.chars().take(100).collect::<String>().to_lowercase().replace('_', "-");

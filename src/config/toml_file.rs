@@ -19,7 +19,7 @@ const ROUTE_HEADER: &str = "each route starts with the line [[route]]";
 /// A route's name and its own settings.
 type Route = (String, ValueMap);
 
-/// Gives the settings above the routes, and the routes. `name` is the file's, for messages.
+/// Gives the top-level settings and the routes. `name` is the file's name, for error messages.
 pub fn parse(bytes: &[u8], name: &str) -> Result<(ValueMap, Vec<Route>), Problem> {
     let text = env_file::decode(bytes);
     let file = File { name, text: &text };

@@ -16,7 +16,7 @@ const NO_COMMENTS: &str = "A # is part of the value, so give a comment a line of
 #[derive(Clone)]
 pub struct Value {
     pub texts: Vec<String>,
-    /// Such as "--slot" or "WALSTEP_SLOT (walstep.env, line 3)".
+    /// Where the value was set, such as "--slot" or "WALSTEP_SLOT (walstep.env, line 3)".
     pub place: String,
     pub origin: SettingOrigin,
     /// The error, if the text was to come from a `-file` setting whose file cannot be read.
@@ -50,7 +50,7 @@ pub type ValueMap = HashMap<&'static str, Value>;
 #[derive(Clone, Default)]
 pub struct Values {
     pub all: ValueMap,
-    /// The process's variables, and behind them those of an env file.
+    /// The process's variables, and any further variables that a `NAME=value` config file sets.
     pub env: Env,
 }
 
@@ -65,7 +65,7 @@ impl Values {
         self.texts(name).last().filter(|text| !text.is_empty())
     }
 
-    /// Fails if the setting's `-file` form names an unreadable file. Call this before using it.
+    /// Fails if the setting's `-file` form names an unreadable file. Call before using the value.
     pub fn check_read(&self, name: &str) -> Result<()> {
         let unreadable = self.all.get(name).and_then(|value| value.unreadable.clone());
         unreadable.map_or(Ok(()), |error| Err(self.blame(name, error)))
@@ -115,7 +115,7 @@ impl Values {
         })
     }
 
-    /// Compiles a template. An error names the flag, and also the place if that is no flag.
+    /// Compiles a template. An error names the flag, and any variable or line that set the value.
     pub fn compile(
         &self,
         name: &str,
@@ -129,7 +129,7 @@ impl Values {
         })
     }
 
-    /// Says in an error which setting it is about, and where that was set.
+    /// Prefixes the error with the flag, variable or config line that set `name`.
     pub fn blame(&self, name: &str, error: Error) -> Error {
         let Some(value) = self.all.get(name) else { return error.context(format!("--{name}")) };
         let error = error.context(&value.place);

@@ -1,4 +1,4 @@
-//! `walstep demo`: the tour, on throwaway servers.
+//! `walstep demo`: shows walstep at work in five steps, on throwaway servers.
 //!
 //! Nothing is staged. The demo runs this same binary as a user would, shows what it logs, and
 //! checks each claim against the servers. A claim that does not hold is an error.

@@ -31,7 +31,7 @@ impl Screen {
         self.print(BOLD, &format!("\n{text}"))
     }
 
-    /// Prints a step's title. On a terminal it pauses first, so that the last step can be read.
+    /// Prints a step's title. On a terminal, pauses first so that the previous step can be read.
     pub fn step(self, text: &str) -> Result<()> {
         if self.is_terminal {
             shutdown::sleep(Duration::from_millis(1500))?;

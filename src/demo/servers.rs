@@ -32,7 +32,7 @@ pub struct Servers {
 }
 
 impl Servers {
-    /// Starts the servers and loads the shop.
+    /// Starts the servers, and creates the example database `shop`.
     pub fn set_up(screen: Screen) -> Result<Self> {
         // The socket is in a private folder, so psql needs no password there.
         let options = PostgresOptions {
@@ -65,7 +65,7 @@ impl Servers {
         format!("{psql} -h {folder} -p {} -U postgres {SHOP}", self.postgres.port())
     }
 
-    /// Shows a walstep command and starts it on the shop. `copy` names a database to be its sink.
+    /// Shows a walstep command and starts it on `shop`. `copy` names a database to be its sink.
     pub fn start(&self, arguments: &[&str], copy: Option<&str>) -> Result<Walstep> {
         let words: Vec<_> = arguments.iter().map(|word| shell_word(word)).collect();
         let sink = copy.map(|name| format!(" --sink postgres://…/{name}")).unwrap_or_default();

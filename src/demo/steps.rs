@@ -1,4 +1,4 @@
-//! The demo's five steps. Each does something to the shop, shows what walstep makes of it, and
+//! The demo's five steps. Each changes the example database `shop`, shows walstep's output, and
 //! checks the outcome at the destination.
 
 use std::collections::HashSet;
@@ -217,7 +217,7 @@ fn logged<'a>(lines: &'a [String], verb: &str) -> Vec<&'a str> {
     entries.filter(|(logged, _)| *logged == verb).map(|(_, id)| id).collect()
 }
 
-/// Whether the slot has moved past an event, whose id has its position in the middle.
+/// Whether the slot has confirmed the event's LSN, which is the middle part of its id, in hex.
 fn acknowledged(shop: &mut Session, id: &str) -> Result<bool> {
     let position = id.split('-').nth(1).and_then(|hex| u64::from_str_radix(hex, 16).ok());
     let confirmed = shop.query(include_str!("../../sql/demo/confirmed.sql"))?;

@@ -17,15 +17,15 @@ pub enum Kind {
     Temporary,
     /// The failure is temporary, but this process is done trying.
     GaveUp,
-    /// This process may no longer hold the slot. The work must wait for the next link.
+    /// This process may have lost the slot. The work must wait for a new replication connection.
     LinkLost,
     /// Repeating the failed call would be wrong or useless. The work must start over.
     Reopen,
-    /// A lock or a migration keeps a mirror's schema from being read. The mirror looks again later.
+    /// A lock or a migration keeps `--mirror` from reading the schema. Read it again later.
     Busy,
     /// The sink will never take these events, though it may take others.
     Rejected,
-    /// Needs a person.
+    /// No retry can help: a person must fix the cause.
     #[default]
     Fatal,
     /// Bad arguments or settings.
@@ -60,6 +60,7 @@ struct Details {
     /// The cause without any value of a row. `None` if the cause holds no such value.
     redacted: Option<String>,
     fix: Option<String>,
+    /// The system has run out of file descriptors, threads or memory.
     is_shortage: bool,
     sqlstate: Option<SqlState>,
     retry_after: Option<Duration>,
@@ -80,8 +81,8 @@ pub struct ErrorObject {
 }
 
 impl Error {
-    /// A cause that ends in the system's "too many open files" makes the error a shortage,
-    /// whatever `kind` says. A rejection is exempt, since its cause may end in a row's text.
+    /// A cause that ends in the system's "too many open files" is marked as a shortage, and a fatal
+    /// `kind` turns temporary. `Rejected` is exempt, since its cause may end in a row's text.
     pub fn new(kind: Kind, cause: impl Into<String>) -> Self {
         let cause = cause.into();
         let shortage = shortage::fix_for_descriptors(&cause).filter(|_| kind != Kind::Rejected);
@@ -168,13 +169,13 @@ impl Error {
         self
     }
 
-    /// For a cause that may hold values of a row: sets the text that stands for it in `redacted`.
+    /// Sets the text that [`Self::redacted`] shows in place of a cause that may hold row values.
     pub fn with_redacted(mut self, redacted: impl Into<String>) -> Self {
         self.0.redacted = Some(redacted.into());
         self
     }
 
-    /// Ends the cause with what a peer wrote, which may hold values of a row.
+    /// Appends outside text to the cause. It may hold row values, so [`Self::redacted`] omits it.
     pub fn quoting(mut self, quote: &str) -> Self {
         let plain = self.0.cause.clone();
         if !quote.is_empty() {
@@ -183,7 +184,7 @@ impl Error {
         self.with_redacted(plain)
     }
 
-    /// The same error with no value of a row, for what is sent beyond this machine's log.
+    /// The same error without any row values, for use outside this machine's log.
     pub fn redacted(&self) -> Error {
         let mut error = self.clone();
         if let Some(redacted) = error.0.redacted.take() {

@@ -1,13 +1,13 @@
-//! The system refuses walstep another descriptor or thread. Such a shortage may pass, and has the
-//! same fix whichever call meets it.
+//! Fixes for a shortage: the system refuses walstep another file descriptor or thread. A shortage
+//! may pass by itself, and has the same fix whichever call failed.
 
 use nix::libc::{EMFILE, ENFILE};
 
 pub const FIX_FOR_THREADS: &str = "Raise the limit on processes and threads, or on memory: \
     `ulimit -u` or `ulimit -v` in the shell that starts walstep, or TasksMax in its systemd unit";
 
-/// Recognises a shortage of descriptors by the code at the end of an `io::Error`'s text. Any open,
-/// socket or pipe can fail so, and most crates keep only that text in their own errors.
+/// Recognises a shortage of descriptors by the code at the end of an `io::Error`'s text. Opening
+/// any file, socket or pipe can fail this way, and most crates keep only the error's text.
 pub fn fix_for_descriptors(cause: &str) -> Option<&'static str> {
     let (_, code) = cause.strip_suffix(')')?.rsplit_once("(os error ")?;
     match code.parse().ok()? {

@@ -70,9 +70,8 @@ impl Decimal {
         Decimal::from_scaled_integer(&units, self.scale + other.scale)
     }
 
-    /// Rounds to [`PLACES_OF_A_QUOTIENT`] decimal places, or to more if the quotient is small or
-    /// `self` has more. Then drops trailing zeros, but keeps one decimal place. `None` for a
-    /// divisor of 0.
+    /// Rounds to [`PLACES_OF_A_QUOTIENT`] decimal places, or more for a small quotient or a `self`
+    /// with more places. Drops trailing zeros, but keeps one place. `None` for a divisor of 0.
     pub fn divided_by(&self, divisor: &Self) -> Option<Self> {
         let common = self.scale.max(divisor.scale);
         let length = |number: &Self| number.digits_at_scale(common).len();
@@ -174,7 +173,7 @@ impl Decimal {
 
     /// The number times 10 to the power of `scale`.
     fn scaled_integer(&self, scale: usize) -> BigInt {
-        // Zero has no digits.
+        // The digits of zero are an empty string, which does not parse.
         let size: BigInt = self.digits_at_scale(scale).parse().unwrap_or_default();
         if self.negative { -size } else { size }
     }

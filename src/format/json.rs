@@ -1,8 +1,7 @@
-//! The event as JSON, written straight into a buffer: building a tree first costs three times
-//! the CPU.
+//! The event as JSON, written straight into a buffer, at a third of the CPU of building a tree.
 //!
-//! Every event starts with [`START`] and its id, and ends with `last`. The file sink relies on that
-//! to recognise its own lines without reading the whole of a large line.
+//! Every event starts with [`START`] and its id, and ends with the field `last`. So the file sink
+//! can recognise its own lines without reading the whole of a large line.
 
 use std::io::Write;
 
@@ -21,6 +20,7 @@ pub const FIELDS: &str = "id op schema table key before after unchanged prefix c
                           content_base64 replay_of lsn xid committed_at seq last";
 
 pub const START: &[u8] = br#"{"id":""#;
+/// How a transaction's last event ends, and how any other event does.
 pub const END_OF_LAST: &[u8] = br#","last":true}"#;
 pub const END_OF_OTHER: &[u8] = br#","last":false}"#;
 
@@ -79,8 +79,8 @@ impl JsonEncoder {
     }
 }
 
-/// What replaces an event's closing brace in a dead letter and in the output of `tail`: these
-/// further fields, the brace and a newline. `rendered` is JSON.
+/// The text that replaces an event's closing brace in a dead letter and in the output of `tail`:
+/// the given fields, the brace and a newline. `rendered` is JSON.
 pub fn ending(route: Option<&str>, rendered: Option<&[u8]>, error: Option<&str>) -> Vec<u8> {
     let mut ending = Vec::new();
     for (name, format, text) in [

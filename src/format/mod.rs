@@ -1,4 +1,4 @@
-//! The ways to write an event down. No sockets, files, threads or clock.
+//! The formats in which events are written and read back. No sockets, files, threads or clock.
 
 mod array;
 pub mod debezium;

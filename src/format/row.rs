@@ -22,8 +22,8 @@ pub fn key(change: Change<'_>) -> Option<impl Row<'_>> {
 pub fn before(change: Change<'_>) -> Option<impl Row<'_>> {
     let columns = &change.table()?.columns;
     let old = change.rows().0?;
-    // Postgres sends null for a column that it did not log, and no key column is null.
-    // `Column::key` would not do here, since a partition may log other columns than its root's key.
+    // Postgres sends null for a column that it did not log, and a logged key column is never null.
+    // `Column::key` would be wrong here: a partition may log other columns than its root's key.
     let sent = move |(_, cell): &(&Column, Cell<'_>)| old.whole || *cell != Cell::Null;
     Some(columns.iter().zip(old.tuple.cells()).filter(sent).filter_map(shown))
 }
@@ -33,7 +33,7 @@ pub fn after(change: Change<'_>) -> Option<impl Row<'_>> {
     Some(change.table()?.columns.iter().zip(filled(new?, old)).filter_map(shown))
 }
 
-/// The columns that `after` lacks because Postgres did not send them again, if there are any.
+/// The columns that `after` lacks, if any: TOAST values that the update did not change.
 pub fn unchanged(change: Change<'_>) -> Option<Vec<&Column>> {
     let (old, new) = change.rows();
     let new = new.filter(|new| new.has_unchanged())?;

@@ -1,7 +1,7 @@
 //! The filters that walstep adds: `date`, `fixed` and `fromjson`.
 //!
-//! Each filter passes null on. Each checks its arguments before it looks at its value, so that a
-//! trial run at the start finds an argument that could never work.
+//! Each filter gives null for null, and checks its arguments before it looks at its value. So a
+//! trial run on null at startup finds an argument that could never work.
 
 use std::fmt;
 use std::fs::File;
@@ -70,8 +70,8 @@ fn date(value: &Value, format: Option<&str>, zone: Option<&str>, named: Kwargs) 
     }
 }
 
-/// jiff takes a file that it cannot open for a zone that does not exist, and remembers that. So each
-/// failure gets a fresh database, and counts only if this process can still open a file.
+/// jiff caches a zone file that it cannot open as "no such zone". So a failed lookup is retried on
+/// a fresh database, and the zone counts as unknown only if this process can still open files.
 fn find_zone(name: &str) -> Result<TimeZone> {
     static ZONES: Mutex<TimeZoneDatabase> = Mutex::new(TimeZoneDatabase::none());
     let mut zones = ZONES.lock();
@@ -102,7 +102,7 @@ fn read_time(value: &Value, zone: &TimeZone) -> Option<Zoned> {
     Some(offset.to_timestamp(pieces.date().to_datetime(time)).ok()?.to_zoned(zone.clone()))
 }
 
-/// Postgres has dates that no format can show. They must not stop the stream.
+/// Whether this is an infinite, BC or far-future date. `date` passes these on unformatted.
 fn is_beyond_the_calendar(text: &str) -> bool {
     let year = text.split_once('-').and_then(|(year, _)| year.parse::<u32>().ok());
     matches!(text, "infinity" | "-infinity")
@@ -129,7 +129,7 @@ fn fixed(value: &Value, places: Option<Value>, named: Kwargs) -> Result<Value> {
     }
 }
 
-/// A `json` column is a document already, and passes as it is.
+/// Parses a text as JSON. Any other value, such as a `json` column's, passes unchanged.
 fn fromjson(value: &Value) -> Result<Value> {
     let Some(text) = value.as_str() else { return Ok(value.clone()) };
     budget::build(text.len())?;

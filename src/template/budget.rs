@@ -22,7 +22,7 @@ pub const HEADROOM: usize = 16 << 20;
 /// The bytes that an item of a list takes, besides its own text.
 pub const ITEM_SIZE: usize = 32;
 
-/// How much all steps of a run may together build and read, in multiples of the largest value.
+/// How much one run may build and read in total, in multiples of the size limit for one value.
 const BUILT_IN_ALL: usize = 4;
 const READ_IN_ALL: usize = 32;
 
@@ -32,7 +32,7 @@ const COST_OF_WALKING: usize = 8;
 /// The limit on nesting, since walking and dropping a value recurse.
 const DEEPEST: usize = 64;
 
-// minijinja passes nothing of ours to a filter, and a template runs on one thread from end to end.
+// Thread-local, since minijinja passes a filter no state of ours, and a run stays on one thread.
 thread_local! {
     static LARGEST: Cell<usize> = const { Cell::new(0) };
     static LEFT_TO_EMIT: Cell<usize> = const { Cell::new(0) };
@@ -66,7 +66,7 @@ pub fn too_large() -> Error {
     failure("it builds too much; the limit is 16 MiB beyond the event's own size")
 }
 
-/// Checks that one value may have this size.
+/// Fails if `size` exceeds the limit for one value. Uses up none of the budget.
 pub fn allow(size: usize) -> Result<()> {
     if size <= LARGEST.get() { Ok(()) } else { Err(too_large()) }
 }
@@ -78,7 +78,7 @@ pub fn build(size: usize) -> Result<()> {
     Ok(())
 }
 
-/// Counts output.
+/// Counts bytes that the template is about to print.
 pub fn emit(size: usize) -> Result<()> {
     LEFT_TO_EMIT.set(LEFT_TO_EMIT.get().checked_sub(size).ok_or_else(too_large)?);
     Ok(())
@@ -91,7 +91,7 @@ pub fn read(size: usize) -> Result<()> {
     Ok(())
 }
 
-/// Accounts for one pass over all of a value.
+/// Counts one scan of a whole value.
 pub fn read_value(value: &Value) -> Result<()> {
     read(match value.as_str() {
         Some(text) => text.len(),
@@ -113,7 +113,7 @@ fn add_size(value: &Value, depth: usize, size: &mut usize) -> Result<()> {
     } else if let Some(decimal) = value.downcast_object_ref::<Decimal>() {
         *size += decimal.size();
     } else if let Some(row) = value.downcast_object_ref::<LazyRow>() {
-        // Measuring must not read the unchanged values. Each is counted when it is read.
+        // Measuring must not fetch unchanged TOAST values. Each is counted when it is fetched.
         add_size(&row.sent, depth, size)?;
     } else if let Some(pairs) = value.as_object().and_then(|object| object.try_iter_pairs()) {
         if depth == DEEPEST {
@@ -129,12 +129,12 @@ fn add_size(value: &Value, depth: usize, size: &mut usize) -> Result<()> {
     allow(*size)
 }
 
-/// The items of a value, each accounted for as it is taken.
+/// The items of a value, each counted as read when it is taken.
 pub fn items(value: &Value) -> Result<impl Iterator<Item = Result<Value>>> {
     Ok(value.try_iter()?.map(|item| read(ITEM_SIZE).map(|()| item)))
 }
 
-/// Accounts for a list of a value's items, before it is made.
+/// Counts a list of a value's items that is about to be built.
 pub fn build_list_of(value: &Value) -> Result<()> {
     let mut count = 0;
     let mut size = 0;
@@ -143,7 +143,7 @@ pub fn build_list_of(value: &Value) -> Result<()> {
         size += ITEM_SIZE + size_of(&item?)?;
         allow(size)?;
     }
-    // A document's items must be built. Those of any other list exist already, and are shared.
+    // A JSON `Document` builds its items on demand. Any other list's items are only shared.
     let is_document = value.downcast_object_ref::<Document>().is_some();
     build(if is_document { size } else { count * ITEM_SIZE })
 }

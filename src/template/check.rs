@@ -13,7 +13,7 @@ use super::budget;
 /// The variables that minijinja defines in each loop and macro.
 const BUILT_IN_VARIABLES: [&str; 2] = ["loop", "caller"];
 
-/// The only methods there are belong to `loop`.
+/// The methods of `loop`. No other value has methods.
 const METHODS: [&str; 2] = ["cycle", "changed"];
 
 /// Whether the template itself gives this name a value.
@@ -68,8 +68,8 @@ pub fn find_malformed_json(source: &str) -> Option<serde_json::Error> {
         }
         serde_json::from_str::<IgnoredAny>(&json).err()
     };
-    // The text is malformed only if it fails with each filling: a string, which may also be a key,
-    // nothing, as null prints, and a digit, which may also be part of a number.
+    // The text is malformed only if it fails with each stand-in for `{{ … }}`: a string (valid as a
+    // key too), nothing (which is how null prints), and a digit (valid inside a number too).
     filled_with("\"\"").and(filled_with("")).and(filled_with("1"))
 }
 
@@ -87,6 +87,7 @@ fn constants(before: &[&Instruction<'_>], count: Option<u16>) -> Option<Vec<Valu
     [Some(Value::from(()))].into_iter().chain(arguments.iter().map(constant)).collect()
 }
 
+/// Tries a filter or test once. Describes the error if any other value would cause it too.
 fn trial(
     name: &str,
     arguments: Option<Vec<Value>>,

@@ -1,7 +1,7 @@
 //! What a template is run on: an event, a transaction or a digest.
 //!
-//! An event is only borrowed. Each run makes values of the fields and columns that its template
-//! names, so a condition costs the same whatever else the row holds.
+//! An event is borrowed, not copied. Each run converts only the fields and columns that the
+//! template names, so a condition costs the same however large the rest of the row is.
 
 use std::sync::Arc;
 
@@ -37,7 +37,7 @@ impl<'a> Context<'a> {
     }
 
     /// `lines` is the JSON of the transaction's first events, and `count` counts all its events.
-    /// `unchanged` has the large values that each line lacks.
+    /// `unchanged` has, for each line, the unchanged TOAST values that Postgres left out.
     pub fn of_transaction(
         mut lines: Vec<u8>,
         unchanged: Vec<Option<Arc<Unchanged>>>,
@@ -67,7 +67,7 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// Whether Postgres has left an unchanged large value out of any row.
+    /// Whether Postgres has left an unchanged TOAST value out of any row.
     pub(super) fn lacks_values(&self) -> bool {
         match self {
             Context::Event(_, unchanged) => unchanged.is_some(),
@@ -76,7 +76,7 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// Gives a variable's value. With a `run`, each `after` reads its unchanged values on demand.
+    /// Gives a variable's value. With a `run`, `after` fetches unchanged TOAST values on demand.
     pub(super) fn variable(
         &self,
         name: &str,
@@ -140,7 +140,7 @@ impl Object for NamedValues {
     }
 }
 
-/// What the event's JSON has under this name.
+/// The value of the field `name`, as in the event's JSON. A row gets only the wanted `columns`.
 fn field(event: &Event<'_>, name: &str, columns: &Members) -> Option<Value> {
     let change = event.change;
     let table = change.table().map(|table| &table.name);

@@ -1,7 +1,7 @@
 //! JSON as template values, read only as far as a template looks.
 //!
 //! A tree of values would take some forty times the size of its text. So an array or an object
-//! stays a span of that text, and gains four bytes for each member once it is looked into.
+//! stays a span of the text. Its first use builds an index, of four bytes for each member.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;

@@ -1,5 +1,5 @@
-//! minijinja's own filters, made to keep numbers exact, to print null as nothing, and to stay
-//! within the budget. A filter that is not named here is as fast on large values as on small.
+//! minijinja's own filters, wrapped to keep numbers exact, to print null as nothing, and to count
+//! their work against the size limits in [`budget`]. The other filters take constant time.
 
 use std::borrow::Cow;
 
@@ -163,7 +163,7 @@ fn size_of_fields(format: &str, values: &[Value]) -> Result<usize> {
         size = size.saturating_add(budget::size_of(value)?.saturating_mul(uses));
     }
     for field in format.split('%').skip(1) {
-        // A name may hold `%` itself, and then its field goes on in a later piece.
+        // The name in `%(name)5s` may itself hold `%`, so the width may follow a `)` in any piece.
         for numbers in [field, field.split_once(')').map_or("", |(_, rest)| rest)] {
             let numbers = numbers.trim_start_matches(['#', '-', '+', ' ', '0']);
             let numbers = numbers.split(|it: char| !it.is_ascii_digit() && it != '.').next();
@@ -197,8 +197,8 @@ fn account_for_list(name: &str, arguments: &[Value]) -> Result<()> {
     budget::build_list_of(list)
 }
 
-/// Accounts for a filter's result. Text loses any mark as safe, and a view of other values becomes
-/// a value of its own, since a loop could stack views until the stack overflows.
+/// Counts a filter's result against the budget. Text loses any mark as safe from escaping. A lazy
+/// list or map is collected, since a loop could nest lazy values until the stack overflows.
 fn account_for_result(result: Value) -> Result<Value> {
     if let Some(text) = result.as_str() {
         budget::build(text.len())?;
@@ -232,7 +232,7 @@ fn filter_number(name: &str, arguments: &[Value]) -> Result<Value> {
     PLAIN_JINJA.empty_state().apply_filter(name, &arguments)
 }
 
-/// As in Jinja, a whole number stays whole, and any other keeps its point but no trailing zeros.
+/// As in Jinja, an integer stays an integer, and a decimal keeps its point but no trailing zeros.
 fn round(value: &Value, places: &Value) -> Option<Decimal> {
     let number = as_decimal(value)?;
     let places = i16::try_from(places.clone()).ok()?;

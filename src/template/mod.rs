@@ -1,9 +1,9 @@
 //! Jinja templates and conditions over an event.
 //!
 //! minijinja knows integers and floats, so by itself it would print `19.90` as `19.9`, round a long
-//! number, and hold that null is less than 5. It also builds whatever the data asks for. So we keep
-//! decimals as exact objects ([`number`]), and point each operator and filter of the compiled
-//! template ([`rewrite`]) at a version that is exact and keeps to a [`budget`].
+//! number, and hold that null is less than 5. It also has no limit on memory. So we keep decimals
+//! as exact objects ([`number`]), and [`rewrite`] the compiled template so that each operator and
+//! filter calls a version that is exact and stays within the size limits of [`budget`].
 //!
 //! Whatever an event holds, a template gives a result or a rejection, in bounded time and memory.
 
@@ -61,7 +61,7 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment
 });
 
-/// What a template can ask of the source.
+/// The queries that a template can run on the source database.
 pub trait Lookups: Send + Sync {
     /// Whether `--lookup` defines a function of this name.
     fn has(&self, name: &str) -> bool;
@@ -74,7 +74,7 @@ pub trait Lookups: Send + Sync {
         xid: Option<u32>,
     ) -> Result<Option<String>>;
 
-    /// Reads the present value of each column whose index in the row's table is in `indexes`.
+    /// Reads from the source the current values of the row's columns at `indexes`.
     fn read_unchanged(&self, row: &IncompleteRow, indexes: &[usize]) -> Result<Vec<PresentValue>>;
 }
 
@@ -196,7 +196,7 @@ pub struct Template {
     /// Each call of a lookup, with its number of arguments unless they are spread from a list.
     pub calls: Vec<(&'static str, Option<u16>)>,
     lookups: Option<Arc<dyn Lookups>>,
-    /// How often the template has asked for an unchanged value that the source no longer had.
+    /// How often the template has asked for an unchanged TOAST value that the source no longer had.
     misses: Arc<AtomicU64>,
     /// For a JSON template, the fault in its own text that no inserted value can repair.
     malformed: Option<serde_json::Error>,
@@ -212,8 +212,8 @@ impl Template {
         self.is_constant().then(|| self.render(&Context::from_json("{}")).ok())?
     }
 
-    /// Finds two kinds of template that would fail on every event: a failing template with no
-    /// variable, call or loop, and a JSON template whose own text is malformed.
+    /// Refuses a template that would fail on every event: a constant template (no variable, call or
+    /// loop) that fails to render, or a JSON template whose own text is malformed.
     pub fn check(&self) -> Result<()> {
         let code: Vec<_> = (0..).map_while(|index| self.instructions.get(index)).collect();
         let loops_or_calls = |step: &&Instruction| {

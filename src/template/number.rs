@@ -31,8 +31,8 @@ pub fn parse(text: &str) -> Option<Value> {
     text.parse::<i64>().ok().map(Value::from).or_else(|| Decimal::parse(text).map(from_decimal))
 }
 
-/// A whole number becomes a native minijinja number, so that it can index and count. That includes
-/// the `2.0` of a quotient, which a float holds and prints exactly.
+/// A whole number becomes a native minijinja integer, so that it can index and count. A quotient
+/// such as `2.0` becomes a native float, which holds and prints it exactly.
 pub fn from_decimal(decimal: Decimal) -> Value {
     let text = decimal.to_string();
     if let Ok(whole) = text.parse::<i128>() {

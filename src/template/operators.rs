@@ -1,8 +1,8 @@
-//! Jinja's operators, for exact decimals, for null, and within the budget.
+//! Jinja's operators, redone to keep decimals exact, handle null, and obey [`budget`]'s limits.
 //!
 //! Comparisons and arithmetic work on decimals. As in SQL, null is neither less nor greater than
 //! anything. An operation with no decimal result, such as a root, is left to minijinja's floats.
-//! Each operator is a filter named by its symbol, which [`super::rewrite`] makes a template call.
+//! Each operator is a filter named by its symbol. [`super::rewrite`] makes templates call them.
 
 use std::cmp::Ordering;
 use std::sync::LazyLock;
@@ -143,7 +143,7 @@ fn is_in(item: &Value, container: &Value) -> Result<bool> {
     Ok(false)
 }
 
-/// `value[start:stop:step]`, as in Python. minijinja's own panics on an empty value backwards.
+/// `value[start:stop:step]`, as in Python. minijinja's version panics on reversing an empty value.
 fn slice(value: &Value, start: Option<i64>, stop: Option<i64>, step: Option<i64>) -> Result<Value> {
     let step = step.unwrap_or(1);
     let stride = usize::try_from(step.unsigned_abs()).ok().filter(|&stride| stride > 0);
@@ -212,7 +212,7 @@ fn rank(value: &Value) -> ValueKind {
     }
 }
 
-/// A total order, in which numbers count by their exact value wherever they stand.
+/// A total order that compares numbers by their exact value, inside lists and maps too.
 pub fn order(a: &Value, b: &Value) -> Ordering {
     let pairs = |value: &Value| value.as_object()?.try_iter_pairs();
     rank(a).cmp(&rank(b)).then_with(|| match rank(a) {

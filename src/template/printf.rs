@@ -4,8 +4,8 @@ use minijinja::Value;
 
 use super::number::{approximate, as_decimal};
 
-/// Prints the decimals of `%f`, `%d` and `%s` into the format itself. Gives that format, and the
-/// arguments that are left for minijinja.
+/// Replaces each `%f`, `%d` and `%s` whose argument is a decimal by the printed number. Gives the
+/// new format string, and the arguments that are left for minijinja.
 pub fn print_decimals(format: &str, arguments: &[Value]) -> (String, Vec<Value>) {
     let mut printed = String::new();
     let mut left = Vec::new();

@@ -7,13 +7,13 @@ use minijinja::{Environment, Value};
 use super::budget::{self, failure};
 use super::number;
 
-/// The function that stands for a literal with a fraction.
+/// The function that replaces a literal with a fraction: `19.90` becomes `_exact('19.90')`.
 const EXACT: &str = "_exact";
 
-/// The slot number that makes minijinja find a filter by its name each time.
+/// The filter cache index that makes minijinja look a filter up by its name each time.
 const UNCACHED: u8 = u8::MAX;
 
-/// minijinja names the comparisons of `a < b < c` by their `Debug` form only.
+/// The symbol for each comparison in `a < b < c`, which minijinja exposes only as `Debug` text.
 const CHAINED: [(&str, &str); 8] = [
     ("Eq", "=="),
     ("Ne", "!="),
@@ -140,7 +140,7 @@ fn replacement(instruction: &Instruction<'static>) -> Option<Vec<Instruction<'st
         }
         // Only output that goes through the formatter counts against the budget.
         EmitRaw(text) => vec![LoadConst(Value::from_safe_string((*text).to_owned())), Emit],
-        // A value can keep growing only through a namespace or a recursion, so measure it there.
+        // A value can keep growing only through a namespace or recursion, so check its size here.
         SetAttr(name) => vec![Swap, filter("(measured)", 1), Swap, SetAttr(name)],
         BuildList(_) | BuildMap(_) => vec![instruction.clone(), filter("(measured)", 1)],
         // A loop with no flags gathers the items that pass the `if` of a `for`.

@@ -1,5 +1,5 @@
-//! An `after` that lacks the large values which an update left unchanged. Each value is read from
-//! the source when a template first asks for it.
+//! Postgres leaves out of an update's new row (`after`) each TOAST value that did not change. Such
+//! a value is fetched from the source when a template first asks for it.
 //!
 //! In minijinja, reading an attribute cannot fail. So an error is kept until the template has run,
 //! and then replaces the template's result.
@@ -62,17 +62,18 @@ pub struct TemplateRun {
     pub source: Arc<dyn Lookups>,
     /// How often the template has asked for a value that the source no longer had, in all its runs.
     pub misses: Arc<AtomicU64>,
-    /// The most bytes that were read for one row. They count as part of the event's own size.
+    /// The most bytes that were fetched for one row. The budget counts them as part of the event.
     pub largest_row: AtomicUsize,
     pub failure: OnceLock<Error>,
 }
 
+/// An event's `after`, which fetches its unchanged TOAST values on demand.
 pub struct LazyRow {
     /// The columns that the event has.
     pub sent: Value,
     unchanged: Arc<Unchanged>,
     run: Arc<TemplateRun>,
-    /// The indexes of the columns that this run's budget has counted, and their bytes in all.
+    /// The indexes of the columns already counted against this run's budget, and their total bytes.
     counted: Mutex<(BTreeSet<usize>, usize)>,
 }
 

@@ -1,7 +1,5 @@
-//! What a template asks of an event, as read from its compiled instructions.
-//!
-//! That decides which values to make for a run of the template, and which names to check against
-//! the publication.
+//! Which fields and columns of an event a template reads, found from its compiled instructions. A
+//! run converts only these values, and their names are checked against the publication.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +7,7 @@ use minijinja::machinery::Instruction::{self, *};
 
 const ROWS: [&str; 3] = ["key", "before", "after"];
 
-/// The members that are read of a variable, or `None` if it is used as a whole.
+/// The attributes that a template reads of a variable, or `None` if it uses the whole variable.
 pub type Members = Option<Vec<&'static str>>;
 
 #[derive(Clone, Default)]
@@ -103,7 +101,7 @@ fn passes_events_on(code: &[&Instruction<'static>], at: usize) -> bool {
     }
 }
 
-/// The name in `.name` or `['name']`, if the instructions start with that.
+/// The name in `.name` or `['name']`, if `code` starts with such an access.
 fn member(code: &[&Instruction<'static>]) -> Option<&'static str> {
     match code {
         [GetAttr(name), ..] => Some(name),

@@ -57,7 +57,7 @@ struct RouteReport {
     #[serde(skip)]
     needs_person: bool,
     #[serde(skip)]
-    /// The route waits for another command to end.
+    /// The route gets no events until the command that holds the lock, such as `snapshot`, ends.
     is_waiting: bool,
 }
 
@@ -82,7 +82,7 @@ fn print_json(report: &Report) {
     say(json.replace(|letter: char| letter.is_control(), " "));
 }
 
-/// Runs the checks. If the source hangs, they run again without it, so that the rest is reported.
+/// Runs the checks. If the source hangs, runs them again without the source, to report the rest.
 fn gather(settings: &Settings) -> Result<Report> {
     let folder = settings.folder()?;
     if let Some(mistake) = &settings.mistake
@@ -106,8 +106,8 @@ fn gather(settings: &Settings) -> Result<Report> {
         .or_else(|error| check(Some(Err(error))))
 }
 
-/// The settings' routes in their order, and then any other route that the stream has. With no
-/// config file, the settings have the default route whether or not the stream does.
+/// The configured routes in order, then any other route in the state folder. Settings without a
+/// `[[route]]` always list the default route, which is left out if the folder has only others.
 fn route_names(evidence: &Evidence<'_>, mut names: Vec<String>) -> Vec<String> {
     let mut known = routes::known(evidence.folder).unwrap_or_default();
     known.extend(evidence.status.routes.keys().cloned());

@@ -1,4 +1,4 @@
-//! `tail` in a pipe: each event as it is, with what would become of it added at its end.
+//! `tail` in a pipe: each event's JSON, plus its `route` and any `rendered` or `error` field.
 
 use super::{Events, Item, Outcome, each_line};
 use crate::format::json::{ending, escape_controls};
@@ -15,7 +15,7 @@ pub(super) fn write(item: &Item<'_>, out: &mut Vec<u8>) {
             for line in each_line(lines) {
                 match line.strip_suffix(b"}") {
                     Some(event) => out.extend([event, &ending].concat()),
-                    // Debezium's tombstone.
+                    // The line is `null`, Debezium's tombstone, which can take no further fields.
                     None => out.extend([line, b"\n"].concat()),
                 }
             }

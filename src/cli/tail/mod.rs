@@ -44,8 +44,8 @@ pub fn run(settings: &Settings, route: Option<&str>, goal: Goal) -> Result<ExitC
     screen.finish().map(|()| ExitCode::SUCCESS)
 }
 
-/// Connects to a copy of the slot, and moves each position up to it, since a running instance may
-/// have consumed more.
+/// Connects to a temporary copy of the slot. Advances each route's position to the copy's confirmed
+/// LSN, since a running `run` may have consumed more.
 fn copy_slot(shared: &Shared) -> Result<SlotLink> {
     let reading = SlotLink::to_a_copy(&shared.options.source)?;
     for route in &shared.routes {
@@ -60,7 +60,7 @@ fn copy_slot(shared: &Shared) -> Result<SlotLink> {
         }
         route.position.update(|position| {
             position.finish(reading.confirmed);
-            // Nothing is consumed, so neither a restore nor another sink needs to be noticed.
+            // `tail` consumes nothing, so disable the checks for a restored source or a new sink.
             position.last_commit = None;
             position.change_sink(route.kind.name);
         })?;
@@ -84,11 +84,11 @@ fn divert(route: RouteConfig, is_named: bool, screen: &Arc<Screen>) -> RouteConf
             outcome: Outcome::Rejected(error),
         })
     }));
-    // One transaction at a time keeps the routes' lines in commit order among each other.
+    // With one transaction at a time, the lines of all routes appear in commit order.
     RouteConfig { target: Target::Events(events), batch: 1, ..route }
 }
 
-/// Some events, and what would become of them.
+/// Some events to show, and what `run` would do with them.
 struct Item<'a> {
     /// `None` if the stream has only the default route.
     route: Option<&'a str>,
@@ -99,11 +99,12 @@ struct Item<'a> {
 enum Events<'a> {
     /// JSON, each line with its newline.
     Lines(&'a [u8]),
-    /// A whole transaction, or a digest, for which `count` is not shown.
+    /// One notification for a whole transaction, or the digest of what `--limit` held back.
     Counted { first: Id, count: u64, subject: &'a Subject<'a> },
 }
 
 enum Outcome<'a> {
+    /// The events would be sent unchanged, with no template.
     AsItIs,
     /// The JSON that the sink's templates give.
     Rendered(&'a [u8]),
@@ -166,7 +167,7 @@ impl Screen {
         Screen { terminal, stops: AtomicU64::new(0), is_blank: AtomicBool::new(true) }
     }
 
-    /// Ends `--once`, and fails if `run --once` would.
+    /// Gives the result of `tail --once`: an error if a rejection would stop `run --once`.
     fn finish(&self) -> Result<()> {
         if self.is_blank.load(Ordering::Relaxed) {
             log::info!("nothing would be sent: no change is waiting, or none passes --when");

@@ -1,4 +1,4 @@
-//! `tail` on a terminal: a line for each event, and under it what would become of it.
+//! `tail` on a terminal: a line for each event, and below it the rendered output or the rejection.
 //!
 //! All text goes through [`Terminal::put`], which escapes a row's control characters.
 
@@ -19,7 +19,7 @@ const YELLOW: &str = "33";
 const CYAN: &str = "36";
 const CHANGED: &str = "1;33";
 
-/// The most characters that are shown of one value. A pipe gets values whole.
+/// The most characters that are shown of one value. Output to a pipe is not shortened.
 const LONGEST_VALUE: usize = 80;
 /// As wide as the time at the start of a line.
 const MARGIN: &str = "         ";

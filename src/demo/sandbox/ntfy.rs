@@ -14,7 +14,7 @@ use super::process::{Process, bare};
 use super::programs::find_ntfy;
 
 pub struct Ntfy {
-    /// First, so that the server stops before its folder goes. `None` while stopped.
+    /// Declared first, so that the server stops before its folder is removed. `None` while stopped.
     pub process: Option<Process>,
     folder: Folder,
     program: PathBuf,
@@ -30,7 +30,7 @@ impl Ntfy {
         let mut config = std::collections::BTreeMap::from([
             ("cache-file", "cache.db"),
             ("visitor-request-limit-exempt-hosts", "127.0.0.1"),
-            // Reading a topic back is not exempt on every version.
+            // Some versions of ntfy limit the rate of reads even for an exempt host.
             ("visitor-request-limit-burst", "1000000"),
         ]);
         config.extend(settings.iter().copied());

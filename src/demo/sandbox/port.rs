@@ -1,4 +1,4 @@
-//! Finds a server a loopback port of its own.
+//! Finds a free loopback port for a server.
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
@@ -9,10 +9,8 @@ use super::random;
 /// The most attempts to start a server whose port is taken.
 const PORT_TRIES: u32 = 8;
 
-/// A loopback port that is free just now.
-///
-/// The port lies below the range that kernels hand out by themselves, so that no outgoing
-/// connection takes the port while its server restarts.
+/// A loopback port that is free just now. It lies below the kernel's ephemeral range, so that no
+/// outgoing connection takes the port while its server restarts.
 pub fn free_port() -> io::Result<u16> {
     for _ in 0..200 {
         let port = 10_000 + (random()? % 22_000) as u16;
@@ -23,7 +21,7 @@ pub fn free_port() -> io::Result<u16> {
     Err(io::Error::other("cannot listen on any port of 127.0.0.1"))
 }
 
-/// Calls `launch` again while it fails for a port that someone else took first.
+/// Retries `launch` while it fails because another process has taken its port.
 pub fn until_port_is_ours(mut launch: impl FnMut() -> io::Result<()>) -> io::Result<()> {
     for _ in 1..PORT_TRIES {
         match launch() {

@@ -16,7 +16,7 @@ use super::process::{Process, output, server_user, unprivileged};
 use super::programs::find_postgres;
 use super::{PATIENCE, random};
 
-/// A small, quick server that a crash of the machine may damage. [`PostgresOptions::set`] overrides these.
+/// Defaults for a small, fast server that is not crash-safe. [`PostgresOptions::set`] overrides.
 const SETTINGS: [(&str, &str); 7] = [
     ("listen_addresses", "127.0.0.1"),
     ("wal_level", "logical"),
@@ -45,7 +45,6 @@ impl PostgresOptions {
         self
     }
 
-    /// Creates a cluster and starts it.
     pub fn start(&self) -> io::Result<Postgres> {
         self.start_from(|server| server.initdb(&self.initdb))
     }
@@ -76,7 +75,7 @@ impl PostgresOptions {
 }
 
 pub struct Postgres {
-    /// First, so that the server stops before its folder goes. `None` while stopped.
+    /// Declared first, so that the server stops before its folder is removed. `None` while stopped.
     pub process: Option<Process>,
     folder: Folder,
     bin: PathBuf,
@@ -89,7 +88,7 @@ impl Postgres {
         self.port
     }
 
-    /// Also the folder of the Unix socket.
+    /// The server's folder, which also holds its Unix socket.
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
@@ -145,7 +144,7 @@ impl Postgres {
         } else {
             initdb.arg("--auth=trust");
         }
-        // A named zone spares initdb its search through all of them.
+        // With `TZ` set, initdb skips its search through all time zones.
         initdb.env("TZ", "UTC").args(arguments);
         output(initdb).map(drop)
     }

@@ -18,7 +18,7 @@ use crate::runtime::wait::poll_until;
 pub struct Process {
     pub child: Child,
     last_signal: Signal,
-    /// Present until the child is reaped, after which its pid may be another's.
+    /// Kills the child if this process dies. Dropped at reaping, since the pid may then be reused.
     sweeper: Option<Sweeper>,
 }
 
@@ -100,10 +100,8 @@ impl Drop for Process {
     }
 }
 
-/// A shell that runs a cleanup script if this process dies without dropping the `Sweeper`: by `kill
-/// -9`, an abort or `exit`.
-///
-/// The shell waits for the end of a pipe that only this process holds open.
+/// A shell that runs a cleanup script if this process dies (by `kill -9`, an abort or `exit`)
+/// without dropping the `Sweeper`. The shell waits for EOF on a pipe that only this process holds.
 pub(super) struct Sweeper(Child);
 
 impl Sweeper {

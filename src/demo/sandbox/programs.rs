@@ -13,7 +13,7 @@ use super::process::{bare, output, server_user, unprivileged};
 
 const OLDEST_POSTGRES: u32 = 14;
 
-/// Folders with an entry for each installed version: Debian's, Homebrew's and Red Hat's.
+/// Where Debian, Homebrew and Red Hat install versions: a folder, and the prefix of its entries.
 const VERSIONED: [(&str, &str); 5] = [
     ("/usr/lib/postgresql", ""),
     ("/opt/homebrew/opt", "postgresql"),
@@ -72,8 +72,7 @@ pub fn candidates(name: &str) -> impl Iterator<Item = PathBuf> {
     search_path().chain(installed(name)).map(move |folder| folder.join(name))
 }
 
-/// Gives the folder that `initdb` really is in, since a folder of links may lack the other
-/// programs.
+/// Checks the version, and gives `initdb`'s real folder: a folder of symlinks may lack programs.
 fn check_postgres(folder: &Path) -> io::Result<PathBuf> {
     let mut folder = fs::canonicalize(folder.join("initdb")).map_err(|error| {
         io::Error::new(error.kind(), format!("{}/initdb: {error}", folder.display()))

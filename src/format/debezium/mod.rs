@@ -1,11 +1,11 @@
 //! Events as the records of Debezium's Postgres connector, with schemas off.
 //!
-//! A record has Debezium's fields and no others, so walstep keeps its own data in them: the
-//! stream's tag in `source.version`, the place in the stream in `source.sequence`, and the end of a
-//! transaction in the last digit of `ts_ns`, which lies below our clock's resolution. The first two
-//! open a line and the third ends it, so a file's tail is read without parsing a large row.
+//! A record has Debezium's fields and no others, so walstep keeps its own data in them. An event's
+//! id is split: its tag (which names the route's history) is in `source.version`, and its LSN and
+//! number are in `source.sequence`. The last digit of `ts_ns` is 1 at the end of a transaction. The
+//! id opens a line and `ts_ns` ends it, so both can be read without parsing a large row.
 //!
-//! In a replayed record, `source.sequence` is a place in the replayed file. So `source.version`
+//! In a replayed record, `source.sequence` is a position in the replayed file. So `source.version`
 //! also has the LSN of the original commit, by which `--skip` names the record in a further replay.
 
 mod extension;
@@ -32,6 +32,7 @@ pub const START: &[u8] = br#"{"source":{"version":"3.6.3.walstep-"#;
 const BEFORE_ORIGINAL_COMMIT: char = '+';
 const AFTER_TAG: &str = r#"","sequence":"[\""#;
 const BETWEEN_NUMBERS: &str = r#"\",\""#;
+/// How a transaction's last record ends, and how any other does: the last digits of `ts_ns`.
 pub const END_OF_LAST: &[u8] = b"001}";
 pub const END_OF_OTHER: &[u8] = b"000}";
 
@@ -43,7 +44,7 @@ pub const HEAD: usize = START.len() + 8 + AFTER_TAG.len() + BETWEEN_NUMBERS.len(
 pub struct DebeziumRecord<'a> {
     event: Event<'a>,
     op: Op,
-    /// Rises through a transaction: twice the event's `seq`, less one for the first of two records.
+    /// Twice the event's `seq`. The delete that precedes the create of a changed key has one less.
     number: u64,
 }
 
@@ -123,7 +124,7 @@ pub struct RecordEncoder {
     /// The fields of `source` that depend on the transaction alone, before `lsn` and after it.
     before_lsn: Vec<u8>,
     after_lsn: Vec<u8>,
-    /// The record's own times, less the last three digits.
+    /// The record's closing `ts_ms`, `ts_us` and `ts_ns`, without the last three digits of `ts_ns`.
     tail: Vec<u8>,
     /// The table of a snapshot's previous row.
     snapshot_table: Option<Oid>,
@@ -201,7 +202,7 @@ impl RecordEncoder {
         }
     }
 
-    /// Prepares the shared text, if the event is of another transaction than the last.
+    /// Rebuilds the text that a transaction's records share, if `event` is in a new transaction.
     fn begin(&mut self, event: &Event<'_>) {
         let Id { tag, mark: Mark { lsn, .. } } = event.id;
         if self.transaction.replace((tag, lsn)) == Some((tag, lsn)) {
@@ -262,7 +263,7 @@ impl RecordEncoder {
 
 /// Leaves the last three digits of `ts_ns` to the caller.
 fn write_times(microseconds: i64, out: &mut Vec<u8>) {
-    // Zero with three more digits would be no JSON number.
+    // Zero would give a `ts_ns` of `0000`, which is not a JSON number.
     let microseconds = microseconds.max(1);
     out.extend_from_slice(br#","ts_ms":"#);
     write_integer(microseconds / 1000, out);

@@ -45,8 +45,7 @@ pub fn write_float(number: f64, out: &mut Vec<u8>) {
     out.extend_from_slice(text.as_bytes());
 }
 
-/// The scale of a `numeric`, which stands in the low eleven bits of its type modifier less 4, as a
-/// signed number.
+/// The scale of a `numeric`: the low eleven bits of `modifier - 4`, as a signed number.
 pub fn scale(modifier: i32) -> Option<i32> {
     (modifier >= 4).then(|| (((modifier - 4) & 0x7ff) ^ 0x400) - 0x400)
 }
@@ -69,8 +68,8 @@ pub fn write_decimal(
     Some(())
 }
 
-/// Writes the number without its point, in big-endian two's complement. If the column has no
-/// scale, adds the value's own.
+/// Writes the unscaled integer as base64 of its big-endian two's complement. If the column declares
+/// no scale, writes an object that also has the value's own scale.
 fn write_precise(text: &str, scale: Option<i32>, out: &mut Vec<u8>) -> Option<()> {
     let negative = text.starts_with('-');
     let unsigned = &text[usize::from(negative)..];

@@ -17,7 +17,7 @@ const MONTH: i128 = DAY * 1461 / 48;
 pub fn write_date(text: &str, out: &mut Vec<u8>) -> Option<()> {
     let (text, before_christ) = split_era(text);
     let days = match text {
-        // What is left of the JDBC driver's infinities, once Debezium has cut them to 32 bits.
+        // The JDBC driver's values for infinity, after Debezium has truncated them to 32 bits.
         "infinity" => days_since_1970(-5_877_611, 6, 21),
         "-infinity" => days_since_1970(-5_877_611, 6, 22),
         _ => days(text, before_christ)?,

@@ -74,7 +74,7 @@ fn write_scalar(base: &BaseType, text: &[u8], decimals: Decimals, out: &mut Vec<
     Some(())
 }
 
-/// A single bit is a boolean. More are a little-endian number, with no high bytes of zero.
+/// `bit(1)` is a boolean. Any other bit string is a little-endian number without high zero bytes.
 fn write_bits(text: &[u8], length: i32, out: &mut Vec<u8>) {
     if length == 1 {
         return out.extend_from_slice(if text == b"1" { b"true" } else { b"false" });

@@ -1,7 +1,7 @@
 //! An event's JSON, read back: the inverse of [`json`](super::json).
 //!
 //! A line does not give its columns' types, so each value stays JSON text, in a column of type
-//! JSON. The change then looks as it did before, to a sink and to a template.
+//! JSON. Sinks and templates then see the same values as in the original event.
 
 mod record;
 
@@ -52,7 +52,7 @@ pub struct Line<'a> {
     pub last: bool,
     /// The route of a dead letter. Not every dead letter names its route.
     pub route: Option<String>,
-    /// Only Debezium's format has `change_lsn` and `origin`, and only it writes them again.
+    /// Only Debezium's format reads and writes `change_lsn` and `origin`.
     #[serde(skip)]
     change_lsn: u64,
     #[serde(skip)]
@@ -78,7 +78,7 @@ impl<'a> Line<'a> {
         if is_record(text) { record::parse(text) } else { from_json(text) }
     }
 
-    /// The id under which the event first went out.
+    /// The id under which the event was first sent, before any replay.
     pub fn first_id(&self) -> Id {
         self.replay_of.unwrap_or(self.id)
     }
@@ -104,7 +104,7 @@ impl<'a> Line<'a> {
         names.chain(self.unchanged.iter().map(String::as_str)).map(move |name| (name, is_key(name)))
     }
 
-    /// Refuses a column of `key` or `before` that the row lacks. The change would silently lose it.
+    /// Refuses a column that is in `key` or `before` but not in the row, since it would be lost.
     fn refuse_stray_columns(&self) -> Result<()> {
         if self.unchanged.len() > MOST_COLUMNS {
             return Err(Error::fatal(format!("it has over {MOST_COLUMNS} columns")));
