@@ -8,7 +8,7 @@ pub struct Comparison {
     pub source_rows: u64,
     pub copy_rows: u64,
     pub equal: bool,
-    /// The columns that the examples show.
+    /// The names of the key columns, whose values identify the rows in [`Rows::examples`].
     pub key: Vec<String>,
     pub missing: Rows,
     pub extra: Rows,

@@ -21,7 +21,7 @@ impl Origin {
     }
 }
 
-/// Names one unbroken history. Ids with different tags cannot be compared.
+/// An id's prefix, which names one unbroken run of events. Ids with different tags have no order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tag(pub u32);
 
@@ -51,7 +51,7 @@ impl Tag {
     }
 }
 
-/// An event's place in the stream.
+/// An event's place in the stream: its transaction's end LSN, and its number in the transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Mark {
     pub lsn: Lsn,

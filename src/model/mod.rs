@@ -34,8 +34,7 @@ pub struct Event<'a> {
 }
 
 impl Event<'_> {
-    /// The position of the event's transaction in the source. In a replay, `id` holds a place in
-    /// the file instead.
+    /// The LSN of the event's transaction on the source, even in a replay, where `id` holds none.
     pub fn lsn(&self) -> Lsn {
         self.replay_of.unwrap_or(self.id).mark.lsn
     }
@@ -97,7 +96,6 @@ impl<'a> Change<'a> {
         }
     }
 
-    /// The old row and the new row, each if the change has it.
     pub fn rows(self) -> (Option<Old<'a>>, Option<Tuple<'a>>) {
         match self {
             Change::Insert { new, .. } | Change::Read { new, .. } => (None, Some(new)),

@@ -7,7 +7,7 @@ pub enum Reload {
     #[default]
     Nothing,
     All,
-    /// Naming a table also allows replacing rows that we did not load.
+    /// Naming a table also lets a Postgres copy replace rows that walstep did not load.
     Named(Vec<Name>),
 }
 

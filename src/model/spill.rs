@@ -91,7 +91,7 @@ impl Spill {
     }
 }
 
-/// Keeps its own offset, since a route that is left behind reads the file while other routes do.
+/// Keeps its own offset, since routes on different threads may read the file at the same time.
 struct SpillReader<'a> {
     file: &'a File,
     offset: u64,

@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Change;
 use crate::runtime::units;
 
-/// The most pairs of table and operation, which keeps the record and the digest short. Events of
-/// further pairs are counted together.
+/// Limits the (table, operation) pairs, to keep a summary short. Further pairs count as `others`.
 const MOST_KINDS: usize = 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -52,7 +52,7 @@ pub struct Column {
     pub name: String,
     pub type_oid: Oid,
     pub type_modifier: i32,
-    /// Part of the replica identity, or under REPLICA IDENTITY FULL of the primary key.
+    /// Whether the column is in the replica identity (for REPLICA IDENTITY FULL, the primary key).
     pub key: bool,
     pub format: ValueType,
     pub base: BaseType,
@@ -77,7 +77,7 @@ impl BaseType {
 }
 
 impl Column {
-    /// Whether the column comes from a file of events. Its values are then the file's JSON.
+    /// Whether the column comes from a replayed file. Its values are then the file's JSON.
     pub fn is_from_a_file(&self) -> bool {
         self.type_oid == 0
     }

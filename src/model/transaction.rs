@@ -18,7 +18,7 @@ use crate::protocol::{Cursor, copy_text, malformed};
 use crate::runtime::memory;
 
 pub struct Transaction {
-    /// The end of the commit record, the snapshot's point, or the place in a replay's file.
+    /// The commit record's end, a snapshot's consistent point, or a replay's non-blank line number.
     pub lsn: Lsn,
     pub commit: Option<Commit>,
     pub body: Body,
@@ -46,8 +46,8 @@ impl Transaction {
         self.replay_of().map_or(self.lsn, |original| original.lsn)
     }
 
-    /// Visits the events for a copy, which needs no ids, and needs memory to turn each change but
-    /// an insert into a statement.
+    /// Visits the events for a Postgres copy. Their ids have a dummy tag, and each change except an
+    /// insert must fit in memory as an SQL statement.
     pub fn for_each(&self, visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
         self.visit(Tag(0), memory::AS_STATEMENT, visit)
     }
@@ -84,7 +84,7 @@ impl fmt::Display for Transaction {
     }
 }
 
-/// Where a replayed transaction comes from: the tag and LSN of its first ids, and its first line.
+/// A replayed transaction's original tag and LSN, and the number of its first line in the file.
 #[derive(Clone, Copy)]
 pub struct Original {
     pub tag: Tag,
@@ -100,12 +100,12 @@ impl Original {
 
 /// The changes of a transaction, in bounded memory.
 pub struct Changes {
-    /// Each shape of each table that the changes touch.
+    /// The tables that the changes touch. A table appears again if its definition changed.
     pub tables: Vec<Arc<Table>>,
-    /// The tables with an inserted row that lacks a large value. Postgres sends such a row when an
-    /// update brings the row into the publication's row filter.
+    /// The tables with an inserted row that lacks a TOASTed value. Postgres sends such a row when
+    /// an update brings the row into the publication's row filter.
     pub incomplete: Vec<Arc<Table>>,
-    /// The server described a table here, as it does at a table's first change and after DDL.
+    /// The transaction had a Relation message, as at a table's first change and after DDL.
     pub described: bool,
     pub has_messages: bool,
     pub replay_of: Option<Original>,
@@ -309,7 +309,7 @@ impl Snapshot {
         self.reader.lock()
     }
 
-    /// Visits each row only when the next row arrives, which shows that it was not the last.
+    /// Holds each row back until the next row arrives, so that the final row can be marked `last`.
     fn for_each(
         &self,
         mut visit: impl FnMut(u64, bool, WalRecord<'_>, Change<'_>) -> Result<()>,

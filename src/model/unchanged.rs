@@ -1,4 +1,4 @@
-//! A new row that lacks large values, because Postgres did not send them again.
+//! An updated row that lacks TOASTed values, which Postgres omits when they are unchanged.
 
 use std::sync::Arc;
 

@@ -1,9 +1,9 @@
 //! Checks a server's certificate as libpq does.
 //!
 //! rustls follows the web's rules. The certificates that Postgres's manual teaches people to make
-//! break those rules: X.509 v1, self-signed with `CA:TRUE`, the host in the common name. So we
-//! follow a plain chain ourselves, and leave any other chain to rustls, such as a chain with name
-//! constraints. In every mode, the server must prove that it holds the certificate's key.
+//! break those rules: X.509 v1, self-signed with `CA:TRUE`, the host in the common name. So this
+//! module checks a "plain" chain (no name constraints or unknown critical extensions) itself, and
+//! leaves other chains to rustls. The server must always prove that it holds the certificate's key.
 
 use std::net::IpAddr;
 
@@ -28,7 +28,7 @@ pub struct Verifier {
     /// With `None`, any certificate is accepted: the connection is encrypted, to an unknown peer.
     pub roots: Option<Vec<CertificateDer<'static>>>,
     pub check_name: bool,
-    /// For HTTPS: roots that count by the web's rules alone, and are tried first.
+    /// For HTTPS: roots that are checked by rustls's rules alone, and are tried first.
     pub web_roots: Option<RootCertStore>,
 }
 
@@ -43,7 +43,7 @@ impl Verifier {
         let Some(roots) = &self.roots else { return Ok(()) };
         let leaf = parse(end_entity)?;
         check_dates(&leaf, now)?;
-        // rustls does not check a root. libpq wants it in date, and not marked as "not a CA".
+        // rustls does not check a root. libpq requires it unexpired, and not marked "not a CA".
         let is_fit = |root: Certificate| {
             check_dates(&root, now).is_ok() && may_sign(&root, 0).unwrap_or(true)
         };
@@ -84,7 +84,7 @@ impl ServerCertVerifier for Verifier {
         });
         let by_libpq_rules = || self.by_libpq_rules(leaf, intermediates, host, now);
         match by_web_rules {
-            // The refusal by the web's rules says more, unless it is about the certificate's form.
+            // If both checks fail, rustls's error says more, unless it is about the format.
             None | Some(Err(Error::InvalidCertificate(CertificateError::Other(_)))) => {
                 by_libpq_rules()?
             }

@@ -1,7 +1,7 @@
 //! A session on our own socket, with simple queries and `COPY TO`.
 //!
-//! The `postgres` crate cannot serve here: it lacks replication, and it aborts the process on a row that
-//! memory cannot hold.
+//! The `postgres` crate cannot serve here: it lacks replication, and it aborts the process on a row
+//! that memory cannot hold.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -35,7 +35,7 @@ pub const SERVER_FACTS: &str = include_str!("../../sql/pg/server_facts.sql");
 
 /// How soon a wait notices a request to stop.
 const TICK: Duration = Duration::from_millis(250);
-/// The most bytes of commands that are sent ahead. They must fit in the sockets' buffers, since a
+/// The most bytes of commands that are pipelined. They must fit in the sockets' buffers, since a
 /// server does not read while it answers.
 const MOST_AHEAD: usize = 32 << 10;
 
@@ -43,7 +43,7 @@ pub struct Connection {
     pub wire: Wire,
     /// The database's encoding, as `server_encoding` names it.
     encoding: String,
-    /// The commands that come next.
+    /// The commands that the caller has promised to send next. See [`Self::announce`].
     announced: VecDeque<String>,
     /// How many of the announced commands have been sent already.
     sent_ahead: usize,
@@ -81,7 +81,7 @@ impl Connection {
         Ok(connection)
     }
 
-    /// Logs in and runs a query, leaving nothing in a session that may be a pooler's.
+    /// Tests a login with `SELECT 1`. Changes no setting, since the session may be a pooler's.
     pub fn probe(
         info: &ConnInfo,
         server: &Server,

@@ -68,7 +68,7 @@ pub struct ConnInfo {
     pub tls: Tls,
     password: Option<Secret>,
     passfile: Option<PathBuf>,
-    /// The keywords that were given, each under the name of its variable.
+    /// The settings from the connection string or the environment, by variable name (`PGHOST`).
     given: Vec<(&'static str, Secret)>,
 }
 
@@ -125,8 +125,8 @@ impl ConnInfo {
         })
     }
 
-    /// The variables with which a program on libpq connects as we do, including the variables of
-    /// our own environment. A later entry overrides an earlier entry of the same name.
+    /// The environment variables that make a libpq program connect as walstep does, including those
+    /// that walstep inherited. A later entry overrides an earlier entry of the same name.
     pub fn libpq_variables(&self) -> Vec<(&'static str, String)> {
         let list = |part: fn(&Server) -> String| {
             self.servers.iter().map(part).collect::<Vec<_>>().join(",")
@@ -321,7 +321,7 @@ fn servers(
         .collect()
 }
 
-/// libpq has this folder compiled in: Linux distributions choose the first, and Postgres `/tmp`.
+/// Guesses libpq's built-in socket folder: distributions use the first, upstream Postgres `/tmp`.
 fn default_socket_folder() -> &'static str {
     if Path::new("/var/run/postgresql").is_dir() { "/var/run/postgresql" } else { "/tmp" }
 }

@@ -13,8 +13,8 @@ use crate::protocol::frame::Report;
 /// names, resources and the server's own state.
 const SAFE_CLASSES: [&str; 11] = ["08", "25", "28", "3D", "3F", "40", "42", "53", "55", "57", "58"];
 
-/// An error that the server reported. The server's hint goes in the cause, because
-/// [`Error::fix`] would replace it as advice.
+/// Converts an error that the server reported. The server's hint goes in the cause, since as advice
+/// the hint would be overwritten by a later [`Error::fix`].
 pub fn from_report(report: &Report) -> Error {
     let Report { sqlstate: code, message, detail, hint, .. } = report;
     let sentence = |text: &str| format!("{}; ", text.trim_end_matches('.'));
@@ -55,10 +55,9 @@ pub fn from_frame(body: &[u8]) -> Error {
     Report::parse(body).map_or_else(|error| error, |report| from_report(&report))
 }
 
-/// Whether PgBouncer reports that its server is down. PgBouncer uses SQLSTATE 08P01 both for that
-/// and for a refused login, so only the message's text tells them apart. That text is never
-/// translated. An error is taken to be PgBouncer's if it names no source file, since Postgres's
-/// errors name one.
+/// Whether PgBouncer reports that its server is down. PgBouncer uses SQLSTATE 08P01 for a refused
+/// login too, so only the message, which is never translated, tells the two apart. Unlike
+/// Postgres's errors, PgBouncer's errors name no source file.
 fn is_pooler_outage(report: &Report) -> bool {
     const REFUSALS: [&str; 6] =
         ["authentication", "no such", "not allowed", "rejected", "required", "unsupported"];
@@ -135,7 +134,6 @@ pub fn from_socket(error: &io::Error) -> Error {
     }
 }
 
-/// An error of the `postgres` crate.
 pub fn from_client(error: &postgres::Error) -> Error {
     if let Some(report) = error.as_db_error() {
         let error = from_report(&Report {

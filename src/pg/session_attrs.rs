@@ -20,8 +20,8 @@ impl SessionAttrs {
         }
     }
 
-    /// Refuses an unsuitable server. The error is temporary, so the next server is tried, and the
-    /// refused server is tried again later. `read_only` is as the login left it, before our settings.
+    /// Refuses an unsuitable server. The error is temporary, so the next server is tried, and this
+    /// server again later. `read_only` is the session's default, before walstep's settings.
     pub fn check(self, standby: bool, read_only: bool) -> Result<()> {
         match self {
             SessionAttrs::Primary | SessionAttrs::ReadWrite if standby => {

@@ -117,8 +117,7 @@ impl Wire {
         }
     }
 
-    /// Reads the socket into `frames`, waiting up to `max_wait` for anything to arrive. Gives the
-    /// number of bytes.
+    /// Reads the socket into `frames`, waiting up to `max_wait` for data. Gives the bytes read.
     pub fn fill(&mut self, max_wait: Duration) -> Result<usize> {
         let mut count = self.read()?;
         if count == 0 && !max_wait.is_zero() {
@@ -158,7 +157,7 @@ impl Wire {
         while count < room.len() {
             match self.stream.read(&mut room[count..]) {
                 Ok(more @ 1..) => count += more,
-                // The next read meets the end or the error again, after these bytes are handled.
+                // Return these bytes first. The next read meets the same EOF or error again.
                 _ if count > 0 => break,
                 Ok(_) => return Err(failure::closed()),
                 Err(error) if would_block(&error) => break,
@@ -181,7 +180,6 @@ fn would_block(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }
 
-/// The addresses of a server that is reached over TCP.
 pub fn addresses(server: &Server, timeout: Duration) -> Result<Vec<SocketAddr>> {
     let Server { host, port, .. } = server.clone();
     match server.address.or(host.parse().ok()) {

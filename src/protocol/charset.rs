@@ -103,7 +103,7 @@ impl Charset {
                 }
             }
             Message::Type { .. } => self.decode_names(cursor, 5, 2, out)?,
-            // The content is bytes, which the server does not convert either.
+            // Only the prefix is decoded. The content is bytes, which the server never converts.
             Message::Emitted { .. } => self.decode_names(cursor, 10, 1, out)?,
             Message::Origin { .. } => self.decode_names(cursor, 9, 1, out)?,
             Message::Begin { .. } | Message::Commit { .. } | Message::Truncate { .. } => {}

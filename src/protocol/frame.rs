@@ -27,7 +27,7 @@ pub struct Frame<'a> {
     pub dropped: usize,
 }
 
-/// Says whether memory allows a buffer of the first size to grow by the second.
+/// Given a buffer's capacity and a number of extra bytes, says whether memory allows the growth.
 pub type HasRoom = fn(usize, usize) -> bool;
 
 pub struct Frames {
@@ -35,9 +35,9 @@ pub struct Frames {
     start: usize,
     end: usize,
     has_room: HasRoom,
-    /// How many bytes are cut from the next frame.
+    /// How many bytes are discarded from the end of the next frame, for lack of memory.
     dropped: usize,
-    /// How many of those bytes have yet to arrive.
+    /// How many of the `dropped` bytes have yet to arrive.
     dropping: usize,
 }
 
@@ -60,7 +60,6 @@ impl Frames {
         Ok(self.ready_size()?.map(|_| self.buffer[self.start]))
     }
 
-    /// The size of the next frame, if all of it is here.
     fn ready_size(&self) -> Result<Option<usize>> {
         Ok(self.claimed_size()?.filter(|&size| size <= self.end - self.start && self.dropping == 0))
     }

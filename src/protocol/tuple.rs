@@ -1,7 +1,7 @@
 //! A row's values, in pgoutput's TupleData layout.
 //!
 //! Rows keep this layout from the socket through the spill file to the sink, so that a value is
-//! copied and never re-encoded. Rows of a snapshot are written into it.
+//! copied and never re-encoded. A snapshot's rows are converted to this layout.
 
 use super::{Cursor, unexpected};
 use crate::error::Result;
@@ -9,7 +9,7 @@ use crate::error::Result;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cell<'a> {
     Null,
-    /// A large value that Postgres did not send again.
+    /// A TOASTed value that Postgres omitted, because the update did not change it.
     Unchanged,
     Text(&'a [u8]),
 }

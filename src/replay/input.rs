@@ -17,9 +17,9 @@ use crate::runtime::{memory, shutdown, units};
 use crate::state;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-/// A change stores its two rows under one 32-bit length.
+/// The limit exists because a change stores its old and new rows under one 32-bit length.
 const LONGEST_LINE: usize = 2 << 30;
-/// A line is in memory as it was read, as a change, and as it is sent.
+/// A line is in memory several times: as read, as a parsed change, and as sent.
 const COPIES_OF_A_LINE: usize = 4;
 
 pub struct Input {
@@ -158,7 +158,7 @@ fn content(line: &[u8]) -> &[u8] {
     line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line).trim_ascii()
 }
 
-/// The error for a line that is not an event. If the whole file is of another kind, it says which.
+/// The error for a line that is not an event. Recognises gzip, UTF-16, arrays and indented JSON.
 fn explain(error: Error, text: &[u8]) -> Error {
     let (cause, fix) = match text {
         [0x1f, 0x8b, ..] => ("it is compressed", "Use `gunzip -c FILE | walstep replay -`"),
@@ -177,7 +177,7 @@ fn spool(mut pipe: File, folder: &Path, name: &str) -> Result<File> {
     let failed = |error| Error::disk(format!("copy {name} to {}", folder.display()), &error);
     state::create_folder(folder)?;
     let mut file = tempfile::tempfile_in(folder).map_err(failed)?;
-    // The other end may be slow or a terminal, so the wait has no bound but a request to stop.
+    // The writer may be slow or a terminal, so only a request to stop ends the wait.
     let copy = move || io::copy(&mut pipe, &mut file).map(|_| file);
     let answered = watchdog::spawn_for_answer("spool", copy)?;
     loop {

@@ -1,9 +1,9 @@
 //! Delivers a file of events to one route, in place of the slot's changes.
 //!
-//! Consecutive lines of one transaction become one transaction again, whose position is its first
-//! event's place in the file. An event's id is that position and a tag, which is derived from the
-//! file's first event. So ids rise with the lines, and stay the same when the file has grown. From
-//! the first line that differs from an earlier replay's, the ids have another tag.
+//! Consecutive lines of one transaction become one transaction again. Its position (`Lsn`) is its
+//! first line's number, not counting blank lines. An event's id holds that position and a tag
+//! derived from the file's first event, so ids rise with the lines and survive the file's growth.
+//! From the first line that differs from an earlier replay's, the ids have another tag.
 //!
 //! A replay saves no position. An interrupted replay is run again, and repeats its ids.
 
@@ -84,8 +84,7 @@ impl Replay {
 
     /// The caller holds the stream's lock.
     ///
-    /// A thread delivers, so that a stop need not wait for a call with no bound, such as a write to
-    /// a full pipe.
+    /// Delivers on another thread, so that a stop need not wait for, say, a write to a full pipe.
     pub fn run(self, options: &StreamOptions, config: RouteConfig) -> Result<()> {
         let timeout = options.source.timeout;
         let options = options.clone();
@@ -95,7 +94,7 @@ impl Replay {
     }
 
     fn deliver(mut self, options: &StreamOptions, mut config: RouteConfig) -> Result<()> {
-        // The instance that this command stopped may have added to the file.
+        // Check again: the walstep process that this command stopped may have appended to the file.
         self.check()?;
         let Some(tag) = self.contents.tag else { return Ok(()) };
         let skip = config.skip.take();
@@ -237,8 +236,8 @@ impl PartialTransaction {
         PartialTransaction { place: event.place, commit: event.commit, changes, seq: None }
     }
 
-    /// Whether the event continues this transaction. An event that is in the file twice does not,
-    /// so it is sent twice, each time with an id of its own.
+    /// Whether the event continues this transaction. A duplicate line starts a new transaction, so
+    /// the event is sent twice, each time with an id of its own.
     fn continues_with(&self, event: &InputEvent<'_>) -> bool {
         let id = event.line.first_id();
         self.changes.replay_of.is_some_and(|original| original.id(id.mark.seq) == id)
@@ -257,8 +256,8 @@ impl PartialTransaction {
     }
 }
 
-/// The route whose dead letter this is, unless it is `ours`. Settings with no named routes take the
-/// dead letters of any route.
+/// The name in a dead letter's `route` field, if that is not `ours`. With no named routes in the
+/// settings, always `None`, since the default route takes every dead letter.
 fn other_route<'a>(
     event: &'a InputEvent<'_>,
     ours: &str,

@@ -24,7 +24,7 @@ const HASH_SIZE: usize = size_of::<u64>();
 
 /// The lines that share a tag.
 pub struct Section {
-    /// The place of the first line in the file, or 0 for the start.
+    /// The number of the section's first line, not counting blank lines. 0 for the first section.
     pub start: u64,
     pub tag: Tag,
     /// An earlier replay has left hashes under this tag.
@@ -37,7 +37,7 @@ pub struct Tags {
     hashes: Hashes,
 }
 
-/// The file of the present section's tag.
+/// The hash file of the current section's tag. `unread` hashes are still to be compared.
 struct Hashes {
     tag: Tag,
     path: PathBuf,
@@ -54,7 +54,7 @@ impl Tags {
         Ok(Tags { folder, sections: vec![hashes.section_at(0)], hashes })
     }
 
-    /// Takes the next line that is to be sent.
+    /// Compares or records the next line to be sent. Starts a new section if the line differs.
     pub fn add(&mut self, place: u64, text: &[u8]) -> Result<()> {
         let _watch = watch_disk("noting the lines of a replay");
         let line = digest([place, digest(text)].map(u64::to_be_bytes).as_flattened());

@@ -28,7 +28,7 @@ pub struct StreamOptions {
     pub storage: Storage,
     /// How long an outage is retried. `None` is forever.
     pub retry_for: Option<Duration>,
-    /// For `tail`: a copy's route is to take events, like any other route.
+    /// For `walstep tail`: a route to a Postgres copy takes events too, instead of rows.
     pub preview: bool,
 }
 
@@ -76,8 +76,8 @@ impl Target {
     }
 }
 
-/// The tag of a route's first ids. Each route has its own tag. Otherwise a receiver that several
-/// routes feed would mistake the events of a route that was left behind for repeats.
+/// The tag (id prefix) that a route starts with. Each route has its own tag, or a receiver fed by
+/// several routes would mistake a lagging route's events for repeats.
 pub fn first_tag(system_id: u64, slot: &str, route: &str) -> Tag {
     match route {
         routes::DEFAULT => Tag::of(system_id, slot),

@@ -1,4 +1,4 @@
-//! No silent gap: before each stream, proves that the slot continues exactly where a route left off.
+//! Checks on each connect that there is no gap: that the slot has every change that a route lacks.
 //!
 //! The server reports no gap. Asked to start before the slot's position, it silently starts later,
 //! and it cannot know that our position comes from another history. So the gap is found here, from
@@ -18,10 +18,11 @@ pub struct History {
     pub origin: Origin,
     pub flushed: Lsn,
     pub standby: bool,
+    /// The slot's position, from which the server can still send changes.
     pub slot: Lsn,
     /// The earlier timelines, and where each ended.
     pub ancestors: Vec<(u32, Lsn)>,
-    /// The routes' last commits that the WAL from the slot on has shown to be of another history.
+    /// The routes' saved last commits that the server's WAL does not match, as after a restore.
     pub contradicted: Vec<LastCommit>,
 }
 
@@ -33,8 +34,7 @@ impl History {
         Ok(History { origin, flushed, standby, slot, ancestors, contradicted: Vec::new() })
     }
 
-    /// Whether the server's cluster, database and timelines say that the server has the WAL of
-    /// `known` up to `lsn`.
+    /// Whether the server has `known`'s WAL up to `lsn`, going by cluster, database and timeline.
     pub fn descends_from(&self, known: &Origin, lsn: Lsn) -> bool {
         let has_all = |&(timeline, end): &(u32, Lsn)| timeline == known.timeline && end >= lsn;
         (known.system_id, &known.database) == (self.origin.system_id, &self.origin.database)
@@ -46,7 +46,7 @@ impl History {
         last_commits.any(|last| self.contradicted.contains(&last))
     }
 
-    /// A standby that has yet to replay a position may still get there, so that is no gap.
+    /// Fails with a temporary error if the server is a standby that has yet to replay `position`.
     pub fn check_replayed(&self, known: &Origin, position: Lsn) -> Result<()> {
         let History { origin, flushed, standby, ancestors, .. } = self;
         let forked = ancestors.iter().any(|it| it.0 == known.timeline && it.1 < position);
@@ -64,16 +64,15 @@ impl History {
 /// The positions that `--accept-gap` names.
 #[derive(Clone, Default)]
 pub struct Accepted {
-    /// Excuses a gap of the stream, which every route meets.
+    /// Accepts a gap in the slot or the source, which affects every route.
     pub stream: Option<Lsn>,
-    /// Also excuses a gap in this route's own destination.
+    /// Accepts such a gap too, and also a gap in this route's own destination.
     pub route: Option<Lsn>,
-    /// `NAME:`, which stands before a position that is meant for this route. Empty with only one
-    /// route.
+    /// The `NAME:` in this route's `--accept-gap NAME:LSN`. Empty if the stream has only one route.
     pub prefix: String,
 }
 
-/// Where a route goes on.
+/// The position at which a route resumes, and the tag for its event ids.
 #[derive(Debug)]
 pub struct Resume {
     pub from: Lsn,
@@ -82,8 +81,7 @@ pub struct Resume {
     pub gap: Option<Origin>,
 }
 
-/// Gives where a route goes on, or fails at a gap that was not accepted. The sink was opened with
-/// `tag`.
+/// Gives where a route resumes, or fails at an unaccepted gap. The sink was opened with `tag`.
 pub fn resume(
     server: &History,
     tag: Tag,
@@ -103,7 +101,7 @@ pub fn resume(
             (Some(("the position stored with the entries", origin)), *lsn)
         }
     };
-    // Only a new connection would show that the standby has moved on.
+    // `GaveUp`, not a retry in place: only a new connection would show the standby's progress.
     let saved_at = saved.map(|saved| (&saved.origin, saved.delivered));
     for (known, position) in saved_at.into_iter().chain(own.map(|(_, known)| (known, from))) {
         server.check_replayed(known, position).map_err(|error| error.with_kind(Kind::GaveUp))?;

@@ -3,8 +3,8 @@
 //!
 //! The file is opened anew each time, so it may be moved or emptied whenever its owner likes.
 //!
-//! A crash after the append and before the write of the position makes the next run meet the same
-//! rejection. So a process first looks which of its dead letters the file has already.
+//! After a crash between the append and the write of the position, the next run meets the same
+//! rejection. So a new process first checks which dead letters the file already has.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -25,8 +25,8 @@ use crate::state::sync_parent;
 /// that is left behind runs on its own thread.
 static ONE_WRITER: Mutex<()> = Mutex::new(());
 
-/// Appends all the JSON lines that `produce` gives, or none. With `unless_written`, which is the
-/// first event, leaves out the events that the file has. Gives whether any was left out.
+/// Appends all the JSON lines that `produce` gives, or none. If `unless_written` holds the first
+/// event's id, skips the events that the file already has. Gives whether any event was skipped.
 pub fn append(
     path: &Path,
     route: &str,

@@ -1,4 +1,4 @@
-//! The transactions that the reader hands over, on their way down to a destination.
+//! A batch of transactions that the replication reader passes to the routes.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ pub struct Delivery {
     pub urgent: bool,
 }
 
-/// How a destination has ended a delivery.
+/// A destination's report on a finished delivery.
 pub struct Delivered {
     /// The destination has everything up to here, which may trail the delivery's own end.
     pub through: Lsn,
@@ -48,7 +48,7 @@ impl Delivery {
         Delivery { range, through: self.through.max(lsn), ..self.clone() }
     }
 
-    /// The first `count` transactions. Unless those are all, the delivery ends with their last.
+    /// The first `count` transactions. If any are left out, `through` is the last kept one's end.
     pub fn first(&self, count: usize) -> Self {
         let mut first = self.clone();
         if (1..self.range.len()).contains(&count) {
@@ -71,8 +71,8 @@ impl Delivery {
         }
     }
 
-    /// For the failure of a step that has read the transactions. A snapshot's rows can be read only
-    /// once, so such a step cannot be retried in place.
+    /// Adjusts the error of a step that has read the transactions. A snapshot's rows can be read
+    /// only once, so for a snapshot a temporary error becomes `Reopen`, which starts over.
     pub fn after_reading(&self, error: Error) -> Error {
         if error.kind() == Kind::Temporary && self.is_snapshot() {
             return error.with_kind(Kind::Reopen);

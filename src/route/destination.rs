@@ -1,4 +1,4 @@
-//! What a route drives: a sink behind its filter and format, or a copy.
+//! A route's destination: a sink that takes events, or a Postgres copy that takes rows.
 
 use super::continuity::Resume;
 use super::copy::CopyDestination;
@@ -24,7 +24,7 @@ impl Destination {
         }
     }
 
-    /// Follows `open`, once it is known where the route goes on. Makes one attempt too.
+    /// Called after `open`, with the position at which the route resumes. Makes one attempt.
     pub fn resume(&mut self, opening: &Opening, resume: &Resume) -> Result<()> {
         match self {
             Destination::Events(events) => events.resume(opening, resume),
@@ -32,7 +32,7 @@ impl Destination {
         }
     }
 
-    /// The last commit that the destination stores with its own position. Follows `resume`.
+    /// The source's last commit, as stored with the destination's position. Call after `resume`.
     pub fn last_commit(&mut self) -> Option<LastCommit> {
         match self {
             Destination::Events(events) => events.sink.own_position()?.last_commit(),
@@ -51,7 +51,7 @@ impl Destination {
         }
     }
 
-    /// Ends a run that went well. Afterwards, all that was offered is delivered.
+    /// Ends a successful run. Afterwards, every transaction given to `deliver` is delivered.
     pub fn close(&mut self) -> Result<()> {
         match self {
             Destination::Events(events) => events.close(),

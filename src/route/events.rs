@@ -1,4 +1,4 @@
-//! A destination that takes events: chooses the route's events, and has them sent to its sink.
+//! A destination that takes events: filters the route's events, and sends them to its sink.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -35,7 +35,7 @@ pub struct EventsDestination {
     paths: Arc<RelativePaths>,
     view: Arc<RouteView>,
     tag: Tag,
-    /// The tables whose rows the route is waiting for. `None` until the first connect.
+    /// The tables whose snapshot rows the route still needs. `None` until the first connect.
     pub wanted: Option<Reload>,
 }
 
@@ -78,15 +78,15 @@ impl EventsDestination {
     pub fn resume(&mut self, opening: &Opening, resume: &Resume) -> Result<()> {
         self.wanted.get_or_insert_with(|| opening.requested.clone());
         self.prepare(&opening.source, &opening.history.origin, resume.from, resume.gap.is_some())?;
-        // A `snapshot` may be typed anywhere, so its working directory decides where relative paths
-        // lead only for a route that has never run.
+        // Save where relative paths lead. `walstep snapshot` may run in any directory, so it saves
+        // them only for a route that has never run.
         if opening.goal.is_run() || self.view.position.lsns().recorded.is_none() {
             self.paths.remember()?;
         }
         Ok(())
     }
 
-    /// Checks the names that the settings use, and tells the sink where the route goes on.
+    /// Checks the tables and columns that the settings name, and tells the sink where to resume.
     pub fn prepare(
         &mut self,
         source: &Source,
@@ -102,7 +102,7 @@ impl EventsDestination {
 
     pub fn deliver(&mut self, delivery: &Delivery, retry: &mut Retry) -> Result<Option<Delivered>> {
         let EventsDestination { sink, filter, rejections, limiter, view, tag, .. } = self;
-        // Idle turns come here too, so a digest is sent even if no event follows.
+        // Empty deliveries come here too, so a digest is sent even if no event follows.
         limiter.send_digest_if_due(&mut **sink, *tag, clock::now(), retry)?;
         let batch = delivery.transactions();
         rejections.is_single_transaction = batch.len() == 1;
@@ -110,8 +110,8 @@ impl EventsDestination {
             filter.choose(batch, *tag, rejections).map_err(|error| delivery.after_reading(error))
         })?;
         let chosen = filtered.as_deref().unwrap_or(batch);
-        // The record remembers dead letters for one transaction only, so the position must move
-        // past that transaction.
+        // The position record tracks only one partly handled transaction, so the position must move
+        // past that transaction even if the filter has left nothing to send.
         let has_begun = |position: &Position| {
             position.begun.as_ref().is_some_and(|begun| begun.lsn <= delivery.through)
         };
@@ -131,7 +131,7 @@ impl EventsDestination {
         Ok(Some(delivered))
     }
 
-    /// Whether the transactions of a delivery share their calls, so that `--batch` saves some.
+    /// Whether one call of the sink can carry several transactions, so that `--batch` saves calls.
     pub fn shares_calls(&self) -> bool {
         !matches!(self.sink.unit(), Unit::Event | Unit::Transaction)
     }

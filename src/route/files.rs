@@ -7,7 +7,7 @@ use crate::sink::kinds::Place;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
-    /// An event file is also its route's position, so that file takes no other lines.
+    /// The route's position is read from its event file, so nothing else may write to that file.
     EventFile,
     RedirectedStdout,
     DeadLetters,

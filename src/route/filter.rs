@@ -23,7 +23,7 @@ use crate::template::{Context, Template};
 pub struct Filter {
     pub when: Option<Template>,
     pub outbox: Option<String>,
-    /// How the route writes its events, and so its dead letters.
+    /// The route's event format, which its dead letters use too.
     pub encoding: Encoding,
     pub exclusions: Exclusions,
     pub spill_folder: Arc<Path>,
@@ -62,7 +62,7 @@ impl Filter {
         tag: Tag,
         rejections: &Rejections,
     ) -> Result<Changes> {
-        // Another outbox prefix would shift `seq`, and give an id that was used to another event.
+        // Finish a partly sent transaction under its first outbox prefix, or its ids would shift.
         let begun = rejections.view.position.read(|position| position.begun.clone()).flatten();
         let begun = begun.filter(|begun| begun.lsn == transaction.lsn);
         let outbox = begun.map_or_else(|| self.outbox.clone(), |begun| begun.outbox);
@@ -72,7 +72,7 @@ impl Filter {
         let mut rows = Vec::new();
         transaction.events(tag, |event| {
             shutdown::check()?;
-            // A replay's messages were chosen, and its events numbered, when they first went out.
+            // Drop other outboxes' messages. A replay's messages were filtered at first delivery.
             if let (Change::Message { prefix, .. }, None) = (event.change, event.replay_of)
                 && outbox.as_deref().map(str::as_bytes) != Some(prefix)
             {

@@ -1,5 +1,4 @@
-//! `--limit`: holds back the notifications over the limit, and later sends one digest that counts
-//! them.
+//! `--limit`: holds back notifications over the limit, and later sends a digest that counts them.
 //!
 //! The counts are a part of the position record. A crash between a digest and the next write of
 //! that record repeats that digest.
@@ -74,7 +73,7 @@ impl Limiter {
         let count = units::count(held.count, "notification");
         let news = format!("--limit has held back {count} ({})", held.events);
         let digest = requests::of_digest(held, tag);
-        // The route's settings may have changed since, to a sink that takes no digest.
+        // `render` gives `None` if the route has since changed to a sink that takes no digest.
         match sink.render(&digest).transpose().map(|body| body.and_then(|_| sink.send(&digest))) {
             Some(Ok(())) => {}
             Some(Err(error)) if error.kind() != Kind::Rejected => {

@@ -138,7 +138,8 @@ impl Route {
         })
     }
 
-    /// A route that awaits a recheck counts as behind, so that a new link is opened for it.
+    /// The LSN up to which the route has been given every transaction. Zero while its last commit
+    /// awaits a check against the WAL, so that the WAL is read again for this route.
     pub fn offered(&self) -> Lsn {
         if self.view.awaits_recheck() { Lsn(0) } else { self.view.position.lsns().offered }
     }
@@ -154,7 +155,7 @@ impl Route {
         self.choice.outbox.clone().into_iter().chain(begun)
     }
 
-    /// The tables whose rows the route is waiting for, as events.
+    /// The tables whose snapshot rows the route still needs as events.
     pub fn wanted_snapshot(&self) -> Reload {
         match &self.destination {
             Destination::Events(events) => events.wanted.clone().unwrap_or_default(),
@@ -162,7 +163,7 @@ impl Route {
         }
     }
 
-    /// The work that a copy has yet to finish before the run may end, such as a load.
+    /// The work that a Postgres copy must finish before the run may end, such as loading a table.
     pub fn pending(&self) -> Pending {
         match &self.destination {
             Destination::Events(_) => Pending::Nothing,
@@ -170,8 +171,7 @@ impl Route {
         }
     }
 
-    /// Delivers the transactions that the route lacks. An outage that outlasts `patience` is left
-    /// to the caller.
+    /// Delivers the transactions that the route lacks. Retries for up to `patience`, then fails.
     pub fn deliver(&mut self, delivery: &Delivery, patience: Option<Duration>) -> Result<()> {
         let _scope = self.view.log_scope();
         self.retry.limit_waits(patience, Some(self.view.lease.clone()));
@@ -200,7 +200,7 @@ impl Route {
         self.retry.note_failure(error)
     }
 
-    /// Tells a copy that the run has reached its end, so that the copy looks for work once more.
+    /// Tells a Postgres copy that the run is ending, so that the copy looks for work once more.
     pub fn settle(&mut self, patience: Option<Duration>) -> Result<()> {
         let _scope = self.view.log_scope();
         let Route { destination: Destination::Copy(copy), retry, view, .. } = self else {
@@ -221,14 +221,14 @@ impl Route {
         copy.follower.compare(snapshot)
     }
 
-    /// Ends a run that went well, after an urgent delivery.
+    /// Ends a successful run. Call after a delivery that had `urgent` set.
     pub fn close(&mut self) -> Result<()> {
         let _scope = self.view.log_scope();
-        // No other route waits any more, so an outage is waited out here.
+        // No other route is waiting for this route any more, so retry with no `patience` limit.
         self.retry.limit_waits(None, Some(self.view.lease.clone()));
         let offered = self.offered();
         if let Err(error) = self.retry.run(|| self.destination.close()) {
-            // The reader of a pipe may have taken a part of the rest.
+            // A pipe's reader may have read some of the events, so record how far it got.
             if self.view.position.lsns().recorded < Some(offered) {
                 self.stop();
             }
@@ -242,8 +242,7 @@ impl Route {
         let _ = self.deliver(&Delivery::idle(self.offered(), true), Some(Duration::ZERO));
     }
 
-    /// A rejected batch is tried again one transaction at a time, which finds the transaction to
-    /// blame.
+    /// Delivers a batch. After a rejection, tries each transaction alone to find the culprit.
     fn deliver_or_split(&mut self, delivery: &Delivery) -> Result<()> {
         match self.deliver_part(delivery.clone()) {
             Err(error) if error.kind() == Kind::Rejected && delivery.transactions().len() > 1 => {

@@ -1,4 +1,4 @@
-//! Opens a route: finds where the route goes on, and proves that the slot has all that follows.
+//! Opens a route: finds where the route resumes, and checks that the slot has every later change.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::source::Source;
 use crate::state::position::Position;
 
 impl Route {
-    /// An outage that outlasts `patience` is left to the caller.
+    /// Retries temporary failures for up to `patience`, and then returns the error.
     pub fn open(&mut self, opening: &Opening, patience: Option<Duration>) -> Result<()> {
         let _scope = self.view.log_scope();
         let Route { view, destination, retry, accept_gap, .. } = self;
@@ -37,7 +37,7 @@ impl Route {
         } else if let Some(saved) = &saved {
             notice_changed_sink(view, saved, &stored, goal)?;
         }
-        // A copy takes note of a gap before the position record forgets the gap.
+        // Resume first: a Postgres copy must record a gap before the new position record hides it.
         retry.run(|| destination.resume(opening, &resume))?;
 
         let mut position = Position::new(origin.clone(), resume.tag, view.kind.name, resume.from);
@@ -56,7 +56,7 @@ impl Route {
         if goal.is_run() {
             position.last_run = Some(self.choice.clone());
         }
-        // The state folder may have been restored together with the source.
+        // Prefer the destination's last commit if later: the state folder may have been restored.
         let known_through =
             position.last_commit.map_or(history.slot, |last| last.through.max(history.slot));
         let later_commit = destination
@@ -68,20 +68,20 @@ impl Route {
         if later_commit.is_some() && *goal != Goal::Verify {
             view.awaits_recheck.store(true, Ordering::SeqCst);
         }
-        // A position beyond the end of the WAL belongs to another history, and may never come.
+        // Clear the status's error if its position is passed, or is past the WAL (another history).
         let is_over = |failed_at| failed_at <= resume.from || failed_at > history.flushed;
         view.status.note_progress(&view.name, is_over);
         Ok(())
     }
 
     /// Opens the route for events from a file, which have positions of their own, from zero up.
-    /// Gives what the sink was told, for [`Self::retag`].
+    /// Gives the `Stream` that the sink was opened with, for [`Self::retag`].
     pub fn open_for_replay(&mut self, source: &Source, tag: Tag) -> Result<Stream> {
         let Route { view, destination: Destination::Events(events), retry, .. } = self else {
             return Err(Error::usage("a copy takes no replay"));
         };
         let saved = view.position.get();
-        // The source is not asked, so the origin is the one that the route last knew, if any.
+        // A replay does not ask the source for its origin, so use the route's saved origin, if any.
         let unknown = || Origin { system_id: 0, database: source.info.dbname.clone(), timeline: 0 };
         let stream = Stream {
             origin: saved.as_ref().map_or_else(unknown, |saved| saved.origin.clone()),
@@ -90,7 +90,7 @@ impl Route {
             replay: true,
             is_new_route: saved.is_none(),
         };
-        // What a crash left unfinished in a file can be cut off only while nothing follows it.
+        // Open as a live run first, to cut a crash's partial lines before the replay appends.
         if let Some(saved) = saved.filter(|saved| saved.sink == view.kind.name) {
             let live = Stream { tag: saved.tag, replay: false, ..stream.clone() };
             retry.run(|| events.open(&live))?;
@@ -101,7 +101,7 @@ impl Route {
         view.position.start_at(position, false).map(|()| stream)
     }
 
-    /// Gives the further events of a replay another tag.
+    /// Reopens the sink, so that the ids of the replay's remaining events start with `tag`.
     pub fn retag(&mut self, replay: &Stream, tag: Tag) -> Result<()> {
         let stream = Stream { tag, is_new_route: false, ..replay.clone() };
         self.retry.run(|| self.destination.open(&stream)).map(drop)

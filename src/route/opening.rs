@@ -5,7 +5,7 @@ use crate::model::reload::Reload;
 use crate::source::Source;
 
 pub struct Opening {
-    /// Narrowed to the server that the link has reached.
+    /// The source's settings, limited to the server that the replication connection reached.
     pub source: Source,
     pub history: History,
     /// The tables that `snapshot` asks for.

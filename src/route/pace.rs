@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 use crate::runtime::units;
 
 const WINDOW: Duration = Duration::from_secs(5);
-/// A call that is quicker than this, or that has this many events, would gain little from
-/// `--batch`.
+/// `--batch` gains little if calls are quicker than `QUICK`, or average `MANY_EVENTS` events.
 const QUICK: Duration = Duration::from_millis(2);
 const MANY_EVENTS: u64 = 100;
 
@@ -26,7 +25,7 @@ pub struct TimedDelivery {
 #[derive(Debug, PartialEq, Eq)]
 pub enum PaceVerdict {
     KeepsUp,
-    /// With a sentence that gives the figures.
+    /// Holds a sentence for the user, with the measured figures.
     FallsBehind(String),
 }
 

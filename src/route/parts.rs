@@ -1,4 +1,4 @@
-//! When a sink that takes entries must store those that it has been sent.
+//! Decides when the Redis sink must flush the entries that it has queued.
 
 /// A transaction of up to this many bytes is stored whole, and a larger one in parts of this size.
 const PART: usize = 256 << 10;
@@ -18,7 +18,7 @@ impl Parts {
         self.transaction += bytes;
         let is_large = self.transaction > PART;
         let is_due = match (is_large, ends_transaction) {
-            // The last part goes at once, so that only one transaction is ever stored in part.
+            // Flush a large transaction's end at once, so at most one transaction is partly stored.
             (true, true) => true,
             (false, false) => false,
             (true, false) | (false, true) => self.waiting > PART,

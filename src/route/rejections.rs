@@ -1,4 +1,4 @@
-//! What becomes of events that are rejected: dead letters, where that is allowed, and their count.
+//! Counts rejected events, and writes them to the dead-letter file if the settings allow that.
 
 use std::cell::Cell;
 use std::path::PathBuf;
@@ -20,9 +20,9 @@ pub struct Rejections {
     pub view: Arc<RouteView>,
     pub file: Option<PathBuf>,
     pub on_rejection: Option<OnRejection>,
-    /// The delivery has one transaction. A rejected batch is split first, to find the one to blame.
+    /// Only a delivery of one transaction is dead-lettered. A rejected batch is split first.
     pub is_single_transaction: bool,
-    /// This process has written a dead letter that was new, so no later one can be in the file.
+    /// This process has written a new dead letter, so later ones need no check for duplicates.
     pub is_past_the_file: Cell<bool>,
 }
 
@@ -35,9 +35,8 @@ pub struct Rejected<'a> {
 }
 
 impl Rejections {
-    /// Makes one attempt to dead-letter the events. One write of the position counts them, and
-    /// includes what `pass` changes. Gives the error back if the events may not become dead
-    /// letters.
+    /// Makes one attempt to dead-letter the events, or gives `error` back if that is not allowed.
+    /// `pass` moves the position past the events, in the same write that counts them.
     pub fn dead_letter(
         &self,
         events: &Rejected<'_>,

@@ -14,8 +14,7 @@ use crate::sink::{Request, Subject, Unit};
 use crate::state::limit::HeldBack;
 use crate::template::{Context, HEADROOM, Unchanged};
 
-/// For [`Unit::HandOver`], a request is sent once it has this many bytes: the size of a pipe's
-/// buffer.
+/// For [`Unit::HandOver`], a request is sent once it has this many bytes: a pipe's buffer size.
 const CHUNK: usize = 64 << 10;
 /// The most events of one transaction that a template can see.
 const MOST_SHOWN: u64 = 1000;
@@ -36,9 +35,8 @@ pub fn for_each_request(
         return batch.iter().map(request).try_for_each(|request| flush(&mut request?, &mut send));
     }
     let size = |request: &Option<Request>| request.as_ref().map_or(0, |it| it.lines.len());
-    // Two requests are being filled. For `Unit::Body`, `whole` has finished transactions, and
-    // `open` has the unsent events of the current one. `Unit::HandOver` uses only `whole`, as its
-    // chunk.
+    // For `Unit::Body`, `whole` collects finished transactions, and `open` the unsent events of the
+    // current transaction. `Unit::HandOver` collects its chunk in `whole`.
     let mut whole: Option<Request> = None;
     let mut open: Option<Request> = None;
     for transaction in batch {
@@ -104,7 +102,6 @@ pub fn of_event(event: &Event<'_>, encoder: &mut Encoder) -> Request<'static> {
     request
 }
 
-/// An empty request, to which this event is about to be added.
 fn empty_for(event: &Event<'_>) -> Request<'static> {
     Request { lines: Vec::with_capacity(512), ..Request::empty(event.id) }
 }

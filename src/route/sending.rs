@@ -1,6 +1,6 @@
 //! The one loop that sends events to a sink: group them into requests, send each, commit.
 //!
-//! The sink's [`Unit`] decides when an event is final:
+//! The sink's [`Unit`] decides when an event is final, that is, safely delivered:
 //!
 //! | unit                           | final at              | retried   | position record moves |
 //! |--------------------------------|-----------------------|-----------|-----------------------|
@@ -46,6 +46,7 @@ pub struct Sending<'a> {
 struct Taken {
     /// The events that are final, and have been added to the route's counts.
     counted: u64,
+    /// All the events taken, whether final or not.
     all: u64,
     /// The value of `all` at the latest rejection.
     before_rejection: u64,
@@ -111,7 +112,7 @@ impl Sending<'_> {
         Ok(Delivered { through, transactions: chosen.len() as u64, accepted })
     }
 
-    /// Sends a request that is final at once, unless `--limit` holds the request back.
+    /// Sends a request that needs no commit, unless `--limit` holds the request back.
     fn send_within_limit(
         &mut self,
         request: &Request,
@@ -146,8 +147,8 @@ impl Sending<'_> {
         match self.call(retry, |sink| sink.send(request)) {
             Ok(()) => taken.all += request.count,
             Err(error) if error.kind() == Kind::Rejected => {
-                // Entries are recorded only at the commit, so the count of rejections in a row does
-                // not know yet that the sink has taken one since the last rejection.
+                // An accepted entry resets `rejections_in_a_row` only at the commit. So reset the
+                // count here if the sink has accepted an entry since the last rejection.
                 let breaks_the_series = taken.all > taken.before_rejection
                     && !self.sink.unit().is_final_when_sent()
                     && !self.view.position.has_sent(request.first.mark);
@@ -168,7 +169,7 @@ impl Sending<'_> {
     fn flush(&mut self, latest: &Request, retry: &mut Retry) -> Result<()> {
         shutdown::check()?;
         if !latest.complete {
-            // The rest must be numbered as this part is, whatever `--outbox` says by then.
+            // Save the outbox prefix, so that the rest keeps its ids even if `--outbox` changes.
             self.view.record_with_retry(retry, false, |position| {
                 position.begin(latest.last.mark.lsn, self.filter.outbox.as_deref());
             })?;
@@ -194,7 +195,7 @@ impl Sending<'_> {
         taken.counted = taken.all;
     }
 
-    /// Stands for all events of a rejected hand-over, if they belong to a single transaction.
+    /// A request with no lines that covers the whole batch. `None` unless that is one transaction.
     fn whole_transaction(&self) -> Option<Request<'static>> {
         let [only] = self.chosen else { return None };
         let changes = only.changes()?;

@@ -18,7 +18,7 @@ use crate::state::status::{StatusFile, StoredError};
 
 pub struct RouteView {
     pub name: Arc<str>,
-    /// The stream has other routes, so logs and errors must name this one.
+    /// The stream has other routes, so logs and errors must name this route.
     pub one_of_several: bool,
     pub kind: &'static SinkKind,
     /// Where the route delivers to, for logs.
@@ -27,10 +27,10 @@ pub struct RouteView {
     pub counts: Counts,
     pub lease: Arc<Lease>,
     pub status: Arc<StatusFile>,
-    /// The route has taken over its destination's last commit, which has yet to be looked for in
-    /// the WAL. Until then, the route gets nothing and its position does not count.
+    /// The route has adopted the last commit that its destination stored, which must still be found
+    /// in the source's WAL. Until then, the route gets nothing and its position is ignored.
     pub awaits_recheck: AtomicBool,
-    /// The end of the latest delivery that the route has begun.
+    /// The end LSN of the latest delivery that the route has begun.
     pub attempted: Mutex<Option<Lsn>>,
 }
 
@@ -69,7 +69,7 @@ pub struct Histogram {
 }
 
 impl Histogram {
-    /// Counts the time that has passed since each of these times.
+    /// Records the time elapsed since each of `times`, which are Unix microseconds.
     pub fn observe_since(&self, times: impl Iterator<Item = i64>) {
         let now = clock::now();
         for micros in times.map(|time| now.saturating_sub(time).max(0).unsigned_abs()) {
@@ -78,8 +78,7 @@ impl Histogram {
         }
     }
 
-    /// Each upper bound, with the count between that bound and the previous bound. The last bucket
-    /// has no bound.
+    /// Each bucket's upper bound (`None` for the last) and its count, which is not cumulative.
     pub fn buckets(&self) -> impl Iterator<Item = (Option<Duration>, u64)> {
         let bounds = BOUNDS_IN_MILLIS.map(|millis| Some(Duration::from_millis(millis)));
         bounds.into_iter().chain([None]).zip(self.buckets.iter().map(Counter::get))
@@ -107,8 +106,7 @@ impl RouteView {
         if self.one_of_several { error.context(format!("route {}", self.name)) } else { error }
     }
 
-    /// Changes the position and writes its record. `accepted` says that the destination has just
-    /// taken events.
+    /// Applies `change` to the position and saves it. `accepted`: the destination just took events.
     pub fn record(&self, accepted: bool, change: impl FnOnce(&mut Position)) -> Result<()> {
         self.position.update(|position| {
             change(position);
@@ -119,7 +117,7 @@ impl RouteView {
         })
     }
 
-    /// Makes the change once, and retries the write.
+    /// Like [`Self::record`], but retries the write. `change` is applied only once.
     pub fn record_with_retry(
         &self,
         retry: &mut Retry,
@@ -130,7 +128,7 @@ impl RouteView {
         retry.repeat(|| self.record(accepted, |it| change.take().map_or((), |change| change(it))))
     }
 
-    /// Tells `status` what is wrong with the route, or with `None` that nothing is.
+    /// Records the route's error for `walstep status`. `None` clears the error.
     pub fn show(&self, error: Option<&Error>) {
         self.counts.failures.add(error.is_some().into());
         let stored =

@@ -1,7 +1,7 @@
 //! Wall-clock times, as microseconds since the Unix epoch. Deadlines use `Instant` instead.
 //!
-//! The wall clock can be set back. So an age that health rests on is also measured by the machine's
-//! uptime, which only moves forward and, unlike an `Instant`, can be passed to another process.
+//! The wall clock can be set back. So health checks also measure ages by the machine's uptime,
+//! which only moves forward and, unlike an `Instant`, can be passed to another process.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -77,7 +77,7 @@ impl Moment {
         by_uptime.max(now.wall.saturating_sub(self.wall))
     }
 
-    /// The same moment, as both clocks would read it back from the present.
+    /// This moment as the present minus its age, which corrects for a clock that was set back.
     pub fn corrected(self) -> Self {
         let now = Moment::now();
         now.earlier_by(self.age_at(now))

@@ -22,8 +22,7 @@ impl Env {
         self.get("HOME").map(PathBuf::from)
     }
 
-    /// Expands a leading `~/` to the home folder, since the text may not have passed through a
-    /// shell.
+    /// Expands a leading `~/` to the home folder, since no shell may have done so.
     pub fn path(&self, text: &str) -> PathBuf {
         let in_home = text.strip_prefix("~/").zip(self.home());
         in_home.map_or_else(|| PathBuf::from(text), |(rest, home)| home.join(rest))

@@ -14,14 +14,13 @@ use crate::error::Error;
 pub const LARGE: usize = 1 << 20;
 /// Left free for all else that the process allocates meanwhile.
 pub const MARGIN: usize = 16 << 20;
-/// How many times its size a row takes as JSON or COPY text: a buffer that may have doubled in
-/// growing, and one copy of that.
+/// Memory needed for a row as JSON or COPY text, as a multiple of the row's size: a buffer that may
+/// have doubled in growing, and one copy of the text.
 pub const AS_TEXT: usize = 3;
-/// How many times its size a row takes in a statement: its text is put in arrays, quoted and sent.
+/// The same multiple for a row in an SQL statement: its text is put in arrays, quoted and sent.
 pub const AS_STATEMENT: usize = 8;
 
-/// The container's memory limit. It never fails an allocation: the kernel kills the process
-/// instead.
+/// The container's memory limit. Exceeding it fails no allocation: the kernel kills the process.
 static CONTAINER: LazyLock<usize> = LazyLock::new(|| {
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     container_limit(Path::new("/sys/fs/cgroup"), &groups).unwrap_or(usize::MAX)
@@ -33,7 +32,7 @@ pub fn has_room(in_use: usize, more: usize) -> bool {
     let more = more.saturating_add(MARGIN);
     let allocated =
         in_use.saturating_add(more) <= *CONTAINER && probe.try_reserve_exact(more).is_ok();
-    // Otherwise the optimizer removes an allocation that nothing uses.
+    // Without `black_box`, the optimizer would remove the unused allocation.
     std::hint::black_box(&mut probe);
     allocated
 }

@@ -1,4 +1,4 @@
-//! The one loop for a wait that has nothing to block on, and must look again and again.
+//! Polling, for a condition that offers nothing to block on.
 
 use std::time::{Duration, Instant};
 
@@ -7,8 +7,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 /// Calls `look` until it has an answer. Gives `None` if it still has none after `limit`.
 ///
-/// The pauses grow with the wait, so a quick answer is seen quickly. A wait that a request to stop
-/// must end calls `shutdown::check` in `look`.
+/// The pauses grow with the wait, so a quick answer is seen quickly. To let a request to stop end
+/// the wait, call `shutdown::check` in `look`.
 pub fn poll_until<T, E>(
     limit: Duration,
     mut look: impl FnMut() -> Result<Option<T>, E>,

@@ -1,4 +1,4 @@
-//! What a route and a sink say to each other. The route calls, and the sink answers.
+//! The interface between a route and its sink. The route calls, and the sink answers.
 
 use super::file::FileId;
 use crate::error::{Error, Kind, Result};
@@ -9,8 +9,8 @@ use crate::protocol::lsn::Lsn;
 use crate::state::last_commit::LastCommit;
 use crate::template::Context;
 
-/// Takes events. A hand-over is any number of `send`s and then a `commit`, or after a failure an
-/// `abort`. Each call makes one attempt.
+/// Takes events. A hand-over (one batch of transactions) is any number of `send`s and then a
+/// `commit`, or after a failure an `abort`. Each call makes one attempt.
 pub trait Sink: Inspect + Send {
     fn unit(&self) -> Unit;
 
@@ -27,8 +27,7 @@ pub trait Sink: Inspect + Send {
     fn send(&mut self, request: &Request) -> Result<()>;
 
     /// Ends a hand-over, which may be empty: every transaction up to `through` has been sent. Gives
-    /// the LSN that is delivered, which is below `through` only if the sink's own reader lags
-    /// behind.
+    /// the delivered LSN, which is below `through` only while a pipe's reader lags behind.
     fn commit(&mut self, through: Lsn) -> Result<Lsn> {
         Ok(through)
     }
@@ -36,7 +35,7 @@ pub trait Sink: Inspect + Send {
     /// Undoes what was sent since the last commit, as far as the sink can.
     fn abort(&mut self) {}
 
-    /// The last call of a run that ends well. From then on, all that was committed is delivered.
+    /// The last call of a successful run. Once it returns, everything committed is delivered.
     fn close(&mut self) -> Result<()> {
         Ok(())
     }
@@ -48,15 +47,15 @@ pub trait Sink: Inspect + Send {
 
 /// A sink that stores its position together with its events.
 pub trait OwnPosition {
-    /// Follows `open`, and says that the route goes on at `from`. After a gap, the position that
-    /// the sink had stored no longer counts.
+    /// Called after `open`: the route resumes at `from`. `after_gap` says that the user has
+    /// accepted lost changes, so the position that the sink had stored no longer counts.
     fn resume(&mut self, from: Lsn, after_gap: bool) -> Result<()>;
 
     /// The sink has every event up to this mark, though the route's position may not say so. The
     /// route neither sends nor counts those events.
     fn last_stored(&self) -> Option<Mark>;
 
-    /// The last commit that `open` or `check` has found beside the position, on this timeline.
+    /// The source's last commit, as `open` or `check` found it with the position, on this timeline.
     fn last_commit(&self) -> Option<LastCommit>;
 
     /// Comes before each hand-over, and sets the last commit to store with the position.
@@ -89,13 +88,13 @@ pub trait Inspect {
         Ok(Stored::Nothing)
     }
 
-    /// Follows a `check` that has passed. Gives warnings of settings that can lose events.
+    /// Called after a successful `check`. Gives warnings about settings that can lose events.
     fn warnings(&mut self) -> Vec<Error> {
         Vec::new()
     }
 }
 
-/// What a sink takes or refuses as a whole.
+/// How many events a sink accepts or rejects at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
     /// A request of one event, which comes with its [`Subject`].
@@ -192,7 +191,7 @@ impl Request<'_> {
     }
 }
 
-/// Which stream a sink is about to receive.
+/// Identifies the change stream (source, slot and id tag) whose events a sink is about to get.
 #[derive(Clone, Debug)]
 pub struct Stream {
     pub origin: Origin,
@@ -206,18 +205,18 @@ pub struct Stream {
     pub is_new_route: bool,
 }
 
-/// What a sink itself knows of its place in the stream.
+/// The position that a sink reports from its own storage when it is opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Stored {
     Nothing,
-    /// The sink has the transactions up to here, and the stream may rightly be further on.
+    /// The sink has the transactions up to this LSN. The route's saved position may be later.
     AtLeast(Origin, Lsn),
-    /// The sink has lost transactions that it had, and ends here.
+    /// The sink has lost transactions that it had, and now ends at this LSN.
     Rewound(Lsn),
-    /// The sink has recorded every position that was acknowledged for it, and this is the last.
+    /// The sink stores every acknowledged position, so the route resumes at exactly this LSN.
     Exactly(Origin, Lsn),
-    /// As `Exactly`, in a server that can lose the position. A missing position is a gap if the
-    /// route last went to this kind of `sink`.
+    /// Like `Exactly`, in a server that can lose the position. A missing position means lost
+    /// changes if the route last delivered to this kind of `sink`.
     Volatile {
         sink: &'static str,
         position: Option<(Origin, Lsn)>,

@@ -1,4 +1,4 @@
-//! The table of the kinds of sink. All that other modules know about a kind stands here.
+//! The table of sink kinds. Other modules learn a kind's properties only from this table.
 
 use std::time::Duration;
 
@@ -18,18 +18,18 @@ pub struct SinkKind {
     pub settings: &'static [&'static str],
     pub default_batch: usize,
     pub largest_batch: usize,
-    /// The default of `--sink-timeout`, where that is not `--timeout`.
+    /// The default of `--sink-timeout`. With `None`, the default is `--timeout`.
     pub timeout: Option<Duration>,
     /// How often the route's position moves while there is nothing to deliver.
     pub idle_interval: Duration,
     pub position: Place,
-    /// Several routes may have the same address, though their positions are kept there.
+    /// Several routes may share one address, although their positions are stored at that address.
     pub shareable: bool,
     /// The sink passes on the events' JSON, so `--format` matters.
     pub takes_json: bool,
     /// The sink logs each event, so the log needs no summary.
     pub logs_events: bool,
-    /// `None` for a copy, which takes rows instead of events, and so has a module of its own.
+    /// `None` for a Postgres copy, which takes rows instead of events and is not a [`Sink`].
     pub make: Option<MakeSink>,
 }
 

@@ -31,7 +31,7 @@ const LONGEST_TOPIC: usize = 64;
 const LONGEST_TAGS: usize = 250;
 const LONGEST_CLICK: usize = 2000;
 
-/// ntfy's own codes, which say more than the status that they start with.
+/// ntfy's error codes. Each starts with the HTTP status, and is more specific than the status.
 const BAD_PRIORITY: u64 = 40007;
 const DISALLOWED_TOPIC: u64 = 40010;
 const FORBIDDEN: u64 = 40301;
@@ -56,7 +56,7 @@ struct Ntfy {
     priority: Template,
     click: Template,
     digest: Template,
-    /// The event that was last announced in the log.
+    /// The event last logged as "processing", so that a retry does not log it again.
     announced: Option<Id>,
 }
 
@@ -165,8 +165,7 @@ impl Ntfy {
         Ok(notification)
     }
 
-    /// Turns a refusal into an error. `topic_varies` says that another event might name another
-    /// topic.
+    /// Turns a refusal into an error. `topic_varies`: another event might name another topic.
     fn check_answer(&self, answer: &HttpResponse, topic_varies: bool) -> Result<()> {
         let Err(error) = self.endpoint.check_status(answer) else { return Ok(()) };
         let pause = error.retry_after();
@@ -191,8 +190,8 @@ impl Ntfy {
         })
     }
 
-    /// Checks the right to write, which ntfy has no request for. ntfy checks that right before the
-    /// priority, so a message with an invalid priority gets the answer and publishes nothing.
+    /// Checks write access to the topic, for which ntfy has no request. ntfy checks access before
+    /// the priority, so a message with an invalid priority tests access and publishes nothing.
     fn check_access(&self) -> Result<()> {
         let constant = self.topic.as_ref().and_then(Template::constant);
         let topic = constant.as_deref().unwrap_or(self.own_topic.expose());
@@ -239,7 +238,7 @@ impl Inspect for Ntfy {
     fn check(&mut self, _: Option<&Stream>) -> Result<Stored> {
         self.endpoint.probe()?;
         let answer = self.endpoint.answer_to_get("v1/health")?;
-        // Any other server might take the request of `check_access` for a message.
+        // Only ntfy answers "healthy". Another server might publish the probe of `check_access`.
         if field(&answer, "healthy").is_some() {
             self.check_access()?;
         } else if matches!(answer.status.as_u16(), 300..=399 | 401 | 403 | 407) {
@@ -291,8 +290,7 @@ fn priority(text: &str) -> Result<Option<u8>> {
     }))
 }
 
-/// Cuts text between characters, to at most `plain` bytes, and `escaped` bytes once JSON escapes
-/// it.
+/// Shortens text to at most `plain` bytes, and at most `escaped` bytes when escaped as JSON.
 fn truncate(text: &str, plain: usize, escaped: usize) -> String {
     const MARK: char = '…';
     let (mut size, mut with_mark) = (0, 0);

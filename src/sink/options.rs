@@ -44,7 +44,7 @@ pub struct SinkOptions {
     pub click: Option<Template>,
     pub topic: Option<Template>,
     pub body: Option<Template>,
-    /// What one notification or templated request stands for.
+    /// Whether one notification or templated request covers an event or a transaction (`--per`).
     pub per: Unit,
     pub digest: Digest,
 }
@@ -52,7 +52,7 @@ pub struct SinkOptions {
 /// The template of the message that sums up the notifications that `--limit` has held back.
 pub enum Digest {
     Text(Template),
-    /// A webhook's whole body.
+    /// The template gives a webhook's whole body, not only the message's text.
     Body(Template),
 }
 

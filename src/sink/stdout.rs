@@ -24,7 +24,7 @@ use crate::protocol::lsn::Lsn;
 use crate::runtime::wait::poll_until;
 use crate::runtime::{shutdown, units, unread, watchdog};
 
-/// Routes may write from threads of their own, and a pipe splits a large write.
+/// Keeps routes on different threads from interleaving lines, since a pipe splits a large write.
 static WRITING: Mutex<()> = Mutex::new(());
 
 struct Stdout {
@@ -33,7 +33,7 @@ struct Stdout {
     target: Target,
     timeout: Duration,
     written: u64,
-    /// The positions that are not yet delivered, each with the value of `written` at its commit.
+    /// Commits that the reader has yet to read: the byte count `written` at each, and its position.
     commits: VecDeque<(u64, Lsn)>,
     delivered: Lsn,
     /// A failed write left part of a line.
@@ -43,7 +43,7 @@ struct Stdout {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Target {
     Pipe,
-    /// Node gives its children a socket where others give a pipe.
+    /// Node.js gives a child process a socket as stdout, where other parents give a pipe.
     Socket,
     /// A socket whose reader has gone, and whose unread bytes the kernel has discarded.
     Reset,
@@ -109,7 +109,7 @@ impl Stdout {
         match self.out.write(bytes) {
             Ok(0) => Err(failure(&WriteZero.into())),
             Ok(count) => Ok(count),
-            // Some parents hand down a pipe that does not block.
+            // Some parent processes pass a non-blocking pipe.
             Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => {
                 std::thread::sleep(Duration::from_millis(1));
                 Ok(0)
@@ -163,7 +163,7 @@ impl Sink for Stdout {
             self.commits.pop_back();
         }
         self.commits.push_back((self.written, through));
-        // What a reader took before it went is reported first, and the next call ends the run.
+        // If the reader has gone, first report what it did read. The next commit then fails.
         let reported = self.delivered;
         if self.note_what_was_read()? > 0 && self.is_abandoned()? && self.delivered == reported {
             return Err(reader_gone());
@@ -198,8 +198,7 @@ impl Inspect for Stdout {
     }
 }
 
-/// For a `run` that follows the stream, this is an ordinary end. Other commands are left
-/// unfinished.
+/// A normal end for a `walstep run` that follows the stream. Any other command is left unfinished.
 fn reader_gone() -> Error {
     Error::new(Kind::Stopped, "the reader of stdout has gone before the end")
 }

@@ -79,7 +79,7 @@ impl Address {
             .map(|login| Secret::new(format!("Basic {}", STANDARD.encode(login.expose()))))
     }
 
-    /// Each part that a server might quote back to us.
+    /// The parts of the URL to redact from a server's reply, both as written and percent-decoded.
     pub fn secrets(&self) -> Vec<Secret> {
         let path = self.path.expose();
         let login = self.login.as_ref().map_or("", Secret::expose);

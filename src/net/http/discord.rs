@@ -12,8 +12,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use super::address::Address;
 
-/// Discord's limit of 2,000 characters. It is counted here in UTF-16 code units, which is safe
-/// because each character takes at least one.
+/// Discord's limit in characters. Counting UTF-16 code units, as here, never undercounts.
 const LONGEST_TEXT: usize = 2000;
 /// The fewest digits in a real webhook id. An id's upper 42 bits are the milliseconds since the
 /// start of 2015, so every id made after January 2015 has at least 17 digits.
@@ -79,7 +78,7 @@ fn is_number(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// A zero-width space after its first character makes a mention plain text.
+/// Disarms mentions such as `@everyone`, with a zero-width space after their first character.
 fn without_mentions(text: String) -> String {
     ["@everyone", "@here", "<@", "<!"].into_iter().fold(text, |text, mention| {
         text.replace(mention, &format!("{}\u{200b}{}", &mention[..1], &mention[1..]))

@@ -1,4 +1,4 @@
-//! One HTTP endpoint, for ntfy, webhooks and the ping: bounded requests, and what a reply means.
+//! One HTTP endpoint, for ntfy, webhooks and the ping: timed requests, and what a reply means.
 
 pub mod address;
 mod discord;
@@ -32,7 +32,7 @@ use discord::Discord;
 use resolver::CachingResolver;
 use transport::Dialer;
 
-/// A reply is read this far, so that its connection can be used again, and no further.
+/// The most bytes read of a reply's body. Reading the body lets the connection be reused.
 const LONGEST_REPLY: u64 = 64 << 10;
 /// A body above this size is more than a socket accepts in one write.
 const LARGE_BODY: usize = 128 << 10;
@@ -56,7 +56,7 @@ pub struct Endpoint {
     pub address: Address,
     uri: Uri,
     headers: HeaderMap,
-    /// These are kept out of the replies that errors quote.
+    /// The texts to redact from any reply that an error quotes.
     pub secrets: Vec<Secret>,
     agent: Agent,
     tls: Arc<ClientConfig>,
@@ -77,7 +77,7 @@ impl Endpoint {
             .timeout_resolve(Some(options.timeout))
             .timeout_connect(Some(options.timeout))
             .timeout_await_100(Some(options.timeout / 5))
-            // Following a redirect would turn the POST into a GET, and its 200 into a false delivery.
+            // A redirect would turn the POST into a GET, whose 200 would pass for a delivery.
             .max_redirects(0)
             .http_status_as_error(false)
             .proxy(proxy)
@@ -100,7 +100,6 @@ impl Endpoint {
         Ok(endpoint)
     }
 
-    /// Adds a header to every request.
     pub fn add_header(&mut self, name: &str, value: &Secret) -> Result<()> {
         let parsed =
             HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value.expose()).ok());
@@ -130,7 +129,7 @@ impl Endpoint {
         self.check_status(&self.answer_to_post(body, extra)?)
     }
 
-    /// Posts JSON and gives the reply, for a caller that needs more than [`Self::check_status`] gives.
+    /// Posts JSON and gives the reply, whatever its status.
     pub fn answer_to_post(
         &self,
         body: &[u8],
@@ -139,7 +138,7 @@ impl Endpoint {
         let mut request = self.request(Method::POST, body);
         let headers = request.headers_mut();
         headers.entry(header::CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
-        // A server that refuses a body and hangs up breaks our write, and its 413 is never read.
+        // Ask before resending: a server that hangs up on a large body hides its own 413.
         if body.len() > LARGE_BODY && self.unanswered.load(Relaxed) {
             headers.insert(header::EXPECT, HeaderValue::from_static("100-continue"));
         }

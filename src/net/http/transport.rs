@@ -1,8 +1,8 @@
-//! The connection under ureq: TCP that is bounded by lack of progress, and TLS by our own rules.
+//! The connection under ureq: TCP that times out when it stalls, and TLS with walstep's verifier.
 //!
-//! Only the peer taking our bytes counts as progress, so an answer that drips times out as soon as
-//! an answer that hangs. ureq's own timeouts count from the start of a phase, and cannot see that
-//! the kernel is still sending megabytes that it accepted long ago.
+//! Progress means that the peer takes our bytes, so a reply that trickles in times out like a reply
+//! that never comes. ureq's own timeouts count from the start of a phase, and cannot see that the
+//! kernel is still sending megabytes that it accepted long ago.
 
 use std::fmt;
 use std::io::{self, ErrorKind, Read, Write};
@@ -141,8 +141,8 @@ impl Transport for Socket {
     }
 
     fn await_input(&mut self, bound: NextTimeout) -> Result<bool, Error> {
-        // A buffer on the way, such as a proxy's, may still hold the end of the request. The slower
-        // the network, the later that end arrives, so the time spent on sending is allowed again.
+        // A buffer on the way, such as a proxy's, may still hold the end of the request. So the
+        // wait for the reply is extended by the time that the sending took.
         let max_stall = |it: &Self| it.timeout + (it.progressed - it.began);
         let count =
             self.wait(bound, max_stall, |it| it.stream.read(it.buffers.input_append_buf()))?;

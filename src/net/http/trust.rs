@@ -1,8 +1,8 @@
 //! Which HTTPS servers we trust.
 //!
-//! The system's roots count by the web's rules. A certificate in `--ca-file` was named by the user,
-//! and also counts as it would for curl or libpq: self-signed with `CA:TRUE`, as `openssl req`
-//! makes it, or with the host in its common name alone.
+//! The system's roots are checked by rustls's strict (Web PKI) rules. A certificate in `--ca-file`
+//! is also accepted where curl or libpq would accept it: self-signed with `CA:TRUE`, as `openssl
+//! req` makes it, or with the host in its common name alone.
 
 use std::path::Path;
 

@@ -52,7 +52,7 @@ impl Client {
         writer.finish().map_err(|error| failure::from_client(&error))
     }
 
-    /// Gives each line of `COPY (query) TO STDOUT` to `consume`, whose own time is not counted.
+    /// Gives each line of `COPY (query) TO STDOUT` to `consume`, which runs with no time limit.
     pub fn copy_out(&mut self, query: &str, consume: ByteWriter<'_>) -> Result<()> {
         if self.needs_transaction() {
             return self.transaction(|sql| sql.copy_out(query, consume));
@@ -77,7 +77,7 @@ impl Client {
                 return Ok(());
             }
             if let Err(error) = consume(line) {
-                // Left alone, the crate would read the rest of the table before it closes.
+                // Without a cancel, the crate would read the rest of the table before it closes.
                 cancel_query(cancel, tls);
                 return Err(error);
             }

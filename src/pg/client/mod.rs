@@ -1,10 +1,10 @@
-//! Ordinary SQL on the `postgres` crate, with a bound on every call.
+//! Ordinary SQL on the `postgres` crate, with a time limit on every call.
 //!
 //! The crate has no deadlines. A living server enforces `statement_timeout`, which gives an error
 //! that can be retried; the watchdog covers a server that has stopped answering.
 //!
 //! A pooled client leaves nothing in its session, which a pooler may lend to another client after
-//! each transaction. It pins its settings in each transaction, and names no statement.
+//! each transaction. The client repeats its settings in each transaction, and names no statement.
 
 mod connect;
 mod copy;
@@ -29,18 +29,18 @@ pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 pub type ByteWriter<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 pub struct Client {
-    /// Taken only by `close`.
+    /// `None` only after `close`.
     inner: Option<postgres::Client>,
     tls: Option<MakeRustlsConnect>,
     /// How the watchdog names a call, such as "a query on the source".
     what: &'static str,
-    /// The bound on each statement.
+    /// The time limit on each statement.
     limit: Duration,
     /// As in `server_version_num`.
     pub version: i32,
     /// Whether the database stores bytes of no declared encoding.
     pub sql_ascii: bool,
-    /// The quickest call so far.
+    /// The duration of the quickest call so far, as an estimate of the network's round trip.
     pub round_trip: Duration,
     pooled: bool,
     /// The statements that begin a transaction.
@@ -99,7 +99,7 @@ impl Client {
         let outcome = self.begin().and_then(|()| work(self));
         match &outcome {
             Ok(_) => self.commit()?,
-            // Only an error from the server shows that the server still answers.
+            // Roll back only if the server sent the error. Otherwise it may not answer, so close.
             Err(error) if error.sqlstate().is_some() => {
                 let _reported_by_the_next_call = self.execute("ROLLBACK");
                 self.in_transaction = false;
@@ -144,8 +144,8 @@ impl Client {
         })
     }
 
-    /// Bounds each later statement. A rollback would undo the bound, so after a rollback the caller
-    /// must drop the connection.
+    /// Sets the time limit on later statements. A rollback would undo the limit, so after a
+    /// rollback the caller must drop the connection.
     pub fn set_limit(&mut self, limit: Duration) -> Result<()> {
         self.set_statement_timeout(millis(limit))?;
         self.limit = limit;
@@ -176,7 +176,7 @@ impl Client {
         Ok(result)
     }
 
-    /// Runs a COPY that is bounded by its progress alone, however long it takes as a whole.
+    /// Runs a COPY with no limit on its total time. The watchdog still limits a stall.
     pub fn without_statement_timeout<T>(
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T>,
@@ -286,7 +286,7 @@ impl Client {
         })
     }
 
-    /// Runs work under our pinned settings, for which a pooled client needs a transaction.
+    /// Runs `work` under walstep's session settings, which a pooled client sets per transaction.
     fn under_settings<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.needs_transaction() { self.transaction(work) } else { work(self) }
     }
@@ -304,8 +304,8 @@ impl Client {
     }
 
     /// Closes the connection, waiting only briefly. The crate waits for the server's outstanding
-    /// answers, such as to a COPY that was broken off. We need none of them, but until they come
-    /// the socket stays open, and the session keeps its locks.
+    /// answers, such as to a COPY that was broken off. walstep needs none of those answers, but
+    /// until they come the socket stays open, and the session keeps its locks.
     fn close(&mut self) {
         let Some(inner) = self.inner.take() else { return };
         // If no thread can be started, the client is dropped here, while its watch still runs.
@@ -354,7 +354,7 @@ pub fn parsed<T: std::str::FromStr>(row: &Row, name: &str) -> Result<Option<T>> 
     field::<Option<String>>(row, name)?.map(parse).transpose()
 }
 
-/// A duration as the server's timeouts take it.
+/// Milliseconds, clamped to the range of a Postgres timeout setting (where 0 would mean none).
 pub fn millis(span: Duration) -> u128 {
     span.as_millis().clamp(1, i32::MAX as u128)
 }

@@ -37,7 +37,7 @@ impl Backoff {
         (!left.is_zero() && demanded <= left).then(|| delay.min(left).max(demanded))
     }
 
-    /// Whether a failure deserves a warning: the first few different causes do, and the reminders.
+    /// Whether to log this failure as a warning: for the first few causes, and at the `REMINDERS`.
     pub fn is_news(&mut self, age: Duration, cause: &str) -> bool {
         let new_cause =
             self.causes.len() < MOST_CAUSES && !self.causes.iter().any(|known| known == cause);

@@ -1,8 +1,8 @@
 //! Whether this process may deliver: only while it holds the slot.
 //!
-//! The reader grants the lease when the stream starts, renews it with each report to the server,
-//! and revokes it when the link is lost. The lease also lapses when the server would have dropped
-//! the link, so a process that was frozen does not wake up delivering beside its successor.
+//! The replication reader grants the lease when streaming starts, renews it with each status
+//! update, and revokes it when the connection is lost. The lease also lapses when the server would
+//! have timed out, so a frozen process does not wake up and deliver beside its successor.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use crate::error::{Error, Kind, Result};
 pub struct Lease(Mutex<Option<Instant>>);
 
 impl Lease {
-    /// For a delivery that takes nothing from the slot.
+    /// A lease that never lapses, for a replay, which does not use the slot.
     pub fn unlimited() -> Self {
         let lease = Lease::default();
         lease.grant(None);

@@ -2,8 +2,8 @@
 //!
 //! Retries do not nest: a step that is retried is given no `Retry` of its own.
 //!
-//! An outage outlives a call of [`Retry::run`] that is cut short, so its pauses keep growing and
-//! `--retry-for` keeps counting when the work is taken up again, on any thread.
+//! An outage is a run of failures. It is remembered when [`Retry::run`] returns early, so the
+//! pauses keep growing and `--retry-for` keeps counting when the work resumes, on any thread.
 
 pub mod backoff;
 pub mod lease;
@@ -27,7 +27,7 @@ pub struct Retry {
     limit: Option<Duration>,
     outage: Option<Outage>,
     observer: Observer,
-    /// How long an outage may be waited out within one call, and when that patience was set.
+    /// How long one call may keep retrying, and when that limit was set.
     patience: Option<(Duration, Instant)>,
     lease: Option<Arc<Lease>>,
 }
@@ -49,8 +49,8 @@ impl Retry {
         Retry { observer: Box::new(observer), ..self }
     }
 
-    /// From now on, a pause that would outlast `patience` or the lease ends the loop. The caller
-    /// then gets the outage's own error, or one of the kind `LinkLost`.
+    /// From now on, the loop returns the last error rather than pause for longer than `patience`,
+    /// and returns `LinkLost` if `lease` (the right to deliver) lapses during a pause.
     pub fn limit_waits(&mut self, patience: Option<Duration>, lease: Option<Arc<Lease>>) {
         self.patience = patience.map(|patience| (patience, Instant::now()));
         self.lease = lease;
@@ -61,13 +61,12 @@ impl Retry {
         self.run_long(|_| attempt())
     }
 
-    /// As `run`, for an attempt that lasts. The attempt gets a function that ends the outage early.
+    /// Like `run`, for a long attempt. The attempt gets a function to call once it has recovered.
     pub fn run_long<T>(&mut self, attempt: impl FnMut(&mut dyn FnMut()) -> Result<T>) -> Result<T> {
         self.until_it_passes(attempt).inspect(|_| self.recovered())
     }
 
-    /// As `run`, for one step of several. A step that passes does not end the outage, since a later
-    /// step may be the one that fails.
+    /// Like `run`, for one step of several. Success does not end the outage: a later step may fail.
     pub fn repeat<T>(&mut self, mut step: impl FnMut() -> Result<T>) -> Result<T> {
         self.until_it_passes(|_| step())
     }

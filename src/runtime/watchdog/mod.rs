@@ -33,7 +33,7 @@ pub const GRACE: Duration = Duration::from_secs(2);
 /// The limit on one read, write or sync of a local file.
 const DISK: Duration = Duration::from_secs(60);
 
-/// Work that is long by nature may go this many timeouts without progress.
+/// A multiplier for the timeout of work that is slow by nature.
 pub const LONG: u32 = 12;
 
 struct WatchedCall {
@@ -53,7 +53,7 @@ thread_local! {
     static ABANDONABLE: Cell<bool> = const { Cell::new(false) };
 }
 
-/// A call under watch, until this is dropped.
+/// The watchdog times a call for as long as this guard lives.
 #[must_use]
 pub struct Watch(usize);
 
@@ -127,7 +127,7 @@ fn tick() -> Option<(Error, bool)> {
 
 fn expire(error: Error) -> ! {
     let error = error.fix("Exiting, so that the next start finds fresh connections");
-    // The log or the disk may be what is stuck, so they get a second and no more.
+    // The log or the disk may be what is stuck, so logging and the hook get one second.
     let line = format!("{error}\n");
     let finished = spawn_for_answer("last words", move || {
         log::error!("{error}");

@@ -23,8 +23,8 @@ pub(super) fn abort_on_panic() {
     }));
 }
 
-/// Turns a panic over a descriptor or a thread into an error. `call` must share no state that it
-/// could leave half changed.
+/// Turns a panic caused by a lack of file descriptors or threads into an error. `call` must share
+/// no state that it could leave half changed.
 pub fn catch_shortage<T>(call: impl FnOnce() -> T) -> Result<T> {
     CATCHING.set(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(call));

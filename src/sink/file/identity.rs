@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::state::parent;
 
-/// As many as Linux follows.
+/// Linux follows at most this many symbolic links in one path.
 const MOST_SYMLINKS: usize = 40;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

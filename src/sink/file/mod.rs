@@ -43,11 +43,11 @@ struct FileSink {
     length: Option<u64>,
     /// The write in progress, until it is synced or undone.
     append: Option<Append>,
-    /// A hand-over has begun, so no rotation is followed until its commit.
+    /// A batch is being written. Until its commit, the sink does not follow a rotation.
     writing: bool,
     /// `None` before `open` and in a replay, which records nothing.
     record: Option<LastFile>,
-    /// In a replay: the last of its events that the file has already.
+    /// In a replay: the last replayed event that the file already holds.
     replayed: Option<Mark>,
     /// The file lacks events that were written to it, and the route has been told.
     is_rewound: bool,
@@ -108,8 +108,7 @@ impl FileSink {
         Ok(file)
     }
 
-    /// Writes both copies of the record. The copy beside the event file is optional, since that
-    /// folder may be closed to new files.
+    /// Writes the record to the state folder, and beside the event file if that folder allows it.
     fn save_record(&mut self) -> Result<()> {
         let Some(record) = &self.record else { return Ok(()) };
         if let Err(error) = record::write_beside(&self.path, record) {
@@ -161,7 +160,7 @@ impl FileSink {
         Ok(())
     }
 
-    /// Makes the hand-over durable, unless a rotation has meanwhile removed or emptied the file.
+    /// Syncs the batch. Fails if a rotation has removed or emptied the file during the write.
     fn finish_append(&mut self) -> Result<()> {
         let (Some(file), Some(append)) = (&self.open, &self.append) else { return Ok(()) };
         let metadata = sync(file).and_then(|()| file.metadata());
@@ -200,7 +199,7 @@ impl Sink for FileSink {
             }
         }
         self.is_rewound = matches!(stored, Stored::Rewound(_));
-        // A backup with no whole transaction is not cut, or it would pass for a rotation next time.
+        // Don't cut a restored backup that has no whole transaction: it would then look rotated.
         if !self.is_rewound || tail.whole.is_some() {
             tail.cut(&file).map_err(|error| self.failed(error))?;
         }
@@ -252,7 +251,7 @@ impl Sink for FileSink {
         Ok(through)
     }
 
-    /// If the write cannot be undone here, the next hand-over tries again before it writes.
+    /// If the write cannot be undone now, `begin_append` tries again before the next write.
     fn abort(&mut self) {
         self.writing = false;
         drop(self.undo_failed_write());
@@ -269,7 +268,7 @@ impl OwnPosition for FileSink {
             written.last_commit.take_if(|_| after_gap);
             written.through = from;
         }
-        // The saved record proves the loss until the route's own position has moved back.
+        // After a rewind, keep the old record: it proves the loss until the position moves back.
         if std::mem::take(&mut self.is_rewound) { Ok(()) } else { self.save_record() }
     }
 

@@ -33,7 +33,7 @@ const LARGEST_RECORD: u64 = 64 << 10;
 pub struct LastFile {
     /// The inode of the file that was last written to, which finds that file after a rotation.
     pub inode: u64,
-    /// Format 1 lacks it.
+    /// `None` in a record of format 1, which had only the inode.
     #[serde(default)]
     pub written: Option<Written>,
 }
@@ -49,7 +49,7 @@ pub struct Written {
     pub path: String,
     pub origin: Origin,
     pub slot: String,
-    /// The tags that the stream has had in this file, oldest first. A gap or a new name adds a tag.
+    /// The id prefixes used in this file, oldest first. A gap or a renamed route adds a tag.
     pub tags: Vec<Tag>,
     /// The last event of the last transaction that was written.
     pub last: Option<Id>,
@@ -70,14 +70,14 @@ impl Written {
         }
     }
 
-    /// Whether a file that ends with this event lacks later events that were written.
+    /// Whether events after `event` were written, so that a file ending at `event` has lost some.
     pub fn goes_beyond(&self, event: Id) -> bool {
         let place = |id: Id| Some((self.tags.iter().position(|tag| *tag == id.tag)?, id.mark));
         place(event).zip(self.last.and_then(place)).is_some_and(|(event, last)| event < last)
     }
 }
 
-/// Gives the latest tags, each once, in the order of their last mentions.
+/// Gives the last `MOST_TAGS` distinct tags, ordered by where each last occurs in `mentions`.
 pub fn latest_tags(mentions: impl Iterator<Item = Tag>) -> Vec<Tag> {
     let mut tags = Vec::new();
     for tag in mentions {
@@ -96,7 +96,7 @@ pub fn read_beside(event_file: &Path) -> io::Result<Option<LastFile>> {
     Ok(record::decode(&bytes).ok())
 }
 
-/// Makes no second file and does not sync, so a crash may leave the record damaged.
+/// Overwrites the record in place and does not sync, so a crash may leave the record damaged.
 pub fn write_beside(event_file: &Path, record: &LastFile) -> io::Result<()> {
     let _watch = watch_disk("writing the record beside the event file");
     let file = open_beside(event_file, File::options().write(true).create(true).mode(0o600))?;

@@ -1,4 +1,4 @@
-//! Finds how far an event file has got, from its tail and its two records. It changes nothing.
+//! Finds the route's position from its event file's tail and its two saved records. Read-only.
 //!
 //! | the file | is taken for |
 //! |---|---|
@@ -20,7 +20,7 @@ use crate::state::{if_accessible, parent};
 
 pub struct Survey {
     pub stored: Stored,
-    /// The record to go on with. Its `through` is not yet known.
+    /// The record for the sink to keep. Its `through` is a placeholder until the route resumes.
     pub record: LastFile,
     pub tail: Tail,
     /// The file that was last written to, if a rotation has renamed it within the folder.
@@ -29,7 +29,7 @@ pub struct Survey {
 
 impl Survey {
     /// `file` is the open file at `path`, and `saved` the record in the state folder.
-    /// `earlier_tags` are the tags that this process has used.
+    /// `earlier_tags` are the tags (id prefixes) under which this process has written events.
     pub fn take(
         path: &Path,
         file: &File,
@@ -118,7 +118,7 @@ fn read_rotated(path: &Path, inode: u64, tags: &[Tag]) -> io::Result<Option<(Pat
     let file = File::open(&path)?;
     let mut start = [0];
     file.read_at(&mut start, 0)?;
-    // This spares the search through a compressed file that has inherited the inode.
+    // An event file starts with `{`. This avoids scanning a compressed file that reused the inode.
     if start != *b"{" {
         return Ok(None);
     }

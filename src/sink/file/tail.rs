@@ -1,7 +1,7 @@
 //! Reads an event file backwards, to find where its last whole transaction ends.
 //!
 //! Only the two ends of a line are looked at, so a line of any length costs no memory. A line is
-//! ours if it starts with one of our tags, in either format. No other whole line is ever cut.
+//! ours if its id starts with one of the route's tags. No other whole line is ever cut.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -18,10 +18,11 @@ const BLOCK: u64 = 64 << 10;
 /// How the lines of one format start and end.
 struct LineShape {
     start: &'static [u8],
-    /// What follows `start` under any tag, with `x` for a hexadecimal digit.
+    /// The shape of the id text after `start`, where `x` stands for any hexadecimal digit.
     pattern: &'static [u8],
-    /// Reads what follows `start`, which opens with the tag.
+    /// Parses the event's id from the bytes after `start`.
     id: fn(&[u8]) -> Option<Id>,
+    /// How the line of a transaction's last event ends. Other events end in `end_of_other`.
     end_of_last: &'static [u8],
     end_of_other: &'static [u8],
 }
@@ -44,7 +45,7 @@ const SHAPES: [LineShape; 2] = [
     },
 ];
 
-/// This many bytes at each end of a line hold all that either format puts there.
+/// How many bytes are read at each end of a line: enough for either format's id and ending.
 const END: u64 = debezium::HEAD as u64;
 
 enum Line {
@@ -66,6 +67,7 @@ pub struct Tail {
     /// The latest event that [`Tail::cut`] leaves. It is later than `whole` where other lines
     /// follow an unfinished transaction.
     pub kept: Option<Id>,
+    /// The file's length after [`Tail::cut`].
     keep: u64,
     length: u64,
 }
@@ -135,8 +137,8 @@ pub fn id_of(line: &[u8]) -> Option<Id> {
     SHAPES.iter().find_map(|shape| (shape.id)(head.strip_prefix(shape.start)?))
 }
 
-/// The `seq` of each whole line that is of the transaction of `event`, in descending order. The
-/// search ends at an earlier transaction of the same tag.
+/// The `seq` of each whole line in the same transaction as `event`, in descending order. The search
+/// stops at an earlier transaction with the same tag.
 pub fn seqs_in_transaction(file: &File, event: Id) -> io::Result<Vec<u64>> {
     let mut end = file.metadata()?.len();
     let mut reader = Backwards { file, offset: end, block: Vec::new() };
@@ -171,7 +173,7 @@ pub fn ensure_final_newline(mut file: &File) -> io::Result<u64> {
 
 struct Backwards<'a> {
     file: &'a File,
-    /// Where `block` starts.
+    /// The file offset at which `block` starts.
     offset: u64,
     block: Vec<u8>,
 }

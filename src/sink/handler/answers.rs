@@ -1,6 +1,6 @@
 //! A `pipe:` handler's stdout: its answers, and other lines, which go to the log.
 //!
-//! Whoever waits for an answer reads the pipe, which saves waking a thread for each request. A
+//! The thread that waits for an answer reads the pipe itself, which saves a thread switch. A
 //! background thread reads between requests, so that a handler that prints much never blocks.
 
 use std::collections::VecDeque;

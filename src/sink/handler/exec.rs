@@ -1,4 +1,4 @@
-//! `exec:COMMAND`, started for each hand-over. Its exit code is its answer.
+//! `exec:COMMAND`: starts the user's program (the handler) for each batch, and reads its exit code.
 //!
 //! The handler's stdin is a file that is already complete, so the end of its input always means the
 //! end of a transaction, and never that walstep has died.
@@ -13,7 +13,7 @@ use crate::runtime::watchdog;
 use crate::sink::contract::{Inspect, Request, Sink, Stored, Stream, Unit};
 use crate::sink::options::SinkOptions;
 
-/// `EX_DATAERR` of sysexits.h.
+/// The exit code by which a handler rejects its input: `EX_DATAERR` of sysexits.h.
 const REJECTION: i32 = 65;
 
 struct Exec {

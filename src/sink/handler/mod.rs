@@ -1,4 +1,4 @@
-//! The user's own program as a sink: `exec:` starts it for each hand-over, and `pipe:` once.
+//! The user's own program as a sink: `exec:` starts it for each batch, and `pipe:` once.
 //!
 //! This program is called the handler, and gets event data on stdin alone. Every pipe from the
 //! handler has a thread that drains it, and no write to the handler blocks. So a handler cannot

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::error::Result;
 use crate::runtime::{log_scope, watchdog};
 
-/// Of a longer line, only the start is kept.
+/// A longer line is cut to this many bytes.
 const LONGEST_LINE: usize = 2000;
 const PIPE_CAPACITY: usize = 64 << 10;
 const LAST_LINES: usize = 3;

@@ -62,8 +62,7 @@ impl Handler {
         unread::in_pipe(self.stdin.as_fd()) as usize
     }
 
-    /// Sends a request, and gives the handler's answer. After an outer error, the handler is
-    /// unusable.
+    /// Sends a request, and gives the handler's answer. An outer `Err` leaves the handler unusable.
     fn ask(&mut self, line: &[u8], mut timer: StallTimer) -> Result<Answer> {
         let mut written = 0;
         loop {
@@ -82,13 +81,13 @@ impl Handler {
                     return Err(self.process.failure(status));
                 }
             }
-            // A reader of JSON may leave the newline for later.
+            // A handler that parses JSON may answer before it reads the final newline, hence the 1.
             let has_read_request = written.saturating_sub(self.unread()) + 1 >= line.len();
             return answer.filter(|_| has_read_request).ok_or_else(unasked_answer);
         }
     }
 
-    /// Waits at most a tick for room, and gives how many bytes were written.
+    /// Waits at most `TICK` for room in the pipe, and gives how many bytes were written.
     fn write(&mut self, bytes: &[u8]) -> usize {
         if bytes.is_empty() {
             return 0;
@@ -178,7 +177,7 @@ impl Inspect for Pipe {
     }
 }
 
-/// A handler that has answered everything is not killed at a stop, but sees the end of its input.
+/// At a stop, an idle handler is not killed at once: its stdin is closed, so that it can exit.
 impl Drop for Pipe {
     fn drop(&mut self) {
         let _nothing_is_acknowledged_any_more = self.close();

@@ -1,9 +1,8 @@
-//! Starts a handler, bounds the wait for it, and ends it with its children.
+//! Starts a handler (the user's program), limits the wait for it, and kills it with its children.
 //!
 //! Two handlers of one route never run at once. Each runs under a shell that leads its session and
 //! holds a lock in the route's folder. The lock outlives a `kill -9` of walstep, and ends when the
-//! handler exits, even if the handler's children go on. The lock's holder is the session to wait
-//! for.
+//! handler exits, even if the handler's children go on. The next start waits for the lock's holder.
 
 use std::fs::{self, File};
 use std::io::{self, PipeWriter};
@@ -90,7 +89,7 @@ impl Launcher {
         Err(exit_error(code, format!("the handler's program {word} {state}")))
     }
 
-    /// The shell exits 2 on a command that it cannot parse, which would be retried for ever.
+    /// A syntax error makes the shell exit 2, which at delivery would be retried for ever.
     fn check_syntax(&self) -> Result<()> {
         let mut shell = Command::new(SHELL);
         shell.args(["-n", "-c", &self.command]).stdin(Stdio::null());
@@ -127,7 +126,6 @@ impl Launcher {
         Ok(Process { leader, exited, status: None, last_lines })
     }
 
-    /// Starts to count the time without progress.
     pub fn stall_timer(&self) -> StallTimer {
         let Launcher { timeout, stop_within, .. } = *self;
         StallTimer { timeout, stop_within, furthest: 0, since: Instant::now() }

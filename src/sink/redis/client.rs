@@ -1,4 +1,4 @@
-//! A bounded connection to one Redis server, and what each of its failures calls for.
+//! A connection to one Redis server, with timeouts. Classifies each failure as temporary or fatal.
 //!
 //! The `redis` crate reads the URL and speaks the protocol. This module opens the socket, so that
 //! TLS trusts exactly what HTTPS does. Any failure closes the socket, so a late reply is never
@@ -36,7 +36,7 @@ trait Socket: Read + Write + Send {}
 impl<T: Read + Write + Send> Socket for T {}
 
 pub struct Client {
-    /// The URL's server.
+    /// The server that the URL names. A cluster may redirect the client to another node.
     home: Node,
     tls: Option<Arc<ClientConfig>>,
     /// The commands that are sent on each new connection.
@@ -77,8 +77,7 @@ impl Client {
         })
     }
 
-    /// On a cluster, the client moves to the node that has the keys, and stays there until a
-    /// failure.
+    /// Runs a command. On a cluster, follows a MOVED redirect and stays there until a failure.
     pub fn call<T: FromRedisValue>(&mut self, command: &Cmd) -> Result<T> {
         let packed = command.get_packed_command();
         // Redis, or a balancer in front of it, may have closed a connection that was idle.
@@ -118,8 +117,8 @@ impl Client {
         let reached = reached.map_err(|error| error.context(&*self))?;
         self.socket = Some(reached.map_err(|error| self.broken(&error))?);
 
-        // A server with no room for a client answers anything with a plain ERR, which would pass
-        // for a refused login. So the first command is one that can get an ERR for no other cause.
+        // A server at its client limit answers any command with a plain ERR, which would look like
+        // a refused login. So PING goes first, since PING gets an ERR for no other reason.
         let ping = redis::cmd("PING");
         let commands = [slice::from_ref(&ping), &self.login].concat();
         for (index, command) in commands.iter().enumerate() {
@@ -190,7 +189,7 @@ impl Client {
     fn refused(&mut self, error: &RedisError) -> Error {
         self.socket = None;
         let cause = self.quote(error);
-        // The name of a stream may be made of a row's values.
+        // The reply may quote a stream's name, which may hold a row's values: keep only the code.
         let redacted = format!("answered {}", error.code().unwrap_or("with an error"));
         self.was_dropped = error.detail().is_some_and(|text| text.starts_with("Protocol error"));
         let error = match error.code().unwrap_or_default() {
@@ -257,7 +256,7 @@ impl Node {
     }
 }
 
-/// Keeps the socket's own error, which the parser would turn into one of its own.
+/// Keeps the socket's `io::Error`, which the parser would otherwise replace with a `RedisError`.
 struct Reader<R> {
     socket: R,
     failure: Option<io::Error>,

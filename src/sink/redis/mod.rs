@@ -1,8 +1,8 @@
 //! Entries in Redis streams, each exactly once.
 //!
 //! One script appends entries and moves the route's position, but only from the expected position.
-//! Otherwise the script changes nothing and gives the position that it found, which shows how far a
-//! request with a lost reply has come. So any call may be repeated, and may arrive late.
+//! Otherwise the script changes nothing and returns the stored position, which shows whether a call
+//! whose reply was lost took effect. So any call may be repeated, and may arrive late.
 //!
 //! A position that has moved back means that Redis has lost entries. A replica's position
 //! means nothing, so the script gives none there.
@@ -27,7 +27,6 @@ use position::RedisPosition;
 use rename::Keys;
 use size::SizeLimit;
 
-/// The name of this kind of sink.
 pub const NAME: &str = "redis";
 const APPEND: &str = include_str!("append.lua");
 
@@ -50,21 +49,21 @@ struct State {
     slot: String,
     key: String,
     replay: bool,
-    /// The value of `key` when it was last seen.
+    /// The value of the position's `key` when last seen. The script appends only if it is the same.
     expected: Vec<u8>,
-    /// The position to go on from.
+    /// The position up to which Redis has the route's events.
     saved: Option<RedisPosition>,
     /// The last commit to store with the next position.
     last_commit: Option<LastCommit>,
-    /// The only stream, unless a template names them.
+    /// The Redis stream for events whose stream no template names.
     stream: String,
     /// The events that were sent, and are not known to be stored.
     waiting: Vec<Waiting>,
-    /// The sink has asked to be reopened, to find out whether a loss is a gap.
+    /// Lost entries were already reported once, as `Reopen`. A second report is fatal.
     has_told_of_loss: bool,
 }
 
-/// The entries of one event.
+/// One event that is not yet stored, with a line for each of its Redis entries.
 struct Waiting {
     mark: Mark,
     last: bool,
@@ -105,10 +104,10 @@ impl Redis {
         name.map(|(template, subject)| stream_name(template.render(&subject.context)?)).transpose()
     }
 
-    /// Stores what is waiting, and moves the position to at least `through`.
+    /// Stores the `waiting` events, and moves the position to at least `through`.
     fn store(&mut self, through: Lsn) -> Result<()> {
         let state = self.state.as_mut().ok_or_else(unopened)?;
-        // A second round adds what a request with a lost reply has left to do.
+        // If a call whose reply was lost has moved the position, a second round stores the rest.
         for _ in 0..2 {
             let start = || RedisPosition::start(state.origin.clone());
             let mut next = state.saved.clone().unwrap_or_else(start);
@@ -168,8 +167,7 @@ impl State {
         command
     }
 
-    /// Goes on from an unexpected position, provided that it is of this source and has not moved
-    /// back.
+    /// Accepts the unexpected position `text`, unless it is another source's or has moved back.
     fn adopt(&mut self, text: Vec<u8>) -> Result<()> {
         let found = RedisPosition::parse(&self.key, &text)?;
         if let Some(RedisPosition { origin, .. }) = &found

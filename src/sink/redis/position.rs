@@ -17,8 +17,7 @@ pub struct RedisPosition {
     pub delivered: Lsn,
     /// The last stored event of the first transaction after `delivered`.
     partial: Option<Mark>,
-    /// A hash of the route's stream, filter and format. A stored position may lack this field and
-    /// the next.
+    /// A hash of the route's stream, filter and format. Stored positions may lack it.
     #[serde(rename = "selection", default, skip_serializing_if = "Option::is_none")]
     pub settings_hash: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -79,7 +78,7 @@ impl RedisPosition {
         if last { self.finish(event.lsn) } else { self.partial = Some(event) }
     }
 
-    /// Moves past an event and all before it, though its transaction may yet grow.
+    /// Moves past `event` without marking its transaction finished: a later replay may add events.
     pub fn stop_inside(&mut self, event: Mark) {
         self.finish(Lsn(event.lsn.0.saturating_sub(1)));
         self.partial = Some(event);

@@ -1,4 +1,4 @@
-//! The names of a route's keys, and the way to its position after the route was renamed.
+//! Names a route's Redis keys, and finds the route's position after a rename.
 //!
 //! A position's key has the route's name in it. A second key, named after the route's stream,
 //! filter and format, holds the route's name. A new route with the same settings takes over the
@@ -58,7 +58,7 @@ impl Keys {
     }
 }
 
-/// The braces put the key in the hash slot of the default stream.
+/// The braces are a cluster hash tag: the key lands on the node of the stream named `slot`.
 fn key(slot: &str, kind: &str, name: &str) -> String {
     format!("walstep:{{{slot}}}:{kind}:{name}")
 }

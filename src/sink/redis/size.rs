@@ -2,17 +2,17 @@
 //!
 //! Over `proto-max-bulk-len` or `client-query-buffer-limit`, the server closes the connection,
 //! which looks like an outage. Hosted servers refuse `CONFIG`, and a proxy may have limits of its
-//! own. So the server is tried with an argument of the event's size, in a script that does nothing.
+//! own. So the limit is probed: an argument of the event's size goes to a script that does nothing.
 
 use super::client::Client;
 use crate::error::{Error, Kind, Result};
 use crate::runtime::{memory, units};
 
-/// Neither setting can be below 1 MiB.
+/// A size that every server accepts, since neither limit can be set below 1 MiB.
 const ALWAYS_TAKEN: usize = 768 << 10;
 /// The default of `proto-max-bulk-len`.
 const LARGEST_EVENT: usize = 512 << 20;
-/// To pass for a size limit, an outage must fail this many large trials and no small trial between.
+/// A size limit is assumed after this many large probes fail while the small probes between pass.
 const TRIALS: usize = 3;
 
 #[derive(Default)]
