@@ -77,6 +77,16 @@ fn container_limit(root: &Path, groups: &str) -> Option<usize> {
     own.ancestors().filter_map(|group| limit(group)?.trim().parse().ok()).min()
 }
 
+/// Gives freed memory back to the system. glibc keeps it for the thread that used it, so large work on
+/// one thread after another would add up.
+pub fn return_freed() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `malloc_trim` has no preconditions.
+    unsafe {
+        nix::libc::malloc_trim(0);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -32,9 +32,11 @@ pub struct SchemaReport {
 pub fn read_both(source: &mut Database<'_>, target: &mut Database<'_>) -> Result<(Schema, Schema)> {
     let facts = TargetFacts::read(source.sql, target.sql)?;
     let fingerprint = Fingerprint::read(source.sql)?;
-    let theirs = source.schema(None, &facts);
+    let theirs = source.schema(None, &facts, &Schema::default());
     source.require_unchanged(&fingerprint)?;
-    Ok((theirs?, target.schema(None, &facts)?))
+    let theirs = theirs?;
+    let ours = target.schema(None, &facts, &theirs)?;
+    Ok((theirs, ours))
 }
 
 pub fn judge(source: &mut Database<'_>, target: &mut Database<'_>) -> Result<SchemaReport> {

@@ -97,12 +97,12 @@ pub fn compare(
     let wanted = match cached {
         Some((.., schema)) => schema,
         None => {
-            let schema = source.schema(only.as_deref(), &facts);
+            let schema = source.schema(only.as_deref(), &facts, &Schema::default());
             source.require_unchanged(&agreement.source)?;
             schema?
         }
     };
-    let found = target.schema(only.as_deref(), &facts).and_then(|held| {
+    let found = target.schema(only.as_deref(), &facts, &wanted).and_then(|held| {
         let differences = Differences::between(&wanted, &held, |theirs, ours| {
             let pair = digest(format!("{}\0{}", theirs.text, ours.text));
             let is_same =

@@ -38,6 +38,7 @@ use super::target::Target;
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::model::table::Name;
 use crate::pg::client::Client;
+use crate::runtime::memory;
 use crate::runtime::retry::Retry;
 use job::Cache;
 pub use job::{Comparison, limit};
@@ -372,7 +373,12 @@ impl Mirror {
         work: impl FnOnce(Background) -> Outcome + Send + 'static,
     ) -> Result<()> {
         let (answer, outcome) = crossbeam_channel::bounded(1);
-        background.spawn("schema", move |background| drop(answer.send(work(background))))?;
+        background.spawn("schema", move |background| {
+            memory::return_freed();
+            let outcome = work(background);
+            memory::return_freed();
+            drop(answer.send(outcome));
+        })?;
         self.compared = None;
         self.job =
             Some(Job { outcome, started: Instant::now(), tables, writes, is_outdated: false });

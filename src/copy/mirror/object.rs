@@ -28,7 +28,7 @@ pub struct Key {
     pub identity: Arc<str>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Object {
     pub key: Key,
     pub schema: Option<Arc<str>>,

@@ -70,17 +70,23 @@ impl<'a> Database<'a> {
         Database { sql, info: &connector.info, title: "the mirror", timeout: connector.timeout }
     }
 
-    /// Reads the details of `only` these tables, or else the whole schema.
-    pub fn schema(&mut self, only: Option<&[String]>, target: &TargetFacts) -> Result<Schema> {
+    /// Reads the details of `only` these tables, or else the whole schema. `like` is a schema that
+    /// has much in common with this one, or an empty one.
+    pub fn schema(
+        &mut self,
+        only: Option<&[String]>,
+        target: &TargetFacts,
+        like: &Schema,
+    ) -> Result<Schema> {
         let schema = match only {
             Some(tables) => {
-                self.table_entries(tables).and_then(|it| self.describe(&it, false, target))
+                self.table_entries(tables).and_then(|it| self.describe(&it, false, target, like))
             }
             None => {
                 self.require_readable()?;
                 self.require_unlocked()?;
                 let dump = dump::schema(self.info, self.timeout);
-                dump.and_then(|dump| self.describe(&script::entries(&dump), true, target))
+                dump.and_then(|dump| self.describe(&script::entries(&dump), true, target, like))
             }
         };
         schema.or_else(|error| match error.sqlstate() {
@@ -105,10 +111,11 @@ impl<'a> Database<'a> {
         entries: &[Entry<'_>],
         all: bool,
         target: &TargetFacts,
+        like: &Schema,
     ) -> Result<Schema> {
         let read = |sql: &mut Client| {
             sql.execute(&format!("SET LOCAL lock_timeout = {}", dump::LOCK_WAIT_MILLIS))?;
-            Schema::read(sql, entries, all, target)
+            Schema::read(sql, entries, all, target, like)
         };
         self.sql.with_limit(self.timeout * LONG, |sql| Ok(sql.transaction(read)))?
     }

@@ -107,17 +107,21 @@ impl TargetFacts {
 impl Schema {
     /// Reads the `entries` of the database behind `sql`. Unless they are `all` of its entries, they
     /// are tables whose details alone are wanted. Runs in the caller's transaction.
+    ///
+    /// An object that is just as in `like` shares that one's memory.
     pub fn read(
         sql: &mut Client,
         entries: &[Entry<'_>],
         all: bool,
         target: &TargetFacts,
+        like: &Schema,
     ) -> Result<Self> {
         sql.execute("SET LOCAL quote_all_identifiers = on")?;
         let paths = include_str!("../../../sql/copy/mirror/operator_schemas.sql");
         let mut builder = Builder {
             schema: Schema::default(),
             objects: Vec::new(),
+            like: like.objects.iter().map(|object| (&object.key, object)).collect(),
             target,
             search_paths: by_object(sql.query(paths, &[])?, "path")?,
             revokes: revokes(sql, false)?,
@@ -138,14 +142,16 @@ impl Schema {
             {
                 builder.add_entry(entry, described);
             }
+            // An object that shares `like`'s memory has no use for its own names.
+            builder.texts.retain(|text| Arc::strong_count(text) > 1);
             let query = include_str!("../../../sql/copy/mirror/details.sql");
             let described = sql.json_rows(query, &[&classes, &oids, &target.names_not_null])?;
-            details.extend(described.into_iter().map(|it| Arc::new(builder.object(it))));
+            details.extend(described.into_iter().map(|it| builder.detail(it)));
         }
         if all {
             let query = include_str!("../../../sql/copy/mirror/undumped.sql");
             let described = sql.json_rows(query, &[&target.database])?;
-            details.extend(described.into_iter().map(|it| Arc::new(builder.object(it))));
+            details.extend(described.into_iter().map(|it| builder.detail(it)));
         }
         let mut objects = builder.objects;
         objects.append(&mut details);
@@ -174,6 +180,7 @@ fn by_object(rows: Vec<postgres::Row>, column: &str) -> Result<HashMap<ObjectId,
 struct Builder<'a> {
     schema: Schema,
     objects: Vec<Arc<Object>>,
+    like: HashMap<&'a Key, &'a Arc<Object>>,
     target: &'a TargetFacts,
     search_paths: HashMap<ObjectId, String>,
     revokes: HashMap<ObjectId, String>,
@@ -187,6 +194,22 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
+    fn finished(&self, object: Object) -> Arc<Object> {
+        match self.like.get(&object.key) {
+            Some(&same) if **same == object => same.clone(),
+            _ => Arc::new(object),
+        }
+    }
+
+    fn add(&mut self, object: Object) {
+        self.objects.push(self.finished(object));
+    }
+
+    fn detail(&mut self, described: Described) -> Arc<Object> {
+        let object = self.object(described);
+        self.finished(object)
+    }
+
     fn shared(&mut self, text: &str) -> Arc<str> {
         let known = self.texts.get(text).cloned().unwrap_or_else(|| text.into());
         self.texts.insert(known.clone());
@@ -291,9 +314,9 @@ impl<'a> Builder<'a> {
             {
                 self.by_tag.insert((entry.schema, index), place);
             }
-            self.objects.push(Arc::new(object));
+            self.add(object);
         }
-        self.objects.extend(owner.map(Arc::new));
+        owner.into_iter().for_each(|owner| self.add(owner));
     }
 
     /// The object that stands for `object`'s owner, unless the target cannot have that owner.
@@ -338,7 +361,7 @@ impl<'a> Builder<'a> {
             _ => None,
         };
         fact.drop = drop.map(Box::from);
-        self.objects.push(Arc::new(fact.made_by(&text)));
+        self.add(fact.made_by(&text));
     }
 
     /// Keeps the statements whose roles the target has. All are made in the owner's name.
@@ -363,7 +386,7 @@ impl<'a> Builder<'a> {
             object.create = Some(statements.join("\n").into());
             object.text = script::privileges(&statements).into();
             object.drop = Some(undoing.concat().into());
-            self.objects.push(Arc::new(object));
+            self.add(object);
         }
     }
 
