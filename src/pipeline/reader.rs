@@ -246,7 +246,10 @@ impl<'a> Reader<'a> {
                 (sent_at, self.assembler.accept(lsn, payload, catalog)?)
             }
             Some(Replication::TooLarge { start, size }) => {
-                return self.assembler.accept_too_large(start, size).map(|()| true);
+                return self
+                    .assembler
+                    .accept_too_large(start, size, self.commit_lsn)
+                    .map(|()| true);
             }
             Some(Replication::Keepalive { wal_end, reply_requested }) => {
                 progress.keepalive(wal_end);
@@ -278,6 +281,9 @@ impl<'a> Reader<'a> {
             Step::Described => self.connection.report_if_due(Instant::now(), false)?,
             Step::Committed { end_lsn: lsn, commit, changes } => {
                 progress.commit(lsn);
+                for table in self.assembler.guard.withheld.drain() {
+                    self.connection.shared.require_snapshot(&table, lsn)?;
+                }
                 if !changes.is_empty() {
                     let bytes = changes.size();
                     let body = Body::Changes(changes);

@@ -5,6 +5,7 @@
 //! selection. If the state folder does not know that selection, the present one has to do: a
 //! difference then counts as a gap, since nothing shows that it is none.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -12,13 +13,15 @@ use super::connection::lost;
 use super::liveness::Liveness;
 use crate::error::Result;
 use crate::model::Commit;
+use crate::model::table::Name;
 use crate::protocol::lsn::Lsn;
-use crate::protocol::pgoutput::{Message, MessageSubject};
+use crate::protocol::pgoutput::{Message, MessageSubject, Oid};
 use crate::protocol::replication::Replication;
 use crate::route::continuity::History;
 use crate::runtime::shutdown;
 use crate::runtime::wait::wait_until;
 use crate::source::Source;
+use crate::source::followed::Followed;
 use crate::source::link::{self, Link};
 use crate::source::slot::{self, SlotLink};
 use crate::state::last_commit::{LastCommit, Recheck};
@@ -77,16 +80,18 @@ impl Rechecks {
         &mut self,
         (mut recheck, selection): (Recheck, Selection),
         source: &Source,
+        folder: &Path,
         mut reading: SlotLink,
     ) -> Result<()> {
         let from = recheck.start().max(reading.confirmed);
         log::debug!("checking that the WAL from {from} to {} is the same", recheck.end());
+        let followed = Followed::stored_or_empty(&mut reading.sql, &source.publication, folder)?;
         reading.start(&selection, from)?;
         let SlotLink { mut link, mut sql, slot, .. } = reading;
         let liveness =
             Liveness::new(link.sender_timeout, source.timeout, self.silences, Instant::now());
         let patience = liveness.silence_limit;
-        match self.read(&mut link, liveness, &selection, &mut recheck) {
+        match self.read(&mut link, liveness, &selection, &followed, &mut recheck) {
             // A former publication may have been dropped since. All commits before that have come.
             Err(error)
                 if link::lacks_publication(&error)
@@ -109,17 +114,20 @@ impl Rechecks {
         link: &mut Link,
         mut liveness: Liveness,
         selection: &Selection,
+        followed: &Followed,
         recheck: &mut Recheck,
     ) -> Result<()> {
         // The commit's LSN and the xid of the transaction that is arriving.
         let mut open: Option<(Lsn, u32)> = None;
         let mut has_changes = false;
+        // The tables whose changes the restriction guard may have withheld, and up to where.
+        let mut doubtful = HashMap::new();
         loop {
-            let payload = match link.pop().map_err(lost)? {
-                Some(Replication::Data { payload, .. }) => payload,
+            let (lsn, payload) = match link.pop().map_err(lost)? {
+                Some(Replication::Data { lsn, payload, .. }) => (lsn, payload),
                 Some(Replication::TooLarge { start, .. }) => {
                     has_changes |= match MessageSubject::parse(start)? {
-                        MessageSubject::Row { .. } => true,
+                        MessageSubject::Row { relation } => !doubtful.contains_key(&relation),
                         MessageSubject::Emitted { transactional, prefix } => {
                             transactional && selection.wants(prefix)
                         }
@@ -137,24 +145,37 @@ impl Rechecks {
                     continue;
                 }
             };
+            let is_sent = |oid: Oid| doubtful.get(&oid).is_none_or(|&until| lsn.0 >= until);
             match Message::parse(payload)? {
                 Message::Begin { commit_lsn, .. } if commit_lsn >= recheck.end() => return Ok(()),
                 Message::Begin { commit_lsn, xid, .. } => open = Some((commit_lsn, xid)),
                 Message::Commit { end_lsn, committed_at: time } => {
-                    if let Some((lsn, xid)) =
-                        open.take().filter(|_| std::mem::take(&mut has_changes))
-                    {
-                        recheck.note_commit(lsn, end_lsn, Commit { xid, time });
+                    match (open.take(), std::mem::take(&mut has_changes)) {
+                        (Some((lsn, xid)), true) => {
+                            recheck.note_commit(lsn, end_lsn, Commit { xid, time })
+                        }
+                        (Some((_, xid)), false) => {
+                            recheck.note_found(end_lsn, Commit { xid, time })
+                        }
+                        (None, _) => {}
                     }
                 }
                 Message::Emitted { transactional, prefix, .. } => {
                     has_changes |= transactional && selection.wants(prefix)
                 }
-                Message::Insert { .. }
-                | Message::Update { .. }
-                | Message::Delete { .. }
-                | Message::Truncate { .. } => has_changes = true,
-                Message::Origin { .. } | Message::Relation(_) | Message::Type { .. } => {}
+                Message::Insert { relation, .. }
+                | Message::Update { relation, .. }
+                | Message::Delete { relation, .. } => has_changes |= is_sent(relation),
+                Message::Truncate { relations } => {
+                    has_changes |= relations.into_iter().any(is_sent)
+                }
+                Message::Relation(relation) => {
+                    let name = Name { schema: relation.schema, table: relation.name };
+                    if let Some((_, until)) = followed.doubt(relation.oid, &name) {
+                        doubtful.insert(relation.oid, until.unwrap_or(u64::MAX));
+                    }
+                }
+                Message::Origin { .. } | Message::Type { .. } => {}
             }
         }
     }
@@ -187,7 +208,12 @@ pub fn without_the_slot(
     let mut rechecks = Rechecks::default();
     while let Some(check) = rechecks.next(saved, history, present, folder)? {
         let confirmed = history.slot;
-        rechecks.run(check, source, SlotLink { confirmed, ..SlotLink::to_a_copy(source)? })?;
+        rechecks.run(
+            check,
+            source,
+            folder,
+            SlotLink { confirmed, ..SlotLink::to_a_copy(source)? },
+        )?;
     }
     Ok(History { contradicted: rechecks.contradicted, ..history.clone() })
 }

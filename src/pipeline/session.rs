@@ -145,7 +145,7 @@ impl Pipeline {
             }
         }
         if let Some(check) = self.rechecks.next(&saved, &history, &self.selection, folder)? {
-            return self.rechecks.run(check, source, reading).map(|()| End::ReadAgain);
+            return self.rechecks.run(check, source, folder, reading).map(|()| End::ReadAgain);
         }
         history.contradicted.clone_from(&self.rechecks.contradicted);
         let moved = |(origin, lsn): &(Origin, Lsn)| *origin != link.origin || slot > *lsn;

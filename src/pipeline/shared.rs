@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use crate::error::{Error, Result};
 use crate::model::reload::Reload;
+use crate::model::table::Name;
 use crate::pg::client::Client;
+use crate::protocol::lsn::Lsn;
 use crate::route::config::StreamOptions;
 use crate::route::opening::Goal;
 use crate::route::view::RouteView;
@@ -13,7 +15,7 @@ use crate::runtime::retry::lease::Lease;
 use crate::source::published::Published;
 use crate::source::sink_note::Sinks;
 use crate::state::status::StatusFile;
-use crate::state::{routes, snapshots};
+use crate::state::{Storage, routes, snapshots};
 
 pub struct Shared {
     pub options: StreamOptions,
@@ -49,6 +51,16 @@ impl Shared {
         let members = Published::read(sql, &self.options.source.publication)?.members;
         let published = Vec::from_iter(members.into_iter().map(|it| (it.oid, it.name)));
         snapshots::begin(&folder, tables, condition.clone(), &published)
+    }
+
+    /// Notes that the routes lack a change of `table`, from the commit that ends at `lsn`.
+    pub fn require_snapshot(&self, table: &Name, lsn: Lsn) -> Result<()> {
+        for route in self.routes.iter().filter(|_| self.options.storage == Storage::Disk) {
+            if route.kind.takes_events() && route.position.lsns().reached < lsn {
+                snapshots::require(&routes::folder(&self.options.folder, &route.name), table)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn finish_snapshot(&self) -> Result<()> {

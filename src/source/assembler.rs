@@ -24,7 +24,7 @@ use crate::state::selection::Selection;
 pub struct Assembler {
     tables: HashMap<Oid, Arc<Table>>,
     partitions: Partitions,
-    guard: RestrictionGuard,
+    pub guard: RestrictionGuard,
     /// The xid and the changes so far, between Begin and Commit.
     open: Option<(u32, Changes)>,
     spill_folder: Arc<Path>,
@@ -58,10 +58,7 @@ impl Assembler {
     pub fn accept(&mut self, lsn: Lsn, payload: &[u8], catalog: &mut Catalog) -> Result<Step> {
         let table = |oid| self.tables.get(&oid).ok_or_else(unknown_table);
         let mut push = |change: Change<'_>| {
-            if change.table().is_some_and(|table| self.guard.withholds(table, lsn)) {
-                return Ok(());
-            }
-            self.open.as_mut().ok_or_else(outside_transaction)?.1.push(lsn, change)
+            self.guard.push(&mut self.open.as_mut().ok_or_else(outside_transaction)?.1, lsn, change)
         };
         match Message::parse(payload)? {
             Message::Begin { commit_lsn, committed_at, xid } => {
@@ -128,11 +125,15 @@ impl Assembler {
 
     /// Takes a message of which only the start could be kept, and rejects its transaction. The
     /// transaction is still read to its commit, which gives the position that `--skip` needs.
-    pub fn accept_too_large(&mut self, start: &[u8], size: usize) -> Result<()> {
+    pub fn accept_too_large(&mut self, start: &[u8], size: usize, commit_lsn: Lsn) -> Result<()> {
         let what = match MessageSubject::parse(start)? {
             MessageSubject::Row { relation } => {
                 self.partitions.note_row(relation);
-                format!("a row of {}", self.tables.get(&relation).ok_or_else(unknown_table)?.name)
+                let table = self.tables.get(&relation).ok_or_else(unknown_table)?;
+                if self.guard.withholds(table, commit_lsn) {
+                    return Ok(());
+                }
+                format!("a row of {}", table.name)
             }
             MessageSubject::Emitted { transactional: true, prefix }
                 if self.selection.wants(prefix) =>

@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::publication::restriction::Restriction;
 use super::publication::{Member, Publication};
 use crate::error::Result;
 use crate::model::table::Name;
@@ -21,6 +22,7 @@ use crate::protocol::pgoutput::Oid;
 /// The most names without a published table that are kept, so that a schema whose tables come and
 /// go cannot grow the record without end. The oldest names are forgotten first.
 const MOST_ABSENT: usize = 10_000;
+const MOST_PREDECESSORS: usize = 100;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Followed {
@@ -39,10 +41,13 @@ pub struct Followed {
     tables: Vec<FollowedTable>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub withheld: Vec<Withheld>,
+    /// The tables that were seen published under a name before the restricted table that has it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    predecessors: Vec<Oid>,
 }
 
 /// A table that was published without the column list or row filter of its name. What it wrote
-/// meanwhile is whole in the WAL, whatever the publication says later, and must not be delivered.
+/// meanwhile is whole in the WAL, whatever the publication says later, and must not be sent so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Withheld {
     pub oid: Oid,
@@ -103,6 +108,26 @@ impl Followed {
     pub fn restricted(&self) -> Vec<&Member> {
         let tables = self.tables.iter().map(|entry| &entry.table);
         tables.filter(|table| !table.restriction.is_whole()).collect()
+    }
+
+    /// The restriction that the table's changes may have escaped, and the end of those changes in
+    /// the WAL. There is no end for a table that had a restricted name only between two looks.
+    pub fn doubt(&self, oid: Oid, name: &Name) -> Option<(&Restriction, Option<u64>)> {
+        let ends = self.withheld.iter().filter(|it| it.oid == oid);
+        let until = ends.map(|it| it.until.unwrap_or(u64::MAX)).max();
+        let mut tables = self.tables.iter().map(|entry| &entry.table);
+        let by_name = self.table(name).filter(|known| !known.restriction.is_whole());
+        let known =
+            by_name.or_else(|| tables.find(|it| it.oid == oid && !it.restriction.is_whole()))?;
+        let is_stranger = ![0, oid].contains(&known.oid) && !self.predecessors.contains(&oid);
+        let is_doubtful = until.is_some() || is_stranger;
+        (is_doubtful && !known.restriction.is_whole_on_purpose())
+            .then_some((&known.restriction, until))
+    }
+
+    /// Whether the table was seen published with no row filter, under whatever name.
+    pub fn is_unfiltered(&self, oid: Oid) -> bool {
+        self.tables.iter().any(|it| it.table.oid == oid && it.table.restriction.filter.is_none())
     }
 
     /// The schemas whose tables were all asked for, if there are any. An empty list means all.
@@ -184,6 +209,12 @@ impl Followed {
             }
             self.tables.push(entry);
         }
+        for member in members.iter().filter(|member| !member.restriction.is_whole()) {
+            let mut tables = earlier.iter().map(|entry| &entry.table);
+            let replaced =
+                tables.find(|table| table.name == member.name && table.oid != member.oid);
+            self.add_predecessors(replaced.map(|table| table.oid));
+        }
         earlier.retain(|entry| !entry.removed && !entry.table.restriction.is_whole());
         let mut widened = Vec::new();
         for member in members {
@@ -212,6 +243,13 @@ impl Followed {
         }
         self.update_withheld(sql, &widened, members)?;
         Ok(lapsed)
+    }
+
+    fn add_predecessors(&mut self, oids: impl IntoIterator<Item = Oid>) {
+        self.predecessors.extend(oids);
+        self.predecessors.sort_by_key(|&oid| std::cmp::Reverse(oid));
+        self.predecessors.dedup();
+        self.predecessors.truncate(MOST_PREDECESSORS);
     }
 
     fn update_withheld(

@@ -1,22 +1,27 @@
 //! Keeps out of the stream what a table's column list or row filter was meant to keep out, when a
 //! migration has swapped the table and published the new one without them.
 //!
-//! The stream stops before the table's first change. Once the publication is repaired, the changes
-//! that the table had by then are dropped, since the WAL still gives them whole.
+//! The stream stops before the table's first change. Once the publication is repaired, the WAL
+//! still gives the earlier changes whole. They are cut to the column list. Only Postgres can apply
+//! a row filter, so under a filter they are withheld.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::published::Published;
 use crate::error::{Error, Result};
 use crate::model::table::{Name, Table};
+use crate::model::transaction::Changes;
+use crate::model::{Change, Tuple};
 use crate::pg::client::Client;
+use crate::protocol::Cursor;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
-use crate::source::followed::{Followed, Withheld};
+use crate::source::followed::Followed;
 use crate::source::table_checks::{flags, listed};
-use crate::source::{Source, publication, visibility};
+use crate::source::{Source, visibility};
 use crate::state::Storage;
 
 /// Tables are described in bursts, so what is stored is read again only after this long.
@@ -26,10 +31,21 @@ pub struct RestrictionGuard {
     source: Source,
     folder: PathBuf,
     storage: Storage,
+    followed: Followed,
     /// Each name that has a list or a filter, and the table that had them.
     restricted: HashMap<Name, Oid>,
-    withheld: Vec<Withheld>,
     read_at: Instant,
+    too_wide: HashMap<Oid, TooWide>,
+    /// The tables of which the open transaction has had a change withheld.
+    pub withheld: HashSet<Name>,
+}
+
+/// A table whose changes before `until` may hold more than its name's list and filter allow.
+struct TooWide {
+    until: Lsn,
+    /// The table with only the listed columns, and which those are. `None` withholds the changes.
+    cut: Option<(Arc<Table>, Vec<bool>)>,
+    is_logged: bool,
 }
 
 impl RestrictionGuard {
@@ -40,7 +56,9 @@ impl RestrictionGuard {
             folder: folder.to_owned(),
             storage,
             restricted: HashMap::new(),
-            withheld: Vec::new(),
+            followed: Followed::default(),
+            too_wide: HashMap::new(),
+            withheld: HashSet::new(),
             read_at: Instant::now(),
         };
         guard.read_stored(sql)?;
@@ -59,21 +77,86 @@ impl RestrictionGuard {
             visibility::wait_for_commit(sql, &self.source, xid)?;
             self.check(sql)?;
         }
+        match self.judge(table) {
+            Some(too_wide) => self.too_wide.insert(table.oid, too_wide),
+            None => self.too_wide.remove(&table.oid),
+        };
         Ok(())
     }
 
-    /// Whether the table's change at `lsn` must be dropped.
-    pub fn withholds(&self, table: &Table, lsn: Lsn) -> bool {
-        self.withheld
-            .iter()
-            .any(|it| it.oid == table.oid && it.until.is_some_and(|end| lsn.0 < end))
+    fn judge(&self, table: &Table) -> Option<TooWide> {
+        let (restriction, until) = self.followed.doubt(table.oid, &table.name)?;
+        let is_listed = |name| restriction.columns.as_ref().is_none_or(|list| list.contains(name));
+        let kept = Vec::from_iter(table.columns.iter().map(|column| is_listed(&column.name)));
+        let may_lack_filter = until.is_some() || self.followed.is_unfiltered(table.oid);
+        if !(kept.contains(&false) || restriction.filter.is_some() && may_lack_filter) {
+            return None;
+        }
+        let mut cut = table.clone();
+        cut.columns
+            .retain(|column| restriction.columns.iter().flatten().any(|it| *it == column.name));
+        let keeps_key = table.columns.iter().zip(&kept).all(|(column, kept)| *kept || !column.key);
+        let cut = (restriction.filter.is_none() && keeps_key).then(|| (Arc::new(cut), kept));
+        Some(TooWide { until: Lsn(until.unwrap_or(u64::MAX)), cut, is_logged: false })
     }
 
-    /// A missing publication and an unreadable record are reported by the health checks.
+    /// Whether the table's change at `lsn` must be dropped, which is then noted.
+    pub fn withholds(&mut self, table: &Table, lsn: Lsn) -> bool {
+        let Some(wide) = self.too_wide.get_mut(&table.oid).filter(|it| lsn < it.until) else {
+            return false;
+        };
+        if !std::mem::replace(&mut wide.is_logged, true) {
+            let fate = match wide.cut {
+                Some(_) => "are cut to the listed columns".to_owned(),
+                None => {
+                    format!("are withheld. `walstep snapshot {}` sends its rows", table.name.flag())
+                }
+            };
+            log::warn!(
+                "{} was published without its column list or row filter for a while, and its \
+                 changes of that time {fate}",
+                table.name
+            );
+        }
+        if wide.cut.is_none() {
+            self.withheld.insert(table.name.clone());
+        }
+        wide.cut.is_none()
+    }
+
+    /// Adds to `changes` as much of `change` as may be delivered.
+    pub fn push(&mut self, changes: &mut Changes, lsn: Lsn, change: Change<'_>) -> Result<()> {
+        if change.table().is_some_and(|table| self.withholds(table, lsn)) {
+            return Ok(());
+        }
+        let wide = change.table().and_then(|table| self.too_wide.get(&table.oid));
+        let Some((table, kept)) = wide.filter(|it| lsn < it.until).and_then(|it| it.cut.as_ref())
+        else {
+            return changes.push(lsn, change);
+        };
+        let (mut old_row, mut new_row) = (Vec::new(), Vec::new());
+        let mut change = change;
+        match &mut change {
+            Change::Insert { table: whole, new } | Change::Read { table: whole, new } => {
+                (*whole, *new) = (table, cut(*new, kept, &mut new_row)?);
+            }
+            Change::Update { table: whole, old, new } => {
+                (*whole, *new) = (table, cut(*new, kept, &mut new_row)?);
+                if let Some(old) = old {
+                    old.tuple = cut(old.tuple, kept, &mut old_row)?;
+                }
+            }
+            Change::Delete { table: whole, old } => {
+                (*whole, old.tuple) = (table, cut(old.tuple, kept, &mut old_row)?);
+            }
+            Change::Truncate { table: whole } => *whole = table,
+            Change::Message { .. } => {}
+        }
+        changes.push(lsn, change)
+    }
+
     fn read_stored(&mut self, sql: &mut Client) -> Result<()> {
-        let publication = publication::find(sql, &self.source.publication)?;
-        let stored = publication.and_then(|it| Followed::stored(&it, &self.folder).ok());
-        self.take(stored.unwrap_or_default());
+        self.take(Followed::stored_or_empty(sql, &self.source.publication, &self.folder)?);
         Ok(())
     }
 
@@ -87,12 +170,22 @@ impl RestrictionGuard {
         refuse_widened(&lapsed.widened)
     }
 
-    fn take(&mut self, followed: Followed) {
+    fn take(&mut self, mut followed: Followed) {
+        // `tail` saves nothing, so only its memory knows when it first saw the repair.
+        for table in followed.withheld.iter_mut().filter(|_| self.storage != Storage::Disk) {
+            let known = self.followed.withheld.iter().find(|known| known.oid == table.oid);
+            table.until = known.and_then(|known| known.until).or(table.until);
+        }
         self.restricted =
             followed.restricted().iter().map(|it| (it.name.clone(), it.oid)).collect();
-        self.withheld = followed.withheld;
+        self.followed = followed;
         self.read_at = Instant::now();
     }
+}
+
+fn cut<'a>(row: Tuple<'_>, kept: &[bool], buffer: &'a mut Vec<u8>) -> Result<Tuple<'a>> {
+    row.write_only(kept, buffer);
+    Tuple::parse(&mut Cursor(buffer))
 }
 
 pub fn refuse_widened(tables: &[Name]) -> Result<()> {
@@ -105,9 +198,10 @@ pub fn refuse_widened(tables: &[Name]) -> Result<()> {
         listed(tables)
     ))
     .fix(format!(
-        "Restore them with `walstep init {0}`. The table's changes until then are not delivered: a \
-         copy loads it, and `walstep snapshot {0}` gives any other sink its rows. Or, to send all \
-         of it, drop it from the publication and add it with WHERE (true), in one transaction",
+        "Restore them with `walstep init {0}`. The table's changes until then are cut to the list, or \
+         withheld if it has a filter: a copy loads it, and `walstep snapshot {0}` gives any other \
+         sink its rows. Or, to send all of it, drop it from the publication and add it with \
+         WHERE (true), in one transaction",
         flags(tables)
     )))
 }

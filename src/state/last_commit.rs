@@ -24,7 +24,8 @@ pub struct LastCommit {
     pub commit: Option<XidAndTime>,
     pub through: Lsn,
     /// If the stream has had no commit since its selection changed at `after`: the `selection`,
-    /// `after` and `commit` from before that change.
+    /// `after` and `commit` from before that change. What lies before an earlier change goes
+    /// unchecked, since the WAL can be judged only under the selection that it was read with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub former: Option<(u32, Lsn, Option<XidAndTime>)>,
 }
@@ -53,7 +54,7 @@ impl LastCommit {
         let LastCommit { selection, through, .. } = link;
         if link.commit.is_some() || link.after > self.through {
             link
-        } else if selection == self.selection || self.former.is_some() {
+        } else if selection == self.selection {
             LastCommit { selection, through, ..self }
         } else {
             let former = Some((self.selection, self.after, self.commit));
@@ -114,9 +115,16 @@ impl Recheck {
 
     /// Takes a commit with changes, whose record starts at `commit_lsn`.
     pub fn note_commit(&mut self, commit_lsn: Lsn, end_lsn: Lsn, commit: Commit) {
-        for Expected { last, is_missing, has_successor } in &mut self.expected {
-            *is_missing &= (last.after, last.commit) != (end_lsn, Some((commit.xid, commit.time)));
+        self.note_found(end_lsn, commit);
+        for Expected { last, has_successor, .. } in &mut self.expected {
             *has_successor |= end_lsn > last.after && commit_lsn < last.through;
+        }
+    }
+
+    /// Takes a commit that the routes may or may not have been offered.
+    pub fn note_found(&mut self, end_lsn: Lsn, commit: Commit) {
+        for Expected { last, is_missing, .. } in &mut self.expected {
+            *is_missing &= (last.after, last.commit) != (end_lsn, Some((commit.xid, commit.time)));
         }
     }
 
@@ -176,5 +184,8 @@ mod tests {
 
         let changed = LastCommit { selection: 1, ..history(40, &[], 60) };
         assert_eq!(Vec::from_iter(saved.extended_by(changed).by_selection()), [saved, changed]);
+        let again = LastCommit { selection: 2, ..history(60, &[], 80) };
+        let twice = saved.extended_by(changed).extended_by(again);
+        assert_eq!(Vec::from_iter(twice.by_selection()), [changed, again]);
     }
 }

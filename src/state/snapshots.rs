@@ -1,4 +1,4 @@
-//! The snapshots that a route has begun and not finished.
+//! The snapshots that a route has begun and not finished, or needs for changes that were withheld.
 //!
 //! A request is synced before its first row is sent, and removed after its last. So any crash
 //! leaves the request behind, and `status` reports it until a later snapshot has delivered the same
@@ -52,6 +52,17 @@ pub fn begin(
     requests.iter_mut().chain([&mut request]).for_each(|it| it.follow_renames(published));
     requests.retain(|earlier| *earlier != request);
     requests.push(request);
+    save(folder, requests)
+}
+
+/// Adds a request that nobody has begun. It goes first, since the last may be under way.
+pub fn require(folder: &Path, table: &Name) -> Result<()> {
+    let mut requests = unfinished(folder)?;
+    if requests.iter().any(|it| it.condition.is_none() && it.tables.contains(table)) {
+        return Ok(());
+    }
+    let tables = vec![table.clone()];
+    requests.insert(0, SnapshotRequest { tables, condition: None, oids: Vec::new() });
     save(folder, requests)
 }
 

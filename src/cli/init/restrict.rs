@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::protocol::pgoutput::Oid;
-use crate::source::followed::{self, Followed, NamedTable};
+use crate::source::followed::{self, Followed, NamedTable, Withheld};
 use crate::source::migration_names::{fewest_shared, is_named_after, is_shadow};
 use crate::source::publication::restriction::{Listing, Restriction, RowFilter};
 use crate::source::publication::{self, Member};
@@ -21,6 +21,7 @@ struct Restrictions<'a> {
     /// The publication has updates or deletes.
     needs_identity: bool,
     restricted: Vec<&'a Member>,
+    withheld: &'a [Withheld],
     /// The tables that now have the restricted names, and the names that are to be published.
     by_name: HashMap<Name, NamedTable>,
 }
@@ -39,7 +40,13 @@ pub fn listings(
         names.extend(tables);
     }
     let by_name = followed::tables_by_name(sql, &names, &[])?;
-    let known = Restrictions { publication, needs_identity, restricted, by_name };
+    let known = Restrictions {
+        publication,
+        needs_identity,
+        restricted,
+        withheld: &followed.withheld,
+        by_name,
+    };
     let listing =
         |name: &Name| Ok(Listing { name: name.clone(), restriction: known.of(sql, name)? });
     tables.iter().map(listing).collect()
@@ -221,7 +228,12 @@ impl Restrictions<'_> {
         if !is_safe {
             return error;
         }
-        let addition = publication::addition(self.publication, &[listing], &[]);
+        let mut addition = publication::addition(self.publication, slice::from_ref(&listing), &[]);
+        // The table is published already, too widely.
+        if self.withheld.iter().any(|it| it.oid == table.oid && it.until.is_none()) {
+            let removal = publication::removal(self.publication, &listing.name);
+            addition = format!("BEGIN; {removal}; {addition}; COMMIT");
+        }
         let advice = error.advice().unwrap_or_default();
         let fix = format!(
             "{advice}. To publish it with that list and filter, less any column that it lacks: \

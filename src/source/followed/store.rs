@@ -18,7 +18,7 @@ use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::runtime::digest::digest;
 use crate::source::publication::comment::{self, FOLLOWED};
-use crate::source::publication::{Member, Publication};
+use crate::source::publication::{self, Member, Publication};
 use crate::source::server;
 use crate::state;
 use crate::state::record::{self, Record};
@@ -61,6 +61,12 @@ impl Followed {
         }
         followed.note = note.map(digest);
         Ok(followed)
+    }
+
+    /// A missing publication and an unreadable record are left to the health checks.
+    pub fn stored_or_empty(sql: &mut Client, publication: &str, folder: &Path) -> Result<Self> {
+        let publication = publication::find(sql, publication)?;
+        Ok(publication.and_then(|it| Followed::stored(&it, folder).ok()).unwrap_or_default())
     }
 
     /// What is stored, brought up to date with the publication. Saves nothing.
@@ -109,6 +115,7 @@ impl Followed {
         let known: HashSet<_> = self.names().cloned().collect();
         let lacking = older.tables.into_iter().filter(|entry| !known.contains(&entry.table.name));
         self.tables.extend(lacking);
+        self.add_predecessors(older.predecessors);
         for table in older.withheld {
             if !self.withheld.iter().any(|known| known.oid == table.oid) {
                 self.withheld.push(table);
@@ -167,6 +174,7 @@ fn parse(note: &str, publication: &Publication) -> Result<Followed> {
         followed.schemas.values_mut().for_each(|oid| *oid = None);
         followed.tables.iter_mut().for_each(|entry| entry.table.oid = 0);
         followed.withheld.clear();
+        followed.predecessors.clear();
     }
     Ok(followed)
 }

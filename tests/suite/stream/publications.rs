@@ -265,6 +265,20 @@ fn a_swapped_table_that_a_migration_publishes_whole_stops_the_stream_before_any_
     obey(&rig, &stopped.stderr, "walstep init --table");
     source.sql("INSERT INTO users VALUES (-2, 'no', 'hush'), (2, 'Bo', 'hush')");
     assert_eq!(rows(&rig), json!([{"id": 2, "name": "Bo"}]));
+    let lacking = rig.run(&["status"]).exits(1);
+    obey(&rig, &lacking.stdout, "walstep snapshot --table");
+    rig.drain(&[]);
+    rig.ok(&["status"]);
+
+    // The slot falls back, as in a crash, to before a withheld commit.
+    source.sql("SELECT pg_copy_logical_replication_slot('walstep', 'earlier')");
+    source.sql(&migrate);
+    rig.ok(&["init", "--table", "users"]);
+    rig.ok(&["run", "--once"]).says(&["withheld"]).hides(&["hush"]);
+    rig.ok(&["snapshot", "--cancel"]);
+    source.sql("SELECT pg_drop_replication_slot('walstep')");
+    source.sql("SELECT pg_copy_logical_replication_slot('earlier', 'walstep')");
+    assert_eq!(rows(&rig), json!([]));
     rig.ok(&["status"]);
 
     source.sql(&migrate);
@@ -295,4 +309,31 @@ fn a_running_copy_does_not_load_a_swapped_table_that_a_migration_publishes_whole
     source.sql("ALTER PUBLICATION walstep ADD TABLE users; CREATE INDEX ON other (id)");
     run.wait().exits(1).says(&["without the column list"]);
     assert_eq!(target.value("SELECT count(*) FROM users"), "0");
+}
+
+#[test]
+fn changes_that_escaped_a_column_list_are_cut_to_it() {
+    let source = Pg::start();
+    if left_out_before(15, &source) {
+        return;
+    }
+    let publication = "CREATE PUBLICATION walstep FOR TABLE users (id, name)";
+    let rig = Rig::follow(&source, &format!("{USERS}; {publication}"), &[]);
+    let add = "ALTER PUBLICATION walstep ADD TABLE users; INSERT INTO users VALUES (1, 'Ann', '@')";
+    let ann = json!({"id": 1, "name": "Ann"});
+    source.sql(&format!("{REMAKE}; {add}; UPDATE users SET id = 2; DELETE FROM users"));
+    rig.ok(&["init", "--table", "users"]);
+    assert_eq!(rows(&rig), json!([ann, {"id": 2, "name": "Ann"}, null]));
+    rig.ok(&["status"]);
+
+    // A swap that is taken back before walstep looks.
+    source.sql(&format!("ALTER TABLE users RENAME TO former; {USERS}; {add}"));
+    source.sql("DROP TABLE users; ALTER TABLE former RENAME TO users");
+    assert_eq!(rows(&rig), json!([ann]));
+
+    // The new table renames a listed column, which the old table's backlog keeps.
+    source.sql("INSERT INTO users VALUES (1, 'Ann', '@')");
+    source.sql(&format!("{REMAKE}; ALTER TABLE users RENAME name TO nick; {add}"));
+    type_sql(&source, &rig.run(&["init", "--table", "users"]).exits(1).stderr, "BEGIN;");
+    assert_eq!(rows(&rig), json!([ann, {"id": 1}]));
 }
