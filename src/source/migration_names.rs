@@ -22,10 +22,20 @@ pub fn is_twin(column: &str, original: &str) -> bool {
     column != original && has_word(column, original) && is_marked
 }
 
-/// Whether a table's name alone suggests a copy, as `users_archive`, `tmp_1` and `repack.table_9`
-/// do. The same name in another schema does not.
+/// Whether a column's name says anything about its table. Most tables have an id and timestamps.
+pub fn is_telling(column: &str) -> bool {
+    let name = column.to_lowercase();
+    let stem = name.strip_suffix("at").unwrap_or(&name);
+    let is_time = ["_at", "_on", "timestamp"].iter().any(|end| name.ends_with(end));
+    !(name == "id" || is_time || ["created", "updated", "modified", "deleted"].contains(&stem))
+}
+
+/// Whether a table has a name that migrations give to a copy, as `_users_gho`, `users2`, `tmp_1`
+/// and `repack.table_9` have. `users_invites` has not, nor has the same name in another schema.
 pub fn is_named_as_a_copy(table: &Name, original: &Name) -> bool {
-    table.table != original.table && is_named_after(table, original)
+    let is_marked =
+        table.table.starts_with('_') || table.table.ends_with(|it: char| it.is_ascii_digit());
+    table.table != original.table && is_marked && is_named_after(table, original)
         || COPY_WORDS.iter().any(|word| has_word(&table.table, word) || table.schema == *word)
 }
 

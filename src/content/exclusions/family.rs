@@ -14,7 +14,7 @@ use super::catalog::{Layout, Layouts};
 use crate::model::table::Name;
 use crate::protocol::pgoutput::Oid;
 use crate::source::migration_names::{
-    fewest_shared, has_word, is_named_as_a_copy, is_shadow, is_twin,
+    fewest_shared, has_word, is_named_after, is_named_as_a_copy, is_telling, is_twin,
 };
 use crate::state::columns::ColumnHistory;
 use crate::state::columns::suspects::Suspicion;
@@ -153,18 +153,30 @@ impl<'a> Family<'a> {
     }
 
     /// Compares a table that has the columns `names` with the [`Self::originals`]. A table
-    /// that is older than the exclusion counts only if it is named as a copy.
+    /// that is older than the exclusion is doubtful at most, so that the user is asked.
     pub fn resemblance_by_names(&self, table: &Name, names: &[&str], is_new: bool) -> Resemblance {
         let has = |aliases: &&BTreeSet<String>| names.iter().any(|name| aliases.contains(*name));
         let compare = |known: &ColumnHistory| {
             let shared = known.original_columns().filter(has).count();
             let all = known.original_columns().count();
             let own: BTreeSet<_> = names.iter().filter(|name| !known.had(name)).collect();
-            if !is_new && !known.names.iter().any(|name| is_named_as_a_copy(table, name)) {
-                Resemblance::Unrelated
-            } else if known.names.iter().any(|name| is_shadow(table, name, shared, all)) {
+            let telling =
+                || known.original_columns().filter(|it| it.iter().any(|it| is_telling(it)));
+            let shared_telling = telling().filter(has).count();
+            let has_half = shared_telling >= fewest_shared(telling().count()).max(1);
+            let has_a_sign = shared_telling > 0 || own.is_empty();
+            let is_copy = known.names.iter().any(|name| is_named_as_a_copy(table, name));
+            let is_namesake = known.names.iter().any(|name| is_named_after(table, name));
+            let is_shadow = shared == all && (has_a_sign || is_copy)
+                || is_namesake && (has_half || is_copy && shared >= fewest_shared(all));
+            let is_extract =
+                own.is_empty() && names.contains(&"id") && shared >= fewest_shared(all);
+            let is_similar = shared == all || is_extract || has_half && shared >= own.len();
+            let is_another = known.names.iter().all(|name| name.table != table.table);
+            let is_near_copy = is_namesake && is_another && has_a_sign && shared * 5 >= all * 4;
+            if is_new && is_shadow {
                 Resemblance::Sure
-            } else if shared >= fewest_shared(all).max(own.len()) {
+            } else if (is_new || is_copy || is_near_copy) && (is_shadow || is_similar) {
                 Resemblance::Doubtful
             } else {
                 Resemblance::Unrelated

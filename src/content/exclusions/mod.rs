@@ -118,8 +118,10 @@ impl Exclusions {
             for (index, cell) in row.cells().enumerate().filter(|it| decision.is_shown[it.0]) {
                 let Cell::Text(value) = cell else { continue };
                 let has_unknown_type = decision.has_unknown_type[index];
-                for pattern in
-                    self.patterns.iter().filter(|it| it.matches(value, row, has_unknown_type))
+                for pattern in self
+                    .patterns
+                    .iter()
+                    .filter(|it| it.matches(value, &table.name, row, has_unknown_type))
                 {
                     let column = table.columns[index].name.clone();
                     self.row_holders.insert((decision.oid, column, pattern.exclusion.clone()));

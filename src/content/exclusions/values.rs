@@ -3,18 +3,24 @@
 
 use std::collections::BTreeSet;
 
+use serde_json::Value;
+
 use super::family::Family;
+use crate::model::table::Name;
 use crate::model::{Cell, Tuple};
-use crate::source::migration_names::fewest_shared;
+use crate::source::migration_names::{fewest_shared, is_named_after, is_telling};
 
 /// The names by which the rows of one exclusion's tables are known.
 pub struct RowPattern {
     /// The exclusion's text.
     pub exclusion: String,
     excluded: BTreeSet<String>,
-    /// The other columns of the tables.
+    /// The other columns of the tables, and how many of them a row has as keys at least. An id and
+    /// timestamps count only if there is nothing else, and must then all be there.
     others: BTreeSet<String>,
+    fewest_keys: usize,
     fewest_others: usize,
+    originals: Vec<Name>,
     /// Each table's names, with and without the schema.
     tables: BTreeSet<String>,
 }
@@ -22,34 +28,73 @@ pub struct RowPattern {
 impl RowPattern {
     pub fn of(family: &Family) -> Self {
         let others = family.originals().flat_map(|table| table.original_columns().flatten());
-        let names = family.originals().flat_map(|table| &table.names);
+        let names = Vec::from_iter(family.originals().flat_map(|table| table.names.clone()));
+        let telling = family.originals().map(|table| {
+            table.original_columns().filter(|names| names.iter().any(|it| is_telling(it))).count()
+        });
+        let telling = telling.min().unwrap_or(0);
+        let fewest_others = family.fewest_other_columns();
         RowPattern {
             exclusion: family.exclusion.to_string(),
             excluded: family.excluded_names.clone(),
-            others: others.cloned().collect(),
-            fewest_others: family.fewest_other_columns(),
-            tables: names.flat_map(|name| [name.table.clone(), name.to_string()]).collect(),
+            others: others.filter(|name| telling == 0 || is_telling(name)).cloned().collect(),
+            fewest_keys: if telling == 0 { fewest_others } else { fewest_shared(telling) },
+            fewest_others,
+            tables: names.iter().flat_map(|name| [name.table.clone(), name.to_string()]).collect(),
+            originals: names,
         }
     }
 
-    /// Whether `value`, a cell of `row`, may hold the excluded column. Many documents have a key
-    /// such as `email`, and many texts have parentheses. So it takes a second sign: the table's name
-    /// in another cell, half of the table's other columns as keys, or a type that has been dropped.
-    pub fn matches(&self, value: &[u8], row: Tuple<'_>, has_unknown_type: bool) -> bool {
+    /// Whether `value`, a cell of `row` in the table `holder`, may hold the excluded column. Many
+    /// documents have a key such as `email`, and many texts have parentheses. So it takes a second
+    /// sign: the table's name in another cell or in the holder's name, half of the table's other
+    /// columns as keys of the same object, or a type that has been dropped.
+    pub fn matches(
+        &self,
+        value: &[u8],
+        holder: &Name,
+        row: Tuple<'_>,
+        has_unknown_type: bool,
+    ) -> bool {
         if !matches!(value.first(), Some(b'{' | b'[' | b'(' | b'"')) {
             return false;
         }
         let value = String::from_utf8_lossy(value);
-        let has = |key: &&String| has_key(&value, key);
-        if self.excluded.iter().any(|key| has(&key)) {
-            let shared = self.others.iter().filter(has).count();
-            if shared >= fewest_shared(self.fewest_others) || self.is_named_in(row) {
-                return true;
-            }
+        let is_named = || self.is_named_in(row) || self.is_namesake(holder);
+        let has_excluded_key = self.excluded.iter().any(|key| has_key(&value, key));
+        has_excluded_key && (is_named() || self.text_has_row(&value))
+            || is_record(&value)
+                && value.matches(',').count() >= self.fewest_others
+                && (has_unknown_type || is_named())
+    }
+
+    fn text_has_row(&self, text: &str) -> bool {
+        match serde_json::from_str(text) {
+            Ok(json) => self.json_has_row(&json),
+            Err(_) => self.are_keys_of_a_row(|key| has_key(text, key)),
         }
-        is_record(&value)
-            && value.matches(',').count() >= self.fewest_others
-            && (has_unknown_type || self.is_named_in(row))
+    }
+
+    fn json_has_row(&self, json: &Value) -> bool {
+        match json {
+            Value::Object(object) => {
+                self.are_keys_of_a_row(|key| object.contains_key(key))
+                    || object.values().any(|inner| self.json_has_row(inner))
+            }
+            Value::Array(items) => items.iter().any(|item| self.json_has_row(item)),
+            Value::String(text) => self.text_has_row(text),
+            _ => false,
+        }
+    }
+
+    fn are_keys_of_a_row(&self, has: impl Fn(&str) -> bool) -> bool {
+        self.excluded.iter().any(|key| has(key))
+            && self.others.iter().filter(|key| has(key)).count() >= self.fewest_keys
+    }
+
+    fn is_namesake(&self, holder: &Name) -> bool {
+        !self.tables.contains(&holder.table)
+            && self.originals.iter().any(|original| is_named_after(holder, original))
     }
 
     fn is_named_in(&self, row: Tuple<'_>) -> bool {

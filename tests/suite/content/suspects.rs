@@ -284,3 +284,37 @@ fn an_audit_triggers_rows_are_hidden_and_other_documents_are_not() {
     source.sql("INSERT INTO audit VALUES (3)");
     assert_eq!(columns(rig.run(&["run", "--once"]).exits(1)), expected[1..]);
 }
+
+#[test]
+fn common_columns_make_no_copy_but_a_namesake_may_hold_rows() {
+    let source = Pg::start();
+    let rig = following_all(
+        &source,
+        "CREATE TABLE users (id int PRIMARY KEY, pass_hash text, name text, created_at date);
+         CREATE TABLE users_invites (id int PRIMARY KEY, pass_hash text, created_at date);
+         CREATE TABLE users_archive (LIKE users INCLUDING ALL);
+         CREATE TABLE hooks (body jsonb PRIMARY KEY);
+         CREATE TABLE users_audit (id int PRIMARY KEY, changes jsonb, old_row text)",
+    );
+    source.sql(
+        r#"CREATE TABLE contacts (id int, pass_hash text, message text, created_at date);
+        CREATE TABLE guests (pass_hash text PRIMARY KEY, created_at date);
+        INSERT INTO users_invites VALUES (1); INSERT INTO contacts VALUES (1);
+        INSERT INTO guests VALUES ('shown');
+        INSERT INTO hooks VALUES ('{"id": 7, "name": "n", "uses": {"pass_hash": true}}')"#,
+    );
+    let whole = [
+        "users_invites: created_at id pass_hash",
+        "contacts: created_at id message pass_hash",
+        "guests: created_at pass_hash",
+        "hooks: body",
+    ];
+    assert_eq!(columns(rig.ok(&["run", "--once"])), whole);
+
+    source.sql(
+        r#"INSERT INTO users_archive VALUES (1, 'hush');
+        INSERT INTO users_audit VALUES (1, '{"pass_hash": ["hush", "hush"]}', '(1,hush,Ann,)')"#,
+    );
+    let done = rig.run(&["run", "--once"]).exits(1).says(&["public.users_archive.pass_hash"]);
+    assert_eq!(columns(done), ["users_archive: created_at id name", "users_audit: id"]);
+}
