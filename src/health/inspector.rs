@@ -20,6 +20,10 @@ use crate::source::slot::Slot;
 use crate::state::health::{self, CaughtUp, RunFlags};
 use crate::state::record::Writer;
 
+/// The pause between two runs of `--once` that is assumed at first, in microseconds. Three of them
+/// leave room for a daily run.
+const FIRST_PAUSE: i64 = 12 * 3600 * 1_000_000;
+
 pub struct Inspector {
     pub shared: Arc<Shared>,
     pub findings: Findings,
@@ -123,9 +127,9 @@ impl Inspector {
     pub fn note_completed(&self, started_at: i64) {
         self.note_caught_up(started_at);
         self.advance(Some(started_at));
-        // The pause only halves, so that a run by hand does not make cron's next run seem late.
+        // The pause shrinks slowly, so that runs by hand do not make cron's next run seem late.
         let pause = &mut self.record.lock().0.pause;
-        *pause = Some(self.idle_before.max(pause.unwrap_or(0) / 2));
+        *pause = Some(self.idle_before.max(pause.map_or(FIRST_PAUSE, |usual| usual - usual / 32)));
     }
 
     /// Notes how far the stream is caught up. Only a process that has read the slot calls this.

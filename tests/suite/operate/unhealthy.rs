@@ -205,18 +205,19 @@ fn a_stream_whose_once_is_no_longer_started_is_unhealthy_by_its_own_pace() {
     };
     rig.drain(&[]);
     source.buy(1..=1);
-    pass(HOUR / 12);
+    pass(25 * HOUR);
     assert_eq!(status(&rig, &[])["healthy"], true);
-    pass(24 * HOUR);
+    pass(12 * HOUR);
     assert_mentions(&problems(&rig, &[]), &["not running", "last ran", "--max-delay"]);
     assert_eq!(status(&rig, &["--max-delay", "2d"])["healthy"], true);
 
-    // Cron runs it daily, and someone runs it once more by hand.
-    rig.drain(&[]);
-    rig.drain(&[]);
-    pass(25 * HOUR);
+    // That pause of 37 hours is the usual one now, and a few runs by hand hardly shorten it.
+    for _ in 0..4 {
+        rig.drain(&[]);
+    }
+    pass(96 * HOUR);
     assert_eq!(status(&rig, &[])["healthy"], true);
-    pass(24 * HOUR);
+    pass(12 * HOUR);
     assert_mentions(&problems(&rig, &[]), &["last ran"]);
 }
 
