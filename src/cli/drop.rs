@@ -13,7 +13,7 @@ use crate::health::owner;
 use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::runtime::retry::Retry;
-use crate::sink::file::LastFile;
+use crate::sink::file::EventFileRecord;
 use crate::source::followed::Followed;
 use crate::source::publication::{self, comment, readers};
 use crate::source::{Source, slot};
@@ -127,7 +127,7 @@ fn forget(folder: &Path, route: &str) -> Result<()> {
         record::remove::<Suspects>(folder)?;
         snapshots::forget(folder)?;
         record::remove::<Position>(folder)?;
-        return record::remove::<LastFile>(folder);
+        return record::remove::<EventFileRecord>(folder);
     }
     let folder = routes::folder(folder, route);
     fs::remove_dir_all(&folder)

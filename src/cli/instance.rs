@@ -19,7 +19,7 @@ pub fn note(settings: &Settings, command: &str, route: Option<&str>) -> Note {
     let source = settings.source().map(|source| source.info.to_string());
     Note {
         route: route.map(str::to_owned),
-        config: settings.noted_file.clone(),
+        config: settings.config_file_id.clone(),
         excluded: Some(settings.excluded_columns()),
         ..Note::new(command, source.unwrap_or_default())
     }
@@ -103,7 +103,7 @@ pub fn stop(settings: &Settings) -> Result<ExitCode> {
 /// Fails if the lock's holder reads another source than the settings name. A holder that was
 /// started with the same config file passes, since the file's source may have been edited.
 fn check_is_meant(settings: &Settings, folder: &Path, holder: &Note) -> Result<()> {
-    let has_this_file = holder.has_config(settings.noted_file.as_ref());
+    let has_this_file = holder.has_config(settings.config_file_id.as_ref());
     if !settings.names_a_source() || (has_this_file && settings.has_source_in_file()) {
         return Ok(());
     }

@@ -8,14 +8,14 @@ use std::collections::HashSet;
 use super::{env_file, spelling};
 
 /// The settings that select a stream. A key that contains one of the words may mean that setting.
-pub const NAMING: [(&str, &[&str]); 3] = [
+pub const STREAM_SELECTORS: [(&str, &[&str]); 3] = [
     ("slot", &["slot"]),
     ("state-dir", &["state", "home"]),
     ("source", &["source", "database", "pghost", "pgport", "pguser", "pgservice"]),
 ];
 
 /// Gives the usable lines: each stands above the first TOML table, parses alone, and is the first
-/// to set its key. Also gives the settings of [`NAMING`] that an unusable line may have set.
+/// to set its key. Also gives the settings of [`STREAM_SELECTORS`] that an unusable line may have set.
 pub fn sound_lines(bytes: &[u8], parses: impl Fn(&str) -> bool) -> (String, Vec<&'static str>) {
     let text = env_file::decode(bytes);
     let mut keys = HashSet::new();
@@ -40,14 +40,14 @@ fn key(line: &str) -> String {
     key.strip_prefix("export ").unwrap_or(key).chars().filter(is_of_a_name).collect()
 }
 
-/// The setting of [`NAMING`] that this key may have been meant for.
+/// The setting of [`STREAM_SELECTORS`] that this key may have been meant for.
 pub fn naming_setting(key: &str) -> Option<&'static str> {
     let (nearest, distance) = spelling::nearest(key);
     let key = key.to_lowercase();
     let is_meant = |(name, words): &(&str, &[&str])| {
         (distance <= 2 && nearest.name.starts_with(name)) || words.iter().any(|it| key.contains(it))
     };
-    NAMING.into_iter().find(is_meant).map(|(name, _)| name)
+    STREAM_SELECTORS.into_iter().find(is_meant).map(|(name, _)| name)
 }
 
 #[cfg(test)]

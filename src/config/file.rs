@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use super::env_file::{self, Problem};
-use super::faulty_file::{NAMING, sound_lines};
+use super::faulty_file::{STREAM_SELECTORS, sound_lines};
 use super::gather::Settings;
 use super::setting::{SETTINGS, Setting};
 use super::toml_file;
@@ -21,12 +21,12 @@ impl Settings {
     /// Takes the settings of the file at `path`, or as many as a mistake in the file leaves usable.
     pub(super) fn read_file(&mut self, path: &Path) {
         let bytes = read(path);
-        self.noted_file = noted(path, bytes.as_deref().unwrap_or_default());
+        self.config_file_id = noted(path, bytes.as_deref().unwrap_or_default());
         self.mistake = bytes.clone().and_then(|bytes| self.take_values(path, &bytes)).err();
         if self.mistake.is_none() {
             return;
         }
-        self.doubtful = NAMING.map(|(name, _)| name).into();
+        self.doubtful = STREAM_SELECTORS.map(|(name, _)| name).into();
         let Ok(bytes) = bytes else { return };
         let parses = |line: &str| Settings::default().take_values(path, line.as_bytes()).is_ok();
         let (sound, doubtful) = sound_lines(&bytes, parses);

@@ -21,7 +21,7 @@ pub struct Settings {
     pub(super) routes: Vec<(String, ValueMap)>,
     pub file: Option<PathBuf>,
     /// The config file's path and hash, to record in the lock file. `None` for a pipe.
-    pub noted_file: Option<ConfigFile>,
+    pub config_file_id: Option<ConfigFile>,
     /// The error in the config file, if there is one. Only the file's usable lines then apply.
     pub mistake: Option<Error>,
     /// Which of `slot`, `state-dir` and `source` an unusable line of the file may have set.

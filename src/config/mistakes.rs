@@ -47,7 +47,8 @@ impl Settings {
     pub fn is_folder_certain(&self) -> bool {
         let Ok(folder) = self.folder() else { return false };
         self.doubtful.iter().all(|name| *name == "source")
-            || lock::last_note(&folder).is_some_and(|it| it.has_config(self.noted_file.as_ref()))
+            || lock::last_note(&folder)
+                .is_some_and(|it| it.has_config(self.config_file_id.as_ref()))
     }
 
     /// Each route's excluded columns, in their normal spelling where they can be parsed.
@@ -105,7 +106,7 @@ impl Settings {
         // `run` may have flags that `status` lacks, so a config file that `run` has started with is
         // not checked again. A lock file without `started` does not tell which file was read.
         let is_tried = lock::last_note(folder)
-            .is_some_and(|note| note.started.is_none() || note.config == self.noted_file);
+            .is_some_and(|note| note.started.is_none() || note.config == self.config_file_id);
         if !has_every_sink {
             return rest.health().err().filter(|_| !is_tried);
         }

@@ -89,7 +89,7 @@ impl Settings {
     }
 
     pub fn source(&self) -> Result<Source> {
-        self.top.check_read("source")?;
+        self.top.check_file_readable("source")?;
         let env = &self.top.env;
         let info = match (self.top.text("source"), env.get("DATABASE_URL")) {
             (Some(text), _) => {

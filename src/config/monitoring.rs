@@ -53,7 +53,7 @@ impl Settings {
     }
 
     pub fn alert(&self) -> Result<Option<alert::AlertOptions>> {
-        self.top.check_read("alert")?;
+        self.top.check_file_readable("alert")?;
         let Some(receiver) = self.endpoint("alert", alert::Receiver::new)? else { return Ok(None) };
         let name = match self.slot().as_deref() {
             Ok("walstep") | Err(_) => "walstep".to_owned(),

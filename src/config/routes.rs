@@ -61,10 +61,10 @@ pub fn parse(settings: &Settings, stream: &pipeline::StreamOptions) -> Result<Ve
     for raw in &mut raw_routes {
         let unused: Vec<_> = SETTINGS.iter().filter(|setting| !raw.takes(setting)).collect();
         raw.values.all.retain(|name, _| unused.iter().all(|setting| setting.name != *name));
-        CREDENTIALS.into_iter().try_for_each(|name| raw.values.check_read(name))?;
+        CREDENTIALS.into_iter().try_for_each(|name| raw.values.check_file_readable(name))?;
     }
     for name in CREDENTIALS {
-        refuse_if_spread(name, &settings.top, &raw_routes)?;
+        refuse_credential_for_several_hosts(name, &settings.top, &raw_routes)?;
     }
     refuse_shared_destinations(&raw_routes)?;
     let queries = Arc::new(Queries::new(stream.source.clone(), &stream.folder, stream.storage));
@@ -77,7 +77,7 @@ pub fn parse(settings: &Settings, stream: &pipeline::StreamOptions) -> Result<Ve
 }
 
 fn kind(values: &Values) -> Result<&'static SinkKind> {
-    values.check_read("sink")?;
+    values.check_file_readable("sink")?;
     values.text("sink").map_or(KINDS.first(), SinkKind::of).ok_or_else(|| {
         let examples: Vec<_> = KINDS.iter().map(|kind| kind.example).collect();
         let fix = format!("Use one of {}", examples.join(", "));
@@ -125,7 +125,11 @@ fn refuse_if_unused(setting: &Setting, top: &Values, raw_routes: &[RawRoute<'_>]
 }
 
 /// Refuses a default credential that routes to different hosts would inherit.
-fn refuse_if_spread(name: &str, top: &Values, raw_routes: &[RawRoute<'_>]) -> Result<()> {
+fn refuse_credential_for_several_hosts(
+    name: &str,
+    top: &Values,
+    raw_routes: &[RawRoute<'_>],
+) -> Result<()> {
     let inherits = |raw: &&RawRoute<'_>| {
         raw.values.text(name).is_some() && raw.values.origin(name) != Some(SettingOrigin::Route)
     };

@@ -66,7 +66,7 @@ impl Values {
     }
 
     /// Fails if the setting's `-file` form names an unreadable file. Call before using the value.
-    pub fn check_read(&self, name: &str) -> Result<()> {
+    pub fn check_file_readable(&self, name: &str) -> Result<()> {
         let unreadable = self.all.get(name).and_then(|value| value.unreadable.clone());
         unreadable.map_or(Ok(()), |error| Err(self.blame(name, error)))
     }

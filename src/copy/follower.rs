@@ -33,7 +33,7 @@ use crate::model::transaction::{Snapshot, Transaction};
 use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::shutdown;
-use crate::sink::{Stored, Stream};
+use crate::sink::{SinkPosition, Stream};
 use crate::source::Source;
 use crate::source::restriction_guard::RestrictionGuard;
 use crate::state::Storage;
@@ -104,7 +104,7 @@ impl Follower {
         }
     }
 
-    pub fn open(&mut self, stream: &Stream) -> Result<Stored> {
+    pub fn open(&mut self, stream: &Stream) -> Result<SinkPosition> {
         if self.stream.replace(stream.clone()).is_some_and(|former| former.origin != stream.origin)
         {
             self.start_afresh();

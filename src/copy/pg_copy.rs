@@ -16,7 +16,7 @@ use crate::model::id::Origin;
 use crate::pg::client::Client;
 use crate::pg::conninfo::ConnInfo;
 use crate::protocol::lsn::Lsn;
-use crate::sink::{Stored, Stream};
+use crate::sink::{SinkPosition, Stream};
 use crate::source::Source;
 use crate::state::last_commit::LastCommit;
 
@@ -50,9 +50,12 @@ impl PgCopy {
     }
 
     /// Finds what would stop a run, and writes nothing.
-    pub fn check(&mut self, source: Option<(&Stream, &Source, &mut Client)>) -> Result<Stored> {
+    pub fn check(
+        &mut self,
+        source: Option<(&Stream, &Source, &mut Client)>,
+    ) -> Result<SinkPosition> {
         let Some((stream, source, sql)) = source else {
-            return self.connector.log_in().map(|_| Stored::Nothing);
+            return self.connector.log_in().map(|_| SinkPosition::Nothing);
         };
         let mut background = Background {
             source: source.clone(),
@@ -93,11 +96,11 @@ impl PgCopy {
 }
 
 /// The position from which the copy needs the WAL, if its loads need the WAL from `for_loads`.
-pub fn stored(record: &CopyRecord, origin: &Origin, for_loads: Option<Lsn>) -> Stored {
+pub fn stored(record: &CopyRecord, origin: &Origin, for_loads: Option<Lsn>) -> SinkPosition {
     let Some(((timeline, _), least)) = record.position.zip(record.least_lsn()) else {
-        return Stored::Nothing;
+        return SinkPosition::Nothing;
     };
-    Stored::Exactly(
+    SinkPosition::Exactly(
         Origin { timeline, ..origin.clone() },
         for_loads.map_or(least, |it| it.min(least)),
     )

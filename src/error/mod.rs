@@ -194,7 +194,7 @@ impl Error {
     }
 
     /// Names the setting at fault, so that the message can say where that setting was given.
-    pub fn about(mut self, setting: &'static str) -> Self {
+    pub fn with_setting(mut self, setting: &'static str) -> Self {
         self.0.setting = Some(setting);
         self
     }

@@ -13,7 +13,7 @@ use crate::pg::client::Client;
 use crate::route::config::{RouteConfig, Target, first_tag};
 use crate::route::continuity::History;
 use crate::runtime::clock;
-use crate::sink::{Stored, Stream};
+use crate::sink::{SinkPosition, Stream};
 use crate::source::Source;
 use crate::source::link::Link;
 use crate::source::published::Published;
@@ -78,7 +78,7 @@ pub struct Evidence<'a> {
 pub struct SelectedRoute {
     pub index: usize,
     pub references: Option<Result<()>>,
-    pub stored: Option<Result<Stored>>,
+    pub stored: Option<Result<SinkPosition>>,
 }
 
 impl<'a> Evidence<'a> {
@@ -260,7 +260,7 @@ impl<'a> Evidence<'a> {
     }
 
     /// Checks the route's destination, and gives the position that the destination stores.
-    pub fn try_stored(&mut self) -> Option<Result<Stored>> {
+    pub fn try_stored(&mut self) -> Option<Result<SinkPosition>> {
         if self.selected.stored.is_none() {
             let stream = self.stream();
             let stored = match &mut self.routes.get_mut(self.selected.index)?.target {

@@ -14,7 +14,7 @@ use crate::route::continuity::{self, Accepted, History};
 use crate::runtime::digest::digest;
 use crate::runtime::shutdown;
 use crate::runtime::wait::poll_until;
-use crate::sink::Stored;
+use crate::sink::SinkPosition;
 use crate::source::followed::Followed;
 use crate::source::{Source, server, slot};
 use crate::state::health::{self, CaughtUp};
@@ -38,7 +38,8 @@ pub fn positions(folder: &Path) -> Vec<Position> {
 pub fn refuse_gap(history: &History, positions: &[Position]) -> Result<()> {
     positions.iter().try_for_each(|saved| {
         let accepted = Accepted::default();
-        continuity::resume(history, saved.tag, Some(saved), &Stored::Nothing, &accepted).map(drop)
+        continuity::resume(history, saved.tag, Some(saved), &SinkPosition::Nothing, &accepted)
+            .map(drop)
     })
 }
 

@@ -14,7 +14,7 @@ use postgres_protocol::message::backend::{
     PARAMETER_STATUS_TAG, READY_FOR_QUERY_TAG, ROW_DESCRIPTION_TAG,
 };
 
-use super::conninfo::{ConnInfo, Demand, Server};
+use super::conninfo::{ConnInfo, Requirement, Server};
 use super::failure;
 use super::login::{self, Mode};
 use super::session_attrs::SessionAttrs;
@@ -67,7 +67,7 @@ impl Connection {
     pub fn open(
         info: &ConnInfo,
         server: &Server,
-        demand: Demand,
+        demand: Requirement,
         timeout: Duration,
         mode: Mode,
     ) -> Result<Self> {
@@ -85,7 +85,7 @@ impl Connection {
     pub fn probe(
         info: &ConnInfo,
         server: &Server,
-        demand: Demand,
+        demand: Requirement,
         timeout: Duration,
     ) -> Result<()> {
         let wire = login::log_in(info, server, demand, timeout, Mode::Sql)?;

@@ -63,7 +63,7 @@ pub struct ConnInfo {
     pub dbname: String,
     pub options: Option<String>,
     pub application_name: String,
-    pub channel_binding: Demand,
+    pub channel_binding: Requirement,
     pub target_session_attrs: SessionAttrs,
     pub tls: Tls,
     password: Option<Secret>,
@@ -82,7 +82,7 @@ pub struct Server {
 
 /// Whether a connection uses TLS, or channel binding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Demand {
+pub enum Requirement {
     Disable,
     Prefer,
     Require,
@@ -109,9 +109,9 @@ impl ConnInfo {
             options: get("options").map(str::to_owned),
             application_name: get("application_name").unwrap_or("walstep").to_owned(),
             channel_binding: match get("channel_binding") {
-                Some("disable") => Demand::Disable,
-                Some("prefer") | None => Demand::Prefer,
-                Some("require") => Demand::Require,
+                Some("disable") => Requirement::Disable,
+                Some("prefer") | None => Requirement::Prefer,
+                Some("require") => Requirement::Require,
                 Some(_) => return Err(one_of("channel_binding", "disable, prefer or require")),
             },
             target_session_attrs: SessionAttrs::parse(get("target_session_attrs"))?,
@@ -146,15 +146,20 @@ impl ConnInfo {
     }
 
     /// Tries each server in turn, with and without TLS as `sslmode` orders.
-    pub fn connect<T>(&self, mut attempt: impl FnMut(&Server, Demand) -> Result<T>) -> Result<T> {
+    pub fn connect<T>(
+        &self,
+        mut attempt: impl FnMut(&Server, Requirement) -> Result<T>,
+    ) -> Result<T> {
         let mut failure: Option<Error> = None;
         for server in &self.servers {
-            let plan: &[Demand] = match self.tls.mode {
-                _ if server.is_socket() => &[Demand::Disable],
-                SslMode::Disable => &[Demand::Disable],
-                SslMode::Allow => &[Demand::Disable, Demand::Require],
-                SslMode::Prefer => &[Demand::Prefer, Demand::Disable],
-                SslMode::Require | SslMode::VerifyCa | SslMode::VerifyFull => &[Demand::Require],
+            let plan: &[Requirement] = match self.tls.mode {
+                _ if server.is_socket() => &[Requirement::Disable],
+                SslMode::Disable => &[Requirement::Disable],
+                SslMode::Allow => &[Requirement::Disable, Requirement::Require],
+                SslMode::Prefer => &[Requirement::Prefer, Requirement::Disable],
+                SslMode::Require | SslMode::VerifyCa | SslMode::VerifyFull => {
+                    &[Requirement::Require]
+                }
             };
             let mut outcome = attempt(server, plan[0]);
             if let (Err(first), Some(&fallback)) = (&outcome, plan.get(1))

@@ -7,7 +7,7 @@ use postgres_protocol::authentication::md5_hash;
 use postgres_protocol::authentication::sasl::{self, ChannelBinding, ScramSha256};
 use postgres_protocol::message::{backend, frontend};
 
-use super::conninfo::{ConnInfo, Demand, Server};
+use super::conninfo::{ConnInfo, Requirement, Server};
 use super::failure::{self, PASSWORD_ADVICE};
 use super::wire::Wire;
 use crate::error::{Error, Result};
@@ -30,7 +30,7 @@ pub enum Mode {
 pub fn log_in(
     info: &ConnInfo,
     server: &Server,
-    demand: Demand,
+    demand: Requirement,
     timeout: Duration,
     mode: Mode,
 ) -> Result<Wire> {
@@ -51,7 +51,7 @@ pub fn log_in(
     let (method, data) = read_request(&mut wire, deadline)?;
     match method {
         SASL => scram(&mut wire, deadline, &data, password()?.expose(), info.channel_binding)?,
-        _ if info.channel_binding == Demand::Require => return Err(no_channel_binding()),
+        _ if info.channel_binding == Requirement::Require => return Err(no_channel_binding()),
         OK => return Ok(wire),
         CLEARTEXT => {
             let password = password()?;
@@ -73,15 +73,15 @@ fn scram(
     deadline: Instant,
     offer: &[u8],
     password: &str,
-    demand: Demand,
+    demand: Requirement,
 ) -> Result<()> {
     let offered = |name: &str| offer.split(|&byte| byte == 0).any(|offer| offer == name.as_bytes());
     let (mechanism, binding) =
-        match wire.channel_binding.clone().filter(|_| demand != Demand::Disable) {
+        match wire.channel_binding.clone().filter(|_| demand != Requirement::Disable) {
             Some(hash) if offered(sasl::SCRAM_SHA_256_PLUS) => {
                 (sasl::SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash))
             }
-            _ if demand == Demand::Require => return Err(no_channel_binding()),
+            _ if demand == Requirement::Require => return Err(no_channel_binding()),
             _ if !offered(sasl::SCRAM_SHA_256) => return Err(unsupported()),
             Some(_) => (sasl::SCRAM_SHA_256, ChannelBinding::unrequested()),
             None => (sasl::SCRAM_SHA_256, ChannelBinding::unsupported()),

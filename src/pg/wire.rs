@@ -15,7 +15,7 @@ use postgres_protocol::message::frontend;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConnection, StreamOwned};
 
-use super::conninfo::{Demand, Server};
+use super::conninfo::{Requirement, Server};
 use super::failure::{self, from_socket};
 use super::tls::{self, Tls};
 use crate::error::{Error, Result};
@@ -63,7 +63,12 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn connect(server: &Server, demand: Demand, tls: &Tls, timeout: Duration) -> Result<Self> {
+    pub fn connect(
+        server: &Server,
+        demand: Requirement,
+        tls: &Tls,
+        timeout: Duration,
+    ) -> Result<Self> {
         let wire = |stream, channel_binding| {
             Ok(Wire { stream, timeout, frames: Frames::new(memory::has_room), channel_binding })
         };
@@ -204,10 +209,10 @@ fn connect_tcp(server: &Server, timeout: Duration) -> Result<TcpStream> {
 fn handshake(
     socket: &mut TcpStream,
     server: &Server,
-    demand: Demand,
+    demand: Requirement,
     tls: &Tls,
 ) -> Result<Option<ClientConnection>> {
-    if demand == Demand::Disable {
+    if demand == Requirement::Disable {
         return Ok(None);
     }
     let mut request = BytesMut::new();
@@ -218,7 +223,7 @@ fn handshake(
     asked.map_err(|error| from_socket(&error))?;
     match answer[0] {
         b'S' => {}
-        b'N' if demand == Demand::Prefer => return Ok(None),
+        b'N' if demand == Requirement::Prefer => return Ok(None),
         b'N' => {
             return Err(Error::fatal("the server does not support TLS, which sslmode demands")
                 .fix(

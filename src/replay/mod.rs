@@ -269,7 +269,7 @@ fn other_route<'a>(
 
 /// Neither format says enough of the columns' types to be turned into the other.
 fn check_format(event: &InputEvent<'_>, format: Format) -> Result<()> {
-    let (kind, flag) = match (decode::is_record(event.text), format) {
+    let (kind, flag) = match (decode::is_debezium_record(event.text), format) {
         (true, Format::Walstep) => ("a Debezium record", "debezium"),
         (false, Format::Debezium(_)) => ("in walstep's own format", "walstep"),
         _ => return Ok(()),

@@ -7,7 +7,7 @@
 use crate::error::{Error, Kind, Result};
 use crate::model::id::{Origin, Tag};
 use crate::protocol::lsn::Lsn;
-use crate::sink::Stored;
+use crate::sink::SinkPosition;
 use crate::source::link::Link;
 use crate::state::last_commit::LastCommit;
 use crate::state::position::Position;
@@ -86,18 +86,18 @@ pub fn resume(
     server: &History,
     tag: Tag,
     saved: Option<&Position>,
-    stored: &Stored,
+    stored: &SinkPosition,
     accepted: &Accepted,
 ) -> Result<Resume> {
     let History { origin, slot, .. } = server;
     let delivered = saved.map_or(*slot, |saved| saved.delivered);
     let (own, from) = match stored {
-        Stored::Nothing | Stored::Volatile { position: None, .. } => (None, delivered),
-        Stored::AtLeast(_, lsn) if *lsn < delivered => (None, delivered),
-        Stored::AtLeast(origin, lsn) => (Some(("the sink's own position", origin)), *lsn),
-        Stored::Rewound(lsn) => (None, *lsn),
-        Stored::Exactly(origin, lsn) => (Some(("the copy's position", origin)), *lsn),
-        Stored::Volatile { position: Some((origin, lsn)), .. } => {
+        SinkPosition::Nothing | SinkPosition::Volatile { position: None, .. } => (None, delivered),
+        SinkPosition::AtLeast(_, lsn) if *lsn < delivered => (None, delivered),
+        SinkPosition::AtLeast(origin, lsn) => (Some(("the sink's own position", origin)), *lsn),
+        SinkPosition::Rewound(lsn) => (None, *lsn),
+        SinkPosition::Exactly(origin, lsn) => (Some(("the copy's position", origin)), *lsn),
+        SinkPosition::Volatile { position: Some((origin, lsn)), .. } => {
             (Some(("the position stored with the entries", origin)), *lsn)
         }
     };
@@ -128,14 +128,14 @@ pub fn resume(
         Some((cause, saved.origin.clone()))
     });
     let of_route = match (stored, saved) {
-        (Stored::Volatile { sink, position: None }, Some(saved)) if saved.sink == *sink => {
+        (SinkPosition::Volatile { sink, position: None }, Some(saved)) if saved.sink == *sink => {
             let cause = format!(
                 "changes may have been lost: {sink} had them up to {delivered}, and now has no \
                  position: it was emptied, or this is another server"
             );
             Some((cause, saved.origin.clone()))
         }
-        (Stored::Rewound(end), _) if end < slot => {
+        (SinkPosition::Rewound(end), _) if end < slot => {
             let cause = format!(
                 "changes may have been lost: the file had them up to {delivered}, and now ends with \
                  an earlier event: it was put back from a backup, or cut. If you have the later \

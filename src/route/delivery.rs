@@ -73,7 +73,7 @@ impl Delivery {
 
     /// Adjusts the error of a step that has read the transactions. A snapshot's rows can be read
     /// only once, so for a snapshot a temporary error becomes `Reopen`, which starts over.
-    pub fn after_reading(&self, error: Error) -> Error {
+    pub fn reopen_if_snapshot(&self, error: Error) -> Error {
         if error.kind() == Kind::Temporary && self.is_snapshot() {
             return error.with_kind(Kind::Reopen);
         }

@@ -7,7 +7,7 @@ use super::events::EventsDestination;
 use super::opening::Opening;
 use crate::error::Result;
 use crate::runtime::retry::Retry;
-use crate::sink::{Stored, Stream};
+use crate::sink::{SinkPosition, Stream};
 use crate::state::last_commit::LastCommit;
 
 pub enum Destination {
@@ -17,7 +17,7 @@ pub enum Destination {
 
 impl Destination {
     /// Makes one attempt, which is safe to repeat.
-    pub fn open(&mut self, stream: &Stream) -> Result<Stored> {
+    pub fn open(&mut self, stream: &Stream) -> Result<SinkPosition> {
         match self {
             Destination::Events(events) => events.open(stream),
             Destination::Copy(copy) => copy.follower.open(stream),

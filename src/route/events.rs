@@ -21,7 +21,7 @@ use crate::model::reload::Reload;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::clock;
 use crate::runtime::retry::Retry;
-use crate::sink::{Sink, Stored, Stream, Unit};
+use crate::sink::{Sink, SinkPosition, Stream, Unit};
 use crate::source::Source;
 use crate::state::paths::RelativePaths;
 use crate::state::position::Position;
@@ -60,7 +60,7 @@ impl EventsDestination {
                 file: config.dead_letter,
                 on_rejection: config.on_rejection,
                 is_single_transaction: false,
-                is_past_the_file: false.into(),
+                skips_duplicate_check: false.into(),
             },
             view,
             tag: Tag(0),
@@ -68,7 +68,7 @@ impl EventsDestination {
         }
     }
 
-    pub fn open(&mut self, stream: &Stream) -> Result<Stored> {
+    pub fn open(&mut self, stream: &Stream) -> Result<SinkPosition> {
         self.tag = stream.tag;
         self.filter.encoding.slot.clone_from(&stream.slot);
         self.filter.encoding.database.clone_from(&stream.origin.database);
@@ -106,8 +106,10 @@ impl EventsDestination {
         limiter.send_digest_if_due(&mut **sink, *tag, clock::now(), retry)?;
         let batch = delivery.transactions();
         rejections.is_single_transaction = batch.len() == 1;
-        let filtered = retry.repeat(|| {
-            filter.choose(batch, *tag, rejections).map_err(|error| delivery.after_reading(error))
+        let filtered = retry.run_step(|| {
+            filter
+                .choose(batch, *tag, rejections)
+                .map_err(|error| delivery.reopen_if_snapshot(error))
         })?;
         let chosen = filtered.as_deref().unwrap_or(batch);
         // The position record tracks only one partly handled transaction, so the position must move

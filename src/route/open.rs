@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::model::id::{Origin, Tag};
 use crate::protocol::lsn::Lsn;
 use crate::sink::kinds::Place;
-use crate::sink::{Stored, Stream};
+use crate::sink::{SinkPosition, Stream};
 use crate::source::Source;
 use crate::state::position::Position;
 
@@ -113,15 +113,15 @@ impl Route {
 fn notice_changed_sink(
     view: &RouteView,
     saved: &Position,
-    stored: &Stored,
+    stored: &SinkPosition,
     goal: &Goal,
 ) -> Result<()> {
-    if *goal == Goal::Verify && *stored == Stored::Nothing {
+    if *goal == Goal::Verify && *stored == SinkPosition::Nothing {
         let cause = format!("this stream has gone to another sink, not to {}", view.destination);
         return Err(Error::usage(cause)
             .fix("Check --sink and --slot. A new copy is started by `walstep run`"));
     }
-    if let Stored::Rewound(end) = stored {
+    if let SinkPosition::Rewound(end) = stored {
         log::warn!(
             "{} has lost what followed {end}; sending that again from the slot, which has no rows \
              of a snapshot",

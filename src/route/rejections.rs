@@ -23,7 +23,7 @@ pub struct Rejections {
     /// Only a delivery of one transaction is dead-lettered. A rejected batch is split first.
     pub is_single_transaction: bool,
     /// This process has written a new dead letter, so later ones need no check for duplicates.
-    pub is_past_the_file: Cell<bool>,
+    pub skips_duplicate_check: Cell<bool>,
 }
 
 /// The events that one rejection is about.
@@ -56,9 +56,9 @@ impl Rejections {
                 .clone()
                 .context(format!("{MOST_IN_A_ROW} rejections in a row, too many to dead-letter")));
         }
-        let unless_written = (!self.is_past_the_file.get()).then_some(events.first);
+        let unless_written = (!self.skips_duplicate_check.get()).then_some(events.first);
         let was_known = dead_letter::append(path, &view.name, error, unless_written, events.lines)?;
-        self.is_past_the_file.set(!was_known);
+        self.skips_duplicate_check.set(!was_known);
         view.counts.failures.add(1);
         log::warn!(
             "dead-lettered {}, from {}, to {}: {}",

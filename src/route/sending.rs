@@ -60,7 +60,7 @@ impl Sending<'_> {
         }
         let outcome = retry.run(|| {
             self.view.lease.check()?;
-            self.send_and_commit(None).map_err(|error| delivery.after_reading(error))
+            self.send_and_commit(None).map_err(|error| delivery.reopen_if_snapshot(error))
         });
         match outcome {
             Err(error) if error.kind() == Kind::Rejected => {
@@ -157,7 +157,7 @@ impl Sending<'_> {
                     let reset = |position: &mut Position| position.tally.rejections_in_a_row = 0;
                     self.view.record_with_retry(retry, false, reset)?;
                 }
-                retry.repeat(|| self.dead_letter(request, &error))?;
+                retry.run_step(|| self.dead_letter(request, &error))?;
                 return Ok(false);
             }
             Err(error) => return Err(error),
@@ -184,7 +184,7 @@ impl Sending<'_> {
         retry: &mut Retry,
         mut call: impl FnMut(&mut dyn Sink) -> Result<T>,
     ) -> Result<T> {
-        retry.repeat(|| {
+        retry.run_step(|| {
             self.view.lease.check()?;
             call(self.sink).map_err(|error| self.delivery.name_in(error))
         })

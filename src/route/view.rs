@@ -125,7 +125,7 @@ impl RouteView {
         change: impl FnOnce(&mut Position),
     ) -> Result<()> {
         let mut change = Some(change);
-        retry.repeat(|| self.record(accepted, |it| change.take().map_or((), |change| change(it))))
+        retry.run_step(|| self.record(accepted, |it| change.take().map_or((), |change| change(it))))
     }
 
     /// Records the route's error for `walstep status`. `None` clears the error.

@@ -20,8 +20,8 @@ pub trait Sink: Inspect + Send {
     }
 
     /// Called on every connect to the source, before anything is sent.
-    fn open(&mut self, _stream: &Stream) -> Result<Stored> {
-        Ok(Stored::Nothing)
+    fn open(&mut self, _stream: &Stream) -> Result<SinkPosition> {
+        Ok(SinkPosition::Nothing)
     }
 
     fn send(&mut self, request: &Request) -> Result<()>;
@@ -84,8 +84,8 @@ pub trait Inspect {
     }
 
     /// Finds what would stop a run. `stream` is `None` if the source could not be reached.
-    fn check(&mut self, _stream: Option<&Stream>) -> Result<Stored> {
-        Ok(Stored::Nothing)
+    fn check(&mut self, _stream: Option<&Stream>) -> Result<SinkPosition> {
+        Ok(SinkPosition::Nothing)
     }
 
     /// Called after a successful `check`. Gives warnings about settings that can lose events.
@@ -207,7 +207,7 @@ pub struct Stream {
 
 /// The position that a sink reports from its own storage when it is opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Stored {
+pub enum SinkPosition {
     Nothing,
     /// The sink has the transactions up to this LSN. The route's saved position may be later.
     AtLeast(Origin, Lsn),

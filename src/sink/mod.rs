@@ -13,4 +13,4 @@ mod redis;
 mod stdout;
 mod webhook;
 
-pub use contract::{Inspect, Request, Sink, Stored, Stream, Subject, Unit};
+pub use contract::{Inspect, Request, Sink, SinkPosition, Stream, Subject, Unit};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::contract::{Inspect, Request, Sink, Stored, Stream, Subject, Unit};
+use super::contract::{Inspect, Request, Sink, SinkPosition, Stream, Subject, Unit};
 use super::options::{Digest, SinkOptions};
 use crate::error::{Error, Kind, Result};
 use crate::format::json::escape_controls;
@@ -85,11 +85,12 @@ impl Notification {
 
 /// Gives the root of the server in `ntfy+https://host/topic`, and the topic.
 pub fn endpoint(url: &str, options: &http::HttpOptions<'_>) -> Result<(Endpoint, Secret)> {
-    let mut address = Address::parse(&url["ntfy+".len()..]).map_err(|error| error.about("sink"))?;
+    let mut address =
+        Address::parse(&url["ntfy+".len()..]).map_err(|error| error.with_setting("sink"))?;
     let path = address.path.expose().trim_end_matches('/').to_owned();
     let (root, topic) = path.rsplit_once('/').unwrap_or_default();
     if !is_topic(topic) {
-        return Err(Error::usage("the ntfy URL does not end in a topic").about("sink").fix(
+        return Err(Error::usage("the ntfy URL does not end in a topic").with_setting("sink").fix(
             "Write ntfy+https://host/topic, with up to 64 letters, digits, - and _ in the topic",
         ));
     }
@@ -103,13 +104,16 @@ pub fn make(options: SinkOptions) -> Result<Box<dyn Sink>> {
     let (mut endpoint, own_topic) = endpoint(options.address.expose(), &options.http())?;
     if let Some(token) = &options.token {
         let bearer = Secret::new(format!("Bearer {}", token.expose()));
-        endpoint.add_header("authorization", &bearer).map_err(|error| error.about("token"))?;
+        endpoint
+            .add_header("authorization", &bearer)
+            .map_err(|error| error.with_setting("token"))?;
     }
     if let Some(constant) = options.priority.as_ref().and_then(Template::constant) {
-        priority(&constant).map_err(|error| error.with_kind(Kind::Usage).about("priority"))?;
+        priority(&constant)
+            .map_err(|error| error.with_kind(Kind::Usage).with_setting("priority"))?;
     }
     if let Some(constant) = options.topic.as_ref().and_then(Template::constant) {
-        topic(constant).map_err(|error| error.with_kind(Kind::Usage).about("topic"))?;
+        topic(constant).map_err(|error| error.with_kind(Kind::Usage).with_setting("topic"))?;
     }
     let (subject, title, message) = match options.per {
         Unit::Transaction => (template::TemplateSubject::Transaction, TITLE_OF_A_TRANSACTION, ""),
@@ -235,7 +239,7 @@ impl Inspect for Ntfy {
         Ok(Some(json))
     }
 
-    fn check(&mut self, _: Option<&Stream>) -> Result<Stored> {
+    fn check(&mut self, _: Option<&Stream>) -> Result<SinkPosition> {
         self.endpoint.probe()?;
         let answer = self.endpoint.answer_to_get("v1/health")?;
         // Only ntfy answers "healthy". Another server might publish the probe of `check_access`.
@@ -244,7 +248,7 @@ impl Inspect for Ntfy {
         } else if matches!(answer.status.as_u16(), 300..=399 | 401 | 403 | 407) {
             self.endpoint.check_status(&answer)?;
         }
-        Ok(Stored::Nothing)
+        Ok(SinkPosition::Nothing)
     }
 }
 

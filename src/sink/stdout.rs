@@ -16,7 +16,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 
-use super::contract::{Inspect, Request, Sink, Stored, Stream, Unit};
+use super::contract::{Inspect, Request, Sink, SinkPosition, Stream, Unit};
 use super::file::FileId;
 use super::options::SinkOptions;
 use crate::error::{Error, Kind, Result};
@@ -134,13 +134,13 @@ impl Sink for Stdout {
     }
 
     /// Refuses a closed stdout, which `main` has replaced by a read-only file.
-    fn open(&mut self, _: &Stream) -> Result<Stored> {
+    fn open(&mut self, _: &Stream) -> Result<SinkPosition> {
         let flags = fcntl(&self.out, FcntlArg::F_GETFL).map_err(|errno| failure(&errno.into()))?;
         if OFlag::from_bits_truncate(flags) & OFlag::O_ACCMODE == OFlag::O_RDONLY {
             return Err(Error::fatal("stdout is closed, so nobody would get the events")
                 .fix("Name another --sink, or to discard the events, add >/dev/null"));
         }
-        Ok(Stored::Nothing)
+        Ok(SinkPosition::Nothing)
     }
 
     fn send(&mut self, request: &Request) -> Result<()> {

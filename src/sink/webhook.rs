@@ -5,7 +5,7 @@ use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::contract::{Inspect, Request, Sink, Stored, Stream, Unit};
+use super::contract::{Inspect, Request, Sink, SinkPosition, Stream, Unit};
 use super::options::{Digest, SinkOptions};
 use crate::error::{Error, Result};
 use crate::format::lines::Format;
@@ -27,10 +27,11 @@ struct Webhook {
 }
 
 pub fn make(options: SinkOptions) -> Result<Box<dyn Sink>> {
-    let address = Address::parse(options.address.expose()).map_err(|error| error.about("sink"))?;
+    let address =
+        Address::parse(options.address.expose()).map_err(|error| error.with_setting("sink"))?;
     let mut endpoint = Endpoint::new(address, &options.http())?;
     for header in &options.headers {
-        add_header(&mut endpoint, header).map_err(|error| error.about("header"))?;
+        add_header(&mut endpoint, header).map_err(|error| error.with_setting("header"))?;
     }
     let signers = options.secret.as_ref().map(signers).transpose()?.unwrap_or_default();
     let unit = match (&options.body, options.format) {
@@ -94,8 +95,8 @@ impl Inspect for Webhook {
         Ok(Some(self.endpoint.adapt_message(json).into_bytes()))
     }
 
-    fn check(&mut self, _: Option<&Stream>) -> Result<Stored> {
-        self.endpoint.probe().map(|()| Stored::Nothing)
+    fn check(&mut self, _: Option<&Stream>) -> Result<SinkPosition> {
+        self.endpoint.probe().map(|()| SinkPosition::Nothing)
     }
 
     fn warnings(&mut self) -> Vec<Error> {
@@ -125,7 +126,7 @@ fn signers(secrets: &Secret) -> Result<Vec<Hmac<Sha256>>> {
         [] => Ok(vec![signer("")?]),
         all @ ([_] | [_, _]) => all.iter().copied().map(signer).collect(),
         _ => Err(Error::usage("more than two secrets are given")
-            .about("secret")
+            .with_setting("secret")
             .fix("Give one secret, or the old and the new secret with a space between them")),
     }
 }
@@ -136,7 +137,7 @@ fn signer(secret: &str) -> Result<Hmac<Sha256>> {
         STANDARD_NO_PAD.decode(encoded.trim_end_matches('=')).ok().filter(|key| !key.is_empty());
     key.and_then(|key| Hmac::new_from_slice(&key).ok()).ok_or_else(|| {
         Error::usage("the secret is not whsec_ followed by base64")
-            .about("secret")
+            .with_setting("secret")
             .fix("Make one with: echo whsec_$(openssl rand -base64 32)")
     })
 }

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 
 use super::{Events, Item, Outcome, each_line};
 use crate::cli::logging::one_line;
-use crate::format::decode::{Line, Op, is_record};
+use crate::format::decode::{Line, Op, is_debezium_record};
 use crate::model::table::Name;
 use crate::sink::ntfy::Notification;
 
@@ -65,7 +65,7 @@ impl Terminal {
     }
 
     fn line(&mut self, route: Option<&str>, text: &[u8]) {
-        let (false, Ok(event)) = (is_record(text), Line::parse(text)) else {
+        let (false, Ok(event)) = (is_debezium_record(text), Line::parse(text)) else {
             // A line that is not in walstep's format is shown as it is.
             self.start(route, None);
             return self.put_line(PLAIN, &String::from_utf8_lossy(text));

@@ -309,9 +309,9 @@ impl Mirror {
 
     /// Loads are about to change the target, and to read every name in their rows anew.
     pub fn note_loads(&mut self) {
-// The loads need the memory, and may outlast the schema.
-self.cache.lock().source = None;
-self.replaced.clear();
+        // The loads need the memory, and may outlast the schema.
+        self.cache.lock().source = None;
+        self.replaced.clear();
         self.outdate();
     }
 

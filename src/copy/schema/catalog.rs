@@ -77,8 +77,8 @@ impl TargetCatalog {
         sql.transaction(|sql| {
             // A version does not show the views that have come to depend on a column.
             for table in unsettled.iter().filter(|table| record.following(&table.name).is_some()) {
- self.versions.remove(&table.name);
-}
+                self.versions.remove(&table.name);
+            }
             let recorded = record.tables.keys().filter(|name| record.own(name).is_some());
             let names = recorded.chain(look.tables.iter().map(|table| &table.name));
             self.read_tables(sql, record, names.filter(|name| !busy.contains(name)))?;

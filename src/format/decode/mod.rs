@@ -22,7 +22,7 @@ use crate::model::{Cell, Change, Commit, Old, ReplicationOrigin, Tuple, WalRecor
 use crate::protocol::Cursor;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Attribute;
-pub use record::is_record;
+pub use record::is_debezium_record;
 
 /// Postgres's own limit.
 const MOST_COLUMNS: usize = 1600;
@@ -75,7 +75,7 @@ pub struct JsonRow<'a>(pub Vec<(Cow<'a, str>, &'a RawValue)>);
 
 impl<'a> Line<'a> {
     pub fn parse(text: &'a [u8]) -> Result<Self> {
-        if is_record(text) { record::parse(text) } else { from_json(text) }
+        if is_debezium_record(text) { record::parse(text) } else { from_json(text) }
     }
 
     /// The id under which the event was first sent, before any replay.

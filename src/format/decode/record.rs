@@ -44,7 +44,7 @@ struct Message {
     content: String,
 }
 
-pub fn is_record(text: &[u8]) -> bool {
+pub fn is_debezium_record(text: &[u8]) -> bool {
     text.starts_with(debezium::START)
 }
 

@@ -8,7 +8,7 @@ use crate::health::evidence::Evidence;
 use crate::pipeline::recheck;
 use crate::route::config::{RouteConfig, Target};
 use crate::route::continuity;
-use crate::sink::Stored;
+use crate::sink::SinkPosition;
 use crate::sink::file::check_writable;
 use crate::source::sink_note::Sinks;
 use crate::state::position::Position;
@@ -80,7 +80,7 @@ pub fn no_gap(evidence: &mut Evidence<'_>) -> Outcomes {
     }
     let history = evidence.history()?;
     let tag = evidence.stream()?.tag;
-    let stored = evidence.try_stored()?.unwrap_or(Stored::Nothing);
+    let stored = evidence.try_stored()?.unwrap_or(SinkPosition::Nothing);
     let saved = evidence.position();
     let (source, folder) = (evidence.source, evidence.folder);
     let outboxes = evidence.routes.iter().filter_map(|it| it.choice.outbox.clone()).collect();

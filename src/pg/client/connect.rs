@@ -10,7 +10,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use super::{Client, field};
 use crate::error::{Error, Kind, Result};
 use crate::pg::connection::{Connection, PIN_SETTINGS, SERVER_FACTS};
-use crate::pg::conninfo::{ConnInfo, Demand, Server};
+use crate::pg::conninfo::{ConnInfo, Requirement, Server};
 use crate::pg::{failure, wire};
 use crate::runtime::watchdog;
 
@@ -33,7 +33,8 @@ impl Client {
 
     fn open(info: &ConnInfo, timeout: Duration, what: &'static str, pooled: bool) -> Result<Self> {
         info.connect(|server, demand| {
-            let tls = (demand != Demand::Disable).then(|| info.tls.client_config()).transpose()?;
+            let tls =
+                (demand != Requirement::Disable).then(|| info.tls.client_config()).transpose()?;
             let tls = tls.map(MakeRustlsConnect::new);
             let config = configure(info, server, demand, timeout)?;
             let connector = tls.clone();
@@ -96,7 +97,12 @@ fn explain(error: &postgres::Error, probe: impl FnOnce() -> Result<()>) -> Error
     if untyped || error.is_closed() { probe().err().unwrap_or(reported) } else { reported }
 }
 
-fn configure(info: &ConnInfo, server: &Server, tls: Demand, timeout: Duration) -> Result<Config> {
+fn configure(
+    info: &ConnInfo,
+    server: &Server,
+    tls: Requirement,
+    timeout: Duration,
+) -> Result<Config> {
     let mut config = Config::new();
     config
         .port(server.port)
@@ -110,14 +116,14 @@ fn configure(info: &ConnInfo, server: &Server, tls: Demand, timeout: Duration) -
         .keepalives_retries(3)
         .notice_callback(|notice| log::debug!("the server notes: {}", notice.message()))
         .ssl_mode(match tls {
-            Demand::Disable => SslMode::Disable,
-            Demand::Prefer => SslMode::Prefer,
-            Demand::Require => SslMode::Require,
+            Requirement::Disable => SslMode::Disable,
+            Requirement::Prefer => SslMode::Prefer,
+            Requirement::Require => SslMode::Require,
         })
         .channel_binding(match info.channel_binding {
-            Demand::Disable => ChannelBinding::Disable,
-            Demand::Prefer => ChannelBinding::Prefer,
-            Demand::Require => ChannelBinding::Require,
+            Requirement::Disable => ChannelBinding::Disable,
+            Requirement::Prefer => ChannelBinding::Prefer,
+            Requirement::Require => ChannelBinding::Require,
         });
     if server.is_socket() {
         config.host(&server.host);

@@ -67,7 +67,7 @@ impl Retry {
     }
 
     /// Like `run`, for one step of several. Success does not end the outage: a later step may fail.
-    pub fn repeat<T>(&mut self, mut step: impl FnMut() -> Result<T>) -> Result<T> {
+    pub fn run_step<T>(&mut self, mut step: impl FnMut() -> Result<T>) -> Result<T> {
         self.until_it_passes(|_| step())
     }
 

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
 
-use super::contract::{Inspect, OwnPosition, Request, Sink, Stored, Stream, Unit};
+use super::contract::{Inspect, OwnPosition, Request, Sink, SinkPosition, Stream, Unit};
 use super::options::SinkOptions;
 use crate::error::{Error, Result};
 use crate::model::id::{Id, Mark, Tag};
@@ -26,7 +26,7 @@ use crate::state::last_commit::LastCommit;
 use crate::state::record::Writer;
 use crate::state::{self, parent, sync_parent};
 pub use identity::FileId;
-pub use record::LastFile;
+pub use record::EventFileRecord;
 use record::Written;
 use survey::Survey;
 use tail::Tail;
@@ -46,7 +46,7 @@ struct FileSink {
     /// A batch is being written. Until its commit, the sink does not follow a rotation.
     writing: bool,
     /// `None` before `open` and in a replay, which records nothing.
-    record: Option<LastFile>,
+    record: Option<EventFileRecord>,
     /// In a replay: the last replayed event that the file already holds.
     replayed: Option<Mark>,
     /// The file lacks events that were written to it, and the route has been told.
@@ -64,7 +64,7 @@ struct Append {
 pub fn make(options: SinkOptions) -> Result<Box<dyn Sink>> {
     let text = options.after_scheme();
     let typed = options.env.path(text.strip_prefix("//").unwrap_or(text));
-    let last_file = state::record::read_if_intact::<LastFile>(&options.folder)?;
+    let last_file = state::record::read_if_intact::<EventFileRecord>(&options.folder)?;
     Ok(Box::new(FileSink {
         path: options.paths.resolve(typed, last_file.map(|file| file.inode))?,
         writer: Writer::new(&options.folder),
@@ -150,7 +150,8 @@ impl FileSink {
         if let Some(record) = self.record.as_ref().filter(|record| record.inode != metadata.ino()) {
             // Recovery from a crash in mid-write needs the inode on record. So if saving fails, the
             // former record is put back, and the next attempt saves again.
-            let former = self.record.replace(LastFile { inode: metadata.ino(), ..record.clone() });
+            let former =
+                self.record.replace(EventFileRecord { inode: metadata.ino(), ..record.clone() });
             self.save_record().inspect_err(|_| self.record = former)?;
         }
         let start = tail::ensure_final_newline(self.open.insert(file))
@@ -185,7 +186,7 @@ impl Sink for FileSink {
         Unit::HandOver
     }
 
-    fn open(&mut self, stream: &Stream) -> Result<Stored> {
+    fn open(&mut self, stream: &Stream) -> Result<SinkPosition> {
         self.undo_failed_write()?;
         let file = self.follow_rotation()?;
         let tags = self.written().filter(|_| !stream.replay).map(|written| written.tags.clone());
@@ -198,7 +199,7 @@ impl Sink for FileSink {
                 Err(_is_no_longer_ours) => {}
             }
         }
-        self.is_rewound = matches!(stored, Stored::Rewound(_));
+        self.is_rewound = matches!(stored, SinkPosition::Rewound(_));
         // Don't cut a restored backup that has no whole transaction: it would then look rotated.
         if !self.is_rewound || tail.whole.is_some() {
             tail.cut(&file).map_err(|error| self.failed(error))?;
@@ -209,7 +210,7 @@ impl Sink for FileSink {
             let kept = tail.kept.or(rotated.and_then(|(_, tail)| tail.kept));
             self.replayed = kept.map(|id| id.mark);
             self.record = None;
-            return Ok(Stored::Nothing);
+            return Ok(SinkPosition::Nothing);
         }
         self.record = Some(record);
         Ok(stored)
@@ -296,11 +297,11 @@ impl Inspect for FileSink {
         FileId::at(&self.path)
     }
 
-    fn check(&mut self, stream: Option<&Stream>) -> Result<Stored> {
+    fn check(&mut self, stream: Option<&Stream>) -> Result<SinkPosition> {
         refuse_special(&self.path)?;
         check_writable(&self.path)?;
         let file = state::if_accessible(File::open(&self.path)).map_err(|it| self.failed(it))?;
-        let Some((stream, file)) = stream.zip(file) else { return Ok(Stored::Nothing) };
+        let Some((stream, file)) = stream.zip(file) else { return Ok(SinkPosition::Nothing) };
         let Survey { stored, record, .. } = self.survey(&file, stream, &[])?;
         self.record = Some(record);
         Ok(stored)

@@ -30,7 +30,7 @@ const MOST_TAGS: usize = 8;
 const LARGEST_RECORD: u64 = 64 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LastFile {
+pub struct EventFileRecord {
     /// The inode of the file that was last written to, which finds that file after a rotation.
     pub inode: u64,
     /// `None` in a record of format 1, which had only the inode.
@@ -38,7 +38,7 @@ pub struct LastFile {
     pub written: Option<Written>,
 }
 
-impl Record for LastFile {
+impl Record for EventFileRecord {
     const FILE: &'static str = "file";
     const FORMAT: u32 = 2;
 }
@@ -88,7 +88,7 @@ pub fn latest_tags(mentions: impl Iterator<Item = Tag>) -> Vec<Tag> {
 }
 
 /// Gives `None` if there is no intact record.
-pub fn read_beside(event_file: &Path) -> io::Result<Option<LastFile>> {
+pub fn read_beside(event_file: &Path) -> io::Result<Option<EventFileRecord>> {
     let _watch = watch_disk("reading the record beside the event file");
     let mut bytes = Vec::new();
     let file = open_beside(event_file, File::options().read(true));
@@ -97,7 +97,7 @@ pub fn read_beside(event_file: &Path) -> io::Result<Option<LastFile>> {
 }
 
 /// Overwrites the record in place and does not sync, so a crash may leave the record damaged.
-pub fn write_beside(event_file: &Path, record: &LastFile) -> io::Result<()> {
+pub fn write_beside(event_file: &Path, record: &EventFileRecord) -> io::Result<()> {
     let _watch = watch_disk("writing the record beside the event file");
     let file = open_beside(event_file, File::options().write(true).create(true).mode(0o600))?;
     record::set_content(&file, &record::encode(record))

@@ -11,17 +11,17 @@ use std::io;
 use std::os::unix::fs::{DirEntryExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use super::record::{self, LastFile, Written};
+use super::record::{self, EventFileRecord, Written};
 use super::tail::Tail;
 use crate::model::id::{Id, Tag};
 use crate::protocol::lsn::Lsn;
-use crate::sink::contract::{Stored, Stream};
+use crate::sink::contract::{SinkPosition, Stream};
 use crate::state::{if_accessible, parent};
 
 pub struct Survey {
-    pub stored: Stored,
+    pub stored: SinkPosition,
     /// The record for the sink to keep. Its `through` is a placeholder until the route resumes.
-    pub record: LastFile,
+    pub record: EventFileRecord,
     pub tail: Tail,
     /// The file that was last written to, if a rotation has renamed it within the folder.
     pub rotated: Option<(PathBuf, Tail)>,
@@ -33,7 +33,7 @@ impl Survey {
     pub fn take(
         path: &Path,
         file: &File,
-        saved: Option<LastFile>,
+        saved: Option<EventFileRecord>,
         stream: &Stream,
         earlier_tags: &[Tag],
     ) -> io::Result<Self> {
@@ -70,18 +70,18 @@ impl Survey {
         let stored = match (&beside, last) {
             _ if is_rewound => {
                 let whole = tail.whole.filter(|id| id.tag == stream.tag);
-                Stored::Rewound(whole.map_or(Lsn(0), |id| id.mark.lsn))
+                SinkPosition::Rewound(whole.map_or(Lsn(0), |id| id.mark.lsn))
             }
             (Some(beside), _) if is_supported(beside) => {
-                Stored::AtLeast(beside.origin.clone(), beside.through)
+                SinkPosition::AtLeast(beside.origin.clone(), beside.through)
             }
             (Some(beside), Some(Id { tag, mark })) if beside.tags.last() == Some(&tag) => {
-                Stored::AtLeast(beside.origin.clone(), mark.lsn)
+                SinkPosition::AtLeast(beside.origin.clone(), mark.lsn)
             }
             (_, Some(Id { tag, mark })) if tag == stream.tag => {
-                Stored::AtLeast(stream.origin.clone(), mark.lsn)
+                SinkPosition::AtLeast(stream.origin.clone(), mark.lsn)
             }
-            _ => Stored::Nothing,
+            _ => SinkPosition::Nothing,
         };
 
         let written = Written {
@@ -99,13 +99,16 @@ impl Survey {
             (None, Some(_)) => inode,
             (None, None) => beside_inode.or(saved_inode).unwrap_or(inode),
         };
-        let record = LastFile { inode, written: Some(written) };
+        let record = EventFileRecord { inode, written: Some(written) };
         Ok(Survey { stored, record, tail, rotated: rotated.map(|(_, found)| found) })
     }
 }
 
-fn inode_and_written(record: Option<LastFile>, stream: &Stream) -> (Option<u64>, Option<Written>) {
-    let Some(LastFile { inode, written }) = record else { return (None, None) };
+fn inode_and_written(
+    record: Option<EventFileRecord>,
+    stream: &Stream,
+) -> (Option<u64>, Option<Written>) {
+    let Some(EventFileRecord { inode, written }) = record else { return (None, None) };
     (Some(inode), written.filter(|written| !stream.replay && written.belongs_to(stream)))
 }
 

@@ -10,7 +10,7 @@ use super::process::{Launcher, TICK};
 use crate::error::{Error, Kind, Result};
 use crate::protocol::lsn::Lsn;
 use crate::runtime::watchdog;
-use crate::sink::contract::{Inspect, Request, Sink, Stored, Stream, Unit};
+use crate::sink::contract::{Inspect, Request, Sink, SinkPosition, Stream, Unit};
 use crate::sink::options::SinkOptions;
 
 /// The exit code by which a handler rejects its input: `EX_DATAERR` of sysexits.h.
@@ -55,7 +55,7 @@ impl Sink for Exec {
         Unit::HandOver
     }
 
-    fn open(&mut self, stream: &Stream) -> Result<Stored> {
+    fn open(&mut self, stream: &Stream) -> Result<SinkPosition> {
         self.check(Some(stream))
     }
 
@@ -84,7 +84,7 @@ impl Inspect for Exec {
         "the exec: handler".to_owned()
     }
 
-    fn check(&mut self, _: Option<&Stream>) -> Result<Stored> {
-        self.launcher.check_command().map(|()| Stored::Nothing)
+    fn check(&mut self, _: Option<&Stream>) -> Result<SinkPosition> {
+        self.launcher.check_command().map(|()| SinkPosition::Nothing)
     }
 }

@@ -18,7 +18,7 @@ use super::process::{Launcher, Process, StallTimer, TICK};
 use crate::error::{Error, Result};
 use crate::protocol::lsn::Lsn;
 use crate::runtime::unread;
-use crate::sink::contract::{Inspect, Request, Sink, Stored, Stream, Unit};
+use crate::sink::contract::{Inspect, Request, Sink, SinkPosition, Stream, Unit};
 use crate::sink::options::SinkOptions;
 
 struct Pipe {
@@ -130,7 +130,7 @@ impl Sink for Pipe {
         Unit::Body(self.max_body.saturating_sub(Request::ENVELOPE))
     }
 
-    fn open(&mut self, stream: &Stream) -> Result<Stored> {
+    fn open(&mut self, stream: &Stream) -> Result<SinkPosition> {
         self.check(Some(stream))
     }
 
@@ -172,8 +172,8 @@ impl Inspect for Pipe {
         "the pipe: handler".to_owned()
     }
 
-    fn check(&mut self, _: Option<&Stream>) -> Result<Stored> {
-        self.launcher.check_command().map(|()| Stored::Nothing)
+    fn check(&mut self, _: Option<&Stream>) -> Result<SinkPosition> {
+        self.launcher.check_command().map(|()| SinkPosition::Nothing)
     }
 }
 

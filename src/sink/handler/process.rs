@@ -53,7 +53,7 @@ impl Launcher {
         if command.trim().is_empty() {
             let error =
                 Error::usage("the sink names no command").fix("Write it as exec:./handle.py");
-            return Err(error.about("sink"));
+            return Err(error.with_setting("sink"));
         }
         Ok(Launcher {
             command: command.to_owned(),

@@ -277,7 +277,7 @@ impl<R: Read> Read for Reader<R> {
 }
 
 fn malformed() -> Error {
-    Error::usage("the URL is malformed").about("sink").fix(
+    Error::usage("the URL is malformed").with_setting("sink").fix(
         "Write the URL as redis://USER:PASSWORD@host:6379/0; in a password, write / as %2F, \
          ? as %3F and # as %23",
     )

@@ -15,7 +15,7 @@ mod size;
 
 use std::collections::HashMap;
 
-use super::contract::{self, Inspect, OwnPosition, Request, Sink, Stored, Stream, Unit};
+use super::contract::{self, Inspect, OwnPosition, Request, Sink, SinkPosition, Stream, Unit};
 use super::options::SinkOptions;
 use crate::error::{Error, Result};
 use crate::model::id::{Mark, Origin};
@@ -75,7 +75,8 @@ struct Waiting {
 pub fn make(options: SinkOptions) -> Result<Box<dyn Sink>> {
     let client = Client::new(&options)?;
     let constant = options.stream.as_ref().and_then(Template::constant);
-    let constant = constant.map(stream_name).transpose().map_err(|error| error.about("stream"))?;
+    let constant =
+        constant.map(stream_name).transpose().map_err(|error| error.with_setting("stream"))?;
     let settings_hash = format!("{:016x}", options.settings_hash);
     Ok(Box::new(Redis {
         client,
@@ -194,7 +195,7 @@ impl Sink for Redis {
         Unit::Entry
     }
 
-    fn open(&mut self, stream: &Stream) -> Result<Stored> {
+    fn open(&mut self, stream: &Stream) -> Result<SinkPosition> {
         let key = self.keys.position(stream);
         let only = self.constant.clone().unwrap_or_else(|| stream.slot.clone());
         let keys = [&key, &only];
@@ -212,14 +213,14 @@ impl Sink for Redis {
             );
         }
         let position = saved.as_ref().map(|saved| (saved.origin.clone(), saved.delivered));
-        let mut stored = Stored::Volatile { sink: NAME, position };
+        let mut stored = SinkPosition::Volatile { sink: NAME, position };
         if stream.replay {
-            stored = Stored::Nothing;
+            stored = SinkPosition::Nothing;
         } else if let Some(former) =
             self.keys.position_under_former_name(&mut self.client, stream)?
             && saved.as_ref().is_none_or(|saved| saved.is_behind(&former))
         {
-            stored = Stored::AtLeast(former.origin.clone(), former.delivered);
+            stored = SinkPosition::AtLeast(former.origin.clone(), former.delivered);
             saved = Some(former);
         }
         self.state = Some(State {
@@ -316,10 +317,10 @@ impl Inspect for Redis {
         Ok(name.map(|name| serde_json::json!({ "stream": name }).to_string().into()))
     }
 
-    fn check(&mut self, stream: Option<&Stream>) -> Result<Stored> {
+    fn check(&mut self, stream: Option<&Stream>) -> Result<SinkPosition> {
         match stream {
             Some(stream) => self.open(stream),
-            None => self.client.connect().map(|()| Stored::Nothing),
+            None => self.client.connect().map(|()| SinkPosition::Nothing),
         }
     }
 

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use walstep::model::definition::Definition;
-use walstep::sink::file::LastFile;
+use walstep::sink::file::EventFileRecord;
 use walstep::state::lock::Note;
 use walstep::state::record;
 use walstep::state::selection::Selection;
@@ -76,7 +76,7 @@ fn a_renamed_route_goes_on_in_the_remembered_file_by_the_record_beside_it() {
     rig.write("walstep/paths", record::encode(&paths));
     fs::create_dir(rig.path("logs")).unwrap();
     rig.write("logs/events", text("events.jsonl"));
-    let mut beside: LastFile = record::read(&fixture("../v3")).unwrap().unwrap();
+    let mut beside: EventFileRecord = record::read(&fixture("../v3")).unwrap().unwrap();
     // This cluster never had the fixture's last commit, which would be a gap.
     assert!(beside.written.as_mut().unwrap().last_commit.take().is_some());
     rig.write("logs/.events.walstep", record::encode(&beside));
@@ -131,7 +131,7 @@ fn the_fields_that_no_command_shows_are_read_too() {
     let position: Position = record::read(&fixture("hooks")).unwrap().unwrap();
     let partial = position.partial.unwrap();
     assert!(partial.seq == 1 && partial.lsn > position.delivered);
-    let file: LastFile = record::read(&fixture("walstep")).unwrap().unwrap();
+    let file: EventFileRecord = record::read(&fixture("walstep")).unwrap().unwrap();
     assert_mentions(&text("walstep/file"), &[&format!(r#""inode":{}}}"#, file.inode)]);
     assert_eq!(serde_json::from_str::<Note>(&text("walstep/lock")).unwrap().command, "run");
 }
