@@ -33,7 +33,7 @@ pub fn run(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
         }
         return Ok(exit_code(!stranded));
     }
-    // The real mirror would never get the changes that a mistyped sink consumed.
+    // A mistyped `--sink` would consume changes that the real mirror then never gets.
     if record::read::<Position>(&chosen.folder)?.is_some() && !cutover.is_a_copy()? {
         return Err(Error::usage(format!("this stream has gone to another sink, not to {mirror}"))
             .fix("Check --sink and --slot. A new mirror is started by `walstep run`"));
@@ -55,7 +55,7 @@ pub fn run(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
     Ok(exit_code(ready))
 }
 
-/// Gives whether every step passed and the cutover is recorded. `flag` is `--route`, if given.
+/// True if every step passed and the cutover is recorded. `flag` is the value of any `--route`.
 fn run_steps(
     cutover: &mut Cutover,
     settings: &Settings,

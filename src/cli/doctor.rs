@@ -24,7 +24,7 @@ impl Checklist {
         self.show(check.grade.fails_doctor(), &format!("{prefix}{title}"), outcome);
     }
 
-    /// Prints a check's result. An error is a failure if `is_needed` by `run`, and else a warning.
+    /// Prints a check's result. An error is a FAIL if `is_needed` is true, and otherwise a warning.
     fn show(&mut self, is_needed: bool, subject: &str, outcome: Result<()>) {
         let Err(error) = outcome else { return say(format!("ok    {subject}")) };
         let (level, count) =

@@ -51,7 +51,7 @@ pub fn run(settings: &Settings, route: Option<&str>, confirmed: bool) -> Result<
         } else {
             say(format!("There is no slot {} on {}.", source.slot, source.info));
         }
-        // `known` omits the default route if it has no position, but its other files may exist.
+        // `routes::known` omits a default route with no position, but its other files may exist.
         let named = routes::known(&folder)?.into_iter().filter(|route| route != routes::DEFAULT);
         named.chain([routes::DEFAULT.to_owned()]).try_for_each(|route| forget(&folder, &route))?;
         record::remove::<Status>(&folder)?;
@@ -122,6 +122,7 @@ fn drop_route(source: &Source, folder: &Path, route: &str, confirmed: bool) -> R
     Ok(ExitCode::SUCCESS)
 }
 
+/// Removes a route's records from the state folder.
 fn forget(folder: &Path, route: &str) -> Result<()> {
     if route == routes::DEFAULT {
         record::remove::<Suspects>(folder)?;

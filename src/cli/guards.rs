@@ -26,7 +26,7 @@ pub fn chosen_route<'a>(config: &'a Config, name: Option<&str>) -> Result<&'a Ro
     Err(Error::usage(cause).fix(format!("Name one with --route: {}", names.join(", "))))
 }
 
-/// Refuses settings that contradict the saved positions of all routes, or of `only` one.
+/// Refuses settings that contradict a route's saved position. `only` limits this to one route.
 pub fn check(config: &Config, only: Option<&str>, goal: &Goal) -> Result<()> {
     refuse_missing_routes(&config.stream.folder, &config.routes)?;
     for route in config.routes.iter().filter(|it| only.is_none_or(|only| only == it.name)) {

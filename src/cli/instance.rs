@@ -25,7 +25,7 @@ pub fn note(settings: &Settings, command: &str, route: Option<&str>) -> Note {
     }
 }
 
-/// Takes the lock, or else gives its holder. Fails if the holder reads another source.
+/// Takes the lock and gives `None`, or gives its holder. Fails if the holder reads another source.
 pub fn lock_or_holder(folder: &Path, ours: &Note, source: &Source) -> Result<Option<Holder>> {
     loop {
         if let Some(lock) = lock::try_take(folder, ours)? {

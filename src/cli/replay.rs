@@ -78,7 +78,8 @@ fn check_route(route: &RouteConfig, file: &str, input: &Metadata) -> Result<Form
     Ok(events.format)
 }
 
-/// Refuses a route that needs walstep's own events, which a Debezium record cannot be turned into.
+/// Refuses a Debezium-format route that needs more than a file of Debezium records can give: values
+/// for `--when` in walstep's own form, or each record's key.
 fn check_debezium_route(events: &EventsConfig) -> Result<()> {
     if events.when.as_ref().is_some_and(|when| when.uses.has_values()) {
         let cause = "--when reads values, which a Debezium record has in another form";

@@ -54,7 +54,7 @@ pub fn take_over_for(
     instance::take_over_as(&stream.folder, &note, &stream.source)
 }
 
-/// Runs the pipeline and its monitor, for all routes or `only` one. The caller holds the lock.
+/// Runs the pipeline and its monitor. `only` limits them to one route. The caller holds the lock.
 pub fn run_pipeline(
     settings: &Settings,
     config: Config,

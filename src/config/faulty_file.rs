@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use super::{env_file, spelling};
 
-/// The settings that select a stream. A key that contains one of the words may mean that setting.
+/// The settings that select a stream, each with words by which a mistyped key may refer to it.
 pub const STREAM_SELECTORS: [(&str, &[&str]); 3] = [
     ("slot", &["slot"]),
     ("state-dir", &["state", "home"]),

@@ -21,7 +21,7 @@ impl Settings {
     /// Takes the settings of the file at `path`, or as many as a mistake in the file leaves usable.
     pub(super) fn read_file(&mut self, path: &Path) {
         let bytes = read(path);
-        self.config_file_id = noted(path, bytes.as_deref().unwrap_or_default());
+        self.config_file_id = config_file_id_of(path, bytes.as_deref().unwrap_or_default());
         self.mistake = bytes.clone().and_then(|bytes| self.take_values(path, &bytes)).err();
         if self.mistake.is_none() {
             return;
@@ -48,7 +48,7 @@ impl Settings {
 }
 
 /// The path and hash to record in the lock file. A deleted file still has a path; a pipe has none.
-fn noted(path: &Path, bytes: &[u8]) -> Option<ConfigFile> {
+fn config_file_id_of(path: &Path, bytes: &[u8]) -> Option<ConfigFile> {
     if path.exists() && !path.is_file() {
         return None;
     }

@@ -1,7 +1,7 @@
 //! Parses each route's settings: the route's own keys, and the defaults that apply to its sink.
 //!
-//! A default must never lose changes or leak a secret. So with several routes, `--skip` names its
-//! route, and a credential goes to one host only.
+//! A *default* is a setting outside any `[[route]]`. It must never lose changes or leak a secret.
+//! So with several routes, `--skip` names its route, and a credential goes to one host only.
 
 use std::collections::BTreeSet;
 use std::str::FromStr;
@@ -36,7 +36,6 @@ struct RawRoute<'a> {
     name: &'a str,
     kind: &'static SinkKind,
     values: Values,
-    /// The settings of the whole stream.
     settings: &'a Settings,
 }
 

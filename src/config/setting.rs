@@ -11,7 +11,6 @@ pub struct Setting {
     pub value_kind: ValueKind,
 }
 
-/// The type of a setting's value.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ValueKind {
     Text,

@@ -79,7 +79,7 @@ impl Values {
         self.text(name).map(|text| self.env.path(text))
     }
 
-    /// Not for secrets, since the error quotes the value.
+    /// Parses the setting's last text. Not for secrets, since the error quotes the value.
     pub fn parse<T, E: Display>(
         &self,
         name: &str,

@@ -81,7 +81,6 @@ impl Servers {
     }
 }
 
-/// A connection to the demo's Postgres.
 pub struct Session(Client);
 
 impl Session {

@@ -19,7 +19,7 @@ pub fn failures(errors: impl IntoIterator<Item = Error>) -> Outcomes {
     Some(errors.into_iter().map(Err).collect())
 }
 
-/// What it means when a check fails.
+/// What it means when a check fails. "Unaided": `run` meets the fault itself, without the check.
 ///
 /// | grade     | `doctor` | unhealthy | `run`                       |
 /// |-----------|----------|-----------|-----------------------------|

@@ -1,10 +1,10 @@
 //! Works out when the stream was last caught up. The time is an argument, so tests need no clock.
 //!
-//! A *sample* says that all commits before some time end at or before some position. Once every route
-//! has reached that position, the stream is caught up to that time. Each poll of the source gives a
-//! sample. So does the reader, at no cost: by the commit that it is at, or by being idle. But a dead
-//! link and a busy walsender also leave the reader idle, so idleness counts only as far as the
-//! source's own samples support it.
+//! A *sample* says that all commits before some time end at or before some LSN. Once every route
+//! has reached that LSN, the stream is caught up to that time. Each poll of the source gives a
+//! sample. So does the WAL reader, at no cost: by the commit it has reached, or by being idle. But
+//! a dead connection and a busy walsender also leave the reader idle, so idleness counts only as
+//! far as the source's own samples support it.
 //!
 //! All times are the machine's uptime, so that a step of the wall clock changes nothing.
 
@@ -21,7 +21,6 @@ struct Sample {
     lsn: Lsn,
 }
 
-/// How far the stream is at one moment.
 pub struct StreamProgress {
     pub now: i64,
     /// When the oldest transaction that is being delivered was committed.
@@ -36,7 +35,7 @@ pub struct Delay {
     /// The oldest and the newest of the source's samples that are yet to be reached.
     of_source: Vec<Sample>,
     of_reader: Option<Sample>,
-    /// One of the source's samples has been reached on this link.
+    /// One of the source's samples has been reached, so this replication connection works.
     is_link_proven: bool,
 }
 
@@ -49,7 +48,7 @@ impl Delay {
         self.of_source.push(Sample { time, lsn: Lsn(end.0.saturating_sub(unsent)) });
     }
 
-    /// Forgets all samples, because the link is gone or the source has not answered.
+    /// Forgets all samples, because the replication connection is gone or a poll got no answer.
     pub fn interrupt(&mut self) {
         *self = Delay::default();
     }

@@ -51,19 +51,19 @@ pub struct Evidence<'a> {
     pub holder: Result<Option<i32>>,
     /// What the holder wrote in the lock file. `None` also if the holder is the caller.
     pub note: Option<Note>,
-    /// Empty if the caller is the holder.
+    /// The saved heartbeat and caught-up time. Empty if the caller holds the lock.
     pub record: CaughtUp,
     /// The route for which a `snapshot` is running.
     pub snapshot_route: Option<String>,
     pub status: Status,
-    /// `None` if the stream has never run. In the future if the clock has been set back past it.
+    /// When the stream was last caught up, if it has run. In the future after a clock is set back.
     pub caught_up_at: Option<i64>,
     /// What `status` has found wrong in the settings.
     pub mistake: Option<Error>,
     /// Empty unless the caller is `doctor`.
     pub routes: &'a mut [RouteConfig],
     pub selected: SelectedRoute,
-    /// The caller may put an open connection here, or an error that need not be repeated.
+    /// The SQL connection. The caller may supply one, or the error of an attempt not to repeat.
     pub sql: Option<Result<Client>>,
     facts: Option<Result<Arc<Facts>>>,
     slot: Option<Result<Arc<Slot>>>,
@@ -105,7 +105,7 @@ impl<'a> Evidence<'a> {
         })
     }
 
-    /// For the holder of the lock, which would release the lock by opening its file again.
+    /// For the lock's holder. Reads no lock file, since opening that again would release the lock.
     pub fn own(source: &'a Source, folder: &'a Path, limits: Limits, status: Status) -> Self {
         Evidence {
             caller: Caller::Run,
@@ -229,7 +229,6 @@ impl<'a> Evidence<'a> {
         self.try_history()?.ok()
     }
 
-    /// The route that is being checked.
     pub fn route(&self) -> Option<&RouteConfig> {
         self.routes.get(self.selected.index)
     }

@@ -12,7 +12,7 @@ use crate::error::{Error, Kind};
 
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(3600);
 
-/// The key is the check's index in `CHECKS`.
+/// Each check's latest findings, by the check's index in `CHECKS`.
 #[derive(Default)]
 pub struct Findings(Mutex<BTreeMap<usize, Latest>>);
 

@@ -20,8 +20,8 @@ use crate::source::slot::Slot;
 use crate::state::health::{self, CaughtUp, RunFlags};
 use crate::state::record::Writer;
 
-/// The pause between two runs of `--once` that is assumed at first, in microseconds. Three of them
-/// leave room for a daily run.
+/// The pause between two runs of `--once` that is assumed at first, in microseconds. A run is
+/// overdue after three pauses, so a daily run is not.
 const FIRST_PAUSE: i64 = 12 * 3600 * 1_000_000;
 
 pub struct Inspector {
@@ -107,7 +107,7 @@ impl Inspector {
         self.save();
     }
 
-    /// Runs the checks that ask the source, down to `slowest`. Gives whether the source answered.
+    /// Runs the `Poll` checks, and `Minute`'s if `slowest` says so. True if the source answered.
     pub fn poll(self: &Arc<Self>, slowest: Frequency) -> bool {
         let asked_at = clock::uptime();
         let slot = self.check_source(Frequency::Poll);
@@ -127,7 +127,7 @@ impl Inspector {
     pub fn note_completed(&self, started_at: i64) {
         self.note_caught_up(started_at);
         self.advance(Some(started_at));
-        // The pause shrinks slowly, so that runs by hand do not make cron's next run seem late.
+        // The usual pause shrinks slowly, so that manual runs do not make cron's next seem late.
         let pause = &mut self.record.lock().0.pause;
         *pause = Some(self.idle_before.max(pause.map_or(FIRST_PAUSE, |usual| usual - usual / 32)));
     }
@@ -165,7 +165,7 @@ impl Inspector {
         }
     }
 
-    /// Also brings the status file up to date.
+    /// Gives the checks' input, and brings the status file up to date.
     fn evidence(&self, sql: Option<Result<Client>>) -> Evidence<'_> {
         let pipeline::StreamOptions { source, folder, .. } = &self.shared.options;
         let status = self.shared.status.update(|_| ());

@@ -15,10 +15,10 @@ use crate::error::{Error, Result};
 use crate::runtime::watchdog;
 
 const MOST_CLIENTS: usize = 16;
-const LONGEST_REQUEST: usize = 16 << 10;
+const MOST_REQUEST_BYTES: usize = 16 << 10;
 const MOST_HEADERS: usize = 100;
 const TIMEOUT: Duration = Duration::from_secs(10);
-const AFTER_A_FAILURE: Duration = Duration::from_millis(100);
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
 pub const PLAIN: &str = "text/plain; charset=utf-8";
 
@@ -40,7 +40,7 @@ pub fn serve(
         let mut clients: VecDeque<Weak<TcpStream>> = VecDeque::new();
         loop {
             let Ok((client, _)) = listener.accept() else {
-                std::thread::sleep(AFTER_A_FAILURE);
+                std::thread::sleep(PAUSE_AFTER_FAILED_ACCEPT);
                 continue;
             };
             clients.retain(|client| client.strong_count() > 0);
@@ -79,14 +79,14 @@ fn answer(mut client: &TcpStream, page: &impl Fn(&str) -> Page) -> io::Result<()
 
 /// Gives the method, and the path without its query.
 fn read_request(mut client: &TcpStream) -> io::Result<Option<(String, String)>> {
-    let mut bytes = vec![0; LONGEST_REQUEST];
+    let mut bytes = vec![0; MOST_REQUEST_BYTES];
     let mut filled = 0;
     while let count @ 1.. = client.read(&mut bytes[filled..])? {
         filled += count;
         let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
         let mut request = httparse::Request::new(&mut headers);
         match request.parse(&bytes[..filled]) {
-            Ok(httparse::Status::Partial) if filled < LONGEST_REQUEST => {}
+            Ok(httparse::Status::Partial) if filled < MOST_REQUEST_BYTES => {}
             Ok(httparse::Status::Complete(_)) => {
                 let path = request.path.and_then(|path| path.split('?').next());
                 return Ok(request.method.map(str::to_owned).zip(path.map(str::to_owned)));

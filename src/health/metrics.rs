@@ -15,8 +15,7 @@ use crate::runtime::wait::poll_until;
 use crate::source::slot::Slot;
 
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
-/// How long a request waits for the first checks.
-const FIRST_CHECKS: Duration = Duration::from_secs(1);
+const WAIT_FOR_FIRST_CHECKS: Duration = Duration::from_secs(1);
 
 pub fn page(inspector: &Inspector, path: &str) -> Page {
     match path {
@@ -36,7 +35,7 @@ pub fn page(inspector: &Inspector, path: &str) -> Page {
 
 /// A stream is not healthy before every check has run.
 fn problems(inspector: &Inspector) -> Vec<String> {
-    let known = poll_until(FIRST_CHECKS, || {
+    let known = poll_until(WAIT_FOR_FIRST_CHECKS, || {
         let has_checked_all = inspector.has_checked_all();
         let problems = inspector.findings.problems();
         let lines: Vec<_> = problems.iter().filter_map(|problem| problem.redacted()).collect();

@@ -25,10 +25,10 @@ use crate::state::health::RunFlags;
 const SHORTEST_TICK: Duration = Duration::from_millis(100);
 const LONGEST_TICK: Duration = Duration::from_secs(1);
 const TICKS_BETWEEN_POLLS: u32 = 5;
-const AFTER_NO_ANSWER: Duration = Duration::from_secs(20);
+const FAILED_POLL_PAUSE: Duration = Duration::from_secs(20);
 const MINUTE: Duration = Duration::from_secs(60);
 /// If a `--once` fails this long after the stream was caught up, the next run may be far off.
-const FAR_APART: Duration = Duration::from_secs(300);
+const ALERT_AT_ONCE_AFTER: Duration = Duration::from_secs(300);
 const BETWEEN_SUMMARIES: Duration = Duration::from_secs(600);
 
 pub struct MonitorOptions {
@@ -127,14 +127,14 @@ impl Monitor {
                 }
                 inspector.last_tick();
                 let overdue = inspector.shared.goal == Goal::CatchUp
-                    && clock::since(inspector.caught_up_at()) > FAR_APART;
+                    && clock::since(inspector.caught_up_at()) > ALERT_AT_ONCE_AFTER;
                 self.alert(|input| input.overdue = overdue);
             }
         }
         outcome
     }
 
-    /// Gives false once there is nothing more to watch.
+    /// Sleeps for one tick. Gives false once the run has finished or is asked to stop.
     fn await_tick(&self) -> bool {
         shutdown::sleep(self.tick).is_ok() && !self.finished.load(Ordering::Relaxed)
     }
@@ -170,7 +170,7 @@ impl Monitor {
                 if has_connected || minute_has_ended { Frequency::Minute } else { Frequency::Poll };
             if slowest == Frequency::Minute || now >= next_poll {
                 let has_answered = self.inspector.poll(slowest);
-                next_poll = now + if has_answered { between_polls } else { AFTER_NO_ANSWER };
+                next_poll = now + if has_answered { between_polls } else { FAILED_POLL_PAUSE };
             }
             if minute_has_ended {
                 minute_ends = now + MINUTE;
@@ -197,7 +197,7 @@ impl Monitor {
         alerter.send_due(&input);
     }
 
-    /// One abnormal end is harmless. It causes an alert if it repeats while the stream is stuck.
+    /// Counts `end` as a problem. An alert follows only if that repeats while the stream is stuck.
     fn alert_of_abnormal_end(&self, end: Error) {
         self.alert(|input| input.problems.push(checks::process_failure(end)));
     }
@@ -219,7 +219,7 @@ impl Monitor {
         }
     }
 
-    /// Gives false if the ping failed.
+    /// Requests `--ping-url`, if one is set. Gives false if the request failed.
     fn ping(&self, already_warned: bool) -> bool {
         let Some(Err(error)) = self.ping.as_ref().map(|endpoint| endpoint.get()) else {
             return true;

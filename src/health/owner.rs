@@ -1,7 +1,8 @@
 //! Finds out which database a state folder, and the process that holds it, belong to.
 //!
-//! A folder is named after its slot alone, so two databases may be given the same folder. Addresses
-//! cannot tell them apart, as one database has many. The server's system identifier can.
+//! A folder is named after its slot alone, so two databases may be given the same folder. Its
+//! *owner* is the database whose state it holds, and any other is a *guest*. Addresses cannot tell
+//! the two apart, as one database has many. The server's system identifier can.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -25,16 +26,16 @@ use crate::state::{create_folder, routes};
 
 pub const SEPARATE_STREAMS: &str = "Give each stream its own --slot or --state-dir";
 
-/// Enough for a process that has just started, or is reading the WAL again, to take the slot.
-const TO_CONNECT: Duration = Duration::from_secs(2);
+/// How long the lock's holder gets to take the slot, after it starts or begins to reread the WAL.
+const WAIT_FOR_ACTIVE_SLOT: Duration = Duration::from_secs(2);
 
-/// The readable position of each route.
+/// The saved position of each route. Unreadable positions are left out.
 pub fn positions(folder: &Path) -> Vec<Position> {
     let read = |name: String| record::read(&routes::folder(folder, &name)).ok()?;
     routes::known(folder).into_iter().flatten().filter_map(read).collect()
 }
 
-/// Fails as `run` would, unless the slot continues each of these positions.
+/// Fails as `run` would on a gap: changes after a saved position that the slot no longer has.
 pub fn refuse_gap(history: &History, positions: &[Position]) -> Result<()> {
     positions.iter().try_for_each(|saved| {
         let accepted = Accepted::default();
@@ -47,9 +48,9 @@ pub fn server_started_at(sql: &mut Client) -> Result<i64> {
     sql.value("SELECT (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8", &[])
 }
 
-/// If `folder` belongs to another database than `source`, gives the folder in which commands for
-/// `source` keep their records, so that they change none of the owner's. A new database at the
-/// owner's address is the owner's own problem, and gets no such folder.
+/// If `source` is a guest of `folder`, gives a subfolder for its records, so that its commands
+/// change none of the owner's. A new database at the owner's address is no guest, but a fault of
+/// the owner's stream.
 pub fn guest_folder(source: &Source, folder: &Path) -> Option<PathBuf> {
     let record: CaughtUp = health::read(folder).ok()?;
     if record.source.as_ref() == Some(&source.info.to_string()) || positions(folder).is_empty() {
@@ -64,9 +65,9 @@ fn guest_path(source: &Source, folder: &Path) -> PathBuf {
     folder.join(health::OTHER_SOURCES).join(format!("{:016x}", digest(source.info.to_string())))
 }
 
-/// The folder in which `init` notes the tables. Before the first run, the owner is the database
-/// whose tables are noted. A guest starts with a copy of the owner's record, because the guest may
-/// be the owner's successor, and must then keep its column lists.
+/// The folder in which `init` records the followed tables. Before the first run, the owner is the
+/// database named in that record. A guest starts with a copy of the record, because the guest may
+/// be replacing the owner, and must then keep the owner's column lists.
 pub fn folder_for_init(sql: &mut Client, source: &Source, folder: &Path) -> Result<PathBuf> {
     let is_guest = match Followed::read(folder).unwrap_or_default().database {
         Some(owner) if positions(folder).is_empty() => owner != server::database(sql)?,
@@ -94,7 +95,8 @@ pub fn is_folder_of(sql: &mut Client, folder: &Path) -> Result<Option<bool>> {
     Ok(Some(saved.iter().any(|position| is_here(&position.origin))))
 }
 
-/// Refuses to remove another database's state, which its slot still needs if `source` is mistyped.
+/// Fails if the folder holds another database's positions. Call this before removing state: if
+/// `source` is mistyped, the other database's slot still needs that state.
 pub fn check_folder(sql: &mut Client, source: &Source, folder: &Path) -> Result<()> {
     if is_folder_of(sql, folder)? != Some(false) {
         return Ok(());
@@ -141,10 +143,10 @@ pub fn check_holder(
     Err(Error::usage(cause).fix(fix))
 }
 
-/// Gives whether the holder reads this database, or `None` if nothing shows that in time. A clone
-/// has its original's identifier, so the slot must also be active.
+/// Whether the lock's holder reads this database, or `None` if nothing shows that in time. A clone
+/// has its original's system identifier, so the slot must also be active.
 fn is_read_by_holder(sql: &mut Client, slot: &str, folder: &Path) -> Result<Option<bool>> {
-    poll_until(TO_CONNECT, || {
+    poll_until(WAIT_FOR_ACTIVE_SLOT, || {
         shutdown::check()?;
         Ok(match is_folder_of(sql, folder)? {
             Some(true) => slot::require(sql, slot)?.active_pid.map(|_| true),

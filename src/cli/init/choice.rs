@@ -25,7 +25,7 @@ pub struct TableChoice {
     pub all_tables: bool,
     /// The named tables first, then those that `--schema` or `--all-tables` covers today.
     pub today: Vec<Name>,
-    /// Why `--all-tables` or `--schema` cannot take in the tables that are made later.
+    /// If set, only `today` is published and no later table, for this reason.
     pub only_today: Option<&'static str>,
 }
 

@@ -67,7 +67,7 @@ fn provide_publication(
     has_slot: bool,
 ) -> Result<()> {
     if publication::find(sql, &source.publication)?.is_some() {
-        // A table that is published too widely must be on record before that is repaired.
+        // Record any table that has lost its column list or row filter, before that is repaired.
         let _reported_by_the_review =
             Published::read(sql, &source.publication)?.remember(sql, folder);
     }

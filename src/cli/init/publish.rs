@@ -26,7 +26,7 @@ pub fn create(
     request: &PublishRequest,
 ) -> Result<()> {
     let name = &source.publication;
-    // What an earlier publication of this stream kept out stays out.
+    // Columns and rows that an earlier publication of this stream left out must stay out.
     let earlier = Followed::read(folder).unwrap_or_default().without_publication();
     let mut choice = TableChoice::read(sql, request)?;
     choice.keep_restrictions(&earlier);
@@ -175,7 +175,7 @@ fn plan_additions(
     restrict::listings(sql, &existing.name, existing.needs_identity, &followed, &lacking)
 }
 
-/// The names of the publication's members, and of the partitions that are sent under their own.
+/// The publication's members, and the partitions whose changes are sent under their own names.
 fn published_names(sql: &mut Client, publication: &str) -> Result<HashSet<Name>> {
     let tables = publication::tables(sql, publication)?.into_iter().map(|table| table.name);
     Ok(tables.chain(Published::read(sql, publication)?.names).collect())
@@ -216,7 +216,7 @@ fn provide_identities(
     table_checks::check_identities(sql, publication, tables)
 }
 
-/// Publishes one table. Gives false if the publication had it already.
+/// Publishes a table, first removing it if `replaces`. False if the publication had it already.
 fn add(source: &Source, sql: &mut Client, listing: &Listing, replaces: bool) -> Result<bool> {
     shutdown::check()?;
     let name = &source.publication;
@@ -269,7 +269,7 @@ fn is_denied(error: &Error) -> bool {
     error.sqlstate() == Some(&SqlState::INSUFFICIENT_PRIVILEGE)
 }
 
-/// `as_owner` is the fix for a role that may not run the statement.
+/// Adds a fix to the error. `as_owner` is the fix if the role may not run the statement.
 pub fn advise_owner(error: Error, publication: &str, as_owner: String) -> Error {
     advise(error, publication).fix_if(SqlState::INSUFFICIENT_PRIVILEGE, as_owner)
 }

@@ -1,6 +1,6 @@
-//! The column list and row filter with which `init` publishes a table: those that a table of its
-//! name last had, or else those of its ancestors. Where they do not fit the table, `init` refuses,
-//! since to go on without them would expose what somebody chose to keep out.
+//! A table's *restriction* is the column list and row filter with which `init` publishes it: those
+//! that a table of its name last had, or else its ancestors'. If they do not fit the table, `init`
+//! refuses, since to go on without them would expose what somebody chose to keep out.
 
 use std::collections::HashMap;
 use std::slice;
@@ -145,7 +145,7 @@ impl Restrictions<'_> {
             let shared = shared.count();
             let own = table.columns.len() - shared;
             let is_mostly_shared = shared >= fewest_shared(all) && shared > own;
-            // Many tables have the columns of a narrow table, and other rows.
+            // Unrelated tables often share all of a narrow table's columns, so that proves little.
             let hides_rows = filter.is_some()
                 && if is_named_after(name, &known.name) {
                     shared == all || is_mostly_shared
@@ -229,7 +229,7 @@ impl Restrictions<'_> {
             return error;
         }
         let mut addition = publication::addition(self.publication, slice::from_ref(&listing), &[]);
-        // The table is published already, too widely.
+        // The table is published already, without its restriction, so it must be removed first.
         if self.withheld.iter().any(|it| it.oid == table.oid && it.until.is_none()) {
             let removal = publication::removal(self.publication, &listing.name);
             addition = format!("BEGIN; {removal}; {addition}; COMMIT");

@@ -68,7 +68,7 @@ fn copy_slot(shared: &Shared) -> Result<SlotLink> {
     Ok(reading)
 }
 
-/// Redirects to the screen all that a route would send or dead-letter.
+/// Shows all that a route would send or dead-letter. With `is_named`, lines have the route's name.
 fn divert(route: RouteConfig, is_named: bool, screen: &Arc<Screen>) -> RouteConfig {
     let Target::Events(mut events) = route.target else { return route };
     let name = is_named.then(|| route.name.clone());

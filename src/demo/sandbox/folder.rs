@@ -19,7 +19,7 @@ impl Folder {
         let mut builder = tempfile::Builder::new();
         builder.prefix("walstep-").rand_bytes(12).permissions(Permissions::from_mode(0o700));
         let folder = builder.tempdir_in(parent())?;
-        // The sweeper removes the folder if this process dies. Its pause lets a server stop first.
+        // A shell removes the folder if this process dies. Its pause lets a server stop first.
         let sweeper = Sweeper::new(r#"sleep 2; rm -rf -- "$1""#, folder.path().as_os_str())?;
         Ok(Self { folder, _sweeper: sweeper })
     }

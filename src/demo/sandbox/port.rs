@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use super::random;
 
-/// The most attempts to start a server whose port is taken.
-const PORT_TRIES: u32 = 8;
+const MOST_LAUNCH_ATTEMPTS: u32 = 8;
 
 /// A loopback port that is free just now. It lies below the kernel's ephemeral range, so that no
 /// outgoing connection takes the port while its server restarts.
@@ -23,7 +22,7 @@ pub fn free_port() -> io::Result<u16> {
 
 /// Retries `launch` while it fails because another process has taken its port.
 pub fn until_port_is_ours(mut launch: impl FnMut() -> io::Result<()>) -> io::Result<()> {
-    for _ in 1..PORT_TRIES {
+    for _ in 1..MOST_LAUNCH_ATTEMPTS {
         match launch() {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
                 std::thread::sleep(Duration::from_millis(250));

@@ -22,8 +22,8 @@ const VERSIONED: [(&str, &str); 5] = [
     ("/usr", "pgsql-"),
 ];
 
-/// Where programs live that cron's `PATH` leaves out.
-const USUAL: [&str; 4] =
+/// Common program folders that cron's `PATH` leaves out.
+const USUAL_FOLDERS: [&str; 4] =
     ["/usr/local/bin", "/usr/sbin", "/opt/homebrew/bin", "/home/linuxbrew/.linuxbrew/bin"];
 
 /// The folder that holds `postgres` and `initdb`. `PG_BIN` names it outright.
@@ -107,7 +107,7 @@ fn path_in_variable(variable: &str) -> io::Result<Option<PathBuf>> {
 
 fn search_path() -> impl Iterator<Item = PathBuf> {
     let path: Vec<_> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
-    path.into_iter().filter(|folder| folder.is_absolute()).chain(USUAL.map(PathBuf::from))
+    path.into_iter().filter(|folder| folder.is_absolute()).chain(USUAL_FOLDERS.map(PathBuf::from))
 }
 
 /// The `bin` of each entry of `parent` whose name starts with `prefix`, newest version first.

@@ -24,7 +24,7 @@ pub struct Observation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Alert {
     Problem(Reason),
-    /// A reminder and a recovery carry the incident's age.
+    /// The incident is still open a day after its last alert. Holds its age, as `Recovery` does.
     Reminder(Duration),
     Recovery(Duration),
     /// The number of dead letters since the last alert about them.

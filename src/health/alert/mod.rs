@@ -18,12 +18,13 @@ use crate::state::health::{AlertsFile, Reason};
 use incident::{Alert, Observation};
 pub use receiver::Receiver;
 
+/// The grace period is how long a problem that may pass by itself must last to cause an alert.
 const LONGEST_GRACE: Duration = Duration::from_secs(60);
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const FIRST_BACKOFF: Duration = Duration::from_secs(1);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 /// These two limits keep an alert within one ntfy message.
 const MOST_PROBLEMS: usize = 3;
-const LONGEST_PROBLEM: usize = 1000;
+const MOST_PROBLEM_BYTES: usize = 1000;
 
 pub struct AlertOptions {
     pub receiver: Receiver,
@@ -36,7 +37,6 @@ pub struct AlertOptions {
     pub reminder: Option<String>,
 }
 
-/// What the alerts are decided from.
 #[derive(Default)]
 pub struct AlertInput {
     pub problems: Vec<Finding>,
@@ -59,7 +59,7 @@ pub struct Alerter {
     failed: Option<(Instant, Duration)>,
 }
 
-/// Alerts that a `run` was refused before it had a monitor. No other process may hold the lock.
+/// Sends an alert that `run` could not start. No other process may hold the stream's lock.
 pub fn send_refusal(options: AlertOptions, source: Option<Source>, error: &Error) {
     let read_slot = |source: Source| {
         let ask = move || slot::require(&mut source.sql()?, &source.slot);
@@ -74,7 +74,7 @@ pub fn send_refusal(options: AlertOptions, source: Option<Source>, error: &Error
 }
 
 impl Alerter {
-    /// The caller holds the stream's lock. Dead letters older than the record cause no alert.
+    /// The caller holds the lock. With no saved total, the `dead_letters` so far cause no alert.
     pub fn new(options: AlertOptions, dead_letters: Option<u64>) -> Result<Self> {
         let mut record = AlertsFile::open(&options.folder)?;
         record.current.dead_letters = record.current.dead_letters.or(dead_letters);
@@ -118,7 +118,7 @@ impl Alerter {
         if self.failed.is_none() {
             log::warn!("cannot send an alert to {}; it will be tried again", error.cause());
         }
-        let pause = self.failed.map_or(FIRST_PAUSE, |(_, pause)| LONGEST_PAUSE.min(pause * 2));
+        let pause = self.failed.map_or(FIRST_BACKOFF, |(_, pause)| LONGEST_BACKOFF.min(pause * 2));
         self.failed = Some((Instant::now(), pause.max(error.retry_after().unwrap_or_default())));
         false
     }
@@ -180,7 +180,7 @@ fn sentences(problems: &[Finding]) -> Vec<String> {
         }
     }
     for line in &mut lines {
-        line.truncate((0..=LONGEST_PROBLEM).rfind(|&at| line.is_char_boundary(at)).unwrap_or(0));
+        line.truncate((0..=MOST_PROBLEM_BYTES).rfind(|&at| line.is_char_boundary(at)).unwrap_or(0));
     }
     if lines.len() > MOST_PROBLEMS {
         let rest = lines.split_off(MOST_PROBLEMS).len();

@@ -10,8 +10,8 @@ use crate::sink::kinds::SinkKind;
 use crate::sink::ntfy;
 
 /// ntfy's `high` and `default`.
-const URGENT: u8 = 4;
-const USUAL: u8 = 3;
+const URGENT_PRIORITY: u8 = 4;
+const USUAL_PRIORITY: u8 = 3;
 
 pub struct Receiver {
     pub endpoint: Endpoint,
@@ -37,7 +37,7 @@ impl Receiver {
                 "topic": topic.expose(),
                 "title": title,
                 "message": body,
-                "priority": if is_urgent { URGENT } else { USUAL },
+                "priority": if is_urgent { URGENT_PRIORITY } else { USUAL_PRIORITY },
             }),
             None => json!({ "text": format!("{title}\n{body}") }),
         };

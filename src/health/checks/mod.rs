@@ -26,7 +26,7 @@ pub const FOLDER_SOURCE: &str = "the state folder's source";
 
 const DELIVERY: Check = Check::stream(Vital, "delivery", state::delivery).every(Tick);
 
-/// The order is only that of the output.
+/// Every check, in the order in which its findings are printed. The order has no other effect.
 #[rustfmt::skip]
 pub static CHECKS: &[Check] = &[
     Check::stream(Vital, FOLDER_SOURCE, process::folder_source),
@@ -97,7 +97,7 @@ pub static CHECKS: &[Check] = &[
     Check::route(Needed, "no gap", routes::no_gap),
 ];
 
-/// A finding for what no check can see: why a `run` was refused, or was cut short.
+/// Wraps an error that no check can see as a finding: why a `run` was refused, or was cut short.
 pub fn process_failure(error: Error) -> Finding {
     Finding { check: &DELIVERY, title: DELIVERY.subject.to_owned(), outcome: Err(error) }
 }

@@ -1,4 +1,4 @@
-//! Checks of the process that holds the stream, and of whether the next process could start.
+//! Checks of the process that holds the state folder's lock, and of whether a next one could start.
 
 use std::time::Duration;
 
@@ -11,22 +11,22 @@ use crate::state::record::Record;
 use crate::state::routes;
 use crate::state::status::Status;
 
-/// A heartbeat is due each second.
+/// A process writes a heartbeat each second. After this long without one, it counts as frozen.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
-/// With no `--max-delay`, a `--once` is overdue after this many of its usual pauses, and never
-/// before the shortest time.
+/// With no `--max-delay`, the next `run --once` is overdue after this many times the usual pause
+/// between runs, but never sooner than [`SHORTEST_OVERDUE`].
 const PAUSES_UNTIL_OVERDUE: u32 = 3;
 const SHORTEST_OVERDUE: Duration = Duration::from_secs(600);
 
 /// Checks that the state folder belongs to this source. With nothing running, `run` and `doctor`
-/// meet a foreign folder as a gap instead, which `--accept-gap` can excuse.
+/// skip this, and report another database's folder as lost changes, which `--accept-gap` excuses.
 pub fn folder_source(evidence: &mut Evidence<'_>) -> Outcomes {
-    let is_asked = match evidence.caller {
+    let applies_to_caller = match evidence.caller {
         Caller::Status => true,
         Caller::Doctor => evidence.is_running(),
         Caller::Run => false,
     };
-    let folder = is_asked.then_some(evidence.folder)?;
+    let folder = applies_to_caller.then_some(evidence.folder)?;
     if owner::is_folder_of(evidence.sql()?, folder).ok()?? {
         return None;
     }
@@ -40,7 +40,7 @@ pub fn folder_source(evidence: &mut Evidence<'_>) -> Outcomes {
     ))])
 }
 
-/// Checks that the process which holds the folder reads this source, under whatever address.
+/// Checks that the lock's holder reads this source, even if it reaches it at another address.
 pub fn holder_source(evidence: &mut Evidence<'_>) -> Outcomes {
     let Evidence { source, folder, .. } = *evidence;
     let note = evidence.note.clone().filter(|note| !owner::has_same_address(note, source))?;
@@ -62,13 +62,13 @@ pub fn settings(evidence: &mut Evidence<'_>) -> Outcomes {
     failures(mistake.map(|mistake| mistake.context(context)))
 }
 
-/// Finds a process that has stopped writing its records, which would go on saying that all is well.
+/// Finds a process that has stopped writing its state files, which would still say all is well.
 pub fn heartbeat(evidence: &mut Evidence<'_>) -> Outcomes {
     let (Caller::Status, Ok(Some(pid))) = (evidence.caller, &evidence.holder) else {
         return None;
     };
-    let of_a_run = evidence.note.as_ref().filter(|note| note.command == "run");
-    let is_silent = of_a_run.and_then(|note| note.started).is_some_and(|started| {
+    let note_of_run = evidence.note.as_ref().filter(|note| note.command == "run");
+    let is_silent = note_of_run.and_then(|note| note.started).is_some_and(|started| {
         !evidence
             .record
             .heartbeat
@@ -130,7 +130,7 @@ pub fn same_server(evidence: &mut Evidence<'_>) -> Outcomes {
     ))])
 }
 
-/// Finds a gap between two runs of `--once`, before the next run refuses the slot for it.
+/// While no `run --once` is at work, finds changes lost from the slot, which would fail the next.
 pub fn no_gap(evidence: &mut Evidence<'_>) -> Outcomes {
     if !evidence.is_between_runs() || folder_source(evidence).is_some() {
         return None;

@@ -45,7 +45,7 @@ pub fn sink_is_remembered(evidence: &mut Evidence<'_>) -> Outcomes {
     failures(sinks.refuse_forgotten_sink(evidence.sql()?, source).err())
 }
 
-/// A forgotten `--config` must not pour real events into a terminal.
+/// Refuses to default to stdout after another sink: a forgotten `--config` would consume events.
 pub fn refuse_forgotten_sink(route: &RouteConfig, saved: &Position) -> Result<()> {
     if route.sink_is_named || saved.sink == route.kind.name {
         return Ok(());
@@ -73,6 +73,7 @@ pub fn sink_warnings(evidence: &mut Evidence<'_>) -> Outcomes {
     }
 }
 
+/// Checks for a *gap*: changes that the route has not had, and that the slot can no longer send.
 pub fn no_gap(evidence: &mut Evidence<'_>) -> Outcomes {
     // A running instance has passed this check, and moves the positions while we read them.
     if !evidence.is_still_free() {
@@ -86,7 +87,7 @@ pub fn no_gap(evidence: &mut Evidence<'_>) -> Outcomes {
     let outboxes = evidence.routes.iter().filter_map(|it| it.choice.outbox.clone()).collect();
     let selection = Selection { publication: source.publication.clone(), outboxes };
     let route = evidence.routes.get_mut(evidence.selected.index)?;
-    // The state folder may have been restored together with the source.
+    // Ask the destination too: the state folder may have been restored along with the source.
     let last_commit = match &mut route.target {
         Target::Events(events) => events.sink.own_position().and_then(|it| it.last_commit()),
         Target::Copy(copy) => copy.checked_last_commit,

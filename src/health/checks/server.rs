@@ -17,7 +17,7 @@ pub fn unusable(error: &Error) -> String {
 pub fn replication_login(evidence: &mut Evidence<'_>) -> Outcomes {
     let running = evidence.is_running();
     match evidence.try_link()? {
-        // The running instance may have the last sender.
+        // The running instance may be using the last of `max_wal_senders`.
         Err(error) if running && error.sqlstate() == Some(&SqlState::TOO_MANY_CONNECTIONS) => None,
         link => outcome(link),
     }

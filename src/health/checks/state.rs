@@ -77,13 +77,13 @@ pub fn delivery(evidence: &mut Evidence<'_>) -> Outcomes {
     }
 }
 
-/// Some faults show only in a delivery, such as a row that the sink refuses.
+/// Reports the recorded errors, since some faults show only in a delivery, such as a refused row.
 pub fn last_errors(evidence: &mut Evidence<'_>) -> Outcomes {
     let fix = "If the cause of this error remains, fix it. Then start `walstep run` again";
     failures(evidence.status.errors().map(|error| error.fix(fix)))
 }
 
-/// Reports loads that are failing. The other tables go on meanwhile, so no route shows the error.
+/// Reports a copy's failing table loads. Other tables go on meanwhile, so no route shows the error.
 pub fn loads(evidence: &mut Evidence<'_>) -> Outcomes {
     let failure = |load: &Load| {
         let cause = format!("the load of {} is being tried again", load.table);
@@ -92,6 +92,7 @@ pub fn loads(evidence: &mut Evidence<'_>) -> Outcomes {
     failures(evidence.status.loads.iter().filter(|_| evidence.is_running()).filter_map(failure))
 }
 
+/// Reports the source's schema objects that a mirror cannot reproduce.
 pub fn unfollowed_objects(evidence: &mut Evidence<'_>) -> Outcomes {
     failures(evidence.status.unfollowed.values().map(Error::fatal))
 }

@@ -10,7 +10,7 @@ use crate::route::config::{RouteConfig, Target};
 use crate::state::columns::suspects::{Suspect, Suspects};
 use crate::state::routes;
 
-/// Reports each suspect until its column is gone, or the route has run with a flag that decides it.
+/// Reports each suspect until its column is gone, or the route has run with a flag that settles it.
 pub fn unanswered(evidence: &mut Evidence<'_>) -> Outcomes {
     let mut errors = Vec::new();
     for route in routes::known(evidence.folder).map_err(|it| errors.push(it)).unwrap_or_default() {

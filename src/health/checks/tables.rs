@@ -55,7 +55,8 @@ pub fn identities(evidence: &mut Evidence<'_>) -> Outcomes {
     outcome(published.check_identities(evidence.sql()?))
 }
 
-/// Checks the role's right to read the tables, if `for_a_copy` is whether the stream has a copy.
+/// Checks the role's right to read the tables. Runs only if the stream has a Postgres copy and
+/// `for_a_copy` is true, or has none and it is false.
 pub fn readable(evidence: &mut Evidence<'_>, for_a_copy: bool) -> Outcomes {
     if evidence.routes.iter().any(|route| !route.kind.takes_events()) != for_a_copy {
         return None;
