@@ -1,8 +1,9 @@
-//! Which transactions share a hand-over. A batch takes the transactions that have already arrived,
-//! and never waits for more. The time is passed in.
+//! Which transactions go to the routes together. A batch takes those that have already arrived, and
+//! never waits for more. The caller passes the current time.
 
 use std::time::{Duration, Instant};
 
+/// A batch is full once it has more than this many bytes.
 pub const LARGEST: u64 = 2 << 20;
 /// Transactions that trickle in must not keep the first of their batch waiting.
 pub const OLDEST: Duration = Duration::from_millis(100);

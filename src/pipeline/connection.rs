@@ -1,9 +1,9 @@
-//! A link that holds the slot: what we tell the server, and keeping the link while we wait.
+//! The link (replication connection) that holds the slot: sends ACKs, and keeps it while we wait.
 //!
 //! Whoever holds the slot delivers, so the link is kept through a wait of any length, and the
-//! routes' lease ends with it. A server that shuts down waits until we have taken its whole
-//! backlog, and says nothing of that on the link. But the server ends ordinary sessions at once, so
-//! the catalog's connection tells us when to release the slot.
+//! routes' lease (right to deliver) ends with the link. A server that shuts down waits until we
+//! have taken its whole backlog, and says nothing of that on the link. But the server ends ordinary
+//! sessions at once, so the catalog's connection tells us when to release the slot.
 
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
@@ -35,7 +35,7 @@ pub struct Connection {
     pub progress: Progress,
     pub liveness: Liveness,
     checked_at: Instant,
-    /// On a standby: a second link, and how far that has shown the WAL to be on our timeline.
+    /// On a standby: a second link, and the LSN up to which it has confirmed our timeline.
     standby: Option<(Link, Lsn)>,
     /// Bytes that were read while waiting, and since the reader last ran out of messages.
     pub read_ahead: usize,
@@ -128,9 +128,8 @@ impl Connection {
         Ok(())
     }
 
-    /// Waits for another thread's answer, and keeps the link meanwhile. The wait goes on if the
-    /// link is lost, since no two calls may overlap. Gives the answer, and whether the link was
-    /// kept.
+    /// Gives another thread's answer, and whether the link could be kept during the wait. The wait
+    /// goes on if the link is lost, since no two calls of a sink may overlap.
     pub fn await_answer<T>(&mut self, answers: &Receiver<T>) -> Result<(T, Result<()>)> {
         let started = Instant::now();
         let timeout = self.shared.options.source.timeout;

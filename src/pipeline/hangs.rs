@@ -1,6 +1,6 @@
 //! Remembers that a route has hung, so that its next hang does not cost the other routes a timeout.
 //!
-//! The time is passed in.
+//! The caller passes the current time.
 
 use std::time::{Duration, Instant};
 
@@ -12,8 +12,8 @@ const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
 #[derive(Default)]
 pub struct Hangs {
     last_hang: Option<Instant>,
-    /// How long the route's recent deliveries took when they passed. A long delivery raises this at
-    /// once, and quick ones lower it slowly.
+    /// How long the route's recent deliveries took when they succeeded. A long delivery raises this
+    /// at once, and quick ones lower it slowly.
     usual: Duration,
 }
 

@@ -1,6 +1,6 @@
-//! When to report to the server, when to ask for a sign of life, and when to give the link up.
+//! When to report to the server, when to ask for a sign of life, and when to disconnect.
 //!
-//! The time is passed in.
+//! The caller passes the current time.
 
 use std::time::{Duration, Instant};
 
@@ -26,7 +26,7 @@ pub struct Liveness {
 impl Liveness {
     /// A walsender can be silent for long while it decodes a large transaction. If we have given up
     /// too early, the next attempt must wait longer, or that transaction would never get through.
-    /// So the limit doubles with each of the earlier `silences`.
+    /// So the limit doubles with each of the `silences`: connections given up for that reason.
     pub fn new(
         sender_timeout: Option<Duration>,
         timeout: Duration,
@@ -62,8 +62,7 @@ impl Liveness {
         Err(Error::temporary(format!("the source has been silent for {silence}")))
     }
 
-    /// An idle server says nothing to a client that reports in time, unless the client asks for a
-    /// reply.
+    /// Whether to ask for a reply: an idle server otherwise says nothing to a punctual client.
     pub fn should_ask(&self, now: Instant) -> bool {
         self.silence(now) >= self.interval / 2
     }

@@ -34,13 +34,12 @@ pub fn conclude<T>(shared: &Shared, outcome: Result<T>) -> Result<T> {
     Err(error.fix(fix))
 }
 
-/// Whether the reader of stdout has left a command that has an end to reach.
+/// Whether the reader of stdout has gone before a finite command, such as `--once`, was done.
 fn is_cut_short(shared: &Shared, error: &Error) -> bool {
     error.kind() == Kind::Stopped && !shutdown::requested() && shared.goal != Goal::Follow
 }
 
-/// A slot that nobody reads keeps WAL until the source's disk is full, so every stop says how much
-/// WAL the slot pins.
+/// Every stop says how much WAL the slot pins, since an unread slot fills the source's disk.
 fn pinned_wal(source: &Source) -> String {
     let asked = source.clone();
     let is_late = shutdown::overdue(source.timeout);

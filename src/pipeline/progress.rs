@@ -1,8 +1,8 @@
 //! The one place that decides which position may be acknowledged: the least that every route has
 //! finished. That position never moves back.
 //!
-//! What the server has merely sent, even a keepalive that carries no data, first goes to the routes
-//! like any transaction, so that their records hold every position before the server hears of it.
+//! Every position that the server sends, even in a keepalive, first goes to the routes like any
+//! transaction, so that the routes have recorded each position before it is acknowledged.
 
 use crate::protocol::lsn::Lsn;
 

@@ -1,11 +1,11 @@
-//! One stream on one link: read, hand over, wait for the reply, acknowledge.
+//! Reads one link (replication connection): read, hand to the worker, await its reply, acknowledge.
 //!
 //! While the worker has a job, no message is taken, so a slow sink slows the server's sending and
 //! no queue can grow here. A crash anywhere loses nothing, since only the worker's reply moves the
 //! position that is acknowledged.
 //!
-//! A snapshot is one more transaction in the stream. We catch up, export a snapshot at a point,
-//! stream up to that point, and deliver its rows with that point as their position.
+//! A snapshot is one more transaction in the stream. We catch up, export a snapshot at an LSN (its
+//! point), stream up to that point, and deliver its rows with that point as their position.
 
 use std::mem::replace;
 use std::thread;
@@ -32,9 +32,8 @@ const TICK: Duration = Duration::from_millis(500);
 const BUSY_TICK: Duration = Duration::from_millis(25);
 
 /// A walsender with a backlog makes a system call for each message, and wakes us for each message
-/// if we are waiting. A pause after a short read lets our TCP window fill, so the messages travel
-/// in a few large packets, which doubles the rate. When we are not behind, the pause would only add
-/// latency.
+/// if we are waiting. A pause after a short read lets our TCP window fill, so messages travel in a
+/// few large packets, which doubles the rate. With no backlog, it would only add latency.
 const PAUSE: Duration = Duration::from_millis(15);
 const SHORT_READ: usize = 32 << 10;
 const BEHIND_MICROS: i64 = 100_000;
@@ -58,7 +57,7 @@ pub enum Phase {
 pub enum End {
     /// With the comparisons, if the goal was to verify.
     GoalMet(Vec<Comparison>),
-    /// A route is behind.
+    /// A route has missed transactions, so the WAL must be read again.
     ReadAgain,
 }
 
@@ -66,7 +65,7 @@ pub enum End {
 pub struct SessionState {
     /// The end of the WAL at the first connect.
     pub backlog_end: Lsn,
-    /// How often the source has outlasted the limit on silence since the last progress.
+    /// How many links were given up for the source's silence since the last progress.
     pub silences: u32,
 }
 
@@ -311,8 +310,7 @@ impl<'a> Reader<'a> {
         self.connection.check_slot(now)
     }
 
-    /// Runs while no batch is waiting: gives the routes an idle turn, reports, and checks the
-    /// server's silence.
+    /// While no batch is waiting: moves idle routes, reports, and checks the server's silence.
     fn attend_to_timers(&mut self) -> Result<()> {
         if self.handed_over_at.elapsed() >= self.tick() {
             self.give_idle_turn(false)?;
@@ -376,7 +374,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// A stream that moves ends the session's outage, unless a snapshot is still to come.
+    /// Tells the retry loop that the outage is over, unless a snapshot is still to come.
     fn note_progress(&mut self) {
         self.session.silences = 0;
         if let Phase::Following(need) | Phase::CatchingUp(need) = &self.phase

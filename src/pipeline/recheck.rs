@@ -1,9 +1,10 @@
 //! Reads again the WAL between the slot and the routes' positions, to see that the source still has
 //! the very WAL that was delivered. Nothing is delivered or acknowledged here.
 //!
-//! Each last commit is looked for under the selection that it was read with, one link for each
-//! selection. If the state folder does not know that selection, the present one has to do: a
-//! difference then counts as a gap, since nothing shows that it is none.
+//! Each route has saved the source's last commit. That commit is looked for under the selection
+//! (publication and outbox prefixes) that it was read with, on one connection per selection. If the
+//! state folder lacks that selection, the present one is used, and a difference counts as lost
+//! changes, since nothing shows otherwise.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -35,7 +36,7 @@ pub struct Rechecks {
     /// The hashes of the selections that need no further check.
     done: Vec<u32>,
     pub contradicted: Vec<LastCommit>,
-    /// How often the source has outlasted the limit on silence in a recheck.
+    /// How many rechecks were given up because the source was silent for too long.
     silences: u32,
 }
 
@@ -75,7 +76,7 @@ impl Rechecks {
         Ok(Some((recheck, Selection::find(folder, hash)?.unwrap_or_else(|| present.clone()))))
     }
 
-    /// Makes one check, which uses the link up, and waits until the slot is free again.
+    /// Makes one check, which closes the connection, and waits until the slot is free again.
     pub fn run(
         &mut self,
         (mut recheck, selection): (Recheck, Selection),
@@ -92,7 +93,7 @@ impl Rechecks {
             Liveness::new(link.sender_timeout, source.timeout, self.silences, Instant::now());
         let patience = liveness.silence_limit;
         match self.read(&mut link, liveness, &selection, &followed, &mut recheck) {
-            // A former publication may have been dropped since. All commits before that have come.
+            // A former publication may have been dropped since. All earlier commits were read.
             Err(error)
                 if link::lacks_publication(&error)
                     && selection.publication != source.publication => {}
@@ -197,7 +198,7 @@ impl Rechecks {
 }
 
 /// For `doctor`: gives `history` with what the WAL contradicts of `saved`. Reads temporary copies
-/// of the slot, and so keeps nobody from the slot itself.
+/// of the slot, and so does not block a running walstep.
 pub fn without_the_slot(
     source: &Source,
     folder: &Path,

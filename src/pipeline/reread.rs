@@ -15,8 +15,8 @@ const WAIT_MULTIPLIER: u32 = 4;
 pub enum RereadBackoff {
     #[default]
     Unused,
-    /// The reader has gone back in the WAL, and has not yet returned to the furthest position that
-    /// it had handed over.
+    /// The reader has gone back, and has yet to reach the furthest position that it had handed
+    /// over.
     Rereading {
         since: Instant,
     },
@@ -38,8 +38,7 @@ impl RereadBackoff {
         *self = RereadBackoff::Rereading { since: now };
     }
 
-    /// Ends the reread, if there is one, and starts the wait. Called when the reader reaches the
-    /// furthest position that it had handed over.
+    /// Ends any reread, and starts the wait. Called when the reader regains its furthest position.
     pub fn end(&mut self, now: Instant) {
         if let RereadBackoff::Rereading { since } = *self {
             let wait = ((now - since) * WAIT_MULTIPLIER).clamp(SHORTEST_WAIT, LONGEST_WAIT);

@@ -1,8 +1,8 @@
 //! The routes of a stream: offers them their work, in the order that [`Turns`] decides.
 //!
-//! A route that fails takes the work that it failed on to a thread of its own, and retries that
-//! work there while the other routes go on. The route's position holds back the ACK, so the slot
-//! keeps the WAL that the route still needs.
+//! A route that fails takes the work that it failed on to a thread of its own, and retries there
+//! while the other routes go on: it is left behind. A link is one replication connection. The
+//! route's position holds back the ACK, so the slot keeps the WAL that the route still needs.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,9 +27,9 @@ const TICK: Duration = Duration::from_millis(100);
 
 struct Member {
     view: Arc<RouteView>,
-    /// `None` while the route is on a thread of its own, or is left out.
+    /// `None` while the route is on a thread of its own, or `--route` names another route.
     route: Option<Box<Route>>,
-    /// If the route needs a person: the work that it failed on, which is offered again each minute.
+    /// After a failure that needs a person to fix it: the work, which is offered again each minute.
     failed_work: Option<Work>,
     /// The route's record has been checked against the slot. Until then, the slot must not move.
     checked: bool,
@@ -49,7 +49,7 @@ pub struct Routes {
     shared: Arc<Shared>,
     members: Vec<Member>,
     turns: Turns,
-    /// The last commit that this link has shown.
+    /// The source's last commit seen on this link. Routes save it to recognise a restored source.
     last_commit: LastCommit,
     /// What the routes were opened with on this link, for a route that must be opened again.
     opening: Option<Arc<Opening>>,
@@ -58,7 +58,7 @@ pub struct Routes {
 }
 
 impl Routes {
-    /// With `only`, the other routes are left out. For `selection`, see [`LastCommit::selection`].
+    /// With `only`, the other routes are left out. `selection` hashes the publication and outboxes.
     pub fn new(
         shared: Arc<Shared>,
         routes: Vec<Route>,
@@ -157,7 +157,7 @@ impl Routes {
                 continue;
             };
             match route.close() {
-                // The routes after this one are still closed.
+                // Keep the error for later, and go on to close the remaining routes.
                 Err(error) if matches!(error.kind(), Kind::GaveUp | Kind::Fatal) => {
                     member.view.show(Some(&error));
                     member.error = Some(error);
@@ -220,7 +220,7 @@ impl Routes {
         self.members.iter().map(recorded).collect()
     }
 
-    /// The routes that keep up, each with its index.
+    /// The routes that are on this thread and have missed no transaction, each with its index.
     pub fn keeping_up(&self) -> impl Iterator<Item = (usize, &Route)> {
         self.routes_where(Turns::keeps_up)
     }
@@ -247,7 +247,7 @@ impl Routes {
         indexes.filter_map(|index| Some((index, self.members[index].route.as_deref()?)))
     }
 
-    /// Calls a route on this thread. Gives `None` if the route is not present.
+    /// Calls a route on this thread. Gives `None` if the route is left behind or left out.
     fn call<T>(&mut self, index: usize, work: impl FnOnce(&mut Route) -> T) -> Option<T> {
         let route = self.members[index].route.as_mut().filter(|_| self.turns.is_present(index))?;
         let outcome = work(route);

@@ -1,4 +1,4 @@
-//! Pursues a goal across links: connect, open the routes, read, and start over after a failure.
+//! Pursues a goal across links (replication connections): connect, open the routes, read, retry.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -48,7 +48,7 @@ pub struct Pipeline {
     /// The furthest that this process may have moved the slot.
     left_slot_at: Option<(Origin, Lsn)>,
     rechecks: Rechecks,
-    /// What the log is to call the work, once the first stream has started.
+    /// The verb, such as "delivering", to log when streaming first starts. `None` afterwards.
     to_announce: Option<&'static str>,
 }
 
@@ -74,8 +74,7 @@ impl Pipeline {
             view if view.one_of_several => format!("{} (route {})", view.destination, view.name),
             view => view.destination.clone(),
         };
-        // The prefixes of all routes, so that the stream's content does not depend on which routes
-        // take part.
+        // All routes' outbox prefixes, so that the stream is the same whichever routes take part.
         let outboxes = routes.iter().flat_map(Route::outboxes).collect();
         let selection =
             Selection { publication: shared.options.source.publication.clone(), outboxes };
@@ -126,7 +125,7 @@ impl Pipeline {
         })
     }
 
-    /// One link, up to the goodbye.
+    /// Uses one link to its end: checks the source, opens the routes, reads, and disconnects.
     fn stream(&mut self, mut reading: SlotLink, recovered: &mut dyn FnMut()) -> Result<End> {
         let shared = self.shared.clone();
         let StreamOptions { source, folder, storage, .. } = &shared.options;
@@ -237,8 +236,8 @@ fn take_slot(shared: &Shared) -> Result<SlotLink> {
     Ok(SlotLink { link, sql, slot: source.slot.clone(), confirmed })
 }
 
-/// A source that has failed will not answer a goodbye. In all other cases, what was delivered is
-/// worth acknowledging, though the position records would prevent a repeat anyway.
+/// Sends the last ACK and closes the link, unless the source has failed and would not answer. The
+/// ACK is worth sending, though the position records would prevent a repeat anyway.
 fn say_goodbye(reader: &mut Reader<'_>, outcome: Result<End>, timeout: Duration) -> Result<End> {
     match outcome {
         Ok(end) => {

@@ -27,8 +27,7 @@ pub struct Shared {
 }
 
 impl Shared {
-    /// Tells `status` why the stream is being started again or has ended, or with `None` that the
-    /// stream runs.
+    /// Tells `status` why the stream is restarting or has ended. `None` says that the stream runs.
     pub fn show(&self, error: Option<&Error>) {
         self.status.update(|status| status.set_run_error(error));
     }
@@ -38,7 +37,7 @@ impl Shared {
         self.goal == Goal::CatchUp && (self.routes.len() == 1 || self.status.only_route().is_none())
     }
 
-    /// Comes before a snapshot's first row, and after the checks that may refuse the snapshot.
+    /// Records a snapshot's start. Call before its first row, after any check that may refuse it.
     pub fn begin_snapshot(&self, requested: &Reload, sql: &mut Client) -> Result<()> {
         let (Goal::Snapshot { condition, .. }, Some(folder)) = (&self.goal, self.snapshot_folder())
         else {
@@ -76,7 +75,7 @@ impl Shared {
         route.kind.takes_events().then(|| routes::folder(&self.options.folder, &name))
     }
 
-    /// Comes before each ACK, or a power cut would leave the slot ahead of a record: a false gap.
+    /// Call before each ACK: after a power cut, a slot ahead of a record would look like data loss.
     pub fn sync_positions(&self) -> Result<()> {
         self.routes.iter().try_for_each(|route| route.position.sync())
     }

@@ -10,7 +10,7 @@
 //! A route that is present again is *behind* if it has missed a transaction, and gets no more
 //! until the reader has gone back for that transaction.
 //!
-//! Routes are known here by their index only, and the time is passed in.
+//! Routes are known here by their index only. A link is one replication connection.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -27,7 +27,7 @@ pub enum Standing {
     Present { offered: Lsn },
     /// The route is on a thread of its own. It had had `failures` failures when it went there.
     Retrying { since: Instant, failures: u64 },
-    /// The route needs a person, or was given up.
+    /// The route's error needs a person to fix it, or its retries have run out.
     Failed { at: Instant },
     /// `--route` names another route.
     LeftOut,
@@ -53,7 +53,7 @@ pub struct Round {
     /// The routes that took the work to threads of their own, each with when to stop waiting for
     /// that route. A route with no fault so far has `None`, and is waited for until it fails.
     pub awaited: Vec<(usize, Option<Instant>)>,
-    /// All routes that fail share one grace, however many they are.
+    /// When the wait for failing routes ends. They share one `GRACE`, however many they are.
     grace_ends: Option<Instant>,
     has_hung: bool,
 }
@@ -111,7 +111,7 @@ impl Turns {
         self.is_present(route) && !self.keeps_up(route)
     }
 
-    /// Whether one of the questions above holds for any route.
+    /// Whether a predicate such as [`Self::keeps_up`] holds for any route.
     pub fn any(&self, holds: fn(&Self, usize) -> bool) -> bool {
         self.indexes().any(|route| holds(self, route))
     }
@@ -131,7 +131,7 @@ impl Turns {
         self.needed
     }
 
-    /// A hand-over is over. `last` is its last transaction, if it had any.
+    /// The routes have been given a batch. `last` is the end of its last transaction, if any.
     pub fn note_handed_over(&mut self, last: Option<Lsn>, through: Lsn, now: Instant) {
         self.needed = last.map_or(self.needed, |last| self.needed.max(last));
         if through >= self.furthest {

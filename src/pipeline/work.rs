@@ -16,7 +16,7 @@ const TICK: Duration = Duration::from_millis(100);
 #[derive(Clone)]
 pub enum Work {
     Open(Arc<Opening>),
-    /// With the last commit that the link has shown up to the delivery's end.
+    /// With the source's last commit up to the delivery's end, which the route saves.
     Deliver(Delivery, LastCommit),
     Settle,
 }
@@ -26,12 +26,12 @@ impl Work {
         matches!(self, Work::Deliver(delivery, _) if !delivery.transactions().is_empty())
     }
 
-    /// Opening comes before the stream starts, and so needs no lease.
+    /// Opening comes before the stream starts, and so needs no lease (the right to deliver).
     pub fn is_opening(&self) -> bool {
         matches!(self, Work::Open(_))
     }
 
-    /// An outage that outlasts `patience` is left to the caller.
+    /// Retries temporary failures for up to `patience`, and then returns the error.
     pub fn perform(&self, route: &mut Route, patience: Option<Duration>) -> Result<()> {
         match self {
             Work::Open(opening) => route.open(opening, patience),
@@ -43,7 +43,7 @@ impl Work {
         }
     }
 
-    /// For a route on a thread of its own: waits for the next link, and gives no transient error.
+    /// For a route on its own thread: retries all transient errors, even across reconnects.
     pub fn perform_across_links(&self, route: &mut Route) -> Result<()> {
         loop {
             match self.perform(route, None) {

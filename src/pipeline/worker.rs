@@ -41,7 +41,6 @@ pub enum Job {
     Finish {
         through: Lsn,
     },
-    /// The run was told to stop.
     Stop,
 }
 
@@ -83,13 +82,12 @@ pub struct Channels {
 impl Channels {
     pub fn send(&self, job: Job) -> Result<()> {
         self.jobs.send(job).map_err(|_| Error::fatal("the worker thread has ended"))?;
-        // The worker may need this very core, and the channel would spin before it gave up the
-        // core.
+        // The worker may need this very core, and the channel would spin before yielding it.
         std::thread::yield_now();
         Ok(())
     }
 
-    /// Stays awake for a moment, since waking this thread can take longer than a small job does.
+    /// Spins briefly for the reply, since waking this thread can take longer than a small job.
     pub fn linger(&self) {
         let started = Instant::now();
         while self.replies.is_empty() && started.elapsed() < QUICK_REPLY {
@@ -98,7 +96,7 @@ impl Channels {
     }
 }
 
-/// The job channel holds nothing: a job is handed over only when the worker is there to take it.
+/// The job channel has no buffer: a job is handed over only when the worker is there to take it.
 pub fn spawn(routes: Routes) -> Result<Channels> {
     let (jobs, incoming) = bounded::<Job>(0);
     let (outgoing, replies) = bounded(1);

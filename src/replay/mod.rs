@@ -2,8 +2,8 @@
 //!
 //! Consecutive lines of one transaction become one transaction again. Its position (`Lsn`) is its
 //! first line's number, not counting blank lines. An event's id holds that position and a tag
-//! derived from the file's first event, so ids rise with the lines and survive the file's growth.
-//! From the first line that differs from an earlier replay's, the ids have another tag.
+//! (prefix) derived from the file's first event, so ids rise with the lines and survive the file's
+//! growth. From the first line that differs from an earlier replay's, the ids have another tag.
 //!
 //! A replay saves no position. An interrupted replay is run again, and repeats its ids.
 

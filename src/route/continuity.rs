@@ -22,7 +22,7 @@ pub struct History {
     pub slot: Lsn,
     /// The earlier timelines, and where each ended.
     pub ancestors: Vec<(u32, Lsn)>,
-    /// The routes' saved last commits that the server's WAL does not match, as after a restore.
+    /// The routes' records of the source's last commit that its WAL lacks, as after a restore.
     pub contradicted: Vec<LastCommit>,
 }
 
@@ -66,13 +66,13 @@ impl History {
 pub struct Accepted {
     /// Accepts a gap in the slot or the source, which affects every route.
     pub stream: Option<Lsn>,
-    /// Accepts such a gap too, and also a gap in this route's own destination.
+    /// Accepts a gap in the slot or the source, and also a gap in this route's own destination.
     pub route: Option<Lsn>,
     /// The `NAME:` in this route's `--accept-gap NAME:LSN`. Empty if the stream has only one route.
     pub prefix: String,
 }
 
-/// The position at which a route resumes, and the tag for its event ids.
+/// The position at which a route resumes, and the tag (prefix) for its event ids.
 #[derive(Debug)]
 pub struct Resume {
     pub from: Lsn,

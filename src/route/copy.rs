@@ -1,4 +1,4 @@
-//! Drives a copy, and shows how far its loads have got.
+//! Delivers to a Postgres copy, and reports the progress of its loads (copying a table's rows).
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -29,9 +29,9 @@ pub struct CopyDestination {
     /// When loads were last reported. `None` while the copy has no work of its own.
     reported_at: Option<Instant>,
     was_loading: bool,
-    /// What `status` was last told that the mirror cannot follow, once it has been told.
+    /// The last report to `status` of what `--mirror` cannot follow. Outer `None`: no report yet.
     unfollowed: Option<Option<String>>,
-    /// The copy has marked the tables that `snapshot` asks for, and so will not forget them.
+    /// The copy has recorded the tables that `walstep snapshot` asks for, so do not ask again.
     request_noted: bool,
 }
 
@@ -125,8 +125,7 @@ impl CopyDestination {
     }
 }
 
-/// One line for the tables that have yet to be read or indexed, which names the first of those
-/// tables.
+/// One line for all the tables that have yet to be read or indexed. It names the first table.
 fn progress_bar(loads: &[Load]) -> Option<String> {
     let loads: Vec<_> = loads.iter().filter(|load| load.stage != Stage::CatchingUp).collect();
     let first = &loads.first()?.table;

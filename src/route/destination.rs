@@ -32,7 +32,8 @@ impl Destination {
         }
     }
 
-    /// The source's last commit, as stored with the destination's position. Call after `resume`.
+    /// The source's last commit, as stored with the destination's position in order to recognise a
+    /// restored source. Call after `resume`.
     pub fn last_commit(&mut self) -> Option<LastCommit> {
         match self {
             Destination::Events(events) => events.sink.own_position()?.last_commit(),

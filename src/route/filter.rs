@@ -1,5 +1,5 @@
-//! Chooses a route's events: drops other outboxes' messages and the events that fail `--when`, and
-//! removes the excluded columns.
+//! Chooses a route's events: drops messages whose prefix is not the route's `--outbox` and events
+//! for which `--when` is false, and removes the excluded columns.
 //!
 //! A transaction's events are all chosen before any is delivered, since only then is its last event
 //! known.
@@ -27,7 +27,7 @@ pub struct Filter {
     pub encoding: Encoding,
     pub exclusions: Exclusions,
     pub spill_folder: Arc<Path>,
-    /// The latest rejection was a failure of `--when`, so the next event on which `--when` works
+    /// The latest rejection was an error in `--when`, so the next event that `--when` can evaluate
     /// resets the count of rejections in a row. Any answer of the sink clears this.
     pub failed_last: Cell<bool>,
 }
@@ -106,8 +106,8 @@ impl Filter {
         Ok(changes)
     }
 
-    /// Dead-letters an event on which `--when` has failed. The position record remembers the event,
-    /// so that no restart dead-letters it again.
+    /// Dead-letters an event for which `--when` gave an error. The position record remembers the
+    /// event (as `undecided`), so that no restart dead-letters it again.
     fn reject(&self, event: &Event<'_>, error: Error, rejections: &Rejections) -> Result<()> {
         let mark = event.id.mark;
         let is_done = |position: &Position| {

@@ -48,7 +48,7 @@ impl Limiter {
         period.hold_back(&subject.summary, request.last.mark);
     }
 
-    /// The held-back notifications for which a digest is due now.
+    /// The held-back notifications for which a digest is due now, or because the run ends.
     pub fn owed(&self, now: i64, run_ends: bool) -> Option<HeldBack> {
         self.view.position.read(|position| {
             position.tally.period.as_ref()?.owes_digest(self.limit, now, run_ends).cloned()
@@ -97,7 +97,7 @@ impl Limiter {
         })
     }
 
-    /// Gives the present period. Starts a new period if the last has ended and owes no digest.
+    /// Gives `--limit`'s present period. Starts a new one if the last has ended and owes no digest.
     fn period<'a>(&self, position: &'a mut Position, now: i64) -> Option<&'a mut Period> {
         let limit = self.limit?;
         position.tally.period.take_if(|it| it.is_over(limit, now) && it.held.is_none());

@@ -80,7 +80,7 @@ pub struct Route {
     /// When the position last moved with nothing to deliver.
     moved_idly_at: Option<Instant>,
     pace: Pace,
-    /// The log warns only once that the route is too slow. `doctor` goes on saying so.
+    /// The log warns only once that the route is too slow, while `doctor` reports that each time.
     has_warned_of_pace: bool,
 }
 
@@ -138,8 +138,8 @@ impl Route {
         })
     }
 
-    /// The LSN up to which the route has been given every transaction. Zero while its last commit
-    /// awaits a check against the WAL, so that the WAL is read again for this route.
+    /// The LSN up to which the route has been given every transaction. Zero until the source's last
+    /// commit, as the destination stored it, is found in the WAL, so that the WAL is read again.
     pub fn offered(&self) -> Lsn {
         if self.view.awaits_recheck() { Lsn(0) } else { self.view.position.lsns().offered }
     }

@@ -1,4 +1,5 @@
 //! Opens a route: finds where the route resumes, and checks that the slot has every later change.
+//! If it has not, the lost changes are called a gap. A tag is the prefix of a route's event ids.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -37,7 +38,7 @@ impl Route {
         } else if let Some(saved) = &saved {
             notice_changed_sink(view, saved, &stored, goal)?;
         }
-        // Resume first: a Postgres copy must record a gap before the new position record hides it.
+        // Resume first: once the new position is saved, a Postgres copy could not learn of a gap.
         retry.run(|| destination.resume(opening, &resume))?;
 
         let mut position = Position::new(origin.clone(), resume.tag, view.kind.name, resume.from);
@@ -56,19 +57,22 @@ impl Route {
         if goal.is_run() {
             position.last_run = Some(self.choice.clone());
         }
-        // Prefer the destination's last commit if later: the state folder may have been restored.
+        // The source's last commit is saved in order to recognise a restored source. Prefer the one
+        // that the destination stored if that is later: the state folder may be an old backup.
         let known_through =
             position.last_commit.map_or(history.slot, |last| last.through.max(history.slot));
         let later_commit = destination
             .last_commit()
             .filter(|last| resume.from > history.slot && last.through > known_through);
         position.last_commit = later_commit.or(position.last_commit);
+        // After a reconnect, do not resend what the sink still holds, such as a pipe's lines.
         let keeps_offered = view.kind.position == Place::StateFolder && resume.gap.is_none();
         retry.run(|| view.position.start_at(position.clone(), keeps_offered))?;
         if later_commit.is_some() && *goal != Goal::Verify {
+            // Deliver nothing until the adopted commit has been found in the source's WAL.
             view.awaits_recheck.store(true, Ordering::SeqCst);
         }
-        // Clear the status's error if its position is passed, or is past the WAL (another history).
+        // Clear `status`'s error if its LSN is delivered, or beyond the WAL (another history).
         let is_over = |failed_at| failed_at <= resume.from || failed_at > history.flushed;
         view.status.note_progress(&view.name, is_over);
         Ok(())
@@ -108,8 +112,9 @@ impl Route {
     }
 }
 
-/// Warns of a sink that has lost events, or is of another kind than in the last run. A stream is
-/// consumed once, so the former sink never gets what the new sink takes.
+/// Fails if `verify` names a copy that has no position. Warns of a sink that has lost events, or is
+/// of another kind than in the last run. A stream is consumed only once, so the former sink never
+/// gets what the new sink takes.
 fn notice_changed_sink(
     view: &RouteView,
     saved: &Position,

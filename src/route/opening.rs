@@ -8,7 +8,7 @@ pub struct Opening {
     /// The source's settings, limited to the server that the replication connection reached.
     pub source: Source,
     pub history: History,
-    /// The tables that `snapshot` asks for.
+    /// The tables that `walstep snapshot` asks for.
     pub requested: Reload,
     pub goal: Goal,
 }

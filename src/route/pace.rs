@@ -1,7 +1,7 @@
 //! Notices a route that falls behind because each small call has to wait for its answer.
 //!
-//! It compares how long some transactions took to deliver with how long they took to be committed,
-//! so our clock and the source's need not agree. The time is passed in.
+//! Each `WINDOW`, compares the time spent delivering transactions with the span of their commit
+//! times, so our clock and the source's need not agree. The caller passes the current time.
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ const WINDOW: Duration = Duration::from_secs(5);
 const QUICK: Duration = Duration::from_millis(2);
 const MANY_EVENTS: u64 = 100;
 
-/// A delivery that passed at its first attempt.
+/// A delivery that succeeded at its first attempt.
 pub struct TimedDelivery {
     pub started: Instant,
     pub ended: Instant,

@@ -72,7 +72,7 @@ impl Sending<'_> {
         }
     }
 
-    /// With no `retry`, any failure ends the loop, and the caller repeats all of it.
+    /// With no `retry`, any failure ends the loop, and the caller repeats the whole loop.
     fn send_and_commit(&mut self, mut retry: Option<&mut Retry>) -> Result<Delivered> {
         let Sending { view, filter, tag, delivery, chosen, .. } = *self;
         let unit = self.sink.unit();
@@ -169,7 +169,7 @@ impl Sending<'_> {
     fn flush(&mut self, latest: &Request, retry: &mut Retry) -> Result<()> {
         shutdown::check()?;
         if !latest.complete {
-            // Save the outbox prefix, so that the rest keeps its ids even if `--outbox` changes.
+            // Save `--outbox`, so that the transaction's other events keep their ids if it changes.
             self.view.record_with_retry(retry, false, |position| {
                 position.begin(latest.last.mark.lsn, self.filter.outbox.as_deref());
             })?;
@@ -195,7 +195,7 @@ impl Sending<'_> {
         taken.counted = taken.all;
     }
 
-    /// A request with no lines that covers the whole batch. `None` unless that is one transaction.
+    /// A request with no lines that covers the batch. `None` unless the batch is one transaction.
     fn whole_transaction(&self) -> Option<Request<'static>> {
         let [only] = self.chosen else { return None };
         let changes = only.changes()?;

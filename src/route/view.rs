@@ -27,8 +27,8 @@ pub struct RouteView {
     pub counts: Counts,
     pub lease: Arc<Lease>,
     pub status: Arc<StatusFile>,
-    /// The route has adopted the last commit that its destination stored, which must still be found
-    /// in the source's WAL. Until then, the route gets nothing and its position is ignored.
+    /// The destination's record of the source's last commit must still be found in the WAL, to rule
+    /// out a restored source. Until then, the route gets nothing and its position is ignored.
     pub awaits_recheck: AtomicBool,
     /// The end LSN of the latest delivery that the route has begun.
     pub attempted: Mutex<Option<Lsn>>,

@@ -55,10 +55,11 @@ pub trait OwnPosition {
     /// route neither sends nor counts those events.
     fn last_stored(&self) -> Option<Mark>;
 
-    /// The source's last commit, as `open` or `check` found it with the position, on this timeline.
+    /// The source's last commit, by which a restored source is recognised, as `open` or `check`
+    /// found it with the position. `None` if it was stored for another source or timeline.
     fn last_commit(&self) -> Option<LastCommit>;
 
-    /// Comes before each hand-over, and sets the last commit to store with the position.
+    /// Called before each hand-over: sets the source's last commit, to store with the position.
     fn note_last_commit(&mut self, last_commit: Option<LastCommit>);
 
     /// Stores the entries that were sent so far. Only a sink that takes [`Unit::Entry`] is asked.
@@ -191,7 +192,7 @@ impl Request<'_> {
     }
 }
 
-/// Identifies the change stream (source, slot and id tag) whose events a sink is about to get.
+/// Identifies the change stream (source, slot and id prefix) whose events a sink is about to get.
 #[derive(Clone, Debug)]
 pub struct Stream {
     pub origin: Origin,

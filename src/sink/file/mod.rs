@@ -2,7 +2,7 @@
 //!
 //! A batch is appended and synced before it counts as delivered. A failed write is cut off at once,
 //! and a crash leaves a tail that the next start cuts. The file's last line then gives the route's
-//! position. A [`record`] helps where the file was rotated, restored or written under another tag.
+//! position. A [`record`] helps if the file was rotated or restored, or its id prefix changed.
 
 mod identity;
 mod record;

@@ -49,19 +49,20 @@ pub struct Written {
     pub path: String,
     pub origin: Origin,
     pub slot: String,
-    /// The id prefixes used in this file, oldest first. A gap or a renamed route adds a tag.
+    /// The file's tags (id prefixes), oldest first. `--accept-gap` or a renamed route adds one.
     pub tags: Vec<Tag>,
     /// The last event of the last transaction that was written.
     pub last: Option<Id>,
     /// No transaction after `last` and up to this position had an event for the file.
     pub through: Lsn,
+    /// The source's last commit, by which a source that was restored from a backup is recognised.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_commit: Option<LastCommit>,
 }
 
 impl Written {
-    /// A route with a position owns the records that know its tag. A new route takes over the
-    /// record of any route of its stream: that is how a route is renamed.
+    /// Whether this record is the route's own, which it is if `tags` has the route's tag. A new
+    /// route takes over any record of its database and slot: that is how a route is renamed.
     pub fn belongs_to(&self, stream: &Stream) -> bool {
         if stream.is_new_route {
             self.origin.is_same_database(&stream.origin) && self.slot == stream.slot

@@ -59,9 +59,8 @@ impl Survey {
         let newest = tail.whole.or(tail.unfinished);
         let is_rewound =
             saved.as_ref().zip(newest).is_some_and(|(saved, id)| saved.goes_beyond(id));
-        // A record may outlive a stream whose files were all removed. So the record beside the file
-        // is believed only if it matches the last event, or if a rotation explains why there is
-        // none.
+        // The record beside the file may outlive a stream whose files were all removed. So believe
+        // it only if it matches the last event, or if a rotation explains why there is no event.
         let is_rotated_away = !stream.is_new_route && beside_inode != Some(inode);
         let is_supported = |beside: &Written| match last {
             Some(_) => beside.last == last,

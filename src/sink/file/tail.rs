@@ -1,7 +1,7 @@
 //! Reads an event file backwards, to find where its last whole transaction ends.
 //!
 //! Only the two ends of a line are looked at, so a line of any length costs no memory. A line is
-//! ours if its id starts with one of the route's tags. No other whole line is ever cut.
+//! ours if its id starts with one of the route's tags (id prefixes). No other whole line is cut.
 
 use std::fs::File;
 use std::io::{self, Write};

@@ -117,8 +117,7 @@ impl Launcher {
             fcntl(&lock, FcntlArg::F_SETFD(FdFlag::empty()))?;
             Ok(lock::take_whole(&lock)?)
         };
-        // SAFETY: between fork and exec, this only calls `setsid` and `fcntl`, and allocates
-        // nothing.
+        // SAFETY: between fork and exec, this only calls `setsid` and `fcntl`, and never allocates.
         let mut child = unsafe { shell.pre_exec(take_lock) }.spawn().map_err(cannot_start)?;
         let leader = Pid::from_raw(child.id() as i32);
         let exited = watchdog::spawn_for_answer("handler", move || child.wait().ok());

@@ -53,7 +53,7 @@ struct State {
     expected: Vec<u8>,
     /// The position up to which Redis has the route's events.
     saved: Option<RedisPosition>,
-    /// The last commit to store with the next position.
+    /// The source's last commit, stored with the next position to recognise a restored source.
     last_commit: Option<LastCommit>,
     /// The Redis stream for events whose stream no template names.
     stream: String,

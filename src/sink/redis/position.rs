@@ -20,6 +20,7 @@ pub struct RedisPosition {
     /// A hash of the route's stream, filter and format. Stored positions may lack it.
     #[serde(rename = "selection", default, skip_serializing_if = "Option::is_none")]
     pub settings_hash: Option<String>,
+    /// The source's last commit, by which a source that was restored from a backup is recognised.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_commit: Option<LastCommit>,
 }

@@ -52,7 +52,7 @@ impl SizeLimit {
 
     /// Gives the error to report when checked events could not be stored. The limit may have been
     /// lowered since, or another server may have taken over. Then the error is `Reopen`, so that
-    /// the hand-over starts again and rejects the event.
+    /// the batch is sent again and the event is rejected.
     pub fn explain<'a>(
         &mut self,
         error: Error,
