@@ -1,4 +1,4 @@
-//! What went wrong, what to type next, and which reaction it calls for.
+//! The error type: a cause, advice for the user, and a [`Kind`] that tells callers how to react.
 
 mod shortage;
 
@@ -23,7 +23,7 @@ pub enum Kind {
     Reopen,
     /// A lock or a migration keeps `--mirror` from reading the schema. Read it again later.
     Busy,
-    /// The sink will never take these events, though it may take others.
+    /// The sink will never accept these events, though it may accept other events.
     Rejected,
     /// No retry can help: a person must fix the cause.
     #[default]
@@ -162,7 +162,7 @@ impl Error {
         if self.0.sqlstate == Some(sqlstate) { self.fix(fix) } else { self }
     }
 
-    /// Puts the place of the failure before the cause.
+    /// Prefixes the cause with `context`, which says where the failure happened.
     pub fn context(mut self, context: impl fmt::Display) -> Self {
         self.0.cause = format!("{context}: {}", self.0.cause);
         self.0.redacted = self.0.redacted.map(|redacted| format!("{context}: {redacted}"));

@@ -1,6 +1,6 @@
 //! Turns the text that Postgres prints for an array into JSON.
 
-/// Postgres's own limit.
+/// Postgres's limit on the dimensions of an array.
 const MOST_DIMENSIONS: usize = 6;
 
 /// Writes the text of one element as JSON.

@@ -108,7 +108,7 @@ impl Decimal {
         Decimal::from_scaled_integer(&units, self.scale * times)
     }
 
-    /// As a float prints: `2.50` is `2.5`, and `3` is `3.0`.
+    /// Drops trailing zeros but keeps one decimal place: `2.50` gives `2.5`, and `3` gives `3.0`.
     pub fn shortest_with_point(&self) -> Self {
         let digits = self.digits_at_scale(self.scale + 1);
         let zeros = digits.len() - digits.trim_end_matches('0').len();

@@ -24,7 +24,7 @@ pub const START: &[u8] = br#"{"id":""#;
 pub const END_OF_LAST: &[u8] = br#","last":true}"#;
 pub const END_OF_OTHER: &[u8] = br#","last":false}"#;
 
-/// Remembers the fields that the events of one transaction share.
+/// Writes events. `shared` caches the fields common to all events of the transaction at `lsn`.
 #[derive(Default)]
 pub struct JsonEncoder {
     lsn: Option<Lsn>,
@@ -79,8 +79,8 @@ impl JsonEncoder {
     }
 }
 
-/// The text that replaces an event's closing brace in a dead letter and in the output of `tail`:
-/// the given fields, the brace and a newline. `rendered` is JSON.
+/// The text that replaces an event's closing brace in a dead letter (a rejected event that is set
+/// aside) and in `tail`'s output: the given fields, the brace and a newline. `rendered` is JSON.
 pub fn ending(route: Option<&str>, rendered: Option<&[u8]>, error: Option<&str>) -> Vec<u8> {
     let mut ending = Vec::new();
     for (name, format, text) in [

@@ -31,7 +31,7 @@ pub struct Encoding {
     pub format: Format,
     pub slot: String,
     pub database: String,
-    /// Microseconds since the epoch.
+    /// Gives the current time, in microseconds since the Unix epoch.
     pub clock: fn() -> i64,
 }
 

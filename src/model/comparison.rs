@@ -1,4 +1,4 @@
-//! How a copy's table differs from the source's table.
+//! How a table in the copy (the database that walstep replicates into) differs from the source.
 
 use super::table::Name;
 
@@ -10,8 +10,11 @@ pub struct Comparison {
     pub equal: bool,
     /// The names of the key columns, whose values identify the rows in [`Rows::examples`].
     pub key: Vec<String>,
+    /// The rows that only the source has.
     pub missing: Rows,
+    /// The rows that only the copy has.
     pub extra: Rows,
+    /// The rows that both have under the same key, but with different values.
     pub changed: Rows,
     /// Whether every difference was counted. False if there were too many.
     pub exhaustive: bool,

@@ -1,7 +1,7 @@
 //! A published table as the source's catalog describes it (`sql/source/published_tables.sql`).
 //!
-//! A copy stores the definition that it loaded each table under, so this is a stored format. Each
-//! field that format 1 lacks has a default.
+//! A copy (a database that walstep replicates into) stores each table's definition as it was when
+//! the table was loaded. So this is a stored format: each field added since format 1 has a default.
 
 use serde::{Deserialize, Serialize};
 
@@ -38,13 +38,13 @@ pub struct Definition {
     pub parts: Vec<Partition>,
     /// Changes when the table leaves the publication and returns, or the publication is altered.
     pub membership: String,
-    /// Changes when the table is rewritten or truncated.
+    /// Identifies the table's data file. Changes when the table is rewritten or truncated.
     pub file: Oid,
     /// The TOAST table, which `SET UNLOGGED` replaces and `TRUNCATE` and `VACUUM FULL` keep. 0 if
     /// there is none, or if the publication lists the table, which then cannot be made unlogged.
     #[serde(default)]
     pub toast: Oid,
-    /// If the source is itself a copy, the streams that bring it this table, nearest first.
+    /// If the source is itself a copy, the walstep streams that feed this table, nearest first.
     #[serde(default)]
     pub fed_by: Vec<String>,
     /// Changes with the owner, grants, row security or policies of the table or a partition.
@@ -84,7 +84,7 @@ pub struct ColumnDefinition {
     /// `None` if the column has its type's collation.
     #[serde(default)]
     pub collation: Option<String>,
-    /// The column was added with a default, which the rows from before then show.
+    /// The column was added with a default, which older rows show without storing it.
     #[serde(default)]
     pub has_missing: bool,
     /// The default that those older rows show, unless it is too long or not valid text.
@@ -93,21 +93,21 @@ pub struct ColumnDefinition {
 }
 
 impl Definition {
-    /// A digest of what a mirror must have before it takes this table's rows: the partitions, and
-    /// the rules on who may read them.
+    /// A digest of what a `--mirror` copy must have before it takes this table's rows: the
+    /// partitions, and the rules on who may read the rows.
     pub fn prerequisites(&self) -> u64 {
         let parts = self.parts.iter().map(|part| format!(" {} {}", part.oid, part.attachment));
         digest(self.access.clone() + &parts.collect::<String>())
     }
 
-    /// Whether any column has come, gone or been touched, if only for a while.
+    /// Whether any column was added, dropped or altered by `later`, even if that was then undone.
     pub fn is_altered_in(&self, later: &Definition) -> bool {
         let [before, after] =
             [self, later].map(|table| table.columns.iter().map(|it| (it.number, &it.version)));
         !before.eq(after) || (self.last_number > 0 && self.last_number != later.last_number)
     }
 
-    /// The collations that columns have in place of their types'.
+    /// The collations of the columns that do not use their type's default collation.
     pub fn collations(&self) -> impl Iterator<Item = &String> {
         self.columns.iter().filter_map(|column| column.collation.as_ref())
     }

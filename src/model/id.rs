@@ -30,6 +30,7 @@ impl Tag {
         Tag::hash(&format!("{system_id} {slot}"))
     }
 
+    /// The new tag after a gap: changes were lost from the slot, and the user chose to go on.
     pub fn after_gap(self, system_id: u64, resumed_at: Lsn) -> Self {
         Tag::hash(&format!("{} {system_id} {resumed_at}", self.0))
     }

@@ -34,7 +34,7 @@ pub struct Event<'a> {
 }
 
 impl Event<'_> {
-    /// The LSN of the event's transaction on the source, even in a replay, where `id` holds none.
+    /// The source's LSN for the event's transaction. In a replay, `id` has a line number instead.
     pub fn lsn(&self) -> Lsn {
         self.replay_of.unwrap_or(self.id).mark.lsn
     }
@@ -46,7 +46,7 @@ pub struct Commit {
     pub time: i64,
 }
 
-/// Where a change stands in the WAL, and which server it first came from.
+/// A change's position in the WAL, and the server that the change first came from.
 #[derive(Clone, Copy)]
 pub struct WalRecord<'a> {
     /// Rises through the versions of one row, but is neither an id nor the stream's order: the rows

@@ -1,4 +1,4 @@
-//! Which tables the user wants loaded again.
+//! Which tables the user wants loaded again from a new snapshot of the source.
 
 use super::table::Name;
 
@@ -7,7 +7,7 @@ pub enum Reload {
     #[default]
     Nothing,
     All,
-    /// Naming a table also lets a Postgres copy replace rows that walstep did not load.
+    /// Naming a table also lets walstep replace rows in the target table that it did not load.
     Named(Vec<Name>),
 }
 

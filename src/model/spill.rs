@@ -1,4 +1,4 @@
-//! A list of records that takes bounded memory, and can be read any number of times.
+//! A list of byte records that takes bounded memory, and can be read any number of times.
 //!
 //! Past a small limit, records go to an unlinked file. A crash leaves nothing behind, and loses
 //! nothing: the server still has every transaction that we have not acknowledged.
@@ -14,7 +14,7 @@ use crate::protocol::Cursor;
 use crate::runtime::memory;
 use crate::runtime::watchdog::watch_disk;
 
-const IN_MEMORY: usize = 1 << 20;
+const MEMORY_LIMIT: usize = 1 << 20;
 
 pub struct Spill {
     folder: Arc<Path>,
@@ -37,7 +37,7 @@ impl Spill {
     pub fn push(&mut self, parts: &[&[u8]]) -> Result<()> {
         let length: usize = parts.iter().map(|part| part.len()).sum();
         let prefix = (length as u32).to_be_bytes();
-        if self.recent.len() + length < IN_MEMORY {
+        if self.recent.len() + length < MEMORY_LIMIT {
             self.recent.reserve(prefix.len() + length);
             self.recent.extend_from_slice(&prefix);
             parts.iter().for_each(|part| self.recent.extend_from_slice(part));
@@ -55,7 +55,7 @@ impl Spill {
             none => none.insert((tempfile::tempfile_in(&self.folder)?, 0)),
         };
         let all = [self.recent.as_slice(), prefix].into_iter().chain(parts.iter().copied());
-        for piece in all.flat_map(|part| part.chunks(IN_MEMORY)) {
+        for piece in all.flat_map(|part| part.chunks(MEMORY_LIMIT)) {
             file.write_all(piece)?;
             *size += piece.len() as u64;
             watch.progress();
@@ -100,7 +100,7 @@ struct SpillReader<'a> {
 impl Read for SpillReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let _watch = watch_disk("reading the spill file");
-        let piece = buffer.len().min(IN_MEMORY);
+        let piece = buffer.len().min(MEMORY_LIMIT);
         let count = self.file.read_at(&mut buffer[..piece], self.offset)?;
         self.offset += count as u64;
         Ok(count)

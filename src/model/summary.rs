@@ -1,4 +1,4 @@
-//! A count of events by table and operation. It is part of the position record, a stored format.
+//! Counts of events by table and operation. Saved with a route's position, so a stored format.
 
 use std::fmt;
 

@@ -24,7 +24,7 @@ impl Name {
     }
 }
 
-/// As a person would type it: quoted only where case or an odd letter demands.
+/// As a person would type the name: a part is quoted only if its characters require that.
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [schema, table] = [&self.schema, &self.table].map(|part| {

@@ -46,8 +46,8 @@ impl Transaction {
         self.replay_of().map_or(self.lsn, |original| original.lsn)
     }
 
-    /// Visits the events for a Postgres copy. Their ids have a dummy tag, and each change except an
-    /// insert must fit in memory as an SQL statement.
+    /// Visits the events for a sink that writes to Postgres tables. The ids have a dummy tag, and
+    /// each change except an insert must fit in memory as an SQL statement.
     pub fn for_each(&self, visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
         self.visit(Tag(0), memory::AS_STATEMENT, visit)
     }
@@ -57,7 +57,7 @@ impl Transaction {
         self.visit(tag, memory::AS_TEXT, visit)
     }
 
-    /// A change other than an insert is rejected unless memory has room for `copies` of it.
+    /// Rejects a change, other than an insert, unless memory has room for `copies` times its size.
     fn visit(
         &self,
         tag: Tag,
@@ -76,7 +76,6 @@ impl Transaction {
     }
 }
 
-/// For logs and errors.
 impl fmt::Display for Transaction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the transaction {}", self.source_lsn())?;
@@ -110,7 +109,7 @@ pub struct Changes {
     pub has_messages: bool,
     pub replay_of: Option<Original>,
     pub origin: Option<Box<ReplicationOrigin>>,
-    /// A record is the change's seq, kind, kind of old row, table and LSN, then its rows.
+    /// One record per change: its seq, operation, kind of old row, table index, LSN, and rows.
     spill: Spill,
     /// Why the transaction cannot be delivered, if one of its changes could not be kept.
     rejection: Option<Error>,
@@ -264,7 +263,6 @@ pub enum CopyFormat {
 
 /// The source's side of a snapshot: an open transaction that holds the tables' locks.
 pub trait TableReader: Send {
-    /// Gives each row to `consume`.
     fn read(
         &mut self,
         definition: &Definition,
@@ -286,8 +284,8 @@ pub trait TableReader: Send {
 /// The rows of some tables at one point. They are read as they are delivered, and never stored.
 pub struct Snapshot {
     pub tables: Vec<(Definition, Arc<Table>)>,
-    /// Serves as each row's LSN. A transaction that commits after the snapshot's point may have
-    /// written its changes before that point, but not before this position.
+    /// Serves as each row's LSN. A transaction that commits after the snapshot may have written
+    /// changes before the snapshot's LSN, but never before the slot's `restart_lsn`.
     restart_lsn: Lsn,
     reader: Mutex<Box<dyn TableReader>>,
 }

@@ -1,4 +1,4 @@
-//! TCP, TLS, and the bounded HTTP client.
+//! TCP, TLS, and an HTTP client with limits on time and on the size of a reply.
 
 pub mod http;
 pub mod tcp;

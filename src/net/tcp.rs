@@ -11,7 +11,7 @@ pub fn addresses(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     Errno::clear();
     match ((host, port).to_socket_addrs(), Errno::last()) {
         (Ok(addresses), _) => Ok(addresses.collect()),
-        // glibc calls a name unknown if it has no descriptor with which to look it up.
+        // glibc reports an unknown name if it has no file descriptor left for the lookup.
         (Err(_), errno @ (Errno::EMFILE | Errno::ENFILE)) => Err(errno.into()),
         (Err(error), _) => Err(error),
     }

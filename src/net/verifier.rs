@@ -130,7 +130,7 @@ fn algorithms() -> &'static WebPkiSupportedAlgorithms {
     &PROVIDER.signature_verification_algorithms
 }
 
-/// Whether signatures lead from the certificate to a root. Only a root may sign as X.509 v1.
+/// Whether signatures lead from `leaf` to a root. Among the signers, only a root may be X.509 v1.
 fn has_plain_chain(
     leaf: &Certificate,
     intermediates: &[CertificateDer<'_>],
@@ -204,7 +204,7 @@ fn may_sign(certificate: &Certificate, below: u8) -> Option<bool> {
     }
 }
 
-/// Whether the certificate may serve for a server, and has no restriction that we would overlook.
+/// Whether the certificate is valid for servers, and has no restriction that this module ignores.
 fn is_plain(certificate: &Certificate) -> bool {
     let subject = &certificate.tbs_certificate;
     let for_servers = subject.get::<ExtendedKeyUsage>().is_ok_and(|usage| {

@@ -26,6 +26,7 @@ use crate::protocol::{Cursor, malformed, unexpected};
 use crate::runtime::watchdog::timed_out;
 use crate::runtime::{memory, shutdown};
 
+/// Fixes the session settings that walstep relies on, such as those that decide how values print.
 pub const PIN_SETTINGS: &str = concat!(
     "SELECT pg_catalog.count(pg_catalog.set_config(name, value, false)) FROM (",
     include_str!("../../sql/pg/pin_settings.sql"),
@@ -190,7 +191,7 @@ impl Connection {
     }
 
     /// Gives each row of a `COPY … TO STDOUT` to `consume`, whose own time is not counted against
-    /// `max_silence`. After an error the connection is of no use.
+    /// `max_silence`. After an error the connection cannot be used again.
     pub fn copy_out(
         &mut self,
         command: &str,

@@ -1,7 +1,7 @@
 //! Where and how to connect, from a connection string and libpq's variables.
 //!
-//! The replication socket, the SQL connections and the copy all connect through
-//! [`ConnInfo::connect`], so they agree on hosts, passwords and `sslmode`.
+//! Every connection, for replication or for SQL, to the source or to a target, goes through
+//! [`ConnInfo::connect`], so they all agree on hosts, passwords and `sslmode`.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -326,7 +326,7 @@ fn servers(
         .collect()
 }
 
-/// Guesses libpq's built-in socket folder: distributions use the first, upstream Postgres `/tmp`.
+/// Guesses libpq's socket folder: `/var/run/postgresql` in distributions, `/tmp` upstream.
 fn default_socket_folder() -> &'static str {
     if Path::new("/var/run/postgresql").is_dir() { "/var/run/postgresql" } else { "/tmp" }
 }

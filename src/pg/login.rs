@@ -13,6 +13,7 @@ use super::wire::Wire;
 use crate::error::{Error, Result};
 use crate::protocol::{Cursor, malformed, unexpected};
 
+/// This and the next five are the codes of the server's Authentication messages.
 const OK: u32 = 0;
 const CLEARTEXT: u32 = 3;
 const MD5: u32 = 5;

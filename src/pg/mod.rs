@@ -1,4 +1,4 @@
-//! Reaching a Postgres server as psql would. Shared by the source and the copy.
+//! Connects to Postgres as psql would: to the source database, and to any target database.
 
 pub mod client;
 pub mod connection;

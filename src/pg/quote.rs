@@ -26,7 +26,7 @@ pub fn push_literal(sql: &mut String, text: &[u8]) {
     }
 }
 
-/// One word of a command that we print for a person to paste into a shell.
+/// Quotes one word, if needed, of a command that we print for a person to paste into a shell.
 pub fn shell_word(word: &str) -> String {
     let plain = |letter: char| letter.is_alphanumeric() || "_-+./:@".contains(letter);
     if word.chars().all(plain) {

@@ -63,6 +63,7 @@ pub struct Wire {
 }
 
 impl Wire {
+    /// `demand` says whether this attempt must, may or must not use TLS.
     pub fn connect(
         server: &Server,
         demand: Requirement,

@@ -1,8 +1,8 @@
 //! Converts text from a database's encoding to UTF-8, by the server's own table.
 //!
 //! Encodings such as WIN1252 hold bytes that have no Unicode meaning, and a server that is asked
-//! for UTF-8 fails on the first such byte at every attempt. Here the byte stays as it is, like a
-//! byte from a SQL_ASCII database: an event shows U+FFFD, and a copy can still store the byte.
+//! for UTF-8 fails on the first such byte at every attempt. Here the byte stays as it is, as from a
+//! SQL_ASCII database: an event shows U+FFFD, and a target database can still store the byte.
 //!
 //! `encoding_rs` cannot serve here: its tables differ from the server's, and it lacks EUC_TW.
 
@@ -24,7 +24,7 @@ impl Charset {
     pub fn parse(pairs: &str) -> Result<Self> {
         let pair = |pair: &str| {
             let (code, utf8) = pair.split_once(':')?;
-            let utf8 = significant(&u64::from_str_radix(utf8, 16).ok()?.to_be_bytes()).to_vec();
+            let utf8 = trim_zeros(&u64::from_str_radix(utf8, 16).ok()?.to_be_bytes()).to_vec();
             Some((u32::from_str_radix(code, 16).ok()?, String::from_utf8(utf8).ok()?.into()))
         };
         let characters: Option<Vec<(u32, Box<str>)>> = pairs.split(' ').map(pair).collect();
@@ -34,14 +34,14 @@ impl Charset {
         let multibyte = characters.last().is_some_and(|(code, _)| *code > 0xff);
         let mut widths = [if multibyte { 2 } else { 1 }; 256];
         for (code, _) in &characters {
-            if let bytes @ [first, ..] = significant(&code.to_be_bytes()) {
+            if let bytes @ [first, ..] = trim_zeros(&code.to_be_bytes()) {
                 widths[usize::from(*first)] = bytes.len() as u8;
             }
         }
         Ok(Charset { characters, widths })
     }
 
-    /// Whether every byte has a meaning, as in LATIN1.
+    /// Whether every byte on its own maps to a Unicode character, as in LATIN1.
     pub fn is_complete(&self) -> bool {
         self.characters.iter().map(|(code, _)| *code).eq(0x80..=0xff)
     }
@@ -76,7 +76,7 @@ impl Charset {
             } else {
                 self.characters.iter().find(means)?.0
             };
-            encoded.extend(significant(&code.to_be_bytes()));
+            encoded.extend(trim_zeros(&code.to_be_bytes()));
         }
         Some(encoded)
     }
@@ -152,7 +152,7 @@ fn keep_unmapped(character: &[u8], out: &mut Vec<u8>) {
 }
 
 /// A big-endian number without its leading zeros.
-fn significant(bytes: &[u8]) -> &[u8] {
+fn trim_zeros(bytes: &[u8]) -> &[u8] {
     &bytes[bytes.iter().take_while(|&&byte| byte == 0).count()..]
 }
 

@@ -7,10 +7,10 @@ pub fn fields(line: &[u8]) -> impl Iterator<Item = &[u8]> {
     line.strip_suffix(b"\n").unwrap_or(line).split(|&byte| byte == b'\t')
 }
 
-/// Appends the TupleData for a line that COPY TO wrote.
-pub fn to_tuple(line: &[u8], width: u16, out: &mut Vec<u8>) {
-    out.extend(width.to_be_bytes());
-    for field in fields(line).take(width.into()) {
+/// Converts a line that COPY TO wrote into pgoutput's TupleData, and appends that to `out`.
+pub fn to_tuple(line: &[u8], column_count: u16, out: &mut Vec<u8>) {
+    out.extend(column_count.to_be_bytes());
+    for field in fields(line).take(column_count.into()) {
         let cell = if field == b"\\N" { Cell::Null } else { Cell::Text(field) };
         cell.write(out, unescape);
     }

@@ -1,4 +1,4 @@
-//! Cuts the server's byte stream into frames.
+//! Cuts the server's byte stream into frames: protocol messages of a tag, a length and a body.
 //!
 //! Bytes stay in the buffer until their frame is whole, so a read that times out or is interrupted
 //! loses nothing. The buffer grows with the bytes that arrive, never with the length a peer claims.
@@ -12,7 +12,7 @@ use crate::error::Result;
 const HEADER: usize = 5;
 /// Postgres cannot build a larger message.
 const LARGEST: usize = 1 << 30;
-/// The room offered to each read.
+/// How many bytes of buffer are offered to each read.
 const READ_SIZE: usize = 128 << 10;
 /// Once this much of a frame has arrived, memory is reserved for the whole frame.
 const LARGE: usize = 1 << 20;
@@ -64,7 +64,6 @@ impl Frames {
         Ok(self.claimed_size()?.filter(|&size| size <= self.end - self.start && self.dropping == 0))
     }
 
-    /// The size of the next frame, if its header is here.
     fn claimed_size(&self) -> Result<Option<usize>> {
         let unread = &self.buffer[self.start..self.end];
         let Some(&[_, a, b, c, d]) = unread.first_chunk() else { return Ok(None) };

@@ -1,7 +1,7 @@
 //! A row's values, in pgoutput's TupleData layout.
 //!
-//! Rows keep this layout from the socket through the spill file to the sink, so that a value is
-//! copied and never re-encoded. A snapshot's rows are converted to this layout.
+//! Rows keep this layout from the socket to the sink, even when buffered on disk, so that a value
+//! is copied and never re-encoded. A snapshot's rows are converted to this layout.
 
 use super::{Cursor, unexpected};
 use crate::error::Result;
@@ -54,6 +54,7 @@ impl<'a> Tuple<'a> {
         self.has_unchanged
     }
 
+    /// The number of columns.
     pub fn width(self) -> usize {
         self.width.into()
     }

@@ -7,7 +7,6 @@ use std::path::PathBuf;
 pub struct Env(HashMap<String, String>);
 
 impl Env {
-    /// An empty variable counts as unset.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
@@ -22,7 +21,7 @@ impl Env {
         self.get("HOME").map(PathBuf::from)
     }
 
-    /// Expands a leading `~/` to the home folder, since no shell may have done so.
+    /// Expands a leading `~/` to the home folder, since the text may not have come through a shell.
     pub fn path(&self, text: &str) -> PathBuf {
         let in_home = text.strip_prefix("~/").zip(self.home());
         in_home.map_or_else(|| PathBuf::from(text), |(rest, home)| home.join(rest))

@@ -1,4 +1,4 @@
-//! The route that this thread is working for, so that the log can name it on every line.
+//! The route (a sink with its filters) that this thread works for, so each log line can name it.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ thread_local! {
     static ROUTE: RefCell<Option<Arc<str>>> = const { RefCell::new(None) };
 }
 
-/// The log names the route until this is dropped.
+/// The log names the route until this guard is dropped. Holds the previous route, to restore it.
 #[must_use]
 pub struct LogScope(Option<Arc<str>>);
 

@@ -1,7 +1,7 @@
 //! Whether memory can hold something large.
 //!
 //! Rust aborts when an allocation fails, and cron would then start a process that aborts on the
-//! same row. So work on a large row asks here first, and a refusal is an ordinary rejection.
+//! same row. So code asks here before it handles a large row, and rejects a row that cannot fit.
 
 use std::fs;
 use std::path::Path;
@@ -44,7 +44,7 @@ pub fn prepare(buffer: &mut Vec<u8>, size: usize) -> bool {
     size <= LARGE || has_room(0, size) && buffer.try_reserve_exact(size).is_ok()
 }
 
-/// Whether there is room for so many `copies` of this row, which is in memory already.
+/// Whether there is room for `copies` escaped copies of `row`, which is in memory already.
 #[inline]
 pub fn can_deliver(row: &[u8], copies: usize) -> bool {
     row.len() <= LARGE || has_room(row.len(), escaped_size(row).saturating_mul(copies))
@@ -58,12 +58,12 @@ fn escaped_size(bytes: &[u8]) -> usize {
         _ => 0,
     };
     let controls = bytes.windows(2).filter(|pair| matches!(pair, [0xc2, 0x80..0xa0])).count();
-    // A byte that is no UTF-8 becomes U+FFFD.
+    // A byte that is not valid UTF-8 becomes U+FFFD, which takes three bytes.
     let invalid: usize = bytes.utf8_chunks().map(|chunk| chunk.invalid().len()).sum();
     bytes.len() + bytes.iter().map(growth).sum::<usize>() + 4 * controls + 2 * invalid
 }
 
-/// The rejection of `what`, such as "a row of public.orders".
+/// The error for `what`, such as "a row of public.orders", when memory cannot hold it.
 pub fn too_large(what: impl std::fmt::Display, size: usize) -> Error {
     let size = units::size(size as u64);
     Error::rejected(format!("{what} has {size}, and this process has too little memory for it"))
@@ -77,8 +77,8 @@ fn container_limit(root: &Path, groups: &str) -> Option<usize> {
     own.ancestors().filter_map(|group| limit(group)?.trim().parse().ok()).min()
 }
 
-/// Gives freed memory back to the system. glibc keeps it for the thread that used it, so large work on
-/// one thread after another would add up.
+/// Gives freed memory back to the system. glibc keeps freed memory for the thread that used it, so
+/// large allocations on one thread after another would add up.
 pub fn return_freed() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: `malloc_trim` has no preconditions.

@@ -48,7 +48,7 @@ pub fn reset(event_size: usize) {
     LEFT_TO_READ.set(largest.saturating_mul(READ_IN_ALL));
 }
 
-/// Raises the limits, since the event has turned out to be `size` bytes larger.
+/// Raises the limits, since fetched TOAST values have made the event `size` bytes larger.
 pub fn grow(size: usize) {
     let add =
         |left: &Cell<usize>, times| left.set(left.get().saturating_add(size.saturating_mul(times)));
@@ -134,7 +134,7 @@ pub fn items(value: &Value) -> Result<impl Iterator<Item = Result<Value>>> {
     Ok(value.try_iter()?.map(|item| read(ITEM_SIZE).map(|()| item)))
 }
 
-/// Counts a list of a value's items that is about to be built.
+/// Counts the cost of building a list of `value`'s items, before the list is built.
 pub fn build_list_of(value: &Value) -> Result<()> {
     let mut count = 0;
     let mut size = 0;

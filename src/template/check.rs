@@ -16,7 +16,7 @@ const BUILT_IN_VARIABLES: [&str; 2] = ["loop", "caller"];
 /// The methods of `loop`. No other value has methods.
 const METHODS: [&str; 2] = ["cycle", "changed"];
 
-/// Whether the template itself gives this name a value.
+/// Whether the template itself gives this name a value, or minijinja does in a loop or a macro.
 pub fn defines(code: &[&Instruction<'_>], name: &str) -> bool {
     BUILT_IN_VARIABLES.contains(&name)
         || code.iter().any(|it| matches!(it, StoreLocal(it) | SetAttr(it) if *it == name))

@@ -1,4 +1,4 @@
-//! What a template is run on: an event, a transaction or a digest.
+//! A template's input: an event, a transaction, or a digest (a count and summary of many events).
 //!
 //! An event is borrowed, not copied. Each run converts only the fields and columns that the
 //! template names, so a condition costs the same however large the rest of the row is.

@@ -1,7 +1,7 @@
 //! JSON as template values, read only as far as a template looks.
 //!
 //! A tree of values would take some forty times the size of its text. So an array or an object
-//! stays a span of the text. Its first use builds an index, of four bytes for each member.
+//! stays a span of the text, and gets an index (four bytes for each member) when it is first used.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;

@@ -78,7 +78,7 @@ pub trait Lookups: Send + Sync {
     fn read_unchanged(&self, row: &IncompleteRow, indexes: &[usize]) -> Result<Vec<PresentValue>>;
 }
 
-/// What a template is rendered for.
+/// What a template is rendered for. A digest is a count and a summary of many events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum TemplateSubject {
     #[default]
@@ -147,7 +147,7 @@ impl Scope {
         self.compile(name, bare.unwrap_or(source), TemplateKind::Condition)
     }
 
-    /// Whether templates give this name a meaning of their own, so that no lookup may take it.
+    /// Whether templates already use this name, so that `--lookup` may not define it.
     pub fn reserves(name: &str) -> bool {
         use TemplateSubject::*;
         [Event, Transaction, Digest].iter().any(|subject| subject.has(name))

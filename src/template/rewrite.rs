@@ -1,5 +1,5 @@
 //! Changes a template on its way through minijinja's compiler, so that its numbers are exact and
-//! each step that could be costly calls our own version of that step.
+//! each step that could be costly calls our own version, which enforces the limits in [`budget`].
 
 use minijinja::machinery::{self, Instruction, Instructions, Token};
 use minijinja::{Environment, Value};

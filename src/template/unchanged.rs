@@ -69,7 +69,7 @@ pub struct TemplateRun {
 
 /// An event's `after`, which fetches its unchanged TOAST values on demand.
 pub struct LazyRow {
-    /// The columns that the event has.
+    /// The columns that Postgres did send.
     pub sent: Value,
     unchanged: Arc<Unchanged>,
     run: Arc<TemplateRun>,

@@ -13,11 +13,10 @@ pub type Members = Option<Vec<&'static str>>;
 #[derive(Clone, Default)]
 pub struct Uses {
     pub(super) variables: BTreeMap<&'static str, Members>,
-    /// The texts that `table` is compared with.
+    /// `tables`, `schemas` and `operations` hold the string constants that the template compares
+    /// with `table`, `schema` and `op`.
     pub tables: BTreeSet<String>,
-    /// The texts that `schema` is compared with.
     pub schemas: BTreeSet<String>,
-    /// The texts that `op` is compared with.
     pub operations: BTreeSet<String>,
     /// Pairs of a row (`key`, `before` or `after`) and the name of a column.
     pub columns: BTreeSet<(&'static str, &'static str)>,

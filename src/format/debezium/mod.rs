@@ -60,7 +60,7 @@ enum Op {
 }
 
 impl<'a> DebeziumRecord<'a> {
-    /// One record, or for an update of the key a delete and a create.
+    /// The event's records: one, or a delete and a create if an update changes the key.
     pub fn all_of(event: &Event<'a>) -> impl Iterator<Item = DebeziumRecord<'a>> {
         let is_new_key = changes_key(event.change);
         let op = match event.change {
@@ -81,7 +81,7 @@ impl<'a> DebeziumRecord<'a> {
         delete.into_iter().chain([DebeziumRecord { event: *event, op, number }])
     }
 
-    /// Whether Debezium follows this with a message that has the same key and no value.
+    /// Whether Debezium follows this record with a tombstone: the same key, and no value.
     pub fn has_tombstone(&self) -> bool {
         self.op == Op::Delete && self.keyed_table().is_some()
     }
@@ -111,7 +111,7 @@ fn changes_key(change: Change<'_>) -> bool {
     table.columns.iter().zip(cells).any(|(column, (before, after))| column.key && before != after)
 }
 
-/// Remembers the text that the records of one transaction share.
+/// Writes records, and caches the text that all records of one transaction share.
 pub struct RecordEncoder {
     decimals: Decimals,
     /// The fields of `source` that never change.
@@ -261,7 +261,7 @@ impl RecordEncoder {
     }
 }
 
-/// Leaves the last three digits of `ts_ns` to the caller.
+/// Writes `ts_ms`, `ts_us` and `ts_ns`. The caller must append the last three digits of `ts_ns`.
 fn write_times(microseconds: i64, out: &mut Vec<u8>) {
     // Zero would give a `ts_ns` of `0000`, which is not a JSON number.
     let microseconds = microseconds.max(1);

@@ -29,7 +29,6 @@ impl FromStr for Decimals {
     }
 }
 
-/// NaN and the infinities are strings.
 pub fn write_float(number: f64, out: &mut Vec<u8>) {
     if number.is_nan() {
         return write_string(b"NaN", out);

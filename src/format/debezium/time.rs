@@ -13,7 +13,7 @@ const DAY: i128 = 86_400 * SECOND;
 /// A twelfth of 365.25 days.
 const MONTH: i128 = DAY * 1461 / 48;
 
-/// Days since 1970.
+/// Writes a date as the number of days since 1970.
 pub fn write_date(text: &str, out: &mut Vec<u8>) -> Option<()> {
     let (text, before_christ) = split_era(text);
     let days = match text {

@@ -50,7 +50,7 @@ pub struct Line<'a> {
     xid: Option<u32>,
     pub committed_at: Option<String>,
     pub last: bool,
-    /// The route of a dead letter. Not every dead letter names its route.
+    /// In a dead letter (a rejected event that was set aside), its route, if the line names it.
     pub route: Option<String>,
     /// Only Debezium's format reads and writes `change_lsn` and `origin`.
     #[serde(skip)]

@@ -53,8 +53,9 @@ pub fn parse(text: &[u8]) -> Result<Line<'_>> {
     let head = text.strip_prefix(debezium::START).and_then(debezium::parse_head);
     let (id, original_commit) =
         head.ok_or_else(|| Error::fatal("its version and sequence are not walstep's"))?;
-    // Release 0.1 wrote replayed records with a file position in `source.sequence` and the commit's
-    // LSN in `source.lsn`. Otherwise `source.lsn` is the smaller: a change precedes its commit.
+    // Finds the end LSN of the commit. Release 0.1 wrote replayed records with a file position in
+    // `source.sequence` and the commit's LSN in `source.lsn`. In other records `source.lsn` is the
+    // smaller of the two, since a change precedes its commit.
     let commit_end = original_commit.unwrap_or(id.mark.lsn.max(Lsn(source.lsn)));
     let origin = source.origin.zip(source.origin_lsn);
     let op = match op {

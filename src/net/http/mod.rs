@@ -1,4 +1,5 @@
-//! One HTTP endpoint, for ntfy, webhooks and the ping: timed requests, and what a reply means.
+//! One HTTP endpoint (ntfy, a webhook or a monitor's ping URL): requests with timeouts, and what
+//! each reply means.
 
 pub mod address;
 mod discord;
@@ -138,7 +139,7 @@ impl Endpoint {
         let mut request = self.request(Method::POST, body);
         let headers = request.headers_mut();
         headers.entry(header::CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
-        // Ask before resending: a server that hangs up on a large body hides its own 413.
+        // Ask with `Expect` before resending: a server that hangs up on a large body hides its 413.
         if body.len() > LARGE_BODY && self.unanswered.load(Relaxed) {
             headers.insert(header::EXPECT, HeaderValue::from_static("100-continue"));
         }
@@ -154,7 +155,6 @@ impl Endpoint {
         self.check_status(&self.call(self.request(Method::GET, ()))?)
     }
 
-    /// Sends a GET for the URL with `path` appended, and gives the reply.
     pub fn answer_to_get(&self, path: &str) -> Result<HttpResponse> {
         let mut request = self.request(Method::GET, ());
         let uri = format!("{}{path}", self.uri).parse();
@@ -170,7 +170,7 @@ impl Endpoint {
         request
     }
 
-    /// A reply whose body is endless, slow or cut short still counts by its status.
+    /// Sends the request. The reply's status counts even if its body is endless, slow or cut short.
     fn call(&self, request: Request<impl AsSendBody>) -> Result<HttpResponse> {
         let response = self.agent.run(request);
         self.unanswered.store(response.is_err(), Relaxed);

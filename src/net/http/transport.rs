@@ -24,7 +24,7 @@ use crate::net::tcp;
 use crate::runtime::watchdog::{self, GRACE};
 use crate::runtime::{shutdown, unread};
 
-/// How long one read or write blocks before we look at the progress.
+/// How long one read or write blocks before we check whether the peer is making progress.
 const SLICE: Duration = Duration::from_millis(100);
 
 /// Opens the socket, unless a proxy's tunnel comes first, and adds TLS where the URL asks for it.
@@ -70,7 +70,7 @@ struct Socket {
     /// When the request began, and when the peer last took any of it.
     began: Instant,
     progressed: Instant,
-    /// The next write begins a new request.
+    /// The last request has been answered, so the next write begins a new request.
     is_answered: bool,
 }
 

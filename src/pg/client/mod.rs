@@ -4,7 +4,7 @@
 //! that can be retried; the watchdog covers a server that has stopped answering.
 //!
 //! A pooled client leaves nothing in its session, which a pooler may lend to another client after
-//! each transaction. The client repeats its settings in each transaction, and names no statement.
+//! each transaction. So it repeats its settings in each transaction, and uses no named statement.
 
 mod connect;
 mod copy;
@@ -84,7 +84,6 @@ impl Client {
         self.commit_after("")
     }
 
-    /// Runs `script`, and commits in the same round trip.
     pub fn commit_after(&mut self, script: &str) -> Result<()> {
         let committed = self.execute(&format!("{script} COMMIT"));
         self.in_transaction = false;
@@ -109,7 +108,6 @@ impl Client {
         outcome
     }
 
-    /// Runs `work` in a new transaction, and then undoes it.
     pub fn rolled_back<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let outcome = self.begin().and_then(|()| work(self));
         let undone = self.execute("ROLLBACK");
@@ -163,7 +161,7 @@ impl Client {
         }
     }
 
-    /// Runs work that is long by nature, under a longer limit.
+    /// Runs `work` with `limit` on each statement, and restores the usual limit if `work` succeeds.
     pub fn with_limit<T>(
         &mut self,
         limit: Duration,
@@ -189,7 +187,7 @@ impl Client {
         })
     }
 
-    /// Runs a script. An empty script costs no round trip.
+    /// Runs a script (one or more SQL statements). An empty script costs no round trip.
     pub fn execute(&mut self, script: &str) -> Result<()> {
         if script.is_empty() {
             return Ok(());

@@ -4,12 +4,12 @@
 
 use std::time::Duration;
 
-const FIRST: Duration = Duration::from_millis(100);
-const LONGEST: Duration = Duration::from_secs(30);
+const FIRST_DELAY: Duration = Duration::from_millis(100);
+const LONGEST_DELAY: Duration = Duration::from_secs(30);
 /// A lasting outage is logged at these ages, and from then on at each multiple of the last age.
 const REMINDERS: [Duration; 3] =
     [Duration::from_secs(60), Duration::from_secs(600), Duration::from_secs(3600)];
-const MOST_CAUSES: usize = 3;
+const MOST_LOGGED_CAUSES: usize = 3;
 
 #[derive(Debug, Default)]
 pub struct Backoff {
@@ -28,9 +28,9 @@ impl Backoff {
         retry_after: Option<Duration>,
         jitter: f64,
     ) -> Option<Duration> {
-        let doubled = FIRST * (1 << self.failures.min(10));
+        let doubled = FIRST_DELAY * (1 << self.failures.min(10));
         self.failures = self.failures.saturating_add(1);
-        let delay = doubled.mul_f64(1.0 + jitter / 4.0).min(LONGEST);
+        let delay = doubled.mul_f64(1.0 + jitter / 4.0).min(LONGEST_DELAY);
         let left = limit.map_or(Duration::MAX, |limit| limit.saturating_sub(age));
         let demanded = retry_after.unwrap_or_default();
         // The last attempt falls on the limit itself, unless the server has asked for longer.
@@ -39,8 +39,8 @@ impl Backoff {
 
     /// Whether to log this failure as a warning: for the first few causes, and at the `REMINDERS`.
     pub fn is_news(&mut self, age: Duration, cause: &str) -> bool {
-        let new_cause =
-            self.causes.len() < MOST_CAUSES && !self.causes.iter().any(|known| known == cause);
+        let new_cause = self.causes.len() < MOST_LOGGED_CAUSES
+            && !self.causes.iter().any(|known| known == cause);
         if new_cause {
             self.causes.push(cause.to_owned());
         }

@@ -1,4 +1,4 @@
-//! The one loop that waits out temporary failures, and tells the log of an outage and its end.
+//! The one loop that retries temporary failures. It logs when an outage starts and ends.
 //!
 //! Retries do not nest: a step that is retried is given no `Retry` of its own.
 //!
@@ -56,7 +56,7 @@ impl Retry {
         self.lease = lease;
     }
 
-    /// Repeats the attempt until it passes, which ends the outage.
+    /// Repeats the attempt while it fails with a temporary error. Success ends the outage.
     pub fn run<T>(&mut self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         self.run_long(|_| attempt())
     }

@@ -53,7 +53,7 @@ thread_local! {
     static ABANDONABLE: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The watchdog times a call for as long as this guard lives.
+/// The watchdog times a call for as long as this guard lives. Holds the call's index in `CALLS`.
 #[must_use]
 pub struct Watch(usize);
 
@@ -189,7 +189,6 @@ pub fn timed_out(limit: Duration) -> Error {
     Error::temporary(format!("timed out after {}", units::duration(limit)))
 }
 
-/// Starts a thread, and gives the channel on which the result of `call` arrives.
 pub fn spawn_for_answer<T: Send + 'static>(
     name: &str,
     call: impl FnOnce() -> T + Send + 'static,
@@ -198,7 +197,7 @@ pub fn spawn_for_answer<T: Send + 'static>(
     spawn(name, move || drop(answer.send(call()))).map(|()| answered)
 }
 
-/// Starts a thread that nobody joins: the process may always exit under it.
+/// Starts a thread that nobody joins, so the process may exit at any point in `body`.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
     let spawned = thread::Builder::new().name(name.to_owned()).spawn(body);
     spawned.map(drop).map_err(|error| Error::cannot_start("a thread", &error))
