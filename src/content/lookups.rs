@@ -36,7 +36,6 @@ struct Cache {
     size: usize,
 }
 
-/// A place where a template calls a lookup.
 pub struct LookupCall {
     pub setting: &'static str,
     pub name: &'static str,

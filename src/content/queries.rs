@@ -25,7 +25,6 @@ pub struct Queries {
 }
 
 impl Queries {
-    /// Does not connect yet.
     pub fn new(source: Source, folder: &Path, storage: Storage) -> Self {
         let connection = Mutex::new((Arc::new(source), None));
         Queries { folder: folder.to_owned(), storage, connection, columns: Mutex::default() }

@@ -31,11 +31,10 @@ pub struct Assembler {
     selection: Selection,
 }
 
-/// What a message meant for the reader.
+/// What a message means for the caller, which reads the stream.
 pub enum Step {
     /// `commit_lsn` is where the commit record will start.
     Began { commit_lsn: Lsn, committed_at: i64 },
-    /// The reader has nothing to do.
     Continued,
     /// The message described a table, which may have taken a round trip to the catalog.
     Described,

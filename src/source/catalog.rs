@@ -31,7 +31,7 @@ impl Catalog {
         }
     }
 
-    /// `xid` is the transaction that the description came in.
+    /// Completes a Relation message from the catalog. `xid` is the transaction that it came in.
     pub fn table_of_relation(&mut self, relation: Relation, xid: u32) -> Result<Table> {
         let Relation { oid, schema, name, mut identity_full, mut attributes } = relation;
         let Identity { primary_key, perhaps_unsent, partitions_full } =

@@ -21,13 +21,14 @@ use crate::protocol::pgoutput::Oid;
 
 /// The most names without a published table that are kept, so that a schema whose tables come and
 /// go cannot grow the record without end. The oldest names are forgotten first.
-const MOST_ABSENT: usize = 10_000;
+const MOST_ABSENT_NAMES: usize = 10_000;
+/// How many OIDs of replaced tables are kept in `Followed::predecessors`.
 const MOST_PREDECESSORS: usize = 100;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Followed {
     publication: Oid,
-    /// In the state folder: the digest of the publication's note that was last merged.
+    /// In the state folder: the digest of our line in the publication's comment, as last merged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     note: Option<u64>,
     /// In the state folder: the database that the record is of. A stored record may lack it.
@@ -41,13 +42,13 @@ pub struct Followed {
     tables: Vec<FollowedTable>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub withheld: Vec<Withheld>,
-    /// The tables that were seen published under a name before the restricted table that has it.
+    /// The tables that earlier had a name whose present table has a column list or row filter.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     predecessors: Vec<Oid>,
 }
 
-/// A table that was published without the column list or row filter of its name. What it wrote
-/// meanwhile is whole in the WAL, whatever the publication says later, and must not be sent so.
+/// A table that was published without the column list or row filter remembered for its name. The
+/// WAL has its changes of that time unfiltered, even after a repair. They must not be sent so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Withheld {
     pub oid: Oid,
@@ -110,8 +111,8 @@ impl Followed {
         tables.filter(|table| !table.restriction.is_whole()).collect()
     }
 
-    /// The restriction that the table's changes may have escaped, and the end of those changes in
-    /// the WAL. There is no end for a table that had a restricted name only between two looks.
+    /// The column list and row filter that the table's changes may have escaped, and the LSN where
+    /// those changes end: `None` if the table had its name only between two catalog reads.
     pub fn doubt(&self, oid: Oid, name: &Name) -> Option<(&Restriction, Option<u64>)> {
         let ends = self.withheld.iter().filter(|it| it.oid == oid);
         let until = ends.map(|it| it.until.unwrap_or(u64::MAX)).max();
@@ -179,7 +180,7 @@ impl Followed {
         let names: Vec<&Name> = absent.iter().map(|entry| &entry.table.name).collect();
         let by_name = tables_by_name(sql, &names, members)?;
         let mut lapsed = LapsedNames::default();
-        let mut excess = absent.len().saturating_sub(MOST_ABSENT);
+        let mut excess = absent.len().saturating_sub(MOST_ABSENT_NAMES);
         for mut entry in absent {
             let FollowedTable { table, removed } = &mut entry;
             match by_name.get(&table.name) {

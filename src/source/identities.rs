@@ -68,8 +68,8 @@ impl Identities {
         Ok(self.known.get(&table).map(|(identity, _)| identity.clone()).unwrap_or_default())
     }
 
-    /// Reads the catalog, and gives whether transaction `xid` had ended. Its commit reaches us a
-    /// moment before it ends.
+    /// Reads the catalog, and gives whether transaction `xid` had ended. The stream delivers a
+    /// commit a moment before its transaction ends.
     fn ask(&mut self, sql: &mut Client, table: Oid, xid: u32) -> Result<bool> {
         let is_burst = self.asked_at.is_some_and(|at| at.elapsed() < BURST);
         let neighbours = if is_burst { NEIGHBOURS } else { 0 };

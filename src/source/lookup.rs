@@ -19,7 +19,7 @@ pub enum Argument {
     Null,
     /// A text or a number, as it prints.
     Text(String),
-    /// A list or a map.
+    /// A list or a map, as JSON.
     Json(String),
 }
 

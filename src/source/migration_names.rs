@@ -13,8 +13,8 @@ pub fn has_word(name: &str, word: &str) -> bool {
     !word.is_empty() && format!("_{}_", name.to_lowercase()).contains(&format!("_{word}_"))
 }
 
-/// Whether only a migration would call a column so: `_pgroll_new_hash` and `hash_tmp` are twins of
-/// `hash`, but `hash_kind` is not.
+/// Whether `column` is named as a migration's copy of `original`: `_pgroll_new_hash` and `hash_tmp`
+/// are such twins of `hash`, but `hash_kind` is not.
 pub fn is_twin(column: &str, original: &str) -> bool {
     let rest = column.to_lowercase().replacen(&original.to_lowercase(), "", 1);
     let only_marks = || rest.split('_').all(|word| word.is_empty() || COPY_WORDS.contains(&word));

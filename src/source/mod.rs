@@ -51,7 +51,7 @@ impl Source {
         Ok((link, sql))
     }
 
-    /// How long work that is long by nature may go without progress.
+    /// How long slow work, such as reading a table or creating a slot, may go without progress.
     pub fn patience(&self) -> Duration {
         self.timeout * LONG
     }

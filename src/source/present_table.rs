@@ -15,7 +15,6 @@ use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::protocol::pgoutput::Oid;
 
-/// From `sql/source/present_table.sql`.
 #[derive(Deserialize)]
 pub struct PresentTable {
     pub oid: Oid,
@@ -150,7 +149,6 @@ impl PresentTable {
     }
 }
 
-/// Turns the statements of [`PresentTable::missing_privileges`] into a fix.
 pub fn advise_privileges(statements: &[String]) -> String {
     let needs_superuser = statements.iter().any(|statement| statement.starts_with("ALTER ROLE"));
     let who = if needs_superuser { "a superuser" } else { "the owner" };

@@ -1,4 +1,4 @@
-//! The publication, and the tables in it.
+//! Reads, creates and alters the publication, and resolves the table names that the user types.
 
 pub mod comment;
 pub mod readers;

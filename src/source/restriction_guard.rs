@@ -32,7 +32,7 @@ pub struct RestrictionGuard {
     folder: PathBuf,
     storage: Storage,
     followed: Followed,
-    /// Each name that has a list or a filter, and the table that had them.
+    /// Each table name that has a column list or row filter, and the OID of the table that had it.
     restricted: HashMap<Name, Oid>,
     read_at: Instant,
     too_wide: HashMap<Oid, TooWide>,
@@ -45,7 +45,7 @@ struct TooWide {
     until: Lsn,
     /// The table with only the listed columns, and which those are. `None` withholds the changes.
     cut: Option<(Arc<Table>, Vec<bool>)>,
-    is_logged: bool,
+    has_warned: bool,
 }
 
 impl RestrictionGuard {
@@ -97,7 +97,7 @@ impl RestrictionGuard {
             .retain(|column| restriction.columns.iter().flatten().any(|it| *it == column.name));
         let keeps_key = table.columns.iter().zip(&kept).all(|(column, kept)| *kept || !column.key);
         let cut = (restriction.filter.is_none() && keeps_key).then(|| (Arc::new(cut), kept));
-        Some(TooWide { until: Lsn(until.unwrap_or(u64::MAX)), cut, is_logged: false })
+        Some(TooWide { until: Lsn(until.unwrap_or(u64::MAX)), cut, has_warned: false })
     }
 
     /// Whether the table's change at `lsn` must be dropped, which is then noted.
@@ -105,7 +105,7 @@ impl RestrictionGuard {
         let Some(wide) = self.too_wide.get_mut(&table.oid).filter(|it| lsn < it.until) else {
             return false;
         };
-        if !std::mem::replace(&mut wide.is_logged, true) {
+        if !std::mem::replace(&mut wide.has_warned, true) {
             let fate = match wide.cut {
                 Some(_) => "are cut to the listed columns".to_owned(),
                 None => {
@@ -124,7 +124,7 @@ impl RestrictionGuard {
         wide.cut.is_none()
     }
 
-    /// Adds to `changes` as much of `change` as may be delivered.
+    /// Adds `change` to `changes`, cut to the column list if need be, unless it must be withheld.
     pub fn push(&mut self, changes: &mut Changes, lsn: Lsn, change: Change<'_>) -> Result<()> {
         if change.table().is_some_and(|table| self.withholds(table, lsn)) {
             return Ok(());
@@ -156,7 +156,7 @@ impl RestrictionGuard {
     }
 
     fn read_stored(&mut self, sql: &mut Client) -> Result<()> {
-        self.take(Followed::stored_or_empty(sql, &self.source.publication, &self.folder)?);
+        self.set_followed(Followed::stored_or_empty(sql, &self.source.publication, &self.folder)?);
         Ok(())
     }
 
@@ -166,11 +166,11 @@ impl RestrictionGuard {
             let _reported_by_a_health_check = published.remember(sql, &self.folder);
         }
         let (followed, lapsed) = published.followed(sql, &self.folder)?;
-        self.take(followed);
+        self.set_followed(followed);
         refuse_widened(&lapsed.widened)
     }
 
-    fn take(&mut self, mut followed: Followed) {
+    fn set_followed(&mut self, mut followed: Followed) {
         // `tail` saves nothing, so only its memory knows when it first saw the repair.
         for table in followed.withheld.iter_mut().filter(|_| self.storage != Storage::Disk) {
             let known = self.followed.withheld.iter().find(|known| known.oid == table.oid);

@@ -101,7 +101,7 @@ impl Facts {
         .fix(fix))
     }
 
-    /// Fails if a failover slot could get ahead of every standby.
+    /// Fails if a failover slot could outrun every standby, so that a promotion loses changes.
     pub fn check_standbys_keep_up(&self) -> Result<()> {
         fail_unless(
             !self.outruns_standbys,

@@ -11,7 +11,6 @@ use super::publication::{self, Publication, comment};
 use crate::error::{Error, Result};
 use crate::pg::client::Client;
 
-/// Where a process delivers to.
 pub enum Sinks {
     /// To stdout, because no setting names a sink.
     Unnamed,

@@ -114,7 +114,7 @@ pub fn await_free(sql: &mut Client, name: &str) -> Result<Lsn> {
     })
 }
 
-/// A link, an ordinary connection to the same server, and the slot that the link is to read.
+/// A replication connection (`link`), an SQL connection to the same server, and the slot to read.
 pub struct SlotLink {
     pub link: Link,
     pub sql: Client,

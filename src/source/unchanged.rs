@@ -32,7 +32,7 @@ const NO_KEY_COLUMN: &str = "a migration has changed the table's key";
 const UNPUBLISHED: &str = "the column is no longer published";
 const ALTERED: &str = "the table was altered meanwhile";
 
-/// Each column's text, or `None` for null.
+/// Each selected column's value as text, or `None` for null.
 type Texts = Vec<Option<Vec<u8>>>;
 
 #[derive(Default)]

@@ -14,7 +14,7 @@ use crate::runtime::{shutdown, units};
 
 /// If walstep is the only standby and may be synchronous, a commit that is pending for this long is
 /// taken to wait for walstep.
-const MOMENT: Duration = Duration::from_millis(250);
+const SELF_WAIT_AFTER: Duration = Duration::from_millis(250);
 
 /// Waits until `xid` is visible, and fails temporarily after `--timeout`. If the commit may be
 /// waiting for walstep itself, this only warns.
@@ -35,7 +35,7 @@ pub fn wait_for_commit(sql: &mut Client, source: &Source, xid: u32) -> Result<()
         }
         let waited = started.elapsed();
         let is_overdue = waited >= source.timeout;
-        let is_alone = waited >= MOMENT && field(&state, "is_only_sender")?;
+        let is_alone = waited >= SELF_WAIT_AFTER && field(&state, "is_only_sender")?;
         if (is_overdue || is_alone) && !field::<bool>(&state, "another_is_synchronous")? {
             let facts = server::Facts::read(sql, &source.info.application_name)?;
             if let Err(risk) = facts.check_synchronous_standby() {

@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::runtime::clock::{self, Moment};
 use crate::runtime::digest::digest;
 
-/// Has a folder for each other database that was given this state folder by mistake.
+/// A subfolder, with a folder for each other database that was given this state folder by mistake.
 pub const OTHER_SOURCES: &str = "other-sources";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,7 +133,6 @@ impl AlertsFile {
         Ok(AlertsFile { current: written.clone(), written, folder: folder.to_owned() })
     }
 
-    /// Writes the record only if `current` has changed.
     pub fn save(&mut self) {
         if self.current == self.written {
             return;

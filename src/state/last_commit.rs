@@ -46,7 +46,7 @@ impl LastCommit {
         self.through = self.through.max(through);
     }
 
-    /// Combines this saved value with `link`, which covers the WAL that the present link has read.
+    /// Combines this saved value with `link`, which covers the WAL read since the last connect.
     pub fn extended_by(self, link: LastCommit) -> Self {
         if link.through < self.through {
             return self;
@@ -85,7 +85,7 @@ struct Expected {
     last: LastCommit,
     /// The last commit lies after the slot, and has not been read again yet.
     is_missing: bool,
-    has_successor: bool,
+    has_extra_commit: bool,
 }
 
 impl Recheck {
@@ -95,7 +95,7 @@ impl Recheck {
         let expect = |last: LastCommit| Expected {
             last,
             is_missing: last.commit.is_some() && last.after > slot,
-            has_successor: false,
+            has_extra_commit: false,
         };
         let expected: Vec<_> = saved.filter(|last| last.through > slot).map(expect).collect();
         (!expected.is_empty()).then_some(Recheck { expected, wal_end })
@@ -116,12 +116,12 @@ impl Recheck {
     /// Takes a commit with changes, whose record starts at `commit_lsn`.
     pub fn note_commit(&mut self, commit_lsn: Lsn, end_lsn: Lsn, commit: Commit) {
         self.note_found(end_lsn, commit);
-        for Expected { last, has_successor, .. } in &mut self.expected {
-            *has_successor |= end_lsn > last.after && commit_lsn < last.through;
+        for Expected { last, has_extra_commit, .. } in &mut self.expected {
+            *has_extra_commit |= end_lsn > last.after && commit_lsn < last.through;
         }
     }
 
-    /// Takes a commit that the routes may or may not have been offered.
+    /// Notes only that this commit is in the WAL, as the routes may not have been offered it.
     pub fn note_found(&mut self, end_lsn: Lsn, commit: Commit) {
         for Expected { last, is_missing, .. } in &mut self.expected {
             *is_missing &= (last.after, last.commit) != (end_lsn, Some((commit.xid, commit.time)));
@@ -131,7 +131,7 @@ impl Recheck {
     /// The last commits that the source's WAL contradicts, once it has been read to [`Self::end`].
     pub fn contradicted(&self) -> Vec<LastCommit> {
         let is_wrong = |expected: &&Expected| {
-            expected.is_missing || expected.has_successor || expected.last.through > self.wal_end
+            expected.is_missing || expected.has_extra_commit || expected.last.through > self.wal_end
         };
         self.expected.iter().filter(is_wrong).map(|it| it.last).collect()
     }

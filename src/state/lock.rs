@@ -36,7 +36,7 @@ static RESTORATIONS: AtomicU32 = AtomicU32::new(0);
 
 pub struct Lock {
     _file: Arc<Mutex<File>>,
-    _name: Option<UnixDatagram>,
+    _socket: Option<UnixDatagram>,
 }
 
 pub struct Holder {
@@ -48,7 +48,7 @@ pub struct Holder {
 pub fn try_take(folder: &Path, note: &Note) -> Result<Option<Lock>> {
     let mut name = None;
     let is_decided = wait_until::<Error>(CHECK_INTERVAL * 20, || {
-        match take_name(folder, &note.source) {
+        match bind_socket(folder, &note.source) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
                 shutdown::check()?;
                 Ok(holder(folder)?.is_some())
@@ -68,7 +68,7 @@ pub fn try_take(folder: &Path, note: &Note) -> Result<Option<Lock>> {
     let Some(file) = take_file(folder, note)? else { return Ok(None) };
     let file = Arc::new(Mutex::new(file));
     keep_in_place(&file, folder.to_owned(), note.clone())?;
-    Ok(Some(Lock { _file: file, _name: name }))
+    Ok(Some(Lock { _file: file, _socket: name }))
 }
 
 /// How often the lock file was restored. A state file that was opened before the
@@ -123,7 +123,7 @@ fn take_file(folder: &Path, note: &Note) -> Result<Option<File>> {
 
 /// Binds an abstract socket that is named for the stream. The name ends with this process.
 #[cfg(target_os = "linux")]
-fn take_name(folder: &Path, source: &str) -> io::Result<UnixDatagram> {
+fn bind_socket(folder: &Path, source: &str) -> io::Result<UnixDatagram> {
     use std::os::linux::net::SocketAddrExt;
     let stream = format!("{} {source}", std::path::absolute(folder)?.display());
     let name = format!("walstep-{:016x}", crate::runtime::digest::digest(stream.as_bytes()));
@@ -131,7 +131,7 @@ fn take_name(folder: &Path, source: &str) -> io::Result<UnixDatagram> {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn take_name(_folder: &Path, _source: &str) -> io::Result<UnixDatagram> {
+fn bind_socket(_folder: &Path, _source: &str) -> io::Result<UnixDatagram> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
@@ -143,7 +143,7 @@ fn keep_in_place(file: &Arc<Mutex<File>>, folder: PathBuf, note: Note) -> Result
             std::thread::sleep(CHECK_INTERVAL);
             let Some(file) = weak.upgrade() else { return };
             let mut file = file.lock();
-            if !is_displaced(&file, &folder.join(FILE)) {
+            if !is_deleted_or_replaced(&file, &folder.join(FILE)) {
                 continue;
             }
             match take_file(&folder, &note) {
@@ -162,7 +162,7 @@ fn keep_in_place(file: &Arc<Mutex<File>>, folder: PathBuf, note: Note) -> Result
     })
 }
 
-fn is_displaced(file: &File, path: &Path) -> bool {
+fn is_deleted_or_replaced(file: &File, path: &Path) -> bool {
     match (file.metadata(), fs::metadata(path)) {
         (Ok(open), Ok(named)) => (open.dev(), open.ino()) != (named.dev(), named.ino()),
         (_, Err(error)) => error.kind() == io::ErrorKind::NotFound,
@@ -181,7 +181,7 @@ impl Holder {
         poll_until(Duration::from_millis(200), || Ok::<_, ()>(own_note())).ok()?
     }
 
-    /// Asks the holder for a clean stop.
+    /// Sends the holder SIGTERM, which asks for a clean stop.
     pub fn terminate(&self) -> Result<()> {
         let refused = |cause: String| {
             Err(Error::fatal(format!("cannot signal the running walstep: {cause}"))

@@ -89,7 +89,7 @@ fn make_private(file: &File) {
     let _ = file.set_permissions(Permissions::from_mode(0o600));
 }
 
-/// The folder that holds a file, which for a bare name is the working directory.
+/// The folder that holds a file. For a bare name, that is the working directory.
 pub fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

@@ -20,7 +20,7 @@ use crate::pg::quote;
 use crate::runtime::digest::digest;
 use crate::runtime::watchdog::watch_disk;
 
-const CHECKSUM: usize = 16;
+const CHECKSUM_LEN: usize = 16;
 
 pub trait Record: Serialize + DeserializeOwned {
     /// The file's name in the folder of its stream or route.
@@ -46,17 +46,17 @@ struct Versioned<T> {
 
 pub fn encode<T: Record>(record: &T) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(T::SIZE);
-    bytes.resize(CHECKSUM + 1, b' ');
+    bytes.resize(CHECKSUM_LEN + 1, b' ');
     let _cannot_fail = serde_json::to_writer(&mut bytes, &Versioned { format: T::FORMAT, record });
     bytes.resize((bytes.len() + 1).next_multiple_of(T::SIZE) - 1, b' ');
     bytes.push(b'\n');
-    let checksum = checksum(&bytes[CHECKSUM..]);
-    bytes[..CHECKSUM].copy_from_slice(checksum.as_bytes());
+    let checksum = checksum(&bytes[CHECKSUM_LEN..]);
+    bytes[..CHECKSUM_LEN].copy_from_slice(checksum.as_bytes());
     bytes
 }
 
 pub fn decode<T: Record>(bytes: &[u8]) -> Result<T, Unreadable> {
-    let (stored, json) = bytes.split_at_checked(CHECKSUM).ok_or(Unreadable::Damaged)?;
+    let (stored, json) = bytes.split_at_checked(CHECKSUM_LEN).ok_or(Unreadable::Damaged)?;
     if stored != checksum(json).as_bytes() {
         return Err(Unreadable::Damaged);
     }

@@ -32,7 +32,7 @@ impl Record for Selections {
 }
 
 impl Selection {
-    /// Whether any route wants the outbox messages with this prefix.
+    /// Whether any route wants the outbox messages (`pg_logical_emit_message`) with this prefix.
     pub fn wants(&self, prefix: &[u8]) -> bool {
         self.outboxes.iter().any(|wanted| wanted.as_bytes() == prefix)
     }

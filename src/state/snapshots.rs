@@ -40,7 +40,7 @@ pub fn unfinished(folder: &Path) -> Result<Vec<SnapshotRequest>> {
     Ok(record::read::<Unfinished>(folder)?.unwrap_or_default().requests)
 }
 
-/// `published` are the tables that are published now.
+/// Records a snapshot that is about to start. `published` are the tables that are published now.
 pub fn begin(
     folder: &Path,
     tables: Vec<Name>,
@@ -55,7 +55,7 @@ pub fn begin(
     save(folder, requests)
 }
 
-/// Adds a request that nobody has begun. It goes first, since the last may be under way.
+/// Records that `table` needs a snapshot. The request goes first, as the last may be under way.
 pub fn require(folder: &Path, table: &Name) -> Result<()> {
     let mut requests = unfinished(folder)?;
     if requests.iter().any(|it| it.condition.is_none() && it.tables.contains(table)) {

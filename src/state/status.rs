@@ -42,7 +42,7 @@ pub struct Status {
     /// For each route that is falling behind: the cause, and what would help.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub slow: BTreeMap<String, String>,
-    /// For each mirror that cannot follow an object of its source: which.
+    /// For each route whose target cannot mirror some object of the source: which object.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub unfollowed: BTreeMap<String, String>,
 }
@@ -79,7 +79,7 @@ pub struct Load {
     pub table: String,
     pub stage: Stage,
     pub rows: u64,
-    /// Comes from the source's statistics.
+    /// The table's row count, according to the source's statistics.
     pub estimated_rows: u64,
     /// Why the load is being tried again.
     pub error: Option<String>,

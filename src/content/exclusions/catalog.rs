@@ -69,8 +69,8 @@ pub fn read_family(queries: &Queries, family: &mut Family, others: &[Oid]) -> Re
     Ok(layouts)
 }
 
-/// As [`read_family`], but skips the rest of the family if all relations `relations` are known,
-/// unchanged, and in it by name or descent. Reading all partitions for each would be quadratic.
+/// As [`read_family`], but reads only `relations` if all are known, unchanged, and in the family by
+/// name or descent. Reading all partitions for each partition would be quadratic.
 pub fn read_tables(queries: &Queries, family: &mut Family, relations: &[Oid]) -> Result<Layouts> {
     if relations.iter().all(|&oid| family.table(oid).is_some_and(|table| !table.is_lookalike)) {
         let layouts = layouts(queries, relations)?;

@@ -26,7 +26,7 @@ impl Rules {
                 let mut family = Family::new(exclusion, columns.family(&key));
                 let is_new = family.tables.is_empty();
                 let layouts = catalog::read_family(&self.queries, &mut family, &[])?;
-                note_column_lists(&mut family, &layouts, published);
+                note_unpublished_columns(&mut family, &layouts, published);
                 // The suspect may be in a key, or in the backlog of a table that has gone.
                 if !answers_a_suspect {
                     if is_new {
@@ -46,7 +46,7 @@ impl Rules {
         Ok(())
     }
 
-    /// Whether the exclusion names a suspect of any route, since it may be set for all routes.
+    /// Whether the exclusion names a suspect. All routes are searched, as the flag may be global.
     fn answers_a_suspect(&self, exclusion: &ColumnName) -> Result<bool> {
         let stream = &self.queries.folder;
         for route in routes::known(stream)? {
@@ -80,7 +80,7 @@ fn definition<'a>(table: &ColumnHistory, published: &'a [Definition]) -> Option<
     published.iter().find(|definition| definition.oid == table.oid)
 }
 
-fn note_column_lists(family: &mut Family, layouts: &Layouts, published: &[Definition]) {
+fn note_unpublished_columns(family: &mut Family, layouts: &Layouts, published: &[Definition]) {
     for table in &mut family.tables {
         let (Some(definition), Some(layout)) =
             (definition(table, published), layouts.get(&table.oid))

@@ -1,8 +1,8 @@
 //! The family of an exclusion: the tables in which it applies, with a verdict on each column.
 //!
-//! A table joins the family by its name, as a partition or child, or as a lookalike. A lookalike is
-//! tied to the family only by its columns, as is the shadow table that an online schema change
-//! makes. A suspect is a column that may hold the excluded column's values.
+//! A table joins the family by its name, as a partition or child, or as a lookalike: a table that
+//! only resembles a member, as does the copy ("shadow") that an online schema change makes. A
+//! suspect is a column that may hold the excluded column's values. Column numbers count from 0.
 //!
 //! A column is marked as excluded or suspect when it is first seen under a name that shows this,
 //! and keeps the mark through any rename. Nothing here touches a socket.
@@ -164,16 +164,16 @@ impl<'a> Family<'a> {
                 || known.original_columns().filter(|it| it.iter().any(|it| is_telling(it)));
             let shared_telling = telling().filter(has).count();
             let has_half = shared_telling >= fewest_shared(telling().count()).max(1);
-            let has_a_sign = shared_telling > 0 || own.is_empty();
+            let has_evidence = shared_telling > 0 || own.is_empty();
             let is_copy = known.names.iter().any(|name| is_named_as_a_copy(table, name));
             let is_namesake = known.names.iter().any(|name| is_named_after(table, name));
-            let is_shadow = shared == all && (has_a_sign || is_copy)
+            let is_shadow = shared == all && (has_evidence || is_copy)
                 || is_namesake && (has_half || is_copy && shared >= fewest_shared(all));
             let is_extract =
                 own.is_empty() && names.contains(&"id") && shared >= fewest_shared(all);
             let is_similar = shared == all || is_extract || has_half && shared >= own.len();
             let is_another = known.names.iter().all(|name| name.table != table.table);
-            let is_near_copy = is_namesake && is_another && has_a_sign && shared * 5 >= all * 4;
+            let is_near_copy = is_namesake && is_another && has_evidence && shared * 5 >= all * 4;
             if is_new && is_shadow {
                 Resemblance::Sure
             } else if (is_new || is_copy || is_near_copy) && (is_shadow || is_similar) {
@@ -194,7 +194,7 @@ impl<'a> Family<'a> {
         self.tables.iter().any(|table| table.is_parent)
     }
 
-    /// The fewest columns that a shadowed table can have beside the excluded column.
+    /// The fewest columns, besides the excluded one, that any of the [`Self::originals`] has.
     pub fn fewest_other_columns(&self) -> usize {
         self.originals().map(|table| table.original_columns().count()).min().unwrap_or(0)
     }

@@ -33,7 +33,7 @@ pub struct Exclusions {
     rules: Rules,
     /// Keyed by the address of the `Table` that describes a version.
     decisions: HashMap<usize, Decision>,
-    /// One for each exclusion, as of the latest read of the catalog.
+    /// For each exclusion, how to recognise a value that holds a whole row of its tables.
     patterns: Vec<RowPattern>,
     /// The columns in which a value has looked like a row: the table, the column and the exclusion.
     row_holders: HashSet<(Oid, String, String)>,
@@ -43,13 +43,13 @@ pub struct Exclusions {
 struct Decision {
     /// Keeps the address from being reused for another `Table`.
     table: Weak<Table>,
-    /// See [`TableVersion::oid`].
+    /// The table's oid. For events from a file, the oid of the table that has the name now.
     oid: Oid,
     projection: Option<Arc<Projection>>,
     is_shown: Vec<bool>,
     /// For each column, whether the catalog no longer describes its type.
     has_unknown_type: Vec<bool>,
-    /// See [`TableVersion::may_go_stale`].
+    /// A migration that keeps the column names and types could change this decision.
     may_go_stale: bool,
 }
 

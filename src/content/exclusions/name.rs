@@ -14,7 +14,7 @@ pub struct ColumnName {
 }
 
 impl ColumnName {
-    /// Reads the names as SQL does.
+    /// Parses `[SCHEMA.]TABLE.COLUMN`, with SQL's rules for case and double quotes.
     pub fn parse(text: &str) -> Result<Self, &'static str> {
         const EXPECTED: &str = "expected one TABLE.COLUMN or SCHEMA.TABLE.COLUMN";
         let mut names = vec![String::new()];
@@ -55,7 +55,6 @@ impl ColumnName {
         self.table == name.table && self.schema.as_ref().is_none_or(|schema| *schema == name.schema)
     }
 
-    /// Whether this is the column `column` of the table `table`.
     pub fn is(&self, table: &Name, column: &str) -> bool {
         self.names(table) && self.column == column
     }

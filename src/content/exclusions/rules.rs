@@ -1,8 +1,8 @@
 //! One route's `--exclude-column` and `--keep-column`, and the suspects that they leave open.
 //!
 //! A suspect is a column that may hold an excluded column's values. It is hidden until one of the
-//! two flags answers it. An exclusion's family is the tables in which it applies, and a lookalike
-//! is a table that only its columns tie to the family.
+//! two flags names it, which "answers" it. An exclusion's family is the tables in which it applies.
+//! A lookalike is in the family only because it resembles one of them. Column numbers count from 0.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -21,6 +21,7 @@ use crate::state::routes;
 
 #[derive(Clone)]
 pub struct Rules {
+    /// The connection to the source, and the saved column names of each family.
     pub queries: Arc<Queries>,
     pub route: String,
     pub excluded: Vec<ColumnName>,
@@ -31,7 +32,7 @@ pub struct Rules {
 pub struct ColumnInfo<'a> {
     /// The names that its table has in the stream and in the catalog.
     pub table_names: &'a [&'a Name],
-    /// What the family knows of its table.
+    /// Its table's past column names. Events from a file match by name, so several tables may fit.
     pub histories: &'a [&'a ColumnHistory],
     pub name: &'a str,
     pub is_key: bool,
@@ -141,6 +142,7 @@ impl Rules {
         Ok(suspects)
     }
 
+    /// The verdict on a recorded suspect under the present settings. Its table is now `name_now`.
     fn verdict_now(&self, family: &Family, suspect: &Suspect, name_now: &Name) -> Verdict {
         let table_names = [&suspect.table, name_now];
         let histories: Vec<_> = family.table(suspect.oid).into_iter().collect();
@@ -154,6 +156,7 @@ impl Rules {
         } else {
             Verdict::Shown
         };
+        // Not the real key: `apply_keep` needs `is_key` to keep a `Lookalike` suspect a suspect.
         let is_key = suspect.reason == Suspicion::Lookalike;
         let column = ColumnInfo {
             table_names: &table_names,
@@ -168,10 +171,10 @@ impl Rules {
 /// Whether `kept` covers the column, which stays kept when it or its table is renamed. A suspect
 /// that is kept in the table which the exclusion names is also kept in the rest of the family.
 fn keeps(kept: &ColumnName, family: &Family, column: &ColumnInfo, verdict: Verdict) -> bool {
-    let is_alias = |table: &&ColumnHistory| {
+    let had_the_kept_name = |table: &&ColumnHistory| {
         table.called(column.name).any(|number| table.columns[number].contains(&kept.column))
     };
-    if kept.column != column.name && !column.histories.iter().any(is_alias) {
+    if kept.column != column.name && !column.histories.iter().any(had_the_kept_name) {
         return false;
     }
     let earlier_names = column.histories.iter().flat_map(|table| &table.names);
@@ -189,7 +192,7 @@ fn keeps(kept: &ColumnName, family: &Family, column: &ColumnInfo, verdict: Verdi
 
 /// Says why a suspect is hidden, and names the two flags that answer it.
 pub fn question(suspect: &Suspect) -> Error {
-    let (exclude, keep) = answers(suspect);
+    let (exclude, keep) = answering_flags(suspect);
     Error::fatal(format!("{} is left out of events: {}", column_of(suspect), reason(suspect))).fix(
         format!(
             "Add {exclude} to the settings if it is secret, or {keep} to send it, and run again"
@@ -199,7 +202,7 @@ pub fn question(suspect: &Suspect) -> Error {
 
 /// The error for a suspect in a key. Events with no key are of little use, so the user must choose.
 pub(super) fn key_error(suspect: &Suspect) -> Error {
-    let (exclude, keep) = answers(suspect);
+    let (exclude, keep) = answering_flags(suspect);
     let column = column_of(suspect);
     let reason = reason(suspect);
     Error::fatal(format!("{column} is in its table's key, and {reason}")).fix(format!(
@@ -212,7 +215,7 @@ fn column_of(suspect: &Suspect) -> ColumnName {
     ColumnName::of(&suspect.table, &suspect.column)
 }
 
-fn answers(suspect: &Suspect) -> (String, String) {
+fn answering_flags(suspect: &Suspect) -> (String, String) {
     let column = quote::shell_word(&column_of(suspect).to_string());
     (format!("`--exclude-column {column}`"), format!("`--keep-column {column}`"))
 }

@@ -12,16 +12,17 @@ use crate::source::migration_names::{fewest_shared, is_named_after, is_telling};
 
 /// The names by which the rows of one exclusion's tables are known.
 pub struct RowPattern {
-    /// The exclusion's text.
+    /// The value of `--exclude-column`.
     pub exclusion: String,
     excluded: BTreeSet<String>,
-    /// The other columns of the tables, and how many of them a row has as keys at least. An id and
-    /// timestamps count only if there is nothing else, and must then all be there.
+    /// The tables' other columns. A JSON object or hstore needs `fewest_keys` of them to be a row.
+    /// An id and timestamps count only if there is nothing else, and must then all be there.
     others: BTreeSet<String>,
     fewest_keys: usize,
+    /// The fewest columns, besides the excluded one, that any of the tables has.
     fewest_others: usize,
     originals: Vec<Name>,
-    /// Each table's names, with and without the schema.
+    /// The names in `originals` (the tables that have the column), with and without the schema.
     tables: BTreeSet<String>,
 }
 
@@ -60,7 +61,7 @@ impl RowPattern {
             return false;
         }
         let value = String::from_utf8_lossy(value);
-        let is_named = || self.is_named_in(row) || self.is_namesake(holder);
+        let is_named = || self.is_named_in(row) || self.is_named_after_a_table(holder);
         let has_excluded_key = self.excluded.iter().any(|key| has_key(&value, key));
         has_excluded_key && (is_named() || self.text_has_row(&value))
             || is_record(&value)
@@ -92,7 +93,7 @@ impl RowPattern {
             && self.others.iter().filter(|key| has(key)).count() >= self.fewest_keys
     }
 
-    fn is_namesake(&self, holder: &Name) -> bool {
+    fn is_named_after_a_table(&self, holder: &Name) -> bool {
         !self.tables.contains(&holder.table)
             && self.originals.iter().any(|original| is_named_after(holder, original))
     }

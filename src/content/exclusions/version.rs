@@ -118,7 +118,7 @@ impl<'a> TableVersion<'a> {
     }
 }
 
-/// Asks the catalog what the columns of these versions can hold.
+/// Fills in each version's `contents` from the catalog, and its `oid` if it is from a file.
 pub fn read_contents(sql: &mut Client, versions: &mut [TableVersion<'_>]) -> Result<()> {
     let mut types: Vec<Vec<Option<Oid>>> = Vec::new();
     for version in versions.iter_mut() {

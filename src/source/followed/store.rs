@@ -36,7 +36,7 @@ struct FollowedNote {
 }
 
 impl Followed {
-    /// The state folder's record alone.
+    /// Reads the state folder's record, without the note in the publication's comment.
     pub fn read(folder: &Path) -> Result<Self> {
         if !folder.is_dir() {
             return Ok(Followed::default());

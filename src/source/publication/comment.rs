@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::pg::client::Client;
 use crate::pg::quote;
 
-/// The prefix of the line that says what is followed. JSON comes after the prefix.
+/// The prefix of the line that lists, in JSON, the tables and schemas that the user asked for.
 pub const FOLLOWED: &str = "walstep follows: ";
 
 /// The line by which `drop` knows a publication that `init` made.
@@ -75,7 +75,7 @@ pub fn write(
     Ok(written.is_ok())
 }
 
-/// Writes or removes one line, if this role can.
+/// As [`write()`], but takes the lock itself, and only logs a failure.
 pub fn set(sql: &mut Client, publication: &Publication, prefix: &str, text: Option<&str>) {
     if is_outdated(publication, prefix, text)
         && let Err(error) =

@@ -14,6 +14,8 @@ pub fn other_slots(
     own_slot: &str,
 ) -> Result<Vec<String>> {
     let query = include_str!("../../../sql/source/publication_readers.sql");
+    // With each slot: the `START_REPLICATION` options of its consumer, if one is connected and
+    // visible to this role, and the comments of all other publications.
     let slots: Vec<(String, Option<String>, String)> =
         sql.json_rows(query, &[&own_slot, &publication.oid])?;
     let readers = slots.into_iter().filter(|(slot, options, other_comments)| {

@@ -52,7 +52,6 @@ impl Restriction {
             && !earlier.is_whole_on_purpose()
     }
 
-    /// The columns that the list names or the filter reads.
     pub fn named_columns(&self) -> impl Iterator<Item = &String> {
         self.columns.iter().flatten().chain(self.filter.iter().flat_map(|filter| &filter.reads))
     }
@@ -70,7 +69,6 @@ impl Restriction {
         sql
     }
 
-    /// The GRANT that lets the role read the published columns and the filter's columns.
     pub fn grant(&self, table: &Name, role: &str) -> String {
         let mut columns: Vec<_> = self.named_columns().collect();
         columns.sort();

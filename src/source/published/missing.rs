@@ -18,7 +18,7 @@ const IN_SCOPE: &str = "was asked for by --all-tables or --schema";
 
 struct Missing {
     name: Name,
-    /// Why the table's changes are expected.
+    /// Why the table's changes are expected: one of the three constants above.
     reason: &'static str,
     persistence: Persistence,
 }

@@ -15,7 +15,7 @@ use crate::pg::client::Client;
 /// A table or one of its partitions, with all that decides its replica identity.
 #[derive(Deserialize)]
 pub struct Part {
-    /// The name, quoted for SQL.
+    /// The table's name, quoted for SQL.
     pub name: String,
     /// False for a partitioned table, whose rows are in its partitions.
     pub has_rows: bool,
@@ -51,7 +51,7 @@ pub fn parts(sql: &mut Client, tables: &[String], publication: Option<&str>) -> 
     sql.json_rows(query, &[&tables, &publication.unwrap_or_default()])
 }
 
-/// As [`parts`], without the partitions that `tables` does not name.
+/// As [`parts`], but leaves out the partitions that `tables` does not name.
 pub fn named(sql: &mut Client, tables: &[String], publication: Option<&str>) -> Result<Vec<Part>> {
     let mut parts = parts(sql, tables, publication)?;
     parts.retain(|part| tables.contains(&part.name));
@@ -135,7 +135,7 @@ impl Part {
     }
 }
 
-/// The fix for parts on which UPDATE and DELETE fail. It widens no publication.
+/// The fix for tables on which UPDATE and DELETE fail. It loosens no column list or row filter.
 pub fn advise_repair(parts: &[Part]) -> String {
     let unrepaired = parts.iter().filter(|part| part.repair().is_none());
     let mut sentences: Vec<String> = unrepaired.map(Part::needed_index).collect();

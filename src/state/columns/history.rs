@@ -24,7 +24,7 @@ pub struct ColumnHistory {
     pub is_parent: bool,
     /// The table is covered only because its columns look like those of the excluded table.
     pub is_lookalike: bool,
-    /// The lookalike may as well be an unrelated table, so the user is asked about its column.
+    /// The likeness may be chance, so the user is asked whether to hide the table's column.
     pub is_doubtful: bool,
     /// The names of each column, in the order of their numbers, dropped ones too.
     pub columns: Vec<BTreeSet<String>>,

@@ -15,7 +15,7 @@ use crate::model::id::Origin;
 use crate::protocol::pgoutput::Oid;
 pub use history::ColumnHistory;
 
-/// Both maps are keyed by the exclusion's text.
+/// The `columns` file. Both maps are keyed by the value of `--exclude-column`.
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Columns {
     /// The cluster's system id and the database's name. Elsewhere an oid means another table.

@@ -1,4 +1,5 @@
-//! The columns that a route has hidden on suspicion. `status` reads them, and needs no config.
+//! Suspects: the columns that a route hides because they may hold an excluded column's values.
+//! `status` reads them, and needs no config.
 //!
 //! The record is in the route's folder, and is written before the row that raised the suspicion is
 //! delivered. A suspect stays on record once the settings decide it, since settings may change

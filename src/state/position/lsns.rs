@@ -52,7 +52,7 @@ impl RouteLsns {
         self.reached = self.reached.max(delivered);
     }
 
-    /// The position in memory has been written.
+    /// Notes that `delivered` has been written to the position record.
     pub fn record(&mut self) {
         self.recorded = Some(self.delivered);
     }

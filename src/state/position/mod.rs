@@ -1,4 +1,4 @@
-//! The position record: how far a route has delivered, and in which history.
+//! The position record: how far a route has delivered, and from which cluster and timeline.
 
 mod lsns;
 mod store;
@@ -66,7 +66,7 @@ impl Position {
         }
     }
 
-    /// Another kind of sink has no part of any transaction.
+    /// Sets the kind of sink. A change forgets any partly sent transaction.
     pub fn change_sink(&mut self, sink: &str) {
         if self.sink != sink {
             (self.sink, self.partial, self.begun) = (sink.to_owned(), None, None);

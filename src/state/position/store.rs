@@ -1,8 +1,8 @@
 //! Keeps a route's position, in memory and in its record.
 //!
-//! The record is overwritten after each delivery and synced before each ACK. So `kill -9` repeats
-//! at most the hand-over in flight, a power cut at most what was not yet acknowledged, and the slot
-//! is never ahead of the record unless someone else moved the slot.
+//! The record is overwritten after each delivery and synced before each acknowledgement to
+//! Postgres. So `kill -9` repeats at most the batch in flight, a power cut at most what was not
+//! acknowledged, and the slot is never ahead of the record unless someone else moved the slot.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -74,7 +74,7 @@ impl PositionStore {
         Ok(())
     }
 
-    /// See [`RouteLsns::offer`].
+    /// Notes a delivery up to `through`. `taken` is how far the sink has got, if it was called.
     pub fn offer(&self, through: Lsn, taken: Option<Lsn>) {
         self.inner.lock().lsns.offer(through, taken);
     }
