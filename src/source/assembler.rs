@@ -35,6 +35,7 @@ pub struct Assembler {
 pub enum Step {
     /// `commit_lsn` is where the commit record will start.
     Began { commit_lsn: Lsn, committed_at: i64 },
+    /// The caller has nothing to do.
     Continued,
     /// The message described a table, which may have taken a round trip to the catalog.
     Described,
