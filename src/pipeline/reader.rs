@@ -280,7 +280,7 @@ impl<'a> Reader<'a> {
             Step::Described => self.connection.report_if_due(Instant::now(), false)?,
             Step::Committed { end_lsn: lsn, commit, changes } => {
                 progress.commit(lsn);
-                for table in self.assembler.guard.withheld.drain() {
+                for table in self.assembler.guard.incomplete.drain() {
                     self.connection.shared.require_snapshot(&table, lsn)?;
                 }
                 if !changes.is_empty() {

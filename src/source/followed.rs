@@ -126,9 +126,9 @@ impl Followed {
             .then_some((&known.restriction, until))
     }
 
-    /// Whether the table was seen published with no row filter, under whatever name.
-    pub fn is_unfiltered(&self, oid: Oid) -> bool {
-        self.tables.iter().any(|it| it.table.oid == oid && it.table.restriction.filter.is_none())
+    /// Whether the table was seen published with a row filter, under whatever name.
+    pub fn has_filter(&self, oid: Oid) -> bool {
+        self.tables.iter().any(|it| it.table.oid == oid && it.table.restriction.filter.is_some())
     }
 
     /// The schemas whose tables were all asked for, if there are any. An empty list means all.

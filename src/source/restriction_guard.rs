@@ -36,8 +36,8 @@ pub struct RestrictionGuard {
     restricted: HashMap<Name, Oid>,
     read_at: Instant,
     too_wide: HashMap<Oid, TooWide>,
-    /// The tables of which the open transaction has had a change withheld.
-    pub withheld: HashSet<Name>,
+    /// The tables of which the open transaction has had a change withheld, or cut too far.
+    pub incomplete: HashSet<Name>,
 }
 
 /// A table whose changes before `until` may hold more than its name's list and filter allow.
@@ -45,6 +45,8 @@ struct TooWide {
     until: Lsn,
     /// The table with only the listed columns, and which those are. `None` withholds the changes.
     cut: Option<(Arc<Table>, Vec<bool>)>,
+    /// Its changes are withheld, or may lose a listed column that had another name then.
+    needs_snapshot: bool,
     has_warned: bool,
 }
 
@@ -58,7 +60,7 @@ impl RestrictionGuard {
             restricted: HashMap::new(),
             followed: Followed::default(),
             too_wide: HashMap::new(),
-            withheld: HashSet::new(),
+            incomplete: HashSet::new(),
             read_at: Instant::now(),
         };
         guard.read_stored(sql)?;
@@ -88,7 +90,7 @@ impl RestrictionGuard {
         let (restriction, until) = self.followed.doubt(table.oid, &table.name)?;
         let is_listed = |name| restriction.columns.as_ref().is_none_or(|list| list.contains(name));
         let kept = Vec::from_iter(table.columns.iter().map(|column| is_listed(&column.name)));
-        let may_lack_filter = until.is_some() || self.followed.is_unfiltered(table.oid);
+        let may_lack_filter = until.is_some() || !self.followed.has_filter(table.oid);
         if !(kept.contains(&false) || restriction.filter.is_some() && may_lack_filter) {
             return None;
         }
@@ -97,7 +99,10 @@ impl RestrictionGuard {
             .retain(|column| restriction.columns.iter().flatten().any(|it| *it == column.name));
         let keeps_key = table.columns.iter().zip(&kept).all(|(column, kept)| *kept || !column.key);
         let cut = (restriction.filter.is_none() && keeps_key).then(|| (Arc::new(cut), kept));
-        Some(TooWide { until: Lsn(until.unwrap_or(u64::MAX)), cut, has_warned: false })
+        let is_absent = |name: &String| table.columns.iter().all(|column| column.name != *name);
+        let needs_snapshot = cut.is_none() || restriction.columns.iter().flatten().any(is_absent);
+        let until = Lsn(until.unwrap_or(u64::MAX));
+        Some(TooWide { until, cut, needs_snapshot, has_warned: false })
     }
 
     /// Whether the table's change at `lsn` must be dropped, which is then noted.
@@ -106,20 +111,17 @@ impl RestrictionGuard {
             return false;
         };
         if !std::mem::replace(&mut wide.has_warned, true) {
-            let fate = match wide.cut {
-                Some(_) => "are cut to the listed columns".to_owned(),
-                None => {
-                    format!("are withheld. `walstep snapshot {}` sends its rows", table.name.flag())
-                }
-            };
+            let fate = if wide.cut.is_some() { "cut to the listed columns" } else { "withheld" };
+            let fix = format!(". `walstep snapshot {}` sends its rows", table.name.flag());
             log::warn!(
-                "{} was published without its column list or row filter for a while, and its \
-                 changes of that time {fate}",
-                table.name
+                "{} may have been published without its column list or row filter for a while, so \
+                 its changes of that time are {fate}{}",
+                table.name,
+                if wide.needs_snapshot { &fix } else { "" }
             );
         }
-        if wide.cut.is_none() {
-            self.withheld.insert(table.name.clone());
+        if wide.needs_snapshot {
+            self.incomplete.insert(table.name.clone());
         }
         wide.cut.is_none()
     }

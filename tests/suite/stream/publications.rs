@@ -336,4 +336,26 @@ fn changes_that_escaped_a_column_list_are_cut_to_it() {
     source.sql(&format!("{REMAKE}; ALTER TABLE users RENAME name TO nick; {add}"));
     type_sql(&source, &rig.run(&["init", "--table", "users"]).exits(1).stderr, "BEGIN;");
     assert_eq!(rows(&rig), json!([ann, {"id": 1}]));
+    rig.ok(&["status"]);
+
+    // The listed column had another name when the row was written, so the cut takes too much.
+    source.sql(&format!("{REMAKE}; {add}; ALTER TABLE users RENAME name TO nick"));
+    source.sql("ALTER PUBLICATION walstep SET TABLE users (id, nick)");
+    assert_eq!(rows(&rig), json!([{"id": 1}]));
+    rig.run(&["status"]).exits(1).prints(&["walstep snapshot --table"]);
+}
+
+#[test]
+fn rows_that_escaped_a_row_filter_are_withheld_even_if_their_table_is_gone() {
+    let source = Pg::start();
+    if left_out_before(15, &source) {
+        return;
+    }
+    let publication = "CREATE PUBLICATION walstep FOR TABLE users WHERE (id > 0)";
+    let rig = Rig::follow(&source, &format!("{USERS}; {publication}"), &[]);
+    source.sql(&format!("ALTER TABLE users RENAME TO former; {USERS}"));
+    source.sql("ALTER PUBLICATION walstep ADD TABLE users; INSERT INTO users VALUES (-1)");
+    source.sql("DROP TABLE users; ALTER TABLE former RENAME TO users");
+    assert_eq!(rows(&rig), json!([]));
+    rig.run(&["status"]).exits(1).prints(&["walstep snapshot --table"]);
 }
