@@ -162,21 +162,26 @@ impl<'a> Family<'a> {
             let own: BTreeSet<_> = names.iter().filter(|name| !known.had(name)).collect();
             let telling =
                 || known.original_columns().filter(|it| it.iter().any(|it| is_telling(it)));
-            let shared_telling = telling().filter(has).count();
-            let has_half = shared_telling >= fewest_shared(telling().count()).max(1);
-            let has_evidence = shared_telling > 0 || own.is_empty();
-            let is_copy = known.names.iter().any(|name| is_named_as_a_copy(table, name));
+            let (shared_telling, all_telling) = (telling().filter(has).count(), telling().count());
+            let has_half = shared >= fewest_shared(all);
+            let has_telling_half = shared_telling >= fewest_shared(all_telling).max(1);
+            let has_four_fifths = shared * 5 >= all * 4 && (shared_telling > 0 || own.is_empty())
+                || shared_telling * 5 >= all_telling.max(1) * 4;
+            let is_named_a_copy = known.names.iter().any(|name| is_named_as_a_copy(table, name));
             let is_namesake = known.names.iter().any(|name| is_named_after(table, name));
-            let is_shadow = shared == all && (has_evidence || is_copy)
-                || is_namesake && (has_half || is_copy && shared >= fewest_shared(all));
-            let is_extract =
-                own.is_empty() && names.contains(&"id") && shared >= fewest_shared(all);
-            let is_similar = shared == all || is_extract || has_half && shared >= own.len();
-            let is_another = known.names.iter().all(|name| name.table != table.table);
-            let is_near_copy = is_namesake && is_another && has_evidence && shared * 5 >= all * 4;
+            let has_other_name = known.names.iter().all(|name| name.table != table.table);
+
+            let is_shadow = shared == all
+                && (shared_telling > 0 || own.is_empty() || is_named_a_copy)
+                || is_namesake && has_half && (has_telling_half || is_named_a_copy);
+            let is_extract = own.is_empty() && names.contains(&"id") && has_half;
+            let is_similar = shared == all
+                || is_extract
+                || has_telling_half && (is_namesake || shared >= own.len());
+            let is_archive = is_namesake && has_other_name && has_four_fifths;
             if is_new && is_shadow {
                 Resemblance::Sure
-            } else if (is_new || is_copy || is_near_copy) && (is_shadow || is_similar) {
+            } else if (is_new || is_named_a_copy || is_archive) && (is_shadow || is_similar) {
                 Resemblance::Doubtful
             } else {
                 Resemblance::Unrelated

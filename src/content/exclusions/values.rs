@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::family::Family;
 use crate::model::table::Name;
@@ -19,6 +19,8 @@ pub struct RowPattern {
     /// An id and timestamps count only if there is nothing else, and must then all be there.
     others: BTreeSet<String>,
     fewest_keys: usize,
+    /// All the tables' other columns, with an id and timestamps.
+    columns: BTreeSet<String>,
     /// The fewest columns, besides the excluded one, that any of the tables has.
     fewest_others: usize,
     originals: Vec<Name>,
@@ -29,6 +31,7 @@ pub struct RowPattern {
 impl RowPattern {
     pub fn of(family: &Family) -> Self {
         let others = family.originals().flat_map(|table| table.original_columns().flatten());
+        let columns: BTreeSet<String> = others.cloned().collect();
         let names = Vec::from_iter(family.originals().flat_map(|table| table.names.clone()));
         let telling = family.originals().map(|table| {
             table.original_columns().filter(|names| names.iter().any(|it| is_telling(it))).count()
@@ -38,7 +41,8 @@ impl RowPattern {
         RowPattern {
             exclusion: family.exclusion.to_string(),
             excluded: family.excluded_names.clone(),
-            others: others.filter(|name| telling == 0 || is_telling(name)).cloned().collect(),
+            others: columns.iter().filter(|it| telling == 0 || is_telling(it)).cloned().collect(),
+            columns,
             fewest_keys: if telling == 0 { fewest_others } else { fewest_shared(telling) },
             fewest_others,
             tables: names.iter().flat_map(|name| [name.table.clone(), name.to_string()]).collect(),
@@ -80,6 +84,7 @@ impl RowPattern {
         match json {
             Value::Object(object) => {
                 self.are_keys_of_a_row(|key| object.contains_key(key))
+                    || self.is_part_of_a_row(object)
                     || object.values().any(|inner| self.json_has_row(inner))
             }
             Value::Array(items) => items.iter().any(|item| self.json_has_row(item)),
@@ -91,6 +96,15 @@ impl RowPattern {
     fn are_keys_of_a_row(&self, has: impl Fn(&str) -> bool) -> bool {
         self.excluded.iter().any(|key| has(key))
             && self.others.iter().filter(|key| has(key)).count() >= self.fewest_keys
+    }
+
+    /// Some triggers log only the changed columns, of which most may be an id and timestamps.
+    fn is_part_of_a_row(&self, object: &Map<String, Value>) -> bool {
+        let excluded = object.keys().filter(|key| self.excluded.contains(*key)).count();
+        let others = object.keys().filter(|key| self.columns.contains(*key)).count();
+        excluded > 0
+            && others >= fewest_shared(self.fewest_others)
+            && excluded + others >= object.len()
     }
 
     fn is_named_after_a_table(&self, holder: &Name) -> bool {

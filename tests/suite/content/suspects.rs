@@ -318,3 +318,21 @@ fn common_columns_make_no_copy_but_a_namesake_may_hold_rows() {
     let done = rig.run(&["run", "--once"]).exits(1).says(&["public.users_archive.pass_hash"]);
     assert_eq!(columns(done), ["users_archive: created_at id name", "users_audit: id"]);
 }
+
+#[test]
+fn timestamps_do_not_disguise_an_archive_or_a_log_of_changed_columns() {
+    let source = Pg::start();
+    let rig = following_all(
+        &source,
+        "CREATE TABLE users (id int PRIMARY KEY, pass_hash text, name text, created_at date, updated_at date);
+         CREATE TABLE users_archive (id int PRIMARY KEY, pass_hash text, name text, archived_at date);
+         CREATE TABLE audit (id int PRIMARY KEY, changes jsonb)",
+    );
+    source.sql(
+        r#"CREATE TABLE users_invites (token text, pass_hash text, name text, role text, inviter int);
+        INSERT INTO users_archive VALUES (1, 'hush'); INSERT INTO users_invites VALUES ('t', 'hush');
+        INSERT INTO audit VALUES (1, '{"id": 1, "pass_hash": "hush", "updated_at": "2026-01-01"}')"#,
+    );
+    let suspects = ["users_archive.pass_hash", "users_invites.pass_hash", "audit.changes"];
+    rig.run(&["run", "--once"]).exits(1).says(&suspects).hides(&["hush"]);
+}
