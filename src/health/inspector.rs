@@ -127,9 +127,12 @@ impl Inspector {
     pub fn note_completed(&self, started_at: i64) {
         self.note_caught_up(started_at);
         self.advance(Some(started_at));
-        // The usual pause shrinks slowly, so that manual runs do not make cron's next seem late.
+        // The usual pause moves by bounded steps, so that manual runs do not make cron's next seem
+        // late, and one outage does not hide the next.
         let pause = &mut self.record.lock().0.pause;
-        *pause = Some(self.idle_before.max(pause.map_or(FIRST_PAUSE, |usual| usual - usual / 32)));
+        let usual = pause.unwrap_or(FIRST_PAUSE);
+        let longest = usual.saturating_mul(2).max(FIRST_PAUSE);
+        *pause = Some(self.idle_before.min(longest).max(usual - usual / 32));
     }
 
     /// Notes how far the stream is caught up. Only a process that has read the slot calls this.

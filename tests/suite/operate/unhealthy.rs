@@ -211,11 +211,11 @@ fn a_stream_whose_once_is_no_longer_started_is_unhealthy_by_its_own_pace() {
     assert_mentions(&problems(&rig, &[]), &["not running", "last ran", "--max-delay"]);
     assert_eq!(status(&rig, &["--max-delay", "2d"])["healthy"], true);
 
-    // That pause of 37 hours is the usual one now, and a few runs by hand hardly shorten it.
+    // That outage doubles the usual pause, and a few runs by hand hardly shorten it.
     for _ in 0..4 {
         rig.drain(&[]);
     }
-    pass(96 * HOUR);
+    pass(60 * HOUR);
     assert_eq!(status(&rig, &[])["healthy"], true);
     pass(12 * HOUR);
     assert_mentions(&problems(&rig, &[]), &["last ran"]);
