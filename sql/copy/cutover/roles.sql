@@ -13,6 +13,11 @@ users (oid) AS (
       AND (dbid = d.oid AND classid <> 'pg_publication'::regclass OR (classid, objid, deptype) = (d.tableoid, d.oid, 'a'))
       AND (deptype = 'o' OR refobjid <> (SELECT oid FROM pg_roles WHERE rolname = current_user))
   UNION
+    -- pg_shdepend leaves out the first superuser, which may be both our role and the application's.
+    SELECT relowner FROM pg_class c
+    WHERE relkind IN ('r', 'p') AND c.oid >= 16384 AND pg_get_userbyid(relowner) = current_user
+      AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (c.tableoid, c.oid, 'e'))
+  UNION
     SELECT member FROM users JOIN memberships ON roleid = users.oid
     WHERE member <> (SELECT oid FROM pg_roles WHERE rolname = current_user))
 SELECT jsonb_build_object(

@@ -52,7 +52,7 @@ SELECT concat_ws(' ',
     (SELECT sum(hashtextextended(ROW(oid, relname, relnamespace, relowner, relacl, relpersistence, relam, reloftype,
                                      CASE WHEN relkind NOT IN ('r', 'p') THEN reloptions END)::text, 0)) FROM relations),
     (SELECT sum(hashtextextended(ROW(umid, umoptions)::text, 0)) FROM pg_user_mappings),
-    (SELECT sum(hashtextextended(ROW(rolname, rolsuper)::text, 0)) FROM pg_roles),
+    (SELECT sum(hashtextextended(ROW(rolname, rolsuper, pg_has_role(oid, 'MEMBER'), pg_has_role(oid, 'USAGE'))::text, 0)) FROM pg_roles),
     (SELECT hashtextextended(ROW(datacl, ARRAY(SELECT ROW(setrole, setconfig) FROM pg_db_role_setting
                                                WHERE setdatabase = d.oid ORDER BY setrole))::text, 0)
      FROM pg_database d WHERE datname = current_database())) AS objects,

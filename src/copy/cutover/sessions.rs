@@ -150,8 +150,13 @@ fn settings(sql: &mut Client) -> Result<HashMap<String, Setting>> {
 /// The database's own settings have been followed, so what is left comes from the servers' files.
 fn setting_faults(source: &mut Client, target: &mut Client) -> Result<Vec<String>> {
     let (theirs, ours) = (settings(source)?, settings(target)?);
-    let is_the_applications =
-        roles(source)?.iter().any(|role| role.is_walsteps && role.uses_database);
+    let mut users = roles(source)?;
+    users.retain(|role| role.uses_database && role.can_log_in);
+    let is_set_by_all_users = |name: &str| {
+        let sets_it =
+            |role: &Role| role.settings.iter().any(|it| it.split('=').next() == Some(name));
+        !users.is_empty() && users.iter().all(|role| role.is_walsteps || sets_it(role))
+    };
     let database = database_name(target)?;
     let fault = |name: &&str| {
         let (Setting { value, effect }, own) = theirs.get(*name).zip(ours.get(*name))?;
@@ -163,11 +168,11 @@ fn setting_faults(source: &mut Client, target: &mut Client) -> Result<Vec<String
         };
         let fix = format!("There, run: ALTER DATABASE {database} SET {name} TO {quoted};");
         match (effect, &own.effect) {
-            // That role's settings are compared with its namesake's.
-            (None, _) if is_the_applications => None,
+            // No session gets the server's value, and each role's settings are compared.
+            (None, _) if is_set_by_all_users(name) => None,
             (None, _) => Some(format!(
                 "walstep's own role or URL sets {name} at the source, which hides the application's \
-                 value. Take that setting away"
+                 value. Run `cutover` with a `--source` whose role and URL do not set it"
             )),
             (_, None) => {
                 Some(format!("walstep's own role or URL hides the target's {name}. {fix}"))

@@ -85,6 +85,12 @@ pub fn made(object: &Object) -> String {
     )
 }
 
+/// The statement that forgets a dropped object, so that no namesake is later taken for it.
+pub fn dropped(object: &Object) -> String {
+    let [kind, identity] = [&*object.key.kind, &object.key.identity].map(quote::literal);
+    format!("\nDELETE FROM walstep.objects WHERE (kind, identity) = ({kind}, {identity});")
+}
+
 /// Brings the record up to date with two whole schemas. Gives the objects that came from the source,
 /// and that only the target still has.
 pub fn update(sql: &mut Client, source: &Schema, target: &Schema) -> Result<HashSet<Key>> {

@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 
 use super::object::Key;
 use super::plan::{Action, ObjectChange, Refusals};
-use super::schema;
+use super::{record, schema};
 use crate::copy::record::cutover;
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::pg::client::{Client, field};
@@ -92,8 +92,10 @@ impl Writer<'_> {
             }
         }
         let mut outcome = Ok(());
+        let forget = (change.action == Action::Drop).then(|| record::dropped(&change.object));
         for script in &change.scripts {
-            outcome = self.run_script(script, change.action != Action::Create);
+            let script = script.clone() + forget.as_deref().unwrap_or_default();
+            outcome = self.run_script(&script, change.action != Action::Create);
             // A harsher way is no answer to a lock.
             if !outcome.as_ref().is_err_and(|error| error.kind() == Kind::Fatal) {
                 break;

@@ -83,6 +83,40 @@ fn a_cutover_fails_with_the_statement_for_each_role_or_setting_that_would_behave
 }
 
 #[test]
+fn a_setting_of_walsteps_role_stands_in_the_way_only_if_another_role_gets_the_servers_value() {
+    let zone = "ALTER ROLE postgres SET TimeZone = 'Asia/Tokyo'";
+    let schema = format!("{zone}; CREATE ROLE web LOGIN; CREATE TABLE t (id int PRIMARY KEY)");
+    let pair = Pair::new(&format!("{schema}; GRANT SELECT ON t TO web"), ALL);
+    pair.target.each(&[zone, "CREATE ROLE web LOGIN"]);
+    pair.rig.run(&["cutover"]).exits(1).prints(&["sets TimeZone at the source"]);
+    pair.source.sql("REVOKE SELECT ON t FROM web");
+    pair.rig.ok(&["cutover"]);
+}
+
+#[test]
+fn a_granted_membership_is_noticed_and_a_drop_spares_the_users_own_namesake() {
+    let schema = "CREATE ROLE app; CREATE FUNCTION g(int) RETURNS int RETURN 1;
+        CREATE TABLE t (id int PRIMARY KEY); ALTER TABLE t OWNER TO app";
+    let mut pair = Pair::new(schema, ALL);
+    pair.target.sql(
+        "CREATE ROLE app; CREATE ROLE mover LOGIN; ALTER DATABASE postgres OWNER TO mover;
+         GRANT CREATE ON SCHEMA public TO app; SET ROLE mover; CREATE FUNCTION g(text) RETURNS int RETURN 2",
+    );
+    pair.rig.set_env("WALSTEP_SINK", pair.target.url().replace("postgres@", "mover@"));
+    pair.catch_up();
+    pair.target.sql("GRANT app TO mover");
+    pair.catch_up();
+    assert_eq!(pair.target.value("SELECT tableowner FROM pg_tables WHERE tablename = 't'"), "app");
+
+    for migration in ["DROP FUNCTION g", "CREATE INDEX ON t (id)"] {
+        pair.source.sql(migration);
+        pair.catch_up();
+    }
+    let left = "SELECT oid::regprocedure FROM pg_proc WHERE proname = 'g'";
+    assert_eq!(pair.target.rows(left), ["g(text)"]);
+}
+
+#[test]
 fn a_mirror_needs_no_flag_and_no_fingerprint_and_names_a_table_that_pg_dump_leaves_out() {
     let schema = "CREATE EXTENSION tcn; CREATE TABLE t (id int PRIMARY KEY, v int, note text);
         CREATE TABLE p (id int PRIMARY KEY) PARTITION BY RANGE (id);
