@@ -339,8 +339,8 @@ fn changes_that_escaped_a_column_list_are_cut_to_it() {
     rig.ok(&["status"]);
 
     // The listed column had another name when the row was written, so the cut takes too much.
-    source.sql(&format!("{REMAKE}; {add}; ALTER TABLE users RENAME name TO nick"));
-    source.sql("ALTER PUBLICATION walstep SET TABLE users (id, nick)");
+    source.sql(&format!("{REMAKE}; {add}; ALTER TABLE users RENAME nick TO alias"));
+    source.sql("ALTER PUBLICATION walstep SET TABLE users (id, alias)");
     assert_eq!(rows(&rig), json!([{"id": 1}]));
     rig.run(&["status"]).exits(1).prints(&["walstep snapshot --table"]);
 }
