@@ -58,10 +58,12 @@ $(BINARY): $(SOURCES)
 	$(CARGO) build --release --locked $$(test -t 2 || echo --quiet)
 	touch $@
 
+# The servers are installed while the code compiles.
 test:
-	$(SERVERS)
 	$(CARGO) fmt --check
-	$(CARGO) clippy --locked --all-targets -- -D warnings
+	{ $(SERVERS) && $(ACROSS_VERSIONS); } & \
+	$(CARGO) clippy --locked --all-targets -- -D warnings && $(CARGO) test --locked --no-run; \
+	compiled=$$?; wait $$! && exit $$compiled
 	$(ACROSS_VERSIONS) $(CARGO) test --locked --no-fail-fast
 
 test-all:
