@@ -33,7 +33,7 @@ pub struct Facts {
     pub schemas: HashSet<String>,
     /// The tables that hold rows, among those that walstep has not loaded as they stand.
     pub occupied: HashSet<Name>,
-    /// Those of them that the mirror has made, or an extension has.
+    /// Those of them that the mirror has made or filled, or an extension has made.
     pub made_by_mirror: HashSet<Name>,
     /// Those of the source's collations that exist here.
     pub collations: HashSet<String>,

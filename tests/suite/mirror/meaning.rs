@@ -130,6 +130,7 @@ fn a_mirror_needs_no_flag_and_no_fingerprint_and_names_a_table_that_pg_dump_leav
             "ALTER TABLE p_now RENAME TO p_old; CREATE TABLE p_now (id int PRIMARY KEY); INSERT INTO p_now VALUES (7)",
         ]);
     });
+    pair.follows(&["ALTER TABLE p DETACH PARTITION p_old"]);
     let queue = "CREATE TABLE queue (id int PRIMARY KEY); ALTER EXTENSION tcn ADD TABLE queue";
     pair.source.each(&[queue, "INSERT INTO queue VALUES (1)"]);
     pair.rig.run(&["run", "--once"]).exits(1).says(&["public.queue belongs to an extension"]);
