@@ -54,6 +54,10 @@ pub struct Withheld {
     pub oid: Oid,
     /// The end of the WAL when the publication was found repaired. `None` until then.
     pub until: Option<u64>,
+    /// The table was sound when first seen, at `until`, but may have been repaired just before. Only
+    /// a change that has a column outside the list shows that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub seemed_sound: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -126,9 +130,10 @@ impl Followed {
             .then_some((&known.restriction, until))
     }
 
-    /// Whether the table was seen published with a row filter, under whatever name.
+    /// Whether the table was seen published with a row filter, and never too widely.
     pub fn has_filter(&self, oid: Oid) -> bool {
         self.tables.iter().any(|it| it.table.oid == oid && it.table.restriction.filter.is_some())
+            && self.withheld.iter().all(|it| it.oid != oid || it.seemed_sound)
     }
 
     /// The schemas whose tables were all asked for, if there are any. An empty list means all.
@@ -210,11 +215,16 @@ impl Followed {
             }
             self.tables.push(entry);
         }
+        let mut sound_successors = Vec::new();
         for member in members.iter().filter(|member| !member.restriction.is_whole()) {
             let mut tables = earlier.iter().map(|entry| &entry.table);
             let replaced =
                 tables.find(|table| table.name == member.name && table.oid != member.oid);
             self.add_predecessors(replaced.map(|table| table.oid));
+            let has_list = |table: &Member| table.oid != 0 && table.restriction.columns.is_some();
+            if replaced.is_some_and(has_list) && has_list(member) {
+                sound_successors.push(member.oid);
+            }
         }
         earlier.retain(|entry| !entry.removed && !entry.table.restriction.is_whole());
         let mut widened = Vec::new();
@@ -243,7 +253,18 @@ impl Followed {
             self.tables.push(FollowedTable { table, removed: false });
         }
         self.update_withheld(sql, &widened, members)?;
+        sound_successors.into_iter().try_for_each(|oid| self.note_sound_successor(sql, oid))?;
         Ok(lapsed)
+    }
+
+    fn note_sound_successor(&mut self, sql: &mut Client, oid: Oid) -> Result<()> {
+        if self.withheld.iter().all(|known| known.oid != oid) {
+            self.withheld.push(Withheld { oid, until: Some(wal_end(sql)?), seemed_sound: true });
+        }
+        let oldest = self.predecessors.last().copied().unwrap_or(0);
+        let is_forgotten = |oid| self.predecessors.len() == MOST_PREDECESSORS && oid < oldest;
+        self.withheld.retain(|it| !(it.seemed_sound && is_forgotten(it.oid)));
+        Ok(())
     }
 
     fn add_predecessors(&mut self, oids: impl IntoIterator<Item = Oid>) {
@@ -259,18 +280,21 @@ impl Followed {
         widened: &[Oid],
         members: &[Member],
     ) -> Result<()> {
-        for Withheld { oid, mut until } in std::mem::take(&mut self.withheld) {
+        for Withheld { oid, mut until, seemed_sound } in std::mem::take(&mut self.withheld) {
             let is_allowed = |it: &Member| it.oid == oid && it.restriction.is_whole_on_purpose();
             if until.is_none() {
                 if widened.contains(&oid) || members.iter().any(is_allowed) {
                     continue;
                 }
-                let end: i64 = sql.value(include_str!("../../sql/source/wal_end.sql"), &[])?;
-                until = Some(end.cast_unsigned());
+                until = Some(wal_end(sql)?);
             }
-            self.withheld.push(Withheld { oid, until });
+            self.withheld.push(Withheld { oid, until, seemed_sound });
         }
-        self.withheld.extend(widened.iter().map(|&oid| Withheld { oid, until: None }));
+        self.withheld.extend(widened.iter().map(|&oid| Withheld {
+            oid,
+            until: None,
+            seemed_sound: false,
+        }));
         Ok(())
     }
 
@@ -293,6 +317,10 @@ impl Followed {
         }
         Ok(())
     }
+}
+
+fn wal_end(sql: &mut Client) -> Result<u64> {
+    sql.value(include_str!("../../sql/source/wal_end.sql"), &[]).map(i64::cast_unsigned)
 }
 
 impl NamedTable {

@@ -90,7 +90,7 @@ impl RestrictionGuard {
         let (restriction, until) = self.followed.doubt(table.oid, &table.name)?;
         let is_listed = |name| restriction.columns.as_ref().is_none_or(|list| list.contains(name));
         let kept = Vec::from_iter(table.columns.iter().map(|column| is_listed(&column.name)));
-        let may_lack_filter = until.is_some() || !self.followed.has_filter(table.oid);
+        let may_lack_filter = !self.followed.has_filter(table.oid);
         if !(kept.contains(&false) || restriction.filter.is_some() && may_lack_filter) {
             return None;
         }

@@ -117,7 +117,11 @@ impl Followed {
         self.tables.extend(lacking);
         self.add_predecessors(older.predecessors);
         for table in older.withheld {
-            if !self.withheld.iter().any(|known| known.oid == table.oid) {
+            if !self
+                .withheld
+                .iter()
+                .any(|it| (it.oid, it.seemed_sound) == (table.oid, table.seemed_sound))
+            {
                 self.withheld.push(table);
             }
         }
