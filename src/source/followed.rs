@@ -130,9 +130,11 @@ impl Followed {
             .then_some((&known.restriction, until))
     }
 
-    /// Whether the table was seen published with a row filter, and never too widely.
+    /// Whether the table was seen with its name's row filter of that time, and never without.
     pub fn has_filter(&self, oid: Oid) -> bool {
-        self.tables.iter().any(|it| it.table.oid == oid && it.table.restriction.filter.is_some())
+        let is_filtered =
+            |it: &FollowedTable| it.table.oid == oid && it.table.restriction.filter.is_some();
+        (self.predecessors.contains(&oid) || self.tables.iter().any(is_filtered))
             && self.withheld.iter().all(|it| it.oid != oid || it.seemed_sound)
     }
 

@@ -175,7 +175,9 @@ impl RestrictionGuard {
     fn set_followed(&mut self, mut followed: Followed) {
         // `tail` saves nothing, so only its memory knows when it first saw the repair.
         for table in followed.withheld.iter_mut().filter(|_| self.storage != Storage::Disk) {
-            let known = self.followed.withheld.iter().find(|known| known.oid == table.oid);
+            let mut earlier = self.followed.withheld.iter();
+            let known =
+                earlier.find(|it| (it.oid, it.seemed_sound) == (table.oid, table.seemed_sound));
             table.until = known.and_then(|known| known.until).or(table.until);
         }
         self.restricted =

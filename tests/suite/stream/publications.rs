@@ -346,6 +346,24 @@ fn changes_that_escaped_a_column_list_are_cut_to_it() {
 }
 
 #[test]
+fn the_backlog_of_two_sound_swaps_that_were_seen_arrives_whole() {
+    let source = Pg::start();
+    if left_out_before(15, &source) {
+        return;
+    }
+    let table = "TABLE users (id, name) WHERE (id > 0)";
+    let rig =
+        Rig::follow(&source, &format!("{USERS}; CREATE PUBLICATION walstep FOR {table}"), &[]);
+    for id in [1, 2] {
+        source.sql(&format!("{REMAKE}; ALTER PUBLICATION walstep ADD {table}"));
+        source.sql(&format!("INSERT INTO users VALUES ({id}, 'Ann')"));
+        rig.ok(&["init"]);
+    }
+    assert_eq!(rows(&rig), json!([{"id": 1, "name": "Ann"}, {"id": 2, "name": "Ann"}]));
+    rig.ok(&["status"]);
+}
+
+#[test]
 fn rows_that_escaped_a_row_filter_are_withheld_even_if_their_table_is_gone() {
     let source = Pg::start();
     if left_out_before(15, &source) {
