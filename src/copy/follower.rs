@@ -42,7 +42,8 @@ use crate::state::status::{self, Load, Stage};
 
 /// The stream waits this long for work on a table's schema. Then it leaves that table behind.
 const PATIENCE: Duration = Duration::from_millis(700);
-/// The same for a schema so large that no dump of it would end within `PATIENCE`.
+/// With this many tables, the dumps would outlast [`PATIENCE`], so the wait is a short one.
+const MANY_TABLES: usize = 1000;
 const SHORT_PATIENCE: Duration = Duration::from_millis(50);
 /// How often a longer wait looks for a request to stop.
 const TICK: Duration = Duration::from_millis(100);
@@ -373,8 +374,8 @@ impl Follower {
             if stuck.is_empty() {
                 return Ok(());
             }
-            let is_large = self.schema.mirror().is_some_and(|it| it.comparison_time > PATIENCE);
-            let patience = if is_large { SHORT_PATIENCE } else { PATIENCE };
+            let patience =
+                if record.tables.len() < MANY_TABLES { PATIENCE } else { SHORT_PATIENCE };
             let deadline = self.schema.blocked_since() + patience;
             if Instant::now() < deadline
                 && self.schema.mirror().is_some_and(|it| it.await_job(deadline))

@@ -101,8 +101,6 @@ pub struct Mirror {
     /// The source's schema of which all early changes have been made, or refused.
     early_work_done: Option<Fingerprint>,
     resting_until: Instant,
-    /// How long the last comparison of the whole schemas took.
-    pub comparison_time: Duration,
     /// The source's schema that `refused` and `changes_made` are about.
     attempted: Fingerprint,
     refused: Refusals,
@@ -143,7 +141,6 @@ impl Mirror {
             compared: None,
             early_work_done: None,
             resting_until: Instant::now(),
-            comparison_time: Duration::ZERO,
             attempted: Fingerprint::default(),
             refused: HashMap::new(),
             changes_made: HashMap::new(),
@@ -255,9 +252,6 @@ impl Mirror {
 
     fn take_comparison(&mut self, comparison: Comparison, job: Job) {
         *self.obstacle.lock() = None;
-        if comparison.is_whole {
-            self.comparison_time = job.started.elapsed();
-        }
         if self.attempted != comparison.agreement.source {
             self.attempted = comparison.agreement.source.clone();
             self.refused.clear();
