@@ -28,7 +28,7 @@ use crate::source::snapshot;
 
 /// How soon an idle reader notices a request to stop, and how often it gives the routes a turn.
 const TICK: Duration = Duration::from_millis(500);
-/// The tick while a route is busy, and may be waiting for its turn.
+/// The tick while a route is busy: it has work, such as a copy's load, that needs the stream.
 const BUSY_TICK: Duration = Duration::from_millis(25);
 
 /// A walsender with a backlog makes a system call for each message, and wakes us for each message
@@ -256,8 +256,8 @@ impl<'a> Reader<'a> {
                     self.deliver_batch()?;
                     self.give_idle_turn(true)?;
                     self.connection.report(false)?;
-                    // A server that shuts down asks until it has the ACK, which a route or a load
-                    // may be holding back.
+                    // A server that shuts down asks until it has the ACK, which a route, or a
+                    // copy's load of a table, may be holding back.
                     if self.connection.progress.confirmable() != wal_end {
                         self.connection.check_slot(Instant::now())?;
                     }

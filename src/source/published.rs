@@ -25,6 +25,7 @@ impl Published {
         Ok(Published { publication, members, names })
     }
 
+    /// What the user has asked to be published, and the names that no longer are as was asked.
     pub fn followed(&self, sql: &mut Client, folder: &Path) -> Result<(Followed, LapsedNames)> {
         Followed::current(sql, &self.publication, &self.members, folder)
     }

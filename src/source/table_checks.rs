@@ -41,7 +41,7 @@ pub fn check_identities(sql: &mut Client, publication: &str, tables: &[Name]) ->
     check_lists_and_filters(sql, publication, tables)
 }
 
-/// The tables and partitions that lack a replica identity, and may have `REPLICA IDENTITY FULL`.
+/// The tables and partitions that lack a replica identity, and to which `FULL` does no harm.
 pub fn needing_full(sql: &mut Client, publication: &str, tables: &[Name]) -> Result<Vec<Part>> {
     let keyless: Vec<String> = sql.column(WITHOUT_IDENTITY, &[&quoted(tables), &true])?;
     let mut parts = identity::named(sql, &keyless, Some(publication))?;
@@ -164,6 +164,7 @@ pub fn listed(tables: &[impl ToString]) -> String {
     }
 }
 
+/// `--table NAME` for each table, quoted for a shell.
 pub fn flags(tables: &[Name]) -> String {
     tables.iter().map(Name::flag).collect::<Vec<_>>().join(" ")
 }

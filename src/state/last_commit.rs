@@ -17,7 +17,8 @@ type XidAndTime = (u32, i64);
 /// Says that the stream had no commit with changes after `after` and up to `through`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LastCommit {
-    /// The hash of the [`super::selection::Selection`] that the stream was read with.
+    /// The hash of the [`super::selection::Selection`] that the stream was read with: the
+    /// publication's name and the `--outbox` prefixes, which decide which commits it has.
     pub selection: u32,
     pub after: Lsn,
     /// The xid and time of the commit that ends at `after`. `None` if the stream began there.
