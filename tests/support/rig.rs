@@ -179,6 +179,17 @@ pub struct Running {
 }
 
 impl Running {
+    /// Lets the process have `most` open files from now on. It can be raised again to 200.
+    #[cfg(target_os = "linux")]
+    pub fn limit_descriptors(&self, most: libc::rlim_t) {
+        let pid = self.pid() as libc::pid_t;
+        let limit = libc::rlimit { rlim_cur: most, rlim_max: 200 };
+        // SAFETY: the new limit outlives the call, and the old one may be null.
+        let result =
+            unsafe { libc::prlimit(pid, libc::RLIMIT_NOFILE, &limit, std::ptr::null_mut()) };
+        assert_eq!(result, 0);
+    }
+
     pub fn pid(&self) -> u32 {
         self.process.pid()
     }

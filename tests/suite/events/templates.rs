@@ -235,18 +235,10 @@ fn a_time_zone_that_cannot_be_read_for_lack_of_descriptors_is_retried() {
     let mut running = rig.start(&["run", "--when", "0 | date('%H', after.zone) != '23'"]);
     source.sql("INSERT INTO t VALUES (1, 'UTC')");
     running.wait_for_events(1);
-    let pid = running.pid() as libc::pid_t;
-    let limit_descriptors = |most| {
-        let limit = libc::rlimit { rlim_cur: most, rlim_max: 200 };
-        // SAFETY: the new limit outlives the call, and the old one may be null.
-        let result =
-            unsafe { libc::prlimit(pid, libc::RLIMIT_NOFILE, &limit, std::ptr::null_mut()) };
-        assert_eq!(result, 0);
-    };
-    limit_descriptors(3);
+    running.limit_descriptors(3);
     source.sql("INSERT INTO t VALUES (2, 'Europe/Berlin')");
     running.wait_for_log("cannot read a time zone");
-    limit_descriptors(200);
+    running.limit_descriptors(200);
     assert_eq!(row_ids(&running.wait_for_events(2)), [1, 2]);
     running.stop().exits(0);
 }

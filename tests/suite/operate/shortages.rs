@@ -68,19 +68,11 @@ fn a_run_that_finds_no_descriptors_later_waits_and_loses_nothing() {
     let mut running = rig.start(&["run"]);
     source.buy(1..=1);
     running.wait_for_events(1);
-    let pid = running.pid() as libc::pid_t;
-    let limit_descriptors = |most| {
-        let limit = libc::rlimit { rlim_cur: most, rlim_max: 200 };
-        // SAFETY: the new limit outlives the call, and the old one may be null.
-        let result =
-            unsafe { libc::prlimit(pid, libc::RLIMIT_NOFILE, &limit, std::ptr::null_mut()) };
-        assert_eq!(result, 0);
-    };
-    limit_descriptors(3);
+    running.limit_descriptors(3);
     source.sql("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots");
     source.buy(2..=2);
     running.wait_for_log("ulimit -n");
-    limit_descriptors(200);
+    running.limit_descriptors(200);
     assert_eq!(row_ids(&running.wait_for_events(2)), [1, 2]);
     running.stop().exits(0);
 }
