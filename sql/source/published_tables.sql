@@ -20,7 +20,19 @@ SELECT jsonb_build_object(
             'collation', (SELECT a.attcollation::regcollation::text FROM pg_type
                           WHERE oid = a.atttypid AND typcollation <> a.attcollation),
             'has_missing', coalesce(missing.by_name ? a.attname, false),
-            'missing', missing.by_name -> a.attname)
+            'missing', missing.by_name -> a.attname,
+            -- Types below this OID come with Postgres.
+            'composites', CASE WHEN a.atttypid >= 16384 THEN (
+                WITH RECURSIVE types (oid) AS (
+                    SELECT a.atttypid
+                  UNION
+                    SELECT part FROM types JOIN pg_type kind USING (oid) CROSS JOIN LATERAL (
+                        SELECT greatest(typelem, typbasetype) UNION ALL
+                        SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid) parts (part)
+                    WHERE part >= 16384)
+                SELECT string_agg(concat(attrelid, '.', attnum), ' ' ORDER BY attrelid, attnum)
+                FROM types JOIN pg_type kind USING (oid) JOIN pg_attribute ON attrelid = typrelid
+                WHERE attnum > 0 AND NOT attisdropped) END)
         FROM pg_attribute a
         WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
           AND coalesce(listed -> 'attnames' ? a.attname, true)
@@ -86,13 +98,17 @@ SELECT jsonb_build_object(
             ' ' ORDER BY member.oid)), 16)
         FROM pg_class member WHERE member.oid = ANY (c.oid || below.oids)),
     'file', c.relfilenode::int8,
-    'toast', CASE WHEN EXISTS (SELECT FROM pg_publication_rel WHERE (prrelid, prpubid) = (c.oid, p.oid))
-                  THEN 0 ELSE c.reltoastrelid::int8 END
+    'toast', CASE WHEN is_listed THEN 0 ELSE c.reltoastrelid::int8 END,
+    'unlisted', CASE WHEN is_listed THEN NULL WHEN p.puballtables THEN '' ELSE (
+        SELECT xmin::text FROM pg_depend
+        WHERE (classid, objid, refclassid) = (c.tableoid, c.oid, n.tableoid) LIMIT 1) END
 )::text
 FROM pg_publication p
 JOIN pg_publication_tables t USING (pubname)
 JOIN pg_namespace n ON n.nspname = t.schemaname
 JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename
+CROSS JOIN LATERAL (
+    SELECT EXISTS (SELECT FROM pg_publication_rel WHERE (prrelid, prpubid) = (c.oid, p.oid))) named (is_listed)
 -- OFFSET keeps this from being computed again for each column.
 CROSS JOIN LATERAL (SELECT to_jsonb(t) OFFSET 0) once (listed)
 CROSS JOIN LATERAL (

@@ -113,7 +113,7 @@ fn snapshot() -> Command {
         .arg(repeated(
             "table",
             "TABLE",
-            "Only this table; in a copy, its rows are replaced [default: all published]",
+            "Only this table; a copy's is reloaded [default: all published]",
         ))
         .arg(condition.help("Only the rows for which this holds; the backlog is not filtered"))
         .arg(route("The route that gets them; needed if there are several"))
@@ -131,9 +131,16 @@ fn replay() -> Command {
 }
 
 fn verify() -> Command {
-    configured("verify", &[Delivery, Postgres], &["--sink postgres://app@db2/shop_copy"])
-        .about("Compare a Postgres copy with its source, exactly, under live writes")
-        .arg(route("The copy's route; needed if there are several"))
+    let examples = ["--config walstep.env", "--config walstep.env --repair --table purchases"];
+    configured("verify", &[Delivery, Postgres], &examples)
+        .about("Compare a Postgres copy with its source, exactly, beside a running stream")
+        .arg(repeated("table", "TABLE", "Only this table; may repeat [default: all published]"))
+        .arg(switch("repair", "Make the copy equal, by writing the rows that differ"))
+        .arg(
+            switch("yes", "Also take over tables whose rows walstep did not load")
+                .requires("repair"),
+        )
+        .arg(route("The copy's route; needed if there are several copies"))
 }
 
 fn cutover() -> Command {

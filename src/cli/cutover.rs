@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use super::asking::Asker;
 use super::report::{exit_code, say};
 use super::{guards, run, verify};
 use crate::config::Settings;
@@ -13,6 +14,7 @@ use crate::route::config::Target;
 use crate::runtime::units::count;
 use crate::state::position::Position;
 use crate::state::record;
+use crate::state::requests::VerifyOrder;
 
 pub fn run(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
     let config = settings.config(true)?;
@@ -39,12 +41,12 @@ pub fn run(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
             .fix("Check --sink and --slot. A new mirror is started by `walstep run`"));
     }
     // Check before taking the lock, so that a cutover which comes too early stops no `run`.
-    guards::check(&config, Some(&chosen.name), &Goal::Verify)?;
+    let mut asker = Asker::new(settings, &config, "cutover", &chosen.name)?;
     let ready = match cutover.open_writes()? {
         Some(writes) => show(&writes),
         None => {
-            run::take_over_for(settings, &config.stream, "cutover", &chosen.name)?;
-            run_steps(&mut cutover, settings, &chosen.name, route)?
+            asker.take_over()?;
+            run_steps(&mut cutover, &mut asker, settings, &chosen.name, route)?
         }
     };
     say(if ready {
@@ -58,19 +60,21 @@ pub fn run(settings: &Settings, route: Option<&str>) -> Result<ExitCode> {
 /// True if every step passed and the cutover is recorded. `flag` is the value of any `--route`.
 fn run_steps(
     cutover: &mut Cutover,
+    asker: &mut Asker<'_>,
     settings: &Settings,
     route: &str,
     flag: Option<&str>,
 ) -> Result<bool> {
-    let run_to = |goal| run::run_pipeline(settings, settings.config(true)?, Some(route), goal);
     let marks = cutover.marks()?;
     cutover.distrust_fingerprints()?;
-    run_to(Goal::CatchUp)?;
+    run::start(settings, settings.config(true)?, Some(route), Goal::Serve)?()?;
     let writes = cutover.await_quiet(&marks)?;
     if !show(&writes) {
         return Ok(false);
     }
-    let mut ready = show(&rows(&run_to(Goal::Verify)?, settings, flag));
+    let verified = verify::ask(asker, &VerifyOrder::default());
+    asker.finish()?;
+    let mut ready = show(&rows(&verified?.tables, settings, flag));
     for item in cutover.finish(&marks)? {
         ready &= show(&item);
     }
@@ -85,8 +89,12 @@ fn run_steps(
 }
 
 fn rows(tables: &[Comparison], settings: &Settings, route: Option<&str>) -> Item {
-    let differing = tables.iter().filter(|table| !table.equal);
-    let faults = differing.flat_map(|table| verify::report(table, settings, route)).collect();
+    let differing = tables.iter().filter(|table| !table.is_equal());
+    let faults = differing
+        .flat_map(|table| {
+            [verify::describe(table), verify::advise(table, settings, route)].concat()
+        })
+        .collect();
     let rows = count(tables.iter().map(|table| table.source_rows).sum(), "row");
     let good = format!("{} equal ({rows})", count(tables.len() as u64, "table"));
     Item::judge("rows", faults, good, "not all tables are equal")

@@ -19,6 +19,7 @@ use crate::source::publication::{self, comment, readers};
 use crate::source::{Source, slot};
 use crate::state::columns::Columns;
 use crate::state::columns::suspects::Suspects;
+use crate::state::comparisons::Comparisons;
 use crate::state::paths::Paths;
 use crate::state::position::Position;
 use crate::state::record::{self, Writer};
@@ -126,6 +127,7 @@ fn drop_route(source: &Source, folder: &Path, route: &str, confirmed: bool) -> R
 fn forget(folder: &Path, route: &str) -> Result<()> {
     if route == routes::DEFAULT {
         record::remove::<Suspects>(folder)?;
+        record::remove::<Comparisons>(folder)?;
         snapshots::forget(folder)?;
         record::remove::<Position>(folder)?;
         return record::remove::<EventFileRecord>(folder);

@@ -2,11 +2,12 @@
 
 use super::instance;
 use crate::config::Config;
+use crate::copy::PgCopy;
 use crate::error::{Error, Result};
 use crate::health::checks::routes::{refuse_forgotten_sink, refuse_missing_routes};
 use crate::health::owner;
 use crate::pipeline::{Goal, StreamOptions};
-use crate::route::config::RouteConfig;
+use crate::route::config::{RouteConfig, Target};
 use crate::route::continuity::History;
 use crate::source::slot;
 use crate::state::position::Position;
@@ -24,6 +25,20 @@ pub fn chosen_route<'a>(config: &'a Config, name: Option<&str>) -> Result<&'a Ro
     };
     let names: Vec<_> = config.routes.iter().map(|route| route.name.as_str()).collect();
     Err(Error::usage(cause).fix(format!("Name one with --route: {}", names.join(", "))))
+}
+
+/// As [`chosen_route`], but with no `name`, the only copy will do. Gives `None` for another kind of route.
+pub fn chosen_copy<'a>(
+    config: &'a Config,
+    name: Option<&str>,
+) -> Result<Option<(&'a RouteConfig, &'a PgCopy)>> {
+    let copies = config.copies();
+    let only = copies.keys().next().filter(|_| copies.len() == 1).map(String::as_str);
+    let route = chosen_route(config, name.or(only))?;
+    Ok(match &route.target {
+        Target::Copy(copy) => Some((route, copy)),
+        Target::Events(_) => None,
+    })
 }
 
 /// Refuses settings that contradict a route's saved position. `only` limits this to one route.

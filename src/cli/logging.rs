@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use log::LevelFilter;
 use parking_lot::Mutex;
 
+use crate::runtime::log_scope::LIVE;
 use crate::runtime::{clock, log_scope, watchdog};
-use crate::source::snapshot::LIVE;
 
 const BETWEEN_PROGRESS_LINES: Duration = Duration::from_secs(10);
 const ERASE_LINE: &str = "\r\x1b[K";

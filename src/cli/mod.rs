@@ -1,6 +1,7 @@
 //! Arguments, settings and the commands. Only this layer prints.
 
 mod args;
+mod asking;
 mod cutover;
 mod doctor;
 mod drop;
@@ -94,7 +95,10 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         "snapshot" if matches.get_flag("cancel") => snapshot::cancel(settings, route),
         "snapshot" => snapshot::run(settings, route, tables(), text("where")),
         "replay" => replay::run(settings, route, text("file").unwrap_or_default()),
-        "verify" => verify::run(settings, route),
+        "verify" => {
+            let (repair, yes) = (matches.get_flag("repair"), matches.get_flag("yes"));
+            verify::run(settings, &verify::Flags { route, tables: tables(), repair, yes })
+        }
         "cutover" => cutover::run(settings, route),
         "status" => status::run(settings, matches.get_flag("json")),
         "doctor" => doctor::run(settings),

@@ -30,7 +30,7 @@ pub fn run(
         Retry::new(*retry_for).run(|| condition::check(source, &tables, condition))?;
     }
     let goal = Goal::Snapshot { tables, condition: condition.map(str::to_owned) };
-    run::run_for_route(settings, config, "snapshot", route, goal).map(|_| ExitCode::SUCCESS)
+    run::run_for_route(settings, config, "snapshot", route, goal).map(|()| ExitCode::SUCCESS)
 }
 
 /// `snapshot --cancel`. `run` may go on, since only `snapshot` writes the list of snapshots.

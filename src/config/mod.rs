@@ -18,6 +18,7 @@ mod spelling;
 pub mod toml_file;
 mod values;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -39,6 +40,14 @@ pub struct Config {
     pub stream: pipeline::StreamOptions,
     pub routes: Vec<RouteConfig>,
     pub health: health::monitor::MonitorOptions,
+}
+
+impl Config {
+    /// The routes to copies, each with its destination.
+    pub fn copies(&self) -> BTreeMap<String, String> {
+        let copies = self.routes.iter().filter(|route| !route.kind.takes_events());
+        copies.map(|route| (route.name.clone(), route.target.describe())).collect()
+    }
 }
 
 impl Settings {

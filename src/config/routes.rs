@@ -6,15 +6,17 @@
 use std::collections::BTreeSet;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::content::{self, Templates};
 use super::gather::Settings;
 use super::setting::{Group, SETTINGS, Setting};
 use super::values::{SettingOrigin, Value, Values};
 use crate::content::queries::Queries;
-use crate::copy::PgCopy;
+use crate::copy::{PgCopy, VerifyOptions};
 use crate::error::{Error, Kind, Result};
 use crate::format::lines::Format;
+use crate::model::comparison::Exception;
 use crate::pg::conninfo::ConnInfo;
 use crate::protocol::lsn::Lsn;
 use crate::route::config::{EventsConfig, RouteConfig, Target};
@@ -210,7 +212,8 @@ impl RawRoute<'_> {
                 let info = ConnInfo::parse(address, &values.env);
                 let info =
                     info.map_err(|error| values.blame("sink", error.with_kind(Kind::Usage)))?;
-                let copy = PgCopy::new(info, stream.source.info.url(), timeout);
+                let mut copy = PgCopy::new(info, stream.source.info.url(), timeout);
+                copy.verify = self.verify_options()?;
                 Target::Copy(Box::new(copy.mirrored(values.switch("mirror")?)))
             }
             Some(make) => {
@@ -289,6 +292,22 @@ impl RawRoute<'_> {
                 prefix: if several { format!("{name}:") } else { String::new() },
             },
             choice: Choice { when: values.text("when").map(|text| digest(text.trim())), outbox },
+        })
+    }
+
+    fn verify_options(&self) -> Result<VerifyOptions> {
+        let values = &self.values;
+        let every = values.parse("verify-every", |text| match units::parse_duration(text) {
+            _ if text.eq_ignore_ascii_case("off") => Ok(None),
+            Ok(Duration::ZERO) => Err("expected a duration above zero, or off".to_owned()),
+            every => every.map(Some).map_err(|why| format!("{why}, or off")),
+        })?;
+        let except = values.texts("verify-except").filter(|text| !text.is_empty());
+        Ok(VerifyOptions {
+            every: every.unwrap_or(Some(Duration::from_secs(24 * 3600))),
+            except: except
+                .map(|text| values.parse_text("verify-except", text, Exception::parse))
+                .collect::<Result<_>>()?,
         })
     }
 

@@ -158,6 +158,8 @@ pub static SETTINGS: &[Setting] = {
         setting(Redis, "stream", "TEXT", "The stream's name, as a Jinja template over the event [default: the slot's name]"),
         setting(Redis, "max-entries", "N", "Trim each stream to about this many entries [default: no trimming]").of(ValueKind::Number),
         setting(Postgres, "mirror", "BOOL", "Keep the whole schema too, so that the copy can replace its source").of(ValueKind::Switch),
+        setting(Postgres, "verify-every", "TIME", "Compare every table with its source this often, in the background, or off [default: 1d]"),
+        setting(Postgres, "verify-except", "TABLE[.COLUMN]", "Leave this out of comparisons, since it differs on purpose; may repeat").of(ValueKind::Additive),
         setting(Health, "alert", "SINK", "Tell this ntfy topic or webhook of a problem, and of its end"),
         setting(Health, "alert-file", "FILE", "Read --alert from this file"),
         setting(Health, "max-delay", "TIME", "Unhealthy if the stream was last caught up longer ago [default: no limit]"),

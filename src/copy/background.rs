@@ -1,11 +1,13 @@
-//! What work beside the stream needs: a load, or a mirror's work on its schema.
+//! What work beside the stream needs: a load, a comparison, or a mirror's work on its schema.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use super::target::{Connector, Target};
 use crate::error::{Error, Result};
+use crate::model::id::Origin;
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::wait::wait_until;
 use crate::runtime::{log_scope, shutdown, watchdog};
@@ -18,6 +20,7 @@ pub struct Background {
     pub source: Source,
     pub connector: Connector,
     pub stream: Stream,
+    pub spill_folder: Arc<Path>,
     pub lease: Arc<Lease>,
     pub retry_for: Option<Duration>,
 }
@@ -35,6 +38,14 @@ impl Background {
     pub fn connect(&mut self) -> Result<Target> {
         let target = self.connector.connect(&self.stream.origin, &self.stream.slot);
         target.or_else(|error| self.connector.conclude(Err(error)))
+    }
+
+    /// Fails unless a snapshot comes from the history that the stream follows.
+    pub fn check_origin(&self, origin: &Origin) -> Result<()> {
+        if *origin == self.stream.origin {
+            return Ok(());
+        }
+        Err(Error::temporary("the source changed while a snapshot was being taken"))
     }
 
     /// Only whoever holds the slot may write. The reader lets go of the slot for a moment when it

@@ -10,14 +10,17 @@ mod follower;
 
 mod connection;
 mod pg_copy;
+mod survey;
 
 pub mod cutover;
 mod schema;
+mod verify;
 
 mod apply;
-mod compare;
 mod load;
 mod mirror;
+
+mod compare;
 
 mod background;
 
@@ -29,3 +32,5 @@ mod table;
 
 pub use follower::{Follower, Pending};
 pub use pg_copy::PgCopy;
+pub use survey::Survey;
+pub use verify::{Folders, Share, VerifyOptions};

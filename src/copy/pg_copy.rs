@@ -1,5 +1,6 @@
 //! A copy as the settings name it, and the check that `doctor` makes of it.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,19 +11,24 @@ use super::mirror::Database;
 use super::mirror::record::Problem;
 use super::record::{CopyRecord, Lock};
 use super::schema::{Hints, SchemaFollower, Turn};
+use super::survey::Survey;
 use super::target::Connector;
+use super::verify::VerifyOptions;
 use crate::error::{Error, Result};
-use crate::model::id::Origin;
+use crate::model::id::{Origin, Tag};
 use crate::pg::client::Client;
 use crate::pg::conninfo::ConnInfo;
 use crate::protocol::lsn::Lsn;
 use crate::sink::{SinkPosition, Stream};
 use crate::source::Source;
+use crate::source::link::Link;
+use crate::state::Storage;
 use crate::state::last_commit::LastCommit;
 
 pub struct PgCopy {
     pub(super) connector: Connector,
     pub(super) hints: Hints,
+    pub verify: VerifyOptions,
     /// What the latest check found, and would not stop a run.
     warnings: Vec<Error>,
     /// The last commit that the latest check found in the copy.
@@ -35,6 +41,7 @@ impl PgCopy {
         PgCopy {
             connector: Connector::new(info, timeout),
             hints,
+            verify: VerifyOptions::default(),
             warnings: Vec::new(),
             checked_last_commit: None,
         }
@@ -57,13 +64,7 @@ impl PgCopy {
         let Some((stream, source, sql)) = source else {
             return self.connector.log_in().map(|_| SinkPosition::Nothing);
         };
-        let mut background = Background {
-            source: source.clone(),
-            connector: self.connector.clone(),
-            stream: stream.clone(),
-            lease: Arc::default(),
-            retry_for: None,
-        };
+        let mut background = self.background(source, stream.clone(), std::env::temp_dir().into());
         let target = &mut background.connect()?;
         let mut schema = SchemaFollower::new(self.hints.clone());
         let checked = target.read_record(Lock::Nothing).and_then(|()| {
@@ -84,6 +85,28 @@ impl PgCopy {
             Ok(stored(&target.record, &stream.origin, None))
         });
         self.connector.conclude(checked)
+    }
+
+    /// `folder` is the stream's state folder.
+    pub fn survey(&self, source: &Source, folder: &Path) -> Result<Survey> {
+        let origin = Link::connect(&source.info, source.timeout)?.origin;
+        let slot = source.slot.clone();
+        let stream = Stream { origin, slot, tag: Tag(0), replay: false, is_new_route: false };
+        let background = self.background(source, stream, Storage::Memory.spill_folder(folder));
+        Ok(Survey { background, hints: self.hints.clone() })
+    }
+
+    /// For work that only reads, and so needs no lease.
+    fn background(&self, source: &Source, stream: Stream, spill_folder: Arc<Path>) -> Background {
+        let (source, connector) = (source.clone(), self.connector.clone());
+        Background {
+            source,
+            connector,
+            stream,
+            spill_folder,
+            lease: Arc::default(),
+            retry_for: None,
+        }
     }
 
     pub fn cutover(&self, source: &Source) -> Result<Cutover> {

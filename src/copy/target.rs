@@ -10,7 +10,7 @@ use super::table::{self, TargetTable};
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::model::id::Origin;
 use crate::model::table::Name;
-use crate::pg::client::{Client, field, millis};
+use crate::pg::client::{Client, WaitingRoom, field, millis};
 use crate::pg::conninfo::ConnInfo;
 use crate::pg::quote;
 use crate::runtime::watchdog::LONG;
@@ -26,6 +26,8 @@ pub struct Connector {
     pub info: ConnInfo,
     pub mirror: bool,
     pub timeout: Duration,
+    /// Shows how long this process's connections wait to be let in.
+    pub waiting_room: WaitingRoom,
     /// How often in a row the server has ended a statement, or a pause between two, for taking too
     /// long. Each time doubles the limit: slow work must get through in the end.
     overruns: u32,
@@ -47,11 +49,20 @@ pub struct Target {
 
 impl Connector {
     pub fn new(info: ConnInfo, timeout: Duration) -> Self {
-        Connector { info, mirror: false, timeout, overruns: 0 }
+        Connector {
+            info,
+            mirror: false,
+            timeout,
+            waiting_room: WaitingRoom::default(),
+            overruns: 0,
+        }
     }
 
     pub fn log_in(&self) -> Result<Client> {
-        Client::connect_pooled(&self.info, self.timeout, "a statement on the copy")
+        let _waiting = self.waiting_room.enter();
+        let mut sql = Client::connect_pooled(&self.info, self.timeout, "a statement on the copy")?;
+        sql.waiting_room = self.waiting_room.clone();
+        Ok(sql)
     }
 
     /// Reads nothing of the record yet.
@@ -162,7 +173,7 @@ pub fn refusal(error: Error, table: &Name) -> Error {
     }
     error.with_kind(Kind::Rejected).fix(format!(
         "If the copy's types or constraints differ from the source's, alter them. If its rows do, \
-         reload the table with `walstep snapshot {}`",
-        table.flag()
+         run `{}`",
+        table.repair_command()
     ))
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 use std::{fmt, io};
 
 pub use postgres::error::SqlState;
+use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// One kind for each way that a caller reacts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     /// The failure may pass by itself: retry the call.
     Temporary,
@@ -21,7 +22,7 @@ pub enum Kind {
     LinkLost,
     /// Repeating the failed call would be wrong or useless. The work must start over.
     Reopen,
-    /// A lock or a migration keeps `--mirror` from reading the schema. Read it again later.
+    /// A lock, a migration or the stream is in the way of work beside the stream. Do it later.
     Busy,
     /// The sink will never accept these events, though it may accept other events.
     Rejected,

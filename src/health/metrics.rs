@@ -90,6 +90,12 @@ fn of_routes(inspector: &Inspector, text: &mut Text) {
     each("dead_letters_total", "counter", "Events dead-lettered, by any process.", &|it| {
         Some(it.dead_letters())
     });
+    each(
+        "verified_age_seconds",
+        "gauge",
+        "Time within which each table of a copy was compared.",
+        &|it| it.verified_at.lock().map(|time| clock::since(time).as_secs()),
+    );
 
     text.heading("delivery_seconds", "histogram", "Time from a commit to its delivery.");
     for route in routes {

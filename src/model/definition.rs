@@ -44,6 +44,10 @@ pub struct Definition {
     /// there is none, or if the publication lists the table, which then cannot be made unlogged.
     #[serde(default)]
     pub toast: Oid,
+    /// `None` if the publication lists the table. Otherwise the table can leave the publication and
+    /// return with no change to `membership`, and this changes if it does so by way of another schema.
+    #[serde(default)]
+    pub unlisted: Option<String>,
     /// If the source is itself a copy, the walstep streams that feed this table, nearest first.
     #[serde(default)]
     pub fed_by: Vec<String>,
@@ -90,6 +94,9 @@ pub struct ColumnDefinition {
     /// The default that those older rows show, unless it is too long or not valid text.
     #[serde(default)]
     pub missing: Option<String>,
+    /// Changes when an attribute of a composite type in the column's type is added or dropped.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub composites: Option<String>,
 }
 
 impl Definition {
@@ -136,6 +143,21 @@ impl Definition {
         keys.dedup();
         keys.retain(|key| !key.is_empty() && key.iter().all(|name| self.column(name).is_some()));
         keys
+    }
+
+    /// The columns that best tell the rows apart. None of them is ever null. Empty if there are none.
+    pub fn key(&self) -> Vec<String> {
+        let identity = || self.identity_columns().map(|column| column.name.clone()).collect();
+        self.unique_keys().first().map_or_else(identity, |key| key.to_vec())
+    }
+
+    /// Whether a copy that was made to match this definition has the rows and columns of `other`.
+    pub fn is_level_with(&self, other: &Definition) -> bool {
+        let [ours, theirs] = [self, other].map(|it| {
+            (it.oid, &it.name, it.file, &it.partitions, &it.membership, &it.row_filter, it.key())
+        });
+        let [own, others] = [self, other].map(|it| it.columns.iter().map(|it| &it.composites));
+        ours == theirs && !self.is_altered_in(other) && own.eq(others)
     }
 
     /// The column numbers of [`Self::unique_keys`], which a rename does not change.

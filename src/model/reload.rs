@@ -1,6 +1,8 @@
 //! Which tables the user wants loaded again from a new snapshot of the source.
 
+use super::definition::Definition;
 use super::table::Name;
+use crate::protocol::pgoutput::Oid;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Reload {
@@ -9,11 +11,20 @@ pub enum Reload {
     All,
     /// Naming a table also lets walstep replace rows in the target table that it did not load.
     Named(Vec<Name>),
+    /// What a migration has left unread of a snapshot. Each table may have a new name or a new OID.
+    Rest(Vec<(Oid, Name)>),
 }
 
 impl Reload {
-    pub fn includes(&self, table: &Name) -> bool {
-        *self == Reload::All || self.names(table)
+    pub fn includes(&self, table: &Definition) -> bool {
+        match self {
+            Reload::Nothing => false,
+            Reload::All => true,
+            Reload::Named(names) => names.contains(&table.name),
+            Reload::Rest(rest) => {
+                rest.iter().any(|(oid, name)| *oid == table.oid || *name == table.name)
+            }
+        }
     }
 
     pub fn names(&self, table: &Name) -> bool {

@@ -44,7 +44,7 @@ impl Spill {
             return Ok(());
         }
         self.write_out(&prefix, parts).map_err(|error| {
-            Error::disk(format!("spill a transaction to {}", self.folder.display()), &error)
+            Error::disk(format!("spill rows to {}", self.folder.display()), &error)
         })
     }
 

@@ -22,6 +22,11 @@ impl Name {
     pub fn flag(&self) -> String {
         format!("--table {}", quote::shell_word(&self.to_string()))
     }
+
+    /// The command that makes a copy of this table equal to its source.
+    pub fn repair_command(&self) -> String {
+        format!("walstep verify --repair {}", self.flag())
+    }
 }
 
 /// As a person would type the name: a part is quoted only if its characters require that.

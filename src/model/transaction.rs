@@ -3,17 +3,18 @@
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
-use super::definition::Definition;
 use super::id::{Id, Mark, Tag};
+use super::reload::Reload;
 use super::spill::Spill;
 use super::table::Table;
 use super::{Change, Commit, Event, Old, ReplicationOrigin, Tuple, WalRecord};
 use crate::error::{Error, Result};
-use crate::pg::client::ByteWriter;
 use crate::protocol::lsn::Lsn;
+use crate::protocol::pgoutput::Oid;
 use crate::protocol::{Cursor, copy_text, malformed};
 use crate::runtime::memory;
 
@@ -106,6 +107,8 @@ pub struct Changes {
     pub incomplete: Vec<Arc<Table>>,
     /// The transaction had a Relation message, as at a table's first change and after DDL.
     pub described: bool,
+    /// Each partition that the stream described here ahead of a row, after the OID of its root.
+    pub partitions: Vec<(Oid, Oid)>,
     pub has_messages: bool,
     pub replay_of: Option<Original>,
     pub origin: Option<Box<ReplicationOrigin>>,
@@ -124,6 +127,7 @@ impl Changes {
             tables: Vec::new(),
             incomplete: Vec::new(),
             described: false,
+            partitions: Vec::new(),
             has_messages: false,
             replay_of: None,
             origin: None,
@@ -253,58 +257,38 @@ impl Changes {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum CopyFormat {
-    /// A line for each row.
-    Text,
-    /// The first row comes with a header, and after the last comes a trailer.
-    Binary,
-}
+/// Takes a row as a line of COPY text, with the index of its table.
+pub type RowVisitor<'a> = &'a mut dyn FnMut(usize, &[u8]) -> Result<()>;
 
-/// The source's side of a snapshot: an open transaction that holds the tables' locks.
+/// The source's side of a snapshot.
 pub trait TableReader: Send {
-    fn read(
-        &mut self,
-        definition: &Definition,
-        format: CopyFormat,
-        consume: ByteWriter<'_>,
-    ) -> Result<()>;
-
-    /// Whether [`CopyFormat::Binary`] may be asked for.
-    fn has_binary(&self) -> bool;
-
-    /// Names the tables that are read next, as text and in this order, so that the reader can ask
-    /// for them without a round trip for each.
-    fn announce(&mut self, definitions: &[&Definition]);
-
-    /// From now on, gives only the rows for which the user's SQL condition holds.
-    fn narrow(&mut self, condition: &str);
+    /// Reads the tables in turn, and gives how many it has read to their end. The reading ends early
+    /// at a table that a migration has made unreadable at this point.
+    fn read(&mut self, visit: RowVisitor<'_>) -> Result<usize>;
 }
 
-/// The rows of some tables at one point. They are read as they are delivered, and never stored.
+/// The rows of some tables at one point. They are read as they are delivered.
 pub struct Snapshot {
-    pub tables: Vec<(Definition, Arc<Table>)>,
+    pub tables: Vec<Arc<Table>>,
     /// Serves as each row's LSN. A transaction that commits after the snapshot may have written
     /// changes before the snapshot's LSN, but never before the slot's `restart_lsn`.
     restart_lsn: Lsn,
     reader: Mutex<Box<dyn TableReader>>,
+    /// How many of the tables have been read to their end.
+    finished: AtomicUsize,
 }
 
 impl Snapshot {
-    pub fn new(
-        tables: Vec<(Definition, Arc<Table>)>,
-        restart_lsn: Lsn,
-        reader: Box<dyn TableReader>,
-    ) -> Self {
-        Snapshot { tables, restart_lsn, reader: Mutex::new(reader) }
+    pub fn new(tables: Vec<Arc<Table>>, restart_lsn: Lsn, reader: Box<dyn TableReader>) -> Self {
+        Snapshot { tables, restart_lsn, reader: Mutex::new(reader), finished: AtomicUsize::new(0) }
     }
 
-    pub fn read(&self, definition: &Definition, consume: ByteWriter<'_>) -> Result<()> {
-        self.reader().read(definition, CopyFormat::Text, consume)
-    }
-
-    pub fn reader(&self) -> MutexGuard<'_, Box<dyn TableReader>> {
-        self.reader.lock()
+    /// After the rows were delivered: the tables that need a snapshot at a later point.
+    pub fn unfinished(&self) -> Reload {
+        match &self.tables[self.finished.load(SeqCst)..] {
+            [] => Reload::Nothing,
+            rest => Reload::Rest(rest.iter().map(|it| (it.oid, it.name.clone())).collect()),
+        }
     }
 
     /// Holds each row back until the next row arrives, so that the final row can be marked `last`.
@@ -322,16 +306,14 @@ impl Snapshot {
             let new = Tuple::parse(&mut Cursor(row))?;
             visit(seq, last, wal_record, Change::Read { table, new })
         };
-        self.reader()
-            .announce(&Vec::from_iter(self.tables.iter().map(|(definition, _)| definition)));
-        for (definition, table) in &self.tables {
-            self.read(definition, &mut |line| {
-                release(pending.replace(table), &row, false)?;
-                row.clear();
-                copy_text::to_tuple(line, table.columns.len() as u16, &mut row);
-                Ok(())
-            })?;
-        }
+        let finished = self.reader.lock().read(&mut |index, line| {
+            let table = &self.tables[index];
+            release(pending.replace(table), &row, false)?;
+            row.clear();
+            copy_text::to_tuple(line, table.columns.len() as u16, &mut row);
+            Ok(())
+        })?;
+        self.finished.store(finished, SeqCst);
         release(pending, &row, true)
     }
 }

@@ -104,6 +104,24 @@ impl Connection {
     /// The first `N` fields of a command's last row.
     pub fn ask<const N: usize>(&mut self, command: &str) -> Result<[String; N]> {
         self.send(command.as_bytes())?;
+        self.first_fields()
+    }
+
+    /// As [`Self::ask`], for a command that may take up to `limit`. A request to stop ends the wait.
+    pub fn ask_within<const N: usize>(
+        &mut self,
+        command: &str,
+        limit: Duration,
+    ) -> Result<[String; N]> {
+        self.send(command.as_bytes())?;
+        // The server sends nothing of a short answer until the command has ended.
+        if self.wire.frames.next_tag()?.is_none() {
+            self.await_bytes(limit)?;
+        }
+        self.first_fields()
+    }
+
+    fn first_fields<const N: usize>(&mut self) -> Result<[String; N]> {
         let row = self.answer()?;
         row.first_chunk().cloned().ok_or_else(|| malformed("an answer with too few fields"))
     }

@@ -12,8 +12,34 @@ pub fn identifiers<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String 
     names.into_iter().map(|name| identifier(name.as_ref())).collect::<Vec<_>>().join(", ")
 }
 
+/// Reads `a.b."C"` by SQL's rules for case and double quotes. Gives `None` unless it is one name.
+pub fn split_dotted(text: &str) -> Option<Vec<String>> {
+    let mut names = vec![String::new()];
+    let mut is_quoted = false;
+    let mut letters = text.chars().peekable();
+    while let Some(letter) = letters.next() {
+        match letter {
+            '"' if is_quoted && letters.next_if_eq(&'"').is_some() => {
+                names.last_mut()?.push(letter)
+            }
+            '"' => is_quoted = !is_quoted,
+            _ if is_quoted => names.last_mut()?.push(letter),
+            '.' => names.push(String::new()),
+            ',' | ' ' => return None,
+            _ => names.last_mut()?.push(letter.to_ascii_lowercase()),
+        }
+    }
+    (!is_quoted && !names.iter().any(String::is_empty)).then_some(names)
+}
+
 pub fn literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
+}
+
+/// The literal for an array of numbers, or of other values that need no quotes.
+pub fn array<T: std::fmt::Display>(values: impl IntoIterator<Item = T>) -> String {
+    let values = Vec::from_iter(values.into_iter().map(|value| value.to_string()));
+    format!("'{{{}}}'", values.join(","))
 }
 
 /// Appends a literal for text in any encoding. Bytes that are not UTF-8 travel as escapes, which a

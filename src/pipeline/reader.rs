@@ -11,12 +11,11 @@ use std::mem::replace;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::Goal;
 use super::batch::Batch;
 use super::connection::{Connection, lost};
 use super::worker::{Channels, Job, Need, Outcome};
+use super::{Goal, StreamOptions};
 use crate::error::{Error, Kind, Result};
-use crate::model::comparison::Comparison;
 use crate::model::reload::Reload;
 use crate::model::transaction::{Body, Snapshot, Transaction};
 use crate::protocol::lsn::Lsn;
@@ -44,19 +43,17 @@ pub enum Phase {
     Following(Need),
     /// Delivers every transaction that committed before the first connect.
     CatchingUp(Need),
-    /// Delivers up to the point of a snapshot, which holds its tables' locks meanwhile. The
-    /// snapshot's rows then go to `route`, or with no route are compared with a copy.
+    /// Delivers up to the point of a snapshot, whose rows then go to `route`.
     Joining {
         point: Lsn,
         snapshot: Snapshot,
-        route: Option<usize>,
+        route: usize,
     },
     Ended(End),
 }
 
 pub enum End {
-    /// With the comparisons, if the goal was to verify.
-    GoalMet(Vec<Comparison>),
+    GoalMet,
     /// A route has missed transactions, so the WAL must be read again.
     ReadAgain,
 }
@@ -159,34 +156,28 @@ impl<'a> Reader<'a> {
     }
 
     fn phase_after(&mut self, phase: Phase) -> Result<Phase> {
-        let job = match phase {
-            Phase::Ended(end) => return Ok(Phase::Ended(end)),
-            Phase::Following(need) => return Ok(Phase::CatchingUp(need)),
-            Phase::CatchingUp(need) => return self.phase_after_catching_up(need),
-            Phase::Joining { snapshot, route: None, .. } => Job::Compare(snapshot),
-            Phase::Joining { point, snapshot, route: Some(route) } => {
+        match phase {
+            Phase::Ended(end) => Ok(Phase::Ended(end)),
+            Phase::Following(need) => Ok(Phase::CatchingUp(need)),
+            Phase::CatchingUp(need) => self.phase_after_catching_up(need),
+            Phase::Joining { point, snapshot, route } => {
                 self.connection.shared.status.note_waiting(None);
-                Job::Rows { route, point, snapshot }
+                let (_, need) = self.hand_over(Job::Rows { route, point, snapshot })?;
+                (self.recovered)();
+                Ok(Phase::CatchingUp(need))
             }
-        };
-        let (outcome, need) = self.hand_over(job)?;
-        (self.recovered)();
-        Ok(match outcome {
-            Outcome::Compared(comparisons) => Phase::Ended(End::GoalMet(comparisons)),
-            _ => Phase::CatchingUp(need),
-        })
+        }
     }
 
     fn phase_after_catching_up(&mut self, need: Need) -> Result<Phase> {
         match (need, &self.connection.shared.goal) {
-            (Need::Rows { route, tables }, _) => self.take_snapshot(tables, Some(route)),
+            (Need::Rows { route, tables }, _) => self.take_snapshot(tables, route),
             (need @ Need::Stream, _) | (need, Goal::Follow) => Ok(Phase::Following(need)),
-            (Need::Nothing, Goal::Verify) => self.take_snapshot(Reload::All, None),
-            (Need::Nothing, Goal::CatchUp | Goal::Snapshot { .. }) => {
+            (Need::Nothing, Goal::CatchUp | Goal::Snapshot { .. } | Goal::Serve) => {
                 let through = self.connection.progress.received();
                 Ok(match self.hand_over(Job::Finish { through })? {
                     (Outcome::ReadAgain, _) => Phase::Ended(End::ReadAgain),
-                    (_, Need::Nothing) => Phase::Ended(End::GoalMet(Vec::new())),
+                    (_, Need::Nothing) => Phase::Ended(End::GoalMet),
                     (_, need) => Phase::CatchingUp(need),
                 })
             }
@@ -195,17 +186,17 @@ impl<'a> Reader<'a> {
 
     /// Taking a snapshot may wait for other transactions to end, so a thread takes it while the
     /// reader keeps the link.
-    fn take_snapshot(&mut self, tables: Reload, route: Option<usize>) -> Result<Phase> {
-        let source = self.connection.shared.options.source.clone();
-        let take = move || snapshot::take(&source, |name| tables.includes(name));
+    fn take_snapshot(&mut self, tables: Reload, route: usize) -> Result<Phase> {
+        let shared = self.connection.shared.clone();
+        let take = move || {
+            let StreamOptions { source, folder, .. } = &shared.options;
+            snapshot::take(source, folder.clone(), &tables, shared.goal.condition())
+        };
         let answered = watchdog::spawn_for_answer("snapshot", take)?;
         let (taken, kept) = self.connection.await_answer(&answered)?;
         let (origin, point, snapshot) = kept.and(taken)?;
         if origin != self.connection.link.origin || self.connection.progress.received() >= point {
             return Err(Error::temporary("the source changed while a snapshot was being taken"));
-        }
-        if let Goal::Snapshot { condition: Some(condition), .. } = &self.connection.shared.goal {
-            snapshot.reader().narrow(condition);
         }
         Ok(Phase::Joining { point, snapshot, route })
     }
@@ -340,8 +331,8 @@ impl<'a> Reader<'a> {
     }
 
     fn deliver(&mut self, delivery: Delivery) -> Result<()> {
-        let holding_locks = matches!(self.phase, Phase::Joining { .. });
-        match (self.hand_over(Job::Deliver { delivery, holding_locks })?, &mut self.phase) {
+        let holds_snapshot = matches!(self.phase, Phase::Joining { .. });
+        match (self.hand_over(Job::Deliver { delivery, holds_snapshot })?, &mut self.phase) {
             ((Outcome::ReadAgain, _), phase) => *phase = Phase::Ended(End::ReadAgain),
             ((_, latest), Phase::Following(need) | Phase::CatchingUp(need)) => *need = latest,
             _ => {}
@@ -379,7 +370,6 @@ impl<'a> Reader<'a> {
         self.session.silences = 0;
         if let Phase::Following(need) | Phase::CatchingUp(need) = &self.phase
             && !matches!(need, Need::Rows { .. })
-            && self.connection.shared.goal != Goal::Verify
         {
             (self.recovered)();
         }

@@ -22,6 +22,7 @@ use crate::route::opening::Opening;
 use crate::route::view::RouteView;
 use crate::runtime::{shutdown, watchdog};
 use crate::state::last_commit::LastCommit;
+use crate::state::requests::{self, Answer};
 
 const TICK: Duration = Duration::from_millis(100);
 
@@ -142,7 +143,8 @@ impl Routes {
             if self.turns.any(Turns::is_behind) {
                 return Ok(false);
             }
-            if !self.settle(None)? {
+            self.offer_to_all(&Work::Settle, None)?;
+            if self.is_busy() {
                 return Ok(true);
             }
             if !self.turns.any(Turns::is_retrying) {
@@ -166,12 +168,6 @@ impl Routes {
             }
         }
         self.worst_error().map_or(Ok(true), Err)
-    }
-
-    /// Tells the routes that the run has reached its end. Gives whether none is busy after that.
-    pub fn settle(&mut self, patience: Option<Duration>) -> Result<bool> {
-        self.offer_to_all(&Work::Settle, patience)?;
-        Ok(!self.is_busy())
     }
 
     /// Whether a route needs the stream to go on, as a copy does while it loads a table.
@@ -360,6 +356,9 @@ impl Routes {
         if follows && member.error.as_ref().is_none_or(|known| known.cause() != error.cause()) {
             log::warn!("{shown}");
         }
+        for request in requests::pending(&self.shared.options.folder, &member.view.name) {
+            request.answer(Answer::failed(&error));
+        }
         member.error = Some(error);
         member.failed_work = Some(work);
         self.turns.set(index, Standing::Failed { at: Instant::now() });
@@ -390,10 +389,13 @@ impl Routes {
             next = self.returned.try_recv().ok();
         }
         for index in self.turns.indexes() {
-            if self.shared.goal == Goal::Follow
-                && self.turns.is_due_again(index, Instant::now())
-                && let Some(work) = self.members[index].failed_work.take()
-            {
+            let Member { view, failed_work, .. } = &mut self.members[index];
+            // A repair may be just what the route needs.
+            let is_asked =
+                || !requests::pending(&self.shared.options.folder, &view.name).is_empty();
+            let is_due =
+                self.shared.goal == Goal::Follow && self.turns.is_due_again(index, Instant::now());
+            if let Some(work) = failed_work.take_if(|_| is_due || is_asked()) {
                 self.send_to_own_thread(index, work)?;
             }
         }

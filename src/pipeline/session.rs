@@ -13,8 +13,7 @@ use super::recheck::Rechecks;
 use super::routes::Routes;
 use super::worker::{self, Channels, Job, Outcome, Reply};
 use super::{Goal, Shared};
-use crate::error::{Error, Kind, Result};
-use crate::model::comparison::Comparison;
+use crate::error::{Kind, Result};
 use crate::model::id::Origin;
 use crate::model::reload::Reload;
 use crate::pg::client::Client;
@@ -92,9 +91,9 @@ impl Pipeline {
         })
     }
 
-    /// Consumes the slot, and leaves the outcome for `status`. Gives the comparisons if the goal is
-    /// to verify. A stop on request is an error of kind `Stopped`.
-    pub fn run(self) -> Result<Vec<Comparison>> {
+    /// Consumes the slot, and leaves the outcome for `status`. A stop on request is an error of kind
+    /// `Stopped`.
+    pub fn run(self) -> Result<()> {
         let shared = self.shared.clone();
         shared.status.update(|_| ());
         let on_expiry = self.shared.clone();
@@ -108,7 +107,7 @@ impl Pipeline {
         mut self,
         doing: &'static str,
         connect: fn(&Shared) -> Result<SlotLink>,
-    ) -> Result<Vec<Comparison>> {
+    ) -> Result<()> {
         let shared = self.shared.clone();
         let observer = self.shared.clone();
         let mut retry =
@@ -118,8 +117,8 @@ impl Pipeline {
             loop {
                 shutdown::check()?;
                 let end = connect(&shared).and_then(|reading| self.stream(reading, recovered));
-                if let End::GoalMet(comparisons) = end.inspect_err(|_| self.rechecks.reset())? {
-                    return Ok(comparisons);
+                if let End::GoalMet = end.inspect_err(|_| self.rechecks.reset())? {
+                    return Ok(());
                 }
             }
         })
@@ -216,12 +215,7 @@ impl Pipeline {
             return Ok(self.requested.clone().unwrap_or(Reload::Nothing));
         };
         let published = publication::tables(sql, &self.shared.options.source.publication)?;
-        let resolve = |typed: &String| match publication::resolve(sql, typed)? {
-            name if published.iter().any(|table| table.name == name) => Ok(name),
-            name => Err(Error::fatal(format!("{name} is not in the publication"))
-                .fix(format!("Add it with `walstep init {}`", name.flag()))),
-        };
-        let names: Vec<_> = typed.iter().map(resolve).collect::<Result<_>>()?;
+        let names = publication::resolve_published(sql, &published, typed)?;
         let requested = if names.is_empty() { Reload::All } else { Reload::Named(names) };
         Ok(self.requested.insert(requested).clone())
     }

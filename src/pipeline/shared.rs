@@ -45,7 +45,7 @@ impl Shared {
         };
         let tables = match requested {
             Reload::Named(tables) => tables.clone(),
-            Reload::All | Reload::Nothing => Vec::new(),
+            Reload::All | Reload::Nothing | Reload::Rest(_) => Vec::new(),
         };
         let members = Published::read(sql, &self.options.source.publication)?.members;
         let published = Vec::from_iter(members.into_iter().map(|it| (it.oid, it.name)));

@@ -7,7 +7,6 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::routes::Routes;
 use crate::error::{Error, Result};
-use crate::model::comparison::Comparison;
 use crate::model::reload::Reload;
 use crate::model::transaction::{Body, Snapshot, Transaction};
 use crate::protocol::lsn::Lsn;
@@ -15,7 +14,7 @@ use crate::route::delivery::Delivery;
 use crate::route::opening::Opening;
 use crate::runtime::watchdog;
 
-/// How long a failing sink may keep a snapshot, and so the tables' locks, waiting.
+/// How long a failing sink may keep a snapshot waiting, which holds back the source's vacuum.
 const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(10);
 /// Long enough for a delivery to a file, or to a handler or webhook on this machine.
 const QUICK_REPLY: Duration = Duration::from_micros(150);
@@ -26,17 +25,16 @@ pub enum Job {
         opening: Arc<Opening>,
         moved: bool,
     },
-    /// With `holding_locks`, a snapshot is waiting, so an outage must not be waited out.
+    /// With `holds_snapshot`, a snapshot is waiting, so an outage must not be waited out.
     Deliver {
         delivery: Delivery,
-        holding_locks: bool,
+        holds_snapshot: bool,
     },
     Rows {
         route: usize,
         point: Lsn,
         snapshot: Snapshot,
     },
-    Compare(Snapshot),
     /// The run has reached its end.
     Finish {
         through: Lsn,
@@ -48,7 +46,6 @@ pub enum Outcome {
     Done,
     /// The stream must start here.
     Opened(Lsn),
-    Compared(Vec<Comparison>),
     /// A route is behind, and the WAL must be read again for it.
     ReadAgain,
 }
@@ -151,22 +148,13 @@ impl Worker {
     fn perform(&mut self, job: Job) -> Result<Outcome> {
         match job {
             Job::Open { opening, moved } => self.routes.open(opening, moved).map(Outcome::Opened),
-            Job::Deliver { delivery, holding_locks } => {
-                let patience = holding_locks.then_some(self.snapshot_patience);
+            Job::Deliver { delivery, holds_snapshot } => {
+                let patience = holds_snapshot.then_some(self.snapshot_patience);
                 self.routes.deliver(delivery, patience)?;
                 let is_behind = self.routes.wants_to_read_again();
                 Ok(if is_behind { Outcome::ReadAgain } else { Outcome::Done })
             }
             Job::Rows { route, point, snapshot } => self.deliver_rows(route, point, snapshot),
-            Job::Compare(snapshot) => {
-                let is_settled = self.routes.settle(Some(self.snapshot_patience))?;
-                let Some((route, _)) = self.routes.keeping_up().next().filter(|_| is_settled)
-                else {
-                    return Ok(Outcome::Done);
-                };
-                let compared = self.routes.with_route(route, |route| route.compare(&snapshot))?;
-                Ok(compared.map_or(Outcome::Done, Outcome::Compared))
-            }
             Job::Finish { through } => {
                 Ok(if self.routes.finish(through)? { Outcome::Done } else { Outcome::ReadAgain })
             }

@@ -5,21 +5,20 @@ use std::time::{Duration, Instant};
 
 use super::continuity::Resume;
 use super::delivery::{Delivered, Delivery};
-use super::opening::Opening;
+use super::opening::{Goal, Opening};
 use super::view::RouteView;
-use crate::copy::{Follower, Pending};
+use crate::copy::{Follower, Pending, Share};
 use crate::error::Result;
 use crate::model::reload::Reload;
 use crate::model::transaction::Transaction;
+use crate::runtime::log_scope::LIVE;
 use crate::runtime::retry::lease::Lease;
-use crate::runtime::units::count;
-use crate::source::snapshot::LIVE;
+use crate::runtime::units::{self, count};
 use crate::state::status::{Load, Stage, StatusFile};
 
 const BETWEEN_REPORTS: Duration = Duration::from_millis(200);
 /// `status` lists this many loads of a route, and the loads that are under way come first.
 const MOST_LISTED: usize = 100;
-const BAR_WIDTH: usize = 20;
 
 pub struct CopyDestination {
     pub follower: Follower,
@@ -91,7 +90,12 @@ impl CopyDestination {
     }
 
     pub fn resume(&mut self, opening: &Opening, resume: &Resume) -> Result<()> {
-        let Opening { source, history, requested, .. } = opening;
+        let Opening { source, history, requested, goal } = opening;
+        self.follower.open_schedule(match goal {
+            Goal::Follow => Share::Steady,
+            Goal::CatchUp => Share::Saved,
+            Goal::Snapshot { .. } | Goal::Serve => Share::None,
+        })?;
         let reload = if self.request_noted { Reload::Nothing } else { requested.clone() };
         self.follower.resume(
             source,
@@ -112,6 +116,7 @@ impl CopyDestination {
         let through = self.follower.deliver(batch, delivery.through, delivery.urgent)?;
         self.report_loads();
         self.report_unfollowed();
+        *self.view.verified_at.lock() = self.follower.verified_at();
         let has_moved = Some(through) > self.view.position.lsns().recorded;
         if batch.is_empty() && !delivery.urgent && !has_moved {
             return Ok(None);
@@ -134,13 +139,12 @@ fn progress_bar(loads: &[Load]) -> Option<String> {
         Stage::Indexing => load.rows,
         _ => load.estimated_rows.max(load.rows),
     };
-    let percent = rows * 100 / loads.iter().map(expected).sum::<u64>().max(1);
-    let bar = "#".repeat(percent as usize * BAR_WIDTH / 100);
+    let bar = units::bar(rows as f64 / loads.iter().map(expected).sum::<u64>().max(1) as f64);
     let others = match loads.len() - 1 {
         0 => String::new(),
         more => format!(" and {more} more"),
     };
-    Some(format!("[{bar:.<BAR_WIDTH$}] {percent:>3}%, {} of {first}{others}", count(rows, "row")))
+    Some(format!("{bar}, {} of {first}{others}", count(rows, "row")))
 }
 
 #[cfg(test)]

@@ -18,6 +18,7 @@ use crate::error::Result;
 use crate::format::lines::Encoding;
 use crate::model::id::{Origin, Tag};
 use crate::model::reload::Reload;
+use crate::model::transaction::{Body, Transaction};
 use crate::protocol::lsn::Lsn;
 use crate::runtime::clock;
 use crate::runtime::retry::Retry;
@@ -127,8 +128,8 @@ impl EventsDestination {
         let sending =
             Sending { sink, filter, limiter, rejections, view, tag: *tag, delivery, chosen };
         let delivered = sending.run(retry)?;
-        if batch.iter().any(|transaction| transaction.commit.is_none()) {
-            self.wanted = Some(Reload::Nothing);
+        if let [Transaction { body: Body::Snapshot(snapshot), .. }] = batch {
+            self.wanted = Some(snapshot.unfinished());
         }
         Ok(Some(delivered))
     }

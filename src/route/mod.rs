@@ -26,15 +26,15 @@ pub mod view;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::copy::{Follower, Pending};
+use crate::copy::{Folders, Follower, Pending};
 use crate::error::{Error, Kind, Result};
-use crate::model::comparison::Comparison;
 use crate::model::reload::Reload;
-use crate::model::transaction::{Snapshot, Transaction};
+use crate::model::transaction::Transaction;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::Retry;
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::units;
+use crate::state::comparisons::Comparisons;
 use crate::state::position::{Choice, PositionStore};
 use crate::state::status::StatusFile;
 use crate::state::{self, Storage};
@@ -104,21 +104,22 @@ impl Route {
             status: status.clone(),
             awaits_recheck: Default::default(),
             attempted: Default::default(),
+            verified_at: Default::default(),
         });
         let destination = match target {
             Target::Events(events) => {
+                if *storage == Storage::Disk {
+                    // The route may have gone to a copy before.
+                    state::record::remove::<Comparisons>(&folder)?;
+                }
                 let events =
                     EventsDestination::new(*events, view.clone(), storage.spill_folder(&folder));
                 Destination::Events(Box::new(events))
             }
             Target::Copy(copy) => {
-                let copy = Follower::new(
-                    *copy,
-                    source.clone(),
-                    options.folder.clone(),
-                    lease.clone(),
-                    *retry_for,
-                );
+                let route_name = view.name.clone();
+                let folders = Folders { stream: options.folder.clone(), route: folder, route_name };
+                let copy = Follower::new(*copy, source.clone(), folders, lease.clone(), *retry_for);
                 let copy = CopyDestination::new(copy, view.clone(), lease.clone(), status.clone());
                 Destination::Copy(Box::new(copy))
             }
@@ -211,14 +212,6 @@ impl Route {
         }
         retry.limit_waits(patience, Some(view.lease.clone()));
         retry.run(|| view.lease.check().and_then(|()| copy.settle()))
-    }
-
-    pub fn compare(&mut self, snapshot: &Snapshot) -> Result<Vec<Comparison>> {
-        let _scope = self.view.log_scope();
-        let Destination::Copy(copy) = &mut self.destination else {
-            return Err(Error::usage("only a Postgres copy can be compared with its source"));
-        };
-        copy.follower.compare(snapshot)
     }
 
     /// Ends a successful run. Call after a delivery that had `urgent` set.

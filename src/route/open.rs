@@ -68,7 +68,7 @@ impl Route {
         // After a reconnect, do not resend what the sink still holds, such as a pipe's lines.
         let keeps_offered = view.kind.position == Place::StateFolder && resume.gap.is_none();
         retry.run(|| view.position.start_at(position.clone(), keeps_offered))?;
-        if later_commit.is_some() && *goal != Goal::Verify {
+        if later_commit.is_some() && *goal != Goal::Serve {
             // Deliver nothing until the adopted commit has been found in the source's WAL.
             view.awaits_recheck.store(true, Ordering::SeqCst);
         }
@@ -121,7 +121,7 @@ fn notice_changed_sink(
     stored: &SinkPosition,
     goal: &Goal,
 ) -> Result<()> {
-    if *goal == Goal::Verify && *stored == SinkPosition::Nothing {
+    if *goal == Goal::Serve && *stored == SinkPosition::Nothing {
         let cause = format!("this stream has gone to another sink, not to {}", view.destination);
         return Err(Error::usage(cause)
             .fix("Check --sink and --slot. A new copy is started by `walstep run`"));

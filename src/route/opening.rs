@@ -25,10 +25,19 @@ pub enum Goal {
         tables: Vec<String>,
         condition: Option<String>,
     },
-    Verify,
+    /// Deliver until no request of another command, or of this one, is left.
+    Serve,
 }
 
 impl Goal {
+    /// The `--where` of a snapshot.
+    pub fn condition(&self) -> Option<&str> {
+        match self {
+            Goal::Snapshot { condition, .. } => condition.as_deref(),
+            Goal::Follow | Goal::CatchUp | Goal::Serve => None,
+        }
+    }
+
     /// Whether the command is `walstep run`, with or without `--once`.
     pub fn is_run(&self) -> bool {
         matches!(self, Goal::Follow | Goal::CatchUp)

@@ -32,6 +32,8 @@ pub struct RouteView {
     pub awaits_recheck: AtomicBool,
     /// The end LSN of the latest delivery that the route has begun.
     pub attempted: Mutex<Option<Lsn>>,
+    /// For a copy: every table has been compared or loaded since this time.
+    pub verified_at: Mutex<Option<i64>>,
 }
 
 /// What a route has done since the start of the process.

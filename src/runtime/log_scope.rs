@@ -3,6 +3,9 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+/// The log target for progress lines, each of which replaces the line before.
+pub const LIVE: &str = "walstep::live";
+
 thread_local! {
     static ROUTE: RefCell<Option<Arc<str>>> = const { RefCell::new(None) };
 }

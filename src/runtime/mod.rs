@@ -1,5 +1,6 @@
 //! What all modules share: bounds on waiting, retries, signals, clocks, memory and units.
 
+pub mod ahead;
 pub mod clock;
 pub mod digest;
 pub mod env;

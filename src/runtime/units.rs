@@ -57,6 +57,13 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+/// Such as `[#####...............]  25%`.
+pub fn bar(fraction: f64) -> String {
+    const WIDTH: usize = 20;
+    let percent = (fraction * 100.0) as usize;
+    format!("[{:.<WIDTH$}] {percent:>3}%", "#".repeat(percent.min(100) * WIDTH / 100))
+}
+
 /// "1 row", "2 rows".
 pub fn count(amount: u64, noun: &str) -> String {
     format!("{amount} {noun}{}", if amount == 1 { "" } else { "s" })

@@ -127,7 +127,7 @@ pub static KINDS: &[SinkKind] = &[
         name: "postgres",
         prefixes: &["postgres:", "postgresql:"],
         example: "postgres://user@host/database",
-        settings: &["mirror"],
+        settings: &["mirror", "verify-every", "verify-except"],
         // Each batch takes three round trips, however far away the copy is.
         default_batch: 5000,
         // Moving the position is a commit. If the copy is in the source's own cluster, that commit

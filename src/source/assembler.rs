@@ -68,7 +68,8 @@ impl Assembler {
                 return Ok(Step::Began { commit_lsn, committed_at });
             }
             Message::Commit { end_lsn, committed_at } => {
-                let (xid, changes) = self.open.take().ok_or_else(outside_transaction)?;
+                let (xid, mut changes) = self.open.take().ok_or_else(outside_transaction)?;
+                changes.partitions = std::mem::take(&mut self.partitions.written);
                 let commit = Commit { xid, time: committed_at };
                 return Ok(Step::Committed { end_lsn, commit, changes });
             }

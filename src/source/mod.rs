@@ -2,6 +2,7 @@
 
 pub mod assembler;
 pub mod catalog;
+pub mod chunks;
 pub mod condition;
 pub mod followed;
 mod identities;

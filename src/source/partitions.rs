@@ -17,6 +17,8 @@ pub struct Partitions {
     /// replica identity, unless that is FULL.
     described: Vec<(Oid, Option<Vec<String>>)>,
     roots: HashMap<Oid, Root>,
+    /// See [`Changes::partitions`](crate::model::transaction::Changes::partitions).
+    pub written: Vec<(Oid, Oid)>,
 }
 
 /// What is known of a root's partitions.
@@ -47,6 +49,7 @@ impl Partitions {
                     Some(_) => root.partial.insert(partition),
                 };
                 root.logged.extend(identity.into_iter().flatten());
+                self.written.push((table, partition));
             }
             self.described.clear();
         }

@@ -140,6 +140,20 @@ pub fn resolve(sql: &mut Client, typed: &str) -> Result<Name> {
     }
 }
 
+/// As [`resolve`], for names that must be among the `published` tables.
+pub fn resolve_published(
+    sql: &mut Client,
+    published: &[Definition],
+    typed: &[String],
+) -> Result<Vec<Name>> {
+    let resolve = |typed: &String| match resolve(sql, typed)? {
+        name if published.iter().any(|table| table.name == name) => Ok(name),
+        name => Err(Error::fatal(format!("{name} is not in the publication"))
+            .fix(format!("Add it with `walstep init {}`", name.flag()))),
+    };
+    typed.iter().map(resolve).collect()
+}
+
 /// Reads a table's name as SQL does. Gives the full name, and whether the table can be published.
 pub fn look_up(sql: &mut Client, typed: &str) -> Result<Option<(Name, bool)>> {
     let found = sql.json_rows(include_str!("../../sql/source/resolve_table.sql"), &[&typed]);

@@ -1,174 +1,257 @@
-//! Reads tables as they stood in an exported snapshot, and holds their locks meanwhile.
+//! Reads the source's tables as they stood in an exported snapshot.
+//!
+//! A chunk is taken whole from the server before any of it is passed on. So its lock lasts only as long
+//! as the reading, however slow the receiver is.
 
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
 
-use super::{Source, condition, publication};
+use super::chunks::{self, MOST_TABLES, Query, Scan, Session, Stride};
+use super::{Source, publication};
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::model::definition::Definition;
-use crate::model::transaction::{CopyFormat, TableReader};
+use crate::model::range::Range;
+use crate::model::spill::Spill;
 use crate::pg::client::{self, ByteWriter, Client, field};
 use crate::pg::connection::{Connection, Conversion};
-use crate::pg::{quote, search_path};
+use crate::pg::quote;
+use crate::protocol::Cursor;
+use crate::runtime::ahead::{self, Inlet, Outlet};
 use crate::runtime::watchdog::GRACE;
 use crate::runtime::{shutdown, units};
 
-/// The log target for progress lines, each of which replaces the line before.
-pub const LIVE: &str = "walstep::live";
-
 pub struct Rows {
-    source: Source,
+    /// Names the one server that has exported the snapshot.
+    pub source: Source,
+    pub spill_folder: Arc<Path>,
     connection: Connection,
     conversion: Conversion,
-    /// Added to each table's query: a `--where`, whose functions need the role's `search_path`
-    /// throughout, or else the condition that empties the path.
-    extra_condition: String,
-    /// Whether to log progress. If not, the caller shows it.
-    pub shows_progress: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CopyFormat {
+    /// A line for each row.
+    Text,
+    /// A chunk's first row comes with a header, and after its last comes a trailer.
+    Binary,
+}
+
+/// A table, and which of its columns to read.
+pub struct Reading {
+    pub scan: Scan,
+    pub columns: String,
+}
+
+/// Some rows of one table, or all rows of several small ones.
+pub struct Chunk {
+    /// Each line follows its table's index.
+    lines: Spill,
+    pub rows: u64,
+    /// With this chunk, so many tables have been read to their end.
+    pub finished: usize,
+}
+
+impl Chunk {
+    /// Gives each line with the index of its table.
+    pub fn for_each(&self, mut visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+        self.lines.for_each(|record| {
+            let mut record = Cursor(record);
+            visit(record.u32()? as usize, record.0)
+        })
+    }
 }
 
 impl Rows {
-    /// `source` names the one server that has exported the snapshot.
-    pub fn open(source: &Source, snapshot: &str) -> Result<Self> {
+    pub fn connect(source: &Source, spill_folder: Arc<Path>) -> Result<Self> {
         let mut connection = Connection::connect(&source.info, source.timeout)?;
         let conversion = connection.conversion()?;
         // Let the server's own timeout strike first, since its error says more than ours.
         connection.wire.timeout += GRACE;
-        let [] = connection.ask(&format!(
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}; \
-             SET LOCAL statement_timeout = {}",
-            quote::literal(snapshot),
-            client::millis(source.timeout),
-        ))?;
-        Ok(Rows {
-            source: source.clone(),
-            connection,
-            conversion,
-            extra_condition: search_path::EMPTY_FOR_ROWS.to_owned(),
-            shows_progress: true,
-        })
+        Ok(Rows { source: source.clone(), spill_folder, connection, conversion })
     }
 
-    /// Locks the tables and their partitions by planning a query on each, which also checks that we
-    /// may read every row.
-    pub fn lock(&mut self, tables: &[Definition]) -> Result<()> {
-        // After the locks, only lack of progress bounds the reading.
-        const NO_TIMEOUT: &str = "SET LOCAL statement_timeout = 0";
-        self.connection.announce(tables.iter().map(planning_query).chain([NO_TIMEOUT.to_owned()]));
+    pub fn import(&mut self, snapshot: &str) -> Result<()> {
+        let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT";
+        self.connection.ask(&format!("{begin} {}", quote::literal(snapshot))).map(|[]| ())
+    }
+
+    /// Gives a name by which another connection can import the same snapshot, while this one has it.
+    pub fn export(&mut self) -> Result<String> {
+        self.connection.ask("SELECT pg_export_snapshot()").map(|[name]| name)
+    }
+
+    /// Gives the snapshot up, so that it holds back no vacuum and no `CREATE INDEX CONCURRENTLY`.
+    pub fn end(&mut self) -> Result<()> {
+        self.connection.ask("ROLLBACK").map(|[]| ())
+    }
+
+    /// Fails unless we may read every row of these tables.
+    pub fn check_readable(&mut self, tables: &[Definition]) -> Result<()> {
+        let limit =
+            format!("SET LOCAL statement_timeout = {}", client::millis(self.source.timeout));
+        // Afterwards, only lack of progress bounds the reading.
+        const NO_LIMIT: &str = "SET LOCAL statement_timeout = 0";
+        let plans = tables.iter().map(|table| planning_query(table).for_value());
+        self.connection.announce([limit.clone()].into_iter().chain(plans).chain([NO_LIMIT.into()]));
+        let [] = self.connection.ask(&limit)?;
         for table in tables {
             shutdown::check()?;
-            let locked = self.connection.ask(&planning_query(table));
-            let [] = locked.map_err(|error| unreadable(error, table, &self.source))?;
+            let planned = self.connection.ask(&planning_query(table).for_value());
+            let [] = planned.map_err(|error| unreadable(error, table, &self.source))?;
         }
-        self.connection.ask(NO_TIMEOUT).map(|[]| ())
+        self.connection.ask(NO_LIMIT).map(|[]| ())
     }
 
-    fn copy_command(&self, table: &Definition, format: CopyFormat) -> String {
-        let options = match (format, &self.conversion) {
-            (CopyFormat::Binary, _) => " (FORMAT binary)",
-            (CopyFormat::Text, Conversion::Server) => "",
-            (CopyFormat::Text, Conversion::Nobody | Conversion::Client(_)) => {
-                " (ENCODING 'SQL_ASCII')"
-            }
-        };
-        let query = query(table, &self.extra_condition);
-        format!("{} COPY ({query}) TO STDOUT{options}", search_path::OWN)
-    }
-}
-
-impl TableReader for Rows {
-    fn announce(&mut self, tables: &[&Definition]) {
-        let commands: Vec<_> =
-            tables.iter().map(|table| self.copy_command(table, CopyFormat::Text)).collect();
-        self.connection.announce(commands);
-    }
-
-    fn narrow(&mut self, condition: &str) {
-        self.extra_condition = condition::enclosed(condition);
-    }
-
-    fn has_binary(&self) -> bool {
+    /// Whether the server sends all text as UTF-8, and takes it back. [`CopyFormat::Binary`] needs that.
+    pub fn speaks_utf8(&self) -> bool {
         matches!(self.conversion, Conversion::Server)
     }
 
-    fn read(
+    /// Reads the tables in turn, one chunk ahead of `consume`. Fails with `Busy` at a chunk whose table
+    /// has been altered.
+    pub fn read<R>(
         &mut self,
-        table: &Definition,
+        tables: &mut [Reading],
         format: CopyFormat,
-        consume: ByteWriter<'_>,
+        consume: impl FnOnce(&Inlet<Chunk>) -> Result<R>,
+    ) -> Result<R> {
+        chunks::measure(self, tables.iter_mut().map(|table| &mut table.scan))?;
+        ahead::run(|chunks| self.read_chunks(tables, format, chunks), consume)
+    }
+
+    fn read_chunks(
+        &mut self,
+        tables: &[Reading],
+        format: CopyFormat,
+        chunks: &Outlet<'_, Chunk>,
     ) -> Result<()> {
-        shutdown::check()?;
-        let started = Instant::now();
-        let mut shown = started;
-        let mut rows = 0;
-        let mut consumer_failed = false;
-        let each = |line: &[u8]| {
-            shutdown::check()?;
-            consume(line).inspect_err(|_| consumer_failed = true)?;
-            rows += 1;
-            // Past the first rows, look at the clock only now and then.
-            let checks_clock = self.shows_progress && (rows < 10_000 || rows % 256 == 0);
-            if checks_clock && shown.elapsed() > Duration::from_millis(250) {
-                shown = Instant::now();
-                let rows = units::count(rows, "row");
-                log::info!(target: LIVE, "reading {}: {rows} so far", table.name);
+        let mut first = 0;
+        while first < tables.len() {
+            let began = Instant::now();
+            let mut stride = Stride::default();
+            let some = &tables[first..first + sharing_a_chunk(&tables[first..], stride.0)];
+            let mut counts = vec![0; some.len()];
+            let mut before: Option<Range> = None;
+            while !before.as_ref().is_some_and(Range::is_last) {
+                let started = Instant::now();
+                let range = some[0].scan.next_range(self, before.as_ref(), stride.0)?;
+                let mut chunk = self.read_chunk(some, first, &range, format, &mut counts)?;
+                stride.adapt(started.elapsed(), chunk.lines.size());
+                if range.is_last() {
+                    chunk.finished += some.len();
+                    for (Reading { scan, .. }, &rows) in some.iter().zip(&counts) {
+                        let took = units::duration(began.elapsed());
+                        log::info!("read {} of {} in {took}", units::count(rows, "row"), scan.name);
+                    }
+                }
+                chunks.send(chunk)?;
+                before = Some(range);
             }
-            Ok(())
-        };
-        let command = self.copy_command(table, format);
-        match self.connection.copy_out(&command, &self.conversion, self.source.patience(), each) {
-            // Elsewhere this code means a standby, which may yet be promoted.
-            Err(error)
-                if !consumer_failed
-                    && error.sqlstate() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION) =>
-            {
-                Err(Error::fatal(format!("--where tries to write: {}", error.cause())))
-            }
-            // The SQLSTATE is dropped, so that a copy does not take this for the target's error.
-            Err(error) if !consumer_failed && error.kind() != Kind::Stopped => Err(Error::new(
-                error.kind(),
-                format!("cannot read {} from the source: {error}", table.name),
-            )),
-            Err(error) => Err(error),
-            Ok(()) => {
-                let rows = rows - u64::from(format == CopyFormat::Binary);
-                let took = units::duration(started.elapsed());
-                log::info!("read {} of {} in {took}", units::count(rows, "row"), table.name);
-                Ok(())
-            }
+            first += some.len();
+        }
+        Ok(())
+    }
+
+    /// `first` is the index of the first table. Adds each table's rows to its place in `counts`.
+    fn read_chunk(
+        &mut self,
+        tables: &[Reading],
+        first: usize,
+        range: &Range,
+        format: CopyFormat,
+        counts: &mut [u64],
+    ) -> Result<Chunk> {
+        let queries = Vec::from_iter(tables.iter().map(|it| it.scan.select(&it.columns, range)));
+        let options = self.copy_options(format);
+        self.connection.announce(queries.iter().map(|query| query.for_copy(options)));
+        let mut chunk =
+            Chunk { lines: Spill::new(self.spill_folder.clone()), rows: 0, finished: first };
+        for ((index, query), count) in (first as u32..).zip(&queries).zip(counts) {
+            let mut lines = 0;
+            self.copy_out(query, options, &mut |line| {
+                lines += 1;
+                chunk.lines.push(&[&index.to_be_bytes(), line])
+            })?;
+            let rows = lines - u64::from(format == CopyFormat::Binary);
+            *count += rows;
+            chunk.rows += rows;
+        }
+        chunks::require_unaltered(self, &Vec::from_iter(tables.iter().map(|it| &it.scan)))?;
+        Ok(chunk)
+    }
+
+    fn copy_options(&self, format: CopyFormat) -> &'static str {
+        match format {
+            CopyFormat::Binary => " (FORMAT binary)",
+            CopyFormat::Text if self.speaks_utf8() => "",
+            CopyFormat::Text => " (ENCODING 'SQL_ASCII')",
         }
     }
+
+    fn copy_out(&mut self, query: &Query, options: &str, consume: ByteWriter<'_>) -> Result<()> {
+        let mut has_consumer_failed = false;
+        let each = |line: &[u8]| {
+            shutdown::check()?;
+            consume(line).inspect_err(|_| has_consumer_failed = true)
+        };
+        let (command, silence) = (query.for_copy(options), self.source.patience());
+        let outcome = self.connection.copy_out(&command, &self.conversion, silence, each);
+        outcome.map_err(|error| if has_consumer_failed { error } else { failed(error, query) })
+    }
+}
+
+impl Session for Rows {
+    fn values(&mut self, queries: &[Query]) -> Result<Vec<String>> {
+        self.connection.announce(queries.iter().map(Query::for_value));
+        let ask = |query: &Query| {
+            let answer = self.connection.ask_within(&query.for_value(), self.source.patience());
+            answer.map(|[value]| value).map_err(|error| failed(error, query))
+        };
+        queries.iter().map(ask).collect()
+    }
+
+    fn lines(&mut self, query: &Query, consume: ByteWriter<'_>) -> Result<()> {
+        self.copy_out(query, self.copy_options(CopyFormat::Text), consume)
+    }
+}
+
+/// How many tables, from the first on, fit in one chunk. At least the first does.
+fn sharing_a_chunk(tables: &[Reading], room: u64) -> usize {
+    let mut bytes = 0;
+    let fits = |table: &&Reading| {
+        bytes += table.scan.layout.bytes;
+        bytes <= room
+    };
+    tables.iter().take(MOST_TABLES).take_while(fits).count().max(1)
+}
+
+/// The SQLSTATE is dropped, so that a copy does not take this for the target's error.
+fn failed(error: Error, query: &Query) -> Error {
+    let kind = match error.sqlstate() {
+        _ if error.kind() == Kind::Stopped => return error,
+        // Elsewhere this code means a standby, which may yet be promoted.
+        Some(&SqlState::READ_ONLY_SQL_TRANSACTION) => {
+            return Error::fatal(format!("--where tries to write: {}", error.cause()));
+        }
+        _ if chunks::is_missing_name(&error) => Kind::Busy,
+        _ => error.kind(),
+    };
+    let what = query.table.as_ref().map_or("the catalog".to_owned(), ToString::to_string);
+    let word = |error: &Error| format!("cannot read {what} from the source: {error}");
+    Error::new(kind, word(&error)).with_redacted(word(&error.redacted()))
 }
 
 /// Fails unless a snapshot could read every row of the table.
 pub fn check_readable(source: &Source, sql: &mut Client, table: &Definition) -> Result<()> {
-    let planned = sql.execute(&planning_query(table));
-    planned.map_err(|error| unreadable(error, table, source))
+    let planned = sql.transaction(|sql| sql.value_of(planning_query(table)));
+    planned.map(drop).map_err(|error| unreadable(error, table, source))
 }
 
-fn planning_query(table: &Definition) -> String {
-    format!("{} {} LIMIT 0", search_path::OWN, query(table, "true"))
-}
-
-/// Reads what the stream would: the published columns, the row filter, no inheritance children and
-/// no foreign partitions.
-fn query(table: &Definition, condition: &str) -> String {
-    let select = |from: String| {
-        format!(
-            "SELECT {} FROM {from} WHERE ({}) AND {condition}",
-            quote::identifiers(table.columns.iter().map(|column| &column.name)),
-            table.row_filter.as_deref().unwrap_or("true"),
-        )
-    };
-    if !table.parts.iter().any(|part| part.is_foreign) {
-        let only = if table.partitions.is_some() { "" } else { "ONLY " };
-        return select(format!("{only}{}", table.name.sql()));
-    }
-    // A query on the root would reach another database, so each local partition is read alone.
-    let local = table.parts.iter().filter(|part| part.file != 0).flat_map(|part| &part.name);
-    let alias = quote::identifier(&table.name.table);
-    let members = [&table.name].into_iter().chain(local);
-    let selects = members.map(|name| select(format!("ONLY {} {alias}", name.sql())));
-    selects.collect::<Vec<_>>().join(" UNION ALL ")
+fn planning_query(table: &Definition) -> Query {
+    let columns = quote::identifiers(table.columns.iter().map(|column| &column.name));
+    let rows = Scan::published(table, Some("true")).select(&columns, &Range::All);
+    rows.within(|rows| format!("SELECT '' FROM ({rows} LIMIT 0) none"))
 }
 
 fn unreadable(error: Error, table: &Definition, source: &Source) -> Error {

@@ -163,7 +163,7 @@ pub fn create(source: &Source, link: &mut Link, sql: &mut Client, failover: bool
     let options =
         if failover { "(SNAPSHOT 'nothing', FAILOVER true)" } else { "NOEXPORT_SNAPSHOT" };
     let definition = format!("{} LOGICAL pgoutput {options}", quote::identifier(&source.slot));
-    Ok(create_and_wait(source, link, sql, &definition)?.0)
+    Ok(create_and_wait(source, link, sql, &definition, &mut |_| Ok(()))?.0)
 }
 
 pub fn enable_failover(source: &Source, link: &mut Link, slot: &Slot) -> Result<()> {
@@ -184,15 +184,17 @@ pub struct ExportedSnapshot {
     pub restart_lsn: Lsn,
 }
 
-/// The snapshot lasts until the link's next command, and its slot as long as the link.
+/// The snapshot lasts until the link's next command, and its slot as long as the link. `waiting` is
+/// told now and then what the server waits for, and may end the wait.
 pub fn export_snapshot(
     source: &Source,
     link: &mut Link,
     sql: &mut Client,
+    waiting: &mut dyn FnMut(&str) -> Result<()>,
 ) -> Result<ExportedSnapshot> {
     let slot = snapshot_slot(link);
     let definition = format!("{slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT");
-    let (point, name) = create_and_wait(source, link, sql, &definition)?;
+    let (point, name) = create_and_wait(source, link, sql, &definition, waiting)?;
     let query = "SELECT restart_lsn::text FROM pg_replication_slots WHERE slot_name = $1";
     let row = sql.optional_row(query, &[&slot])?;
     let restart_lsn = row.map(|row| parsed(&row, "restart_lsn")).transpose()?.flatten();
@@ -218,6 +220,7 @@ fn create_and_wait(
     link: &mut Link,
     sql: &mut Client,
     definition: &str,
+    waiting: &mut dyn FnMut(&str) -> Result<()>,
 ) -> Result<(Lsn, String)> {
     const WARN_AFTER: Duration = Duration::from_secs(2);
     let pid = link.pid;
@@ -249,7 +252,7 @@ fn create_and_wait(
             warned = true;
             log::warn!("creating a slot waits for open write transactions to end: {blockers}");
         }
-        Ok(())
+        waiting(&blockers)
     });
     let row = answer.map_err(|error| {
         // A waiting walsender does not notice that we have gone, and would finish the slot later.

@@ -1,80 +1,171 @@
 //! Opens a view of some tables exactly as they stood at one point of the stream.
 //!
-//! The slot is created first, and the tables are locked second: the other order deadlocks, through
-//! our process, with an ALTER that the slot's creation waits for. DDL can therefore slip in
-//! between, and a table that was rewritten then would read as empty. So once we hold the locks, we
-//! compare the snapshot's catalog with the present catalog, and fail temporarily if they differ.
+//! A temporary slot fixes the point, and exports its snapshot. No table stays locked, so DDL may come at
+//! any time. A table's definition counts only if the snapshot's catalog and the present one agree on
+//! it, and from then on each [chunk](super::chunks) is checked.
 
+use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::catalog::Catalog;
-pub use super::rows::LIVE;
-use super::rows::Rows;
-use super::{Source, publication, slot};
-use crate::error::{Error, Result, SqlState};
+use super::chunks::{self, Scan};
+use super::rows::{CopyFormat, Reading, Rows};
+use super::{Source, condition, publication, slot};
+use crate::error::{Error, Kind, Result};
 use crate::model::definition::Definition;
 use crate::model::id::Origin;
-use crate::model::table::Name;
-use crate::model::transaction::Snapshot;
+use crate::model::reload::Reload;
+use crate::model::transaction::{RowVisitor, Snapshot, TableReader};
 use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
+use crate::runtime::log_scope::LIVE;
+use crate::runtime::{shutdown, units};
 
-/// Takes a snapshot of the published tables that `wanted` chooses.
-pub fn take(source: &Source, wanted: impl Fn(&Name) -> bool) -> Result<(Origin, Lsn, Snapshot)> {
-    open(source, None, wanted, true)
+const TICK: Duration = Duration::from_millis(250);
+
+/// Snapshots are exported in turn, so that one spare slot is enough.
+static SPARE_SLOT: Mutex<()> = Mutex::new(());
+
+/// How far [`export`] has got.
+pub enum Step<'a> {
+    /// The point is about to be asked for, and will be later than all that the stream has seen so far.
+    Asking,
+    /// The point has to wait for this.
+    Waiting(&'a str),
+    Fixed(&'a Origin, Lsn),
 }
 
-/// As [`take`], but logs no progress, for a caller that shows the progress of several loads.
-pub fn take_for_load(source: &Source, tables: &[Oid]) -> Result<(Origin, Lsn, Snapshot)> {
-    open(source, Some(tables), |_| true, false)
+pub struct Exported {
+    pub origin: Origin,
+    pub point: Lsn,
+    restart_lsn: Lsn,
+    /// Those of the wanted tables that have not been altered since the point.
+    pub tables: Vec<Definition>,
+    has_all: bool,
+    pub rows: Rows,
 }
 
-fn open(
+/// Exports a snapshot of the published tables that are `wanted`, and `among` these OIDs. `observe`
+/// may end the work at each step. Also gives a connection to the same server.
+pub fn export(
     source: &Source,
+    spill_folder: Arc<Path>,
     among: Option<&[Oid]>,
-    wanted: impl Fn(&Name) -> bool,
-    shows_progress: bool,
-) -> Result<(Origin, Lsn, Snapshot)> {
+    wanted: &Reload,
+    mut observe: impl FnMut(Step<'_>) -> Result<()>,
+) -> Result<(Exported, Client)> {
+    let turn = loop {
+        match SPARE_SLOT.try_lock_for(TICK) {
+            Some(turn) => break turn,
+            None => shutdown::check().and_then(|()| observe(Step::Waiting("another snapshot")))?,
+        }
+    };
     let (mut link, mut present) = source.connect()?;
     let same_server = Source { info: source.info.only(&link.server), ..source.clone() };
     let mut past = same_server.sql()?;
+    let mut rows = Rows::connect(&same_server, spill_folder)?;
+    observe(Step::Asking)?;
+    let waiting = &mut |blockers: &str| observe(Step::Waiting(blockers));
     let slot::ExportedSnapshot { name, point, restart_lsn } =
-        slot::export_snapshot(source, &mut link, &mut present)?;
-    past.execute(&format!(
-        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}",
-        quote::literal(&name)
-    ))?;
-    let mut rows = Rows::open(&same_server, &name)?;
-    rows.shows_progress = shows_progress;
-    let origin = link.origin.clone();
+        slot::export_snapshot(source, &mut link, &mut present, waiting)?;
+    observe(Step::Fixed(&link.origin, point))?;
+    past.begin_snapshot(Some(&name))?;
+    rows.import(&name)?;
     slot::release_snapshot(source, &mut link)?;
+    let origin = link.origin.clone();
     drop(link);
 
     let describe = |sql: &mut Client| -> Result<Vec<Definition>> {
         let mut tables = publication::tables_among(sql, &source.publication, among)?;
-        tables.retain(|table| wanted(&table.name));
+        tables.retain(|table| wanted.includes(table));
         Ok(tables)
     };
-    let changed = || Error::temporary("a table was altered while its snapshot was being taken");
-    let definitions = describe(&mut past)?;
-    rows.lock(&definitions).map_err(|error| match error.sqlstate() {
-        Some(&SqlState::UNDEFINED_TABLE) | Some(&SqlState::UNDEFINED_COLUMN) => changed(),
-        _ => error,
-    })?;
-    let oids: Vec<_> = definitions.iter().map(|definition| definition.oid).collect();
-    let rewritten =
-        past.value(include_str!("../../sql/source/rewritten_since_snapshot.sql"), &[&oids])?;
-    if rewritten || describe(&mut present)? != definitions {
-        return Err(changed());
+    let mut tables = describe(&mut past)?;
+    drop((past, turn));
+    let now = describe(&mut present)?;
+    let has_all = tables == now;
+    if !has_all {
+        tables.retain(|table| now.contains(table));
     }
+    rows.check_readable(&tables)
+        .map_err(|error| if chunks::is_missing_name(&error) { altered() } else { error })?;
+    Ok((Exported { origin, point, restart_lsn, tables, has_all, rows }, present))
+}
 
-    let mut catalog = Catalog::new(present);
-    let with_table = |definition| {
-        let table = Arc::new(catalog.table_of_definition(&definition)?);
-        Ok((definition, table))
+impl Exported {
+    pub fn require_all(self) -> Result<Self> {
+        if self.has_all { Ok(self) } else { Err(altered()) }
+    }
+}
+
+fn altered() -> Error {
+    Error::temporary("a table was altered while its snapshot was being taken")
+}
+
+/// Takes a snapshot whose rows are to be delivered as events. `condition` is the user's `--where`.
+pub fn take(
+    source: &Source,
+    spill_folder: Arc<Path>,
+    wanted: &Reload,
+    condition: Option<&str>,
+) -> Result<(Origin, Lsn, Snapshot)> {
+    let (exported, sql) = export(source, spill_folder, None, wanted, |_| Ok(()))?;
+    let Exported { origin, point, restart_lsn, tables, rows, .. } = exported.require_all()?;
+    let condition = condition.map(condition::enclosed);
+    let reading = |table: &Definition| Reading {
+        scan: Scan::published(table, condition.as_deref()),
+        columns: quote::identifiers(table.columns.iter().map(|column| &column.name)),
     };
-    let tables = definitions.into_iter().map(with_table).collect::<Result<_>>()?;
-    Ok((origin, point, Snapshot::new(tables, restart_lsn, Box::new(rows))))
+    let reader = EventRows { rows, tables: tables.iter().map(reading).collect() };
+    let mut catalog = Catalog::new(sql);
+    let shape = |table| catalog.table_of_definition(table).map(Arc::new);
+    let tables = tables.iter().map(shape).collect::<Result<_>>()?;
+    Ok((origin, point, Snapshot::new(tables, restart_lsn, Box::new(reader))))
+}
+
+struct EventRows {
+    rows: Rows,
+    tables: Vec<Reading>,
+}
+
+impl TableReader for EventRows {
+    fn read(&mut self, visit: RowVisitor<'_>) -> Result<usize> {
+        let names = Vec::from_iter(self.tables.iter().map(|table| table.scan.name.clone()));
+        let mut finished = 0;
+        let (mut table, mut rows, mut shown) = (0, 0, Instant::now());
+        let mut visit = |index: usize, line: &[u8]| {
+            shutdown::check()?;
+            visit(index, line)?;
+            rows = if std::mem::replace(&mut table, index) == index { rows + 1 } else { 1 };
+            // Past the first rows, look at the clock only now and then.
+            if (rows < 10_000 || rows % 256 == 0) && shown.elapsed() > TICK {
+                shown = Instant::now();
+                let rows = units::count(rows, "row");
+                log::info!(target: LIVE, "reading {}: {rows} so far", names[index]);
+            }
+            Ok(())
+        };
+        let outcome = self.rows.read(&mut self.tables, CopyFormat::Text, |chunks| {
+            while let Some(chunk) = chunks.next(shutdown::check)? {
+                chunk.for_each(&mut visit)?;
+                finished = chunk.finished;
+            }
+            Ok(())
+        });
+        match outcome {
+            Err(error) if error.kind() == Kind::Busy && finished > 0 => {
+                log::info!("{error}; it and the remaining tables follow in another snapshot");
+            }
+            Err(error) if error.kind() == Kind::Busy => {
+                return Err(error.with_kind(Kind::Temporary));
+            }
+            outcome => outcome?,
+        }
+        Ok(finished)
+    }
 }

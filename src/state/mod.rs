@@ -1,6 +1,7 @@
 //! A stream's state folder: its lock, and the records of its position, status and health.
 
 pub mod columns;
+pub mod comparisons;
 pub mod health;
 pub mod last_commit;
 pub mod limit;
@@ -9,6 +10,7 @@ pub mod note;
 pub mod paths;
 pub mod position;
 pub mod record;
+pub mod requests;
 pub mod routes;
 pub mod selection;
 pub mod snapshots;

@@ -22,6 +22,9 @@ pub struct Note {
     pub started: Option<Moment>,
     pub config: Option<ConfigFile>,
     pub excluded: Option<ExcludedColumns>,
+    /// Where each route to a copy delivers, if the holder takes requests for it.
+    #[serde(default)]
+    pub copies: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +44,17 @@ impl Note {
             started: Some(Moment::now()),
             ..Note::default()
         }
+    }
+
+    /// `copies` has the routes to copies, each with its destination.
+    pub fn serving(self, mut copies: BTreeMap<String, String>) -> Self {
+        copies.retain(|route, _| !self.holds_up(route));
+        Note { copies, ..self }
+    }
+
+    /// Whether the holder takes requests for the copy that `asker` means by `route`.
+    pub fn serves(&self, route: &str, asker: &Note) -> bool {
+        self.copies.get(route).is_some_and(|copy| asker.copies.get(route) == Some(copy))
     }
 
     /// Whether `route` gets no events while the holder's command runs.

@@ -10,8 +10,10 @@ SELECT root AS oid,
        min(c.relname::text) FILTER (WHERE c.oid = root) AS table,
        bit_xor(hashtextextended(ROW(
            c.oid, c.xmin, n.nspname, c.relhassubclass, length(c.relpages::text),
-           -- A type or a collation can be renamed with no change to the columns that use it.
-           ARRAY(SELECT concat(xmin, CASE WHEN atttypid >= 16384 THEN atttypid::regtype END,
+           -- A type or a collation can be renamed, and a composite type altered, with no change to the columns that use it.
+           ARRAY(SELECT concat(xmin, CASE WHEN atttypid >= 16384 THEN concat(atttypid::regtype, (
+                                   SELECT sum(a.xmin::text::int8) FROM pg_class composite
+                                   JOIN pg_attribute a ON a.attrelid = composite.oid WHERE relkind = 'c')) END,
                                CASE WHEN attcollation >= 16384 THEN attcollation::regcollation END)
                  FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),
            (SELECT sum(xmin::text::int8) FROM pg_index WHERE indrelid = c.oid),

@@ -14,6 +14,7 @@ use crate::health::checks;
 use crate::health::evidence::{Caller, Evidence};
 use crate::protocol::lsn::Lsn;
 use crate::runtime::{clock, watchdog};
+use crate::state::comparisons::Comparisons;
 use crate::state::position::Position;
 use crate::state::status::{Load, Status};
 use crate::state::{record, routes};
@@ -52,6 +53,9 @@ struct RouteReport {
     lag_bytes: Option<u64>,
     dead_lettered: u64,
     last_error: Option<String>,
+    verified_at: Option<String>,
+    #[serde(skip)]
+    verified_since: Option<i64>,
     #[serde(skip)]
     delivered_at: Option<i64>,
     #[serde(skip)]
@@ -141,7 +145,12 @@ fn report(mut evidence: Evidence<'_>, configured: Vec<String>) -> Report {
         let position = record::read(&routes::folder(folder, &name)).ok().flatten();
         let position: Option<Position> = position.filter(|_| !is_foreign);
         let delivered_lsn = position.as_ref().map(|position| position.delivered);
+        let comparisons =
+            Comparisons::read(&routes::folder(folder, &name)).ok().filter(|_| !is_foreign);
+        let verified_since = comparisons.and_then(|record| record.verified_at());
         RouteReport {
+            verified_at: verified_since.map(|time| format!("{:.6}", clock::display(time))),
+            verified_since,
             delivered_lsn,
             lag_bytes: wal_end.zip(delivered_lsn).map(|(end, lsn)| end.0.saturating_sub(lsn.0)),
             dead_lettered: position.as_ref().map_or(0, |position| position.tally.dead_lettered),

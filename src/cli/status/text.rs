@@ -38,6 +38,9 @@ pub fn print(report: &Report) {
         _ => {}
     }
     line("last delivery", ago(report.delivered_at));
+    if let Some(oldest) = report.routes.iter().filter_map(|route| route.verified_since).min() {
+        line("verified", ago(Some(oldest)));
+    }
     if report.dead_lettered > 0 {
         line("dead letters", units::count(report.dead_lettered, "event"));
     }

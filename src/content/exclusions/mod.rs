@@ -224,11 +224,10 @@ impl Decision {
 }
 
 fn tables_of(transaction: &Transaction) -> impl Iterator<Item = &Arc<Table>> {
-    let (changed, read) = match &transaction.body {
-        Body::Changes(changes) => (&changes.tables[..], &[][..]),
-        Body::Snapshot(snapshot) => (&[][..], &snapshot.tables[..]),
-    };
-    changed.iter().chain(read.iter().map(|(_, table)| table))
+    match &transaction.body {
+        Body::Changes(changes) => changes.tables.iter(),
+        Body::Snapshot(snapshot) => snapshot.tables.iter(),
+    }
 }
 
 fn address(table: &Arc<Table>) -> usize {

@@ -17,29 +17,7 @@ impl ColumnName {
     /// Parses `[SCHEMA.]TABLE.COLUMN`, with SQL's rules for case and double quotes.
     pub fn parse(text: &str) -> Result<Self, &'static str> {
         const EXPECTED: &str = "expected one TABLE.COLUMN or SCHEMA.TABLE.COLUMN";
-        let mut names = vec![String::new()];
-        let mut is_quoted = false;
-        let mut letters = text.chars().peekable();
-        while let Some(letter) = letters.next() {
-            let letter = match letter {
-                '"' if is_quoted && letters.next_if_eq(&'"').is_some() => letter,
-                '"' => {
-                    is_quoted = !is_quoted;
-                    continue;
-                }
-                _ if is_quoted => letter,
-                '.' => {
-                    names.push(String::new());
-                    continue;
-                }
-                ',' | ' ' => return Err(EXPECTED),
-                _ => letter.to_ascii_lowercase(),
-            };
-            names.last_mut().ok_or(EXPECTED)?.push(letter);
-        }
-        if is_quoted || names.len() > 3 || names.iter().any(String::is_empty) {
-            return Err(EXPECTED);
-        }
+        let mut names = quote::split_dotted(text).filter(|it| it.len() <= 3).ok_or(EXPECTED)?;
         let column = names.pop().ok_or(EXPECTED)?;
         let table = names.pop().ok_or(EXPECTED)?;
         Ok(ColumnName { schema: names.pop(), table, column })

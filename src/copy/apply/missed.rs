@@ -7,6 +7,7 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::copy::record::CopyRecord;
+use crate::model::table::Name;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
 
@@ -28,11 +29,14 @@ impl Missed {
 
     /// The positions at which tables wait for the WAL to be read again.
     pub fn waiting(&self, record: &CopyRecord) -> HashSet<Lsn> {
-        let needed = |name| {
-            let last = record.following(name).and_then(|table| self.last.get(&table.oid));
-            last.map_or(self.start, |last| self.start.max(*last))
-        };
-        let behind = record.positions.iter().filter(|(name, own)| needed(name) > **own);
+        let behind =
+            record.positions.iter().filter(|(name, own)| self.last_change(record, name) > **own);
         behind.map(|(_, own)| *own).collect()
+    }
+
+    /// So far, the table has not changed after this.
+    pub fn last_change(&self, record: &CopyRecord, name: &Name) -> Lsn {
+        let last = record.following(name).and_then(|table| self.last.get(&table.oid));
+        last.map_or(self.start, |last| self.start.max(*last))
     }
 }

@@ -278,8 +278,8 @@ impl<'a> TableWriter<'a> {
             return Err(Error::rejected(cause).fix(format!(
                 "Give {name} and its partitions the same key as their replica identity, with no \
                  generated column and within any publication's column list, then run \
-                 `walstep snapshot {}`",
-                name.flag()
+                 `{}`",
+                name.repair_command()
             )));
         }
         let pairs = || lookup_columns.iter().copied().zip(&found);

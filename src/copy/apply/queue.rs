@@ -119,7 +119,7 @@ impl<'a> Queue<'a> {
             )
             .with_sqlstate(SqlState::TOO_MANY_ROWS)),
             Some(((name, _), _)) => Err(Error::rejected("the row is not there")
-                .fix(format!("Reload the table with `walstep snapshot {}`", name.flag()))),
+                .fix(format!("To mend the table, run `{}`", name.repair_command()))),
             None => Ok(()),
         }
     }

@@ -79,8 +79,27 @@ impl<'a> TableResolver<'a> {
                 changes.incomplete.iter().filter_map(|it| self.resolve(it, transaction.lsn).0);
             reloads
                 .extend(incomplete.map(|it| (it.name.clone(), "a row came without a large value")));
+            for &(root, partition) in &changes.partitions {
+                let table = changes.tables.iter().find(|table| table.oid == root);
+                let destination = table.and_then(|table| self.resolve(table, transaction.lsn).0);
+                let strayed = destination
+                    .filter(|it| it.present.parts.iter().all(|part| part.oid != partition));
+                let Some(Destination { name, .. }) = strayed else { continue };
+                reloads.push((name.clone(), "a row went to a partition that it no longer has"));
+                reloads.extend(
+                    self.detached(partition)
+                        .map(|it| (it.clone(), "it was a partition for a while")),
+                );
+            }
         }
         reloads
+    }
+
+    /// The table that was once this partition, if it is followed under its own name.
+    fn detached(&self, partition: Oid) -> Option<&'a Name> {
+        let is_it =
+            |name: &&Name| self.record.following(name).is_some_and(|it| it.oid == partition);
+        self.record.tables.keys().find(is_it)
     }
 }
 

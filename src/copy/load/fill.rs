@@ -1,4 +1,4 @@
-//! Brings a snapshot's rows into tables of the copy that are ready for them.
+//! Brings a snapshot's rows into empty tables of the copy.
 //!
 //! A COPY is the fastest way for many rows, but takes three round trips. So the rows of small tables
 //! become INSERTs, and those of many tables travel together.
@@ -8,14 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use postgres::types::Type;
 
 use super::order::{LoadSnapshot, Progress};
+use crate::copy::background::check_wanted;
 use crate::copy::table::{TargetTable, with_columns};
 use crate::error::Result;
 use crate::model::definition::{ColumnDefinition, Definition};
-use crate::model::transaction::CopyFormat;
 use crate::pg::client::{ByteWriter, Client};
 use crate::pg::quote;
 use crate::protocol::copy_text;
-use crate::state::status::Stage;
+use crate::source::chunks::Scan;
+use crate::source::rows::{CopyFormat, Reading};
 
 /// What is held here before it is sent, of one table's lines and of statements.
 const MOST_HELD: usize = 512 << 10;
@@ -42,11 +43,10 @@ const PORTABLE: [Type; 16] = [
 
 /// The rows of one table, and where they go.
 pub struct Filling<'a> {
-    snapshot: &'a LoadSnapshot<'a>,
     progress: &'a Progress,
     table: &'a Definition,
-    /// For each of the source's columns. The copy may generate one itself.
-    written: Vec<bool>,
+    /// The source's columns, but for those that the copy generates itself.
+    columns: String,
     destination: String,
     /// An INSERT would do what a COPY does: there is a column to name, and no rule to obey.
     may_insert: bool,
@@ -56,88 +56,111 @@ pub struct Filling<'a> {
 
 impl<'a> Filling<'a> {
     pub fn new(
-        snapshot: &'a LoadSnapshot<'a>,
         progress: &'a Progress,
         table: &'a Definition,
         target: Option<&TargetTable>,
     ) -> Self {
-        let generated =
-            |name: &str| target.and_then(|it| it.column(name)).is_some_and(|own| own.generated);
-        let names = table.columns.iter().map(|column| &column.name);
-        let written: Vec<bool> = names.clone().map(|name| !generated(name)).collect();
+        let own = |column: &ColumnDefinition| target.and_then(|target| target.column(&column.name));
+        let written = table.columns.iter().filter(|it| own(it).is_none_or(|own| !own.generated));
+        let names = written.clone().map(|column| &column.name);
         let is_portable = |column: &ColumnDefinition| {
-            let own = target.and_then(|target| target.column(&column.name));
             PORTABLE.iter().any(|portable| portable.oid() == column.type_oid)
-                && own.is_none_or(|own| own.type_name == column.type_name && !own.generated)
+                && own(column).is_none_or(|own| own.type_name == column.type_name)
         };
+        let columns = quote::identifiers(names.clone());
         Filling {
-            is_portable: table.columns.iter().all(is_portable),
-            snapshot,
+            is_portable: written.clone().all(is_portable),
             progress,
             table,
-            destination: with_columns(&table.name, names.filter(|it| !generated(it))),
-            may_insert: written.contains(&true) && !target.is_some_and(|it| it.fires_on_replicas),
-            written,
+            destination: with_columns(&table.name, names),
+            may_insert: !columns.is_empty() && !target.is_some_and(|it| it.fires_on_replicas),
+            columns,
         }
     }
 
-    /// One COPY, which only lack of progress bounds.
-    pub fn stream(&self, sql: &mut Client) -> Result<()> {
-        if !self.is_portable || sql.sql_ascii || !self.snapshot.rows.reader().has_binary() {
-            return self.stream_text(sql);
-        }
-        let rows = |write: ByteWriter<'_>| self.read(CopyFormat::Binary, write);
-        sql.without_statement_timeout(|sql| sql.copy_in_binary(&self.destination, rows)).map(drop)
+    fn reading(&self) -> Reading {
+        Reading { scan: Scan::published(self.table, None), columns: self.columns.clone() }
     }
 
-    fn stream_text(&self, sql: &mut Client) -> Result<()> {
-        let rows = |write: ByteWriter<'_>| self.read(CopyFormat::Text, write);
-        sql.without_statement_timeout(|sql| sql.copy_in(&self.destination, rows)).map(drop)
-    }
-
-    /// Adds to `script`, which the caller must run in the end. The table need not be as small as it
-    /// seemed.
-    pub fn gather(&self, sql: &mut Client, script: &mut String) -> Result<()> {
-        if !self.may_insert {
-            return self.stream_text(sql);
-        }
-        let mut lines = Vec::new();
-        self.read(CopyFormat::Text, &mut |line| {
-            if lines.len() + line.len() <= MOST_HELD {
-                lines.extend_from_slice(line);
-            } else {
-                sql.copy_in(&self.destination, |write| write(&lines).and_then(|()| write(line)))?;
-                lines.clear();
+    /// One COPY for each chunk, which only lack of progress bounds. `after_chunk` comes between two of
+    /// them, and may commit.
+    pub fn copy(
+        &self,
+        sql: &mut Client,
+        snapshot: &mut LoadSnapshot<'_>,
+        after_chunk: &mut dyn FnMut(&mut Client) -> Result<()>,
+    ) -> Result<()> {
+        let is_binary = self.is_portable && !sql.sql_ascii && snapshot.rows.speaks_utf8();
+        let format = if is_binary { CopyFormat::Binary } else { CopyFormat::Text };
+        let cancelled = snapshot.cancelled;
+        snapshot.rows.read(&mut [self.reading()], format, |chunks| {
+            while let Some(chunk) =
+                chunks.next(|| check_wanted(cancelled).and_then(|()| sql.keep_alive()))?
+            {
+                let rows = |write: ByteWriter<'_>| {
+                    chunk.for_each(|_, line| check_wanted(cancelled).and_then(|()| write(line)))
+                };
+                sql.with_own_search_path(|sql| {
+                    sql.without_statement_timeout(|sql| match format {
+                        CopyFormat::Binary => sql.copy_in_binary(&self.destination, rows),
+                        CopyFormat::Text => sql.copy_in(&self.destination, rows),
+                    })
+                })?;
+                self.progress.rows.fetch_add(chunk.rows, Relaxed);
+                if chunk.finished == 0 {
+                    after_chunk(sql)?;
+                }
             }
             Ok(())
-        })?;
-        if !lines.is_empty() {
-            push_insert(script, &self.destination, &lines);
-        }
-        if script.len() > MOST_HELD { sql.execute(&std::mem::take(script)) } else { Ok(()) }
+        })
     }
 
-    /// Gives each row whole.
-    fn read(&self, form: CopyFormat, write: ByteWriter<'_>) -> Result<()> {
-        *self.progress.stage.lock() = Stage::Reading;
-        let all = !self.written.contains(&false);
-        // The binary form ends with a message that is no row.
-        let mut rows = if form == CopyFormat::Binary { -1 } else { 0_i64 };
-        self.snapshot.rows.reader().read(self.table, form, &mut |line| {
-            self.snapshot.check()?;
-            rows += 1;
-            self.progress.rows.store(rows.unsigned_abs(), Relaxed);
-            if all {
-                return write(line);
-            }
-            let fields = copy_text::fields(line).zip(&self.written).filter(|(_, it)| **it);
-            let mut kept = fields.map(|(field, _)| field).collect::<Vec<_>>().join(&b'\t');
-            kept.push(b'\n');
-            write(&kept)
-        })?;
-        *self.progress.stage.lock() = Stage::Indexing;
-        Ok(())
+    /// Sends these lines, or adds them to `script`. The table need not be as small as it seemed.
+    fn take(&self, sql: &mut Client, lines: &mut Vec<u8>, script: &mut String) -> Result<()> {
+        if lines.is_empty() {
+            return Ok(());
+        }
+        if self.may_insert && lines.len() <= MOST_HELD {
+            push_insert(script, &self.destination, lines);
+        } else {
+            sql.without_statement_timeout(|sql| {
+                sql.copy_in(&self.destination, |write| write(lines))
+            })?;
+        }
+        lines.clear();
+        if script.len() > MOST_HELD { sql.execute(&std::mem::take(script)) } else { Ok(()) }
     }
+}
+
+/// For small tables, which share their statements.
+pub fn insert_all(
+    sql: &mut Client,
+    snapshot: &mut LoadSnapshot<'_>,
+    fillings: &[Filling<'_>],
+) -> Result<()> {
+    let cancelled = snapshot.cancelled;
+    let mut readings = Vec::from_iter(fillings.iter().map(Filling::reading));
+    let (mut table, mut lines, mut script) = (0, Vec::new(), String::new());
+    sql.with_own_search_path(|sql| {
+        snapshot.rows.read(&mut readings, CopyFormat::Text, |chunks| {
+            while let Some(chunk) =
+                chunks.next(|| check_wanted(cancelled).and_then(|()| sql.keep_alive()))?
+            {
+                check_wanted(cancelled)?;
+                chunk.for_each(|index, line| {
+                    if index != table || lines.len() > MOST_HELD {
+                        fillings[table].take(sql, &mut lines, &mut script)?;
+                        table = index;
+                    }
+                    fillings[index].progress.rows.fetch_add(1, Relaxed);
+                    lines.extend_from_slice(line);
+                    Ok(())
+                })?;
+            }
+            fillings[table].take(sql, &mut lines, &mut script)?;
+            sql.execute(&script)
+        })
+    })
 }
 
 /// A literal has no type of its own, so it is read by its column's, as a field of a COPY is.

@@ -5,13 +5,14 @@
 //! ```
 //!
 //! From the start of a load until its record has been read, the slot is held where it stood, since
-//! the table will need the WAL that follows its point. Snapshots are taken in turn, so that one
-//! spare slot is enough.
+//! the table will need the WAL that follows its point.
 
 mod fill;
 mod order;
+mod parts;
 mod tables;
 
+use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -21,14 +22,16 @@ use parking_lot::Mutex;
 use super::background::{Background, check_wanted};
 use super::table::{MOST_LOCKED, Size};
 use crate::error::{Error, Kind, Result};
+use crate::model::comparison::Comparison;
 use crate::model::definition::Definition;
+use crate::model::reload::Reload;
 use crate::model::table::Name;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
 use crate::runtime::retry::Retry;
 use crate::runtime::wait::wait_until;
 use crate::runtime::watchdog;
-use crate::source::snapshot;
+use crate::source::snapshot::{self, Exported};
 use crate::state::status::{self, Load, Stage};
 pub use order::Order;
 use order::{LoadSnapshot, Progress};
@@ -56,6 +59,14 @@ pub struct Loads {
     /// position has been read from the copy.
     collected: HashMap<Name, Option<Lsn>>,
     threads: Arc<Threads>,
+}
+
+pub struct FinishedLoad {
+    /// At the source.
+    pub oid: Oid,
+    pub name: Name,
+    /// How the table differed, if it held rows.
+    pub mended: Option<Comparison>,
 }
 
 /// A load that has been given up, or needs a person.
@@ -86,7 +97,6 @@ struct Job {
 struct Threads {
     running: AtomicUsize,
     cancelled: AtomicBool,
-    spare_slot: Mutex<()>,
     failure: Mutex<Option<FailedLoad>>,
 }
 
@@ -190,10 +200,18 @@ impl Loads {
         self.threads.running.load(SeqCst) > 0
     }
 
-    /// Sets aside the loads that have ended. They hold the slot until [`Self::release`].
-    pub fn collect(&mut self) {
-        let ended = self.tables.extract_if(|_, table| table.progress.ended.load(SeqCst));
-        self.collected.extend(ended.map(|(name, table)| (name, table.needs_wal_from)));
+    /// Sets aside the loads that have ended. They hold the slot until [`Self::release`]. Gives those that
+    /// have succeeded.
+    pub fn collect(&mut self) -> Vec<FinishedLoad> {
+        let mut finished = Vec::new();
+        for (name, table) in self.tables.extract_if(|_, table| table.progress.ended.load(SeqCst)) {
+            if table.progress.is_loaded.load(SeqCst) {
+                let mended = table.progress.mended.lock().take();
+                finished.push(FinishedLoad { oid: table.oid, name: name.clone(), mended });
+            }
+            self.collected.insert(name, table.needs_wal_from);
+        }
+        finished
     }
 
     /// The tables whose loads have ended, and whose records must be read again.
@@ -254,12 +272,15 @@ impl Thread {
             while outcome.is_ok() && !self.job.units.is_empty() {
                 outcome = self.attempt(&mut background, recovered);
             }
-            outcome.inspect_err(|error| {
+            outcome.map_err(|error| {
+                // A migration that passes between two chunks is no trouble to report.
+                let is_migration = error.kind() == Kind::Busy;
                 for Order { progress, .. } in self.job.orders() {
                     *progress.stage.lock() = Stage::Waiting;
-                    *progress.error.lock() = Some(status::summary(error));
+                    *progress.error.lock() = (!is_migration).then(|| status::summary(&error));
                     progress.rows.store(0, SeqCst);
                 }
+                if is_migration { error.with_kind(Kind::Temporary) } else { error }
             })
         });
         let Err(error) = outcome else { return };
@@ -280,37 +301,53 @@ impl Thread {
     /// Returns early, with tables left, if the tables must be loaded one at a time.
     fn attempt(&mut self, background: &mut Background, recovered: &mut dyn FnMut()) -> Result<()> {
         let cancelled = &self.threads.cancelled;
-        let turn = self.threads.spare_slot.lock();
         check_wanted(cancelled)?;
         let mut target = background.connect()?;
-        let tables: Vec<_> = self.job.orders().map(|order| order.table.oid).collect();
-        let (origin, point, rows) = snapshot::take_for_load(&background.source, &tables)?;
-        drop(turn);
-        if origin != background.stream.origin {
-            return Err(Error::temporary("the source changed while a snapshot was being taken"));
-        }
-        let snapshot = LoadSnapshot { rows: &rows, point, cancelled };
+        let oids: Vec<_> = self.job.orders().map(|order| order.table.oid).collect();
+        let Background { source, spill_folder, .. } = &*background;
+        let still_wanted = |_: snapshot::Step<'_>| check_wanted(cancelled);
+        let (exported, _) = snapshot::export(
+            source,
+            spill_folder.clone(),
+            Some(&oids),
+            &Reload::All,
+            still_wanted,
+        )?;
+        let Exported { origin, point, tables, rows, .. } = exported.require_all()?;
+        background.check_origin(&origin)?;
+        let progress = Vec::from_iter(self.job.orders().map(|order| order.progress.clone()));
+        let (recovered, lease) = (RefCell::new(recovered), background.clone());
+        let on_part = &|| {
+            progress.iter().for_each(|progress| *progress.error.lock() = None);
+            recovered.borrow_mut()();
+            lease.await_lease(cancelled)
+        };
+        let mut snapshot = LoadSnapshot { tables: &tables, rows, point, cancelled, on_part };
+        background.await_lease(cancelled)?;
         while !self.job.units.is_empty() {
-            background.await_lease(cancelled)?;
             let is_tiny = |unit: &&Unit| unit.iter().all(|order| order.is_tiny);
             let count = self.job.units.iter().take_while(is_tiny).count().max(1);
             let orders: Vec<_> = self.job.units.range(..count).flatten().collect();
-            let loaded = target.load(&snapshot, &orders);
+            let loaded = target.load(&mut snapshot, &orders, count == self.job.units.len());
             let shared_statements = orders.iter().filter(|order| order.is_tiny).count() > 1;
             let must_split =
                 shared_statements && loaded.as_ref().is_err_and(may_be_one_tables_fault);
-            match background.connector.conclude(loaded) {
+            let is_loaded = match background.connector.conclude(loaded) {
                 Err(error) if must_split => {
                     log::debug!("{error}; loading the tables one at a time");
                     self.job.units.iter_mut().flatten().for_each(|order| order.is_tiny = false);
                     return Ok(());
                 }
                 outcome => outcome?,
+            };
+            for Order { progress, .. } in orders {
+                progress.is_loaded.store(is_loaded, SeqCst);
+                progress.ended.store(true, SeqCst);
             }
-            orders.iter().for_each(|order| order.progress.ended.store(true, SeqCst));
             self.job.units.drain(..count);
-            self.job.orders().for_each(|order| *order.progress.error.lock() = None);
-            recovered();
+            if !self.job.units.is_empty() {
+                on_part()?;
+            }
         }
         Ok(())
     }

@@ -5,12 +5,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 
-use crate::copy::background::check_wanted;
-use crate::copy::record::TableRecord;
 use crate::error::Result;
+use crate::model::comparison::Comparison;
 use crate::model::definition::Definition;
-use crate::model::transaction::Snapshot;
 use crate::protocol::lsn::Lsn;
+use crate::source::rows::Rows;
 use crate::state::status::Stage;
 
 /// A table to load.
@@ -19,7 +18,6 @@ pub struct Order {
     pub table: Arc<Definition>,
     /// Changes with all at the source that decides how the table is loaded.
     pub version: u64,
-    pub entry: TableRecord,
     /// It is to stay out of sight when it is finished.
     pub hidden: bool,
     /// Its round trips would take longer than its rows, so it shares them with others.
@@ -36,20 +34,21 @@ pub struct Progress {
     pub stage: Mutex<Stage>,
     /// Why it is being tried again.
     pub error: Mutex<Option<String>>,
-    /// The thread is done with it. Only the copy's record says whether it was loaded.
+    /// How the table differed, if it held rows.
+    pub mended: Mutex<Option<Comparison>>,
+    /// The server has confirmed the commit.
+    pub is_loaded: AtomicBool,
+    /// The thread is done with it. Only the copy's record says for sure whether it was loaded.
     pub ended: AtomicBool,
 }
 
 /// The rows to load, and their point in the stream.
 pub struct LoadSnapshot<'a> {
-    pub rows: &'a Snapshot,
+    pub tables: &'a [Definition],
+    pub rows: Rows,
     pub point: Lsn,
     /// The stream no longer wants these rows.
     pub cancelled: &'a AtomicBool,
-}
-
-impl LoadSnapshot<'_> {
-    pub fn check(&self) -> Result<()> {
-        check_wanted(self.cancelled)
-    }
+    /// Comes after each part of a table has been committed, and fails if the load is to end.
+    pub on_part: &'a dyn Fn() -> Result<()>,
 }

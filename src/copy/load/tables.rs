@@ -1,9 +1,9 @@
-//! Loads tables from a snapshot: makes each like the source's, empties it, and fills it.
+//! Loads tables from a snapshot: makes each like the source's, and then fills it if it is empty, or
+//! else [mends](crate::copy::compare) it.
 //!
-//! All of it is one transaction, which also records them as loaded at the snapshot's point. A crash
-//! leaves the old rows and states, and readers see the old rows until the commit. For their sake the
-//! emptying is a DELETE: a TRUNCATE would lock them out, and would refuse a table that a foreign key
-//! points to.
+//! All of it is one transaction, which also records the tables as loaded at the snapshot's point. So a
+//! crash leaves the old rows and states, and readers see the old rows until the commit. The exception is
+//! a first load that is committed in [parts](super::parts).
 //!
 //! Tiny tables take each step together, so that the round trips do not grow with their number.
 
@@ -11,50 +11,82 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::fill::Filling;
+use super::fill::{self, Filling};
 use super::order::{LoadSnapshot, Order};
+use super::parts::{self, Parts};
+use crate::copy::background::check_wanted;
+use crate::copy::compare::{Comparer, Control, Mending, Pair};
 use crate::copy::record::{TableRecord, TableState};
-use crate::copy::table::ddl::{self, Dialect};
+use crate::copy::table::ddl::{self, Dialect, OldRows};
 use crate::copy::table::{self, TargetTable};
 use crate::copy::target::{Target, refusal};
 use crate::error::{Error, Kind, Result};
+use crate::model::comparison::Comparison;
 use crate::model::definition::Definition;
 use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::pg::search_path;
+use crate::runtime::units;
+use crate::source::chunks;
+use crate::state::status::Stage;
 
-/// An order, and its table as the snapshot shows it.
-type Item<'a> = (&'a Order, &'a Definition);
+/// A table on its way through a load.
+struct Item<'a> {
+    order: &'a Order,
+    /// As the snapshot shows it.
+    table: &'a Definition,
+    /// As the load has found it.
+    entry: TableRecord,
+}
 
-/// What is to become of a table before and after its rows.
-struct Plan {
-    before: String,
-    keys: String,
+/// What [`Target::prepare`] has made of a table.
+struct Prepared {
+    has_rows: bool,
+    /// No reader has seen the table yet, since walstep is making it.
+    is_new: bool,
     created: bool,
+    /// The script that builds its keys.
+    keys: String,
 }
 
 impl Target {
-    /// Leaves the tables to the stream's next look if their record or their source has changed.
-    pub(super) fn load(&mut self, snapshot: &LoadSnapshot<'_>, orders: &[&Order]) -> Result<()> {
+    /// Gives false, and leaves the tables to the stream's next look, if their record or their source has
+    /// changed. After the `last` tables, the snapshot is given up.
+    pub(super) fn load(
+        &mut self,
+        snapshot: &mut LoadSnapshot<'_>,
+        orders: &[&Order],
+        is_last: bool,
+    ) -> Result<bool> {
         let started = Instant::now();
-        let in_snapshot = |order: &Order| {
-            let mut tables = snapshot.rows.tables.iter().map(|(table, _)| table);
-            let table = tables.find(|table| table.oid == order.table.oid)?;
+        let in_snapshot = |order: &&Order| {
+            let table = snapshot.tables.iter().find(|table| table.oid == order.table.oid)?;
             let is_prepared = !self.mirror || table.prerequisites() == order.table.prerequisites();
             (table.name == order.table.name && is_prepared).then_some(table)
         };
-        let items = orders.iter().map(|&order| Some((order, in_snapshot(order)?)));
-        let Some(items) = items.collect::<Option<Vec<Item>>>() else { return Ok(()) };
-        let names: Vec<_> = items.iter().map(|(_, table)| table.name.clone()).collect();
-        self.sql.begin_with("SET CONSTRAINTS ALL DEFERRED;")?;
-        if !self.record.claim(&mut self.sql, &names)? {
-            return self.sql.commit();
+        let Some(tables) = orders.iter().map(in_snapshot).collect::<Option<Vec<_>>>() else {
+            return Ok(false);
+        };
+        let names: Vec<_> = tables.iter().map(|table| table.name.clone()).collect();
+        if !parts::begin(&mut self.sql, &mut self.record, &names)? {
+            return self.sql.commit().map(|()| false);
         }
+        let items = orders.iter().zip(tables).filter_map(|(&order, table)| {
+            Some(Item { order, table, entry: self.record.own(&table.name)?.clone() })
+        });
+        let items = Vec::from_iter(items);
+        let groups = Vec::from_iter(items.chunk_by(|a, b| a.order.is_tiny && b.order.is_tiny));
         let mut entries = Vec::new();
-        for group in items.chunk_by(|(one, _), (next, _)| one.is_tiny && next.is_tiny) {
-            snapshot.check()?;
-            entries.extend(self.load_group(snapshot, group).map_err(|error| match group {
-                [(_, Definition { name, .. })] => {
+        for (number, group) in (1..).zip(&groups) {
+            check_wanted(snapshot.cancelled)?;
+            let loaded = self.load_group(
+                snapshot,
+                group,
+                items.len() == 1,
+                is_last && number == groups.len(),
+            );
+            entries.extend(loaded.map_err(|error| match group {
+                [Item { table: Definition { name, .. }, .. }] => {
                     refusal(error, name).context(format!("cannot load {name}"))
                 }
                 _ => error,
@@ -62,64 +94,144 @@ impl Target {
         }
         self.record.write_tables(&mut self.sql, entries)?;
         self.record.place(&mut self.sql, &names, snapshot.point)?;
-        snapshot.check()?;
+        check_wanted(snapshot.cancelled)?;
         // Deferred constraints are checked now, and take time in proportion to the load.
-        self.sql.with_limit(self.limit + started.elapsed() * 4, |sql| {
-            sql.commit_after(search_path::OWN)
-        })
+        let limit = self.limit + started.elapsed() * 4;
+        self.sql.with_limit(limit, |sql| sql.commit_after(search_path::OWN)).map(|()| true)
     }
 
+    /// `is_alone` says that the group's one table has the transaction to itself.
     fn load_group(
         &mut self,
-        snapshot: &LoadSnapshot<'_>,
-        group: &[Item],
+        snapshot: &mut LoadSnapshot<'_>,
+        group: &[Item<'_>],
+        is_alone: bool,
+        is_last: bool,
     ) -> Result<Vec<(Name, TableRecord)>> {
-        let names: Vec<_> = group.iter().map(|(_, table)| &table.name).collect();
+        let names: Vec<_> = group.iter().map(|item| &item.table.name).collect();
         let existed = self.describe(&names)?;
-        let new = group.iter().filter(|(order, _)| order.entry.state == TableState::New);
-        let unproven: Vec<_> = new.filter_map(|(_, table)| existed.get(&table.name)).collect();
-        if let Some(name) = table::with_rows(&mut self.sql, &unproven)?.iter().next() {
-            return Err(table::foreign_rows(name));
-        }
-        let collations =
-            table::collations(&mut self.sql, group.iter().flat_map(|it| it.1.collations()))?;
-        let dialect = Dialect { mirror: self.mirror, collations: &collations };
-        let plan = |&item: &Item| plan(item, existed.get(&item.1.name), dialect);
-        let plans: Vec<_> = group.iter().map(plan).collect();
-        let before: String = plans.iter().map(|plan| plan.before.as_str()).collect();
-        let limit = self.limit_for(existed.values())?;
-        self.sql.with_limit(limit, |sql| sql.with_own_search_path(|sql| sql.execute(&before)))?;
-
+        let prepared = self.prepare(group, &existed)?;
         let started = Instant::now();
         let reshaped = self.describe(&Vec::from_iter(existed.keys()))?;
-        self.sql.with_own_search_path(|sql| fill(sql, snapshot, group, &reshaped))?;
-        // Building an index afterwards is faster than keeping it up row by row.
-        let limit = self.limit + started.elapsed() * 10;
-        self.sql.with_limit(limit, |sql| add_keys(sql, group, &plans))?;
+        let show = |stage| group.iter().for_each(|item| *item.order.progress.stage.lock() = stage);
+        show(Stage::Reading);
 
-        let oids: Vec<u32> =
-            self.sql.column("SELECT unnest($1)::regclass::oid", &[&quoted(&names)])?;
+        let Target { sql, record, mirror, .. } = self;
+        let mut parts = (is_alone && prepared[0].is_new)
+            .then(|| Parts::new(record, group[0].table, *mirror, snapshot.point));
+        let on_part = snapshot.on_part;
+        let after_chunk = &mut |sql: &mut Client| {
+            parts.as_mut().map_or(Ok(()), |it| it.commit_if_due(sql, on_part))
+        };
+        let with_rows =
+            |has_rows| group.iter().zip(&prepared).filter(move |(_, it)| it.has_rows == has_rows);
+        let fillings = with_rows(false).map(|(item, _)| {
+            Filling::new(&item.order.progress, item.table, reshaped.get(&item.table.name))
+        });
+        match &Vec::from_iter(fillings)[..] {
+            [] => {}
+            [only] => only.copy(sql, snapshot, after_chunk)?,
+            several => fill::insert_all(sql, snapshot, several)?,
+        }
+        let occupied =
+            with_rows(true).filter_map(|(it, _)| Some((it, reshaped.get(&it.table.name)?)));
+        mend(sql, snapshot, &Vec::from_iter(occupied), after_chunk)?;
+        if is_last {
+            snapshot.rows.end()?;
+        }
+
+        // Building an index afterwards is faster than keeping it up row by row.
+        show(Stage::Indexing);
+        let limit = self.limit_for(reshaped.values())? + started.elapsed() * 10;
+        self.sql.with_limit(limit, |sql| add_keys(sql, group, &prepared))?;
+        self.conclude(group, &prepared)
+    }
+
+    /// Makes each table, or gives it the source's columns.
+    fn prepare(
+        &mut self,
+        group: &[Item<'_>],
+        existed: &HashMap<Name, TargetTable>,
+    ) -> Result<Vec<Prepared>> {
+        let occupied = table::with_rows(&mut self.sql, &Vec::from_iter(existed.values()))?;
+        let collations =
+            table::collations(&mut self.sql, group.iter().flat_map(|it| it.table.collations()))?;
+        let dialect = Dialect { mirror: self.mirror, collations: &collations };
+        let limit = self.limit_for(existed.values())?;
+        let mut all = Vec::new();
+        let mut script = String::new();
+        for Item { order, table, entry } in group {
+            let existing = existed.get(&table.name);
+            let mut has_rows = occupied.contains(&table.name);
+            if has_rows && entry.state == TableState::New {
+                return Err(table::foreign_rows(&table.name));
+            }
+            // A mirror's table was made to match the source just before it was ordered.
+            let shape = if self.mirror { Some(&*order.table) } else { entry.definition.as_deref() };
+            let created = !self.mirror && (entry.created || existing.is_none());
+            let lacks_keys =
+                entry.partial.is_some() || shape.is_some_and(|it| !table.has_keys_of(it));
+            let rekey = existing.is_none() || (created && lacks_keys);
+            let reshape =
+                |existing, rows| ddl::reshape(existing, shape, table, rekey, dialect, rows);
+            match existing {
+                None => script += &ddl::create(table, dialect),
+                Some(existing) if !has_rows => script += &reshape(existing, OldRows::Deleted),
+                Some(existing) => {
+                    let keeping =
+                        reshape(existing, OldRows::Kept { of: entry.definition.as_deref() });
+                    let attempt =
+                        |sql: &mut Client| sql.with_own_search_path(|sql| sql.attempt(&keeping));
+                    if !keeping.is_empty()
+                        && let Err(error) = self.sql.with_limit(limit, attempt)?
+                    {
+                        log::debug!("{} cannot keep its rows: {}", table.name, error.cause());
+                        script += &format!("DELETE FROM {};", existing.rows());
+                        script += &reshape(existing, OldRows::Deleted);
+                        has_rows = false;
+                    }
+                }
+            }
+            let is_new = match self.mirror {
+                true => entry.partial.is_some() || (entry.definition.is_none() && !has_rows),
+                false => entry.hidden_as.is_some() || existing.is_none(),
+            };
+            let keys = if rekey { ddl::add_keys(table) } else { String::new() };
+            all.push(Prepared { has_rows, is_new, created, keys });
+        }
+        self.sql.with_limit(limit, |sql| sql.with_own_search_path(|sql| sql.execute(&script)))?;
+        Ok(all)
+    }
+
+    /// Hides the tables that are to appear later, and gives each table's new record.
+    fn conclude(
+        &mut self,
+        group: &[Item<'_>],
+        prepared: &[Prepared],
+    ) -> Result<Vec<(Name, TableRecord)>> {
+        let names = Vec::from_iter(group.iter().map(|item| item.table.name.sql()));
+        let oids: Vec<u32> = self.sql.column("SELECT unnest($1)::regclass::oid", &[&names])?;
         let mut renames = String::new();
         let mut entries = Vec::new();
-        for (((order, table), Plan { created, .. }), oid) in group.iter().zip(plans).zip(oids) {
-            let name = &table.name;
-            let hides = order.hidden && !existed.contains_key(name);
-            let hidden_as = hides.then(|| format!("walstep_loading_{oid}"));
-            renames.extend(hidden_as.iter().map(|hidden_as| ddl::rename(name, hidden_as)));
+        for ((Item { order, table, entry }, prepared), oid) in group.iter().zip(prepared).zip(oids)
+        {
+            let hidden_as = (order.hidden && prepared.is_new).then(|| parts::hidden_name(oid));
+            renames.extend(hidden_as.iter().map(|hidden_as| ddl::rename(&table.name, hidden_as)));
+            let is_as_ordered = *order.table == **table;
             let entry = TableRecord {
                 state: TableState::Loaded,
-                created,
+                created: prepared.created,
                 copy_oid: Some(oid),
-                definition: Some(if *order.table == **table {
+                definition: Some(if is_as_ordered {
                     order.table.clone()
                 } else {
                     Arc::new((*table).clone())
                 }),
                 prepared_for: table.prerequisites(),
                 hidden_as,
-                ..TableRecord::new(&order.entry.stream)
+                ..TableRecord::new(&entry.stream)
             };
-            entries.push((name.clone(), entry));
+            entries.push((table.name.clone(), entry));
         }
         self.sql.execute(&renames)?;
         Ok(entries)
@@ -128,7 +240,8 @@ impl Target {
     fn describe(&mut self, names: &[&Name]) -> Result<HashMap<Name, TargetTable>> {
         // Planning the description takes longer than loading a small table.
         const ANY: &str = "SELECT count(to_regclass(name)) > 0 FROM unnest($1) name";
-        if names.is_empty() || !self.sql.value(ANY, &[&quoted(names)])? {
+        let quoted = Vec::from_iter(names.iter().map(|name| name.sql()));
+        if names.is_empty() || !self.sql.value(ANY, &[&quoted])? {
             return Ok(HashMap::new());
         }
         table::read(&mut self.sql, names.iter().copied())
@@ -143,44 +256,49 @@ pub fn may_be_one_tables_fault(error: &Error) -> bool {
     )
 }
 
-fn plan((order, table): Item, existing: Option<&TargetTable>, dialect: Dialect<'_>) -> Plan {
-    // A mirror's table was made to match the source just before it was ordered.
-    let shape =
-        if dialect.mirror { Some(&*order.table) } else { order.entry.definition.as_deref() };
-    let created = !dialect.mirror && (order.entry.created || existing.is_none());
-    let rekey = existing.is_none() || (created && shape.is_some_and(|it| !table.has_keys_of(it)));
-    let before = match existing {
-        Some(existing) => {
-            let reshape = ddl::reshape(existing, shape, table, rekey, dialect);
-            format!("DELETE FROM {}; {reshape}", existing.rows())
-        }
-        None => ddl::create(table, dialect),
-    };
-    Plan { before, keys: if rekey { ddl::add_keys(table) } else { String::new() }, created }
-}
-
-fn fill(
+/// Every published column is compared, since the table has missed changes to any of them.
+fn mend(
     sql: &mut Client,
-    snapshot: &LoadSnapshot<'_>,
-    group: &[Item],
-    existing: &HashMap<Name, TargetTable>,
+    snapshot: &mut LoadSnapshot<'_>,
+    tables: &[(&Item<'_>, &TargetTable)],
+    after_chunk: &mut dyn FnMut(&mut Client) -> Result<()>,
 ) -> Result<()> {
-    let mut fillings = group.iter().map(|(order, table)| {
-        Filling::new(snapshot, &order.progress, table, existing.get(&table.name))
-    });
-    if group.len() == 1 {
-        return fillings.try_for_each(|filling| filling.stream(sql));
+    let Some((first, _)) = tables.first() else { return Ok(()) };
+    let cancelled = snapshot.cancelled;
+    let control = Control {
+        may_go_on: &|| check_wanted(cancelled),
+        rows: &first.order.progress.rows,
+        until: None,
+    };
+    let mut comparer = Comparer::new(&mut snapshot.rows, sql, control)?;
+    let mut pairs =
+        Vec::from_iter(tables.iter().map(|(it, copy)| Pair::new(it.table, copy, |_| false)));
+    comparer.lock(tables.iter().map(|(_, copy)| *copy))?;
+    comparer.measure(pairs.iter_mut())?;
+    let are_small = pairs.len() > 1 && pairs.iter().all(|pair| pair.bytes() <= chunks::MOST_BYTES);
+    let equal = match are_small {
+        true => comparer.equal_among(&Vec::from_iter(&pairs))?,
+        false => vec![None; pairs.len()],
+    };
+    for ((&(Item { order, table, .. }, copy), pair), equal) in tables.iter().zip(&pairs).zip(equal)
+    {
+        let started = Instant::now();
+        let comparison = match equal {
+            Some(rows) => Comparison::of_equal(&table.name, rows),
+            None => comparer.mend(Mending { pair, table, copy, suspects: None, after_chunk })?,
+        };
+        let (rows, took) =
+            (units::count(comparison.source_rows, "row"), units::duration(started.elapsed()));
+        log::info!("read {rows} of {} in {took}: {}", table.name, comparison.writes());
+        *order.progress.mended.lock() = Some(comparison);
     }
-    snapshot.rows.reader().announce(&Vec::from_iter(group.iter().map(|(_, table)| *table)));
-    let mut script = String::new();
-    fillings.try_for_each(|filling| filling.gather(sql, &mut script))?;
-    sql.execute(&script)
+    Ok(())
 }
 
-fn add_keys(sql: &mut Client, group: &[Item], plans: &[Plan]) -> Result<()> {
-    sql.execute(&plans.iter().map(|plan| plan.keys.as_str()).collect::<String>())?;
-    let [(order, table)] = group else {
-        let scripts = group.iter().flat_map(|(order, _)| &order.after_rows);
+fn add_keys(sql: &mut Client, group: &[Item<'_>], prepared: &[Prepared]) -> Result<()> {
+    sql.execute(&prepared.iter().map(|it| it.keys.as_str()).collect::<String>())?;
+    let [Item { order, table, .. }] = group else {
+        let scripts = group.iter().flat_map(|item| &item.order.after_rows);
         return sql.execute(&scripts.map(|script| format!("{script}\n;")).collect::<String>());
     };
     for script in &order.after_rows {
@@ -189,8 +307,4 @@ fn add_keys(sql: &mut Client, group: &[Item], plans: &[Plan]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn quoted(names: &[&Name]) -> Vec<String> {
-    names.iter().map(|name| name.sql()).collect()
 }

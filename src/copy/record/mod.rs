@@ -160,9 +160,18 @@ impl CopyRecord {
         CopyRecord { stream, ..CopyRecord::default() }
     }
 
-    /// Locks the tables' records for a load. Gives false if a table awaits its load no longer.
-    pub fn claim(&self, sql: &mut Client, names: &[Name]) -> Result<bool> {
-        Ok(self.lock_tables(sql, names, true)? == names.len())
+    /// Locks and reads the tables' records for a load. Gives false if a table awaits its load no longer.
+    pub fn claim(&mut self, sql: &mut Client, names: &[Name]) -> Result<bool> {
+        let claimed = self.lock_tables(sql, names, true)?;
+        self.read_tables(sql, Some(names)).map(|()| claimed == names.len())
+    }
+
+    /// Fails unless the table is still left behind at `lsn`, and keeps it there until the commit.
+    pub fn lock_position(sql: &mut Client, name: &Name, lsn: Lsn) -> Result<()> {
+        let query = "SELECT FROM walstep.positions \
+                     WHERE (schema_name, table_name, lsn) = ($1, $2, $3::pg_lsn) FOR UPDATE";
+        let found = sql.optional_row(query, &[&name.schema, &name.table, &lsn.to_string()])?;
+        found.map(drop).ok_or_else(moved)
     }
 
     fn lock_tables(&self, sql: &mut Client, names: &[Name], among: bool) -> Result<usize> {
@@ -183,6 +192,9 @@ impl CopyRecord {
              WHERE $1 OR (schema_name, table_name) IN (SELECT * FROM unnest($2, $3))"
         );
         let (schemas, tables) = parts(only.unwrap_or_default());
+        for name in only.unwrap_or_default() {
+            self.tables.remove(name);
+        }
         for row in sql.query(&query, &[&only.is_none(), &schemas, &tables])? {
             let name =
                 Name { schema: field(&row, "schema_name")?, table: field(&row, "table_name")? };

@@ -38,6 +38,8 @@ pub struct TableRecord {
     pub hidden_as: Option<String>,
     /// In a mirror, the [`Definition::prerequisites`] that are known to be in place.
     pub prepared_for: u64,
+    /// The table holds a part of its first load, and has no keys yet. This is that load's point.
+    pub partial: Option<Lsn>,
 }
 
 /// The JSON in `walstep.tables`.
@@ -51,6 +53,8 @@ struct StoredDefinition {
     hidden_as: Option<String>,
     #[serde(default)]
     prepared_for: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    partial: Option<Lsn>,
 }
 
 impl TableRecord {
@@ -64,6 +68,7 @@ impl TableRecord {
             history: Vec::new(),
             hidden_as: None,
             prepared_for: 0,
+            partial: None,
         }
     }
 
@@ -72,6 +77,7 @@ impl TableRecord {
         let stored = json.and_then(|json| serde_json::from_str::<StoredDefinition>(&json).ok());
         let hidden_as = stored.as_ref().and_then(|it| it.hidden_as.clone());
         let prepared_for = stored.as_ref().map_or(0, |it| it.prepared_for);
+        let partial = stored.as_ref().and_then(|it| it.partial);
         let (definition, history) = stored.map(|it| (Arc::new(it.definition), it.history)).unzip();
         Ok(TableRecord {
             stream: field(row, "stream")?,
@@ -86,6 +92,7 @@ impl TableRecord {
             history: history.unwrap_or_default(),
             hidden_as,
             prepared_for,
+            partial,
         })
     }
 
@@ -94,6 +101,7 @@ impl TableRecord {
         let stored = self.definition.as_deref().map(|definition| StoredDefinition {
             definition: definition.clone(),
             prepared_for: self.prepared_for,
+            partial: self.partial,
             history: self.history.clone(),
             hidden_as: self.hidden_as.clone(),
         });

@@ -17,6 +17,7 @@ mod plan;
 mod versions;
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::background::Background;
@@ -25,6 +26,7 @@ use super::mirror::{self, Database, Fingerprint, Mirror};
 use super::table::TargetTable;
 use super::target::Target;
 use crate::error::{Error, ErrorObject, Kind, Result};
+use crate::model::definition::Definition;
 use crate::model::reload::Reload;
 use crate::model::table::Name;
 use crate::model::transaction::Transaction;
@@ -48,6 +50,10 @@ const BRIEF_WAIT: Duration = Duration::from_secs(10);
 
 pub struct SchemaFollower {
     hints: Hints,
+    /// The tables that a comparison keeps still. A plan leaves them alone.
+    pub held: Vec<Name>,
+    /// See [`PlanInput::takes_over`].
+    pub takes_over: Vec<Name>,
     /// A connection to the source's catalog. Any failure ends it.
     source: Option<Client>,
     look: Look,
@@ -99,6 +105,8 @@ impl SchemaFollower {
         let now = Instant::now();
         SchemaFollower {
             hints,
+            held: Vec::new(),
+            takes_over: Vec::new(),
             source: None,
             look: Look::default(),
             looked_at: now,
@@ -122,6 +130,24 @@ impl SchemaFollower {
     pub fn rehearse(&mut self, turn: &mut Turn<'_>) -> Result<()> {
         self.take_look(turn, &[])?;
         self.plan(turn, &Reload::Nothing, None).map(drop)
+    }
+
+    /// Those of the `wanted` tables that hold rows which walstep did not load. Fails if another stream
+    /// feeds one. It writes nothing.
+    pub fn with_foreign_rows(
+        &mut self,
+        turn: &mut Turn<'_>,
+        wanted: impl Fn(&Name) -> bool,
+    ) -> Result<Vec<Name>> {
+        self.take_look(turn, &[])?;
+        self.catalog.refresh(turn.target, &self.look, &HashSet::new())?;
+        let names = self.look.tables.iter().map(|table| &table.name).filter(|name| wanted(name));
+        let judge = |name: &Name| {
+            let is_foreign =
+                plan::tables::has_foreign_rows(&turn.target.record, &self.catalog, name);
+            is_foreign.map(|is_foreign| is_foreign.then(|| name.clone())).transpose()
+        };
+        names.filter_map(judge).collect()
     }
 
     /// The first turn on a link. It also puts the copy at its position.
@@ -294,6 +320,7 @@ impl SchemaFollower {
             position: turn.position,
             busy: &busy,
             requested,
+            takes_over: &self.takes_over,
             refused_scripts: &self.refused_scripts,
             refused_row,
             objects: mirror
@@ -305,7 +332,7 @@ impl SchemaFollower {
     fn busy(&self, turn: &Turn<'_>) -> Busy {
         let (mut names, mut oids): (HashSet<_>, HashSet<_>) =
             turn.loads.tables().into_iter().unzip();
-        for name in self.mirror.iter().flat_map(Mirror::locked_tables) {
+        for name in self.mirror.iter().flat_map(Mirror::locked_tables).chain(&self.held) {
             oids.extend(turn.target.record.following(name).map(|table| table.oid));
             names.insert(name.clone());
         }
@@ -315,6 +342,16 @@ impl SchemaFollower {
     /// The copy's tables, each under its name at the source.
     pub fn tables(&self) -> &HashMap<Name, TargetTable> {
         &self.catalog.tables
+    }
+
+    /// As of the latest look.
+    pub fn published(&self) -> &[Arc<Definition>] {
+        &self.look.tables
+    }
+
+    /// Whether all that decides the text of the table's rows is as the latest look has shown it.
+    pub fn is_settled(&self, table: &Name) -> bool {
+        self.waits.after.is_none() && !self.waits.blocked.contains(table)
     }
 
     /// The tables that can take no rows for now.

@@ -90,13 +90,24 @@ pub fn migrate(
     }
 }
 
-/// Brings an emptied table in line with the source's. With `rekey`, it loses the keys that we gave it.
+/// What becomes of a table's rows when it is reshaped.
+#[derive(Clone, Copy)]
+pub enum OldRows<'a> {
+    Deleted,
+    /// They are to be mended. `of` is the definition that they were copied under.
+    Kept {
+        of: Option<&'a Definition>,
+    },
+}
+
+/// Gives a table the source's columns, ahead of a load. With `rekey`, it loses the keys that we gave it.
 pub fn reshape(
     existing: &TargetTable,
     loaded: Option<&Definition>,
     table: &Definition,
     rekey: bool,
     dialect: Dialect<'_>,
+    rows: OldRows<'_>,
 ) -> String {
     let mut editor = Editor::new(existing, dialect);
     let mut loaded = loaded.cloned();
@@ -126,14 +137,27 @@ pub fn reshape(
         let name = identifier(&column.name);
         let own = current.column(&column.name);
         let kind = dialect.type_of(column, own);
-        editor.act(match own {
-            None => format!("ADD COLUMN {name} {kind}"),
-            Some(own) if own.generated => format!("ALTER COLUMN {name} TYPE {kind}"),
-            Some(_) => format!("ALTER COLUMN {name} TYPE {kind} USING NULL"),
+        editor.act(match (own, rows) {
+            (None, _) => format!("ADD COLUMN {name} {kind}"),
+            (Some(own), _) if own.generated => format!("ALTER COLUMN {name} TYPE {kind}"),
+            (Some(_), OldRows::Deleted) => format!("ALTER COLUMN {name} TYPE {kind} USING NULL"),
+            (Some(_), OldRows::Kept { .. }) => {
+                format!("ALTER COLUMN {name} TYPE {kind} USING {name}::text::{}", column.type_name)
+            }
         });
         editor.dropped.retain(|own| own.name != column.name);
     }
-    editor.finish()
+    let mut script = editor.finish();
+    // No comparison would look at a column that is published no longer.
+    if let OldRows::Kept { of: Some(former) } = rows {
+        let gone = former.columns.iter().filter(|old| table.column(&old.name).is_none());
+        for own in gone.filter_map(|old| current.column(&old.name)).filter(|own| !own.generated) {
+            let (rows, name) = (current.rows(), identifier(&own.name));
+            script +=
+                &format!("UPDATE {rows} SET {name} = DEFAULT WHERE num_nonnulls({name}) > 0;");
+        }
+    }
+    script
 }
 
 /// Gathers statements, and keeps track of the columns that they leave.

@@ -168,8 +168,9 @@ pub fn read<'a>(
 
 /// The error for a table that is to be filled, and is not empty.
 pub fn foreign_rows(name: &Name) -> Error {
-    Error::fatal(format!("{name} holds rows that walstep did not load"))
-        .fix(format!("To replace them, run `walstep snapshot {}`", name.flag()))
+    Error::fatal(format!("{name} holds rows that walstep did not load")).fix(
+        "To take over all such tables, run `walstep verify --repair`. It says what would change",
+    )
 }
 
 /// `table (a, b)`, as INSERT and COPY take it.

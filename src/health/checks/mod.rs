@@ -45,6 +45,7 @@ pub static CHECKS: &[Check] = &[
     Check::stream(Trouble, "snapshots", state::unfinished_snapshots).every(Poll),
     Check::stream(Trouble, "loads", state::loads).every(Tick),
     Check::stream(Trouble, "a mirror's objects", state::unfollowed_objects).every(Tick),
+    Check::stream(Trouble, "comparisons", state::comparisons).every(Poll),
     Check::stream(Trouble, "delay", state::delay).every(Tick),
     Check::stream(Advice, "the last run", state::last_errors),
     Check::stream(Advice, "pace", |it| failures(it.status.slow.values().map(Error::temporary))),

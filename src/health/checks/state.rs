@@ -10,6 +10,7 @@ use crate::health::evidence::{Caller, Evidence};
 use crate::pg::quote;
 use crate::runtime::{clock, units};
 use crate::sink::file::check_writable;
+use crate::state::comparisons::{Compared, Comparisons, PutOff};
 use crate::state::health::CaughtUp;
 use crate::state::position::Position;
 use crate::state::record::Record;
@@ -97,6 +98,52 @@ pub fn unfollowed_objects(evidence: &mut Evidence<'_>) -> Outcomes {
     failures(evidence.status.unfollowed.values().map(Error::fatal))
 }
 
+/// Reports the tables of a copy that differ from their source's, and a check that is long overdue.
+pub fn comparisons(evidence: &mut Evidence<'_>) -> Outcomes {
+    let mut errors = Vec::new();
+    for route in routes::known(evidence.folder).ok()? {
+        match Comparisons::read(&routes::folder(evidence.folder, &route)) {
+            Ok(record) => {
+                errors.extend(differences(&route, &record).into_iter().chain(overdue(record)))
+            }
+            Err(error) => errors.push(error),
+        }
+    }
+    failures(errors)
+}
+
+fn differences(route: &str, record: &Comparisons) -> Option<Error> {
+    let mut differing = record.tables.iter().filter(|table| table.differing_rows > 0);
+    let Compared { name, differing_rows, .. } = differing.next()?;
+    let (others, table) = match differing.count() as u64 {
+        0 => (String::new(), format!(" {}", name.flag())),
+        more => {
+            (format!(", and so does that of {}", units::count(more, "other table")), String::new())
+        }
+    };
+    let rows = units::count(*differing_rows, "row");
+    Some(Error::fatal(format!("the copy of {name} differs from its source in at least {rows}{others}")).fix(format!(
+        "If the source is right, run `walstep verify --repair{table}{}`. If the difference is meant, \
+         add --verify-except",
+        route_flag(route)
+    )))
+}
+
+fn overdue(record: Comparisons) -> Option<Error> {
+    let PutOff { since, cause, .. } = record.put_off.filter(|it| it.overdue_at < clock::now())?;
+    let lasted = units::duration(clock::since(since));
+    Some(
+        Error::fatal(format!(
+            "the background check of the copy has been put off for {lasted}: {cause}"
+        ))
+        .fix("Fix that, or do without the check with --verify-every off"),
+    )
+}
+
+fn route_flag(route: &str) -> String {
+    if route == routes::DEFAULT { String::new() } else { format!(" --route {route}") }
+}
+
 pub fn unfinished_snapshots(evidence: &mut Evidence<'_>) -> Outcomes {
     let mut errors = Vec::new();
     for route in routes::known(evidence.folder).map_err(|it| errors.push(it)).unwrap_or_default() {
@@ -120,7 +167,7 @@ pub fn unfinished_snapshots(evidence: &mut Evidence<'_>) -> Outcomes {
 /// `--where` may hold values of a row, so the redacted error leaves the command out.
 fn unfinished(route: &str, SnapshotRequest { tables, condition, .. }: &SnapshotRequest) -> Error {
     const CAUSE: &str = "a snapshot was not finished, so its receiver lacks rows";
-    let route = if route == routes::DEFAULT { String::new() } else { format!(" --route {route}") };
+    let route = route_flag(route);
     let tables: String = tables.iter().map(|table| format!(" {}", table.flag())).collect();
     let condition = condition.as_deref().map(|sql| format!(" --where={}", quote::shell_word(sql)));
     let command = format!("walstep snapshot{route}{tables}{}", condition.unwrap_or_default());

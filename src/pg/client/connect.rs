@@ -1,13 +1,13 @@
 //! Logs a client in, and learns what kind of server it has reached.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use postgres::config::{ChannelBinding, SslMode};
 use postgres::{Config, NoTls, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::{Client, field};
+use super::{Client, WaitingRoom, field};
 use crate::error::{Error, Kind, Result};
 use crate::pg::connection::{Connection, PIN_SETTINGS, SERVER_FACTS};
 use crate::pg::conninfo::{ConnInfo, Requirement, Server};
@@ -56,7 +56,10 @@ impl Client {
                 sql_ascii: field::<String>(&facts, "encoding")? == "SQL_ASCII",
                 round_trip: timeout,
                 pooled,
-                begin_script: format!("BEGIN ISOLATION LEVEL READ COMMITTED {access}; {settings}"),
+                access,
+                settings: settings.to_owned(),
+                waiting_room: WaitingRoom::default(),
+                idle_since: Instant::now(),
                 in_transaction: false,
                 pending_settings: BTreeMap::new(),
             };

@@ -8,6 +8,7 @@
 
 mod connect;
 mod copy;
+mod waiting_room;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -19,9 +20,10 @@ use postgres::{Row, SimpleQueryMessage};
 use serde::de::DeserializeOwned;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::failure;
+use super::{failure, quote};
 use crate::error::{Error, Kind, Result};
 use crate::runtime::watchdog::{self, GRACE, Watch};
+pub use waiting_room::WaitingRoom;
 
 pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
@@ -43,8 +45,14 @@ pub struct Client {
     /// The duration of the quickest call so far, as an estimate of the network's round trip.
     pub round_trip: Duration,
     pooled: bool,
-    /// The statements that begin a transaction.
-    begin_script: String,
+    /// `READ WRITE`, unless the server would refuse that.
+    access: &'static str,
+    /// The statements that follow each BEGIN.
+    settings: String,
+    /// Where this client shows that it waits for a pooler to lend it a connection.
+    pub waiting_room: WaitingRoom,
+    /// When the latest call ended.
+    idle_since: Instant,
     in_transaction: bool,
     /// Settings for the open transaction, which go with the next call to save their round trips.
     pending_settings: BTreeMap<&'static str, String>,
@@ -53,7 +61,7 @@ pub struct Client {
 impl Client {
     /// Runs these statements at the start of each later transaction.
     pub fn add_settings(&mut self, statements: &str) {
-        self.begin_script.push_str(statements);
+        self.settings.push_str(statements);
     }
 
     /// Adds a setting unless the server refuses it, and gives whether it was added.
@@ -72,12 +80,40 @@ impl Client {
     /// Begins, and runs `script` in the same round trip. The server parses the script before our
     /// settings take effect. Gives the number of rows that the last statement touched.
     pub fn begin_with(&mut self, script: &str) -> Result<u64> {
+        self.begin_as(&format!("READ COMMITTED {};", self.access), script)
+    }
+
+    /// Begins a transaction that reads in one snapshot: a new one, or one that was `exported`.
+    pub fn begin_snapshot(&mut self, exported: Option<&str>) -> Result<()> {
+        let import = |name| format!("SET TRANSACTION SNAPSHOT {};", quote::literal(name));
+        let import = exported.map(import).unwrap_or_default();
+        self.begin_as(&format!("REPEATABLE READ READ ONLY; {import}"), "SELECT").map(drop)
+    }
+
+    fn begin_as(&mut self, isolation: &str, script: &str) -> Result<u64> {
         self.in_transaction = true;
         self.pending_settings.clear();
-        let limit = millis(self.limit);
-        let script =
-            format!("{} SET LOCAL statement_timeout = {limit}; {script}", self.begin_script);
+        let Client { settings, limit, .. } = self;
+        let limit = millis(*limit);
+        let script = format!(
+            "BEGIN ISOLATION LEVEL {isolation} {settings} SET LOCAL statement_timeout = {limit}; {script}"
+        );
+        let _waiting = self.waiting_room.enter();
         Ok(self.counts(&script)?.pop().unwrap_or(0))
+    }
+
+    /// Keeps the open transaction from timing out as idle, while the caller waits for something else.
+    pub fn keep_alive(&mut self) -> Result<()> {
+        let is_due = self.in_transaction && self.idle_since.elapsed() > self.limit / 2;
+        if is_due { self.execute("SELECT") } else { Ok(()) }
+    }
+
+    /// Ends the open transaction, if there is one. A failure is reported by the next call.
+    pub fn roll_back(&mut self) {
+        if self.in_transaction && self.execute("ROLLBACK").is_err() {
+            self.close();
+        }
+        self.in_transaction = false;
     }
 
     pub fn commit(&mut self) -> Result<()> {
@@ -99,10 +135,7 @@ impl Client {
         match &outcome {
             Ok(_) => self.commit()?,
             // Roll back only if the server sent the error. Otherwise it may not answer, so close.
-            Err(error) if error.sqlstate().is_some() => {
-                let _reported_by_the_next_call = self.execute("ROLLBACK");
-                self.in_transaction = false;
-            }
+            Err(error) if error.sqlstate().is_some() => self.roll_back(),
             Err(_) => self.close(),
         }
         outcome
@@ -140,6 +173,10 @@ impl Client {
             sql.pending_settings.insert("search_path", "''".to_owned());
             Ok(result)
         })
+    }
+
+    pub fn limit(&self) -> Duration {
+        self.limit
     }
 
     /// Sets the time limit on later statements. A rollback would undo the limit, so after a
@@ -223,6 +260,17 @@ impl Client {
         Ok(messages.into_iter().filter_map(count).skip(settings).collect())
     }
 
+    /// Runs several statements in one round trip, and gives the first column of all their rows.
+    pub fn texts(&mut self, script: &str) -> Result<Vec<String>> {
+        let script = self.with_pending_settings(script);
+        let messages = self.call(|client| client.simple_query(&script))?;
+        let text = |message| match message {
+            SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok()??.to_owned()),
+            _ => None,
+        };
+        Ok(messages.into_iter().filter_map(text).collect())
+    }
+
     pub fn query(&mut self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
         self.send_settings()?;
         // Given the types, the crate needs no named statement, and only one round trip.
@@ -279,7 +327,8 @@ impl Client {
             let _watch = sql.watch();
             let started = Instant::now();
             let answer = call(sql.inner()?).map_err(|error| failure::from_client(&error))?;
-            sql.round_trip = sql.round_trip.min(started.elapsed());
+            sql.idle_since = Instant::now();
+            sql.round_trip = sql.round_trip.min(sql.idle_since - started);
             Ok(answer)
         })
     }

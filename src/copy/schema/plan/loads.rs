@@ -2,9 +2,9 @@
 //!
 //! Outside a mirror, a finished table takes another name, and follows the stream under it. Once all
 //! are level with the stream, they get their own names in one transaction. A crash keeps the
-//! finished ones.
+//! finished ones, and the committed parts of the others.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::{Alteration, Note, PlanInput, Step};
@@ -19,11 +19,11 @@ pub fn plan(input: &PlanInput<'_>) -> Vec<Step> {
     let record = input.record;
     let mut hidden: Vec<_> = record.hidden().collect();
     hidden.sort_by_key(|name| (&name.schema, &name.table));
-    let is_outdated =
-        |name: &&Name| record.following(name).is_none_or(|it| it.membership.is_empty());
-    let outdated: Vec<_> = hidden.iter().copied().filter(is_outdated).collect();
-    if !outdated.is_empty() {
-        return outdated.chunks(MOST_LOCKED).map(|some| discard(input, some)).collect();
+    let published: HashSet<_> = input.look.tables.iter().map(|table| &table.name).collect();
+    let is_unwanted = |name: &&Name| !published.contains(name) && !input.busy.names.contains(name);
+    let unwanted: Vec<_> = hidden.iter().copied().filter(is_unwanted).collect();
+    if !unwanted.is_empty() {
+        return unwanted.chunks(MOST_LOCKED).map(|some| discard(input, some)).collect();
     }
     if input.due().next().is_some() {
         // Loads that made a schema at the same time would wait for each other.
@@ -33,7 +33,9 @@ pub fn plan(input: &PlanInput<'_>) -> Vec<Step> {
         }
         return vec![order(input, input.due(), HashMap::new())];
     }
-    if input.busy.is_any_hidden || hidden.iter().any(|name| record.positions.contains_key(name)) {
+    let is_level =
+        |name: &&Name| record.following(name).is_some() && !record.positions.contains_key(name);
+    if input.busy.is_any_hidden || !hidden.iter().all(is_level) {
         return Vec::new();
     }
     hidden.chunks(MOST_LOCKED).map(|some| reveal(input, some)).collect()
@@ -86,21 +88,22 @@ pub fn order<'a>(
     let PlanInput { record, target, busy, .. } = input;
     let is_first = |name: &Name| {
         !target.facts.is_mirror
-            && record.own(name).is_some_and(|entry| entry.state == TableState::New)
+            && record
+                .own(name)
+                .is_some_and(|it| it.state == TableState::New || it.hidden_as.is_some())
     };
     let first = due.clone().filter(|table| is_first(&table.name));
-    let share = first.clone().any(|table| target.tables.contains_key(&table.name));
+    let is_users = |name: &Name| target.tables.get(name).is_some_and(|own| own.name == *name);
+    let share = first.clone().any(|table| is_users(&table.name));
     let hide =
         !share && (first.count() > 1 || busy.is_any_hidden || record.hidden().next().is_some());
     let mut units = Vec::new();
     let mut shared: Vec<Unit> = Vec::new();
     for table in due {
-        let Some(entry) = record.own(&table.name).cloned() else { continue };
         let is_first = is_first(&table.name);
         let order = Order {
             table: table.clone(),
             version: input.look.version_for(table.oid),
-            entry,
             hidden: is_first && hide,
             is_tiny: false,
             after_rows: keys.remove(&table.name).unwrap_or_default(),

@@ -12,6 +12,7 @@
 //! | [`objects`] | in a mirror, all other objects |
 //! | [`loads`] | a load for each table that is due |
 
+mod harmless;
 mod labels;
 mod loads;
 mod objects;
@@ -52,6 +53,8 @@ pub struct PlanInput<'a> {
     pub busy: &'a Busy,
     /// The tables that the user wants loaded again.
     pub requested: &'a Reload,
+    /// The tables whose rows the user has given up to the copy, although walstep did not load them.
+    pub takes_over: &'a [Name],
     /// The scripts that the target has refused since the look, each with its reason.
     pub refused_scripts: &'a HashMap<String, String>,
     pub refused_row: Option<&'a RefusedRow>,

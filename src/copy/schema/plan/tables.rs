@@ -1,18 +1,19 @@
 //! Takes each table of the copy to the source's columns: in place, or else by a reload.
 //!
-//! A table is followed in place only if two looks at the source prove that no row changed without
-//! an event, or tell how it did. Whatever is in doubt is a reason to reload.
+//! A table is followed in place only if each difference between two looks at the source is
+//! [harmless](super::harmless). Any other is a reason to reload, which writes only the rows that differ.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::{Alteration, Note, PlanInput, Step, TableReload};
+use super::{Alteration, Note, PlanInput, Step, TableReload, harmless};
 use crate::copy::record::history::Earlier;
 use crate::copy::record::{CopyRecord, TableRecord, TableState};
+use crate::copy::schema::catalog::TargetCatalog;
 use crate::copy::table::ddl::{self, Dialect, Reason};
 use crate::copy::table::{MOST_LOCKED, TargetTable, foreign_rows};
 use crate::error::{Error, Result};
-use crate::model::definition::{Definition, Partition};
+use crate::model::definition::Definition;
 use crate::model::table::Name;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
@@ -82,14 +83,12 @@ fn decide(
     let stale = |reason: &str| Decision::Load(Stale, Some(reason.to_owned()));
     Ok(match (entry.state, existing, &entry.definition) {
         _ if requested.names(name) => Decision::Load(Stale, None),
-        (Stale | Loaded, Some(_), _) if entry.stream != record.stream => {
-            return Err(fed_by_another(name, &entry.stream));
+        _ if has_foreign_rows(record, target, name)? && !input.takes_over.contains(name) => {
+            return Err(foreign_rows(name));
         }
-        // A partition that was detached, or a table that its extension has filled.
-        (New, ..) if target.facts.made_by_mirror.contains(name) => Decision::Load(Stale, None),
-        (New, ..) if is_occupied => return Err(foreign_rows(name)),
+        (New, ..) if is_occupied => Decision::Load(Stale, None),
         (New, ..) | (_, None, _) => Decision::Load(New, Some("the copy lacks it".into())),
-        _ if requested.includes(name) => Decision::Load(Stale, None),
+        _ if requested.includes(table) => Decision::Load(Stale, None),
         // Dumping and restoring the copy also gives a new OID, but keeps the rows.
         (_, Some(existing), _) if entry.copy_oid != Some(existing.oid) && !is_occupied => {
             stale("it was made anew in the copy")
@@ -99,7 +98,7 @@ fn decide(
         }
         (Loaded, Some(existing), Some(loaded)) => {
             let is_as_recorded = entry.copy_oid == Some(existing.oid) && entry.history.is_empty();
-            match silent_change(loaded, table) {
+            match harmless::check(loaded, table).err() {
                 Some(reason) => stale(reason),
                 None if is_postponed => Decision::Keep,
                 None if is_as_recorded && loaded == table && existing.has_columns_of(table) => {
@@ -201,56 +200,17 @@ pub fn outdated_at_start(
     record.tables.iter().filter_map(outdate).collect()
 }
 
-/// Why rows may have changed without an event between two looks at a table.
-fn silent_change(old: &Definition, new: &Definition) -> Option<&'static str> {
-    if old.oid != new.oid {
-        Some("another table has its name")
-    } else if (&old.membership, &old.row_filter) != (&new.membership, &new.row_filter) {
-        Some("it is published in another way, or was not for a while")
-    // ALTER … TYPE … USING can keep the type. It shows as a new file together with an altered
-    // column; TRUNCATE and VACUUM FULL bring only the one, SET DEFAULT only the other.
-    } else if old.file != new.file && old.is_altered_in(new) {
-        Some("it was altered and rewritten")
-    } else if old.toast != 0 && old.toast != new.toast {
-        Some("it was rewritten, and may have been unlogged for a while")
-    // Rows in the backlog may have it, as a column that we have never seen published.
-    } else if old.generated.iter().any(|number| !new.generated.contains(number)) {
-        Some("a generated column was dropped, or is generated no longer")
-    } else if !has_same_keys(old, new) {
-        Some("its key has changed")
-    } else if old.partitions != new.partitions {
-        partition_change(old, new)
-    } else {
-        None
-    }
-}
-
-/// Whatever their columns are called now.
-fn has_same_keys(old: &Definition, new: &Definition) -> bool {
-    let identity =
-        |table: &Definition| table.identity_columns().map(|it| it.number).collect::<HashSet<_>>();
-    let [before, after] = [old, new].map(identity);
-    old.key_numbers() == new.key_numbers()
-        && old.primary_key_deferrable == new.primary_key_deferrable
-        && (before == after || before.is_empty() || new.identity_full)
-}
-
-fn partition_change(old: &Definition, new: &Definition) -> Option<&'static str> {
-    let identity = |part: &Partition| (part.oid, part.file, part.attachment.clone());
-    let [before, after] =
-        [old, new].map(|it| it.parts.iter().map(identity).collect::<HashSet<_>>());
-    let added: Vec<_> = new.parts.iter().filter(|part| !before.contains(&identity(part))).collect();
-    // A table's first file is named after its OID, and a partitioned table has none.
-    let is_rewritten = |part: &&Partition| part.file != part.oid && part.file != 0;
-    if old.last_number == 0 || !before.is_subset(&after) || added.iter().any(is_rewritten) {
-        Some("a partition was detached, dropped, truncated or rewritten")
-    // A table that is attached may also bring its own idea of a new column's default.
-    } else if added.iter().any(|part| !part.never_attached)
-        && (old.is_altered_in(new) || !added.iter().all(|part| part.blank))
-    {
-        Some("a table was attached as a partition, and may have brought rows")
-    } else {
-        None
+/// Whether the table holds rows that walstep did not load. Fails if they are another stream's.
+pub fn has_foreign_rows(record: &CopyRecord, target: &TargetCatalog, name: &Name) -> Result<bool> {
+    match record.tables.get(name).filter(|entry| entry.state != TableState::New) {
+        Some(entry) if entry.stream != record.stream && target.tables.contains_key(name) => {
+            Err(fed_by_another(name, &entry.stream))
+        }
+        Some(_) => Ok(false),
+        // A mirror makes a partition that was detached, or a table that its extension has filled.
+        None => {
+            Ok(target.facts.occupied.contains(name) && !target.facts.made_by_mirror.contains(name))
+        }
     }
 }
 

@@ -147,6 +147,7 @@ impl Case {
                 position: Lsn(100),
                 busy: &Busy::default(),
                 requested: &self.reload,
+                takes_over: &[],
                 refused_scripts: &refused_scripts,
                 refused_row: self.refused_row.as_ref(),
                 objects: None,
@@ -199,6 +200,14 @@ fn a_table_is_reloaded_when_its_rows_may_have_changed_with_no_event() {
             |it| {
                 it.source.file = 8;
                 it.source.columns[1].version = "2".into();
+            },
+            "Stale",
+        ),
+        (
+            "VACUUM FULL, or else SET UNLOGGED",
+            |it| {
+                it.source.file = 8;
+                it.source.unlisted = Some(String::new());
             },
             "Stale",
         ),

@@ -1,7 +1,7 @@
 //! Keeps a copy in step, on its route's thread. Each call is one attempt, and safe to repeat.
 //!
 //! A delivery collects the loads that have ended, gives the schema its turn, applies the changes, and
-//! starts the loads that have room. A table goes through these states:
+//! starts the loads and the comparison that are due. A table goes through these states:
 //!
 //! ```text
 //!                  ordered           committed at its point          level with the stream
@@ -9,6 +9,8 @@
 //!      ▲                                                  (own position) ◀── left behind ──── │
 //!      └───────────────────────── its rows may have changed with no event ────────────────────┘
 //! ```
+
+mod rounds;
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -24,12 +26,12 @@ use super::pg_copy::{self, PgCopy};
 use super::record::{self, CopyRecord};
 use super::schema::{Hints, RefusedRow, SchemaFollower, Start, Turn};
 use super::target::Target;
+use super::verify::{Folders, Share, Verifier};
 use crate::error::{Error, Kind, Result};
-use crate::model::comparison::Comparison;
 use crate::model::id::Origin;
 use crate::model::reload::Reload;
-use crate::model::table::{Name, Table};
-use crate::model::transaction::{Snapshot, Transaction};
+use crate::model::table::Name;
+use crate::model::transaction::Transaction;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::shutdown;
@@ -70,6 +72,7 @@ pub struct Follower {
     retry_for: Option<Duration>,
     schema: SchemaFollower,
     loads: Loads,
+    verifier: Verifier,
     missed: Missed,
     /// What the next move of the position is stored with.
     last_commit: Option<LastCommit>,
@@ -85,7 +88,7 @@ impl Follower {
     pub fn new(
         copy: PgCopy,
         source: Source,
-        folder: Arc<Path>,
+        folders: Folders,
         lease: Arc<Lease>,
         retry_for: Option<Duration>,
     ) -> Self {
@@ -94,7 +97,8 @@ impl Follower {
             connection: Connection::new(copy.connector),
             hints: copy.hints,
             source,
-            folder,
+            folder: folders.stream.clone(),
+            verifier: Verifier::new(copy.verify, folders),
             stream: None,
             lease,
             retry_for,
@@ -121,6 +125,7 @@ impl Follower {
     /// Forgets all that was known of the source, and cancels the work that rests on it.
     fn start_afresh(&mut self) {
         self.loads = Loads::default();
+        self.verifier.round = None;
         self.schema = SchemaFollower::new(self.hints.clone());
         self.connection.target = None;
     }
@@ -139,6 +144,7 @@ impl Follower {
         if gap.is_some() {
             self.start_afresh();
         }
+        self.poll_verifier(true);
         self.missed = Missed::since(from);
         self.cursor = from;
         self.rereading_since = Some(Instant::now());
@@ -159,21 +165,18 @@ impl Follower {
         if shutdown::requested() && batch.is_empty() {
             self.loads.await_end();
         } else if !self.loads.is_any_running() || !self.schema.has_just_looked() {
-            self.loads.collect();
+            self.verifier.note_loaded(self.loads.collect());
             self.answer_refused_load()?;
         }
-        self.apply(batch, through, move_if_idle)?;
-        for transaction in batch {
-            for table in transaction.changes().iter().flat_map(|changes| &changes.tables) {
-                self.missed.note(table.oid, transaction.lsn);
-            }
-        }
-        self.cursor = through;
+        self.poll_verifier(false);
+        let rest = self.meet_round(batch, through)?;
+        self.apply_and_note(rest, through, move_if_idle)?;
         if !shutdown::requested() {
             if self.schema.needs_plan(self.target()?, through) {
                 self.take_turn(&[])?;
             }
             self.start_loads()?;
+            self.advance_verifier()?;
         }
         let record = &self.target()?.record;
         let finished = record
@@ -189,12 +192,26 @@ impl Follower {
         Ok(finished)
     }
 
-    /// The run is about to end, or to compare. So nothing waits for the stream any longer, and this
-    /// waits for a mirror's work on its schema.
-    pub fn settle(&mut self) -> Result<()> {
-        if let Some(target) = &mut self.connection.target {
-            target.needs_look = true;
+    fn apply_and_note(
+        &mut self,
+        batch: &[Transaction],
+        through: Lsn,
+        move_if_idle: bool,
+    ) -> Result<()> {
+        self.apply(batch, through, move_if_idle)?;
+        for transaction in batch {
+            for table in transaction.changes().iter().flat_map(|changes| &changes.tables) {
+                self.missed.note(table.oid, transaction.lsn);
+            }
         }
+        self.cursor = through;
+        Ok(())
+    }
+
+    /// The run is about to end. So nothing waits for the stream any longer, and this waits for a
+    /// mirror's work on its schema.
+    pub fn settle(&mut self) -> Result<()> {
+        self.look_again();
         loop {
             self.with_turn(Lsn(u64::MAX), None, |schema, turn| schema.take_turn(turn, &[]))?;
             let Some(mirror) =
@@ -225,7 +242,11 @@ impl Follower {
         }
         let is_level = self.loads.is_empty() && record.positions.is_empty();
         let is_planned = !target.needs_look && !record.has_changed && !self.schema.is_working();
-        if is_level && is_planned { Pending::Nothing } else { Pending::Stream }
+        if is_level && is_planned && !self.verifier.is_busy() {
+            Pending::Nothing
+        } else {
+            Pending::Stream
+        }
     }
 
     /// The stream's position, which tables that are catching up have yet to reach.
@@ -265,19 +286,18 @@ impl Follower {
         self.schema.mirror()?.unfollowed()
     }
 
-    pub fn compare(&mut self, snapshot: &Snapshot) -> Result<Vec<Comparison>> {
-        self.with_turn(self.cursor, None, |schema, turn| {
-            schema.take_turn(turn, &[])?;
-            let tables =
-                snapshot.tables.iter().filter(|(table, _)| !record::is_own_table(&table.name));
-            let compare = |(definition, table): &(_, Arc<Table>)| {
-                let existing = schema.tables().get(&table.name);
-                let existing = existing
-                    .ok_or_else(|| Error::temporary(format!("{} is not loaded yet", table.name)))?;
-                turn.target.compare(snapshot, definition, table, existing)
-            };
-            tables.map(compare).collect()
-        })
+    pub fn open_schedule(&mut self, share: Share) -> Result<()> {
+        self.verifier.open(share)
+    }
+
+    /// Every table has been compared or loaded since this time.
+    pub fn verified_at(&self) -> Option<i64> {
+        self.verifier.verified_at()
+    }
+
+    /// Makes the next turn look at the source's catalog.
+    fn look_again(&mut self) {
+        self.connection.target.iter_mut().for_each(|target| target.needs_look = true);
     }
 
     fn target(&self) -> Result<&Target> {
@@ -289,6 +309,7 @@ impl Follower {
             source: self.source.clone(),
             connector: self.connection.connector.clone(),
             stream: self.stream.clone().ok_or_else(|| Error::fatal("the copy was not opened"))?,
+            spill_folder: self.folder.clone(),
             lease: self.lease.clone(),
             retry_for: self.retry_for,
         })
@@ -345,11 +366,12 @@ impl Follower {
             if !std::mem::replace(&mut failure.row_by_row, true) {
                 continue;
             }
-            let Failure { table: Some(table), amid_migration, .. } = std::mem::take(&mut failure)
-            else {
-                return Err(error);
+            let Failure { table, amid_migration, .. } = std::mem::take(&mut failure);
+            let is_answered = match table.clone() {
+                Some(table) => self.answer_refusal(table, &error, amid_migration)?,
+                None => false,
             };
-            if !self.answer_refusal(table, &error, amid_migration)? {
+            if !is_answered && !self.repair_stopped(table, &error)? {
                 return Err(error);
             }
         }
@@ -435,7 +457,13 @@ impl Follower {
     }
 }
 
-/// The positions at which tables are left behind until the work on their schema has ended.
+/// The positions at which tables are left behind until the work on their schema, or a round, has ended.
 fn blocked_positions(record: &CopyRecord, schema: &SchemaFollower) -> HashSet<Lsn> {
-    schema.blocked().iter().filter_map(|name| record.positions.get(name)).copied().collect()
+    schema
+        .blocked()
+        .iter()
+        .chain(&schema.held)
+        .filter_map(|name| record.positions.get(name))
+        .copied()
+        .collect()
 }

@@ -1,0 +1,144 @@
+//! Asks the stream for work on a copy, and waits for the answer.
+//!
+//! A running process does the work beside its stream. If none runs, or it ends first, this process takes
+//! the lock and runs the stream on a thread, for that one route and until no request is left.
+
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Receiver;
+
+use super::{guards, instance, run};
+use crate::config::{Config, Settings};
+use crate::error::{Error, Kind, Result};
+use crate::pipeline::{Goal, StreamOptions};
+use crate::runtime::log_scope::LIVE;
+use crate::runtime::wait::poll_until;
+use crate::runtime::{shutdown, watchdog};
+use crate::state::health::{self, CaughtUp};
+use crate::state::lock::{self, Note};
+use crate::state::requests::{Answer, Ask, Posted};
+use crate::state::status;
+
+const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
+/// A process writes a heartbeat each second.
+const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+
+pub struct Asker<'a> {
+    settings: &'a Settings,
+    stream: StreamOptions,
+    route: String,
+    /// What this process would write in the lock.
+    note: Note,
+    has_lock: bool,
+    /// Gives the end of the stream that runs in this process.
+    own_stream: Option<Receiver<Result<()>>>,
+}
+
+impl<'a> Asker<'a> {
+    pub fn new(
+        settings: &'a Settings,
+        config: &Config,
+        command: &str,
+        route: &str,
+    ) -> Result<Self> {
+        guards::check(config, Some(route), &Goal::Serve)?;
+        guards::refuse_other_database(config)?;
+        Ok(Asker {
+            settings,
+            stream: config.stream.clone(),
+            route: route.to_owned(),
+            note: instance::note(settings, command, Some(route)).serving(config.copies()),
+            has_lock: false,
+            own_stream: None,
+        })
+    }
+
+    /// Stops any `run`, so that the work is done in this process.
+    pub fn take_over(&mut self) -> Result<()> {
+        instance::take_over_as(&self.stream.folder, &self.note, &self.stream.source)?;
+        self.has_lock = true;
+        Ok(())
+    }
+
+    /// Gives the final answer. The wait ends once the work has been in trouble for `--retry-for`.
+    pub fn ask(&mut self, ask: Ask) -> Result<Answer> {
+        let request = Posted::new(&self.stream.folder, &self.route, ask)?;
+        let mut next_look = Instant::now();
+        let mut troubled_since = None;
+        let answer = poll_until(Duration::MAX, || {
+            let (progress, trouble) = match request.answer()? {
+                None => return shutdown::check().map(|()| None),
+                Some(Answer::Awaited { progress, trouble }) => (progress, trouble),
+                Some(Answer::Failed(failure)) => return Err(failure.into()),
+                answer => return Ok(answer),
+            };
+            shutdown::check()?;
+            if Instant::now() < next_look {
+                return Ok(None);
+            }
+            next_look = Instant::now() + BETWEEN_LOOKS;
+            progress.iter().for_each(|progress| log::info!(target: LIVE, "{progress}"));
+            let trouble = self.have_served()?.or(trouble);
+            troubled_since = trouble.as_ref().map(|_| troubled_since.unwrap_or_else(Instant::now));
+            match (trouble, troubled_since.zip(self.stream.retry_for)) {
+                (Some(cause), Some((since, limit)))
+                    if since.elapsed() >= limit.max(BETWEEN_LOOKS * 5) =>
+                {
+                    Err(Error::new(Kind::GaveUp, cause))
+                }
+                _ => Ok(None),
+            }
+        })?;
+        answer.ok_or_else(Error::stopped)
+    }
+
+    /// Sees to it that a process reads the requests. Gives what is wrong with that process, if it is
+    /// another.
+    fn have_served(&mut self) -> Result<Option<String>> {
+        if let Some(ended) = &self.own_stream {
+            let Ok(outcome) = ended.try_recv() else { return Ok(None) };
+            self.own_stream = None;
+            return outcome.map(|()| None);
+        }
+        let StreamOptions { folder, source, .. } = &self.stream;
+        if !self.has_lock {
+            let holder = instance::lock_or_holder(folder, &self.note, source)?;
+            match holder.map(|holder| holder.note(folder)) {
+                Some(Some(note)) if note.serves(&self.route, &self.note) => {
+                    return self.trouble_of(&note);
+                }
+                // It delivers elsewhere, or is from a release that takes no requests.
+                Some(_) => instance::take_over_as(folder, &self.note, source)?,
+                None => {}
+            }
+            self.has_lock = true;
+        }
+        let run =
+            run::start(self.settings, self.settings.config(true)?, Some(&self.route), Goal::Serve)?;
+        self.own_stream = Some(watchdog::spawn_for_answer("stream", run)?);
+        Ok(None)
+    }
+
+    fn trouble_of(&self, holder: &lock::Note) -> Result<Option<String>> {
+        let folder = &self.stream.folder;
+        let signs = health::read::<CaughtUp>(folder)?.heartbeat.into_iter().chain(holder.started);
+        if !signs.into_iter().any(|sign| sign.is_within(LONGEST_SILENCE)) {
+            return Ok(Some(format!(
+                "process {} holds the stream, and seems to be frozen",
+                holder.pid
+            )));
+        }
+        let mut status = status::stored(folder);
+        let of_route = status.routes.remove(&self.route).map(|stored| stored.error);
+        let of_load =
+            status.loads.into_iter().filter(|it| it.route == self.route).find_map(|it| it.error);
+        let trouble = status.run_error.or(of_route).or(of_load);
+        Ok(trouble.map(|error| format!("the running process is failing: {error}")))
+    }
+
+    /// Waits for the stream that runs in this process, which ends once all requests are withdrawn.
+    pub fn finish(&mut self) -> Result<()> {
+        let ended = self.own_stream.take().and_then(|ended| ended.recv().ok());
+        ended.unwrap_or(Ok(()))
+    }
+}

@@ -1,0 +1,188 @@
+//! How a command asks the process that holds the stream for work, and hears back. No port is opened.
+//!
+//! A request is one file in `requests/`. Its asker writes it once, and keeps it locked. From then on
+//! only the stream's process writes it, to say how the work goes. A request whose lock is free has lost
+//! its asker, in whatever way, and is removed. So nothing here outlives a crash, and nothing is synced.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{MetadataExt, chown};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::record::{self, Record};
+use crate::error::{Error, Kind, Result};
+use crate::model::comparison::{Comparison, Exception};
+use crate::model::table::Name;
+use crate::runtime::clock;
+use crate::runtime::watchdog::watch_disk;
+
+const FOLDER: &str = "requests";
+const EXTENSION: &str = "request";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Ask {
+    Verify(VerifyOrder),
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct VerifyOrder {
+    /// An empty list stands for every published table.
+    pub tables: Vec<Name>,
+    pub except: Vec<Exception>,
+    pub repair: bool,
+    /// The tables whose rows may be replaced, although walstep did not load them.
+    pub takes_over: Vec<Name>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Answer {
+    Awaited {
+        progress: Option<String>,
+        /// Why the work is being tried again.
+        trouble: Option<String>,
+    },
+    Verified(Verified),
+    Failed(Failure),
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Verified {
+    /// How each table stands in the end.
+    pub tables: Vec<Comparison>,
+    /// How the tables differed that were written to.
+    pub repaired: Vec<Comparison>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Failure {
+    kind: Kind,
+    cause: String,
+    fix: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Stored {
+    route: String,
+    ask: Ask,
+    answer: Answer,
+}
+
+impl Record for Stored {
+    const FILE: &'static str = EXTENSION;
+    const FORMAT: u32 = 1;
+    const SIZE: usize = 4096;
+}
+
+impl VerifyOrder {
+    /// A table that is named is compared, even if it is among the exceptions.
+    pub fn covers(&self, table: &Name) -> bool {
+        match self.tables.as_slice() {
+            [] => !self.except.iter().any(|exception| exception.names(table, None)),
+            named => named.contains(table),
+        }
+    }
+}
+
+impl Answer {
+    pub fn failed(error: &Error) -> Self {
+        let fix = error.advice().map(str::to_owned);
+        Answer::Failed(Failure { kind: error.kind(), cause: error.cause().to_owned(), fix })
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(Failure { kind, cause, fix }: Failure) -> Self {
+        fix.into_iter().fold(Error::new(kind, cause), Error::fix)
+    }
+}
+
+/// The asker's end. Dropping it withdraws the request.
+pub struct Posted {
+    path: PathBuf,
+    _locked: File,
+}
+
+impl Posted {
+    pub fn new(stream: &Path, route: &str, ask: Ask) -> Result<Self> {
+        let folder = stream.join(FOLDER);
+        super::create_folder(&folder)?;
+        let name = format!("{:020}-{}", clock::now(), std::process::id());
+        let path = folder.join(name).with_extension(EXTENSION);
+        let answer = Answer::Awaited { progress: None, trouble: None };
+        let write = || -> io::Result<File> {
+            let _watch = watch_disk("writing a request");
+            let draft = tempfile::NamedTempFile::new_in(&folder)?;
+            draft.as_file().lock()?;
+            record::set_content(
+                draft.as_file(),
+                &record::encode(&Stored { route: route.into(), ask, answer }),
+            )?;
+            // Root may be asking a stream that runs as another user.
+            let owner = Some(fs::metadata(stream)?.uid());
+            let _only_root_may =
+                chown(&folder, owner, None).and_then(|()| chown(&draft, owner, None));
+            Ok(draft.persist(&path)?)
+        };
+        let locked =
+            write().map_err(|error| Error::disk(format!("write {}", path.display()), &error))?;
+        Ok(Posted { path, _locked: locked })
+    }
+
+    /// Gives `None` while the answer is being written.
+    pub fn answer(&self) -> Result<Option<Answer>> {
+        let _watch = watch_disk("reading a request");
+        let bytes = fs::read(&self.path).map_err(|error| {
+            Error::disk(format!("read {}", self.path.display()), &error).fix("Run this again")
+        })?;
+        Ok(record::decode::<Stored>(&bytes).ok().map(|stored| stored.answer))
+    }
+}
+
+impl Drop for Posted {
+    fn drop(&mut self) {
+        let _removed_by_the_stream_otherwise = fs::remove_file(&self.path);
+    }
+}
+
+/// The stream's end.
+#[derive(Clone)]
+pub struct Request {
+    pub path: PathBuf,
+    route: String,
+    pub ask: Ask,
+}
+
+impl Request {
+    pub fn answer(&self, answer: Answer) {
+        let _watch = watch_disk("answering a request");
+        let stored = Stored { route: self.route.clone(), ask: self.ask.clone(), answer };
+        let file = File::options().write(true).open(&self.path);
+        if let Err(error) =
+            file.and_then(|file| record::set_content(&file, &record::encode(&stored)))
+        {
+            log::debug!("cannot answer {}: {error}", self.path.display());
+        }
+    }
+}
+
+/// The requests for this route that await their answer, oldest first. Delivery does not depend on them,
+/// so a request that cannot be read is passed over for now.
+pub fn pending(stream: &Path, route: &str) -> Vec<Request> {
+    let _watch = watch_disk("reading the requests");
+    let entries = fs::read_dir(stream.join(FOLDER)).into_iter().flatten().flatten();
+    let paths = entries.map(|entry| entry.path());
+    let mut paths =
+        Vec::from_iter(paths.filter(|it| it.extension().is_some_and(|it| it == EXTENSION)));
+    paths.sort();
+    let read = |path: PathBuf| {
+        if File::open(&path).ok()?.try_lock_shared().is_ok() {
+            return fs::remove_file(path).ok().and(None);
+        }
+        let stored: Stored = record::decode(&fs::read(&path).ok()?).ok()?;
+        let is_pending = stored.route == route && matches!(stored.answer, Answer::Awaited { .. });
+        is_pending.then_some(Request { path, route: stored.route, ask: stored.ask })
+    };
+    paths.into_iter().filter_map(read).collect()
+}
