@@ -42,6 +42,8 @@ SELECT jsonb_build_object(
     'last_number', c.relnatts,
     'generated', ARRAY(SELECT attnum FROM pg_attribute
                        WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped ORDER BY 1),
+    'stored', ARRAY(SELECT attname FROM pg_attribute
+                    WHERE attrelid = c.oid AND attgenerated = 's' AND NOT attisdropped ORDER BY attnum),
     'primary_key', coalesce(keys.primary_key, '[]'),
     'primary_key_deferrable', coalesce(keys.deferrable, false),
     'identity', coalesce(keys.identity, '[]'),

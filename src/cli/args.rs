@@ -4,8 +4,8 @@ use clap::{Arg, ArgAction, Command};
 use clap_complete::Shell;
 
 use crate::config::setting::Group::{
-    self, Delivery, Events, Health, Json, Notification, Postgres, Redis, Request, Setup, Shape,
-    Stream,
+    self, Cutover, Delivery, Events, Health, Json, Notification, Postgres, Redis, Request, Setup,
+    Shape, Stream,
 };
 use crate::config::setting::{SETTINGS, Setting, ValueKind};
 
@@ -144,9 +144,19 @@ fn verify() -> Command {
 }
 
 fn cutover() -> Command {
-    configured("cutover", &[Delivery, Postgres], &["--sink postgres://app@db2/shop --mirror"])
-        .about("Once writes have stopped, make a mirror ready to replace its source")
-        .arg(route("The mirror's route; needed if there are several"))
+    let examples = [
+        "--config walstep.env --check",
+        "--config walstep.env --pause ./pause.sh --switch ./switch.sh --resume ./resume.sh",
+        "--sink postgres://app@db2/shop --mirror",
+    ];
+    configured("cutover", &[Delivery, Postgres, Cutover], &examples)
+        .about("Make a mirror replace its source, in a short pause or once writes have stopped")
+        .arg(switch("check", "Rehearse under live writes, and list all that is in the way"))
+        .arg(
+            switch("finish", "Run the commands that a broken-off cutover has left undone")
+                .conflicts_with("check"),
+        )
+        .arg(route("The mirror's route; needed if there are several copies"))
 }
 
 fn status() -> Command {
@@ -169,6 +179,10 @@ fn drop() -> Command {
     configured("drop", &[], &["--config walstep.env --yes"])
         .about("Remove the slot, the saved position, and a publication that init made")
         .arg(switch("yes", "Confirm that undelivered changes may be lost"))
+        .arg(
+            switch("discard", "After a cutover, give up what the old server has taken since")
+                .requires("yes"),
+        )
         .arg(route("Only forget this route, so that the slot keeps no WAL for it"))
 }
 

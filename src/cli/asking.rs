@@ -13,7 +13,7 @@ use crate::error::{Error, Kind, Result};
 use crate::pipeline::{Goal, StreamOptions};
 use crate::runtime::log_scope::LIVE;
 use crate::runtime::wait::poll_until;
-use crate::runtime::{shutdown, watchdog};
+use crate::runtime::watchdog;
 use crate::state::health::{self, CaughtUp};
 use crate::state::lock::{self, Note};
 use crate::state::requests::{Answer, Ask, Posted};
@@ -60,19 +60,27 @@ impl<'a> Asker<'a> {
         Ok(())
     }
 
-    /// Gives the final answer. The wait ends once the work has been in trouble for `--retry-for`.
-    pub fn ask(&mut self, ask: Ask) -> Result<Answer> {
-        let request = Posted::new(&self.stream.folder, &self.route, ask)?;
+    pub fn post(&self, ask: Ask) -> Result<Posted> {
+        Posted::new(&self.stream.folder, &self.route, ask)
+    }
+
+    /// Gives the final answer. The wait ends if `may_wait` fails, or once the work has been in trouble
+    /// for `--retry-for`.
+    pub fn await_answer(
+        &mut self,
+        request: &Posted,
+        may_wait: impl Fn() -> Result<()>,
+    ) -> Result<Answer> {
         let mut next_look = Instant::now();
         let mut troubled_since = None;
         let answer = poll_until(Duration::MAX, || {
             let (progress, trouble) = match request.answer()? {
-                None => return shutdown::check().map(|()| None),
+                None => (None, None),
                 Some(Answer::Awaited { progress, trouble }) => (progress, trouble),
                 Some(Answer::Failed(failure)) => return Err(failure.into()),
                 answer => return Ok(answer),
             };
-            shutdown::check()?;
+            may_wait()?;
             if Instant::now() < next_look {
                 return Ok(None);
             }

@@ -16,10 +16,11 @@ use crate::runtime::retry::Retry;
 use crate::sink::file::EventFileRecord;
 use crate::source::followed::Followed;
 use crate::source::publication::{self, comment, readers};
-use crate::source::{Source, slot};
+use crate::source::{Source, later_writes, slot};
 use crate::state::columns::Columns;
 use crate::state::columns::suspects::Suspects;
 use crate::state::comparisons::Comparisons;
+use crate::state::cutover::Journal;
 use crate::state::paths::Paths;
 use crate::state::position::Position;
 use crate::state::record::{self, Writer};
@@ -27,9 +28,24 @@ use crate::state::selection::Selections;
 use crate::state::status::Status;
 use crate::state::{health, routes, snapshots};
 
-pub fn run(settings: &Settings, route: Option<&str>, confirmed: bool) -> Result<ExitCode> {
+pub fn run(
+    settings: &Settings,
+    route: Option<&str>,
+    confirmed: bool,
+    discards: bool,
+) -> Result<ExitCode> {
     let source = settings.source()?;
     let folder = settings.folder()?;
+    if let Some(journal) =
+        Journal::read(&folder)?.filter(|it| route.is_none_or(|route| route == it.route))
+    {
+        journal.unfinished().map_or(Ok(()), Err)?;
+        if confirmed && !discards {
+            let sql = &mut source.sql()?;
+            sql.set_limit(source.patience())?;
+            later_writes::require_none(sql, &source, journal.position)?;
+        }
+    }
     if let Some(route) = route {
         return drop_route(&source, &folder, route, confirmed);
     }
@@ -125,6 +141,7 @@ fn drop_route(source: &Source, folder: &Path, route: &str, confirmed: bool) -> R
 
 /// Removes a route's records from the state folder.
 fn forget(folder: &Path, route: &str) -> Result<()> {
+    Journal::forget(folder, route)?;
     if route == routes::DEFAULT {
         record::remove::<Suspects>(folder)?;
         record::remove::<Comparisons>(folder)?;

@@ -27,11 +27,11 @@ use clap::ArgMatches;
 use nix::unistd::{User, geteuid};
 
 use crate::config::Settings;
-use crate::demo;
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::Goal;
 use crate::runtime::env::Env;
 use crate::runtime::{shutdown, watchdog};
+use crate::{demo, state};
 
 pub fn main() -> ExitCode {
     let matches = match args::command().try_get_matches() {
@@ -63,6 +63,12 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         _ => {}
     }
     let mut settings = gather(matches);
+    // The other commands report this in their own way.
+    if !matches!(command, "cutover" | "drop" | "status" | "doctor")
+        && let Ok(Some(error)) = settings.folder().and_then(|it| state::cutover::abandoned(&it))
+    {
+        log::warn!("{}", settings.add_reminder(error));
+    }
     // `status` and `stop` matter most when something is wrong, and handle a mistake themselves.
     if let Some(mistake) =
         settings.mistake.clone().filter(|_| !matches!(command, "status" | "stop"))
@@ -99,11 +105,14 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
             let (repair, yes) = (matches.get_flag("repair"), matches.get_flag("yes"));
             verify::run(settings, &verify::Flags { route, tables: tables(), repair, yes })
         }
-        "cutover" => cutover::run(settings, route),
+        "cutover" => {
+            let (check, finish) = (matches.get_flag("check"), matches.get_flag("finish"));
+            cutover::run(settings, &cutover::Flags { route, check, finish })
+        }
         "status" => status::run(settings, matches.get_flag("json")),
         "doctor" => doctor::run(settings),
         "stop" => instance::stop(settings),
-        _ => drop::run(settings, route, matches.get_flag("yes")),
+        _ => drop::run(settings, route, matches.get_flag("yes"), matches.get_flag("discard")),
     };
     // A signal is the normal end of `run` and `tail`. Any other interrupted command fails.
     let outcome = match command {

@@ -12,6 +12,7 @@ use crate::model::comparison::Comparison;
 use crate::model::table::Name;
 use crate::pipeline::StreamOptions;
 use crate::runtime::retry::Retry;
+use crate::runtime::shutdown;
 use crate::runtime::units::count;
 use crate::source::publication;
 use crate::source::published::Published;
@@ -62,7 +63,8 @@ pub fn run(settings: &Settings, flags: &Flags<'_>) -> Result<ExitCode> {
 }
 
 pub fn ask(asker: &mut Asker<'_>, order: &VerifyOrder) -> Result<Verified> {
-    let Answer::Verified(verified) = asker.ask(Ask::Verify(order.clone()))? else {
+    let request = asker.post(Ask::Verify(order.clone()))?;
+    let Answer::Verified(verified) = asker.await_answer(&request, shutdown::check)? else {
         return Err(Error::fatal("the running process has answered another question"));
     };
     match order.tables.iter().find(|name| verified.tables.iter().all(|it| it.name != **name)) {

@@ -5,6 +5,7 @@
 //! serves all commands, and a mistake in a template does not keep `stop` from working.
 
 mod content;
+mod cutover;
 pub mod env_file;
 pub mod faulty_file;
 mod file;
@@ -29,6 +30,7 @@ use crate::runtime::units;
 use crate::source::Source;
 use crate::state::{self, Storage};
 use crate::{health, pipeline};
+pub use cutover::CutoverOptions;
 pub use gather::Settings;
 use values::SettingOrigin;
 

@@ -165,7 +165,7 @@ fn positive<T: FromStr + PartialOrd + Default>(text: &str) -> Result<T, &'static
 
 /// The environment for an `exec:` or `pipe:` command, without walstep's secrets. `DATABASE_URL` is
 /// removed only if it names the source, since the command may need it for another database.
-fn without_secrets(values: &Values) -> Env {
+pub(super) fn without_secrets(values: &Values) -> Env {
     let is_ours = |name: &str, value: &str| match (name, values.text("source")) {
         ("PGPASSWORD", _) | ("DATABASE_URL", None) => true,
         (_, source) => name.starts_with("WALSTEP_") || source == Some(value),

@@ -41,6 +41,7 @@ pub enum Group {
     Request,
     Redis,
     Postgres,
+    Cutover,
     Health,
 }
 
@@ -57,6 +58,7 @@ impl Group {
             Group::Request => "Webhook",
             Group::Redis => "Redis",
             Group::Postgres => "Postgres copy",
+            Group::Cutover => "Cutover",
             Group::Health => "Health",
         }
     }
@@ -81,13 +83,13 @@ impl Setting {
 
     /// Whether the setting may stand inside a `[[route]]`.
     pub fn is_per_route(&self) -> bool {
-        !matches!(self.group, Group::Stream | Group::Setup | Group::Health)
+        !matches!(self.group, Group::Stream | Group::Setup | Group::Cutover | Group::Health)
     }
 
     /// Whether the setting applies to this kind of sink.
     pub fn suits(&self, kind: &SinkKind) -> bool {
         match self.group {
-            Group::Stream | Group::Setup | Group::Health | Group::Delivery => true,
+            Group::Stream | Group::Setup | Group::Cutover | Group::Health | Group::Delivery => true,
             Group::Events => kind.takes_events(),
             Group::Json => kind.takes_json,
             _ => kind.settings.contains(&self.name),
@@ -160,6 +162,11 @@ pub static SETTINGS: &[Setting] = {
         setting(Postgres, "mirror", "BOOL", "Keep the whole schema too, so that the copy can replace its source").of(ValueKind::Switch),
         setting(Postgres, "verify-every", "TIME", "Compare every table with its source this often, in the background, or off [default: 1d]"),
         setting(Postgres, "verify-except", "TABLE[.COLUMN]", "Leave this out of comparisons, since it differs on purpose; may repeat").of(ValueKind::Additive),
+        setting(Cutover, "pause", "COMMAND", "Stops the application's writes. All that is slow is done before it"),
+        setting(Cutover, "switch", "COMMAND", "Points the application at the target, once that has taken over"),
+        setting(Cutover, "resume", "COMMAND", "Lets the application go on, at whichever server is right; needs --switch"),
+        setting(Cutover, "max-pause", "TIME", "Give up, and resume at the old server, after a pause this long [default: 30s]"),
+        setting(Cutover, "waive", "NAME", "Accept this difference, named as the checklist prints it; may repeat").of(ValueKind::Additive),
         setting(Health, "alert", "SINK", "Tell this ntfy topic or webhook of a problem, and of its end"),
         setting(Health, "alert-file", "FILE", "Read --alert from this file"),
         setting(Health, "max-delay", "TIME", "Unhealthy if the stream was last caught up longer ago [default: no limit]"),

@@ -30,7 +30,7 @@ mod record;
 
 mod table;
 
-pub use follower::{Follower, Pending};
+pub use follower::{Folders, Follower, Pending};
 pub use pg_copy::PgCopy;
 pub use survey::Survey;
-pub use verify::{Folders, Share, VerifyOptions};
+pub use verify::{Share, VerifyOptions};

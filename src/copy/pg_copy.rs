@@ -53,7 +53,7 @@ impl PgCopy {
     }
 
     pub fn describe(&self) -> String {
-        format!("the copy at {}", self.connector.info)
+        format!("the copy at {}", self.address())
     }
 
     /// Finds what would stop a run, and writes nothing.
@@ -110,7 +110,20 @@ impl PgCopy {
     }
 
     pub fn cutover(&self, source: &Source) -> Result<Cutover> {
-        Cutover::connect(source, &self.connector)
+        Cutover::connect(source, &self.connector, &self.verify.except)
+    }
+
+    /// See [`cutover::recorded`].
+    pub fn taken_over(&self, slot: &str) -> Result<Option<(String, Lsn)>> {
+        cutover::recorded(&self.connector, slot)
+    }
+
+    pub fn address(&self) -> String {
+        self.connector.info.to_string()
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.connector.timeout
     }
 
     pub fn warnings(&mut self) -> Vec<Error> {

@@ -103,7 +103,7 @@ impl Connector {
             )) => self.overruns += 1,
             Err(_) => {}
         }
-        outcome.map_err(|error| self.explain(error))
+        outcome.map_err(|error| self.explain(record::cutover::explain(error)))
     }
 
     fn explain(&self, error: Error) -> Error {

@@ -19,11 +19,12 @@ use crate::source::link::Link;
 use crate::source::published::Published;
 use crate::source::server::Facts;
 use crate::source::slot::{self, Slot};
+use crate::state::cutover::Journal;
 use crate::state::health::{self, CaughtUp};
 use crate::state::lock::{self, Note};
 use crate::state::position::Position;
-use crate::state::record;
 use crate::state::status::{self, Status};
+use crate::state::{record, routes};
 
 /// How far behind a healthy stream may be.
 #[derive(Clone, Copy)]
@@ -135,9 +136,24 @@ impl<'a> Evidence<'a> {
         matches!(self.holder, Ok(Some(_)))
     }
 
+    /// The journal of the cutover by which a mirror has replaced the source, if one has.
+    pub fn taken_over(&self) -> Option<Journal> {
+        Journal::read(self.folder).ok()?.filter(Journal::has_taken_over)
+    }
+
+    /// Whether a cutover has left no route to deliver to.
+    pub fn has_ended(&self) -> bool {
+        let is_only_route =
+            |route: String| routes::known(self.folder).is_ok_and(|known| known == [route]);
+        self.taken_over().is_some_and(|journal| is_only_route(journal.route))
+    }
+
     /// Whether `status` is asked between two runs of `--once`.
     pub fn is_between_runs(&self) -> bool {
-        self.caller == Caller::Status && self.status.completed && !self.is_running()
+        self.caller == Caller::Status
+            && self.status.completed
+            && !self.is_running()
+            && !self.has_ended()
     }
 
     /// Whether nobody holds the lock now, which may have changed since `holder` was read.

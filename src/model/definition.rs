@@ -22,6 +22,9 @@ pub struct Definition {
     /// The numbers of the generated columns, which as a rule are not published.
     #[serde(default)]
     pub generated: Vec<i16>,
+    /// The names of the generated columns that are stored.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stored: Vec<String>,
     pub primary_key: Vec<String>,
     pub primary_key_deferrable: bool,
     /// The columns of the replica identity's index; none under FULL.

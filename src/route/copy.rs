@@ -14,6 +14,7 @@ use crate::model::transaction::Transaction;
 use crate::runtime::log_scope::LIVE;
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::units::{self, count};
+use crate::state::cutover::Journal;
 use crate::state::status::{Load, Stage, StatusFile};
 
 const BETWEEN_REPORTS: Duration = Duration::from_millis(200);
@@ -105,7 +106,8 @@ impl CopyDestination {
             reload,
         )?;
         self.request_noted = true;
-        Ok(())
+        // The copy has let us in, so the record of any cutover has been removed.
+        Journal::forget(self.follower.folder(), &self.view.name)
     }
 
     pub fn deliver(&mut self, delivery: &Delivery) -> Result<Option<Delivered>> {

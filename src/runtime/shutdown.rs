@@ -1,7 +1,7 @@
 //! The request to stop. The first signal lets the call in flight end; the second exits at once.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigHandler, Signal, signal};
@@ -13,13 +13,29 @@ static REQUESTED_AT: OnceLock<Instant> = OnceLock::new();
 static SLEEPERS: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
 /// The exit code after a second signal.
 static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
+static IS_HELD: AtomicBool = AtomicBool::new(false);
+
+/// While this guard lives, a second signal does no more than the first.
+#[must_use]
+pub struct Held;
+
+pub fn hold_signals() -> Held {
+    IS_HELD.store(true, Ordering::SeqCst);
+    Held
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        IS_HELD.store(false, Ordering::SeqCst);
+    }
+}
 
 pub fn handle_signals() -> Result<()> {
     // A file size limit should fail the write, as a full disk does, and not kill the process.
     ignore(Signal::SIGXFSZ);
     let under_nohup = ignore(Signal::SIGHUP);
     ctrlc::set_handler(|| {
-        if REQUESTED_AT.set(Instant::now()).is_err() {
+        if REQUESTED_AT.set(Instant::now()).is_err() && !IS_HELD.load(Ordering::SeqCst) {
             exit_now(EXIT_CODE.load(Ordering::Relaxed));
         }
         let _no_sleeper_is_between_check_and_wait = SLEEPERS.0.lock();

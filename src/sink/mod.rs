@@ -5,7 +5,7 @@
 
 mod contract;
 pub mod file;
-mod handler;
+pub mod handler;
 pub mod kinds;
 pub mod ntfy;
 pub mod options;

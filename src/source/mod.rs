@@ -6,6 +6,7 @@ pub mod chunks;
 pub mod condition;
 pub mod followed;
 mod identities;
+pub mod later_writes;
 pub mod link;
 pub mod lookup;
 pub mod migration_names;

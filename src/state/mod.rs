@@ -2,6 +2,7 @@
 
 pub mod columns;
 pub mod comparisons;
+pub mod cutover;
 pub mod health;
 pub mod last_commit;
 pub mod limit;

@@ -8,6 +8,8 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +17,7 @@ use super::record::{self, Record};
 use crate::error::{Error, Kind, Result};
 use crate::model::comparison::{Comparison, Exception};
 use crate::model::table::Name;
+use crate::protocol::lsn::Lsn;
 use crate::runtime::clock;
 use crate::runtime::watchdog::watch_disk;
 
@@ -24,6 +27,31 @@ const EXTENSION: &str = "request";
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Ask {
     Verify(VerifyOrder),
+    /// Answer once the copy has every transaction up to this position.
+    CatchUp {
+        through: Lsn,
+        depth: Depth,
+    },
+    /// Keep the stream running, and answer other requests at once. This one is never answered.
+    Stay,
+}
+
+/// What else is to be done before the answer to [`Ask::CatchUp`].
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Depth {
+    Rows,
+    /// Look at the source's catalog, for changes that send no event.
+    Tables,
+    /// Also wait for all loads, and until a mirror has followed the whole schema.
+    Schema,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CaughtUp {
+    /// No published table has changed after this.
+    pub last_change: Lsn,
+    /// The tables that are not level with the stream.
+    pub behind: Vec<Name>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -44,6 +72,7 @@ pub enum Answer {
         trouble: Option<String>,
     },
     Verified(Verified),
+    CaughtUp(CaughtUp),
     Failed(Failure),
 }
 
@@ -152,6 +181,62 @@ pub struct Request {
     pub path: PathBuf,
     route: String,
     pub ask: Ask,
+    /// The progress and the trouble that the asker has been told.
+    told: (Option<String>, Option<String>),
+}
+
+/// The requests that a route has in hand.
+pub struct Inbox {
+    stream: Arc<Path>,
+    route: Arc<str>,
+    requests: Vec<Request>,
+    read_at: Option<Instant>,
+}
+
+impl Inbox {
+    pub fn new(stream: Arc<Path>, route: Arc<str>) -> Self {
+        Inbox { stream, route, requests: Vec::new(), read_at: None }
+    }
+
+    /// Reads the requests anew, if that is due or is wanted `at_once`. Gives whether it did.
+    pub fn refresh(&mut self, at_once: bool) -> bool {
+        let pause = Duration::from_millis(if self.requests.is_empty() { 100 } else { 15 });
+        if !at_once && self.read_at.is_some_and(|at| at.elapsed() < pause) {
+            return false;
+        }
+        self.requests = pending(&self.stream, &self.route);
+        self.read_at = Some(Instant::now());
+        true
+    }
+
+    /// Oldest first.
+    pub fn requests(&self) -> &[Request] {
+        &self.requests
+    }
+
+    pub fn orders(&self) -> impl Iterator<Item = (&Request, &VerifyOrder)> {
+        self.requests.iter().filter_map(|request| match &request.ask {
+            Ask::Verify(order) => Some((request, order)),
+            Ask::CatchUp { .. } | Ask::Stay => None,
+        })
+    }
+
+    /// Tells the asker how the work goes, if that is news.
+    pub fn report(&mut self, request: &Request, progress: Option<String>, trouble: Option<String>) {
+        let Some(known) = self.requests.iter_mut().find(|it| it.path == request.path) else {
+            return;
+        };
+        let news = (progress, trouble);
+        if known.told != news {
+            known.told = news.clone();
+            known.answer(Answer::Awaited { progress: news.0, trouble: news.1 });
+        }
+    }
+
+    pub fn answer(&mut self, request: &Request, answer: Answer) {
+        request.answer(answer);
+        self.requests.retain(|known| known.path != request.path);
+    }
 }
 
 impl Request {
@@ -181,8 +266,10 @@ pub fn pending(stream: &Path, route: &str) -> Vec<Request> {
             return fs::remove_file(path).ok().and(None);
         }
         let stored: Stored = record::decode(&fs::read(&path).ok()?).ok()?;
-        let is_pending = stored.route == route && matches!(stored.answer, Answer::Awaited { .. });
-        is_pending.then_some(Request { path, route: stored.route, ask: stored.ask })
+        let Answer::Awaited { progress, trouble } = stored.answer else { return None };
+        let request =
+            Request { path, route: stored.route, ask: stored.ask, told: (progress, trouble) };
+        (request.route == route).then_some(request)
     };
     paths.into_iter().filter_map(read).collect()
 }

@@ -8,9 +8,11 @@ WITH listing AS MATERIALIZED (
     LEFT JOIN pg_partition_tree(named.oid) ON true
     WHERE pubname = $1)
 SELECT n.nspname::text AS schema, c.relname::text AS name, why, listed IS NOT NULL AS published,
+       root.relname::text AS root_name, (SELECT nspname::text FROM pg_namespace WHERE oid = root.relnamespace) AS root_schema,
        ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY 1) AS columns
 FROM pg_class c
 JOIN pg_namespace n ON n.oid = c.relnamespace
+JOIN pg_class root ON root.oid = coalesce(pg_partition_root(c.oid), c.oid)
 LEFT JOIN listing ON listing.oid = c.oid
 CROSS JOIN LATERAL (SELECT CASE
     WHEN c.relpersistence = 'u' THEN 'is unlogged'
@@ -18,9 +20,7 @@ CROSS JOIN LATERAL (SELECT CASE
     WHEN listed ->> 'rowfilter' IS NOT NULL THEN 'has a row filter'
     WHEN EXISTS (SELECT FROM pg_attribute
                  WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
-                   AND NOT listed -> 'attnames' ? attname) THEN 'has a column list'
-    WHEN EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 's' AND NOT attisdropped)
-        THEN 'has generated columns' END) its (why)
+                   AND NOT listed -> 'attnames' ? attname) THEN 'has a column list' END) its (why)
 WHERE c.relkind = 'r' AND why IS NOT NULL
   AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'
   AND NOT EXISTS (SELECT FROM pg_depend d JOIN pg_extension e ON e.oid = d.refobjid

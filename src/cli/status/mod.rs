@@ -39,10 +39,19 @@ struct Report {
     problems: Vec<String>,
     routes: Vec<RouteReport>,
     loads: Vec<Load>,
+    cutover: Option<CutoverReport>,
     #[serde(skip)]
     delivered_at: Option<i64>,
     #[serde(skip)]
     caught_up_at: Option<i64>,
+}
+
+/// A mirror has replaced the source.
+#[derive(Serialize)]
+struct CutoverReport {
+    route: String,
+    target: String,
+    at: String,
 }
 
 #[derive(Serialize)]
@@ -138,6 +147,11 @@ fn report(mut evidence: Evidence<'_>, configured: Vec<String>) -> Report {
     }
     let problems: Vec<_> = findings.iter().filter_map(|finding| finding.sentence()).collect();
     let names = route_names(&evidence, configured);
+    let cutover = evidence.taken_over().filter(|_| !is_foreign).map(|journal| CutoverReport {
+        at: format!("{:.0}", clock::display(journal.since)),
+        route: journal.route,
+        target: journal.target,
+    });
     let Evidence { source, folder, holder, note, status, caught_up_at, .. } = evidence;
     let pid = holder.ok().flatten().filter(|_| !is_foreign);
     let wal_end = slot.as_ref().and_then(|slot| slot.wal_end());
@@ -185,6 +199,7 @@ fn report(mut evidence: Evidence<'_>, configured: Vec<String>) -> Report {
         problems,
         routes,
         loads: if pid.is_some() { status.loads } else { Vec::new() },
+        cutover,
         delivered_at,
         caught_up_at,
     }

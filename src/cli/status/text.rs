@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Report, RouteReport};
+use super::{CutoverReport, Report, RouteReport};
 use crate::cli::report::say;
 use crate::runtime::{clock, units};
 use crate::state::routes;
@@ -11,6 +11,9 @@ pub fn print(report: &Report) {
     let line = |label: &str, text: String| say(format!("{label:<15}{text}"));
     say(if report.healthy { "healthy" } else { "UNHEALTHY" });
     report.problems.iter().for_each(|problem| say(format!("  {problem}")));
+    if let Some(CutoverReport { target, at, .. }) = &report.cutover {
+        line("cutover", format!("the mirror {target} has taken over, at {at}"));
+    }
     let process = match (report.pid, report.command.as_deref()) {
         (None, _) => "not running".to_owned(),
         (Some(pid), None | Some("run")) => format!("running, pid {pid}"),

@@ -83,6 +83,14 @@ impl Pair {
         }
     }
 
+    /// Also compares these columns, which the stream does not carry.
+    pub fn including<'a>(mut self, columns: impl Iterator<Item = &'a String>) -> Self {
+        let unpublished =
+            Vec::from_iter(columns.filter(|name| !self.columns.contains(name)).cloned());
+        self.columns.extend(unpublished);
+        self
+    }
+
     /// Of the larger side.
     pub fn bytes(&self) -> u64 {
         self.source.layout.bytes.max(self.copy.layout.bytes)

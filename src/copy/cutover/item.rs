@@ -1,6 +1,7 @@
 //! What the checklist is made of.
 
 use crate::error::{Kind, Result};
+use crate::pg::quote;
 
 /// One line of the checklist.
 pub struct Item {
@@ -19,7 +20,7 @@ pub enum Verdict {
 }
 
 impl Item {
-    pub(super) fn new(topic: &'static str, verdict: Verdict, summary: impl Into<String>) -> Self {
+    pub fn new(topic: &'static str, verdict: Verdict, summary: impl Into<String>) -> Self {
         Item { topic, verdict, summary: summary.into(), details: Vec::new() }
     }
 
@@ -29,6 +30,38 @@ impl Item {
             true => Item::new(topic, Verdict::Good, good),
             false => Item { details: faults, ..Item::new(topic, Verdict::Bad, bad) },
         }
+    }
+}
+
+/// The differences that `--waive` accepts.
+#[derive(Default)]
+pub struct Waivers(Vec<(String, bool)>);
+
+impl Waivers {
+    pub fn new(names: Vec<String>) -> Self {
+        Waivers(names.into_iter().map(|name| (name, false)).collect())
+    }
+
+    /// Whether the difference with this name is waived. If so, the waiver counts as used.
+    pub(super) fn accept(&mut self, name: &str) -> bool {
+        let matching = self.0.iter_mut().filter(|(waived, _)| waived == name);
+        matching.map(|(_, is_used)| *is_used = true).count() > 0
+    }
+
+    /// The line that says how to waive a difference.
+    pub(super) fn advice(name: &str) -> String {
+        format!("  to accept that: --waive {}", quote::shell_word(name))
+    }
+
+    pub(super) fn notes(&self) -> impl Iterator<Item = Item> {
+        self.0.iter().map(|(name, is_used)| {
+            let summary = if *is_used {
+                name.clone()
+            } else {
+                format!("{name}, but no difference has that name")
+            };
+            Item::new("waived", Verdict::Note, summary)
+        })
     }
 }
 

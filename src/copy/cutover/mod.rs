@@ -1,50 +1,68 @@
 //! Makes a mirror that has caught up ready to take writes, and records that it has.
 //!
-//! Nothing here writes to the source. Every step can be repeated, and only the last one, the record,
+//! Nothing here changes the source. Every step can be repeated, and only the last one, the record,
 //! cannot be taken back: from then on the copy refuses to be opened.
+//!
+//! [`Cutover::judge`] is slow, and may run under live writes. All else is for the pause: it reads no
+//! published table, and takes few round trips.
 
+mod derived;
 mod item;
 mod jobs;
+mod left_behind;
 mod rows;
 mod schema;
 mod sequences;
 mod sessions;
+mod writes;
 
 use std::time::Duration;
 
 use super::mirror::{self, Database, Fingerprint};
 use super::record::cutover;
 use super::target::{AS_REPLICA, Connector};
-use crate::error::{Error, Kind, Result, SqlState};
+use crate::error::{Error, Kind, Result};
+use crate::model::comparison::Exception;
 use crate::pg::client::Client;
 use crate::pg::conninfo::ConnInfo;
-use crate::runtime::shutdown;
-use crate::runtime::units::count;
-use crate::runtime::wait::poll_until;
+use crate::protocol::lsn::Lsn;
 use crate::source::Source;
-use item::refused;
-pub use item::{Item, Verdict};
-use schema::SchemaReport;
-
-/// Writes count as stopped when the source has taken none for this long.
-const QUIET: Duration = Duration::from_secs(2);
+pub use item::{Item, Verdict, Waivers};
+use rows::OtherData;
+use sequences::Sequence;
+pub use writes::{await_flush, judge as judge_writes};
 
 pub struct Cutover {
     source: Source,
     connector: Connector,
     theirs: Client,
     ours: Client,
+    except: Vec<Exception>,
+    pub waivers: Waivers,
+    /// The source's schema and the mirror's, as they were judged.
+    judged: [Fingerprint; 2],
     /// The scripts that set the sequences, just before the record.
     set_sequences: Vec<String>,
     /// What the mirror's schema gains together with the record.
     withheld: String,
 }
 
+/// In what circumstances a cutover is judged.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// The application has been stopped.
+    Stopped,
+    /// It is writing, and will be paused.
+    Live,
+    /// As `Live`, but nothing is to be changed.
+    Rehearsal,
+}
+
 /// What can change on the source with no event.
-#[derive(PartialEq)]
+#[derive(Clone)]
 pub struct Marks {
     schema: Fingerprint,
-    sequences: Vec<sequences::Sequence>,
+    sequences: Vec<Sequence>,
 }
 
 /// For `doctor`: what is known already to stand in a cutover's way, or to need care before it.
@@ -58,8 +76,28 @@ pub fn foresee(source: &mut Database<'_>, target: &mut Database<'_>) -> Result<V
     Ok(roles.chain(jobs::check_held_back(source.sql, target.sql)?.err()).collect())
 }
 
+/// When the mirror took over, if it has, with its last position in the stream that ended at this slot.
+/// It waits for a commit of the record that is still in flight.
+pub(super) fn recorded(connector: &Connector, slot: &str) -> Result<Option<(String, Lsn)>> {
+    let read = |sql: &mut Client| {
+        if sql.value("SELECT to_regclass('walstep.streams') IS NULL", &[])? {
+            return Ok(None);
+        }
+        let position = cutover::position(sql, slot)?;
+        Ok(cutover::read(sql)?.map(|time| (time, position)))
+    };
+    connector
+        .log_in()
+        .and_then(|mut sql| sql.transaction(read))
+        .map_err(|error| error.context("the copy"))
+}
+
 impl Cutover {
-    pub(super) fn connect(source: &Source, connector: &Connector) -> Result<Self> {
+    pub(super) fn connect(
+        source: &Source,
+        connector: &Connector,
+        except: &[Exception],
+    ) -> Result<Self> {
         // Several steps read a whole table in one statement.
         let mut theirs = source.sql()?;
         let limit = mirror::limit(&mut theirs, source.timeout)?;
@@ -69,6 +107,9 @@ impl Cutover {
             connector: connector.clone(),
             ours: log_in(connector, limit)?,
             theirs,
+            except: except.to_vec(),
+            waivers: Waivers::default(),
+            judged: Default::default(),
             set_sequences: Vec::new(),
             withheld: String::new(),
         })
@@ -96,14 +137,17 @@ impl Cutover {
         }
     }
 
-    /// When the cutover was recorded, if it was.
-    pub fn recorded(&mut self) -> Result<Option<String>> {
-        cutover::read(&mut self.ours)
-    }
-
     /// Whether any stream has ever been delivered there.
     pub fn is_a_copy(&mut self) -> Result<bool> {
         self.ours.value("SELECT to_regclass('walstep.streams') IS NOT NULL", &[])
+    }
+
+    /// A standby knows nothing of the transactions that are open on its primary.
+    pub fn judge_source(&mut self) -> Result<Option<Item>> {
+        let is_standby: bool = self.theirs.value("SELECT pg_is_in_recovery()", &[])?;
+        let bad = "the source is a standby, which cannot tell when writes have stopped. Stop the \
+                   application, wait for the standby, and run `walstep cutover` with no --pause";
+        Ok(is_standby.then(|| Item::new("writes", Verdict::Bad, bad)))
     }
 
     pub fn marks(&mut self) -> Result<Marks> {
@@ -111,117 +155,101 @@ impl Cutover {
         Ok(Marks { schema, sequences: sequences::read(&mut self.theirs)? })
     }
 
-    /// An open write would hold up the snapshot, and then be missing from it. A short one may pass.
-    pub fn open_writes(&mut self) -> Result<Option<Item>> {
-        let mut open = Vec::new();
-        poll_until(QUIET, || {
-            open = self
-                .theirs
-                .column(include_str!("../../../sql/copy/cutover/open_writes.sql"), &[])?;
-            shutdown::check().map(|()| open.is_empty().then_some(()))
-        })?;
-        Ok((!open.is_empty()).then(|| writes(open)))
+    /// See [`writes::wal_end`].
+    pub fn wal_end(&mut self) -> Result<Lsn> {
+        writes::wal_end(&mut self.theirs)
     }
 
-    /// Watches the source for a moment. The stream must have been delivered just before.
-    pub fn await_quiet(&mut self, before: &Marks) -> Result<Item> {
-        shutdown::sleep(QUIET)?;
-        self.check_quiet(before)
+    /// See [`writes::open`].
+    pub fn open_writes(&mut self, patience: Duration) -> Result<Vec<String>> {
+        writes::open(&mut self.theirs, patience)
     }
 
-    /// Whether the source is as it was at the mirror's position, and at `before`.
-    pub fn check_quiet(&mut self, before: &Marks) -> Result<Item> {
-        if let Some(item) = self.open_writes()? {
-            return Ok(item);
-        }
+    /// What has changed at the source since `before`, with no event.
+    pub fn changes_since(&mut self, before: &Marks) -> Result<Vec<String>> {
         let now = self.marks()?;
         let signs = [
-            (self.has_later_writes()?, "a published table was written to"),
             (now.schema != before.schema, "the schema was changed"),
             (now.sequences != before.sequences, "a sequence has moved"),
         ];
-        Ok(writes(signs.iter().filter(|(seen, _)| *seen).map(|(_, sign)| (*sign).into()).collect()))
+        Ok(signs.iter().filter(|(seen, _)| *seen).map(|(_, sign)| sign.to_string()).collect())
     }
 
-    /// Whether the slot holds changes that the mirror lacks. If it is gone, it holds none.
-    pub fn has_later_writes(&mut self) -> Result<bool> {
-        let Source { slot, publication, .. } = &self.source;
-        let query = include_str!("../../../sql/copy/cutover/stream.sql");
-        let Some(stream) = self.theirs.column::<String>(query, &[slot])?.pop() else {
-            return Ok(false);
-        };
-        let query = "SELECT lsn::text FROM walstep.streams WHERE stream = $1";
-        let position = self.ours.column::<String>(query, &[&stream])?.pop();
-        let position = position.unwrap_or_else(|| "0/0".into());
-        // The walsender of our last run may need a moment to let go of the slot.
-        let query = include_str!("../../../sql/copy/cutover/later_writes.sql");
-        let peek = || match self.theirs.value(query, &[slot, publication, &position]) {
-            Err(error) if error.sqlstate() == Some(&SqlState::OBJECT_IN_USE) => {
-                shutdown::check().map(|()| None)
-            }
-            outcome => outcome.map(Some),
-        };
-        poll_until(self.source.timeout, peek)?
-            .ok_or_else(|| Error::temporary(format!("another process is reading the slot {slot}")))
-    }
-
-    /// All that is to be done or checked once the published tables are verified.
-    pub fn finish(&mut self, marks: &Marks) -> Result<Vec<Item>> {
+    /// All that is to be done or checked once the published tables are verified. Fails with `Busy` if a
+    /// migration is in the way.
+    pub fn judge(&mut self, mode: Mode) -> Result<Vec<Item>> {
         // A new session has the database's settings as the mirror has just brought them.
-        let Cutover { source, connector, theirs, ours, .. } = self;
-        *ours = log_in(connector, mirror::limit(theirs, source.timeout)?)?;
-        let report = schema::judge(
-            &mut Database::source(theirs, source),
-            &mut Database::target(ours, connector),
-        )?;
-        let urls = [source.info.url(), connector.info.url()];
-        let other_data = rows::compare_the_rest(theirs, ours, &source.publication, &urls)?;
-        let (sequences, set_sequences) = sequences::plan(ours, &marks.sequences)?;
-        let sessions = sessions::judge(theirs, ours)?;
+        self.ours = log_in(&self.connector, self.theirs.limit())?;
+        let marks = self.marks()?;
+        let Cutover { source, connector, theirs, ours, waivers, .. } = self;
+        let (theirs_db, ours_db) =
+            (&mut Database::source(theirs, source), &mut Database::target(ours, connector));
+        let report = schema::judge(theirs_db, ours_db, waivers)?;
+        let mut items = self.judge_data(&marks, mode)?;
 
+        let Cutover { source, theirs, ours, .. } = self;
+        items.push(derived::refresh(theirs, ours, &report, mode == Mode::Rehearsal)?);
+        items.extend([report.item, sessions::judge(theirs, ours)?]);
+        if mode != Mode::Rehearsal && items.iter().all(|item| item.verdict != Verdict::Bad) {
+            items.push(derived::analyze(ours)?);
+        }
         let query = include_str!("../../../sql/copy/cutover/database.sql");
         let held: Vec<String> = ours.column(query, &[])?;
         let lacking =
             theirs.column::<String>(query, &[])?.into_iter().filter(|fact| !held.contains(fact));
         let lacking = lacking.map(|fact| format!("only the source's database has {fact}"));
-        let jobs = jobs::note(ours)?;
-        let wake = if jobs.is_some() { jobs::WAKE_SCHEDULER } else { "" };
-        self.withheld = format!("{}{}{wake}", report.attach, report.replica_triggers);
-        self.set_sequences = set_sequences;
-
-        let mut items = vec![other_data, sequences, self.refresh(&report)?, report.item, sessions];
         let notes = report.notes.into_iter().chain(lacking);
         items.extend(notes.map(|note| Item::new("schema", Verdict::Note, note)));
+        let jobs = jobs::note(ours)?;
+        let wake = if jobs.is_some() { jobs::WAKE_SCHEDULER } else { "" };
         items.extend(jobs.map(|note| Item::new("jobs", Verdict::Note, note)));
+        items.extend(left_behind::notes(theirs, source)?);
+        items.extend(self.waivers.notes());
+
+        self.withheld = format!("{}{}{wake}", report.attach, report.replica_triggers);
+        self.judged = [marks.schema, Fingerprint::read(&mut self.ours)?];
         Ok(items)
     }
 
-    fn refresh(&mut self, report: &SchemaReport) -> Result<Item> {
-        let mut refreshed = 0;
-        let mut faults = Vec::new();
-        for view in &report.materialized_views {
-            let query = "SELECT relispopulated FROM pg_class WHERE oid = $1::text::regclass";
-            if !self.theirs.value::<bool>(query, &[view])? {
-                continue;
-            }
-            shutdown::check()?;
-            // The view must see the foreign partitions, as it does at the source.
-            let refresh =
-                format!(include_str!("../../../sql/copy/cutover/refresh.sql"), view = view);
-            match refused(
-                self.ours.execute(&format!("{}{refresh};{}", report.attach, report.detach)),
-            )? {
-                Ok(()) => refreshed += 1,
-                Err(cause) => faults.push(format!("{}: {cause}", mirror::script::unquoted(view))),
-            }
-        }
-        let good = format!("{} refreshed", count(refreshed, "materialized view"));
-        Ok(Item::judge("views", faults, good, "not all materialized views could be refreshed"))
+    /// The data that the stream does not carry: other rows, and the sequences as `marks` has them.
+    pub fn judge_data(&mut self, marks: &Marks, mode: Mode) -> Result<Vec<Item>> {
+        let Cutover { source, connector, theirs, ours, except, waivers, .. } = self;
+        let urls = [source.info.url(), connector.info.url()];
+        let other_data =
+            OtherData { publication: &source.publication, urls, except, waivers, mode };
+        let other_data = other_data.compare(theirs, ours)?;
+        let (sequences, set_sequences) =
+            ours.transaction(|sql| sequences::plan(sql, &marks.sequences))?;
+        self.set_sequences = set_sequences;
+        Ok(vec![other_data, sequences])
     }
 
-    pub fn record(&mut self) -> Result<()> {
+    /// Which of the two schemas is no longer as it was judged, if either.
+    pub fn changed_schema(&mut self, marks: &Marks) -> Result<Option<&'static str>> {
+        let [theirs, ours] = &self.judged;
+        if marks.schema != *theirs {
+            return Ok(Some("the source's schema has changed since it was compared"));
+        }
+        let has_changed = Fingerprint::read(&mut self.ours)? != *ours;
+        Ok(has_changed.then_some("the mirror's schema has changed since it was compared"))
+    }
+
+    /// Sets the sequences and writes the record, but does not commit it. From here on no stream can
+    /// write to the mirror. Gives the mirror's last position.
+    pub fn begin_record(&mut self) -> Result<Lsn> {
+        let last = self.set_sequences.pop().unwrap_or_default();
         self.set_sequences.iter().try_for_each(|script| self.ours.execute(script))?;
-        self.ours.transaction(|sql| cutover::write(sql).and_then(|()| sql.execute(&self.withheld)))
+        self.ours.begin()?;
+        self.ours.execute(&format!("{} {last} {}", cutover::script(), self.withheld))?;
+        cutover::position(&mut self.ours, &self.source.slot)
+    }
+
+    pub fn commit_record(&mut self) -> Result<()> {
+        self.ours.commit()
+    }
+
+    pub fn roll_back_record(&mut self) {
+        self.ours.roll_back();
     }
 }
 
@@ -230,9 +258,4 @@ fn log_in(connector: &Connector, limit: Duration) -> Result<Client> {
     sql.set_limit(limit)?;
     sql.try_setting(AS_REPLICA)?;
     Ok(sql)
-}
-
-fn writes(signs: Vec<String>) -> Item {
-    let bad = "writes still arrive at the source. Stop the application, and run this again";
-    Item::judge("writes", signs, "none arrive at the source".into(), bad)
 }

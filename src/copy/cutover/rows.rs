@@ -3,9 +3,13 @@
 //!
 //! They are compared, not merely listed, so that a cutover passes once they were copied by hand.
 
-use super::item::{Item, Verdict, refused};
+use postgres::Row;
+
+use super::Mode;
+use super::item::{Item, Waivers, refused};
 use crate::copy::record::is_own_table;
 use crate::error::Result;
+use crate::model::comparison::Exception;
 use crate::model::table::Name;
 use crate::pg::client::{Client, field};
 use crate::pg::{quote, search_path};
@@ -13,57 +17,107 @@ use crate::runtime::shutdown;
 use crate::runtime::units::count;
 
 const LARGE_OBJECTS: &str = "pg_largeobject_metadata";
+const WAIVED_OBJECTS: &str = "large objects";
 const NO_TRIGGERS: &str = "SET session_replication_role = replica;";
 
-pub fn compare_the_rest(
-    source: &mut Client,
-    target: &mut Client,
-    publication: &str,
-    [source_url, target_url]: &[String; 2],
-) -> Result<Item> {
-    let pipe = |what: &str, first: &str| {
-        let [from, to, first] = [source_url, target_url, first].map(quote::shell_word);
-        format!("pg_dump --data-only {what} {from} | psql -1 -c {first} -f - {to}")
-    };
-    let mut faults = Vec::new();
-    let mut equal = Vec::new();
-    for row in
-        source.query(include_str!("../../../sql/copy/cutover/unpublished.sql"), &[&publication])?
-    {
-        let name = Name { schema: field(&row, "schema")?, table: field(&row, "name")? };
-        if is_own_table(&name) {
-            continue;
+pub struct OtherData<'a> {
+    pub publication: &'a str,
+    /// The source's and the target's, for the commands that are printed.
+    pub urls: [String; 2],
+    pub except: &'a [Exception],
+    pub waivers: &'a mut Waivers,
+    pub mode: Mode,
+}
+
+impl OtherData<'_> {
+    pub fn compare(mut self, source: &mut Client, target: &mut Client) -> Result<Item> {
+        let mut faults = Vec::new();
+        let query = include_str!("../../../sql/copy/cutover/unpublished.sql");
+        for row in source.query(query, &[&self.publication])? {
+            faults.extend(self.compare_table(source, target, &row)?);
         }
-        let why: String = field(&row, "why")?;
-        let columns = quote::identifiers(field::<Vec<String>>(&row, "columns")?);
-        let rows = format!("ONLY {}", name.sql());
-        let Some(difference) = difference(source, target, &columns, &rows, "row")? else {
-            equal.push(format!("{name} {why}, and is the same on both sides"));
-            continue;
+        if !self.waivers.accept(WAIVED_OBJECTS) {
+            faults.extend(self.compare_large_objects(source, target)?);
+        }
+        Ok(Item::judge("other data", faults, "none is missing".into(), "some was never copied"))
+    }
+
+    fn compare_table(
+        &self,
+        source: &mut Client,
+        target: &mut Client,
+        row: &Row,
+    ) -> Result<Vec<String>> {
+        let name = Name { schema: field(row, "schema")?, table: field(row, "name")? };
+        let root = Name { schema: field(row, "root_schema")?, table: field(row, "root_name")? };
+        let is_excepted = |column| {
+            self.except.iter().any(|it| it.names(&name, column) || it.names(&root, column))
         };
-        faults.push(format!("{name} {why}: {difference}"));
-        faults.push(if why == "has generated columns" {
-            "  to mend it: have the source compute them anew, with an UPDATE of those rows".into()
-        } else if field(&row, "published")? {
+        if is_own_table(&name) || is_excepted(None) {
+            return Ok(Vec::new());
+        }
+        let why: String = field(row, "why")?;
+        let is_published: bool = field(row, "published")?;
+        let columns: Vec<String> = field(row, "columns")?;
+        let columns =
+            quote::identifiers(columns.iter().filter(|column| !is_excepted(Some(column))));
+        let rows = format!("ONLY {}", name.sql());
+        let difference = if is_published && self.mode != Mode::Stopped {
+            Some("what that leaves out cannot be compared under writes".to_owned())
+        } else {
+            difference(source, target, &columns, &rows, "row")?
+        };
+        let Some(difference) = difference else {
+            log::debug!("{name} {why}, and is the same on both sides");
+            return Ok(Vec::new());
+        };
+        let table = quote::shell_word(&name.to_string());
+        let fix = if is_published {
             "  to mend it: publish all its rows and columns, which reloads it, and which sends them \
              to every other reader of the publication too".into()
         } else {
-            let what = format!("--table {}", quote::shell_word(&name.to_string()));
-            format!("  to copy it: {}", pipe(&what, &format!("{NO_TRIGGERS} DELETE FROM {rows}")))
-        });
+            let empty = format!("{NO_TRIGGERS} DELETE FROM {rows}");
+            format!("  to copy it: {}", self.pipe(&format!("--table {table}"), &empty))
+        };
+        Ok(vec![
+            format!("{name} {why}: {difference}"),
+            fix,
+            format!("  to do without: --verify-except {table}"),
+        ])
     }
-    // Their contents are read only if there are as many on both sides.
-    for columns in ["oid", "oid, md5(lo_get(oid))"] {
-        if let Some(difference) = difference(source, target, columns, LARGE_OBJECTS, "object")? {
-            faults.push(format!("large objects are not streamed: {difference}"));
-            let unlink = format!("SELECT count(lo_unlink(oid)) FROM {LARGE_OBJECTS}");
-            let what = "--blobs --exclude-table '*.*'";
-            faults.push(format!("  to copy them: {}", pipe(what, &unlink)));
-            break;
+
+    fn compare_large_objects(
+        &self,
+        source: &mut Client,
+        target: &mut Client,
+    ) -> Result<Vec<String>> {
+        let any = format!("SELECT EXISTS (SELECT FROM {LARGE_OBJECTS})");
+        if !source.value::<bool>(&any, &[])? && !target.value::<bool>(&any, &[])? {
+            return Ok(Vec::new());
         }
+        // Their contents are read only if there are as many on both sides.
+        for columns in ["oid", "oid, sha256(lo_get(oid))"] {
+            if let Some(difference) = difference(source, target, columns, LARGE_OBJECTS, "object")?
+            {
+                let unlink = format!("SELECT count(lo_unlink(oid)) FROM {LARGE_OBJECTS}");
+                return Ok(vec![
+                    format!("large objects are not streamed: {difference}"),
+                    format!(
+                        "  to copy them: {}",
+                        self.pipe("--blobs --exclude-table '*.*'", &unlink)
+                    ),
+                    Waivers::advice(WAIVED_OBJECTS),
+                ]);
+            }
+        }
+        Ok(Vec::new())
     }
-    let item = Item::judge("other data", faults, "none is missing".into(), "some was never copied");
-    Ok(if item.verdict == Verdict::Good { Item { details: equal, ..item } } else { item })
+
+    /// The command that runs `first` in the target, and then restores `what` there.
+    fn pipe(&self, what: &str, first: &str) -> String {
+        let [from, to, first] = [&self.urls[0], &self.urls[1], first].map(quote::shell_word);
+        format!("pg_dump --data-only {what} {from} | psql -1 -c {first} -f - {to}")
+    }
 }
 
 fn difference(

@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use super::item::Item;
+use super::item::{Item, Waivers};
 use crate::copy::mirror::compare::{Difference, Differences, attaches_foreign_partition};
 use crate::copy::mirror::object::DATABASE;
 use crate::copy::mirror::record::{self, Problem};
@@ -39,7 +39,11 @@ pub fn read_both(source: &mut Database<'_>, target: &mut Database<'_>) -> Result
     Ok((theirs, ours))
 }
 
-pub fn judge(source: &mut Database<'_>, target: &mut Database<'_>) -> Result<SchemaReport> {
+pub fn judge(
+    source: &mut Database<'_>,
+    target: &mut Database<'_>,
+    waivers: &mut Waivers,
+) -> Result<SchemaReport> {
     let (theirs, ours) = read_both(source, target)?;
     let differences =
         Differences::between(&theirs, &ours, |a, b| trial::mean_the_same(target.sql, a, b))?;
@@ -58,7 +62,17 @@ pub fn judge(source: &mut Database<'_>, target: &mut Database<'_>) -> Result<Sch
             }
             Difference::Extra(_)
                 if object.schema.as_deref().is_some_and(|it| !schemas.contains(it)) => {}
-            _ => faults.push(describe(difference, &problems)),
+            _ if waivers.accept(&object.key.to_string()) => {}
+            _ => {
+                faults.push(describe(difference, &problems));
+                if let (Difference::Extra(_), Some(drop)) = (difference, &object.drop) {
+                    faults.push(format!(
+                        "  to remove it, run there: {}",
+                        drop.trim().replace('\n', " ")
+                    ));
+                }
+                faults.push(Waivers::advice(&object.key.to_string()));
+            }
         }
     }
     faults.extend(differences.unusable_roles.iter().map(|(role, advice)| {

@@ -10,12 +10,13 @@ use crate::error::{Result, SqlState};
 use crate::model::table::Name;
 use crate::pg::client::{Client, field};
 use crate::pg::quote;
+use crate::protocol::malformed;
 use crate::runtime::units::count;
 
-/// Sequences are read and set this many to a statement, each of which locks them.
-const AT_ONCE: usize = 200;
+/// Sequences are read and set this many to a transaction, which locks each of them.
+const AT_ONCE: usize = 1000;
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Sequence {
     name: Name,
     increment: i64,
@@ -43,23 +44,24 @@ pub fn read(sql: &mut Client) -> Result<Vec<Sequence>> {
     {
         let name = |row| Ok(Name { schema: field(row, "schema")?, table: field(row, "name")? });
         let names = rows.iter().map(name).collect::<Result<Vec<_>>>()?;
-        let selects = names.iter().enumerate().map(|(place, name)| {
-            format!("SELECT {place} AS place, last_value, is_called FROM {}", name.sql())
-        });
-        let query = selects.collect::<Vec<_>>().join(" UNION ALL ") + " ORDER BY place";
-        let states = sql.query(&query, &[]).map_err(|error| match error.sqlstate() {
-            Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
-                error.fix("GRANT SELECT ON ALL SEQUENCES IN SCHEMA … to walstep's role")
-            }
-            _ => error,
+        let select =
+            |name: &Name| format!("SELECT concat(is_called, last_value) FROM {};", name.sql());
+        let states = sql.texts(&names.iter().map(select).collect::<String>()).map_err(|error| {
+            error.fix_if(
+                SqlState::INSUFFICIENT_PRIVILEGE,
+                "GRANT SELECT ON ALL SEQUENCES IN SCHEMA … to walstep's role",
+            )
         })?;
         for ((name, row), state) in names.into_iter().zip(rows).zip(states) {
+            let (is_called, last_value) = state.split_at_checked(1).unwrap_or_default();
             sequences.push(Sequence {
                 name,
                 increment: field(row, "increment")?,
                 start: field(row, "start")?,
-                last_value: field(&state, "last_value")?,
-                is_called: field(&state, "is_called")?,
+                last_value: last_value
+                    .parse()
+                    .map_err(|_| malformed("an unreadable value of a sequence"))?,
+                is_called: is_called == "t",
             });
         }
     }

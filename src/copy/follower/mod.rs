@@ -10,10 +10,11 @@
 //!      └───────────────────────── its rows may have changed with no event ────────────────────┘
 //! ```
 
+mod catch_up;
 mod rounds;
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,7 +27,7 @@ use super::pg_copy::{self, PgCopy};
 use super::record::{self, CopyRecord};
 use super::schema::{Hints, RefusedRow, SchemaFollower, Start, Turn};
 use super::target::Target;
-use super::verify::{Folders, Share, Verifier};
+use super::verify::{Share, Verifier};
 use crate::error::{Error, Kind, Result};
 use crate::model::id::Origin;
 use crate::model::reload::Reload;
@@ -40,6 +41,7 @@ use crate::source::Source;
 use crate::source::restriction_guard::RestrictionGuard;
 use crate::state::Storage;
 use crate::state::last_commit::LastCommit;
+use crate::state::requests::Inbox;
 use crate::state::status::{self, Load, Stage};
 
 /// The stream waits this long for work on a table's schema. Then it leaves that table behind.
@@ -60,6 +62,13 @@ pub enum Pending {
     ReadAgain,
 }
 
+/// Where a route's requests and records are.
+pub struct Folders {
+    pub stream: Arc<Path>,
+    pub route: PathBuf,
+    pub route_name: Arc<str>,
+}
+
 pub struct Follower {
     connection: Connection,
     hints: Hints,
@@ -73,6 +82,11 @@ pub struct Follower {
     schema: SchemaFollower,
     loads: Loads,
     verifier: Verifier,
+    inbox: Inbox,
+    /// The request to catch up for which the source's catalog has been looked at.
+    looked_for: Option<PathBuf>,
+    /// No published table has changed after this, as far as the stream has got.
+    last_change: Lsn,
     missed: Missed,
     /// What the next move of the position is stored with.
     last_commit: Option<LastCommit>,
@@ -98,7 +112,10 @@ impl Follower {
             hints: copy.hints,
             source,
             folder: folders.stream.clone(),
-            verifier: Verifier::new(copy.verify, folders),
+            verifier: Verifier::new(copy.verify, folders.route),
+            inbox: Inbox::new(folders.stream, folders.route_name),
+            looked_for: None,
+            last_change: Lsn(0),
             stream: None,
             lease,
             retry_for,
@@ -146,6 +163,10 @@ impl Follower {
         }
         self.poll_verifier(true);
         self.missed = Missed::since(from);
+        // Up to the furthest position that this process has seen, no change has gone unnoticed.
+        if from > self.cursor {
+            self.last_change = from;
+        }
         self.cursor = from;
         self.rereading_since = Some(Instant::now());
         let Stream { origin, slot, .. } = self.background()?.stream;
@@ -177,6 +198,7 @@ impl Follower {
             }
             self.start_loads()?;
             self.advance_verifier()?;
+            self.answer_catch_up()?;
         }
         let record = &self.target()?.record;
         let finished = record
@@ -202,6 +224,7 @@ impl Follower {
         for transaction in batch {
             for table in transaction.changes().iter().flat_map(|changes| &changes.tables) {
                 self.missed.note(table.oid, transaction.lsn);
+                self.last_change = self.last_change.max(transaction.lsn);
             }
         }
         self.cursor = through;
@@ -242,11 +265,8 @@ impl Follower {
         }
         let is_level = self.loads.is_empty() && record.positions.is_empty();
         let is_planned = !target.needs_look && !record.has_changed && !self.schema.is_working();
-        if is_level && is_planned && !self.verifier.is_busy() {
-            Pending::Nothing
-        } else {
-            Pending::Stream
-        }
+        let is_asked = self.verifier.is_busy() || !self.inbox.requests().is_empty();
+        if is_level && is_planned && !is_asked { Pending::Nothing } else { Pending::Stream }
     }
 
     /// The stream's position, which tables that are catching up have yet to reach.
@@ -284,6 +304,11 @@ impl Follower {
     /// What a mirror cannot follow, if there is anything.
     pub fn unfollowed(&self) -> Option<Error> {
         self.schema.mirror()?.unfollowed()
+    }
+
+    /// The stream's state folder.
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     pub fn open_schedule(&mut self, share: Share) -> Result<()> {

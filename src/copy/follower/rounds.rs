@@ -16,10 +16,14 @@ use crate::protocol::lsn::Lsn;
 impl Follower {
     /// Comes before anything is applied, so that no change slips past a point that is being asked for.
     pub(super) fn poll_verifier(&mut self, at_once: bool) {
-        if self.verifier.poll(at_once) {
-            self.look_again();
+        self.verifier.poll(&mut self.inbox);
+        if self.inbox.refresh(at_once) {
+            if self.verifier.serve(&mut self.inbox) {
+                self.look_again();
+            }
+            self.schema.takes_over =
+                self.inbox.orders().flat_map(|(_, order)| order.takes_over.clone()).collect();
         }
-        self.schema.takes_over = self.verifier.takes_over();
     }
 
     /// Applies the transactions up to the round's point, if the batch reaches it. Gives the rest.
@@ -150,7 +154,9 @@ impl Follower {
             is_ready: &is_ready,
             has_loads: !self.loads.is_empty(),
         };
-        let Some(order) = self.verifier.next_round(&standing) else { return Ok(()) };
+        let Some(order) = self.verifier.next_round(&standing, &mut self.inbox) else {
+            return Ok(());
+        };
         self.verifier.start_round(self.background()?, order)
     }
 
@@ -167,7 +173,12 @@ impl Follower {
             None | Some(&SqlState::UNIQUE_VIOLATION | &SqlState::EXCLUSION_VIOLATION)
         );
         self.poll_verifier(true);
-        if !is_about_rows || !self.verifier.is_to_repair(&table) {
+        // No exception can keep a table out at which the stream has stopped.
+        let mut orders = self.inbox.orders().map(|(_, order)| order);
+        let is_asked_for =
+            orders.any(|it| it.repair && (it.tables.is_empty() || it.covers(&table)));
+        drop(orders);
+        if !is_about_rows || !is_asked_for {
             return Ok(false);
         }
         self.with_turn(self.cursor, None, |_, turn| {

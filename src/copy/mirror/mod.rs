@@ -191,6 +191,11 @@ impl Mirror {
         self.obstacle.lock().as_ref().map(|(since, error)| (since.elapsed(), error.clone()))
     }
 
+    /// Whether the latest comparison has left nothing that can be done now.
+    pub fn is_concluded(&self) -> bool {
+        self.compared.as_ref().is_some_and(|compared| compared.is_concluded)
+    }
+
     pub fn is_working(&self) -> bool {
         self.job.is_some()
     }

@@ -2,14 +2,22 @@
 //! (`sql/copy/cutover/record.sql`). It is one transaction, so a crash leaves a mirror or the record.
 
 use crate::error::{Error, Result};
-use crate::pg::client::Client;
+use crate::pg::client::{Client, parsed};
+use crate::protocol::lsn::Lsn;
 
 /// The value of `walstep.streams.format` after a cutover.
 pub const FORMAT: i32 = i32::MAX;
 
-pub fn write(sql: &mut Client) -> Result<()> {
+pub fn script() -> String {
     let record = format!(include_str!("../../../sql/copy/cutover/record.sql"), format = FORMAT);
-    sql.execute(&format!("{}{record}", include_str!("../../../sql/copy/settings.sql")))
+    format!("{}{record}", include_str!("../../../sql/copy/settings.sql"))
+}
+
+/// The position of the stream that comes through this slot.
+pub fn position(sql: &mut Client, slot: &str) -> Result<Lsn> {
+    let query =
+        "SELECT max(lsn)::text AS lsn FROM walstep.streams WHERE split_part(stream, '/', 2) = $1";
+    Ok(parsed(&sql.row(query, &[&slot])?, "lsn")?.unwrap_or(Lsn(0)))
 }
 
 /// When the cutover was recorded, if it was.
@@ -22,14 +30,24 @@ pub fn read(sql: &mut Client) -> Result<Option<String>> {
 
 /// The error for every command that would write to the copy.
 pub fn refusal(sql: &mut Client) -> Result<Error> {
-    let when = read(sql)?.map_or(String::new(), |time| format!(" at {time}"));
-    Ok(Error::fatal(format!(
+    Ok(taken_over(&read(sql)?.map_or(String::new(), |time| format!(" at {time}"))))
+}
+
+/// Words the error by which the record stops a connection that was open all along.
+pub fn explain(error: Error) -> Error {
+    if error.object().constraint.as_deref() == Some("cut_over") { taken_over("") } else { error }
+}
+
+fn taken_over(when: &str) -> Error {
+    Error::fatal(format!(
         "it took over from its source by `walstep cutover`{when}, so walstep no longer writes to it"
     ))
     .fix(
         "Take walstep out of the crontab, and free the source's WAL with `walstep drop --yes`. \
-         If other routes are to go on, add --route and this one's name",
-    ))
+         If other routes are to go on, add --route and this one's name. Only if the application has \
+         left that database again, make it a mirror once more: run DROP SCHEMA walstep CASCADE there, \
+         and then `walstep verify --repair --yes`",
+    )
 }
 
 /// For a transaction that moves no position. It also makes a cutover wait for that transaction.

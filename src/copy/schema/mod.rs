@@ -363,6 +363,21 @@ impl SchemaFollower {
         self.waits.blocked_since
     }
 
+    /// The tables that take no rows until some work on the schema is done.
+    pub fn waiting(&self) -> impl Iterator<Item = &Name> {
+        self.waits.due.iter().chain(&self.waits.blocked)
+    }
+
+    /// Makes a mirror compare the schemas again, although it knows of no change.
+    pub fn compare_again(&mut self) {
+        self.mirror.iter_mut().for_each(Mirror::note_alteration);
+    }
+
+    /// Whether nothing is left to do that the latest look has shown.
+    pub fn is_concluded(&self) -> bool {
+        self.waits.after.is_none() && self.mirror.as_ref().is_none_or(Mirror::is_concluded)
+    }
+
     /// Whether work is under way, or a load has yet to be ordered.
     pub fn is_working(&self) -> bool {
         !self.waits.due.is_empty() || self.mirror.as_ref().is_some_and(Mirror::is_working)
@@ -381,7 +396,7 @@ impl SchemaFollower {
     pub fn obstacle(&self) -> Option<(impl Iterator<Item = &Name>, Error)> {
         let (lasted, error) = self.mirror.as_ref()?.obstacle()?;
         let is_trouble = lasted >= BRIEF_WAIT || error.kind() != Kind::Busy;
-        is_trouble.then(|| (self.waits.due.iter().chain(&self.waits.blocked), error))
+        is_trouble.then(|| (self.waiting(), error))
     }
 
     /// See [`Look::version_for`].

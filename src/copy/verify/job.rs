@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Standing;
 use super::round::{Ended, Round, RoundOrder};
 use super::work::{Outcome, Task};
-use crate::error::{Error, Kind, Result};
+use crate::error::Result;
 use crate::model::comparison::Comparison;
 use crate::model::definition::Definition;
 use crate::protocol::pgoutput::Oid;
 use crate::runtime::units;
 use crate::source::chunks::MOST_TABLES;
-use crate::state::requests::{Answer, Request, Verified, VerifyOrder};
+use crate::state::requests::{Answer, Inbox, Request, Verified, VerifyOrder};
 use crate::state::status;
 
 /// So many tables are compared at once.
@@ -29,14 +29,12 @@ pub struct Job {
     /// How many tables there are in all.
     tables: usize,
     trouble: Option<String>,
-    /// The progress and the trouble that the asker has been told.
-    told: (Option<String>, Option<String>),
 }
 
 impl Job {
     pub fn new(request: Request, order: VerifyOrder) -> Self {
-        let (begun, done, repaired, told) = Default::default();
-        Job { request, order, begun, done, repaired, tables: 0, trouble: None, told }
+        let (begun, done, repaired) = Default::default();
+        Job { request, order, begun, done, repaired, tables: 0, trouble: None }
     }
 
     fn remaining<'a>(&self, standing: &Standing<'a>) -> impl Iterator<Item = &'a Arc<Definition>> {
@@ -104,11 +102,8 @@ impl Job {
         self.repaired.extend(mended.filter(|it| self.order.repair && !it.is_equal()));
     }
 
-    pub fn report(&mut self, round: Option<&Round>) {
-        let news = (round.map(|round| self.progress(round)), self.trouble.clone());
-        if std::mem::replace(&mut self.told, news.clone()) != news {
-            self.request.answer(Answer::Awaited { progress: news.0, trouble: news.1 });
-        }
+    pub fn report(&self, round: Option<&Round>, inbox: &mut Inbox) {
+        inbox.report(&self.request, round.map(|round| self.progress(round)), self.trouble.clone());
     }
 
     fn progress(&self, round: &Round) -> String {
@@ -123,21 +118,13 @@ impl Job {
         format!("{bar}, {} compared", units::count(rows, "row"))
     }
 
-    pub fn answer_if_done(&mut self, standing: &Standing<'_>) -> bool {
-        if self.remaining(standing).next().is_some() {
-            return false;
-        }
-        let mut tables = Vec::from_iter(std::mem::take(&mut self.done).into_values());
-        tables.sort_by_cached_key(|table| table.name.to_string());
-        let repaired = std::mem::take(&mut self.repaired);
-        self.request.answer(Answer::Verified(Verified { tables, repaired }));
-        true
+    pub fn is_done(&self, standing: &Standing<'_>) -> bool {
+        self.remaining(standing).next().is_none()
     }
 
-    /// If the process is to end, the next holder of the stream takes the request.
-    pub fn fail(&self, error: &Error) {
-        if error.kind() != Kind::Stopped {
-            self.request.answer(Answer::failed(error));
-        }
+    pub fn into_answer(self) -> Answer {
+        let mut tables = Vec::from_iter(self.done.into_values());
+        tables.sort_by_cached_key(|table| table.name.to_string());
+        Answer::Verified(Verified { tables, repaired: self.repaired })
     }
 }

@@ -9,18 +9,18 @@ pub mod round;
 mod schedule;
 pub mod work;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::background::Background;
 use super::load::FinishedLoad;
 use super::target::Connector;
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::model::comparison::Exception;
 use crate::model::definition::Definition;
 use crate::model::table::Name;
-use crate::state::requests::{self, Ask, Request, VerifyOrder};
+use crate::state::requests::{Answer, Inbox};
 use job::Job;
 use round::{Ended, Round, RoundOrder};
 use schedule::Schedule;
@@ -39,14 +39,6 @@ pub struct VerifyOptions {
     pub except: Vec<Exception>,
 }
 
-/// Where a route's requests and records are.
-#[derive(Clone)]
-pub struct Folders {
-    pub stream: Arc<Path>,
-    pub route: PathBuf,
-    pub route_name: Arc<str>,
-}
-
 /// How the copy's tables stand.
 pub struct Standing<'a> {
     pub published: &'a [Arc<Definition>],
@@ -56,9 +48,6 @@ pub struct Standing<'a> {
 }
 
 pub struct Verifier {
-    folders: Folders,
-    requests: Vec<Request>,
-    next_poll: Instant,
     /// For the oldest request.
     job: Option<Job>,
     schedule: Schedule,
@@ -74,12 +63,9 @@ pub struct Verifier {
 }
 
 impl Verifier {
-    pub fn new(options: VerifyOptions, folders: Folders) -> Self {
+    pub fn new(options: VerifyOptions, route_folder: PathBuf) -> Self {
         Verifier {
-            schedule: Schedule::new(options, folders.route.clone()),
-            folders,
-            requests: Vec::new(),
-            next_poll: Instant::now(),
+            schedule: Schedule::new(options, route_folder),
             job: None,
             round: None,
             next_round: Instant::now(),
@@ -95,45 +81,28 @@ impl Verifier {
         self.schedule.open(share)
     }
 
-    /// Hears from the askers and from the round. Gives true for a new job, whose tables must come from
-    /// a new look at the source.
-    pub fn poll(&mut self, at_once: bool) -> bool {
+    /// Hears from the round. This comes before the stream applies anything.
+    pub fn poll(&mut self, inbox: &mut Inbox) {
         if let Some(ended) = self.round.as_mut().and_then(Round::poll) {
             self.round = None;
-            self.take_ended(ended);
+            self.take_ended(ended, inbox);
         }
-        if !at_once && Instant::now() < self.next_poll {
-            return false;
-        }
-        self.next_poll = Instant::now() + BETWEEN_POLLS;
-        self.requests = requests::pending(&self.folders.stream, &self.folders.route_name);
-        let oldest = self.orders().next();
+    }
+
+    /// Takes up the oldest request, or tells its asker how it goes. Gives true for a new job, whose
+    /// tables must come from a new look at the source.
+    pub fn serve(&mut self, inbox: &mut Inbox) -> bool {
+        let oldest = inbox.orders().next();
         if oldest.map(|(request, _)| &request.path)
             == self.job.as_ref().map(|job| &job.request.path)
         {
-            self.job.iter_mut().for_each(|job| job.report(self.round.as_ref()));
+            self.job.iter().for_each(|job| job.report(self.round.as_ref(), inbox));
             return false;
         }
         self.job = oldest.map(|(request, order)| Job::new(request.clone(), order.clone()));
         self.round = None;
         (self.failures, self.setbacks, self.next_round) = (0, 0, Instant::now());
         self.job.is_some()
-    }
-
-    fn orders(&self) -> impl Iterator<Item = (&Request, &VerifyOrder)> {
-        self.requests.iter().map(|request| match &request.ask {
-            Ask::Verify(order) => (request, order),
-        })
-    }
-
-    pub fn takes_over(&self) -> Vec<Name> {
-        self.orders().flat_map(|(_, order)| order.takes_over.clone()).collect()
-    }
-
-    /// Whether someone has asked for this table to be made equal. If the stream has stopped at it, no
-    /// exception can keep it out.
-    pub fn is_to_repair(&self, table: &Name) -> bool {
-        self.orders().any(|(_, it)| it.repair && (it.tables.is_empty() || it.covers(table)))
     }
 
     pub fn note_loaded(&mut self, loads: Vec<FinishedLoad>) {
@@ -147,9 +116,10 @@ impl Verifier {
     }
 
     /// Gives the next round, if one is due. A job that has none left is answered.
-    pub fn next_round(&mut self, standing: &Standing<'_>) -> Option<RoundOrder> {
-        // A load needs the spare slot and the connections.
-        if standing.has_loads && self.job.is_none() {
+    pub fn next_round(&mut self, standing: &Standing<'_>, inbox: &mut Inbox) -> Option<RoundOrder> {
+        // The background check leaves the spare slot and the connections to all other work.
+        let has_other_work = standing.has_loads || !inbox.requests().is_empty();
+        if has_other_work && self.job.is_none() {
             self.round = None;
         }
         if self.round.is_some() || Instant::now() < self.next_round {
@@ -158,11 +128,12 @@ impl Verifier {
         let leaves_behind = self.setbacks >= MOST_SETBACKS;
         let order = match &mut self.job {
             Some(job) => job.next_round(standing),
+            None if !inbox.requests().is_empty() => None,
             None => self.schedule.next_round(standing, self.failures, leaves_behind),
         };
         let Some(order) = order else {
-            if let Some(job) = self.job.take_if(|job| job.answer_if_done(standing)) {
-                self.forget(&job);
+            if let Some(job) = self.job.take_if(|job| job.is_done(standing)) {
+                inbox.answer(&job.request.clone(), job.into_answer());
             } else if self.job.is_some() {
                 self.next_round = Instant::now() + BETWEEN_POLLS;
             }
@@ -178,7 +149,7 @@ impl Verifier {
         Ok(())
     }
 
-    fn take_ended(&mut self, mut ended: Ended) {
+    fn take_ended(&mut self, mut ended: Ended, inbox: &mut Inbox) {
         for task in &ended.tasks {
             if let Some(Outcome { comparison, .. }) = &task.outcome {
                 self.schedule.note(task.oid, &task.name, comparison.differing());
@@ -197,9 +168,12 @@ impl Verifier {
         self.connector = ended.connector.take();
         match &mut self.job {
             Some(job) => {
-                if let Err(error) = job.take_ended(ended) {
-                    job.fail(&error);
-                    self.job.take().iter().for_each(|job| self.forget(job));
+                // If the process is to end, the next holder of the stream takes the request.
+                if let Err(error) = job.take_ended(ended)
+                    && error.kind() != Kind::Stopped
+                {
+                    inbox.answer(&job.request, Answer::failed(&error));
+                    self.job = None;
                 }
             }
             None => self.schedule.take_ended(&ended),
@@ -207,13 +181,9 @@ impl Verifier {
         self.schedule.save();
     }
 
-    fn forget(&mut self, answered: &Job) {
-        self.requests.retain(|request| request.path != answered.request.path);
-    }
-
     /// Whether the stream must go on for this work.
     pub fn is_busy(&self) -> bool {
-        self.round.is_some() || !self.requests.is_empty() || self.schedule.wants_more()
+        self.round.is_some() || self.schedule.wants_more()
     }
 
     pub fn verified_at(&self) -> Option<i64> {

@@ -202,10 +202,16 @@ impl Work<'_> {
     }
 
     fn pair(&self, Table { definition, copy, .. }: &Table<'_>) -> Pair {
-        Pair::new(definition, copy, |column| {
+        let is_left_out = |column: &str| {
             copy.column(column).is_none()
                 || self.except.iter().any(|it| it.names(&definition.name, Some(column)))
-        })
+        };
+        // A mirror computes these itself, and must get the source's values.
+        let stored = definition
+            .stored
+            .iter()
+            .filter(|it| self.background.connector.mirror && !is_left_out(it));
+        Pair::new(definition, copy, is_left_out).including(stored)
     }
 
     fn control<'c>(&'c self, may_go_on: &'c dyn Fn() -> Result<()>) -> Control<'c> {

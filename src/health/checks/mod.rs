@@ -4,6 +4,7 @@
 //! Most checks call the code that `init` and `run` use, so that findings and errors agree. No check
 //! depends on another having run, and a check changes nothing unless its caller holds the lock.
 
+mod cutover;
 mod process;
 pub mod routes;
 mod server;
@@ -38,6 +39,8 @@ pub static CHECKS: &[Check] = &[
     Check::stream(Vital, "state folder", state::readable),
     Check::stream(Needed, "routes",
         |it| failures(routes::refuse_missing_routes(it.folder, it.routes).err())),
+    Check::stream(Vital, "cutover", cutover::unfinished).every(Poll),
+    Check::stream(Vital, "the old server", cutover::later_writes),
     DELIVERY,
     Check::stream(Trouble, "the next run", process::next_run),
     Check::stream(Trouble, "heartbeat", process::heartbeat),

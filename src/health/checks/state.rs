@@ -66,7 +66,7 @@ pub fn delivery(evidence: &mut Evidence<'_>) -> Outcomes {
     let Evidence { caller, status, .. } = &*evidence;
     let errors = status.errors();
     match (evidence.is_running(), status.last_error()) {
-        _ if *caller == Caller::Doctor => None,
+        _ if *caller == Caller::Doctor || evidence.has_ended() => None,
         (true, _) => failures(errors.map(|error| error.context("Delivery is failing"))),
         (false, Some(_)) => {
             failures(errors.map(|error| error.context("walstep is not running. Its last error")))
@@ -101,7 +101,10 @@ pub fn unfollowed_objects(evidence: &mut Evidence<'_>) -> Outcomes {
 /// Reports the tables of a copy that differ from their source's, and a check that is long overdue.
 pub fn comparisons(evidence: &mut Evidence<'_>) -> Outcomes {
     let mut errors = Vec::new();
-    for route in routes::known(evidence.folder).ok()? {
+    let replaced = evidence.taken_over().map(|journal| journal.route);
+    for route in
+        routes::known(evidence.folder).ok()?.into_iter().filter(|it| replaced.as_ref() != Some(it))
+    {
         match Comparisons::read(&routes::folder(evidence.folder, &route)) {
             Ok(record) => {
                 errors.extend(differences(&route, &record).into_iter().chain(overdue(record)))
@@ -177,7 +180,7 @@ fn unfinished(route: &str, SnapshotRequest { tables, condition, .. }: &SnapshotR
 }
 
 pub fn delay(evidence: &mut Evidence<'_>) -> Outcomes {
-    let caught_up_at = evidence.caught_up_at?;
+    let caught_up_at = evidence.caught_up_at.filter(|_| !evidence.has_ended())?;
     if clock::is_future(caught_up_at) {
         let cause = format!(
             "the clock has been set back: the stream was last caught up at {:.0}, which is still \

@@ -171,6 +171,16 @@ pub fn abandon_after<T: Send + 'static>(
     limit: Duration,
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    let started = Instant::now();
+    abandon_once(|| if started.elapsed() < limit { Ok(()) } else { Err(timed_out(limit)) }, call)
+}
+
+/// As [`abandon_after`], but waits until `may_wait` fails.
+pub fn abandon_once<T: Send + 'static>(
+    may_wait: impl Fn() -> Result<()>,
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
     refuse_if_many_are_stuck()?;
     let running = Arc::new(());
     let is_running = Arc::downgrade(&running);
@@ -179,10 +189,12 @@ pub fn abandon_after<T: Send + 'static>(
         let _until_the_call_ends = running;
         call()
     })?;
-    answered.recv_timeout(limit).unwrap_or_else(|_| {
-        ABANDONED.lock().push((Instant::now(), is_running));
-        Err(timed_out(limit))
-    })
+    loop {
+        if let Ok(answer) = answered.recv_timeout(BETWEEN_LOOKS) {
+            return answer;
+        }
+        may_wait().inspect_err(|_| ABANDONED.lock().push((Instant::now(), is_running.clone())))?;
+    }
 }
 
 pub fn timed_out(limit: Duration) -> Error {

@@ -6,6 +6,7 @@
 
 mod answers;
 pub mod exec;
+pub mod hook;
 mod output;
 pub mod pipe;
 mod process;

@@ -55,14 +55,25 @@ impl Launcher {
                 Error::usage("the sink names no command").fix("Write it as exec:./handle.py");
             return Err(error.with_setting("sink"));
         }
-        Ok(Launcher {
+        let SinkOptions { env, folder, timeout, stop_within, .. } = options;
+        Ok(Launcher::of(command, env.clone(), folder.clone(), *timeout, *stop_within))
+    }
+
+    pub fn of(
+        command: &str,
+        env: Env,
+        folder: PathBuf,
+        timeout: Duration,
+        stop_within: Duration,
+    ) -> Self {
+        Launcher {
             command: command.to_owned(),
-            folder: options.folder.clone(),
-            env: options.env.clone(),
-            timeout: options.timeout,
-            stop_within: options.stop_within,
+            folder,
+            env,
+            timeout,
+            stop_within,
             is_checked: false,
-        })
+        }
     }
 
     /// Finds a syntax error or a missing program at the start, and not only at the first event.

@@ -31,6 +31,7 @@ pub fn check(old: &Definition, new: &Definition) -> Result<(), Doubt> {
         parts: _,
         // These say nothing of the rows.
         name: _,
+        stored: _,
         fed_by: _,
         access: _,
     } = old;
