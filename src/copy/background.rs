@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::target::{Connector, Target};
 use crate::error::{Error, Result};
+use crate::model::comparison::Exception;
 use crate::model::id::Origin;
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::wait::wait_until;
@@ -23,6 +24,8 @@ pub struct Background {
     pub spill_folder: Arc<Path>,
     pub lease: Arc<Lease>,
     pub retry_for: Option<Duration>,
+    /// What the repairs that are being served leave out. A load for their sake keeps those columns.
+    pub kept: Vec<Exception>,
 }
 
 impl Background {

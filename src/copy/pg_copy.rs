@@ -106,6 +106,7 @@ impl PgCopy {
             spill_folder,
             lease: Arc::default(),
             retry_for: None,
+            kept: Vec::new(),
         }
     }
 

@@ -33,6 +33,8 @@ pub struct Mending<'a> {
     pub pair: &'a Pair,
     pub table: &'a Definition,
     pub copy: &'a TargetTable,
+    /// A new row takes the kept values of the old row that has the same values in these columns.
+    pub key: &'a [String],
     pub suspects: Option<&'a Suspects>,
     /// Comes after each chunk of new rows. It may commit, and begin the next transaction.
     pub after_chunk: &'a mut dyn FnMut(&mut Client) -> Result<()>,
@@ -42,6 +44,7 @@ pub struct Mending<'a> {
 struct Scratch {
     old: Name,
     new: Name,
+    key: Vec<String>,
     kept: Vec<String>,
 }
 
@@ -55,7 +58,7 @@ impl Comparer<'_> {
 
     /// Gives how the table differed.
     pub fn mend(&mut self, mending: Mending<'_>) -> Result<Comparison> {
-        let Mending { pair, table, copy, suspects, after_chunk } = mending;
+        let Mending { pair, table, copy, key, suspects, after_chunk } = mending;
         let started = Instant::now();
         let swept = self.sweep(pair, suspects, &mut Bookmark::default())?;
         let swept = swept.filter(|it| !it.is_partial).ok_or_else(Error::stopped)?;
@@ -73,20 +76,21 @@ impl Comparer<'_> {
         let is_written = |name: &String| copy.column(name).is_some_and(|own| !own.generated);
         let names = table.columns.iter().map(|column| column.name.clone());
         let written = Vec::from_iter(names.filter(is_written));
-        let may_keep = comparison.changed.count > 0 && pair.source.key.iter().all(is_written);
-        let scratch = Scratch::new(pair, copy).filter(|_| may_keep);
+        let Comparison { changed, missing, extra, .. } = &comparison;
+        let replaces_rows = changed.count + missing.count.min(extra.count) > 0;
+        let may_keep = replaces_rows && !key.is_empty() && key.iter().all(is_written);
+        let scratch = Scratch::new(pair, copy, key).filter(|_| may_keep);
         if let Some(scratch) = &scratch {
-            self.copy
-                .with_own_search_path(|sql| sql.execute(&scratch.create(pair, copy, &written)))?;
+            self.copy.with_own_search_path(|sql| sql.execute(&scratch.create(copy, &written)))?;
         }
-        self.delete(pair, copy, scratch.as_ref(), surplus.finish()?)?;
+        self.delete(copy, scratch.as_ref(), surplus.finish()?)?;
         let ranges = &swept.source.ranges;
         let Some(scratch) = scratch else {
             self.insert(pair, ranges, &copy.name, &written, lacking.finish()?, after_chunk)?;
             return Ok(comparison);
         };
         self.insert(pair, ranges, &scratch.new, &written, lacking.finish()?, &mut |_| Ok(()))?;
-        let script = scratch.empty_into(pair, copy, &written);
+        let script = scratch.empty_into(copy, &written);
         self.copy.with_limit(self.copy.limit() + started.elapsed() * 10, |sql| {
             sql.with_own_search_path(|sql| sql.execute(&script))
         })?;
@@ -95,7 +99,6 @@ impl Comparer<'_> {
 
     fn delete(
         &mut self,
-        pair: &Pair,
         copy: &TargetTable,
         scratch: Option<&Scratch>,
         mut rows: Sorted,
@@ -106,7 +109,7 @@ impl Comparer<'_> {
             let mut delete =
                 format!("DELETE FROM {} WHERE {}", copy.rows(), narrow::at(leaf, &addresses));
             if let Some(scratch) = scratch {
-                let (columns, old) = (scratch.old_columns(pair), scratch.old.sql());
+                let (columns, old) = (scratch.old_columns(), scratch.old.sql());
                 delete = format!(
                     "WITH gone AS ({delete} RETURNING {columns}) INSERT INTO {old} TABLE gone"
                 );
@@ -175,7 +178,7 @@ impl Comparer<'_> {
 
 impl Scratch {
     /// `None` if there is nothing to keep.
-    fn new(pair: &Pair, copy: &TargetTable) -> Option<Self> {
+    fn new(pair: &Pair, copy: &TargetTable, key: &[String]) -> Option<Self> {
         let kept =
             copy.columns.iter().filter(|own| !own.generated && !pair.columns.contains(&own.name));
         let kept = Vec::from_iter(kept.map(|own| own.name.clone()));
@@ -183,16 +186,15 @@ impl Scratch {
             schema: "walstep".into(),
             table: format!("{age}_rows_{}", copy.oid),
         });
-        (!kept.is_empty()).then_some(Scratch { old, new, kept })
+        (!kept.is_empty()).then_some(Scratch { old, new, key: key.to_vec(), kept })
     }
 
-    fn old_columns(&self, pair: &Pair) -> String {
-        quote::identifiers(pair.source.key.iter().chain(&self.kept))
+    fn old_columns(&self) -> String {
+        quote::identifiers(self.key.iter().chain(&self.kept))
     }
 
-    fn create(&self, pair: &Pair, copy: &TargetTable, written: &[String]) -> String {
-        let tables =
-            [(&self.old, self.old_columns(pair)), (&self.new, quote::identifiers(written))];
+    fn create(&self, copy: &TargetTable, written: &[String]) -> String {
+        let tables = [(&self.old, self.old_columns()), (&self.new, quote::identifiers(written))];
         let create = |(name, columns): (&Name, String)| {
             format!(
                 "CREATE UNLOGGED TABLE {} AS SELECT {columns} FROM {} WITH NO DATA;",
@@ -204,10 +206,10 @@ impl Scratch {
     }
 
     /// Inserts the changed rows with their kept values, and then the rows that were missing.
-    fn empty_into(&self, pair: &Pair, copy: &TargetTable, written: &[String]) -> String {
+    fn empty_into(&self, copy: &TargetTable, written: &[String]) -> String {
         let of = |alias: &str, name: &String| format!("{alias}.{}", quote::identifier(name));
         let key_of = |alias: &str| {
-            let columns = Vec::from_iter(pair.source.key.iter().map(|name| of(alias, name)));
+            let columns = Vec::from_iter(self.key.iter().map(|name| of(alias, name)));
             format!("ROW({})::pg_catalog.text", columns.join(", "))
         };
         let copied = || written.iter().filter(|name| !self.kept.contains(name));

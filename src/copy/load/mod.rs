@@ -322,7 +322,8 @@ impl Thread {
             recovered.borrow_mut()();
             lease.await_lease(cancelled)
         };
-        let mut snapshot = LoadSnapshot { tables: &tables, rows, point, cancelled, on_part };
+        let kept = &lease.kept;
+        let mut snapshot = LoadSnapshot { tables: &tables, rows, point, kept, cancelled, on_part };
         background.await_lease(cancelled)?;
         while !self.job.units.is_empty() {
             let is_tiny = |unit: &&Unit| unit.iter().all(|order| order.is_tiny);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use parking_lot::Mutex;
 
 use crate::error::Result;
-use crate::model::comparison::Comparison;
+use crate::model::comparison::{Comparison, Exception};
 use crate::model::definition::Definition;
 use crate::protocol::lsn::Lsn;
 use crate::source::rows::Rows;
@@ -47,6 +47,8 @@ pub struct LoadSnapshot<'a> {
     pub tables: &'a [Definition],
     pub rows: Rows,
     pub point: Lsn,
+    /// See [`Background::kept`](crate::copy::background::Background::kept).
+    pub kept: &'a [Exception],
     /// The stream no longer wants these rows.
     pub cancelled: &'a AtomicBool,
     /// Comes after each part of a table has been committed, and fails if the load is to end.

@@ -17,7 +17,7 @@ use super::parts::{self, Parts};
 use crate::copy::background::check_wanted;
 use crate::copy::compare::{Comparer, Control, Mending, Pair};
 use crate::copy::record::{TableRecord, TableState};
-use crate::copy::table::ddl::{self, Dialect, OldRows};
+use crate::copy::table::ddl::{self, Dialect, OldRows, Reshaping};
 use crate::copy::table::{self, TargetTable};
 use crate::copy::target::{Target, refusal};
 use crate::error::{Error, Kind, Result};
@@ -45,8 +45,8 @@ struct Prepared {
     /// No reader has seen the table yet, since walstep is making it.
     is_new: bool,
     created: bool,
-    /// The script that builds its keys.
-    keys: String,
+    /// The script that builds its keys, and puts back any constraint that was lifted.
+    after_rows: String,
 }
 
 impl Target {
@@ -135,7 +135,7 @@ impl Target {
         }
         let occupied =
             with_rows(true).filter_map(|(it, _)| Some((it, reshaped.get(&it.table.name)?)));
-        mend(sql, snapshot, &Vec::from_iter(occupied), after_chunk)?;
+        mend(sql, snapshot, &Vec::from_iter(occupied), &existed, after_chunk)?;
         if is_last {
             snapshot.rows.end()?;
         }
@@ -174,21 +174,28 @@ impl Target {
             let rekey = existing.is_none() || (created && lacks_keys);
             let reshape =
                 |existing, rows| ddl::reshape(existing, shape, table, rekey, dialect, rows);
+            let mut after_rows = String::new();
             match existing {
                 None => script += &ddl::create(table, dialect),
-                Some(existing) if !has_rows => script += &reshape(existing, OldRows::Deleted),
+                Some(existing) if !has_rows => {
+                    script += &reshape(existing, OldRows::Deleted).before_rows
+                }
                 Some(existing) => {
-                    let keeping =
-                        reshape(existing, OldRows::Kept { of: entry.definition.as_deref() });
-                    let attempt =
-                        |sql: &mut Client| sql.with_own_search_path(|sql| sql.attempt(&keeping));
-                    if !keeping.is_empty()
-                        && let Err(error) = self.sql.with_limit(limit, attempt)?
-                    {
-                        log::debug!("{} cannot keep its rows: {}", table.name, error.cause());
-                        script += &format!("DELETE FROM {};", existing.rows());
-                        script += &reshape(existing, OldRows::Deleted);
-                        has_rows = false;
+                    let (of, key) = (entry.definition.as_deref(), lasting_key(entry, table));
+                    let ways = [None, Some(&key[..])]
+                        .map(|casts_only| reshape(existing, OldRows::Kept { of, casts_only }));
+                    match self.sql.with_limit(limit, |sql| first_accepted(sql, ways))? {
+                        Ok(way) => after_rows = way.after_rows,
+                        Err(error) => {
+                            log::warn!(
+                                "{} is loaded anew, since its rows cannot be matched with the source's: {}",
+                                table.name,
+                                error.redacted().cause()
+                            );
+                            script += &format!("DELETE FROM {};", existing.rows());
+                            script += &reshape(existing, OldRows::Deleted).before_rows;
+                            has_rows = false;
+                        }
                     }
                 }
             }
@@ -196,8 +203,8 @@ impl Target {
                 true => entry.partial.is_some() || (entry.definition.is_none() && !has_rows),
                 false => entry.hidden_as.is_some() || existing.is_none(),
             };
-            let keys = if rekey { ddl::add_keys(table) } else { String::new() };
-            all.push(Prepared { has_rows, is_new, created, keys });
+            after_rows.extend(rekey.then(|| ddl::add_keys(table)));
+            all.push(Prepared { has_rows, is_new, created, after_rows });
         }
         self.sql.with_limit(limit, |sql| sql.with_own_search_path(|sql| sql.execute(&script)))?;
         Ok(all)
@@ -256,11 +263,41 @@ pub fn may_be_one_tables_fault(error: &Error) -> bool {
     )
 }
 
-/// Every published column is compared, since the table has missed changes to any of them.
+/// Runs the first of two scripts that the server accepts.
+fn first_accepted(sql: &mut Client, ways: [Reshaping; 2]) -> Result<Result<Reshaping>> {
+    let mut attempt = |way: Reshaping| match way.before_rows.is_empty() {
+        true => Ok(Ok(way)),
+        false => Ok(sql.with_own_search_path(|sql| sql.attempt(&way.before_rows))?.map(|()| way)),
+    };
+    let [first, second] = ways;
+    attempt(first)?.map_or_else(|_| attempt(second), |way| Ok(Ok(way)))
+}
+
+/// The columns by which an old row of the copy is known again among the source's: the key that it was
+/// copied under, if all of that is left. With no key, it takes all the columns that both have.
+fn lasting_key(entry: &TableRecord, table: &Definition) -> Vec<String> {
+    let Some(former) = &entry.definition else { return table.key() };
+    let successor = |name: &String| {
+        let by_number = former.column(name).filter(|_| former.oid == table.oid);
+        let column = by_number.and_then(|old| table.numbered(old.number)).or(table.column(name));
+        column.map(|column| column.name.clone())
+    };
+    let former_key: Option<Vec<_>> = former.key().iter().map(successor).collect();
+    match former_key {
+        Some(key) if key.is_empty() => {
+            former.columns.iter().filter_map(|old| successor(&old.name)).collect()
+        }
+        key => key.unwrap_or_else(|| table.key()),
+    }
+}
+
+/// Unless a repair leaves it out, every published column is compared, since the table may have missed
+/// changes to any of them.
 fn mend(
     sql: &mut Client,
     snapshot: &mut LoadSnapshot<'_>,
     tables: &[(&Item<'_>, &TargetTable)],
+    existed: &HashMap<Name, TargetTable>,
     after_chunk: &mut dyn FnMut(&mut Client) -> Result<()>,
 ) -> Result<()> {
     let Some((first, _)) = tables.first() else { return Ok(()) };
@@ -270,9 +307,15 @@ fn mend(
         rows: &first.order.progress.rows,
         until: None,
     };
+    let pair = |&(Item { table, .. }, copy): &(&Item<'_>, &TargetTable)| {
+        Pair::new(table, copy, |column| {
+            snapshot.kept.iter().any(|it| it.names(&table.name, Some(column)))
+                && existed.get(&table.name).is_some_and(|before| before.column(column).is_some())
+                && !table.key().iter().any(|it| it == column)
+        })
+    };
+    let mut pairs = Vec::from_iter(tables.iter().map(pair));
     let mut comparer = Comparer::new(&mut snapshot.rows, sql, control)?;
-    let mut pairs =
-        Vec::from_iter(tables.iter().map(|(it, copy)| Pair::new(it.table, copy, |_| false)));
     comparer.lock(tables.iter().map(|(_, copy)| *copy))?;
     comparer.measure(pairs.iter_mut())?;
     let are_small = pairs.len() > 1 && pairs.iter().all(|pair| pair.bytes() <= chunks::MOST_BYTES);
@@ -280,12 +323,16 @@ fn mend(
         true => comparer.equal_among(&Vec::from_iter(&pairs))?,
         false => vec![None; pairs.len()],
     };
-    for ((&(Item { order, table, .. }, copy), pair), equal) in tables.iter().zip(&pairs).zip(equal)
+    for ((&(Item { order, table, entry }, copy), pair), equal) in
+        tables.iter().zip(&pairs).zip(equal)
     {
         let started = Instant::now();
         let comparison = match equal {
             Some(rows) => Comparison::of_equal(&table.name, rows),
-            None => comparer.mend(Mending { pair, table, copy, suspects: None, after_chunk })?,
+            None => {
+                let key = &lasting_key(entry, table);
+                comparer.mend(Mending { pair, table, copy, key, suspects: None, after_chunk })?
+            }
         };
         let (rows, took) =
             (units::count(comparison.source_rows, "row"), units::duration(started.elapsed()));
@@ -296,7 +343,7 @@ fn mend(
 }
 
 fn add_keys(sql: &mut Client, group: &[Item<'_>], prepared: &[Prepared]) -> Result<()> {
-    sql.execute(&prepared.iter().map(|it| it.keys.as_str()).collect::<String>())?;
+    sql.execute(&prepared.iter().map(|it| it.after_rows.as_str()).collect::<String>())?;
     let [Item { order, table, .. }] = group else {
         let scripts = group.iter().flat_map(|item| &item.order.after_rows);
         return sql.execute(&scripts.map(|script| format!("{script}\n;")).collect::<String>());

@@ -97,7 +97,15 @@ pub enum OldRows<'a> {
     /// They are to be mended. `of` is the definition that they were copied under.
     Kept {
         of: Option<&'a Definition>,
+        /// If given, a column of another type that is not among these is null until the mend.
+        casts_only: Option<&'a [String]>,
     },
+}
+
+#[derive(Default)]
+pub struct Reshaping {
+    pub before_rows: String,
+    pub after_rows: String,
 }
 
 /// Gives a table the source's columns, ahead of a load. With `rekey`, it loses the keys that we gave it.
@@ -108,7 +116,7 @@ pub fn reshape(
     rekey: bool,
     dialect: Dialect<'_>,
     rows: OldRows<'_>,
-) -> String {
+) -> Reshaping {
     let mut editor = Editor::new(existing, dialect);
     let mut loaded = loaded.cloned();
     if let Some(loaded) = &mut loaded {
@@ -133,23 +141,45 @@ pub fn reshape(
         editor.loosen(loaded, table);
     }
     let current = editor.table.clone();
+    let mut after_rows = String::new();
     for column in TargetTable::outdated_columns(Some(&current), table, loaded.as_ref()) {
         let name = identifier(&column.name);
         let own = current.column(&column.name);
         let kind = dialect.type_of(column, own);
-        editor.act(match (own, rows) {
-            (None, _) => format!("ADD COLUMN {name} {kind}"),
-            (Some(own), _) if own.generated => format!("ALTER COLUMN {name} TYPE {kind}"),
-            (Some(_), OldRows::Deleted) => format!("ALTER COLUMN {name} TYPE {kind} USING NULL"),
-            (Some(_), OldRows::Kept { .. }) => {
-                format!("ALTER COLUMN {name} TYPE {kind} USING {name}::text::{}", column.type_name)
+        match (own, rows, &column.missing) {
+            // The old rows then show what the source's do, and need no mending for this.
+            (None, OldRows::Kept { .. }, Some(value)) => {
+                editor.add_showing(&column.name, &kind, &quote::literal(value))
             }
-        });
+            (None, ..) => editor.act(format!("ADD COLUMN {name} {kind}")),
+            (Some(own), ..) if own.generated => {
+                editor.act(format!("ALTER COLUMN {name} TYPE {kind}"))
+            }
+            (Some(_), OldRows::Kept { casts_only, .. }, _)
+                if casts_only.is_none_or(|it| it.contains(&column.name)) =>
+            {
+                let cast = format!("{name}::text::{}", column.type_name);
+                editor.act(format!("ALTER COLUMN {name} TYPE {kind} USING {cast}"))
+            }
+            (Some(own), ..) => {
+                let old = loaded.as_ref().and_then(|it| it.column(&column.name));
+                if own.not_null && matches!(rows, OldRows::Kept { .. }) {
+                    editor.drop_not_null(&column.name);
+                    if column.not_null || old.is_none_or(|old| !old.not_null) {
+                        after_rows += &format!(
+                            "ALTER TABLE {} ALTER COLUMN {name} SET NOT NULL;",
+                            current.name.sql()
+                        );
+                    }
+                }
+                editor.act(format!("ALTER COLUMN {name} TYPE {kind} USING NULL"))
+            }
+        }
         editor.dropped.retain(|own| own.name != column.name);
     }
     let mut script = editor.finish();
     // No comparison would look at a column that is published no longer.
-    if let OldRows::Kept { of: Some(former) } = rows {
+    if let OldRows::Kept { of: Some(former), .. } = rows {
         let gone = former.columns.iter().filter(|old| table.column(&old.name).is_none());
         for own in gone.filter_map(|old| current.column(&old.name)).filter(|own| !own.generated) {
             let (rows, name) = (current.rows(), identifier(&own.name));
@@ -157,7 +187,7 @@ pub fn reshape(
                 &format!("UPDATE {rows} SET {name} = DEFAULT WHERE num_nonnulls({name}) > 0;");
         }
     }
-    script
+    Reshaping { before_rows: script, after_rows }
 }
 
 /// Gathers statements, and keeps track of the columns that they leave.
