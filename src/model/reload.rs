@@ -1,7 +1,9 @@
 //! Which tables the user wants loaded again from a new snapshot of the source.
 
+use std::sync::Arc;
+
 use super::definition::Definition;
-use super::table::Name;
+use super::table::{Name, Table};
 use crate::protocol::pgoutput::Oid;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -11,11 +13,18 @@ pub enum Reload {
     All,
     /// Naming a table also lets walstep replace rows in the target table that it did not load.
     Named(Vec<Name>),
-    /// What a migration has left unread of a snapshot. Each table may have a new name or a new OID.
+    /// What is left of a snapshot that has begun. Each table may have a new name or a new OID.
     Rest(Vec<(Oid, Name)>),
 }
 
 impl Reload {
+    pub fn of(tables: &[Arc<Table>]) -> Self {
+        match tables {
+            [] => Reload::Nothing,
+            rest => Reload::Rest(rest.iter().map(|it| (it.oid, it.name.clone())).collect()),
+        }
+    }
+
     pub fn includes(&self, table: &Definition) -> bool {
         match self {
             Reload::Nothing => false,

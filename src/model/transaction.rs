@@ -285,10 +285,7 @@ impl Snapshot {
 
     /// After the rows were delivered: the tables that need a snapshot at a later point.
     pub fn unfinished(&self) -> Reload {
-        match &self.tables[self.finished.load(SeqCst)..] {
-            [] => Reload::Nothing,
-            rest => Reload::Rest(rest.iter().map(|it| (it.oid, it.name.clone())).collect()),
-        }
+        Reload::of(&self.tables[self.finished.load(SeqCst)..])
     }
 
     /// Holds each row back until the next row arrives, so that the final row can be marked `last`.

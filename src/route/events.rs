@@ -106,6 +106,10 @@ impl EventsDestination {
         // Empty deliveries come here too, so a digest is sent even if no event follows.
         limiter.send_digest_if_due(&mut **sink, *tag, clock::now(), retry)?;
         let batch = delivery.transactions();
+        // Another attempt must find the same tables, even if one has been renamed by then.
+        if let [Transaction { body: Body::Snapshot(snapshot), .. }] = batch {
+            self.wanted = Some(Reload::of(&snapshot.tables));
+        }
         rejections.is_single_transaction = batch.len() == 1;
         let filtered = retry.run_step(|| {
             filter

@@ -116,6 +116,14 @@ pub fn take(
 ) -> Result<(Origin, Lsn, Snapshot)> {
     let (exported, sql) = export(source, spill_folder, None, wanted, |_| Ok(()))?;
     let Exported { origin, point, restart_lsn, tables, rows, .. } = exported.require_all()?;
+    if let Reload::Named(names) = wanted
+        && let Some(gone) = names.iter().find(|name| !tables.iter().any(|it| it.name == **name))
+    {
+        return Err(Error::fatal(format!(
+            "{gone} was renamed or dropped before its snapshot began"
+        ))
+        .fix("Run `walstep snapshot` again, with the names that the tables have now"));
+    }
     let condition = condition.map(condition::enclosed);
     let reading = |table: &Definition| Reading {
         scan: Scan::published(table, condition.as_deref()),
