@@ -35,6 +35,6 @@ SELECT jsonb_object_agg(root, to_jsonb(stored) || jsonb_build_object(
         WHERE indrelid = root AND indisvalid AND indpred IS NULL AND amname = 'btree'
           AND a.attname = key[place] AND a.attcollation = coll AND option = 0 AND class.opcdefault
           AND class.opcintype = ANY (
-              '{{bool,bpchar,bytea,date,int2,int4,int8,numeric,oid,text,time,timestamp,timestamptz,uuid}}'::regtype[])
+              '{{bool,bpchar,bytea,date,int2,int4,int8,numeric,text,time,timestamp,timestamptz,uuid}}'::regtype[])
         GROUP BY indexrelid HAVING count(*) = cardinality(key) LIMIT 1)))::text
 FROM stored JOIN wanted ON wanted.oid = root

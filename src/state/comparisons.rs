@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::record::{self, Record};
 use crate::error::Result;
-use crate::model::comparison::Bookmark;
+use crate::model::comparison::{Bookmark, Exception};
 use crate::model::table::Name;
 use crate::protocol::pgoutput::Oid;
 
@@ -31,6 +31,9 @@ pub struct Compared {
     pub at: i64,
     pub is_verified: bool,
     pub differing_rows: u64,
+    /// The exceptions under which those rows differed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub except: Vec<Exception>,
     /// How far the next comparison has got.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bookmark: Option<Bookmark>,

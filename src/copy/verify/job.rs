@@ -21,7 +21,7 @@ const WORKERS: usize = 4;
 
 pub struct Job {
     pub request: Request,
-    order: VerifyOrder,
+    pub order: VerifyOrder,
     /// The tables that a round has left unfinished, or has found in need of mending.
     begun: HashMap<Oid, Task>,
     done: BTreeMap<Oid, Comparison>,
@@ -69,13 +69,20 @@ impl Job {
         })
     }
 
-    /// Fails if the round's error needs a person.
-    pub fn take_ended(&mut self, Ended { tasks, outcome, .. }: Ended) -> Result<()> {
+    /// Fails if the round's error needs a person. `is_stuck` says that several rounds have got nowhere.
+    pub fn take_ended(
+        &mut self,
+        Ended { tasks, outcome, .. }: Ended,
+        is_stuck: bool,
+    ) -> Result<()> {
         if tasks.iter().any(|task| task.has_advanced) {
             self.trouble = None;
         } else if let Err(error) = &outcome {
             log::debug!("a comparison has to be tried again: {error}");
             self.trouble = Some(status::summary(error));
+        } else if let Some(task) = tasks.first().filter(|_| is_stuck) {
+            self.trouble =
+                Some(format!("{} is altered or truncated before each comparison", task.name));
         }
         for mut task in tasks {
             task.has_advanced = false;

@@ -107,7 +107,7 @@ impl Verifier {
 
     pub fn note_loaded(&mut self, loads: Vec<FinishedLoad>) {
         for FinishedLoad { oid, name, mended } in loads {
-            self.schedule.note(oid, &name, 0);
+            self.schedule.note(oid, &name, 0, None);
             if let Some(job) = &mut self.job {
                 job.note_loaded(oid, mended);
             }
@@ -129,7 +129,7 @@ impl Verifier {
         let order = match &mut self.job {
             Some(job) => job.next_round(standing),
             None if !inbox.requests().is_empty() => None,
-            None => self.schedule.next_round(standing, self.failures, leaves_behind),
+            None => self.schedule.next_round(standing, self.failures, self.setbacks),
         };
         let Some(order) = order else {
             if let Some(job) = self.job.take_if(|job| job.is_done(standing)) {
@@ -152,7 +152,8 @@ impl Verifier {
     fn take_ended(&mut self, mut ended: Ended, inbox: &mut Inbox) {
         for task in &ended.tasks {
             if let Some(Outcome { comparison, .. }) = &task.outcome {
-                self.schedule.note(task.oid, &task.name, comparison.differing());
+                let except = self.job.as_ref().map(|job| &job.order.except[..]);
+                self.schedule.note(task.oid, &task.name, comparison.differing(), except);
             }
         }
         let has_advanced = ended.tasks.iter().any(|task| task.has_advanced);
@@ -169,7 +170,7 @@ impl Verifier {
         match &mut self.job {
             Some(job) => {
                 // If the process is to end, the next holder of the stream takes the request.
-                if let Err(error) = job.take_ended(ended)
+                if let Err(error) = job.take_ended(ended, self.setbacks >= MOST_SETBACKS)
                     && error.kind() != Kind::Stopped
                 {
                     inbox.answer(&job.request, Answer::failed(&error));

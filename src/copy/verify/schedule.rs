@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 
 use super::round::{Ended, RoundOrder};
 use super::work::Task;
-use super::{Standing, VerifyOptions};
+use super::{MOST_SETBACKS, Standing, VerifyOptions};
 use crate::error::{Error, Result};
+use crate::model::comparison::Exception;
 use crate::model::table::Name;
 use crate::protocol::pgoutput::Oid;
 use crate::runtime::{clock, units};
@@ -79,12 +80,12 @@ impl Schedule {
         self.share == Share::Saved && self.may_go_on
     }
 
-    /// After `failures`, the tables take turns alone, since one of them may be to blame.
+    /// After failures or setbacks, the tables take turns alone, since one of them may be to blame.
     pub fn next_round(
         &mut self,
         standing: &Standing<'_>,
         failures: u32,
-        is_alone: bool,
+        setbacks: u32,
     ) -> Option<RoundOrder> {
         let is_time = std::mem::take(&mut self.may_go_on) || Instant::now() >= self.next_look;
         if !is_time || self.share == Share::None {
@@ -95,7 +96,10 @@ impl Schedule {
         let period = self.options.every.map(micros);
         let now = clock::now();
         let is_due = |it: &&Compared| {
-            period.is_some_and(|period| it.at + period <= now || clock::is_future(it.at))
+            let may_be_meant = it.differing_rows > 0 && it.except != self.options.except;
+            period.is_some_and(|period| {
+                it.at + period <= now || clock::is_future(it.at) || may_be_meant
+            })
         };
         let mut due = Vec::from_iter(self.record.tables.iter().filter(is_due).cloned());
         self.record.put_off.take_if(|_| due.is_empty());
@@ -103,15 +107,17 @@ impl Schedule {
         // Once the clock has been set back, the end of the rest means nothing.
         let is_resting =
             now < self.record.rests_until && !due.iter().any(|it| clock::is_future(it.at));
-        if is_resting || standing.has_loads {
-            return None;
+        let oldest = due.iter().min_by_key(|table| table.at).filter(|_| !is_resting)?.name.clone();
+        due.retain(|table| !standing.has_loads && (standing.is_ready)(&table.name));
+        if due.is_empty() {
+            self.put_off(format!("{oldest} is waiting for a load or a migration"));
+            self.save();
         }
-        due.retain(|table| (standing.is_ready)(&table.name));
         due.sort_by_key(|table| table.at);
         self.due_at = (due.first()?.at + period?).min(now);
-        let (first, count) = match (failures, is_alone) {
-            (0, false) => (0, MOST_TABLES),
-            _ => (failures as usize % due.len(), 1),
+        let (first, count) = match (failures, setbacks) {
+            (0, ..MOST_SETBACKS) => (0, MOST_TABLES),
+            _ => ((failures + setbacks) as usize % due.len(), 1),
         };
         let task = |Compared { oid, name, bookmark, .. }| Task {
             bookmark: Option::unwrap_or_default(bookmark),
@@ -144,9 +150,20 @@ impl Schedule {
         }
     }
 
-    /// The table has been compared or loaded just now.
-    pub fn note(&mut self, oid: Oid, name: &Name, differing_rows: u64) {
-        let entry = Compared { is_verified: true, differing_rows, ..first_seen(oid, name) };
+    /// The table has been compared or loaded just now, with these exceptions or else with our own.
+    pub fn note(
+        &mut self,
+        oid: Oid,
+        name: &Name,
+        differing_rows: u64,
+        except: Option<&[Exception]>,
+    ) {
+        let except = if differing_rows > 0 {
+            except.unwrap_or(&self.options.except).to_vec()
+        } else {
+            Vec::new()
+        };
+        let entry = Compared { is_verified: true, differing_rows, except, ..first_seen(oid, name) };
         match self.record.tables.iter_mut().find(|table| table.oid == oid) {
             Some(known) => *known = entry,
             None => self.record.tables.push(entry),
@@ -182,10 +199,14 @@ impl Schedule {
             let passed = Error::temporary("the stream has passed its point");
             let cause = status::summary(&outcome.as_ref().err().unwrap_or(&passed).redacted());
             log::debug!("the background check is put off: {cause}");
-            let since = put_off.as_ref().map_or(now, |it| it.since);
-            let overdue_at = since + period * PERIODS_UNTIL_OVERDUE;
-            *put_off = Some(PutOff { since, overdue_at, cause });
+            self.put_off(cause);
         }
+    }
+
+    fn put_off(&mut self, cause: String) {
+        let since = self.record.put_off.as_ref().map_or_else(clock::now, |it| it.since);
+        let overdue_at = since + self.options.every.map_or(0, micros) * PERIODS_UNTIL_OVERDUE;
+        self.record.put_off = Some(PutOff { since, overdue_at, cause });
     }
 
     /// A failed write is tried again with the next change. `status` finds a folder that cannot be written.
@@ -202,8 +223,8 @@ impl Schedule {
 }
 
 fn first_seen(oid: Oid, name: &Name) -> Compared {
-    let name = name.clone();
-    Compared { oid, name, at: clock::now(), is_verified: false, differing_rows: 0, bookmark: None }
+    let (name, at, except) = (name.clone(), clock::now(), Vec::new());
+    Compared { oid, name, at, is_verified: false, differing_rows: 0, except, bookmark: None }
 }
 
 fn micros(span: Duration) -> i64 {

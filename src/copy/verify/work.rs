@@ -176,11 +176,18 @@ impl Work<'_> {
         cutover::refuse_if_recorded(comparer.copy)?;
         CopyRecord::lock_position(comparer.copy, &task.name, *position)?;
         let pair = &mut self.pair(table);
+        let key = &definition.key();
+        if pair.source.key != *key {
+            return Err(Error::usage(
+                "a column of its key is left out, so its rows cannot be told apart",
+            )
+            .fix("Repair it without that --verify-except"));
+        }
         comparer.lock([*copy].into_iter())?;
         comparer.measure([&mut *pair].into_iter())?;
         let after_chunk = &mut |_: &mut Client| Ok(());
         let mended =
-            comparer.mend(Mending { pair, table: definition, copy, suspects, after_chunk })?;
+            comparer.mend(Mending { pair, table: definition, copy, key, suspects, after_chunk })?;
         check_wanted(&self.shared.cancelled)?;
         let limit = comparer.copy.limit() + started.elapsed() * 4;
         comparer.copy.with_limit(limit, |sql| sql.commit_after(search_path::OWN))?;
