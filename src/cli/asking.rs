@@ -145,8 +145,8 @@ impl<'a> Asker<'a> {
     }
 
     /// Waits for the stream that runs in this process, which ends once all requests are withdrawn.
-    pub fn finish(&mut self) -> Result<()> {
-        let ended = self.own_stream.take().and_then(|ended| ended.recv().ok());
+    pub fn finish(&mut self, patience: Duration) -> Result<()> {
+        let ended = self.own_stream.take().and_then(|ended| ended.recv_timeout(patience).ok());
         ended.unwrap_or(Ok(()))
     }
 }

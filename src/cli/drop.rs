@@ -8,10 +8,13 @@ use std::process::ExitCode;
 use super::instance;
 use super::report::say;
 use crate::config::Settings;
+use crate::copy::cutover::await_flush;
 use crate::error::{Error, Result, SqlState};
 use crate::health::owner;
 use crate::pg::client::Client;
 use crate::pg::quote;
+use crate::protocol::lsn::Lsn;
+use crate::route::config::Target;
 use crate::runtime::retry::Retry;
 use crate::sink::file::EventFileRecord;
 use crate::source::followed::Followed;
@@ -20,7 +23,7 @@ use crate::source::{Source, later_writes, slot};
 use crate::state::columns::Columns;
 use crate::state::columns::suspects::Suspects;
 use crate::state::comparisons::Comparisons;
-use crate::state::cutover::Journal;
+use crate::state::cutover::{self, Journal};
 use crate::state::paths::Paths;
 use crate::state::position::Position;
 use crate::state::record::{self, Writer};
@@ -36,14 +39,13 @@ pub fn run(
 ) -> Result<ExitCode> {
     let source = settings.source()?;
     let folder = settings.folder()?;
-    if let Some(journal) =
-        Journal::read(&folder)?.filter(|it| route.is_none_or(|route| route == it.route))
-    {
-        journal.unfinished().map_or(Ok(()), Err)?;
-        if confirmed && !discards {
-            let sql = &mut source.sql()?;
-            sql.set_limit(source.patience())?;
-            later_writes::require_none(sql, &source, journal.position)?;
+    let mut journals = Journal::all(&folder)?;
+    journals.retain(|journal| route.is_none_or(|route| route == journal.route));
+    journals.iter().find_map(Journal::unfinished).map_or(Ok(()), Err)?;
+    if confirmed && !discards {
+        let noted = journals.first().map(|journal| (journal.route.clone(), journal.position));
+        if let Some((route, position)) = noted.or_else(|| taken_over(settings, route)) {
+            refuse_later_writes(&source, position, &cutover::drop_command(&folder, &route))?;
         }
     }
     if let Some(route) = route {
@@ -81,6 +83,28 @@ pub fn run(
         drop_publication(sql, &source)?;
         Ok(ExitCode::SUCCESS)
     })
+}
+
+/// For a cutover that was made from another state folder: a route whose mirror has taken over, and its
+/// last position. A copy that cannot be asked does not keep a stream from being dropped.
+fn taken_over(settings: &Settings, only: Option<&str>) -> Option<(String, Lsn)> {
+    let config = settings.config(true).ok()?;
+    config.routes.iter().filter(|it| only.is_none_or(|only| only == it.name)).find_map(|route| {
+        let Target::Copy(copy) = &route.target else { return None };
+        let (_, position) = copy.taken_over(&config.stream.source.slot).ok()??;
+        (position > Lsn(0)).then(|| (route.name.clone(), position))
+    })
+}
+
+fn refuse_later_writes(source: &Source, position: Lsn, drop: &str) -> Result<()> {
+    let sql = &mut source.sql()?;
+    sql.set_limit(source.patience())?;
+    if let Some(writer) = await_flush(sql, source.timeout)?.first() {
+        return Err(Error::fatal(format!("on the old server, {writer}")).fix(format!(
+            "End it and run this again, or give its changes up with `{drop} --discard`"
+        )));
+    }
+    later_writes::require_none(sql, source, position, drop)
 }
 
 /// A slot cannot be read past the moment at which its publication was dropped, so the publication

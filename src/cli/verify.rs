@@ -1,6 +1,7 @@
 //! `verify`: says of each table whether the copy equals the source, and with `--repair`, makes it so.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use super::asking::Asker;
 use super::guards;
@@ -40,7 +41,7 @@ pub fn run(settings: &Settings, flags: &Flags<'_>) -> Result<ExitCode> {
         }
     }
     let verified = ask(&mut asker, &order);
-    let ended = asker.finish();
+    let ended = asker.finish(Duration::MAX);
     let verified = match verified {
         Err(error) if error.kind() == Kind::Rejected && !flags.repair => {
             let tables = survey(stream, copy, |survey| survey.compare(&order))?;
@@ -109,7 +110,8 @@ fn survey<T>(
 
 /// Prints what `--yes` would do, and gives the error that asks for it.
 fn refuse_to_take_over(stream: &StreamOptions, copy: &PgCopy, order: VerifyOrder) -> Result<Error> {
-    let order = VerifyOrder { tables: order.takes_over, ..VerifyOrder::default() };
+    let order =
+        VerifyOrder { tables: order.takes_over, except: order.except, ..VerifyOrder::default() };
     for table in survey(stream, copy, |survey| survey.compare(&order))? {
         let rows = count(table.copy_rows, "row");
         say(format!("{} holds {rows}. Taking it over means {}", table.name, table.writes()));

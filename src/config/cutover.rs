@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Settings;
 use super::routes::without_secrets;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::runtime::env::Env;
 use crate::state::cutover::Commands;
 
@@ -21,8 +21,9 @@ pub struct CutoverOptions {
 impl Settings {
     pub fn cutover(&self) -> Result<CutoverOptions> {
         let values = &self.top;
-        let [pause, switch, resume] =
-            ["pause", "switch", "resume"].map(|name| values.text(name).map(str::to_owned));
+        let command =
+            |name| values.text(name).filter(|it| !it.trim().is_empty()).map(str::to_owned);
+        let [pause, switch, resume] = ["pause", "switch", "resume"].map(command);
         Ok(CutoverOptions {
             commands: Commands { pause, switch, resume },
             env: without_secrets(values),
@@ -34,17 +35,5 @@ impl Settings {
                 .filter(|it| !it.is_empty())
                 .collect(),
         })
-    }
-}
-
-impl CutoverOptions {
-    pub fn check(&self) -> Result<()> {
-        if self.commands.resume.is_none() || self.commands.switch.is_some() {
-            return Ok(());
-        }
-        Err(Error::usage(
-            "--resume would let the application go on at the old server after the cutover",
-        )
-        .fix("Add --switch, with the command that points the application at the target"))
     }
 }

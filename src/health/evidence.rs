@@ -136,16 +136,15 @@ impl<'a> Evidence<'a> {
         matches!(self.holder, Ok(Some(_)))
     }
 
-    /// The journal of the cutover by which a mirror has replaced the source, if one has.
-    pub fn taken_over(&self) -> Option<Journal> {
-        Journal::read(self.folder).ok()?.filter(Journal::has_taken_over)
+    /// The journals of the cutovers by which a mirror has replaced the source.
+    pub fn taken_over(&self) -> Vec<Journal> {
+        Journal::all(self.folder).into_iter().flatten().filter(Journal::has_taken_over).collect()
     }
 
     /// Whether a cutover has left no route to deliver to.
     pub fn has_ended(&self) -> bool {
-        let is_only_route =
-            |route: String| routes::known(self.folder).is_ok_and(|known| known == [route]);
-        self.taken_over().is_some_and(|journal| is_only_route(journal.route))
+        let ended = Vec::from_iter(self.taken_over().into_iter().map(|journal| journal.route));
+        !ended.is_empty() && routes::known(self.folder).is_ok_and(|known| known == ended)
     }
 
     /// Whether `status` is asked between two runs of `--once`.

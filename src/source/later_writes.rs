@@ -6,9 +6,10 @@ use crate::pg::client::{Client, field};
 use crate::protocol::lsn::Lsn;
 
 /// Fails if a published table was changed after `position`. A slot that is gone holds no changes.
-pub fn require_none(sql: &mut Client, source: &Source, position: Lsn) -> Result<()> {
+/// `drop` is the command that ends the mirror's stream.
+pub fn require_none(sql: &mut Client, source: &Source, position: Lsn, drop: &str) -> Result<()> {
     let unknown = |error: Error| {
-        let fix = "To give up any such changes, run `walstep drop --yes --discard`";
+        let fix = format!("To give up any such changes, run `{drop} --discard`");
         error
             .context("cannot tell whether the old server was written to since the cutover")
             .fix(fix)
@@ -17,8 +18,7 @@ pub fn require_none(sql: &mut Client, source: &Source, position: Lsn) -> Result<
         return Ok(());
     }
     Err(Error::fatal("the old server has been written to since the cutover, and the new one lacks those changes")
-        .fix("Stop that writer. `walstep tail --once` shows the changes, and `walstep drop --yes --discard` \
-              gives them up"))
+        .fix(format!("Stop that writer. `walstep tail --once` shows the changes, and `{drop} --discard` gives them up")))
 }
 
 fn exist(sql: &mut Client, source: &Source, position: Lsn) -> Result<bool> {

@@ -3,32 +3,36 @@
 //!
 //! Only the target's own record decides whether the mirror has taken over.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::lock;
 use super::record::{self, Record};
+use super::{lock, routes};
 use crate::error::{Error, Result};
 use crate::protocol::lsn::Lsn;
 use crate::runtime::wait::wait_until;
 
 const LOCK: &str = "cutover-lock";
 
-/// It is kept in the stream's folder.
+/// It is kept in the route's folder.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Journal {
     pub route: String,
     /// The mirror's address.
     pub target: String,
     pub stage: Stage,
-    /// When the stage began, in microseconds since 1970.
+    /// When the pause began, or from `Recording` on, when the record was written, in microseconds since 1970.
     pub since: i64,
     /// Once recorded: the mirror has every change up to here.
     pub position: Lsn,
+    /// Once it is done, none is kept.
     pub commands: Commands,
+    /// A `--switch` command has exited 0.
+    pub is_switched: bool,
 }
 
 /// They may hold secrets, and are never printed.
@@ -37,6 +41,18 @@ pub struct Commands {
     pub pause: Option<String>,
     pub switch: Option<String>,
     pub resume: Option<String>,
+}
+
+impl Commands {
+    pub fn check(&self) -> Result<()> {
+        if self.resume.is_none() || self.switch.is_some() {
+            return Ok(());
+        }
+        Err(Error::usage(
+            "--resume would let the application go on at the old server after the cutover",
+        )
+        .fix("Add --switch, with the command that points the application at the target"))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -57,16 +73,19 @@ impl Record for Journal {
 }
 
 impl Journal {
-    pub fn read(folder: &Path) -> Result<Option<Self>> {
-        record::read(folder)
+    /// Those of all routes of the stream that has this folder.
+    pub fn all(folder: &Path) -> Result<Vec<Self>> {
+        let names =
+            BTreeSet::from_iter(routes::known(folder)?.into_iter().chain([routes::DEFAULT.into()]));
+        let read = |route: &String| record::read(&routes::folder(folder, route)).transpose();
+        names.iter().filter_map(read).collect()
     }
 
     /// Removes the journal of this route's cutover, if that is done.
     pub fn forget(folder: &Path, route: &str) -> Result<()> {
-        match Journal::read(folder)? {
-            Some(journal) if journal.route == route && journal.stage == Stage::Done => {
-                record::remove::<Journal>(folder)
-            }
+        let folder = routes::folder(folder, route);
+        match record::read(&folder)? {
+            Some(Journal { stage: Stage::Done, .. }) => record::remove::<Journal>(&folder),
             _ => Ok(()),
         }
     }
@@ -104,7 +123,11 @@ impl Journal {
             ),
         };
         let cause = format!("a cutover was not finished, and {stands}");
-        Some(Error::fatal(cause).fix(format!("Run `walstep cutover --finish`, which {finish}")))
+        let route = routes::flag(&self.route);
+        Some(
+            Error::fatal(cause)
+                .fix(format!("Run `walstep cutover --finish{route}`, which {finish}")),
+        )
     }
 }
 
@@ -113,7 +136,16 @@ pub fn abandoned(folder: &Path) -> Result<Option<Error>> {
     // In this order, a cutover that ends meanwhile has written its last stage.
     let is_at_work =
         File::open(folder.join(LOCK)).is_ok_and(|file| file.try_lock_shared().is_err());
-    Ok(Journal::read(folder)?.filter(|_| !is_at_work).and_then(|journal| journal.unfinished()))
+    Ok(Journal::all(folder)?.iter().filter(|_| !is_at_work).find_map(Journal::unfinished))
+}
+
+/// The command that ends this route's stream, and no other route's.
+pub fn drop_command(folder: &Path, route: &str) -> String {
+    let has_others = routes::known(folder).is_ok_and(|known| known.iter().any(|it| it != route));
+    format!(
+        "walstep drop --yes{}",
+        if has_others { format!(" --route {route}") } else { String::new() }
+    )
 }
 
 /// Lets one cutover run at a time, for as long as the file is open.

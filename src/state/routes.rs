@@ -18,6 +18,11 @@ pub fn folder(stream: &Path, route: &str) -> PathBuf {
     if route == DEFAULT { stream.to_owned() } else { stream.join(FOLDER).join(route) }
 }
 
+/// What a command needs, after a space, in order to mean this route.
+pub fn flag(route: &str) -> String {
+    if route == DEFAULT { String::new() } else { format!(" --route {route}") }
+}
+
 /// Gives the sorted names of the routes that have a position.
 pub fn known(stream: &Path) -> Result<Vec<String>> {
     let list = |folder| fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>();

@@ -12,14 +12,16 @@ use crate::config::CutoverOptions;
 use crate::copy::PgCopy;
 use crate::copy::cutover::Mode;
 use crate::error::{Error, Result};
+use crate::pg::quote;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::env::Env;
 use crate::runtime::{clock, shutdown, units};
 use crate::sink::handler::hook::Hook;
 use crate::state::cutover::{self, Commands, Journal, Stage};
-use crate::state::record;
+use crate::state::{self, record, routes};
 
 pub struct Application {
+    /// The route's.
     folder: PathBuf,
     _lock: File,
     /// What this command would write. Its stage counts only once it has been written.
@@ -41,10 +43,14 @@ impl Application {
         copy: &PgCopy,
         options: &CutoverOptions,
     ) -> Result<Self> {
-        let application = Application {
-            _lock: cutover::take_lock(folder)?,
-            earlier: Journal::read(folder)?,
-            folder: folder.to_owned(),
+        let lock = cutover::take_lock(folder)?;
+        let is_relevant = |it: &Journal| it.route == route || it.stage != Stage::Done;
+        let earlier =
+            Journal::all(folder)?.into_iter().filter(is_relevant).min_by_key(|it| it.stage);
+        let mut application = Application {
+            _lock: lock,
+            earlier,
+            folder: routes::folder(folder, route),
             journal: Journal {
                 route: route.to_owned(),
                 target: copy.address(),
@@ -52,6 +58,7 @@ impl Application {
                 since: 0,
                 position: Lsn(0),
                 commands: options.commands.clone(),
+                is_switched: false,
             },
             env: options.env.clone(),
             max_pause: options.max_pause,
@@ -60,16 +67,28 @@ impl Application {
             pause_took: None,
         };
         application.hooks().into_iter().flatten().try_for_each(|mut hook| hook.check())?;
+        // `--finish` may be typed in another directory.
+        if let Ok(directory) = std::env::current_dir() {
+            let Commands { switch, resume, .. } = &mut application.journal.commands;
+            let directory = quote::shell_word(&directory.to_string_lossy());
+            for command in [switch, resume].into_iter().flatten() {
+                *command = format!("cd {directory} || exit\n{command}");
+            }
+        }
         Ok(application)
+    }
+
+    pub fn route(&self) -> &str {
+        &self.journal.route
     }
 
     /// Those of `--pause`, `--switch` and `--resume`.
     fn hooks(&self) -> [Option<Hook>; 3] {
         let Commands { pause, switch, resume } = &self.journal.commands;
         let commands = [
-            ("--pause", pause, self.max_pause),
-            ("--switch", switch, self.command_timeout),
-            ("--resume", resume, self.command_timeout),
+            ("pause", pause, self.max_pause),
+            ("switch", switch, self.command_timeout),
+            ("resume", resume, self.command_timeout),
         ];
         commands.map(|(flag, command, limit)| {
             Some(Hook::new(flag, command.as_ref()?, &self.env, self.folder.join("hooks"), limit))
@@ -99,7 +118,8 @@ impl Application {
         }
         if (&earlier.route, &earlier.target) != (&self.journal.route, &self.journal.target) {
             return Err(unfinished.fix(format!(
-                "Run `walstep cutover --finish` with the --sink {}",
+                "Run `walstep cutover --finish{}` with the --sink {}",
+                routes::flag(&earlier.route),
                 earlier.target
             )));
         }
@@ -115,7 +135,10 @@ impl Application {
             Stage::Recorded | Stage::Switched | Stage::Done => Some(self.journal.position),
         };
         match position {
-            Some(position) => self.go_on_at_new_server(position)?,
+            Some(position) => {
+                self.journal.commands.check()?;
+                self.go_on_at_new_server(position)?
+            }
             None => {
                 self.go_on_at_old_server(None)?;
                 self.journal = own;
@@ -125,14 +148,29 @@ impl Application {
     }
 
     pub fn note(&mut self, stage: Stage, position: Lsn) -> Result<()> {
-        self.journal = Journal { stage, position, since: clock::now(), ..self.journal.clone() };
+        if stage <= Stage::Recording || self.journal.since == 0 {
+            self.journal.since = clock::now();
+        }
+        (self.journal.stage, self.journal.position) = (stage, position);
+        state::create_folder(&self.folder)?;
         record::replace(&self.folder, &self.journal)
     }
 
-    /// For a cutover that was made elsewhere, or by an earlier release.
-    pub fn note_taken_over(&mut self, position: Lsn) -> Result<()> {
-        self.journal.commands = Commands::default();
-        if self.earlier.is_none() { self.note(Stage::Done, position) } else { Ok(()) }
+    /// The mirror had taken over before this command. Fails if the application may have yet to be switched,
+    /// since it may just as well have moved on.
+    pub fn note_taken_over(&mut self, position: Lsn, mode: Mode) -> Result<()> {
+        let commands = std::mem::take(&mut self.journal.commands);
+        if self.earlier.is_none() {
+            self.note(Stage::Done, position)?;
+        }
+        let is_switched = self.earlier.as_ref().is_some_and(|earlier| earlier.is_switched);
+        if commands.switch.is_none() || is_switched || mode == Mode::Rehearsal {
+            return Ok(());
+        }
+        Err(Error::fatal(
+            "no command was run, and the application may still be paused at the old server",
+        )
+        .fix("If it is, run the --switch and --resume commands by hand"))
     }
 
     pub fn pause(&mut self) -> Result<()> {
@@ -188,6 +226,7 @@ impl Application {
             }
         }
         self.pause_took = self.paused_at.map(|at| at.elapsed());
+        self.journal.is_switched = self.journal.commands.switch.is_some();
         let commands = std::mem::take(&mut self.journal.commands);
         let noted = self.note(Stage::Done, position);
         self.journal.commands = commands;

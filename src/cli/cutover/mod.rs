@@ -19,14 +19,14 @@ use super::guards;
 use super::report::{exit_code, say};
 use crate::config::Settings;
 use crate::copy::PgCopy;
-use crate::copy::cutover::{Mode, Waivers, await_flush};
+use crate::copy::cutover::{Farewell, Mode, Waivers, await_flush};
 use crate::error::{Error, Result};
 use crate::pipeline::StreamOptions;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::Retry;
 use crate::runtime::shutdown;
 use crate::source::later_writes;
-use crate::state::cutover::Stage;
+use crate::state::cutover::{Stage, drop_command};
 use crate::state::position::Position;
 use crate::state::record;
 use application::Application;
@@ -45,7 +45,7 @@ pub fn run(settings: &Settings, flags: &Flags<'_>) -> Result<ExitCode> {
     let (route, copy) = guards::chosen_copy(&config, flags.route)?.ok_or(no_mirror.clone())?;
     let stream = &config.stream;
     if !flags.finish {
-        options.check()?;
+        options.commands.check()?;
     }
     let mode = match (flags.check, &options.commands.pause) {
         (true, _) => Mode::Rehearsal,
@@ -56,7 +56,7 @@ pub fn run(settings: &Settings, flags: &Flags<'_>) -> Result<ExitCode> {
     if let Some(position) =
         application.finish_earlier(flags.finish, mode, || settle(stream, copy))?
     {
-        return conclude(stream, &application, position);
+        return conclude(stream, &application, position, None);
     }
     if flags.finish {
         return Ok(ExitCode::SUCCESS);
@@ -69,8 +69,8 @@ pub fn run(settings: &Settings, flags: &Flags<'_>) -> Result<ExitCode> {
     let mirror = cutover.target().to_string();
     if let Some((time, position)) = copy.taken_over(&stream.source.slot)? {
         say(format!("{mirror} has already taken over, at {time}. Nothing was written."));
-        application.note_taken_over(position)?;
-        return check_old_server(stream, position);
+        let code = check_old_server(stream, &route.name, position, None)?;
+        return application.note_taken_over(position, mode).map(|()| code);
     }
     // A mistyped `--sink` would consume changes that the real mirror then never gets.
     if record::read::<Position>(&route.folder)?.is_some() && !cutover.is_a_copy()? {
@@ -82,9 +82,11 @@ pub fn run(settings: &Settings, flags: &Flags<'_>) -> Result<ExitCode> {
     let mut steps = Steps::new(cutover, asker, settings, copy, flags.route, stream.retry_for);
     let outcome =
         take_steps(&mut steps, &mut application, mode, options.max_pause, || settle(stream, copy));
-    steps.end();
+    steps.end(stream.source.timeout);
     match outcome? {
-        Outcome::TakenOver(position) => return conclude(stream, &application, position),
+        Outcome::TakenOver(position, farewell) => {
+            return conclude(stream, &application, position, Some(&farewell));
+        }
         Outcome::Ready => {
             say(format!("Ready: only the pause is missing for {mirror} to take over."))
         }
@@ -104,7 +106,7 @@ enum Outcome {
     /// A rehearsal has passed.
     Ready,
     /// With the mirror's last position.
-    TakenOver(Lsn),
+    TakenOver(Lsn, Farewell),
 }
 
 /// `settle` asks the target whether it has taken over.
@@ -135,10 +137,10 @@ fn take_steps(
         }
     });
     let begun = begun.and_then(|it| {
-        it.map(|it| application.note(Stage::Recording, it).map(|()| it)).transpose()
+        it.map(|it| application.note(Stage::Recording, it.0).map(|()| it)).transpose()
     });
-    let position = match begun {
-        Ok(Some(position)) => position,
+    let (position, farewell) = match begun {
+        Ok(Some(begun)) => begun,
         not_recorded => {
             application.go_on_at_old_server(not_recorded.as_ref().err())?;
             return not_recorded.map(|_| Outcome::NotReady);
@@ -151,7 +153,7 @@ fn take_steps(
             return Err(error);
         }
     }
-    application.go_on_at_new_server(position).map(|()| Outcome::TakenOver(position))
+    application.go_on_at_new_server(position).map(|()| Outcome::TakenOver(position, farewell))
 }
 
 /// The mirror's last position, if it has taken over. The application may be waiting, so this gives up soon.
@@ -160,23 +162,46 @@ fn settle(stream: &StreamOptions, copy: &PgCopy) -> Result<Option<Lsn>> {
     Retry::new(Some(stream.source.timeout)).run(ask)
 }
 
-fn conclude(stream: &StreamOptions, application: &Application, position: Lsn) -> Result<ExitCode> {
+fn conclude(
+    stream: &StreamOptions,
+    application: &Application,
+    position: Lsn,
+    farewell: Option<&Farewell>,
+) -> Result<ExitCode> {
     application.say_where();
-    let code = check_old_server(stream, position);
+    let code = check_old_server(stream, application.route(), position, farewell);
     application.say_pause();
     code
 }
 
 /// Gives exit 1 if the old server has taken a write that the new one lacks, or is about to.
-fn check_old_server(stream: &StreamOptions, position: Lsn) -> Result<ExitCode> {
+fn check_old_server(
+    stream: &StreamOptions,
+    route: &str,
+    position: Lsn,
+    farewell: Option<&Farewell>,
+) -> Result<ExitCode> {
     let source = &stream.source;
-    let sql = &mut source.sql()?;
-    sql.set_limit(source.patience())?;
-    let open = await_flush(sql, source.timeout)?;
-    let later = later_writes::require_none(sql, source, position).err();
-    open.iter().for_each(|writer| {
-        say(format!("On the old server, {writer}. The new one will lack its changes."))
-    });
-    later.iter().for_each(|error| say(format!("FAIL  {error}")));
-    Ok(exit_code(open.is_empty() && later.is_none()))
+    let look = || {
+        let sql = &mut source.sql()?;
+        sql.set_limit(source.patience())?;
+        let mut writes = await_flush(sql, source.timeout)?;
+        writes.extend(farewell.map(|it| it.later_writes(sql)).transpose()?.unwrap_or_default());
+        Ok((
+            writes,
+            later_writes::require_none(sql, source, position, &drop_command(&stream.folder, route))
+                .err(),
+        ))
+    };
+    let (writes, published) = look().map_err(|error: Error| {
+        let unknown = "the cutover is done, but the old server cannot be asked for later writes";
+        Error::fatal(error.cause())
+            .context(unknown)
+            .fix("If it is to be up, `walstep status` asks again")
+    })?;
+    for write in &writes {
+        say(format!("FAIL  On the old server, {write}. The new one lacks those changes."));
+    }
+    published.iter().for_each(|error| say(format!("FAIL  {error}")));
+    Ok(exit_code(writes.is_empty() && published.is_none()))
 }

@@ -13,7 +13,7 @@ use crate::cli::asking::Asker;
 use crate::cli::verify;
 use crate::config::Settings;
 use crate::copy::PgCopy;
-use crate::copy::cutover::{Cutover, Item, Marks, Mode, Verdict, judge_writes};
+use crate::copy::cutover::{Cutover, Farewell, Item, Marks, Mode, Verdict, judge_writes};
 use crate::error::{Error, Kind, Result};
 use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::Retry;
@@ -121,13 +121,10 @@ impl<'a> Steps<'a> {
         let behind = self.catch_up(Depth::Rows)?.behind;
         let changed = self.with_cutover(move |it| {
             let now = it.marks()?;
-            Ok(it.changed_schema(&before)?.or(it.changed_schema(&now)?))
+            Ok(it.outdated(&before, mode)?.or(it.outdated(&now, mode)?))
         })?;
         let is_behind = behind.first().map(|table| format!("{table} is being loaded"));
-        changed
-            .map(str::to_owned)
-            .or(is_behind)
-            .map_or(Ok(items), |cause| Err(Error::new(Kind::Busy, cause)))
+        changed.or(is_behind).map_or(Ok(items), |cause| Err(Error::new(Kind::Busy, cause)))
     }
 
     fn settle_schema(&mut self) -> Result<CaughtUp> {
@@ -173,7 +170,7 @@ impl<'a> Steps<'a> {
         let request = self.asker.post(Ask::CatchUp { through: since, depth: Depth::Tables })?;
         let (marks, mut items) = self.with_cutover(|it| {
             let marks = it.marks()?;
-            let items = match it.changed_schema(&marks)? {
+            let items = match it.outdated(&marks, Mode::Live)? {
                 Some(change) => vec![Item::new("schema", Verdict::Bad, change)],
                 None => it.judge_data(&marks, Mode::Live)?,
             };
@@ -192,24 +189,24 @@ impl<'a> Steps<'a> {
     }
 
     /// Writes the record without committing it, unless a write has arrived. Gives the mirror's position.
-    pub fn begin_record(&mut self, stillness: &Stillness) -> Result<Option<Lsn>> {
+    pub fn begin_record(&mut self, stillness: &Stillness) -> Result<Option<(Lsn, Farewell)>> {
         let signs = self.signs_of_writes(stillness, Duration::ZERO)?;
         if !show_failures(&[judge_writes(signs)]) {
             return Ok(None);
         }
         let marks = stillness.marks.clone();
         // With the record's locks held, no later change can reach the mirror ahead of its sequence.
-        let (position, signs) = self.with_cutover(move |it| {
+        let (begun, signs) = self.with_cutover(move |it| {
             let position = it.begin_record().inspect_err(|_| it.roll_back_record())?;
             let signs = it.changes_since(&marks).inspect_err(|_| it.roll_back_record())?;
             if !signs.is_empty() {
                 it.roll_back_record();
             }
-            Ok((position, signs))
+            Ok(((position, it.farewell()), signs))
         })?;
         let writes = [judge_writes(signs)];
         let is_still = if self.pause.is_some() { show(&writes) } else { show_failures(&writes) };
-        Ok(is_still.then_some(position))
+        Ok(is_still.then_some(begun))
     }
 
     /// After an error, the record may or may not have been committed.
@@ -221,9 +218,9 @@ impl<'a> Steps<'a> {
     }
 
     /// Lets the stream end, if it runs in this process. After a cutover, the mirror refuses it.
-    pub fn end(mut self) {
+    pub fn end(mut self, patience: Duration) {
         self.stay = None;
-        if let Err(error) = self.asker.finish() {
+        if let Err(error) = self.asker.finish(patience) {
             log::debug!("{error}");
         }
     }

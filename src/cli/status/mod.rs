@@ -147,11 +147,12 @@ fn report(mut evidence: Evidence<'_>, configured: Vec<String>) -> Report {
     }
     let problems: Vec<_> = findings.iter().filter_map(|finding| finding.sentence()).collect();
     let names = route_names(&evidence, configured);
-    let cutover = evidence.taken_over().filter(|_| !is_foreign).map(|journal| CutoverReport {
-        at: format!("{:.0}", clock::display(journal.since)),
-        route: journal.route,
-        target: journal.target,
-    });
+    let cutover =
+        evidence.taken_over().pop().filter(|_| !is_foreign).map(|journal| CutoverReport {
+            at: format!("{:.0}", clock::display(journal.since)),
+            route: journal.route,
+            target: journal.target,
+        });
     let Evidence { source, folder, holder, note, status, caught_up_at, .. } = evidence;
     let pid = holder.ok().flatten().filter(|_| !is_foreign);
     let wal_end = slot.as_ref().and_then(|slot| slot.wal_end());

@@ -10,6 +10,7 @@ mod derived;
 mod item;
 mod jobs;
 mod left_behind;
+mod marks;
 mod rows;
 mod schema;
 mod sequences;
@@ -28,8 +29,8 @@ use crate::pg::conninfo::ConnInfo;
 use crate::protocol::lsn::Lsn;
 use crate::source::Source;
 pub use item::{Item, Verdict, Waivers};
-use rows::OtherData;
-use sequences::Sequence;
+pub use marks::{Farewell, Marks};
+use rows::{Digest, OtherData};
 pub use writes::{await_flush, judge as judge_writes};
 
 pub struct Cutover {
@@ -39,8 +40,9 @@ pub struct Cutover {
     ours: Client,
     except: Vec<Exception>,
     pub waivers: Waivers,
-    /// The source's schema and the mirror's, as they were judged.
-    judged: [Fingerprint; 2],
+    /// The source, and the mirror's schema, as they were judged.
+    judged: (Marks, Fingerprint),
+    other_data: Vec<Digest>,
     /// The scripts that set the sequences, just before the record.
     set_sequences: Vec<String>,
     /// What the mirror's schema gains together with the record.
@@ -56,13 +58,6 @@ pub enum Mode {
     Live,
     /// As `Live`, but nothing is to be changed.
     Rehearsal,
-}
-
-/// What can change on the source with no event.
-#[derive(Clone)]
-pub struct Marks {
-    schema: Fingerprint,
-    sequences: Vec<Sequence>,
 }
 
 /// For `doctor`: what is known already to stand in a cutover's way, or to need care before it.
@@ -110,6 +105,7 @@ impl Cutover {
             except: except.to_vec(),
             waivers: Waivers::default(),
             judged: Default::default(),
+            other_data: Vec::new(),
             set_sequences: Vec::new(),
             withheld: String::new(),
         })
@@ -151,8 +147,7 @@ impl Cutover {
     }
 
     pub fn marks(&mut self) -> Result<Marks> {
-        let schema = Fingerprint::read(&mut self.theirs)?;
-        Ok(Marks { schema, sequences: sequences::read(&mut self.theirs)? })
+        Marks::read(&mut self.theirs)
     }
 
     /// See [`writes::wal_end`].
@@ -168,11 +163,13 @@ impl Cutover {
     /// What has changed at the source since `before`, with no event.
     pub fn changes_since(&mut self, before: &Marks) -> Result<Vec<String>> {
         let now = self.marks()?;
-        let signs = [
-            (now.schema != before.schema, "the schema was changed"),
-            (now.sequences != before.sequences, "a sequence has moved"),
-        ];
-        Ok(signs.iter().filter(|(seen, _)| *seen).map(|(_, sign)| sign.to_string()).collect())
+        let has_moved = (now.sequences != before.sequences).then_some("a sequence has moved");
+        Ok(now
+            .changes_since(before, false)
+            .into_iter()
+            .chain(has_moved)
+            .map(str::to_owned)
+            .collect())
     }
 
     /// All that is to be done or checked once the published tables are verified. Fails with `Busy` if a
@@ -207,7 +204,7 @@ impl Cutover {
         items.extend(self.waivers.notes());
 
         self.withheld = format!("{}{}{wake}", report.attach, report.replica_triggers);
-        self.judged = [marks.schema, Fingerprint::read(&mut self.ours)?];
+        self.judged = (marks, Fingerprint::read(&mut self.ours)?);
         Ok(items)
     }
 
@@ -215,8 +212,9 @@ impl Cutover {
     pub fn judge_data(&mut self, marks: &Marks, mode: Mode) -> Result<Vec<Item>> {
         let Cutover { source, connector, theirs, ours, except, waivers, .. } = self;
         let urls = [source.info.url(), connector.info.url()];
-        let other_data =
-            OtherData { publication: &source.publication, urls, except, waivers, mode };
+        self.other_data.clear();
+        let (publication, digests) = (&source.publication, &mut self.other_data);
+        let other_data = OtherData { publication, urls, except, waivers, mode, digests };
         let other_data = other_data.compare(theirs, ours)?;
         let (sequences, set_sequences) =
             ours.transaction(|sql| sequences::plan(sql, &marks.sequences))?;
@@ -224,14 +222,18 @@ impl Cutover {
         Ok(vec![other_data, sequences])
     }
 
-    /// Which of the two schemas is no longer as it was judged, if either.
-    pub fn changed_schema(&mut self, marks: &Marks) -> Result<Option<&'static str>> {
-        let [theirs, ours] = &self.judged;
-        if marks.schema != *theirs {
-            return Ok(Some("the source's schema has changed since it was compared"));
+    /// What is no longer as it was judged, if anything. `marks` show the source as it is now.
+    pub fn outdated(&mut self, marks: &Marks, mode: Mode) -> Result<Option<String>> {
+        let (theirs, ours) = &self.judged;
+        let mut changes = marks.changes_since(theirs, mode == Mode::Rehearsal);
+        if changes.is_empty() && Fingerprint::read(&mut self.ours)? != *ours {
+            changes.push("the mirror's schema has changed");
         }
-        let has_changed = Fingerprint::read(&mut self.ours)? != *ours;
-        Ok(has_changed.then_some("the mirror's schema has changed since it was compared"))
+        Ok(changes.first().map(|change| format!("{change} since the checks")))
+    }
+
+    pub fn farewell(&self) -> Farewell {
+        Farewell { marks: self.judged.0.clone(), other_data: self.other_data.clone() }
     }
 
     /// Sets the sequences and writes the record, but does not commit it. From here on no stream can

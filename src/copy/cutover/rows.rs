@@ -27,6 +27,16 @@ pub struct OtherData<'a> {
     pub except: &'a [Exception],
     pub waivers: &'a mut Waivers,
     pub mode: Mode,
+    /// Gains the source's digest of all that is compared.
+    pub digests: &'a mut Vec<Digest>,
+}
+
+#[derive(Clone)]
+pub struct Digest {
+    /// What it is of, for a message.
+    subject: String,
+    query: String,
+    value: Result<(u64, String), String>,
 }
 
 impl OtherData<'_> {
@@ -43,7 +53,7 @@ impl OtherData<'_> {
     }
 
     fn compare_table(
-        &self,
+        &mut self,
         source: &mut Client,
         target: &mut Client,
         row: &Row,
@@ -65,7 +75,11 @@ impl OtherData<'_> {
         let difference = if is_published && self.mode != Mode::Stopped {
             Some("what that leaves out cannot be compared under writes".to_owned())
         } else {
-            difference(source, target, &columns, &rows, "row")?
+            self.difference(
+                Digest::read(source, name.to_string(), &columns, &rows)?,
+                target,
+                "row",
+            )?
         };
         let Some(difference) = difference else {
             log::debug!("{name} {why}, and is the same on both sides");
@@ -77,7 +91,7 @@ impl OtherData<'_> {
              to every other reader of the publication too".into()
         } else {
             let empty = format!("{NO_TRIGGERS} DELETE FROM {rows}");
-            format!("  to copy it: {}", self.pipe(&format!("--table {table}"), &empty))
+            format!("  to copy it: {}", self.pipe(target, &format!("--table {table}"), &empty)?)
         };
         Ok(vec![
             format!("{name} {why}: {difference}"),
@@ -87,67 +101,89 @@ impl OtherData<'_> {
     }
 
     fn compare_large_objects(
-        &self,
+        &mut self,
         source: &mut Client,
         target: &mut Client,
     ) -> Result<Vec<String>> {
-        let any = format!("SELECT EXISTS (SELECT FROM {LARGE_OBJECTS})");
-        if !source.value::<bool>(&any, &[])? && !target.value::<bool>(&any, &[])? {
-            return Ok(Vec::new());
-        }
         // Their contents are read only if there are as many on both sides.
         for columns in ["oid", "oid, sha256(lo_get(oid))"] {
-            if let Some(difference) = difference(source, target, columns, LARGE_OBJECTS, "object")?
-            {
+            let digest = Digest::read(source, "a large object".into(), columns, LARGE_OBJECTS)?;
+            let is_empty = matches!(digest.value, Ok((0, _)));
+            if let Some(difference) = self.difference(digest, target, "object")? {
                 let unlink = format!("SELECT count(lo_unlink(oid)) FROM {LARGE_OBJECTS}");
                 return Ok(vec![
                     format!("large objects are not streamed: {difference}"),
                     format!(
                         "  to copy them: {}",
-                        self.pipe("--blobs --exclude-table '*.*'", &unlink)
+                        self.pipe(target, "--blobs --exclude-table '*.*'", &unlink)?
                     ),
                     Waivers::advice(WAIVED_OBJECTS),
                 ]);
+            }
+            if is_empty {
+                break;
             }
         }
         Ok(Vec::new())
     }
 
     /// The command that runs `first` in the target, and then restores `what` there.
-    fn pipe(&self, what: &str, first: &str) -> String {
+    fn pipe(&self, target: &mut Client, what: &str, first: &str) -> Result<String> {
         let [from, to, first] = [&self.urls[0], &self.urls[1], first].map(quote::shell_word);
-        format!("pg_dump --data-only {what} {from} | psql -1 -c {first} -f - {to}")
+        // pg_dump sets this since Postgres 17, and an older server refuses it.
+        let is_older =
+            target.value("SELECT current_setting('transaction_timeout', true) IS NULL", &[])?;
+        let filter = if is_older { " | sed '1,20{/^SET transaction_timeout/d;}'" } else { "" };
+        Ok(format!(
+            "pg_dump --data-only {what} {from}{filter} | psql -1 -v ON_ERROR_STOP=1 -c {first} -f - {to}"
+        ))
+    }
+
+    fn difference(
+        &mut self,
+        source: Digest,
+        target: &mut Client,
+        noun: &str,
+    ) -> Result<Option<String>> {
+        let difference = match (&source.value, &evaluate(target, &source.query)?) {
+            (Ok(in_source), Ok(in_mirror)) if in_source == in_mirror => None,
+            (Ok((source_rows, _)), Ok((mirror_rows, _))) if source_rows == mirror_rows => {
+                Some("the values differ".into())
+            }
+            (Ok((source_rows, _)), Ok((mirror_rows, _))) => Some(format!(
+                "{} in the source, {mirror_rows} in the mirror",
+                count(*source_rows, noun)
+            )),
+            (Err(cause), _) => Some(format!("in the source, {cause}")),
+            (_, Err(cause)) => Some(format!("in the mirror, {cause}")),
+        };
+        self.digests.push(source);
+        Ok(difference)
     }
 }
 
-fn difference(
-    source: &mut Client,
-    target: &mut Client,
-    columns: &str,
-    rows: &str,
-    noun: &str,
-) -> Result<Option<String>> {
-    shutdown::check()?;
-    let query = format!(
-        include_str!("../../../sql/copy/cutover/rows_digest.sql"),
-        columns = columns,
-        rows = rows,
-        empty_path = search_path::EMPTY_FOR_ROWS
-    );
-    let digest = |sql: &mut Client| {
-        refused(sql.with_own_search_path(|sql| sql.row(&query, &[])).and_then(|row| {
-            Ok((field::<i64>(&row, "rows")?.unsigned_abs(), field::<String>(&row, "hash")?))
-        }))
-    };
-    Ok(match (digest(source)?, digest(target)?) {
-        (Ok(in_source), Ok(in_mirror)) if in_source == in_mirror => None,
-        (Ok((source_rows, _)), Ok((mirror_rows, _))) if source_rows == mirror_rows => {
-            Some("the values differ".into())
-        }
-        (Ok((source_rows, _)), Ok((mirror_rows, _))) => {
-            Some(format!("{} in the source, {mirror_rows} in the mirror", count(source_rows, noun)))
-        }
-        (Err(cause), _) => Some(format!("in the source, {cause}")),
-        (_, Err(cause)) => Some(format!("in the mirror, {cause}")),
-    })
+impl Digest {
+    fn read(source: &mut Client, subject: String, columns: &str, rows: &str) -> Result<Self> {
+        shutdown::check()?;
+        let query = format!(
+            include_str!("../../../sql/copy/cutover/rows_digest.sql"),
+            columns = columns,
+            rows = rows,
+            empty_path = search_path::EMPTY_FOR_ROWS
+        );
+        Ok(Digest { value: evaluate(source, &query)?, subject, query })
+    }
+
+    /// Says so if the source no longer gives this digest.
+    pub fn change(&self, source: &mut Client) -> Result<Option<String>> {
+        let now = evaluate(source, &self.query)?;
+        Ok((now.is_ok() && now != self.value).then(|| format!("{} was written to", self.subject)))
+    }
+}
+
+/// Gives the number of rows and their hash, or why the server refuses to.
+fn evaluate(sql: &mut Client, query: &str) -> Result<Result<(u64, String), String>> {
+    refused(sql.with_own_search_path(|sql| sql.row(query, &[])).and_then(|row| {
+        Ok((field::<i64>(&row, "rows")?.unsigned_abs(), field::<String>(&row, "hash")?))
+    }))
 }

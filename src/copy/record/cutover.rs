@@ -45,8 +45,8 @@ fn taken_over(when: &str) -> Error {
     .fix(
         "Take walstep out of the crontab, and free the source's WAL with `walstep drop --yes`. \
          If other routes are to go on, add --route and this one's name. Only if the application has \
-         left that database again, make it a mirror once more: run DROP SCHEMA walstep CASCADE there, \
-         and then `walstep verify --repair --yes`",
+         left that database again, make it a mirror once more: after that drop, run DROP SCHEMA \
+         walstep CASCADE there, `walstep init` as at first, and `walstep verify --repair --yes`",
     )
 }
 

@@ -12,7 +12,7 @@ pub fn unfinished(evidence: &mut Evidence<'_>) -> Outcomes {
 
 /// This decodes all WAL since the cutover, which is too much for a running process to repeat.
 pub fn later_writes(evidence: &mut Evidence<'_>) -> Outcomes {
-    let position = evidence.taken_over().filter(|_| evidence.caller != Caller::Run)?.position;
-    let source = evidence.source;
-    outcome(later_writes::require_none(evidence.sql()?, source, position))
+    let journal = evidence.taken_over().pop().filter(|_| evidence.caller != Caller::Run)?;
+    let (source, drop) = (evidence.source, cutover::drop_command(evidence.folder, &journal.route));
+    outcome(later_writes::require_none(evidence.sql()?, source, journal.position, &drop))
 }

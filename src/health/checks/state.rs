@@ -101,9 +101,9 @@ pub fn unfollowed_objects(evidence: &mut Evidence<'_>) -> Outcomes {
 /// Reports the tables of a copy that differ from their source's, and a check that is long overdue.
 pub fn comparisons(evidence: &mut Evidence<'_>) -> Outcomes {
     let mut errors = Vec::new();
-    let replaced = evidence.taken_over().map(|journal| journal.route);
+    let replaced = Vec::from_iter(evidence.taken_over().into_iter().map(|journal| journal.route));
     for route in
-        routes::known(evidence.folder).ok()?.into_iter().filter(|it| replaced.as_ref() != Some(it))
+        routes::known(evidence.folder).ok()?.into_iter().filter(|it| !replaced.contains(it))
     {
         match Comparisons::read(&routes::folder(evidence.folder, &route)) {
             Ok(record) => {
@@ -128,7 +128,7 @@ fn differences(route: &str, record: &Comparisons) -> Option<Error> {
     Some(Error::fatal(format!("the copy of {name} differs from its source in at least {rows}{others}")).fix(format!(
         "If the source is right, run `walstep verify --repair{table}{}`. If the difference is meant, \
          add --verify-except",
-        route_flag(route)
+        routes::flag(route)
     )))
 }
 
@@ -141,10 +141,6 @@ fn overdue(record: Comparisons) -> Option<Error> {
         ))
         .fix("Fix that, or do without the check with --verify-every off"),
     )
-}
-
-fn route_flag(route: &str) -> String {
-    if route == routes::DEFAULT { String::new() } else { format!(" --route {route}") }
 }
 
 pub fn unfinished_snapshots(evidence: &mut Evidence<'_>) -> Outcomes {
@@ -170,7 +166,7 @@ pub fn unfinished_snapshots(evidence: &mut Evidence<'_>) -> Outcomes {
 /// `--where` may hold values of a row, so the redacted error leaves the command out.
 fn unfinished(route: &str, SnapshotRequest { tables, condition, .. }: &SnapshotRequest) -> Error {
     const CAUSE: &str = "a snapshot was not finished, so its receiver lacks rows";
-    let route = route_flag(route);
+    let route = routes::flag(route);
     let tables: String = tables.iter().map(|table| format!(" {}", table.flag())).collect();
     let condition = condition.as_deref().map(|sql| format!(" --where={}", quote::shell_word(sql)));
     let command = format!("walstep snapshot{route}{tables}{}", condition.unwrap_or_default());

@@ -25,11 +25,17 @@ pub fn followed(evidence: &mut Evidence<'_>) -> Outcomes {
 }
 
 pub fn asked_for(evidence: &mut Evidence<'_>) -> Outcomes {
+    if evidence.has_ended() {
+        return None;
+    }
     let folder = readable_folder(evidence)?;
     outcome(evidence.published()?.check_unpublished(evidence.sql()?, folder))
 }
 
 pub fn logged(evidence: &mut Evidence<'_>) -> Outcomes {
+    if evidence.has_ended() {
+        return None;
+    }
     let folder = readable_folder(evidence)?;
     outcome(evidence.published()?.check_logged(evidence.sql()?, folder))
 }

@@ -1,7 +1,7 @@
 //! Logs what a handler prints, and keeps the last lines of its stderr for an error message.
 
 use std::collections::VecDeque;
-use std::io::{ErrorKind, PipeReader, Read};
+use std::io::{ErrorKind, Read};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,7 +32,7 @@ impl Default for Lines {
 
 impl Lines {
     /// Reads once, and gives `take` each line that this completes. Returns false at the pipe's end.
-    pub fn read(&mut self, mut pipe: &PipeReader, mut take: impl FnMut(&str)) -> bool {
+    pub fn read(&mut self, mut pipe: impl Read, mut take: impl FnMut(&str)) -> bool {
         let (bytes, goes_on) = match pipe.read(&mut self.buffer) {
             Ok(count @ 1..) => (&self.buffer[..count], true),
             Err(error) if error.kind() == ErrorKind::Interrupted => return true,
@@ -63,7 +63,7 @@ pub struct LastLines {
 }
 
 impl LastLines {
-    pub fn of(pipe: PipeReader) -> Result<Self> {
+    pub fn of(mut pipe: impl Read + Send + 'static) -> Result<Self> {
         let lines = Arc::new(Mutex::new(VecDeque::new()));
         let kept = lines.clone();
         let route = log_scope::current();
@@ -78,7 +78,7 @@ impl LastLines {
         let ended = watchdog::spawn_for_answer("handler output", move || {
             let _scope = log_scope::enter(route);
             let mut lines = Lines::default();
-            while lines.read(&pipe, &keep) {}
+            while lines.read(&mut pipe, &keep) {}
         })?;
         Ok(LastLines { lines, ended })
     }

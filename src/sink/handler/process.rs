@@ -5,7 +5,7 @@
 //! handler exits, even if the handler's children go on. The next start waits for the lock's holder.
 
 use std::fs::{self, File};
-use std::io::{self, PipeWriter};
+use std::io::{self, PipeWriter, Read};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
@@ -39,6 +39,8 @@ const NOT_FOUND: i32 = 127;
 const LOCK: &str = "handler";
 
 pub struct Launcher {
+    /// What messages call the command.
+    pub title: String,
     command: String,
     pub folder: PathBuf,
     env: Env,
@@ -56,10 +58,18 @@ impl Launcher {
             return Err(error.with_setting("sink"));
         }
         let SinkOptions { env, folder, timeout, stop_within, .. } = options;
-        Ok(Launcher::of(command, env.clone(), folder.clone(), *timeout, *stop_within))
+        Ok(Launcher::of(
+            "the handler".into(),
+            command,
+            env.clone(),
+            folder.clone(),
+            *timeout,
+            *stop_within,
+        ))
     }
 
     pub fn of(
+        title: String,
         command: &str,
         env: Env,
         folder: PathBuf,
@@ -67,6 +77,7 @@ impl Launcher {
         stop_within: Duration,
     ) -> Self {
         Launcher {
+            title,
             command: command.to_owned(),
             folder,
             env,
@@ -97,7 +108,7 @@ impl Launcher {
             Some(NOT_FOUND) => "is not found (exit 127)",
             _ => return Ok(()),
         };
-        Err(exit_error(code, format!("the handler's program {word} {state}")))
+        Err(exit_error(code, format!("{}'s program {word} {state}", self.title)))
     }
 
     /// A syntax error makes the shell exit 2, which at delivery would be retried for ever.
@@ -110,16 +121,25 @@ impl Launcher {
         }
         let complaint = String::from_utf8_lossy(&output.stderr);
         let complaint = complaint.lines().next().unwrap_or_default();
-        Err(Error::fatal(format!("the handler's command cannot be parsed: {complaint}"))
+        Err(Error::fatal(format!("{} cannot be parsed: {complaint}", self.title))
             .fix("Check the quotes in --sink"))
     }
 
     /// With no `stdout`, the handler's stdout is logged together with its stderr.
     pub fn start(&self, stdin: impl Into<Stdio>, stdout: Option<PipeWriter>) -> Result<Process> {
-        let lock = self.await_predecessor()?;
         let (log, stderr) = io::pipe().map_err(cannot_start)?;
         let stdout = stdout.map_or_else(|| stderr.try_clone(), Ok).map_err(cannot_start)?;
-        let last_lines = LastLines::of(log)?;
+        self.spawn([stdin.into(), stdout.into(), stderr.into()], LastLines::of(log)?)
+    }
+
+    /// Nothing is logged until [`Process::log_output`].
+    pub fn start_writing_to(&self, output: File) -> Result<Process> {
+        let stdout = output.try_clone().map_err(cannot_start)?;
+        self.spawn([Stdio::null(), stdout.into(), output.into()], LastLines::of(io::empty())?)
+    }
+
+    fn spawn(&self, [stdin, stdout, stderr]: [Stdio; 3], last_lines: LastLines) -> Result<Process> {
+        let lock = self.await_predecessor()?;
         let mut shell = Command::new(SHELL);
         shell.args(["-c", UNDER_A_SHELL, "sh", &self.command]).env_clear().envs(self.env.iter());
         shell.stdin(stdin).stdout(stdout).stderr(stderr);
@@ -133,7 +153,7 @@ impl Launcher {
         let leader = Pid::from_raw(child.id() as i32);
         let exited = watchdog::spawn_for_answer("handler", move || child.wait().ok());
         let exited = exited.inspect_err(|_| kill_session(leader))?;
-        Ok(Process { leader, exited, status: None, last_lines })
+        Ok(Process { title: self.title.clone(), leader, exited, status: None, last_lines })
     }
 
     pub fn stall_timer(&self) -> StallTimer {
@@ -225,6 +245,7 @@ impl StallTimer {
 
 /// A handler that was started. Unless it has exited 0, dropping this kills it and its children.
 pub struct Process {
+    title: String,
     leader: Pid,
     exited: Receiver<Option<ExitStatus>>,
     status: Option<ExitStatus>,
@@ -245,15 +266,23 @@ impl Process {
         self.status
     }
 
+    pub fn log_output(&mut self, output: impl Read + Send + 'static) {
+        match LastLines::of(output) {
+            Ok(last_lines) => self.last_lines = last_lines,
+            Err(error) => log::debug!("{error}"),
+        }
+    }
+
     /// Gives the error for an unwanted exit, with the last lines of the handler's stderr.
     pub fn failure(&self, status: ExitStatus) -> Error {
         let signal = status.signal().or(status.code().map(|code| code - 128));
         let signal = signal.and_then(|number| Signal::try_from(number).ok());
+        let title = &self.title;
         let cause = match (status.code(), signal) {
-            (Some(code), Some(signal)) => format!("the handler exited with {code} ({signal})"),
-            (Some(code), None) => format!("the handler exited with {code}"),
-            (None, Some(signal)) => format!("the handler was ended by {signal}"),
-            (None, None) => "the handler was ended by a signal".to_owned(),
+            (Some(code), Some(signal)) => format!("{title} exited with {code} ({signal})"),
+            (Some(code), None) => format!("{title} exited with {code}"),
+            (None, Some(signal)) => format!("{title} was ended by {signal}"),
+            (None, None) => format!("{title} was ended by a signal"),
         };
         let last_lines = self.last_lines.wait(LINGER);
         exit_error(status.code(), cause).quoting(&last_lines.join(" | "))

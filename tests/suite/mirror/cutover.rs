@@ -74,13 +74,13 @@ fn a_cutover_lists_what_stands_in_its_way_and_passes_once_that_is_mended() {
     pair.catch_up();
     pair.target.sql("UPDATE orders SET net = 0; CREATE INDEX mine ON orders (net)");
     let checklist = pair.rig.run(&["cutover"]).exits(1).prints(&[
-        "walstep snapshot --table public.orders",
+        "walstep verify --repair --table public.orders",
         "public.private is not published: 1 row in the source, 0 in the mirror",
         "public.cache is unlogged",
         "large objects",
         "only the mirror has the index public.mine",
     ]);
-    pair.rig.ok(&["snapshot", "--table", "orders"]);
+    pair.rig.ok(&["verify", "--repair", "--table", "orders"]);
     pair.target.sql("DROP INDEX mine");
     for line in checklist.stdout.lines().filter(|line| line.trim().starts_with("to copy")) {
         let command = line.split_once(": ").unwrap().1;
@@ -102,6 +102,7 @@ fn a_cutover_finds_the_rows_and_columns_that_a_publication_leaves_out() {
         return;
     }
     pair.source.sql("ALTER PUBLICATION walstep SET TABLE few WHERE (id = 1), narrow (id)");
+    pair.rig.run(&["cutover", "--check"]).exits(1).prints(&["cannot be compared under writes"]);
     pair.rig.run(&["cutover"]).exits(1).prints(&[
         "public.few has a row filter: 2 rows in the source, 1 in the mirror",
         "public.narrow has a column list: the values differ",
@@ -128,11 +129,8 @@ fn what_a_mirror_computes_or_routes_by_itself_ends_as_on_the_source() {
     pair.target.sql(
         "CREATE OR REPLACE FUNCTION f(int) RETURNS int IMMUTABLE RETURN 0; UPDATE g SET id = id",
     );
-    pair.rig
-        .run(&["cutover"])
-        .exits(1)
-        .prints(&["public.g has generated columns: the values differ"]);
-    pair.source.sql("UPDATE g SET id = id");
+    pair.rig.run(&["cutover"]).exits(1).prints(&["verify --repair --table public.g"]);
+    pair.rig.ok(&["verify", "--repair", "--table", "public.g"]);
     pair.rig.ok(&["cutover"]);
     pair.assert_same_schema();
 }

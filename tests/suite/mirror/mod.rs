@@ -5,6 +5,7 @@ mod cutover;
 mod harm;
 mod meaning;
 mod pace;
+mod pause;
 mod random;
 mod schema;
 mod types;
