@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::io::{self, Read};
+use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
+use std::time::SystemTime;
 
 use walstep::demo::sandbox::{self, Postgres, PostgresOptions};
 
@@ -123,34 +124,87 @@ fn fresh_cluster(server: &Postgres, arguments: &[String]) -> io::Result<()> {
     let program = server.program("postgres");
     let mut key = DefaultHasher::new();
     (&program, fs::metadata(&program)?.modified()?, arguments).hash(&mut key);
-    let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("initdb-{:x}", key.finish()));
+    let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("original-{:x}", key.finish()));
 
     fs::create_dir_all(env!("CARGO_TARGET_TMPDIR"))?;
     let lock = File::create(cache.with_extension("lock"))?;
     lock.lock()?;
     if !cache.exists() {
-        server.initdb(arguments)?;
+        make_original(server, arguments)?;
         let partial = cache.with_extension("partial");
         let _ = fs::remove_dir_all(&partial);
-        copy_folder(&server.data(), &partial)?;
+        clone_folder(&server.data(), &partial, &|from, to| fs::copy(from, to).map(drop))?;
+        File::open(&partial)?.set_modified(SystemTime::now())?;
         return fs::rename(partial, cache);
     }
     drop(lock);
-    copy_folder(&cache, &server.data())?;
+    copy_cluster(&cache, &server.data())?;
     set_system_id(&server.data(), Rng::unseeded().next_u64() >> 1)
 }
 
-fn copy_folder(from: &Path, to: &Path) -> io::Result<()> {
-    use std::os::unix::fs::DirBuilderExt;
+/// Makes a cluster of which [`copy_cluster`] has little to copy: nothing enters either template
+/// database, and the WAL holds only a checkpoint.
+fn make_original(server: &Postgres, arguments: &[String]) -> io::Result<()> {
+    server.initdb(arguments)?;
+    let script = server.folder().join("close-template.sql");
+    fs::write(&script, "ALTER DATABASE template1 ALLOW_CONNECTIONS false\n")?;
+    let mut single_user = server.command("postgres");
+    single_user.args(["--single", "-F", "-c", "exit_on_error=on", "-D"]).arg(server.data());
+    single_user.arg("postgres").stdin(File::open(script)?);
+    sandbox::output(single_user)?;
+    // Autovacuum enters even a closed database, unless that has no statistics.
+    for file in fs::read_dir(server.data().join("pg_stat"))? {
+        fs::remove_file(file?.path())?;
+    }
+    let mut reset_wal = server.command("pg_resetwal");
+    reset_wal.arg(server.data());
+    sandbox::output(reset_wal).map(drop)
+}
+
+/// Copies a fifth of the original's bytes. The template databases are never written, so their files
+/// are shared, and the zeros after the WAL's first page become a hole.
+fn copy_cluster(original: &Path, data: &Path) -> io::Result<()> {
+    const WAL_PAGE: u64 = 8192;
+    let mut templates: Vec<_> =
+        fs::read_dir(original.join("base"))?.map(|it| Ok(it?.path())).collect::<io::Result<_>>()?;
+    // The database `postgres` has the highest oid.
+    templates.sort();
+    templates.pop();
+    let (wal, made) = (original.join("pg_wal"), fs::metadata(original)?.modified()?);
+
+    clone_folder(original, data, &|from, to| {
+        let folder = from.parent().expect("a file is in a folder");
+        if folder == wal {
+            let (segment, mut copy) = (File::open(from)?, File::create(to)?);
+            io::copy(&mut (&segment).take(WAL_PAGE), &mut copy)?;
+            return copy.set_len(segment.metadata()?.len());
+        }
+        // A link cannot cross file systems.
+        if templates.iter().any(|it| it == folder) && fs::hard_link(from, to).is_ok() {
+            let is_intact = fs::metadata(to)?.modified()? <= made;
+            assert!(is_intact, "a test has written to {from:?}, which all servers share");
+            return Ok(());
+        }
+        fs::copy(from, to).map(drop)
+    })
+}
+
+fn clone_folder(
+    from: &Path,
+    to: &Path,
+    clone_file: &impl Fn(&Path, &Path) -> io::Result<()>,
+) -> io::Result<()> {
     fs::DirBuilder::new().mode(0o700).create(to)?;
-    fs::read_dir(from)?.try_for_each(|entry| {
+    for entry in fs::read_dir(from)? {
         let entry = entry?;
         let to = to.join(entry.file_name());
-        match entry.file_type()?.is_dir() {
-            true => copy_folder(&entry.path(), &to),
-            false => fs::copy(entry.path(), to).map(drop),
+        if entry.file_type()?.is_dir() {
+            clone_folder(&entry.path(), &to, clone_file)?;
+        } else {
+            clone_file(&entry.path(), &to)?;
         }
-    })
+    }
+    Ok(())
 }
 
 /// Makes a copy a cluster of its own, since walstep tells clusters apart by their system id.
