@@ -21,6 +21,12 @@ CARGO ?= env cargo
 # Many tests spend their time waiting out a bound, so more of them run at once than there are cores.
 test test-all: export RUST_TEST_THREADS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 2)
 
+# CI builds once, from nothing, so it would never use what a build keeps for the next or for a debugger.
+ifeq ($(CI),true)
+  test: export CARGO_INCREMENTAL ?= 0
+  test: export CARGO_PROFILE_DEV_DEBUG ?= false
+endif
+
 BINARY := $(or $(CARGO_TARGET_DIR),target)/release/walstep
 SOURCES := Cargo.toml Cargo.lock $(shell find src sql -type f ! -name '.*' ! -name '*[ ~]*')
 SERVERS := sh tests/support/install-servers
