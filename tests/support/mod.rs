@@ -183,6 +183,13 @@ pub fn peak_megabytes(pid: u32) -> f64 {
     kilobytes.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
+/// What a running process has resident of its mapped files. Without `/proc`, that is unknown, and 0.
+fn code_megabytes(pid: u32) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let Some((_, kilobytes)) = status.split_once("RssFile:") else { return 0.0 };
+    kilobytes.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
+}
+
 /// Prints the end of a log, if the test is failing.
 fn show_on_failure(title: &str, log: impl FnOnce() -> String) {
     if std::thread::panicking() {

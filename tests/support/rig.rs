@@ -254,6 +254,11 @@ impl Running {
         super::peak_megabytes(self.pid())
     }
 
+    /// Without the pages of its code, of which a debug build has tens of megabytes.
+    pub fn peak_data_megabytes(&self) -> f64 {
+        self.peak_megabytes() - super::code_megabytes(self.pid())
+    }
+
     pub fn signal(&mut self, number: libc::c_int) {
         self.process.signal(Signal::try_from(number).unwrap()).unwrap();
     }

@@ -26,7 +26,8 @@ fn every_type_is_loaded_matched_and_applied_whatever_the_two_servers_settings() 
     let tables: Vec<_> = samples.tables().map(|(table, _)| table).collect();
     let tables: Vec<_> = tables.iter().map(String::as_str).collect();
     pair.follows(&[], &tables);
-    // Many small tables are loaded by INSERT, and a few by COPY.
+    // Many small tables are loaded by INSERT, and a few by COPY, unless they hold rows.
+    pair.target.sql(&format!("TRUNCATE {}", tables.join(", ")));
     for few in tables.chunks(10) {
         let flags = few.iter().flat_map(|table| ["--table", table]);
         pair.rig.ok(&Vec::from_iter(["snapshot"].into_iter().chain(flags)));
@@ -294,9 +295,10 @@ fn a_missing_row_or_a_taken_key_stops_the_run_with_the_repair() {
         pair.target.sql(drift);
         let before = pair.target.digest("purchases");
         pair.source.sql(change);
-        pair.rig.run(&["run"]).exits(1).says(&["purchases", key, "snapshot --table"]);
+        let repair = "`walstep verify --repair --table public.purchases`";
+        pair.rig.run(&["run"]).exits(1).says(&["purchases", key, repair]);
         assert_eq!(pair.target.digest("purchases"), before, "a part of the transaction is there");
-        pair.rig.ok(&["snapshot", "--table", "purchases"]);
+        pair.rig.ok(&["verify", "--repair", "--table", "public.purchases"]);
         pair.follows(&[], &["purchases"]);
     }
 }

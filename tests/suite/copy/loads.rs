@@ -187,18 +187,21 @@ fn a_stop_takes_effect_amid_thousands_of_tables() {
 
 #[test]
 fn a_load_that_is_broken_off_on_a_silent_link_leaves_no_session_that_blocks_the_next() {
-    const COPY_FAIL: &[u8] = b"f\0\0\0\x05\0";
+    const COPY_DONE: &[u8] = b"c\0\0\0\x04";
     let pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)", &["t"]);
     let faults =
-        [(&pair.source, Fault::RefuseAt(b"TO STDOUT")), (&pair.target, Fault::HangAt(COPY_FAIL))];
-    let [(_source, from), (target, to)] = faults.map(|(pg, fault)| {
+        [(&pair.source, Fault::RefuseAt(b"TO STDOUT")), (&pair.target, Fault::HangAt(COPY_DONE))];
+    let [(source, from), (target, to)] = faults.map(|(pg, fault)| {
         let relay = Relay::to(pg.port());
         relay.inflict(Some(fault));
         let url = pg.url().replace(&pg.port().to_string(), &relay.port().to_string());
         (relay, url)
     });
-    let run = ["run", "--source", &from, "--sink", &to, "--sink-timeout", "300ms"];
-    pair.rig.start(&run).wait().exits(75).says(&["a statement on the copy made no progress"]);
+    let mut running =
+        pair.rig.start(&["run", "--source", &from, "--sink", &to, "--sink-timeout", "300ms"]);
+    running.wait_for_log("cannot read public.t from the source");
+    source.inflict(None);
+    running.wait().exits(75).says(&["a statement on the copy made no progress"]);
     assert_eq!(target.strikes(), 1);
     pair.follows(&[], &["t"]);
 }

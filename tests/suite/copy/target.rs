@@ -93,7 +93,7 @@ fn rows_that_it_did_not_load_are_replaced_only_where_snapshot_names_their_table(
     let pair = Pair::new(STOCKED, &["t"]);
     pair.target.sql(&STOCKED.replace("(1)", "(99)"));
     for command in [&["run", "--once"][..], &["snapshot"], &["verify"], &["run", "--once"]] {
-        pair.rig.run(command).exits(1).says(&["snapshot --table"]);
+        pair.rig.run(command).exits(1).says(&["did not load", "`walstep verify --repair`"]);
         assert_eq!(pair.target.value("TABLE t"), "99", "{command:?}");
     }
     pair.rig.ok(&["snapshot", "--table", "t"]);
@@ -128,7 +128,8 @@ fn a_type_that_the_target_lacks_gets_the_pg_dump_line() {
     pair.source.each(&[new_part, "UPDATE t SET m = '(glad,sun)'"]);
     pair.rig.run(&["run", "--once"]).exits(1).says(&["glad"]);
     pair.target.sql(new_part);
-    pair.applies(&[], &["t"]);
+    pair.follows(&[], &["t"]);
+    pair.applies(&["UPDATE t SET m = '(sad,rain)'"], &["t"]);
 }
 
 #[test]

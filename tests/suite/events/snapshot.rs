@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::fields::pick;
 use crate::support::traffic::{between_point_and_lock, while_writing};
-use crate::support::{Pg, Receiver, Reply, Rig, SHOP, json_lines, lsn, row_ids};
+use crate::support::{Pg, Receiver, Reply, Rig, SHOP, json_lines, row_ids};
 
 /// A source whose purchases `1..=rows` are older than the slot.
 fn stocked(source: &Pg, rows: i64) -> Rig {
@@ -200,7 +200,7 @@ fn a_table_rewritten_between_the_point_and_the_lock_is_not_read_as_empty() {
 }
 
 #[test]
-fn a_snapshot_gives_up_its_locks_while_the_sink_is_down_and_is_taken_again() {
+fn a_snapshot_holds_no_lock_while_the_sink_is_down_and_stays_one_point() {
     let source = Pg::start();
     let rig = stocked(&source, 3);
     let receiver = Receiver::start(|it| Reply::Status(if it.number == 0 { 200 } else { 503 }));
@@ -213,10 +213,11 @@ fn a_snapshot_gives_up_its_locks_while_the_sink_is_down_and_is_taken_again() {
     snapshot.wait().exits(0);
 
     let events = receiver.events();
-    assert_eq!(row_ids(&events), [1, 1, 2, 3]);
-    assert_eq!(pick(&events[1..], &["seq", "last"]), json!([[1, false], [2, false], [3, true]]));
-    let [first, second] = [0, 1].map(|n| lsn(events[n]["lsn"].as_str().unwrap()));
-    assert!(first < second && events[1]["after"]["tax"] == 21, "{events:?}");
+    assert_eq!(row_ids(&events), [1, 2, 3]);
+    assert_eq!(pick(&events, &["seq", "last"]), json!([[1, false], [2, false], [3, true]]));
+    for event in &events {
+        assert!(event["lsn"] == events[0]["lsn"] && event["after"].get("tax").is_none(), "{event}");
+    }
 }
 
 #[test]
@@ -258,11 +259,11 @@ fn a_snapshot_streams_in_flat_memory_and_lets_the_application_write() {
     let mut snapshot = rig.start_with(&["snapshot"], |it| _ = it.stdout(Stdio::piped()));
     let mut lines = BufReader::new(snapshot.take_pipe()).lines();
     assert_eq!(lines.by_ref().take(10).count(), 10);
-    let early = snapshot.peak_megabytes();
+    let early = snapshot.peak_data_megabytes();
     source.sql("SET lock_timeout = '1s'; INSERT INTO wide VALUES (0)");
     assert_eq!(lines.by_ref().take(98_990).count(), 98_990);
-    let late = snapshot.peak_megabytes();
-    assert!(late - early < 4.0 && late < 32.0, "{early} MB, then {late} MB");
+    let late = snapshot.peak_data_megabytes();
+    assert!(late - early < 4.0 && late < 12.0, "{early} MB, then {late} MB");
     assert_eq!(lines.count(), 1000);
     snapshot.wait().exits(0);
     assert_eq!(row_ids(&rig.drain(&[])), [0]);

@@ -118,13 +118,16 @@ fn status_remembers_how_the_last_run_ended() {
 }
 
 #[test]
-fn verify_does_not_make_a_stream_that_it_stopped_look_healthy() {
+fn verify_leaves_a_run_alone_and_does_not_make_a_stopped_stream_look_healthy() {
     let (source, target) = (Pg::start(), Pg::start());
     let rig = Rig::shop(&source).with_env("WALSTEP_SINK", target.url());
     let mut running = rig.start(&["run"]);
     running.wait_for_log("delivering");
     rig.ok(&["verify"]);
-    running.wait().exits(0);
+    source.buy(1..=1);
+    target.wait_until("SELECT count(*) = 1 FROM purchases");
+    running.stop();
+    rig.ok(&["verify"]);
     assert_mentions(&problems(&rig, &[]), &["not running"]);
 }
 

@@ -213,11 +213,17 @@ fn a_copy_that_is_down_from_the_start_is_loaded_later_and_verified_by_name() {
     walstep.stop();
 
     source.buy(7..=7);
-    rig.run(&["verify"]).exits(2).says(&["--route", "reports, audit"]);
+    rig.ok(&["verify"]).prints(&["1 table equal (7 rows)"]);
     rig.ok(&["verify", "--route", "reports"]);
     rig.ok(&["run", "--once"]);
     assert_eq!(ids_in(&rig, "audit"), Vec::from_iter(1..=7));
     assert_eq!(target.digest("purchases"), source.digest("purchases"));
+
+    let spare = target.server.url("spare");
+    let routes =
+        [("reports", target.url(), ""), ("audit", "file:audit", ""), ("spare", &spare, "")];
+    configure(&mut rig, &routes);
+    rig.run(&["verify"]).exits(2).says(&["--route", "reports, audit, spare"]);
 }
 
 #[test]

@@ -238,7 +238,7 @@ fn an_endless_answer_is_bounded_in_time_and_memory() {
     source.buy(1..=3);
     let mut running = rig.start(&["run", "--timeout", "700ms"]);
     running.wait_for("the sixth request", |_| receiver.count() > 5);
-    assert!(running.peak_megabytes() < 32.0, "{} MB", running.peak_megabytes());
+    assert!(running.peak_data_megabytes() < 12.0, "{} MB", running.peak_data_megabytes());
     drop(release);
     source.wait_for_ack(&source.flushed_lsn());
     assert_eq!(support::first_sightings(&receiver.row_ids()), [1, 2, 3]);
