@@ -1,14 +1,22 @@
 //! The Postgres copy. Tables are compared here by their text, without `walstep verify`.
 
 mod apply;
+mod background;
+mod damage;
 mod distance;
+mod keys;
 mod loads;
+mod locks;
+mod mending_loads;
+mod meter;
 mod migrate;
 mod outside;
 mod position;
 mod random;
+mod random_damage;
 mod random_migrations;
 mod reload;
+mod repair;
 mod target;
 mod verify;
 
@@ -76,6 +84,19 @@ impl Pair {
         let log = self.catch_up().stderr;
         assert!(!log.contains(LOADED), "{log}");
         self.assert_equal(tables);
+    }
+
+    /// Runs `work`, and gives the `id` of each row that it has written in each of the copy's tables.
+    #[track_caller]
+    fn written_by<T>(&self, tables: &[&str], work: impl FnOnce() -> T) -> Vec<Vec<i64>> {
+        let before = self.target.number("SELECT pg_current_xact_id()");
+        work();
+        let written = |table| {
+            let query =
+                format!("SELECT id FROM {table} WHERE xmin::text::int8 > {before} ORDER BY 1");
+            self.target.rows(&query).iter().map(|id| id.parse().unwrap()).collect()
+        };
+        tables.iter().map(written).collect()
     }
 
     #[track_caller]
