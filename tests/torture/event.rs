@@ -91,8 +91,9 @@ pub fn start_recording(source: &Db) {
     source.sql("SELECT pg_create_logical_replication_slot('judge', 'test_decoding')");
 }
 
-/// All that was committed since [`start_recording`], in commit order, but for the table `parts`.
+/// All that was committed since [`start_recording`], in commit order, but for the copies' own tables.
 pub fn truth(source: &Db) -> Vec<Event> {
+    const PASSED_OVER: [&str; 3] = ["BEGIN ", "table public.parts:", "table public.shelf:"];
     let query = "SELECT lsn::text, data FROM pg_logical_slot_peek_changes('judge', NULL, NULL)";
     let mut session = source.session();
     let mut lines = session.0.query_raw(query, [0; 0]).unwrap();
@@ -107,7 +108,7 @@ pub fn truth(source: &Db) -> Vec<Event> {
             let count = open.len() as u64;
             let place = |(seq, event)| Event { lsn, xid, seq, last: seq == count, ..event };
             committed.extend((1..).zip(open.drain(..)).map(place));
-        } else if !line.starts_with("BEGIN ") && !line.starts_with("table public.parts:") {
+        } else if !PASSED_OVER.iter().any(|start| line.starts_with(start)) {
             open.push(Event::from_test_decoding(line).unwrap_or_else(|| panic!("{line:.200}")));
         }
     }

@@ -8,6 +8,7 @@ use crate::lane::Lane;
 use crate::link::{Harm, Link, Toward, Trap};
 use crate::migration::Migration;
 use crate::sink::Sink;
+use crate::stray;
 use crate::support::{Pg, PostgresControl, Rng};
 use crate::workload::LARGE;
 
@@ -51,6 +52,8 @@ pub enum Fault {
     RedisCrashes,
     PoolerCrashes,
     KillInLoad,
+    StrayWrite,
+    KillInRepair,
     /// Another host takes over, with no state folder, while the first is still alive.
     HostCutOff,
     HostFreezes,
@@ -65,7 +68,7 @@ impl Fault {
         faults.extend([SourceLinkCut, SourceLinkSilent, SinkLinkCut, SinkUnreachable, SinkHangs]);
         faults.extend([SinkAcceptsWithoutAnswer, SinkAcceptsLate, SinkFails]);
         faults.extend([PipeFull, PipeClosed, FileRotated, RedisCrashes, PoolerCrashes]);
-        faults.push(KillInLoad);
+        faults.extend([KillInLoad, StrayWrite, KillInRepair]);
         // A file, a pipe and a handler belong to their host.
         if sinks.iter().all(|sink| sink.link().is_some()) {
             faults.extend([HostCutOff, HostFreezes]);
@@ -87,7 +90,7 @@ impl Fault {
             FileRotated => matches!(sink, Sink::File(_)),
             RedisCrashes => matches!(sink, Sink::Redis(..)),
             PoolerCrashes => matches!(sink, Sink::Copy(.., Some(_))),
-            KillInLoad => matches!(sink, Sink::Copy(..)),
+            KillInLoad | StrayWrite | KillInRepair => matches!(sink, Sink::Copy(..)),
             Handler(_) => matches!(sink, Sink::Handler(_)),
         }
     }
@@ -173,6 +176,14 @@ impl Fault {
                 lane.await_burst(10_000);
                 sleep(moment);
                 lane.end(libc::SIGKILL);
+            }
+            Self::StrayWrite => {
+                stray::damage(lane, at, rng);
+                stray::repair(lane, at);
+            }
+            Self::KillInRepair => {
+                let changed = stray::damage(lane, at, rng);
+                stray::kill_a_repair(lane, at, changed, rng);
             }
             Self::HostCutOff | Self::HostFreezes => {
                 let mut former = lane.move_to_another_host();

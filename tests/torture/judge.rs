@@ -9,7 +9,7 @@ pub struct Evidence {
     pub sink: String,
     pub looks: Vec<Look>,
     pub holdings: Holdings,
-    /// For a copy, the table under migration: as the source has it, and as the copy does.
+    /// For a copy, the tables that are migrated or repaired: as the source has them, and as the copy does.
     pub migrated: Option<[Vec<String>; 2]>,
     /// What other clients of its pooler have found in their sessions.
     pub leaks: Vec<String>,

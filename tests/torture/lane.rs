@@ -12,6 +12,7 @@ use crate::judge::{Evidence, Look};
 use crate::link::Link;
 use crate::migration;
 use crate::sink::{Probe, Sink};
+use crate::stray;
 use crate::support::{Db, Done, Pg, Rig, Running, lsn, sandbox};
 use crate::trial::Tally;
 
@@ -36,6 +37,8 @@ pub struct Lane<'a> {
     pub wal_end: Option<u64>,
     /// Whether a fault has asked the present walstep to leave with exit 0.
     dismissed: bool,
+    /// A repair that finds no `run` takes the stream, and a `run` then leaves with exit 0.
+    is_repairing: bool,
     /// Those at each sink.
     looks: Vec<Vec<Look>>,
     pub source: Probe,
@@ -55,8 +58,8 @@ impl<'a> Lane<'a> {
     pub fn new(source: &Pg, sinks: Vec<Sink>, tally: &'a Tally) -> Self {
         let name = if let [only] = &sinks[..] { only.name() } else { ROUTES };
         let has_copy = sinks.iter().any(|sink| sink.target().is_some());
-        let tables = ["--table=stock", "--table=journal", "--table=parts"];
-        let init = [&["init", "--slot", name], &tables[..if has_copy { 3 } else { 2 }]].concat();
+        let tables = ["--table=stock", "--table=journal", "--table=parts", "--table=shelf"];
+        let init = [&["init", "--slot", name], &tables[..if has_copy { 4 } else { 2 }]].concat();
         Rig::new(source).ok(&init);
         let (rig, source_link) = host(name, source.port());
         rig.write(CONFIG, sinks.iter().map(route).collect::<String>());
@@ -68,6 +71,7 @@ impl<'a> Lane<'a> {
             source_link,
             wal_end: None,
             dismissed: false,
+            is_repairing: false,
             source: Probe::new(source),
             source_port: source.port(),
             rig,
@@ -82,11 +86,7 @@ impl<'a> Lane<'a> {
         }
         self.walstep.get_or_insert_with(|| {
             self.rig.start_with(&["run"], |command| {
-                if let [only] = &self.sinks[..] {
-                    command.args(only.settings().iter().map(|(key, it)| format!("--{key}={it}")));
-                } else {
-                    command.args(["--config", CONFIG]);
-                }
+                command.args(flags(&self.sinks));
                 if let [Sink::Stdout(pipe)] = &mut self.sinks[..] {
                     command.stdout(pipe.renew());
                 }
@@ -94,6 +94,21 @@ impl<'a> Lane<'a> {
                 unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGXFSZ, libc::SIG_IGN))) };
             })
         })
+    }
+
+    /// Starts `verify --repair` for the table `shelf` of the sink `at`.
+    pub fn start_repair(&mut self, at: usize) -> Running {
+        self.is_repairing = true;
+        let route = (self.sinks.len() > 1).then(|| format!("--route={}", self.sinks[at].name()));
+        self.rig.start_with(&["verify", "--repair", "--table=shelf"], |command| {
+            command.args(flags(&self.sinks)).args(route);
+        })
+    }
+
+    /// The last repair has ended. Waits for a `run` that cannot have found it holding the stream.
+    pub fn end_repairs(&mut self) {
+        self.wait("a run has the stream", RECOVERY, |lane| !lane.tend().log().is_empty());
+        self.is_repairing = false;
     }
 
     /// The next walstep starts with an empty state folder, beside the one that runs now.
@@ -114,6 +129,7 @@ impl<'a> Lane<'a> {
             (Some(75), _) => self.tally.note_temporary_exit(),
             // A signal can come before its handler is in place.
             (Some(0) | None, true) => {}
+            (Some(0), false) if self.is_repairing && stderr.is_empty() => {}
             _ => panic!("{}: walstep ended with {code:?}", self.name),
         }
     }
@@ -263,13 +279,24 @@ fn host(slot: &str, source_port: u16) -> (Rig, Link) {
     (rig.with_env("WALSTEP_TIMEOUT", format!("{}ms", TIMEOUT.as_millis())), link)
 }
 
+fn flags(sinks: &[Sink]) -> Vec<String> {
+    match sinks {
+        [only] => only.settings().iter().map(|(key, it)| format!("--{key}={it}")).collect(),
+        _ => vec![format!("--config={CONFIG}")],
+    }
+}
+
 fn migrated(sink: &Sink, source: &Db) -> Option<[Vec<String>; 2]> {
-    Some([source, sink.target()?].map(|db| migration::contents(db, source)))
+    Some(
+        [source, sink.target()?]
+            .map(|db| [migration::contents(db, source), stray::contents(db)].concat()),
+    )
 }
 
 /// Batches keep a handler that is started for each hand-over from setting a crawling pace.
 fn route(sink: &Sink) -> String {
-    let when = sink.target().is_none().then(|| ("when", "table != 'parts'".into()));
+    let when =
+        sink.target().is_none().then(|| ("when", "table != 'parts' and table != 'shelf'".into()));
     let lines =
         sink.settings().into_iter().chain(when).map(|(key, value)| format!("{key} = {value:?}\n"));
     format!("[[route]]\nname = {:?}\nbatch = 100\n{}", sink.name(), lines.collect::<String>())

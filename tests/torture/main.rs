@@ -19,6 +19,7 @@ mod link;
 mod migration;
 mod pooler;
 mod sink;
+mod stray;
 mod trial;
 mod workload;
 

@@ -17,6 +17,7 @@ use crate::judge::Evidence;
 use crate::lane::{Lane, ROUTES, Slot, TICK};
 use crate::migration::{self, Migration};
 use crate::sink::Sink;
+use crate::stray;
 use crate::support::{self, Pg, Rig, Rng, lsn};
 use crate::workload::{self, Writer};
 
@@ -158,6 +159,7 @@ pub fn run(seed: u64, plan: Plan) -> Outcome {
     let mut target = Pg::with(&[AUTHENTICATION_TIMEOUT]);
     source.sql(workload::SCHEMA);
     source.sql(migration::SCHEMA);
+    source.sql(stray::SCHEMA);
 
     let lanes = plan.sinks(&target);
     let mut lanes: Vec<_> = lanes.into_iter().map(|it| Lane::new(&source, it, &tally)).collect();

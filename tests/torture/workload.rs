@@ -7,8 +7,8 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::migration;
 use crate::support::{Db, Rng, Session};
+use crate::{migration, stray};
 
 pub const SCHEMA: &str = "
     CREATE TABLE stock (id bigint PRIMARY KEY, token bigint, note text);
@@ -47,7 +47,8 @@ impl Writer {
         }
         self.perform(&steps, 100);
         if self.rng.one_in(4) {
-            let step = migration::write(&mut self.rng);
+            let write = *self.rng.pick(&[migration::write, migration::write, stray::write]);
+            let step = write(&mut self.rng);
             self.perform(&[step], 0);
         }
     }
