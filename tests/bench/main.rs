@@ -9,6 +9,9 @@ mod support;
 mod copy;
 mod footprint;
 mod latency;
+#[path = "../suite/copy/meter.rs"]
+#[expect(dead_code, reason = "the benchmark counts no bytes")]
+mod meter;
 mod migrate;
 mod peers;
 mod receiver;
@@ -17,6 +20,7 @@ mod routes;
 mod scale;
 mod stage;
 mod stream;
+mod verify;
 
 use report::Line;
 use stage::{Backlog, scaled};
@@ -38,8 +42,10 @@ read in the target. walstep commits synchronously; the subscription keeps its de
 `synchronous_commit=off`.
 - In a `far` row, a relay puts a round trip of 30 ms between walstep and each server, and between \
 the subscription and its source.
-- `migrate` and `mirror` write 100 rows a second to a small table beside the large one. A row's lag runs from \
+- `migrate`, `mirror` and `verify-beside` write 100 rows a second to a small table beside the large one. A row's lag runs from \
 its insert on the source to its commit in the copy.
+- `verify` is timed from the start of the command to its exit, beside a `run`. In a bare scan, both \
+servers sum the hashes of each row's text at once, with no parallel workers.
 - `latency` runs from just before the commit, on a source with `fsync=off`, until the row is read.
 - `memory` runs once. Its ntfy sink gets one row in a thousand, by `--when`, and posts to a \
 stand-in.
@@ -67,6 +73,11 @@ const ROWS: &[Row] = &[
     ("migrate-column", || migrate::add_column(scaled(1_000_000))),
     ("migrate-reload", || migrate::reload(scaled(1_000_000))),
     ("migrate-memory", || migrate::memory(scaled(1_000_000))),
+    ("verify-near", || verify::against_a_scan(scaled(2_000_000), None, 0.8)),
+    ("verify-narrow", || verify::against_a_scan(scaled(2_000_000), Some(100.0), 0.7)),
+    ("verify-mend", || verify::mend_one_row(scaled(2_000_000))),
+    ("verify-beside", || verify::beside_the_stream(scaled(2_000_000))),
+    ("verify-growth", || verify::growth(scaled(2_000_000), 11.0)),
     ("mirror-tables", || migrate::mirror_tables(scaled(2000))),
     ("mirror-index", || migrate::mirror_index(scaled(1_000_000))),
     ("mirror-memory", || migrate::mirror_memory(scaled(5000))),

@@ -101,19 +101,19 @@ pub fn mirror_memory(tables: i64) -> Vec<Line> {
     vec![bounded(work, Figure::new("MB", [stage.walstep.peak_megabytes()]), 100.0)]
 }
 
-fn bounded(work: String, walstep: Figure, bound: f64) -> Line {
+pub fn bounded(work: String, walstep: Figure, bound: f64) -> Line {
     Line { work, walstep, against: None, target: Some(Target::AtMost(bound)) }
 }
 
-struct Stage {
-    walstep: Running,
-    target: Pg,
-    source: Source,
+pub struct Stage {
+    pub walstep: Running,
+    pub target: Pg,
+    pub source: Source,
 }
 
 impl Stage {
     /// A running copy of `purchases`, of as many further `clones` of it, and of `beats`.
-    fn new(rows: i64, clones: usize) -> Self {
+    pub fn new(rows: i64, clones: usize) -> Self {
         let source = Source::shop(&[]);
         Backlog { transactions: 1, rows_each: rows }.write(&source.pg);
         source.pg.sql(&format!("{BEATS}; ALTER PUBLICATION bench ADD TABLE beats"));
@@ -151,13 +151,24 @@ impl Stage {
     }
 
     /// Starts walstep, and waits until `look` finds a row in the copy.
-    fn start(source: Source, flags: &[&str], look: &str) -> Self {
+    fn start(mut source: Source, flags: &[&str], look: &str) -> Self {
         let target = server(&[("track_commit_timestamp", "on")]);
-        let walstep = source
-            .rig
-            .start(&[&["run", "--slot", "bench", "--sink", target.url()], flags].concat());
+        source.rig.set_env("WALSTEP_SLOT", "bench");
+        source.rig.set_env("WALSTEP_SINK", target.url());
+        let walstep = source.rig.start(&[&["run"], flags].concat());
         await_row(&target, look);
         Stage { walstep, target, source }
+    }
+
+    /// Replaces a plain copy's process with one that reaches the servers by these URLs.
+    pub fn restart_through(&mut self, source: &str, sink: &str) {
+        let rig = &mut self.source.rig;
+        rig.ok(&["stop"]);
+        rig.set_env("WALSTEP_SOURCE", source);
+        rig.set_env("WALSTEP_SINK", sink);
+        self.walstep = rig.start(&["run"]);
+        let beat = self.source.pg.value("INSERT INTO beats DEFAULT VALUES RETURNING id");
+        await_row(&self.target, &format!("SELECT FROM beats WHERE id = {beat}"));
     }
 
     /// Runs `work`, and gives the seconds until the mirror has found its schema equal to the source's.
@@ -181,7 +192,7 @@ impl Stage {
     }
 
     /// Writes beats during `work` and for a second after it. Gives their lags, and its result.
-    fn lags_during(&self, work: impl FnOnce() -> f64) -> (Figure, f64) {
+    pub fn lags_during(&self, work: impl FnOnce() -> f64) -> (Figure, f64) {
         self.source.pg.sql("DELETE FROM beats");
         let done = AtomicBool::new(false);
         let result = thread::scope(|scope| {
