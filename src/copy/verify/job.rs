@@ -28,13 +28,16 @@ pub struct Job {
     repaired: Vec<Comparison>,
     /// How many tables there are in all.
     tables: usize,
+    /// The asker gives up if this lasts. So it ends as soon as a round gets further than the one before.
     trouble: Option<String>,
+    /// The rows that the last round had read, if it failed.
+    rows_at_failure: u64,
 }
 
 impl Job {
     pub fn new(request: Request, order: VerifyOrder) -> Self {
         let (begun, done, repaired) = Default::default();
-        Job { request, order, begun, done, repaired, tables: 0, trouble: None }
+        Job { request, order, begun, done, repaired, tables: 0, trouble: None, rows_at_failure: 0 }
     }
 
     fn remaining<'a>(&self, standing: &Standing<'a>) -> impl Iterator<Item = &'a Arc<Definition>> {
@@ -72,14 +75,15 @@ impl Job {
     /// Fails if the round's error needs a person. `is_stuck` says that several rounds have got nowhere.
     pub fn take_ended(
         &mut self,
-        Ended { tasks, outcome, .. }: Ended,
+        Ended { tasks, outcome, rows, .. }: Ended,
         is_stuck: bool,
     ) -> Result<()> {
         if tasks.iter().any(|task| task.has_advanced) {
-            self.trouble = None;
+            (self.trouble, self.rows_at_failure) = (None, 0);
         } else if let Err(error) = &outcome {
             log::debug!("a comparison has to be tried again: {error}");
-            self.trouble = Some(status::summary(error));
+            self.trouble = (rows <= self.rows_at_failure).then(|| status::summary(error));
+            self.rows_at_failure = rows;
         } else if let Some(task) = tasks.first().filter(|_| is_stuck) {
             self.trouble =
                 Some(format!("{} is altered or truncated before each comparison", task.name));
@@ -109,7 +113,10 @@ impl Job {
         self.repaired.extend(mended.filter(|it| self.order.repair && !it.is_equal()));
     }
 
-    pub fn report(&self, round: Option<&Round>, inbox: &mut Inbox) {
+    pub fn report(&mut self, round: Option<&Round>, inbox: &mut Inbox) {
+        if round.is_some_and(|round| round.shared.rows.load(Relaxed) > self.rows_at_failure) {
+            self.trouble = None;
+        }
         inbox.report(&self.request, round.map(|round| self.progress(round)), self.trouble.clone());
     }
 

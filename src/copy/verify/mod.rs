@@ -96,7 +96,7 @@ impl Verifier {
         if oldest.map(|(request, _)| &request.path)
             == self.job.as_ref().map(|job| &job.request.path)
         {
-            self.job.iter().for_each(|job| job.report(self.round.as_ref(), inbox));
+            self.job.iter_mut().for_each(|job| job.report(self.round.as_ref(), inbox));
             return false;
         }
         self.job = oldest.map(|(request, order)| Job::new(request.clone(), order.clone()));

@@ -84,6 +84,8 @@ pub struct Ended {
     pub outcome: Result<()>,
     /// The time that the round took, without its wait for the stream.
     pub worked: Duration,
+    /// How many of the source's rows it has read.
+    pub rows: u64,
     pub has_yielded: bool,
     pub connector: Option<Connector>,
 }
@@ -114,6 +116,7 @@ impl Round {
                 tasks: order.tasks,
                 outcome,
                 worked: started.elapsed() - waited,
+                rows: shared.rows.load(SeqCst),
                 has_yielded: shared.has_yielded.load(SeqCst),
                 connector: Some(background.connector),
             })));

@@ -1,8 +1,10 @@
 //! `verify --repair` gets through what the copy has of its own, and writes to no table of another's.
 
+use std::time::Duration;
+
 use super::Pair;
 use super::damage::reported;
-use crate::support::Rig;
+use crate::support::{Rig, holds_within};
 
 const T: &str = "CREATE TABLE t (id int PRIMARY KEY, n int)";
 const ROWS: &str = "INSERT INTO t SELECT id, id FROM generate_series(1, 100) id";
@@ -71,6 +73,27 @@ fn a_table_that_another_stream_or_an_enabled_subscription_feeds_is_refused() {
     let (_, fix) = refusal.split_once("run there: ").expect("the statement to run");
     pair.target.sql(fix.lines().next().unwrap());
     assert_eq!(pair.written_by(&["t"], || pair.rig.ok(&REPAIR)), [[1]]);
+}
+
+#[test]
+fn a_repair_outlasts_retry_for_after_one_failure_but_not_if_it_keeps_failing() {
+    const END_THE_WAITER: &str = "SELECT bool_or(pg_terminate_backend(pid, 10000))
+                                  FROM pg_stat_activity WHERE wait_event = 'transactionid'";
+    let pair = Pair::loaded(&format!("{T}; {ROWS}"), &["t"]);
+    pair.target.sql("UPDATE t SET n = 0 WHERE id = 1");
+    let mut blocker = pair.target.session();
+    blocker.sql("BEGIN; SELECT FROM t WHERE id = 1 FOR UPDATE");
+    let repair = |timeout| {
+        pair.rig.start(&["verify", "--repair", "--retry-for", "1s", "--sink-timeout", timeout])
+    };
+    repair("200ms").wait().exits(75);
+
+    let mut repairing = repair("60s");
+    pair.target.wait_until(END_THE_WAITER);
+    assert!(!holds_within(Duration::from_secs(3), || !repairing.is_running()), "it has given up");
+    blocker.sql("COMMIT");
+    repairing.wait().exits(0);
+    pair.assert_equal(&["t"]);
 }
 
 /// The stream will stop at row 1, which the copy lacks. Row 2 differs too, and row 3 changes later.
