@@ -92,7 +92,7 @@ pub struct Ended {
 
 enum News {
     Stage(Stage),
-    Ended(Ended),
+    Ended(Box<Ended>),
 }
 
 impl Round {
@@ -112,14 +112,14 @@ impl Round {
             let (started, mut waited) = (Instant::now(), Duration::ZERO);
             let outcome = run(&mut background, &mut order, &shared, &tell, &mut waited);
             memory::return_freed();
-            drop(tell.send(News::Ended(Ended {
+            drop(tell.send(News::Ended(Box::new(Ended {
                 tasks: order.tasks,
                 outcome,
                 worked: started.elapsed() - waited,
                 rows: shared.rows.load(SeqCst),
                 has_yielded: shared.has_yielded.load(SeqCst),
                 connector: Some(background.connector),
-            })));
+            }))));
         })?;
         Ok(round)
     }
@@ -136,7 +136,7 @@ impl Round {
             Ok(News::Stage(stage)) => self.stage = stage,
             Ok(News::Ended(ended)) => {
                 self.stage = Stage::Comparing { frozen: Vec::new() };
-                self.ended = Some(ended);
+                self.ended = Some(*ended);
             }
             Err(_) => return false,
         }
