@@ -4,6 +4,7 @@
 mod cutover;
 mod harm;
 mod meaning;
+mod moving;
 mod pace;
 mod pause;
 mod random;
