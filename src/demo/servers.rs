@@ -21,7 +21,7 @@ pub const SHOP: &str = "shop";
 pub const TOPIC: &str = "sales";
 
 /// The bound on each of the demo's waits.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Servers {
     pub screen: Screen,
@@ -29,6 +29,8 @@ pub struct Servers {
     pub ntfy: Option<Ntfy>,
     /// The folder in which walstep runs.
     pub folder: Folder,
+    /// The database that the shop is in now.
+    pub shop: &'static str,
 }
 
 impl Servers {
@@ -49,7 +51,8 @@ impl Servers {
             }
             Ok(_) => Some(Ntfy::start_with(&[]).map_err(cannot_go_on)?),
         };
-        let servers = Self { screen, postgres, ntfy, folder: Folder::new().map_err(cannot_go_on)? };
+        let folder = Folder::new().map_err(cannot_go_on)?;
+        let servers = Self { screen, postgres, ntfy, folder, shop: SHOP };
         servers.connect("postgres")?.query(&format!("CREATE DATABASE {SHOP}"))?;
         servers.connect(SHOP)?.query(include_str!("../../sql/demo/shop.sql"))?;
         Ok(servers)
@@ -62,10 +65,10 @@ impl Servers {
     pub fn psql_line(&self) -> String {
         let psql = shell_word(&self.postgres.program("psql").to_string_lossy());
         let folder = shell_word(&self.postgres.folder().to_string_lossy());
-        format!("{psql} -h {folder} -p {} -U postgres {SHOP}", self.postgres.port())
+        format!("{psql} -h {folder} -p {} -U postgres {}", self.postgres.port(), self.shop)
     }
 
-    /// Shows a walstep command and starts it on `shop`. `copy` names a database to be its sink.
+    /// Shows a walstep command and starts it on the shop. `copy` names a database to be its sink.
     pub fn start(&self, arguments: &[&str], copy: Option<&str>) -> Result<Walstep> {
         let words: Vec<_> = arguments.iter().map(|word| shell_word(word)).collect();
         let sink = copy.map(|name| format!(" --sink postgres://…/{name}")).unwrap_or_default();
@@ -73,9 +76,11 @@ impl Servers {
 
         let mut command = Command::new(std::env::current_exe().map_err(cannot_go_on)?);
         // The URLs hold a password, and other users can read arguments but not variables.
-        command.args(arguments).env_clear().env("WALSTEP_SOURCE", self.postgres.url(SHOP));
+        command.args(arguments).env_clear().env("WALSTEP_SOURCE", self.postgres.url(self.shop));
         command.envs(copy.map(|name| ("WALSTEP_SINK", self.postgres.url(name))));
         command.env("HOME", self.folder.path()).env("WALSTEP_STATE_DIR", self.folder.path());
+        // A mirror needs the pg_dump that belongs to this server.
+        command.env("PATH", format!("{}:/usr/bin:/bin", self.postgres.program("").display()));
         command.current_dir(self.folder.path());
         Walstep::spawn(command, self.screen).map_err(cannot_go_on)
     }

@@ -1,4 +1,4 @@
-//! The demo's five steps. Each changes the example database `shop`, shows walstep's output, and
+//! The demo's first five steps. Each changes the example database `shop`, shows walstep's output, and
 //! checks the outcome at the destination.
 
 use std::collections::HashSet;
@@ -30,16 +30,20 @@ pub fn follow_the_shop(servers: &Servers) -> Result<Walstep> {
     let version = version.split(' ').next().unwrap_or_default();
     servers.screen.say(&format!("Postgres {version} has a small shop on port {port}."))?;
 
-    servers.start(&["init", "--table", "purchases"], None)?.finish()?;
-    let mut stream = match &servers.ntfy {
-        Some(ntfy) => {
-            servers.start(&["run", "--sink", &ntfy.sink(TOPIC), "--message", MESSAGE], None)
-        }
-        None => servers.start(&["run"], None),
-    }?;
+    let mut stream = follow_purchases(servers, &[])?;
     let streaming = "SELECT active FROM pg_replication_slots WHERE slot_name = 'walstep'";
     stream.until("walstep connects", |_| Ok(shop.query(streaming)? == "t"))?;
     Ok(stream)
+}
+
+/// `flags` go to both `init` and `run`.
+pub fn follow_purchases(servers: &Servers, flags: &[&str]) -> Result<Walstep> {
+    let start = |arguments: &[&str]| servers.start(&[arguments, flags].concat(), None);
+    start(&["init", "--table", "purchases"])?.finish()?;
+    match &servers.ntfy {
+        Some(ntfy) => start(&["run", "--sink", &ntfy.sink(TOPIC), "--message", MESSAGE]),
+        None => start(&["run"]),
+    }
 }
 
 pub fn purchases_in_a_row(servers: &Servers, stream: &mut Walstep) -> Result<()> {

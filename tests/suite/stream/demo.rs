@@ -28,7 +28,7 @@ fn leftovers(rig: &Rig) -> usize {
 }
 
 #[test]
-fn the_demo_shows_its_five_steps_and_leaves_nothing_behind() {
+fn the_demo_shows_its_six_steps_and_leaves_nothing_behind() {
     if !support::has_ntfy() {
         return;
     }
@@ -40,6 +40,8 @@ fn the_demo_shows_its_five_steps_and_leaves_nothing_behind() {
         "the copy ends at 4",
         "route warehouse: leaving it behind",
         "the warehouse has caught up",
+        "The pause has lasted",
+        "no order failed or was lost",
     ]);
     assert_eq!(shown.stdout.matches(" notified ").count(), 9 + 1, "nine events and one claim");
     assert_eq!((leftovers(&rig), shown.stderr.as_str()), (0, ""));
