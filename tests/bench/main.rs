@@ -7,6 +7,7 @@
 mod support;
 
 mod copy;
+mod cutover;
 mod footprint;
 mod latency;
 #[path = "../suite/copy/meter.rs"]
@@ -46,6 +47,8 @@ the subscription and its source.
 its insert on the source to its commit in the copy.
 - `verify` is timed from the start of the command to its exit, beside a `run`. In a bare scan, both \
 servers sum the hashes of each row's text at once, with no parallel workers.
+- `cutover` is the longest time between two commits of a client that commits 200 transactions a \
+second through PgBouncer, while psql sends `PAUSE`, `RELOAD` and `RESUME`. Each table has two indexes.
 - `latency` runs from just before the commit, on a source with `fsync=off`, until the row is read.
 - `memory` runs once. Its ntfy sink gets one row in a thousand, by `--when`, and posts to a \
 stand-in.
@@ -81,6 +84,10 @@ const ROWS: &[Row] = &[
     ("mirror-tables", || migrate::mirror_tables(scaled(2000))),
     ("mirror-index", || migrate::mirror_index(scaled(1_000_000))),
     ("mirror-memory", || migrate::mirror_memory(scaled(5000))),
+    ("cutover-small", || cutover::pause(scaled(20_000), 1, copy::NEAR, 1.0)),
+    ("cutover-large", || cutover::against_restore(scaled(2_000_000), 1.0, 15.0)),
+    ("cutover-tables", || cutover::pause(scaled(20_000), scaled(1000), copy::NEAR, 1.0)),
+    ("cutover-far", || cutover::pause(scaled(20_000), 1, copy::FAR, 2.0)),
     ("latency", || latency::compare(scaled(1500), [1.2, 4.0])),
     ("memory", || footprint::memory(scaled(1_000_000))),
     ("idle", footprint::idle),

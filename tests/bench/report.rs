@@ -7,6 +7,7 @@ use crate::stage::{rounds, scale};
 use crate::support::sandbox;
 
 /// One measure, taken once a round.
+#[derive(Clone)]
 pub struct Figure {
     sorted: Vec<f64>,
     unit: &'static str,
