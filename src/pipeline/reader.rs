@@ -276,7 +276,7 @@ impl<'a> Reader<'a> {
                 }
                 if !changes.is_empty() {
                     let bytes = changes.size();
-                    let body = Body::Changes(changes);
+                    let body = Body::Changes(*changes);
                     self.batch.push(Transaction { lsn, commit: Some(commit), body }, bytes);
                 }
                 if self.batch.is_full() {

@@ -40,7 +40,7 @@ pub enum Step {
     /// The message described a table, which may have taken a round trip to the catalog.
     Described,
     /// The transaction is whole, and `end_lsn` is its position.
-    Committed { end_lsn: Lsn, commit: Commit, changes: Changes },
+    Committed { end_lsn: Lsn, commit: Commit, changes: Box<Changes> },
 }
 
 impl Assembler {
@@ -71,7 +71,7 @@ impl Assembler {
                 let (xid, mut changes) = self.open.take().ok_or_else(outside_transaction)?;
                 changes.partitions = std::mem::take(&mut self.partitions.written);
                 let commit = Commit { xid, time: committed_at };
-                return Ok(Step::Committed { end_lsn, commit, changes });
+                return Ok(Step::Committed { end_lsn, commit, changes: Box::new(changes) });
             }
             Message::Relation(relation) => {
                 let (xid, changes) = self.open.as_mut().ok_or_else(outside_transaction)?;

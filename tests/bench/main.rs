@@ -10,9 +10,6 @@ mod copy;
 mod cutover;
 mod footprint;
 mod latency;
-#[path = "../suite/copy/meter.rs"]
-#[expect(dead_code, reason = "the benchmark counts no bytes")]
-mod meter;
 mod migrate;
 mod peers;
 mod receiver;

@@ -3,11 +3,11 @@
 use std::thread;
 use std::time::Instant;
 
-use crate::meter::Meter;
 use crate::migrate::{Stage, bounded};
 use crate::report::{Figure, Line, Target, grouped};
 use crate::stage::{Contender, lifetime, rounds, take_turns};
 use crate::support::Db;
+use crate::support::Meter;
 
 const BARE_SCAN: &str = r#"SET max_parallel_workers_per_gather = 0;
     SELECT count(*), sum(hashtextextended(

@@ -40,7 +40,7 @@ pub struct Digest {
 }
 
 impl OtherData<'_> {
-    pub fn compare(self, source: &mut Client, target: &mut Client) -> Result<Item> {
+    pub fn compare(mut self, source: &mut Client, target: &mut Client) -> Result<Item> {
         let mut faults = Vec::new();
         let query = include_str!("../../../sql/copy/cutover/unpublished.sql");
         for row in source.query(query, &[&self.publication])? {

@@ -103,3 +103,16 @@ fn a_check_with_no_spare_slot_is_put_off_and_unhealthy_only_after_three_periods(
     await_status(&pair, "a check", |status| status["healthy"] == true);
     running.stop();
 }
+
+#[test]
+fn a_difference_that_is_then_excepted_is_looked_at_again() {
+    let pair = Pair::loaded(T, &["t"]);
+    pair.target.sql(STRAY_WRITE);
+    pair.rig.run(&["verify"]).exits(1);
+    assert!(has_problem(&status(&pair), FOUND));
+    pair.rig.ok(&["run", "--once", "--verify-except", "t.n"]);
+    pair.rig.ok(&["status"]);
+
+    pair.rig.run(&["verify", "--repair", "--verify-except", "t.id"]).exits(2).says(&["its key"]);
+    assert_eq!(pair.target.rows("TABLE t ORDER BY id"), ["1|0", "2|2"]);
+}

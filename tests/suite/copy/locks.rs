@@ -44,6 +44,9 @@ fn a_migration_passes_while_a_slow_sink_takes_a_snapshot_and_no_row_is_lost() {
     assert_eq!(events[0]["after"]["n"], 0);
     let rewritten = Vec::from_iter(events.into_iter().filter(|event| event["after"]["n"] == 1));
     assert!(BTreeSet::from_iter(row_ids(&rewritten)).into_iter().eq(1..=ROWS));
+
+    let events = snapshot_across("ALTER TABLE t RENAME TO renamed");
+    assert!(BTreeSet::from_iter(row_ids(&events)).into_iter().eq(1..=ROWS));
 }
 
 #[test]

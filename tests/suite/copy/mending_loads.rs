@@ -1,7 +1,7 @@
 //! A load of a table that holds rows writes only what differs, so any doubt about a table can lead to one.
 
 use super::Pair;
-use super::meter::Meter;
+use crate::support::Meter;
 use crate::support::{Pg, left_out_before};
 
 const NO_ROWS: [i64; 0] = [];
@@ -132,4 +132,34 @@ fn a_table_that_left_a_published_schema_for_a_while_is_mended_and_unpublished_va
 
     pair.follows(&["ALTER PUBLICATION walstep SET TABLE shop.t (id, n)"], &[]);
     assert_eq!(pair.target.rows("TABLE shop.t ORDER BY id"), ["1||1", "2||0"]);
+}
+
+#[test]
+fn own_columns_outlast_a_type_that_cannot_be_cast_and_a_new_key() {
+    let schema = "CREATE TABLE made (id int PRIMARY KEY, price numeric(10, 2) NOT NULL);
+        CREATE TABLE keyless (id int, n int); ALTER TABLE keyless REPLICA IDENTITY FULL;
+        CREATE TABLE rekeyed (id int PRIMARY KEY); CREATE TABLE shared (id int PRIMARY KEY)";
+    let rows =
+        "INSERT INTO made VALUES (1, 1.5), (2, 2.5); INSERT INTO keyless VALUES (1, 1), (2, 2);
+        INSERT INTO rekeyed VALUES (1), (2); INSERT INTO shared VALUES (1), (2)";
+    let tables = ["made", "keyless", "rekeyed", "shared"];
+    let pair = Pair::new(&format!("{schema}; {rows}"), &tables);
+    pair.target.sql(schema.split(';').next().unwrap());
+    pair.catch_up();
+    for table in tables {
+        pair.target.sql(&format!("ALTER TABLE {table} ADD own int; UPDATE {table} SET own = id"));
+    }
+    let migrations = [
+        "ALTER TABLE made ALTER price TYPE bigint USING price * 100",
+        "ALTER TABLE keyless ADD drawn float DEFAULT random()",
+        "ALTER TABLE rekeyed DROP CONSTRAINT rekeyed_pkey, ADD key uuid PRIMARY KEY DEFAULT gen_random_uuid()",
+        "ALTER TABLE shared ADD tenant int DEFAULT 1, DROP CONSTRAINT shared_pkey, ADD PRIMARY KEY (tenant, id)",
+        "INSERT INTO shared VALUES (1, 2)",
+    ];
+    pair.follows(&migrations, &tables);
+    for table in tables {
+        let kept = format!("SELECT id, own FROM {table} WHERE own IS NOT NULL ORDER BY 1");
+        assert_eq!(pair.target.rows(&kept), ["1|1", "2|2"], "{table}");
+    }
+    assert!(pair.target.session().try_rows("UPDATE made SET price = NULL").is_err());
 }

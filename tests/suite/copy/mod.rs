@@ -8,7 +8,6 @@ mod keys;
 mod loads;
 mod locks;
 mod mending_loads;
-mod meter;
 mod migrate;
 mod outside;
 mod position;

@@ -2,7 +2,7 @@
 
 use super::Pair;
 use super::damage::reported;
-use super::meter::Meter;
+use crate::support::Meter;
 use crate::support::traffic::while_writing;
 use crate::support::{Done, Pg, PgBouncer, Rig, assert_mentions, row_ids};
 
