@@ -249,7 +249,7 @@ fn a_signal_gives_up_before_the_record_and_waits_after_it() {
 
 #[test]
 fn after_a_kill_or_a_failed_command_every_command_says_what_to_type() {
-    let pair = Pair::shop();
+    let pair = Pair::new("CREATE TABLE orders (id serial PRIMARY KEY)", "ALL TABLES");
     let [kill, fail] = [&format!("kill -KILL {WALSTEP}"), "exit 3"]
         .map(|mishap| format!("if [ -e once ]; then rm once; {mishap}; fi"));
     let cases = [
