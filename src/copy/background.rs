@@ -9,6 +9,7 @@ use super::target::{Connector, Target};
 use crate::error::{Error, Result};
 use crate::model::comparison::Exception;
 use crate::model::id::Origin;
+use crate::model::table::Name;
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::wait::wait_until;
 use crate::runtime::{log_scope, shutdown, watchdog};
@@ -24,8 +25,8 @@ pub struct Background {
     pub spill_folder: Arc<Path>,
     pub lease: Arc<Lease>,
     pub retry_for: Option<Duration>,
-    /// What the repairs that are being served leave out. A load for their sake keeps those columns.
-    pub kept: Vec<Exception>,
+    /// The tables that are loaded for a repair's sake, each with what that repair leaves out.
+    pub kept: Vec<(Name, Vec<Exception>)>,
 }
 
 impl Background {

@@ -199,6 +199,11 @@ fn check_old_server(
             .context(unknown)
             .fix("If it is to be up, `walstep status` asks again")
     })?;
+    if farewell.is_none() {
+        say(
+            "note  Of the old server's later writes, only those to published tables can still be seen.",
+        );
+    }
     for write in &writes {
         say(format!("FAIL  On the old server, {write}. The new one lacks those changes."));
     }

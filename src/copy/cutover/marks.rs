@@ -6,11 +6,14 @@ use crate::copy::mirror::Fingerprint;
 use crate::error::Result;
 use crate::pg::client::{Client, field};
 
+const MARKS: &str = include_str!("../../../sql/copy/cutover/marks.sql");
+
 #[derive(Clone, Default)]
 pub struct Marks {
     schema: Fingerprint,
     views: String,
     role_settings: String,
+    columns: String,
     pub(super) sequences: Vec<Sequence>,
 }
 
@@ -22,11 +25,12 @@ pub struct Farewell {
 
 impl Marks {
     pub(super) fn read(source: &mut Client) -> Result<Self> {
-        let row = source.row(include_str!("../../../sql/copy/cutover/marks.sql"), &[])?;
+        let row = source.row(MARKS, &[])?;
         Ok(Marks {
             schema: Fingerprint::read(source)?,
             views: field(&row, "views")?,
             role_settings: field(&row, "role_settings")?,
+            columns: field(&row, "columns")?,
             sequences: sequences::read(source)?,
         })
     }
@@ -36,7 +40,10 @@ impl Marks {
         let signs = [
             (self.schema != before.schema, "the source's schema has changed"),
             (self.role_settings != before.role_settings, "a role's settings have changed"),
-            (self.views != before.views && !rehearsal, "a materialized view was refreshed"),
+            (
+                self.views != before.views && !rehearsal,
+                "a materialized view was refreshed; hold back the job that does that",
+            ),
         ];
         signs.into_iter().filter_map(|(is_seen, sign)| is_seen.then_some(sign)).collect()
     }
@@ -45,7 +52,8 @@ impl Marks {
 impl Farewell {
     /// The writes since then that the slot does not show. Fencing the server is none of them.
     pub fn later_writes(&self, source: &mut Client) -> Result<Vec<String>> {
-        let is_altered = Fingerprint::read(source)?.details != self.marks.schema.details;
+        let is_altered =
+            field::<String>(&source.row(MARKS, &[])?, "columns")? != self.marks.columns;
         let mut writes = Vec::from_iter(is_altered.then(|| "a table was made or altered".into()));
         for digest in &self.other_data {
             writes.extend(digest.change(source)?);

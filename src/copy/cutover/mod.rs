@@ -229,7 +229,7 @@ impl Cutover {
         if changes.is_empty() && Fingerprint::read(&mut self.ours)? != *ours {
             changes.push("the mirror's schema has changed");
         }
-        Ok(changes.first().map(|change| format!("{change} since the checks")))
+        Ok(changes.first().map(|change| format!("since the checks, {change}")))
     }
 
     pub fn farewell(&self) -> Farewell {

@@ -337,12 +337,7 @@ impl Follower {
             spill_folder: self.folder.clone(),
             lease: self.lease.clone(),
             retry_for: self.retry_for,
-            kept: self
-                .inbox
-                .orders()
-                .filter(|(_, it)| it.repair)
-                .flat_map(|(_, it)| it.except.clone())
-                .collect(),
+            kept: self.kept_by_repairs(),
         })
     }
 

@@ -9,6 +9,7 @@ use crate::copy::target::Target;
 use crate::copy::verify::Standing;
 use crate::copy::verify::round::{Fixed, Reaching, Stage};
 use crate::error::{Error, Result, SqlState};
+use crate::model::comparison::Exception;
 use crate::model::table::Name;
 use crate::model::transaction::Transaction;
 use crate::protocol::lsn::Lsn;
@@ -160,6 +161,17 @@ impl Follower {
         self.verifier.start_round(self.background()?, order)
     }
 
+    /// See [`Background::kept`](crate::copy::background::Background::kept).
+    pub(super) fn kept_by_repairs(&self) -> Vec<(Name, Vec<Exception>)> {
+        let orders = self.inbox.orders().map(|(_, order)| order);
+        let mut kept = Vec::new();
+        for order in orders.filter(|order| order.repair && !order.except.is_empty()) {
+            let tables = order.takes_over.iter().chain(&self.verifier.stopped_at);
+            kept.extend(tables.map(|table| (table.clone(), order.except.clone())));
+        }
+        kept
+    }
+
     /// The stream has stopped at a row that shows the copy to be wrong. If someone has asked for that
     /// table's repair, it is reloaded. Gives whether the row is worth another try.
     pub(super) fn repair_stopped(&mut self, table: Option<Name>, error: &Error) -> Result<bool> {
@@ -181,6 +193,7 @@ impl Follower {
         if !is_about_rows || !is_asked_for {
             return Ok(false);
         }
+        self.verifier.stopped_at.push(table.clone());
         self.with_turn(self.cursor, None, |_, turn| {
             let Target { sql, record, .. } = turn.target;
             let is_followed = record.following(&table).is_some();

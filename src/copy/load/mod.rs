@@ -8,6 +8,7 @@
 //! the table will need the WAL that follows its point.
 
 mod fill;
+mod matching;
 mod order;
 mod parts;
 mod tables;

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use crate::error::Result;
 use crate::model::comparison::{Comparison, Exception};
 use crate::model::definition::Definition;
+use crate::model::table::Name;
 use crate::protocol::lsn::Lsn;
 use crate::source::rows::Rows;
 use crate::state::status::Stage;
@@ -48,7 +49,7 @@ pub struct LoadSnapshot<'a> {
     pub rows: Rows,
     pub point: Lsn,
     /// See [`Background::kept`](crate::copy::background::Background::kept).
-    pub kept: &'a [Exception],
+    pub kept: &'a [(Name, Vec<Exception>)],
     /// The stream no longer wants these rows.
     pub cancelled: &'a AtomicBool,
     /// Comes after each part of a table has been committed, and fails if the load is to end.

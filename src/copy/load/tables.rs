@@ -9,9 +9,10 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::fill::{self, Filling};
+use super::matching;
 use super::order::{LoadSnapshot, Order};
 use super::parts::{self, Parts};
 use crate::copy::background::check_wanted;
@@ -115,6 +116,7 @@ impl Target {
         let reshaped = self.describe(&Vec::from_iter(existed.keys()))?;
         let show = |stage| group.iter().for_each(|item| *item.order.progress.stage.lock() = stage);
         show(Stage::Reading);
+        let limit = self.limit_for(reshaped.values())?;
 
         let Target { sql, record, mirror, .. } = self;
         let mut parts = (is_alone && prepared[0].is_new)
@@ -135,14 +137,14 @@ impl Target {
         }
         let occupied =
             with_rows(true).filter_map(|(it, _)| Some((it, reshaped.get(&it.table.name)?)));
-        mend(sql, snapshot, &Vec::from_iter(occupied), &existed, after_chunk)?;
+        mend(sql, snapshot, &Vec::from_iter(occupied), &existed, limit, after_chunk)?;
         if is_last {
             snapshot.rows.end()?;
         }
 
         // Building an index afterwards is faster than keeping it up row by row.
         show(Stage::Indexing);
-        let limit = self.limit_for(reshaped.values())? + started.elapsed() * 10;
+        let limit = limit + started.elapsed() * 10;
         self.sql.with_limit(limit, |sql| add_keys(sql, group, &prepared))?;
         self.conclude(group, &prepared)
     }
@@ -181,7 +183,8 @@ impl Target {
                     script += &reshape(existing, OldRows::Deleted).before_rows
                 }
                 Some(existing) => {
-                    let (of, key) = (entry.definition.as_deref(), lasting_key(entry, table));
+                    let (of, key) =
+                        (entry.definition.as_deref(), matching::former_key(entry, table));
                     let ways = [None, Some(&key[..])]
                         .map(|casts_only| reshape(existing, OldRows::Kept { of, casts_only }));
                     match self.sql.with_limit(limit, |sql| first_accepted(sql, ways))? {
@@ -273,24 +276,6 @@ fn first_accepted(sql: &mut Client, ways: [Reshaping; 2]) -> Result<Result<Resha
     attempt(first)?.map_or_else(|_| attempt(second), |way| Ok(Ok(way)))
 }
 
-/// The columns by which an old row of the copy is known again among the source's: the key that it was
-/// copied under, if all of that is left. With no key, it takes all the columns that both have.
-fn lasting_key(entry: &TableRecord, table: &Definition) -> Vec<String> {
-    let Some(former) = &entry.definition else { return table.key() };
-    let successor = |name: &String| {
-        let by_number = former.column(name).filter(|_| former.oid == table.oid);
-        let column = by_number.and_then(|old| table.numbered(old.number)).or(table.column(name));
-        column.map(|column| column.name.clone())
-    };
-    let former_key: Option<Vec<_>> = former.key().iter().map(successor).collect();
-    match former_key {
-        Some(key) if key.is_empty() => {
-            former.columns.iter().filter_map(|old| successor(&old.name)).collect()
-        }
-        key => key.unwrap_or_else(|| table.key()),
-    }
-}
-
 /// Unless a repair leaves it out, every published column is compared, since the table may have missed
 /// changes to any of them.
 fn mend(
@@ -298,6 +283,7 @@ fn mend(
     snapshot: &mut LoadSnapshot<'_>,
     tables: &[(&Item<'_>, &TargetTable)],
     existed: &HashMap<Name, TargetTable>,
+    limit: Duration,
     after_chunk: &mut dyn FnMut(&mut Client) -> Result<()>,
 ) -> Result<()> {
     let Some((first, _)) = tables.first() else { return Ok(()) };
@@ -308,9 +294,12 @@ fn mend(
         until: None,
     };
     let pair = |&(Item { table, .. }, copy): &(&Item<'_>, &TargetTable)| {
+        let asked = snapshot.kept.iter().filter(|(name, _)| *name == table.name);
+        let except = Vec::from_iter(asked.flat_map(|(_, except)| except));
         Pair::new(table, copy, |column| {
-            snapshot.kept.iter().any(|it| it.names(&table.name, Some(column)))
-                && existed.get(&table.name).is_some_and(|before| before.column(column).is_some())
+            let type_in = |table: &TargetTable| table.column(column).map(|it| it.type_name.clone());
+            except.iter().any(|it| it.names(&table.name, Some(column)))
+                && existed.get(&table.name).and_then(type_in) == type_in(copy)
                 && !table.key().iter().any(|it| it == column)
         })
     };
@@ -330,7 +319,9 @@ fn mend(
         let comparison = match equal {
             Some(rows) => Comparison::of_equal(&table.name, rows),
             None => {
-                let key = &lasting_key(entry, table);
+                let key = &comparer
+                    .copy
+                    .with_limit(limit, |sql| matching::key(sql, entry, table, copy))?;
                 comparer.mend(Mending { pair, table, copy, key, suspects: None, after_chunk })?
             }
         };

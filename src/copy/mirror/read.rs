@@ -27,7 +27,7 @@ const RELATIONS: Oid = 1259;
 pub struct Fingerprint {
     /// Of all but the details of tables.
     pub objects: String,
-    pub details: String,
+    details: String,
     /// The oldest transaction whose changes it may not show.
     horizon: String,
 }

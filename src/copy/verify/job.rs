@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Standing;
 use super::round::{Ended, Round, RoundOrder};
 use super::work::{Outcome, Task};
+use super::{MOST_SETBACKS, Standing};
 use crate::error::Result;
 use crate::model::comparison::Comparison;
 use crate::model::definition::Definition;
@@ -28,16 +28,17 @@ pub struct Job {
     repaired: Vec<Comparison>,
     /// How many tables there are in all.
     tables: usize,
-    /// The asker gives up if this lasts. So it ends as soon as a round gets further than the one before.
+    /// The asker gives up if this lasts. So it ends as soon as a round reads rows, unless several such
+    /// rounds have failed.
     trouble: Option<String>,
-    /// The rows that the last round had read, if it failed.
-    rows_at_failure: u64,
+    /// The rounds that have read rows and then failed, since one has last got anywhere.
+    late_failures: u32,
 }
 
 impl Job {
     pub fn new(request: Request, order: VerifyOrder) -> Self {
         let (begun, done, repaired) = Default::default();
-        Job { request, order, begun, done, repaired, tables: 0, trouble: None, rows_at_failure: 0 }
+        Job { request, order, begun, done, repaired, tables: 0, trouble: None, late_failures: 0 }
     }
 
     fn remaining<'a>(&self, standing: &Standing<'a>) -> impl Iterator<Item = &'a Arc<Definition>> {
@@ -79,11 +80,11 @@ impl Job {
         is_stuck: bool,
     ) -> Result<()> {
         if tasks.iter().any(|task| task.has_advanced) {
-            (self.trouble, self.rows_at_failure) = (None, 0);
+            (self.trouble, self.late_failures) = (None, 0);
         } else if let Err(error) = &outcome {
             log::debug!("a comparison has to be tried again: {error}");
-            self.trouble = (rows <= self.rows_at_failure).then(|| status::summary(error));
-            self.rows_at_failure = rows;
+            self.trouble = Some(status::summary(error));
+            self.late_failures += u32::from(rows > 0);
         } else if let Some(task) = tasks.first().filter(|_| is_stuck) {
             self.trouble =
                 Some(format!("{} is altered or truncated before each comparison", task.name));
@@ -114,7 +115,8 @@ impl Job {
     }
 
     pub fn report(&mut self, round: Option<&Round>, inbox: &mut Inbox) {
-        if round.is_some_and(|round| round.shared.rows.load(Relaxed) > self.rows_at_failure) {
+        let is_reading = round.is_some_and(|round| round.shared.rows.load(Relaxed) > 0);
+        if is_reading && self.late_failures < MOST_SETBACKS {
             self.trouble = None;
         }
         inbox.report(&self.request, round.map(|round| self.progress(round)), self.trouble.clone());

@@ -50,6 +50,8 @@ pub struct Standing<'a> {
 pub struct Verifier {
     /// For the oldest request.
     job: Option<Job>,
+    /// The tables at which the stream has stopped, and which are therefore reloaded for that job.
+    pub stopped_at: Vec<Name>,
     schedule: Schedule,
     pub round: Option<Round>,
     next_round: Instant,
@@ -67,6 +69,7 @@ impl Verifier {
         Verifier {
             schedule: Schedule::new(options, route_folder),
             job: None,
+            stopped_at: Vec::new(),
             round: None,
             next_round: Instant::now(),
             failures: 0,
@@ -101,6 +104,7 @@ impl Verifier {
         }
         self.job = oldest.map(|(request, order)| Job::new(request.clone(), order.clone()));
         self.round = None;
+        self.stopped_at.clear();
         (self.failures, self.setbacks, self.next_round) = (0, 0, Instant::now());
         self.job.is_some()
     }

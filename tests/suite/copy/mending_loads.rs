@@ -138,11 +138,13 @@ fn a_table_that_left_a_published_schema_for_a_while_is_mended_and_unpublished_va
 fn own_columns_outlast_a_type_that_cannot_be_cast_and_a_new_key() {
     let schema = "CREATE TABLE made (id int PRIMARY KEY, price numeric(10, 2) NOT NULL);
         CREATE TABLE keyless (id int, n int); ALTER TABLE keyless REPLICA IDENTITY FULL;
-        CREATE TABLE rekeyed (id int PRIMARY KEY); CREATE TABLE shared (id int PRIMARY KEY)";
+        CREATE TABLE rekeyed (id int PRIMARY KEY); CREATE TABLE shared (id int PRIMARY KEY);
+        CREATE TABLE people (id int, email text PRIMARY KEY)";
     let rows =
         "INSERT INTO made VALUES (1, 1.5), (2, 2.5); INSERT INTO keyless VALUES (1, 1), (2, 2);
-        INSERT INTO rekeyed VALUES (1), (2); INSERT INTO shared VALUES (1), (2)";
-    let tables = ["made", "keyless", "rekeyed", "shared"];
+        INSERT INTO rekeyed VALUES (1), (2); INSERT INTO shared VALUES (1), (2);
+        INSERT INTO people VALUES (1, 'a'), (2, 'b')";
+    let tables = ["made", "keyless", "rekeyed", "shared", "people"];
     let pair = Pair::new(&format!("{schema}; {rows}"), &tables);
     pair.target.sql(schema.split(';').next().unwrap());
     pair.catch_up();
@@ -151,10 +153,12 @@ fn own_columns_outlast_a_type_that_cannot_be_cast_and_a_new_key() {
     }
     let migrations = [
         "ALTER TABLE made ALTER price TYPE bigint USING price * 100",
-        "ALTER TABLE keyless ADD drawn float DEFAULT random()",
+        "ALTER TABLE keyless ALTER n TYPE numeric USING n / 100.0",
         "ALTER TABLE rekeyed DROP CONSTRAINT rekeyed_pkey, ADD key uuid PRIMARY KEY DEFAULT gen_random_uuid()",
         "ALTER TABLE shared ADD tenant int DEFAULT 1, DROP CONSTRAINT shared_pkey, ADD PRIMARY KEY (tenant, id)",
         "INSERT INTO shared VALUES (1, 2)",
+        "ALTER TABLE people DROP CONSTRAINT people_pkey, ADD PRIMARY KEY (id)",
+        "UPDATE people SET email = translate(email, 'ab', 'ba')",
     ];
     pair.follows(&migrations, &tables);
     for table in tables {

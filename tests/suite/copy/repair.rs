@@ -115,6 +115,25 @@ fn a_stopped_stream_can_be_verified_and_a_repair_gets_it_going() {
 }
 
 #[test]
+fn an_excepted_column_outlasts_a_takeover_and_a_stop_but_not_a_migration() {
+    let pair = Pair::new(&format!("{T}; {ROWS}"), &["t"]);
+    pair.target.sql(&format!("{T}; {ROWS}; UPDATE t SET n = 0"));
+    let repair = || pair.rig.ok(&["verify", "--repair", "--yes", "--verify-except", "t.n"]);
+    let written = "SELECT id FROM t WHERE n <> 0";
+    repair();
+    assert!(pair.target.rows(written).is_empty());
+
+    pair.target.sql("DELETE FROM t WHERE id = 1");
+    pair.source.sql("UPDATE t SET n = -1 WHERE id = 1");
+    repair();
+    assert_eq!(pair.target.rows(written), ["1"]);
+
+    pair.source.sql("ALTER TABLE t ALTER n TYPE int USING n + 1");
+    repair();
+    pair.assert_equal(&["t"]);
+}
+
+#[test]
 fn a_stopped_copy_among_several_routes_is_verified_and_repaired_while_the_others_go_on() {
     let mut pair = Pair::new(&format!("{T}; {ROWS}"), &["t"]);
     pair.rig.unset_env("WALSTEP_SINK");

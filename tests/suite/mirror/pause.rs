@@ -127,15 +127,17 @@ fn the_application_moves_under_writes_and_what_it_leaves_behind_is_not_lost_in_s
     pair.source.each(&[
         "SELECT pg_create_logical_replication_slot('search', 'pgoutput')",
         "CREATE PUBLICATION searched FOR TABLE orders",
+        "GRANT UPDATE (net) ON orders TO PUBLIC",
     ]);
     pair.rig.run(&["cutover", "--resume", "true"]).exits(2).says(&["--switch"]);
     pair.rig.run(&["cutover", "--pause", "no-such-program"]).exits(2).says(&["--pause"]);
     let mut run = pair.rig.start(&["run"]);
     run.wait_for("the stream has begun", |_| pair.source.slot("active") == "t");
 
+    let fence = psql(pair.source.url(), "REVOKE ALL ON orders FROM PUBLIC");
     let application = format!("({}; echo up; touch up) &", await_file("gone"));
     let cutover = while_writing(&pair.source, ORDER, || {
-        let mut cutover = pair.start_moving([&await_file("paused"), "", &application], &[]);
+        let mut cutover = pair.start_moving([&await_file("paused"), &fence, &application], &[]);
         cutover.wait_for("the pause", |_| !pair.rig.read("steps").is_empty());
         pair.source.sql(ORDER);
         cutover
