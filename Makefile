@@ -19,7 +19,7 @@ export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:/usr/local/bin:/op
 CARGO ?= env cargo
 
 # Many tests spend their time waiting out a bound, so more of them run at once than there are cores.
-test test-all: export RUST_TEST_THREADS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 2)
+test test-long test-all: export RUST_TEST_THREADS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 2)
 
 # CI builds once, from nothing, so it would never use what a build keeps for the next or for a debugger.
 ifeq ($(CI),true)
@@ -45,7 +45,7 @@ endif
 # cron's shell leaves the ~ in CONFIG=~/file as it is.
 export CONFIG_FILE := $(if $(filter ~/%,$(firstword $(CONFIG))),$(HOME)$(CONFIG:~/%=/%),$(CONFIG))
 
-.PHONY: run build test test-all torture mirrors soak bench fuzz install cron systemd
+.PHONY: run build test test-long test-all torture mirrors soak bench fuzz install cron systemd
 .SILENT:
 
 run: $(BINARY)
@@ -72,11 +72,16 @@ test:
 	compiled=$$?; wait $$! && exit $$compiled
 	$(ACROSS_VERSIONS) $(CARGO) test --locked --no-fail-fast
 
+# The tests that try many cases, a large size or a long wait.
+test-long:
+	$(SERVERS)
+	$(ACROSS_VERSIONS) $(CARGO) test --locked --no-fail-fast --test suite -- --ignored
+
 test-all:
 	$(SERVERS)
 	for version in $(POSTGRES_VERSIONS); do \
 	    echo "== Postgres $$version"; \
-	    bin=$$($(SERVERS) $$version) && PG_BIN=$$bin $(ACROSS_VERSIONS) $(CARGO) test --locked --no-fail-fast \
+	    bin=$$($(SERVERS) $$version) && PG_BIN=$$bin $(ACROSS_VERSIONS) $(CARGO) test --locked --no-fail-fast -- --include-ignored \
 	        || failed="$$failed $$version"; \
 	done; \
 	test -z "$$failed" || { echo "Failed on Postgres$$failed" >&2; exit 1; }
@@ -89,7 +94,7 @@ torture: $(BINARY)
 mirrors: $(BINARY)
 	$(SERVERS)
 	WALSTEP_BIN=$(BINARY) SEEDS=$${SEEDS:-100} $(ACROSS_VERSIONS) \
-	    $(CARGO) test --locked --test suite mirror::random
+	    $(CARGO) test --locked --test suite -- --include-ignored mirror::random
 
 soak: $(BINARY)
 	$(SERVERS)

@@ -344,6 +344,7 @@ fn a_route_is_sent_only_its_own_dead_letters_in_place_of_the_running_instance() 
     assert_eq!(row_ids(&json_lines(&rig.read("events"))), [1, 2, 3, 1, 2, 3, 4, 9]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_long_file_adds_no_memory_and_a_replay_that_is_stopped_says_so() {
     let rig = offline();

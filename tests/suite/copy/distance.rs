@@ -30,6 +30,7 @@ fn assert_less_than(each: usize, what: &str, [few, many]: [usize; 2]) {
     assert!(many < few + each * (MANY - FEW), "{what}: {few} round trips, and then {many}");
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn loading_and_following_more_small_tables_takes_less_than_a_round_trip_for_each() {
     let create = "CREATE TABLE @ (id int PRIMARY KEY, note text);";

@@ -30,6 +30,7 @@ fn every_key_is_compared_and_mended_from_the_oldest_postgres_to_another_collatio
     every_key_is_compared_and_mended(source, target, linguistic);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn every_key_is_compared_and_mended_between_two_encodings() {
     let initdb = vec!["--encoding=LATIN1".into()];

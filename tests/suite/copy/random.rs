@@ -29,6 +29,7 @@ fn books_balance(copy: &Db) -> bool {
     !all[0].is_empty()
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn pgbench_balances_at_every_look_while_walstep_is_killed_from_the_first_load_on() {
     let (source, mut rng) = (Pg::start(), Rng::from_env(5));
@@ -144,6 +145,7 @@ fn random_changes_end_equal(seed: u64, batch: Option<&str>) {
     assert!(done > 1000, "only {done} statements worked");
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn random_changes_end_with_equal_tables_one_transaction_at_a_time() {
     random_changes_end_equal(6, Some("1"));

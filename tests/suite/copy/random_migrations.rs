@@ -106,6 +106,7 @@ fn transaction(rng: &mut Rng, source: &mut Session) -> usize {
     migrations
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn random_migrations_writes_stops_and_kills_end_with_equal_tables() {
     let mut rng = Rng::from_env(14);

@@ -191,6 +191,7 @@ fn a_row_filter_and_a_column_list_are_copied_and_their_changes_followed() {
     pair.follows(&[&set("")], &["t"]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn ddl_between_a_loads_point_and_its_lock_leaves_the_copy_exact() {
     let schema = format!(

@@ -220,6 +220,7 @@ fn a_snapshot_holds_no_lock_while_the_sink_is_down_and_stays_one_point() {
     }
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_snapshot_gets_through_a_rate_limit_in_the_end() {
     let source = Pg::start();

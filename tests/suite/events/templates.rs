@@ -146,6 +146,7 @@ fn capped(rig: &Rig, megabytes: u32, args: &[&str]) -> Done {
         .wait_within(Duration::from_secs(60))
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn data_that_would_blow_a_template_up_is_a_rejection_that_names_the_limit() {
     let source = Pg::start();
@@ -196,6 +197,7 @@ fn data_that_would_blow_a_template_up_is_a_rejection_that_names_the_limit() {
     assert_eq!(ntfy.messages(), ["16000000"]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_template_reads_a_large_document_in_a_few_times_its_size() {
     let source = Pg::start();

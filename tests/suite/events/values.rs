@@ -159,6 +159,7 @@ fn a_type_created_while_walstep_runs_is_known_at_its_first_row() {
     assert_eq!(event["after"]["tips"], Exact::parse("[1.50]"));
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_value_of_100_megabytes_is_delivered_to_stdout() {
     let source = Pg::start();

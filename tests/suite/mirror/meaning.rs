@@ -116,6 +116,7 @@ fn a_granted_membership_is_noticed_and_a_drop_spares_the_users_own_namesake() {
     assert_eq!(pair.target.rows(left), ["g(text)"]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_mirror_needs_no_flag_and_no_fingerprint_and_names_a_table_that_pg_dump_leaves_out() {
     let schema = "CREATE EXTENSION tcn; CREATE TABLE t (id int PRIMARY KEY, v int, note text);

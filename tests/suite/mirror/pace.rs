@@ -61,6 +61,7 @@ fn a_new_column_costs_no_dump_and_no_read_of_another_table() {
     assert!(!pair.rig.read("dumps").contains("--schema-only"), "{}", pair.rig.read("dumps"));
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_table_that_needs_a_reload_after_each_reload_is_a_stop_that_names_it() {
     let pair = Pair::new(TWO, ALL);

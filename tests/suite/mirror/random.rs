@@ -242,6 +242,7 @@ fn run_seeds(old: &Pg, new: &Pg, first: u64) {
     (first..first + variable("SEEDS", 2)).for_each(|seed| run_seed(seed, old, new));
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn random_ddl_writes_stops_and_kills_end_with_the_sources_rows_and_schema() {
     run_seeds(&Pg::start(), &Pg::start(), 1);

@@ -9,6 +9,7 @@ use crate::support::{
 };
 
 /// It takes a minute, nearly all of it idle.
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_minute_ends_in_a_ping_only_where_it_was_healthy() {
     let (source, monitor) = (Pg::start(), Receiver::ok());

@@ -21,6 +21,7 @@ fn climb(rig: &Rig, limits: impl Iterator<Item = String>, args: &[&str], fix: &s
     panic!("no limit was enough for {args:?}");
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn at_every_limit_on_descriptors_the_error_is_temporary_and_names_the_fix() {
     let source = Pg::start();

@@ -56,6 +56,7 @@ fn redis_holds_each_event_once_across_kills_lost_replies_and_a_lost_state_folder
     assert_eq!(row_ids(&ends), [1, 6000, 6001, 6002, 6003]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_transaction_of_any_size_reaches_redis_in_flat_memory_and_streams_are_trimmed() {
     let Some(redis) = Redis::start() else { return };

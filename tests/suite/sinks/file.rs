@@ -79,6 +79,7 @@ fn catch_up(rig: &Rig) -> Done {
     rig.ok(&["run", "--once"])
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn kills_at_random_leave_each_event_in_the_file_once() {
     let (source, mut rng) = (Pg::start(), Rng::from_env(3));
@@ -96,6 +97,7 @@ fn kills_at_random_leave_each_event_in_the_file_once() {
     assert_counts_to(&ids(&rig, &["events"]), 80_000);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_tail_torn_anywhere_is_cut_and_written_again() {
     let source = Pg::start();

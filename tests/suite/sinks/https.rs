@@ -139,6 +139,7 @@ impl Write for Slow {
     }
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_large_event_passes_a_slow_link_and_a_peer_that_takes_nothing_is_given_up() {
     let source = Pg::start();

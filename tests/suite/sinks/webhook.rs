@@ -262,6 +262,7 @@ fn a_secret_or_a_header_that_cannot_work_is_refused_without_being_shown() {
     assert_eq!(receiver.count(), 0);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_distant_webhook_that_falls_behind_is_told_of_batch_which_mends_it() {
     let source = Pg::start();

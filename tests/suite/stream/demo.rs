@@ -48,6 +48,7 @@ fn the_demo_shows_its_six_steps_and_leaves_nothing_behind() {
     assert!(!rig.path("the_users_own").exists() && !rig.path(".local").exists());
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn with_an_unrelated_program_for_ntfy_the_demo_says_so_and_uses_stdout() {
     let rig = visitor().with_env("NTFY_BIN", "/bin/echo");
@@ -55,6 +56,7 @@ fn with_an_unrelated_program_for_ntfy_the_demo_says_so_and_uses_stdout() {
     assert_eq!(shown.stdout.matches(r#""op":"insert""#).count(), 7);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn the_demo_cleans_up_after_an_interrupt_and_even_after_kill_nine() {
     let rig = visitor();

@@ -70,6 +70,7 @@ fn capped(rig: &Rig, args: &[&str]) -> Done {
     rig.start_capped(64, args).wait()
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_row_that_memory_cannot_hold_is_a_rejection_that_skip_passes() {
     let source = Pg::start();
