@@ -277,3 +277,18 @@ fn a_stored_note_heartbeat_and_unfinished_snapshot_are_read_and_continued() {
     rig.drain(&[]);
     assert_eq!(status(&rig, &[])["healthy"], true);
 }
+
+#[test]
+fn a_stored_difference_and_a_stored_cutover_journal_are_read() {
+    let source = Pg::start();
+    let rig = Rig::shop(&source);
+    rig.drain(&[]);
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v3");
+    for (name, problem) in [
+        ("comparisons", "the copy of public.orders differs from its source in at least 1 row"),
+        ("cutover", "has taken over, but the application may still be paused at the old server"),
+    ] {
+        fs::copy(stored.join(name), rig.state(name)).unwrap();
+        assert_mentions(&problems(&rig, &[]), &[problem]);
+    }
+}
