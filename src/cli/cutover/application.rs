@@ -67,12 +67,12 @@ impl Application {
             pause_took: None,
         };
         application.hooks().into_iter().flatten().try_for_each(|mut hook| hook.check())?;
-        // `--finish` may be typed in another directory.
+        // `--finish` may be typed in another directory. Under sudo, this one may be closed to us.
         if let Ok(directory) = std::env::current_dir() {
             let Commands { switch, resume, .. } = &mut application.journal.commands;
             let directory = quote::shell_word(&directory.to_string_lossy());
             for command in [switch, resume].into_iter().flatten() {
-                *command = format!("cd {directory} || exit\n{command}");
+                *command = format!("cd {directory} 2>/dev/null\n{command}");
             }
         }
         Ok(application)

@@ -169,6 +169,17 @@ impl Follower {
             let tables = order.takes_over.iter().chain(&self.verifier.stopped_at);
             kept.extend(tables.map(|table| (table.clone(), order.except.clone())));
         }
+        // A takeover goes on after its repair has been killed.
+        let except = self.verifier.except();
+        if let Some(Target { record, .. }) =
+            self.connection.target.as_ref().filter(|_| !except.is_empty())
+        {
+            let was_never_loaded = |name: &&Name| {
+                record.own(name).is_some_and(|it| it.definition.is_none() && it.partial.is_none())
+            };
+            let names = self.schema.published().iter().map(|table| &table.name);
+            kept.extend(names.filter(was_never_loaded).map(|name| (name.clone(), except.to_vec())));
+        }
         kept
     }
 

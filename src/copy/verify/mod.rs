@@ -191,6 +191,11 @@ impl Verifier {
         self.round.is_some() || self.schedule.wants_more()
     }
 
+    /// The exceptions of this process's own settings.
+    pub fn except(&self) -> &[Exception] {
+        &self.schedule.options.except
+    }
+
     pub fn verified_at(&self) -> Option<i64> {
         self.schedule.verified_at
     }

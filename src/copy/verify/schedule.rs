@@ -36,7 +36,7 @@ pub enum Share {
 }
 
 pub struct Schedule {
-    options: VerifyOptions,
+    pub options: VerifyOptions,
     folder: PathBuf,
     share: Share,
     record: Comparisons,

@@ -120,7 +120,15 @@ fn an_excepted_column_outlasts_a_takeover_and_a_stop_but_not_a_migration() {
     pair.target.sql(&format!("{T}; {ROWS}; UPDATE t SET n = 0"));
     let repair = || pair.rig.ok(&["verify", "--repair", "--yes", "--verify-except", "t.n"]);
     let written = "SELECT id FROM t WHERE n <> 0";
-    repair();
+    let mut blocker = pair.target.session();
+    blocker.sql("BEGIN; LOCK t IN ROW EXCLUSIVE MODE");
+    let killed = pair.rig.start(&["verify", "--repair", "--yes", "--verify-except", "t.n"]);
+    pair.target.wait_until(
+        "SELECT count(*) > 0 FROM pg_locks WHERE relation = 't'::regclass AND NOT granted",
+    );
+    killed.kill();
+    drop(blocker);
+    pair.rig.ok(&["run", "--once", "--verify-except", "t.n"]);
     assert!(pair.target.rows(written).is_empty());
 
     pair.target.sql("DELETE FROM t WHERE id = 1");
