@@ -76,12 +76,14 @@ test:
 test-long:
 	$(SERVERS)
 	$(ACROSS_VERSIONS) $(CARGO) test --locked --no-fail-fast --test suite -- --ignored
+	$(CARGO) test --locked --test torture
 
 test-all:
 	$(SERVERS)
 	for version in $(POSTGRES_VERSIONS); do \
 	    echo "== Postgres $$version"; \
-	    bin=$$($(SERVERS) $$version) && PG_BIN=$$bin $(ACROSS_VERSIONS) $(CARGO) test --locked --no-fail-fast -- --include-ignored \
+	    bin=$$($(SERVERS) $$version) && PG_BIN=$$bin $(ACROSS_VERSIONS) $(CARGO) test --locked --no-fail-fast \
+	        --lib --test properties --test suite --test torture -- --include-ignored \
 	        || failed="$$failed $$version"; \
 	done; \
 	test -z "$$failed" || { echo "Failed on Postgres$$failed" >&2; exit 1; }

@@ -1,7 +1,7 @@
 //! The torture run: walstep feeds every sink at once from one busy source, while faults strike.
 //!
 //! Each sink has a walstep of its own, and one more walstep has a route to most of them.
-//! `cargo test` strikes each fault once for each walstep. `make torture` goes on until `FAULTS`
+//! `make test-long` strikes each fault once for each walstep. `make torture` goes on until `FAULTS`
 //! have struck. `SEED` repeats the transactions and the faults, though not their timing.
 
 // A full disk is imitated with `prlimit`.

@@ -14,6 +14,7 @@ fn stock_that_goes_5_then_4_ends_at_4() {
     assert_eq!(pair.target.value("TABLE products"), "1|4");
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn every_type_is_loaded_matched_and_applied_whatever_the_two_servers_settings() {
     let (source, target) = (Pg::with(&ODD_SETTINGS), Pg::with(&ODD_SETTINGS));

@@ -43,6 +43,7 @@ fn a_killed_first_load_goes_on_inside_its_table_which_is_hidden_until_the_end() 
     killed_first_load_goes_on(&Pair::new(LARGE, &["t"]), hidden);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_mirrors_killed_first_load_goes_on_inside_its_table() {
     let mut pair = Pair::new(LARGE, &["t"]);

@@ -193,6 +193,7 @@ fn a_restart_of_the_target_and_a_deadlock_there_are_retried() {
     running.stop().says(&["WARN"]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_frozen_source_is_given_up_although_its_catalog_still_answers_the_copy() {
     let source = Pg::with(&[("wal_sender_timeout", "5s")]);

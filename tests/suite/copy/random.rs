@@ -151,6 +151,7 @@ fn random_changes_end_with_equal_tables_one_transaction_at_a_time() {
     random_changes_end_equal(6, Some("1"));
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn random_changes_end_with_equal_tables_in_batches() {
     random_changes_end_equal(7, None);

@@ -185,6 +185,7 @@ fn an_empty_partitioned_table_may_be_analyzed() {
     pair.applies(&["INSERT INTO t VALUES (1)"], &["t"]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn slow_triggers_do_not_add_up_to_a_hang() {
     let pair = Pair::loaded(STOCKED, &["t"]);

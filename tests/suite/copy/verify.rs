@@ -141,6 +141,7 @@ fn verify_names_the_table_its_counts_some_keys_and_the_repair() {
     pair.assert_equal(&["stock"]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn verify_sees_the_smallest_differences() {
     let pair = Pair::loaded(SCHEMA, &["stock", "ledger"]);

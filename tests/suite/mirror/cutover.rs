@@ -109,6 +109,7 @@ fn a_cutover_finds_the_rows_and_columns_that_a_publication_leaves_out() {
     ]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn what_a_mirror_computes_or_routes_by_itself_ends_as_on_the_source() {
     let schema = "CREATE TABLE t (id int PRIMARY KEY, note text) PARTITION BY RANGE (id);

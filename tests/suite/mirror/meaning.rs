@@ -82,6 +82,7 @@ fn a_cutover_fails_with_the_statement_for_each_role_or_setting_that_would_behave
     assert_eq!(pair.target.value("SELECT umoptions FROM pg_user_mappings"), "{password=hunter2}");
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_setting_of_walsteps_role_stands_in_the_way_only_if_another_role_gets_the_servers_value() {
     let zone = "ALTER ROLE postgres SET TimeZone = 'Asia/Tokyo'";

@@ -173,6 +173,7 @@ fn the_application_moves_under_writes_and_what_it_leaves_behind_is_not_lost_in_s
     pair.rig.ok(&["drop", "--yes", "--discard"]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn any_doubt_in_the_pause_resumes_the_application_at_the_old_server() {
     let pair = Pair::shop();

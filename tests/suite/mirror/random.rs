@@ -248,6 +248,7 @@ fn random_ddl_writes_stops_and_kills_end_with_the_sources_rows_and_schema() {
     run_seeds(&Pg::start(), &Pg::start(), 1);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn random_ddl_ends_the_same_from_the_oldest_postgres_to_the_newest() {
     let Some([old, new]) = oldest_and_newest() else { return };

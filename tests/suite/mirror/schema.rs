@@ -95,6 +95,7 @@ fn no_rule_refuses_a_row_that_the_source_took() {
     });
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_table_that_cannot_be_altered_to_match_is_made_anew_and_reloaded() {
     let schema = format!(
@@ -120,6 +121,7 @@ fn a_table_that_cannot_be_altered_to_match_is_made_anew_and_reloaded() {
     });
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn functions_that_rely_on_the_search_path_are_no_obstacle() {
     let schema = "CREATE FUNCTION helper(text) RETURNS text IMMUTABLE LANGUAGE sql AS 'SELECT lower($1)';
@@ -147,6 +149,7 @@ fn functions_that_rely_on_the_search_path_are_no_obstacle() {
     pair.rig.ok(&["cutover"]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn an_extension_that_moves_and_a_partitions_trigger_that_is_switched_are_followed() {
     let schema = "CREATE EXTENSION citext;
@@ -183,6 +186,7 @@ fn a_running_mirror_follows_a_quiet_table_and_keeps_what_a_user_added() {
     pair.assert_same_schema();
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_mirror_says_what_it_needs_and_logs_in_as_walstep_does() {
     let schema = format!(
@@ -254,6 +258,7 @@ fn the_stored_records_of_a_mirror_and_of_a_cutover_are_read() {
     pair.rig.run(&["run", "--once"]).exits(1).says(&["cutover` at 2026-01-02 03:04:05"]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_name_may_pass_to_another_kind_of_object_and_values_that_name_objects_stay_right() {
     let schema = "CREATE MATERIALIZED VIEW m AS SELECT 1; CREATE VIEW v AS SELECT 1; CREATE TYPE s AS ENUM ();

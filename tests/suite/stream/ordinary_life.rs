@@ -90,6 +90,7 @@ fn a_snapshot_neither_filters_the_backlog_away_nor_claims_what_it_did_not_finish
     snapshot.wait().exits(75).says(&["Run it again"]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_second_host_waits_through_a_delivery_that_outlasts_wal_sender_timeout() {
     let source = Pg::with(&[("wal_sender_timeout", "4s")]);
