@@ -33,7 +33,7 @@ pub fn run(settings: &Settings, flags: &Flags<'_>) -> Result<ExitCode> {
     let (route, copy) = guards::chosen_copy(&config, flags.route)?.ok_or(no_copy)?;
     let stream = &config.stream;
     let mut asker = Asker::new(settings, &config, "verify", &route.name)?;
-    let mut order = retry(stream, || order(stream, copy, flags))?;
+    let mut order = retry(stream.retry_for, || order(stream, copy, flags))?;
     if flags.repair {
         order.takes_over = survey(stream, copy, |survey| survey.tables_to_take_over(&order))?;
         if !order.takes_over.is_empty() && !flags.yes {
@@ -94,10 +94,11 @@ fn order(stream: &StreamOptions, copy: &PgCopy, flags: &Flags<'_>) -> Result<Ver
     Ok(VerifyOrder { tables, except, repair: flags.repair, takes_over: Vec::new() })
 }
 
-fn retry<T>(stream: &StreamOptions, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+/// Also tries again after a migration has got in the way.
+pub fn retry<T>(retry_for: Option<Duration>, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let temporary =
         |it: Error| if it.kind() == Kind::Busy { it.with_kind(Kind::Temporary) } else { it };
-    Retry::new(stream.retry_for).run(|| attempt().map_err(temporary))
+    Retry::new(retry_for).run(|| attempt().map_err(temporary))
 }
 
 fn survey<T>(
@@ -105,7 +106,7 @@ fn survey<T>(
     copy: &PgCopy,
     work: impl Fn(&mut Survey) -> Result<T>,
 ) -> Result<T> {
-    retry(stream, || work(&mut copy.survey(&stream.source, &stream.folder)?))
+    retry(stream.retry_for, || work(&mut copy.survey(&stream.source, &stream.folder)?))
 }
 
 /// Prints what `--yes` would do, and gives the error that asks for it.

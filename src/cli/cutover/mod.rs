@@ -19,7 +19,7 @@ use super::guards;
 use super::report::{exit_code, say};
 use crate::config::Settings;
 use crate::copy::PgCopy;
-use crate::copy::cutover::{Farewell, Mode, Waivers, await_flush};
+use crate::copy::cutover::{Mode, SourceAtRecord, Waivers, await_flush};
 use crate::error::{Error, Result};
 use crate::pipeline::StreamOptions;
 use crate::protocol::lsn::Lsn;
@@ -84,8 +84,8 @@ pub fn run(settings: &Settings, flags: &Flags<'_>) -> Result<ExitCode> {
         take_steps(&mut steps, &mut application, mode, options.max_pause, || settle(stream, copy));
     steps.end(stream.source.timeout);
     match outcome? {
-        Outcome::TakenOver(position, farewell) => {
-            return conclude(stream, &application, position, Some(&farewell));
+        Outcome::TakenOver(position, source_at_record) => {
+            return conclude(stream, &application, position, Some(&source_at_record));
         }
         Outcome::Ready => {
             say(format!("Ready: only the pause is missing for {mirror} to take over."))
@@ -106,7 +106,7 @@ enum Outcome {
     /// A rehearsal has passed.
     Ready,
     /// With the mirror's last position.
-    TakenOver(Lsn, Farewell),
+    TakenOver(Lsn, SourceAtRecord),
 }
 
 /// `settle` asks the target whether it has taken over.
@@ -136,10 +136,13 @@ fn take_steps(
             steps.drain()?.map_or(Ok(None), |stillness| steps.begin_record(&stillness))
         }
     });
-    let begun = begun.and_then(|it| {
-        it.map(|it| application.note(Stage::Recording, it.0).map(|()| it)).transpose()
+    let begun = begun.and_then(|begun| {
+        if let Some((position, _)) = &begun {
+            application.note(Stage::Recording, *position)?;
+        }
+        Ok(begun)
     });
-    let (position, farewell) = match begun {
+    let (position, source_at_record) = match begun {
         Ok(Some(begun)) => begun,
         not_recorded => {
             application.go_on_at_old_server(not_recorded.as_ref().err())?;
@@ -153,7 +156,9 @@ fn take_steps(
             return Err(error);
         }
     }
-    application.go_on_at_new_server(position).map(|()| Outcome::TakenOver(position, farewell))
+    application
+        .go_on_at_new_server(position)
+        .map(|()| Outcome::TakenOver(position, source_at_record))
 }
 
 /// The mirror's last position, if it has taken over. The application may be waiting, so this gives up soon.
@@ -166,10 +171,10 @@ fn conclude(
     stream: &StreamOptions,
     application: &Application,
     position: Lsn,
-    farewell: Option<&Farewell>,
+    source_at_record: Option<&SourceAtRecord>,
 ) -> Result<ExitCode> {
     application.say_where();
-    let code = check_old_server(stream, application.route(), position, farewell);
+    let code = check_old_server(stream, application.route(), position, source_at_record);
     application.say_pause();
     code
 }
@@ -179,14 +184,16 @@ fn check_old_server(
     stream: &StreamOptions,
     route: &str,
     position: Lsn,
-    farewell: Option<&Farewell>,
+    source_at_record: Option<&SourceAtRecord>,
 ) -> Result<ExitCode> {
     let source = &stream.source;
     let look = || {
         let sql = &mut source.sql()?;
         sql.set_limit(source.patience())?;
         let mut writes = await_flush(sql, source.timeout)?;
-        writes.extend(farewell.map(|it| it.later_writes(sql)).transpose()?.unwrap_or_default());
+        writes.extend(
+            source_at_record.map(|it| it.later_writes(sql)).transpose()?.unwrap_or_default(),
+        );
         Ok((
             writes,
             later_writes::require_none(sql, source, position, &drop_command(&stream.folder, route))
@@ -199,7 +206,7 @@ fn check_old_server(
             .context(unknown)
             .fix("If it is to be up, `walstep status` asks again")
     })?;
-    if farewell.is_none() {
+    if source_at_record.is_none() {
         say(
             "note  Of the old server's later writes, only those to published tables can still be seen.",
         );

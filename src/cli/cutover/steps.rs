@@ -13,10 +13,9 @@ use crate::cli::asking::Asker;
 use crate::cli::verify;
 use crate::config::Settings;
 use crate::copy::PgCopy;
-use crate::copy::cutover::{Cutover, Farewell, Item, Marks, Mode, Verdict, judge_writes};
+use crate::copy::cutover::{Cutover, Item, Marks, Mode, SourceAtRecord, Verdict, judge_writes};
 use crate::error::{Error, Kind, Result};
 use crate::protocol::lsn::Lsn;
-use crate::runtime::retry::Retry;
 use crate::runtime::units::{self, count};
 use crate::runtime::{shutdown, watchdog};
 use crate::state::requests::{Answer, Ask, CaughtUp, Depth, Posted, VerifyOrder};
@@ -99,12 +98,7 @@ impl<'a> Steps<'a> {
         });
         is_ready &= show(&rows?);
         // A migration may come at any time. The mirror follows it, and the schemas are then judged anew.
-        let items = Retry::new(self.retry_for).run(|| {
-            let judged = self.judge_live(mode, is_streaming);
-            judged.map_err(
-                |it| if it.kind() == Kind::Busy { it.with_kind(Kind::Temporary) } else { it },
-            )
-        })?;
+        let items = verify::retry(self.retry_for, || self.judge_live(mode, is_streaming))?;
         Ok(show(&items) && is_ready)
     }
 
@@ -189,7 +183,7 @@ impl<'a> Steps<'a> {
     }
 
     /// Writes the record without committing it, unless a write has arrived. Gives the mirror's position.
-    pub fn begin_record(&mut self, stillness: &Stillness) -> Result<Option<(Lsn, Farewell)>> {
+    pub fn begin_record(&mut self, stillness: &Stillness) -> Result<Option<(Lsn, SourceAtRecord)>> {
         let signs = self.signs_of_writes(stillness, Duration::ZERO)?;
         if !show_failures(&[judge_writes(signs)]) {
             return Ok(None);
@@ -202,7 +196,7 @@ impl<'a> Steps<'a> {
             if !signs.is_empty() {
                 it.roll_back_record();
             }
-            Ok(((position, it.farewell()), signs))
+            Ok(((position, it.source_at_record()), signs))
         })?;
         let writes = [judge_writes(signs)];
         let is_still = if self.pause.is_some() { show(&writes) } else { show_failures(&writes) };

@@ -18,7 +18,7 @@ pub struct Marks {
 }
 
 /// How the source stood when the mirror took over.
-pub struct Farewell {
+pub struct SourceAtRecord {
     pub(super) marks: Marks,
     pub(super) other_data: Vec<Digest>,
 }
@@ -49,7 +49,7 @@ impl Marks {
     }
 }
 
-impl Farewell {
+impl SourceAtRecord {
     /// The writes since then that the slot does not show. Fencing the server is none of them.
     pub fn later_writes(&self, source: &mut Client) -> Result<Vec<String>> {
         let is_altered =

@@ -29,7 +29,7 @@ use crate::pg::conninfo::ConnInfo;
 use crate::protocol::lsn::Lsn;
 use crate::source::Source;
 pub use item::{Item, Verdict, Waivers};
-pub use marks::{Farewell, Marks};
+pub use marks::{Marks, SourceAtRecord};
 use rows::{Digest, OtherData};
 pub use writes::{await_flush, judge as judge_writes};
 
@@ -232,8 +232,8 @@ impl Cutover {
         Ok(changes.first().map(|change| format!("since the checks, {change}")))
     }
 
-    pub fn farewell(&self) -> Farewell {
-        Farewell { marks: self.judged.0.clone(), other_data: self.other_data.clone() }
+    pub fn source_at_record(&self) -> SourceAtRecord {
+        SourceAtRecord { marks: self.judged.0.clone(), other_data: self.other_data.clone() }
     }
 
     /// Sets the sequences and writes the record, but does not commit it. From here on no stream can
