@@ -113,7 +113,7 @@ fn snapshot() -> Command {
         .arg(repeated(
             "table",
             "TABLE",
-            "Only this table; a copy's is reloaded [default: all published]",
+            "Only this table; a copy's is resynced [default: all published]",
         ))
         .arg(condition.help("Only the rows for which this holds; the backlog is not filtered"))
         .arg(route("The route that gets them; needed if there are several"))

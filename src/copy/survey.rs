@@ -10,7 +10,7 @@ use super::table;
 use super::verify::work::{Shared, Table, Task, Work};
 use crate::error::{Error, Result};
 use crate::model::comparison::Comparison;
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::model::table::Name;
 use crate::pg::client::{Client, field};
 use crate::pg::quote;
@@ -45,7 +45,7 @@ impl Survey {
     pub fn compare(&mut self, order: &VerifyOrder) -> Result<Vec<Comparison>> {
         let Background { source, spill_folder, .. } = &self.background;
         let wanted =
-            if order.tables.is_empty() { Reload::All } else { Reload::Named(order.tables.clone()) };
+            if order.tables.is_empty() { Resync::All } else { Resync::Named(order.tables.clone()) };
         let (exported, _) =
             snapshot::export(source, spill_folder.clone(), None, &wanted, |_| Ok(()))?;
         let Exported { tables: mut definitions, mut rows, .. } = exported.require_all()?;

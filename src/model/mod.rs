@@ -5,7 +5,7 @@ pub mod definition;
 pub mod id;
 pub mod projection;
 pub mod range;
-pub mod reload;
+pub mod resync;
 pub mod spill;
 pub mod summary;
 pub mod table;

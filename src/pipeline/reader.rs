@@ -16,7 +16,7 @@ use super::connection::{Connection, lost};
 use super::worker::{Channels, Job, Need, Outcome};
 use super::{Goal, StreamOptions};
 use crate::error::{Error, Kind, Result};
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::model::transaction::{Body, Snapshot, Transaction};
 use crate::protocol::lsn::Lsn;
 use crate::protocol::replication::Replication;
@@ -186,7 +186,7 @@ impl<'a> Reader<'a> {
 
     /// Taking a snapshot may wait for other transactions to end, so a thread takes it while the
     /// reader keeps the link.
-    fn take_snapshot(&mut self, tables: Reload, route: usize) -> Result<Phase> {
+    fn take_snapshot(&mut self, tables: Resync, route: usize) -> Result<Phase> {
         let shared = self.connection.shared.clone();
         let take = move || {
             let StreamOptions { source, folder, .. } = &shared.options;

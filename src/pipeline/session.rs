@@ -15,7 +15,7 @@ use super::worker::{self, Channels, Job, Outcome, Reply};
 use super::{Goal, Shared};
 use crate::error::{Kind, Result};
 use crate::model::id::Origin;
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::pg::client::Client;
 use crate::protocol::lsn::Lsn;
 use crate::route::config::{RouteConfig, StreamOptions};
@@ -42,7 +42,7 @@ pub struct Pipeline {
     /// Where the routes that take part deliver to, for the log.
     destinations: String,
     /// The tables that `snapshot` asks for. This field and the next two are `None` at first.
-    requested: Option<Reload>,
+    requested: Option<Resync>,
     session: Option<SessionState>,
     /// The furthest that this process may have moved the slot.
     left_slot_at: Option<(Origin, Lsn)>,
@@ -209,14 +209,14 @@ impl Pipeline {
         outcome
     }
 
-    fn requested(&mut self, sql: &mut Client) -> Result<Reload> {
+    fn requested(&mut self, sql: &mut Client) -> Result<Resync> {
         let (Goal::Snapshot { tables: typed, .. }, None) = (&self.shared.goal, &self.requested)
         else {
-            return Ok(self.requested.clone().unwrap_or(Reload::Nothing));
+            return Ok(self.requested.clone().unwrap_or(Resync::Nothing));
         };
         let published = publication::tables(sql, &self.shared.options.source.publication)?;
         let names = publication::resolve_published(sql, &published, typed)?;
-        let requested = if names.is_empty() { Reload::All } else { Reload::Named(names) };
+        let requested = if names.is_empty() { Resync::All } else { Resync::Named(names) };
         Ok(self.requested.insert(requested).clone())
     }
 }

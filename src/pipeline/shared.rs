@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::protocol::lsn::Lsn;
@@ -38,14 +38,14 @@ impl Shared {
     }
 
     /// Records a snapshot's start. Call before its first row, after any check that may refuse it.
-    pub fn begin_snapshot(&self, requested: &Reload, sql: &mut Client) -> Result<()> {
+    pub fn begin_snapshot(&self, requested: &Resync, sql: &mut Client) -> Result<()> {
         let (Goal::Snapshot { condition, .. }, Some(folder)) = (&self.goal, self.snapshot_folder())
         else {
             return Ok(());
         };
         let tables = match requested {
-            Reload::Named(tables) => tables.clone(),
-            Reload::All | Reload::Nothing | Reload::Rest(_) => Vec::new(),
+            Resync::Named(tables) => tables.clone(),
+            Resync::All | Resync::Nothing | Resync::Rest(_) => Vec::new(),
         };
         let members = Published::read(sql, &self.options.source.publication)?.members;
         let published = Vec::from_iter(members.into_iter().map(|it| (it.oid, it.name)));

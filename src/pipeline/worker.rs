@@ -7,7 +7,7 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::routes::Routes;
 use crate::error::{Error, Result};
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::model::transaction::{Body, Snapshot, Transaction};
 use crate::protocol::lsn::Lsn;
 use crate::route::delivery::Delivery;
@@ -59,7 +59,7 @@ pub enum Need {
     /// This route waits for the rows of these tables.
     Rows {
         route: usize,
-        tables: Reload,
+        tables: Resync,
     },
 }
 
@@ -141,7 +141,7 @@ impl Worker {
             return Need::Stream;
         }
         let mut wanted = self.routes.keeping_up().map(|(index, it)| (index, it.wanted_snapshot()));
-        let waiting = wanted.find(|(_, tables)| *tables != Reload::Nothing);
+        let waiting = wanted.find(|(_, tables)| *tables != Resync::Nothing);
         waiting.map_or(Need::Nothing, |(route, tables)| Need::Rows { route, tables })
     }
 

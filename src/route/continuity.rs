@@ -157,7 +157,7 @@ pub fn resume(
             " A second stream needs a --slot or --state-dir of its own."
         };
         return Err(Error::fatal(cause).fix(format!(
-            "Check --source and --slot.{second} To go on from the slot regardless, and to reload a copy, \
+            "Check --source and --slot.{second} To go on from the slot regardless, and to resync a copy, \
              add --accept-gap {prefix}{slot}"
         )));
     }

@@ -9,7 +9,7 @@ use super::opening::{Goal, Opening};
 use super::view::RouteView;
 use crate::copy::{Follower, Pending, Share};
 use crate::error::Result;
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::model::transaction::Transaction;
 use crate::runtime::log_scope::LIVE;
 use crate::runtime::retry::lease::Lease;
@@ -97,13 +97,13 @@ impl CopyDestination {
             Goal::CatchUp => Share::Saved,
             Goal::Snapshot { .. } | Goal::Serve => Share::None,
         })?;
-        let reload = if self.request_noted { Reload::Nothing } else { requested.clone() };
+        let resync = if self.request_noted { Resync::Nothing } else { requested.clone() };
         self.follower.resume(
             source,
             resume.from,
             resume.gap.as_ref(),
             &history.ancestors,
-            reload,
+            resync,
         )?;
         self.request_noted = true;
         // The copy has let us in, so the record of any cutover has been removed.

@@ -17,7 +17,7 @@ use crate::content::references::References;
 use crate::error::Result;
 use crate::format::lines::Encoding;
 use crate::model::id::{Origin, Tag};
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::model::transaction::{Body, Transaction};
 use crate::protocol::lsn::Lsn;
 use crate::runtime::clock;
@@ -37,7 +37,7 @@ pub struct EventsDestination {
     view: Arc<RouteView>,
     tag: Tag,
     /// The tables whose snapshot rows the route still needs. `None` until the first connect.
-    pub wanted: Option<Reload>,
+    pub wanted: Option<Resync>,
 }
 
 impl EventsDestination {
@@ -108,7 +108,7 @@ impl EventsDestination {
         let batch = delivery.transactions();
         // Another attempt must find the same tables, even if one has been renamed by then.
         if let [Transaction { body: Body::Snapshot(snapshot), .. }] = batch {
-            self.wanted = Some(Reload::of(&snapshot.tables));
+            self.wanted = Some(Resync::of(&snapshot.tables));
         }
         rejections.is_single_transaction = batch.len() == 1;
         let filtered = retry.run_step(|| {

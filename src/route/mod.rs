@@ -28,7 +28,7 @@ use std::time::{Duration, Instant};
 
 use crate::copy::{Folders, Follower, Pending};
 use crate::error::{Error, Kind, Result};
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::model::transaction::Transaction;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::Retry;
@@ -157,10 +157,10 @@ impl Route {
     }
 
     /// The tables whose snapshot rows the route still needs as events.
-    pub fn wanted_snapshot(&self) -> Reload {
+    pub fn wanted_snapshot(&self) -> Resync {
         match &self.destination {
             Destination::Events(events) => events.wanted.clone().unwrap_or_default(),
-            Destination::Copy(_) => Reload::Nothing,
+            Destination::Copy(_) => Resync::Nothing,
         }
     }
 

@@ -1,7 +1,7 @@
 //! What a route is told after each connect to the source.
 
 use super::continuity::History;
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::source::Source;
 
 pub struct Opening {
@@ -9,7 +9,7 @@ pub struct Opening {
     pub source: Source,
     pub history: History,
     /// The tables that `walstep snapshot` asks for.
-    pub requested: Reload,
+    pub requested: Resync,
     pub goal: Goal,
 }
 

@@ -61,7 +61,7 @@ impl Published {
         )
         .fix(format!(
             "Make the publication anew without pg_repack's own tables. No change is lost, and a \
-             copy reloads. As a superuser: {statements}"
+             copy resyncs. As a superuser: {statements}"
         )))
     }
 

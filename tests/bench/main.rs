@@ -71,7 +71,7 @@ const ROWS: &[Row] = &[
     ("far-tables", || copy::small_tables(scaled(200), 4.0)),
     ("tables", || copy::many_tables(scaled(500), 11.0)),
     ("migrate-column", || migrate::add_column(scaled(1_000_000))),
-    ("migrate-reload", || migrate::reload(scaled(1_000_000))),
+    ("migrate-resync", || migrate::resync(scaled(1_000_000))),
     ("migrate-memory", || migrate::memory(scaled(1_000_000))),
     ("verify-near", || verify::against_a_scan(scaled(2_000_000), None, 0.8)),
     ("verify-narrow", || verify::against_a_scan(scaled(2_000_000), Some(100.0), 0.7)),

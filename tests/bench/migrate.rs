@@ -33,7 +33,7 @@ pub fn add_column(rows: i64) -> Vec<Line> {
     vec![bounded(work, Figure::new("s", (0..rounds()).map(round)), 1.0)]
 }
 
-pub fn reload(rows: i64) -> Vec<Line> {
+pub fn resync(rows: i64) -> Vec<Line> {
     let stage = Stage::new(rows, 0);
     let mut marks = 0..;
     let line = |(what, cause)| {
@@ -41,7 +41,7 @@ pub fn reload(rows: i64) -> Vec<Line> {
         let work = format!("{what} of {} rows, p99 lag of another table", grouped(rows));
         bounded(work, Figure::new("s", marks.by_ref().take(rounds()).map(round)), 2.0)
     };
-    [("a reload", REPUBLISH), ("a rewrite and then a reload", REWRITE)].map(line).into()
+    [("a resync", REPUBLISH), ("a rewrite and then a resync", REWRITE)].map(line).into()
 }
 
 pub fn memory(rows: i64) -> Vec<Line> {

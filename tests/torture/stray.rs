@@ -1,7 +1,7 @@
 //! Stray writes to a copy's table `shelf`, and their repair.
 //!
 //! The writers change only the table's first rows, and the stray writes only the others. No migration
-//! reloads it. So nothing but a repair can make a copy end with the source's rows.
+//! resyncs it. So nothing but a repair can make a copy end with the source's rows.
 
 use std::thread::sleep;
 

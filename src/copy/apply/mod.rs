@@ -94,7 +94,7 @@ impl Target {
         let settings = include_str!("../../../sql/copy/apply_settings.sql");
         record.begin_moving(sql, before.max(*through), settings)?;
         // A table's state commits together with the position that passes its ignored changes.
-        for (name, reason) in (TableResolver { record, before, waiting }).tables_to_reload(batch) {
+        for (name, reason) in (TableResolver { record, before, waiting }).tables_to_resync(batch) {
             record.mark_stale(sql, &name, reason)?;
         }
         let mut applier = Applier {

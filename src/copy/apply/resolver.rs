@@ -63,21 +63,21 @@ impl<'a> TableResolver<'a> {
     }
 
     /// The tables that cannot take their changes in this batch, each with the reason.
-    pub fn tables_to_reload(&self, batch: &[Transaction]) -> Vec<(Name, &'static str)> {
+    pub fn tables_to_resync(&self, batch: &[Transaction]) -> Vec<(Name, &'static str)> {
         let mut resolved = Resolved::default();
-        let mut reloads = Vec::new();
+        let mut resyncs = Vec::new();
         for transaction in batch {
             let Some(changes) = transaction.changes() else { continue };
             for table in &changes.tables {
                 if let Resolution::Write(Destination { name, columns: None, .. }) =
                     resolved.next(self, table, transaction.lsn)
                 {
-                    reloads.push((name.clone(), "it is not sure which columns a row belongs in"));
+                    resyncs.push((name.clone(), "it is not sure which columns a row belongs in"));
                 }
             }
             let incomplete =
                 changes.incomplete.iter().filter_map(|it| self.resolve(it, transaction.lsn).0);
-            reloads
+            resyncs
                 .extend(incomplete.map(|it| (it.name.clone(), "a row came without a large value")));
             for &(root, partition) in &changes.partitions {
                 let table = changes.tables.iter().find(|table| table.oid == root);
@@ -85,14 +85,14 @@ impl<'a> TableResolver<'a> {
                 let strayed = destination
                     .filter(|it| it.present.parts.iter().all(|part| part.oid != partition));
                 let Some(Destination { name, .. }) = strayed else { continue };
-                reloads.push((name.clone(), "a row went to a partition that it no longer has"));
-                reloads.extend(
+                resyncs.push((name.clone(), "a row went to a partition that it no longer has"));
+                resyncs.extend(
                     self.detached(partition)
                         .map(|it| (it.clone(), "it was a partition for a while")),
                 );
             }
         }
-        reloads
+        resyncs
     }
 
     /// The table that was once this partition, if it is followed under its own name.

@@ -58,7 +58,7 @@ impl<'a> Mapping<'a> {
             let Some(ColumnDefinition { name, .. }) = column else { return Ok(None) };
             let own = target.column(name).ok_or_else(|| {
                 Error::rejected(format!("{} lacks the column {name:?}", table.name))
-                    .fix("The next run adds it, and reloads the table")
+                    .fix("The next run adds it, and resyncs the table")
             })?;
             Ok(Some(own).filter(|own| !own.generated))
         };

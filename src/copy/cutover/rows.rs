@@ -87,7 +87,7 @@ impl OtherData<'_> {
         };
         let table = quote::shell_word(&name.to_string());
         let fix = if is_published {
-            "  to mend it: publish all its rows and columns, which reloads it, and which sends them \
+            "  to mend it: publish all its rows and columns, which resyncs it, and which sends them \
              to every other reader of the publication too".into()
         } else {
             let empty = format!("{NO_TRIGGERS} DELETE FROM {rows}");

@@ -30,7 +30,7 @@ use super::target::Target;
 use super::verify::{Share, Verifier};
 use crate::error::{Error, Kind, Result};
 use crate::model::id::Origin;
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::model::table::Name;
 use crate::model::transaction::Transaction;
 use crate::protocol::lsn::Lsn;
@@ -155,7 +155,7 @@ impl Follower {
         from: Lsn,
         gap: Option<&Origin>,
         forks: &[(u32, Lsn)],
-        requested: Reload,
+        requested: Resync,
     ) -> Result<()> {
         self.source = source.clone();
         if gap.is_some() {

@@ -184,7 +184,7 @@ impl Follower {
     }
 
     /// The stream has stopped at a row that shows the copy to be wrong. If someone has asked for that
-    /// table's repair, it is reloaded. Gives whether the row is worth another try.
+    /// table's repair, it is resynced. Gives whether the row is worth another try.
     pub(super) fn repair_stopped(&mut self, table: Option<Name>, error: &Error) -> Result<bool> {
         // A deferred constraint fails at the commit, when only the server can name the table.
         let named = error.object().schema.clone().zip(error.object().table.clone());

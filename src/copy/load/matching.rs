@@ -1,4 +1,4 @@
-//! Says by which columns a reload knows an old row of the copy again among the source's, so that the
+//! Says by which columns a resync knows an old row of the copy again among the source's, so that the
 //! row keeps its values in columns of the copy's own.
 
 use crate::copy::record::TableRecord;

@@ -25,7 +25,7 @@ use super::table::{MOST_LOCKED, Size};
 use crate::error::{Error, Kind, Result};
 use crate::model::comparison::Comparison;
 use crate::model::definition::Definition;
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::model::table::Name;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
@@ -311,7 +311,7 @@ impl Thread {
             source,
             spill_folder.clone(),
             Some(&oids),
-            &Reload::All,
+            &Resync::All,
             still_wanted,
         )?;
         let Exported { origin, point, tables, rows, .. } = exported.require_all()?;

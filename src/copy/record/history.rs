@@ -4,7 +4,7 @@
 //! columns but does not number them, and names prove nothing: one can be dropped and given to
 //! another column. What holds is the order. A row's columns are those that existed at some moment
 //! between an earlier look at the catalog and the latest, in the order of their numbers. If more
-//! than one such reading fits, there is no mapping, and the table is reloaded.
+//! than one such reading fits, there is no mapping, and the table is resynced.
 
 use serde::{Deserialize, Serialize};
 

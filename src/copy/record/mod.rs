@@ -383,7 +383,7 @@ impl CopyRecord {
         let Some(entry) = self.own(name).filter(|entry| entry.state == TableState::Loaded) else {
             return Ok(());
         };
-        log::info!("{name} needs a reload: {reason}");
+        log::info!("{name} needs a resync: {reason}");
         self.write_tables(sql, vec![(name.clone(), entry.stale())])
     }
 

@@ -120,7 +120,7 @@ impl TableRecord {
         })
     }
 
-    /// This record, for a table that needs a reload.
+    /// This record, for a table that needs a resync.
     pub fn stale(&self) -> Self {
         TableRecord { state: TableState::Stale, ..self.clone() }
     }

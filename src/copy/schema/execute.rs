@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::catalog::TargetCatalog;
 use super::look::Look;
-use super::plan::{Alteration, Note, Step, TableReload};
+use super::plan::{Alteration, Note, Step, TableResync};
 use crate::copy::background::Background;
 use crate::copy::load::{Loads, Unit};
 use crate::copy::mirror::Mirror;
@@ -18,16 +18,16 @@ use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
 use crate::runtime::shutdown;
 
-/// A table that needs this many reloads in a row, for one reason and with no change at the source,
+/// A table that needs this many resyncs in a row, for one reason and with no change at the source,
 /// will need them for ever.
-const MOST_RELOADS: u32 = 5;
-/// Reloads that lie further apart than this are not in a row.
+const MOST_RESYNCS: u32 = 5;
+/// Resyncs that lie further apart than this are not in a row.
 const IN_A_ROW: Duration = Duration::from_secs(3600);
 
-/// Each table's latest reload.
-pub type ReloadHistory = HashMap<Name, PastReload>;
+/// Each table's latest resync.
+pub type ResyncHistory = HashMap<Name, PastResync>;
 
-pub struct PastReload {
+pub struct PastResync {
     reason: String,
     /// See [`Look::version_for`].
     version: u64,
@@ -44,7 +44,7 @@ pub struct Executor<'a> {
     pub mirror: Option<&'a mut Mirror>,
     pub background: &'a Background,
     pub refused_scripts: &'a mut HashMap<String, String>,
-    pub reloads: &'a mut ReloadHistory,
+    pub resyncs: &'a mut ResyncHistory,
     pub outcome: Executed,
 }
 
@@ -66,7 +66,7 @@ impl Executor<'_> {
             match (step, &mut self.mirror) {
                 (Step::Now(alterations), _) => self.alter(alterations)?,
                 (Step::After(position), _) => self.outcome.after = Some(position),
-                (Step::Reload(reloads), _) => self.reload(reloads)?,
+                (Step::Resync(resyncs), _) => self.resync(resyncs)?,
                 (Step::Load(units), _) => self.load(units)?,
                 (Step::CompareObjects, Some(mirror)) => {
                     mirror.start_comparing(
@@ -118,11 +118,11 @@ impl Executor<'_> {
         self.target.sql.commit()
     }
 
-    fn reload(&mut self, reloads: Vec<TableReload>) -> Result<()> {
+    fn resync(&mut self, resyncs: Vec<TableResync>) -> Result<()> {
         let mut notes = Vec::new();
-        for TableReload { name, record, reason } in reloads {
-            self.count_reload(&name, record.definition.as_ref().map_or(0, |it| it.oid), &reason)?;
-            log::info!("{name} needs a reload: {reason}");
+        for TableResync { name, record, reason } in resyncs {
+            self.count_resync(&name, record.definition.as_ref().map_or(0, |it| it.oid), &reason)?;
+            log::info!("{name} needs a resync: {reason}");
             notes.push(Note::Table(name, record));
         }
         self.outcome.has_changed = true;
@@ -131,24 +131,24 @@ impl Executor<'_> {
         self.target.sql.commit()
     }
 
-    fn count_reload(&mut self, name: &Name, oid: Oid, reason: &str) -> Result<()> {
+    fn count_resync(&mut self, name: &Name, oid: Oid, reason: &str) -> Result<()> {
         let version = self.look.version_for(oid);
-        let is_repeat = |past: &PastReload| {
+        let is_repeat = |past: &PastResync| {
             past.reason == reason && past.version == version && past.at.elapsed() < IN_A_ROW
         };
         let in_a_row =
-            self.reloads.remove(name).filter(is_repeat).map_or(1, |past| past.in_a_row + 1);
-        if in_a_row > MOST_RELOADS {
+            self.resyncs.remove(name).filter(is_repeat).map_or(1, |past| past.in_a_row + 1);
+        if in_a_row > MOST_RESYNCS {
             let cause = format!(
-                "{name} has been reloaded {MOST_RELOADS} times for one reason, and would be again"
+                "{name} has been resynced {MOST_RESYNCS} times for one reason, and would be again"
             );
             return Err(Error::fatal(cause).quoting(reason).fix(format!(
                 "Remove that reason, or give the table up with `walstep init --remove-{}`",
                 name.flag().trim_start_matches('-')
             )));
         }
-        let past = PastReload { reason: reason.to_owned(), version, at: Instant::now(), in_a_row };
-        self.reloads.insert(name.clone(), past);
+        let past = PastResync { reason: reason.to_owned(), version, at: Instant::now(), in_a_row };
+        self.resyncs.insert(name.clone(), past);
         Ok(())
     }
 

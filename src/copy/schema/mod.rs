@@ -27,14 +27,14 @@ use super::table::TargetTable;
 use super::target::Target;
 use crate::error::{Error, ErrorObject, Kind, Result};
 use crate::model::definition::Definition;
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::model::table::Name;
 use crate::model::transaction::Transaction;
 use crate::pg::client::Client;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
 use catalog::TargetCatalog;
-use execute::{Executor, ReloadHistory};
+use execute::{Executor, ResyncHistory};
 use look::Look;
 use plan::{Busy, Plan, PlanInput};
 pub use plan::{Hints, RefusedRow};
@@ -64,7 +64,7 @@ pub struct SchemaFollower {
     mirror: Option<Mirror>,
     /// The scripts that the target has refused since the look.
     refused_scripts: HashMap<String, String>,
-    reloads: ReloadHistory,
+    resyncs: ResyncHistory,
     waits: Waits,
 }
 
@@ -97,7 +97,7 @@ pub struct Start<'a> {
     pub gap: Option<String>,
     /// Where each of the source's earlier timelines ended.
     pub forks: &'a [(u32, Lsn)],
-    pub requested: &'a Reload,
+    pub requested: &'a Resync,
 }
 
 impl SchemaFollower {
@@ -115,7 +115,7 @@ impl SchemaFollower {
             catalog: TargetCatalog::default(),
             mirror: None,
             refused_scripts: HashMap::new(),
-            reloads: HashMap::new(),
+            resyncs: HashMap::new(),
             waits: Waits {
                 planned_at: now,
                 blocked: HashSet::new(),
@@ -129,7 +129,7 @@ impl SchemaFollower {
     /// Fails where a first turn would, and writes nothing.
     pub fn rehearse(&mut self, turn: &mut Turn<'_>) -> Result<()> {
         self.take_look(turn, &[])?;
-        self.plan(turn, &Reload::Nothing, None).map(drop)
+        self.plan(turn, &Resync::Nothing, None).map(drop)
     }
 
     /// Those of the `wanted` tables that hold rows which walstep did not load. Fails if another stream
@@ -196,7 +196,7 @@ impl SchemaFollower {
             self.take_look(turn, batch)?;
         }
         if needs_look || mirror_needs_plan || self.needs_plan(turn.target, turn.position) {
-            self.plan_and_execute(turn, &Reload::Nothing, None)?;
+            self.plan_and_execute(turn, &Resync::Nothing, None)?;
         }
         Ok(())
     }
@@ -209,7 +209,7 @@ impl SchemaFollower {
     /// Takes a turn for a row or a load that the copy has refused. Gives whether that is worth another try.
     pub fn answer_refusal(&mut self, turn: &mut Turn<'_>, mut row: RefusedRow) -> Result<bool> {
         self.take_look(turn, &[])?;
-        if self.plan_and_execute(turn, &Reload::Nothing, None)?
+        if self.plan_and_execute(turn, &Resync::Nothing, None)?
             || self.waits.blocked.contains(&row.table)
         {
             return Ok(true);
@@ -218,7 +218,7 @@ impl SchemaFollower {
         let query = include_str!("../../../sql/copy/schema/refusing_rule.sql");
         row.drop_rule =
             turn.target.sql.column(query, &[schema, table, column, datatype, constraint])?.pop();
-        self.plan_and_execute(turn, &Reload::Nothing, Some(row))
+        self.plan_and_execute(turn, &Resync::Nothing, Some(row))
     }
 
     fn has_source_changed(&mut self, turn: &Turn<'_>, batch: &[Transaction]) -> Result<bool> {
@@ -261,7 +261,7 @@ impl SchemaFollower {
     fn plan_and_execute(
         &mut self,
         turn: &mut Turn<'_>,
-        requested: &Reload,
+        requested: &Resync,
         mut row: Option<RefusedRow>,
     ) -> Result<bool> {
         let mut has_changed = false;
@@ -278,7 +278,7 @@ impl SchemaFollower {
                 mirror: self.mirror.as_mut(),
                 background: turn.background,
                 refused_scripts: &mut self.refused_scripts,
-                reloads: &mut self.reloads,
+                resyncs: &mut self.resyncs,
                 outcome: Default::default(),
             };
             let executed = executor.run(steps)?;
@@ -307,7 +307,7 @@ impl SchemaFollower {
     fn plan(
         &mut self,
         turn: &mut Turn<'_>,
-        requested: &Reload,
+        requested: &Resync,
         refused_row: Option<&RefusedRow>,
     ) -> Result<Plan> {
         let busy = self.busy(turn);

@@ -11,7 +11,7 @@ use crate::model::definition::{ColumnDefinition, Definition};
 use crate::model::table::Name;
 use crate::pg::quote::{self, identifier};
 
-/// Why a table must be reloaded.
+/// Why a table must be resynced.
 pub type Reason = String;
 
 /// What decides how a column is written in this target.

@@ -50,7 +50,7 @@ pub struct Standing<'a> {
 pub struct Verifier {
     /// For the oldest request.
     job: Option<Job>,
-    /// The tables at which the stream has stopped, and which are therefore reloaded for that job.
+    /// The tables at which the stream has stopped, and which are therefore resynced for that job.
     pub stopped_at: Vec<Name>,
     schedule: Schedule,
     pub round: Option<Round>,

@@ -25,7 +25,7 @@ use crate::copy::target::{Connector, Target};
 use crate::error::{Error, Result};
 use crate::model::comparison::Exception;
 use crate::model::definition::Definition;
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::model::table::Name;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::{memory, units};
@@ -251,5 +251,5 @@ fn take_point(
     };
     let oids = Vec::from_iter(order.tasks.iter().map(|task| task.oid));
     let Background { source, spill_folder, .. } = &*background;
-    Ok(snapshot::export(source, spill_folder.clone(), Some(&oids), &Reload::All, observe)?.0)
+    Ok(snapshot::export(source, spill_folder.clone(), Some(&oids), &Resync::All, observe)?.0)
 }

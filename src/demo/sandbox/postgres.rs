@@ -120,7 +120,7 @@ impl Postgres {
         config.connect(postgres::NoTls).map_err(io::Error::other)
     }
 
-    /// Appends settings to `postgresql.conf`, for the next start or reload.
+    /// Appends settings to `postgresql.conf`, for the next start or resync.
     pub fn configure<'a>(
         &self,
         settings: impl IntoIterator<Item = (&'a str, &'a str)>,

@@ -184,7 +184,7 @@ fn triggers_and_cascades_do_not_fire_a_second_time() {
         &["UPDATE parent SET id = 3 WHERE id = 2", "DELETE FROM parent WHERE id = 1"],
         &tables,
     );
-    // Reloading a table that another refers to neither fails nor empties the other.
+    // Resyncing a table that another refers to neither fails nor empties the other.
     pair.rig.ok(&["snapshot", "--table", "parent"]);
     pair.assert_equal(&tables);
     pair.follows(&["TRUNCATE parent CASCADE", "INSERT INTO parent VALUES (9)"], &tables);

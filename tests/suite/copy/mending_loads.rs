@@ -52,7 +52,7 @@ fn a_mirrors_killed_first_load_goes_on_inside_its_table() {
 }
 
 #[test]
-fn a_reload_writes_only_what_differs_and_keeps_the_copys_own_columns() {
+fn a_resync_writes_only_what_differs_and_keeps_the_copys_own_columns() {
     let schema = "CREATE TABLE t (id int PRIMARY KEY, n int);
                   INSERT INTO t SELECT id, id FROM generate_series(1, 500) id";
     let pair = Pair::loaded(schema, &["t"]);

@@ -8,7 +8,7 @@ const T: &str =
                  INSERT INTO t VALUES (1, 'a', 'b', 1), (2, 'c', 'd', 2)";
 
 #[test]
-fn a_backlog_of_many_migrations_with_rows_between_them_needs_no_reload() {
+fn a_backlog_of_many_migrations_with_rows_between_them_needs_no_resync() {
     let schema = format!(
         "{T}; CREATE TABLE log AS SELECT id, b FROM t; ALTER TABLE log REPLICA IDENTITY FULL;
          CREATE SCHEMA moved"
@@ -35,7 +35,7 @@ fn a_backlog_of_many_migrations_with_rows_between_them_needs_no_reload() {
     assert_eq!(pair.target.value("SELECT to_regclass('log')"), "");
     // The name of a dropped column may come back with another type.
     pair.applies(&["ALTER TABLE moved.x ADD n bool DEFAULT true"], &["moved.x"]);
-    pair.rig.ok(&["verify"]).hides(&["needs a reload"]);
+    pair.rig.ok(&["verify"]).hides(&["needs a resync"]);
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn a_row_that_fits_the_columns_in_two_ways_is_never_guessed_at() {
         "ALTER TABLE t DROP b, ADD b text",
         "UPDATE t SET b = 'new' WHERE id = 2",
     ]);
-    pair.catch_up().says(&["public.t needs a reload: it is not sure which columns"]);
+    pair.catch_up().says(&["public.t needs a resync: it is not sure which columns"]);
     pair.assert_equal(&["t"]);
 }
 
@@ -92,7 +92,7 @@ fn a_migration_whose_commit_others_cannot_see_yet_loses_no_value() {
     std::thread::scope(|scope| {
         scope.spawn(|| pair.source.sql(migration));
         // From 16 on, the catalog cannot be listed until the commit is visible.
-        running.wait_for("a look", |it| it.log().contains("reload") || it.log().contains("WARN"));
+        running.wait_for("a look", |it| it.log().contains("resync") || it.log().contains("WARN"));
         standby("");
     });
     running.stop();
@@ -122,7 +122,7 @@ fn tables_of_the_users_own_follow_too_and_a_dropped_column_is_emptied() {
 }
 
 #[test]
-fn a_new_partition_needs_a_reload_only_if_it_may_have_brought_rows() {
+fn a_new_partition_needs_a_resync_only_if_it_may_have_brought_rows() {
     let schema = "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id);
                   CREATE TABLE one PARTITION OF t FOR VALUES IN (1); INSERT INTO t VALUES (1)";
     let pair = Pair::loaded(schema, &["t"]);
@@ -141,7 +141,7 @@ fn a_new_partition_needs_a_reload_only_if_it_may_have_brought_rows() {
 }
 
 #[test]
-fn a_key_that_is_sent_in_part_finds_its_row_or_has_the_table_reloaded() {
+fn a_key_that_is_sent_in_part_finds_its_row_or_has_the_table_resynced() {
     let schema = "
         CREATE TABLE t (id int NOT NULL, month int, n int) PARTITION BY LIST (month);
         CREATE TABLE jan PARTITION OF t (PRIMARY KEY (id)) FOR VALUES IN (1);
@@ -160,7 +160,7 @@ fn a_key_that_is_sent_in_part_finds_its_row_or_has_the_table_reloaded() {
     ];
     pair.applies(&changes, &["t"]);
     pair.source.sql("DELETE FROM feb WHERE id = 9");
-    pair.catch_up().says(&["public.t needs a reload", "several rows match"]);
+    pair.catch_up().says(&["public.t needs a resync", "several rows match"]);
     pair.assert_equal(&["t"]);
 
     // From 18 on, Postgres refuses such changes itself.

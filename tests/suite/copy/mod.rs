@@ -14,8 +14,8 @@ mod position;
 mod random;
 mod random_damage;
 mod random_migrations;
-mod reload;
 mod repair;
+mod resync;
 mod target;
 mod verify;
 
@@ -76,7 +76,7 @@ impl Pair {
         self.assert_equal(tables);
     }
 
-    /// As [`Self::follows`], and by applying the changes: a reload would hide a wrong result.
+    /// As [`Self::follows`], and by applying the changes: a resync would hide a wrong result.
     #[track_caller]
     fn applies(&self, statements: &[&str], tables: &[&str]) {
         self.source.each(statements);

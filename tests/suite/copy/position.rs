@@ -111,7 +111,7 @@ fn a_slot_that_fell_back_repeats_nothing_in_the_copy() {
 }
 
 #[test]
-fn a_copy_restored_from_a_backup_is_a_gap_and_accepting_it_reloads() {
+fn a_copy_restored_from_a_backup_is_a_gap_and_accepting_it_resyncs() {
     let mut pair = Pair::loaded(LEDGER, &["ledger"]);
     let restored = pair.target.base_backup(&[], PostgresOptions::default());
     pair.applies(&[ENTRY], &["ledger"]);

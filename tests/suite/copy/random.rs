@@ -113,7 +113,7 @@ fn column_change(rng: &mut Rng) -> String {
     format!("ALTER TABLE {table} {action}")
 }
 
-/// Rounds take turns: rows only, so that no reload can hide a wrong result, and columns too.
+/// Rounds take turns: rows only, so that no resync can hide a wrong result, and columns too.
 /// Every other pair of rounds is written while walstep runs, and the rest is a backlog.
 fn random_changes_end_equal(seed: u64, batch: Option<&str>) {
     let (mut pair, mut rng) = (Pair::loaded(SCHEMA, &TABLES), Rng::from_env(seed));

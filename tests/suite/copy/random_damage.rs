@@ -59,7 +59,7 @@ impl Trial<'_> {
         println!("{damages:?}");
         damages.iter().for_each(|damage| damage.inflict(&pair.target));
         let findings = Vec::from_iter(damages.iter().filter_map(Damage::finding));
-        // Two migrations of one table could together call for a reload, which mends unasked.
+        // Two migrations of one table could together call for a resync, which mends unasked.
         let mut unmigrated = TABLES.to_vec();
         let mut written = pair.written_by(&TABLES, || {
             assert_eq!(self.verify(&mut unmigrated), findings);
@@ -115,7 +115,7 @@ impl Trial<'_> {
         sleep(Duration::from_millis(self.rng.below(300) as u64));
     }
 
-    /// One that the copy follows with no reload.
+    /// One that the copy follows with no resync.
     fn migration(&mut self, table: &str) -> String {
         self.names += 1;
         let number = self.names;

@@ -1,7 +1,7 @@
 //! A seeded run of random migrations and writes, while walstep runs, is stopped or is killed.
 //!
 //! Names and types are few, so that one column often looks like another. A round is short, and ends
-//! in a comparison, so that a later reload seldom hides a wrong result. `ROUNDS` makes a longer run.
+//! in a comparison, so that a later resync seldom hides a wrong result. `ROUNDS` makes a longer run.
 
 use std::time::Duration;
 
@@ -137,11 +137,11 @@ fn random_migrations_writes_stops_and_kills_end_with_equal_tables() {
         log += &pair.catch_up().stderr;
         pair.assert_equal(&tables(&mut source).iter().map(String::as_str).collect::<Vec<_>>());
     }
-    let reloads = log.matches("needs a reload").count();
+    let resyncs = log.matches("needs a resync").count();
     let in_place = log.matches("altered in place").count();
-    println!("{migrations} migrations, {in_place} in place, {reloads} reloads");
-    assert!(reloads > 0 && log.contains(LOADED), "nothing needed a reload");
-    assert!(in_place > reloads, "{in_place} in place, and {reloads} reloads");
+    println!("{migrations} migrations, {in_place} in place, {resyncs} resyncs");
+    assert!(resyncs > 0 && log.contains(LOADED), "nothing needed a resync");
+    assert!(in_place > resyncs, "{in_place} in place, and {resyncs} resyncs");
 }
 
 fn end(mut running: Running, kill: bool) -> String {

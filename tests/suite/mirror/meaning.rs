@@ -126,7 +126,7 @@ fn a_mirror_needs_no_flag_and_no_fingerprint_and_names_a_table_that_pg_dump_leav
     let mut pair = Pair::new(schema, ALL);
     pair.catch_up();
     pair.rig.unset_env("WALSTEP_MIRROR");
-    pair.without_reload(&["p"], || {
+    pair.without_resync(&["p"], || {
         pair.follows(&[
             "ALTER TABLE t DROP v; ALTER TABLE t SET (toast.autovacuum_enabled = false)",
             "ALTER TABLE p_now RENAME TO p_old; CREATE TABLE p_now (id int PRIMARY KEY); INSERT INTO p_now VALUES (7)",

@@ -61,14 +61,14 @@ impl Pair {
 
     /// Runs `work`, and asserts that it did not write the first row of any of `tables` anew.
     #[track_caller]
-    fn without_reload(&self, tables: &[&str], work: impl FnOnce()) {
+    fn without_resync(&self, tables: &[&str], work: impl FnOnce()) {
         let written = || {
             let query = |table| format!("SELECT xmin FROM {table} WHERE id = 1");
             tables.iter().map(|table| self.target.number(&query(table))).collect::<Vec<_>>()
         };
         let before = written();
         work();
-        assert_eq!(written(), before, "one of {tables:?} was reloaded");
+        assert_eq!(written(), before, "one of {tables:?} was resynced");
     }
 
     #[track_caller]

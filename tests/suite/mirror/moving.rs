@@ -107,7 +107,7 @@ fn the_guide_moves_pgbench_to_the_newest_postgres_and_back_and_no_transaction_fa
     let _back = reader.start("Keep a way back", 1);
     await_transactions(&mut pgbench, &old);
     reader.run("Move back", 0).prints(&["The application has moved"]);
-    assert_eq!(old.number(first_written), before, "the way back reloaded a table");
+    assert_eq!(old.number(first_written), before, "the way back resynced a table");
     await_transactions(&mut pgbench, &old);
     assert!(transactions(&old) > transactions(&new));
 

@@ -31,7 +31,7 @@ fn a_table_whose_index_is_being_built_is_left_behind_and_the_others_go_on() {
     assert_eq!(pair.target.value("SELECT to_regclass('gated'), count(*) FROM slow"), "|1");
     drop(holder);
     pair.target.wait_until("SELECT count(*) = 2 AND to_regclass('gated') IS NOT NULL FROM slow");
-    run.stop().hides(&["needs a reload", "WARN"]);
+    run.stop().hides(&["needs a resync", "WARN"]);
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn a_new_column_costs_no_dump_and_no_read_of_another_table() {
 
 #[ignore = "runs in make test-long"]
 #[test]
-fn a_table_that_needs_a_reload_after_each_reload_is_a_stop_that_names_it() {
+fn a_table_that_needs_a_resync_after_each_resync_is_a_stop_that_names_it() {
     let pair = Pair::new(TWO, ALL);
     pair.catch_up();
     pair.target.sql(
@@ -75,7 +75,7 @@ fn a_table_that_needs_a_reload_after_each_reload_is_a_stop_that_names_it() {
          ALTER TABLE walstep.tables ENABLE ALWAYS TRIGGER meddle",
     );
     let fix = "walstep init --remove-table public.slow";
-    pair.rig.run(&["run", "--once"]).exits(1).says(&["public.slow has been reloaded 5 times", fix]);
+    pair.rig.run(&["run", "--once"]).exits(1).says(&["public.slow has been resynced 5 times", fix]);
 }
 
 #[test]

@@ -48,7 +48,7 @@ fn a_mirror_gets_the_whole_schema_and_follows_migrations_in_place() {
     let pair = Pair::new(&format!("{ROLES}; {STORE}"), ALL);
     pair.target.sql(ROLES);
     pair.follows(&[]);
-    pair.without_reload(&["buyers", "orders", "log_1"], || {
+    pair.without_resync(&["buyers", "orders", "log_1"], || {
         pair.follows(&[
             "ALTER TABLE orders ADD note text NOT NULL DEFAULT '', ADD CHECK (net < 1000), RESET (fillfactor)",
             "CREATE TYPE tier AS ENUM ('gold'); ALTER TABLE buyers ADD tier tier, ALTER name SET DEFAULT 'x'",
@@ -76,7 +76,7 @@ fn a_mirror_gets_the_whole_schema_and_follows_migrations_in_place() {
 fn no_rule_refuses_a_row_that_the_source_took() {
     let pair = Pair::new(ITEMS, ALL);
     pair.follows(&[]);
-    pair.without_reload(&["items"], || {
+    pair.without_resync(&["items"], || {
         // The rules go and come back, so the catalog never shows them missing.
         pair.follows(&[
             "DROP INDEX one_name; ALTER TABLE items DROP CONSTRAINT items_size_check",
@@ -97,7 +97,7 @@ fn no_rule_refuses_a_row_that_the_source_took() {
 
 #[ignore = "runs in make test-long"]
 #[test]
-fn a_table_that_cannot_be_altered_to_match_is_made_anew_and_reloaded() {
+fn a_table_that_cannot_be_altered_to_match_is_made_anew_and_resynced() {
     let schema = format!(
         "{ITEMS}; CREATE VIEW sizes AS SELECT size FROM items;
          CREATE TABLE notes (id int PRIMARY KEY, item int REFERENCES items); INSERT INTO notes VALUES (1, 1);
@@ -109,7 +109,7 @@ fn a_table_that_cannot_be_altered_to_match_is_made_anew_and_reloaded() {
     );
     let pair = Pair::new(&schema, ALL);
     pair.follows(&[]);
-    pair.without_reload(&["notes"], || {
+    pair.without_resync(&["notes"], || {
         pair.follows(&[
             "ALTER TABLE items ADD twice int GENERATED ALWAYS AS (size * 2) STORED, ADD last text",
             "ALTER TYPE pair ADD ATTRIBUTE b text; INSERT INTO pairs VALUES (2, ROW(2, 'b'))",
@@ -250,8 +250,8 @@ fn the_stored_records_of_a_mirror_and_of_a_cutover_are_read() {
         "DROP TABLE walstep.types, walstep.objects, walstep.mirror; {record}
          CREATE INDEX former ON t (mood)"
     ));
-    // With no record, the index would stay as the user's own, and the rename would cause a reload.
-    pair.without_reload(&["t"], || {
+    // With no record, the index would stay as the user's own, and the rename would cause a resync.
+    pair.without_resync(&["t"], || {
         pair.follows(&["ALTER TYPE mood RENAME VALUE 'old' TO 'new'"]);
     });
     pair.target.sql(include_str!("../../fixtures/v2/cutover.sql"));

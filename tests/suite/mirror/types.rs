@@ -29,7 +29,7 @@ fn a_copy_gets_the_types_of_its_columns_and_follows_their_labels() {
     assert_eq!(pair.target.value(collations), "kinds.plain|kinds.plain");
     assert!(pair.target.session().try_rows("SELECT 'long'::code").is_err());
 
-    pair.without_reload(&["items"], || {
+    pair.without_resync(&["items"], || {
         follows(&[
             "ALTER TYPE kinds.mood ADD VALUE 'draft' BEFORE 'new'",
             "INSERT INTO items VALUES (3, 'new', '{draft,new}')",

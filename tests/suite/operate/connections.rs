@@ -42,11 +42,11 @@ impl Door {
     pub fn admit(&self, rule: &str) {
         let rules = format!("host all,replication postgres all trust\n{rule}\n");
         self.server.server.write("pg_hba.conf", rules).unwrap();
-        self.reload();
+        self.resync();
     }
 
     /// Returns once new connections meet the files as they are now.
-    pub fn reload(&self) {
+    pub fn resync(&self) {
         let loaded = || self.server.value("SELECT pg_conf_load_time()");
         let before = loaded();
         self.server.sql("SELECT pg_reload_conf()");

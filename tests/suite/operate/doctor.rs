@@ -31,7 +31,7 @@ fn type_sql(db: &Db, fix: &str) {
     db.each(&statements);
 }
 
-/// Waits, since a reload takes a moment.
+/// Waits, since a resync takes a moment.
 #[track_caller]
 fn passes(rig: &Rig, subject: &str) {
     wait_for(subject, || rig.run(&["doctor"]).stdout.contains(&format!("ok    {subject}")));

@@ -182,7 +182,7 @@ fn restored_copy(source: &Pg, dump: &str) -> Pg {
 }
 
 #[test]
-fn a_copy_of_format_1_goes_on_with_no_reload_and_then_follows_a_migration_in_place() {
+fn a_copy_of_format_1_goes_on_with_no_resync_and_then_follows_a_migration_in_place() {
     let (source, rig) = resumed("copy");
     let target = restored_copy(&source, &text("copy.sql"));
     let run = ["run", "--once", "--sink", target.url()];
@@ -190,7 +190,7 @@ fn a_copy_of_format_1_goes_on_with_no_reload_and_then_follows_a_migration_in_pla
     rig.ok(&run);
     source.sql("ALTER TABLE purchases ADD tax int DEFAULT 7");
     rig.ok(&run);
-    // A reload would bring the source's 99, and take away the fixture's rows.
+    // A resync would bring the source's 99, and take away the fixture's rows.
     assert_eq!(
         target.rows("SELECT id, tax FROM purchases ORDER BY 1"),
         ["1|7", "2|7", "3|7", "7|7"]

@@ -34,7 +34,7 @@ impl Door {
 
     fn set(&self, settings: &[(&str, &str)]) {
         self.server.server.configure(settings.iter().copied()).unwrap();
-        self.reload();
+        self.resync();
     }
 
     fn local(&self, query: &str) -> String {

@@ -113,7 +113,7 @@ pub fn create(theirs: &Object) -> String {
 }
 
 /// Gives a type a name that is free. The tables that use the type then differ from the source's, and
-/// are reloaded.
+/// are resynced.
 fn set_aside(ours: &Object, successor: &str) -> Option<String> {
     let name = format!("{SET_ASIDE}{:x}", digest(&*ours.text) ^ digest(successor));
     rename(ours, &name).filter(|_| ours.is(&["TYPE", "DOMAIN", "COLLATION"]))

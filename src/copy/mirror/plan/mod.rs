@@ -4,7 +4,7 @@
 //! who may read them. All else could refuse a row, and waits until the stream has caught up.
 //!
 //! Rows are never at stake: a table is dropped only if it is about to be loaded, or the source has
-//! dropped it. Any other table that cannot be altered to match is handed back for a reload.
+//! dropped it. Any other table that cannot be altered to match is handed back for a resync.
 
 mod change;
 #[cfg(test)]
@@ -55,7 +55,7 @@ pub struct ObjectsInput<'a> {
 pub struct ObjectsPlan {
     pub changes: Vec<ObjectChange>,
     /// These come before the changes. Each has its reason.
-    pub reloads: HashMap<Name, String>,
+    pub resyncs: HashMap<Name, String>,
     /// For each table that is due, what its load is to build after the rows.
     pub keys: HashMap<Name, Vec<String>>,
     /// The tables that must take no rows, since a change that they need has met a lock.
@@ -250,7 +250,7 @@ impl<'a> Planner<'a> {
         let (name, action) = match self.followed(object) {
             Some((root, Standing::Due)) => (root, Action::Drop),
             Some((root, Standing::Following)) if has_caught_up => {
-                return self.reload(root, format!("the {} cannot be altered in place", object.key));
+                return self.resync(root, format!("the {} cannot be altered in place", object.key));
             }
             Some((_, Standing::Following | Standing::Busy)) => return,
             _ if is_gone && !has_caught_up && !self.must_go_early(difference) => return,
@@ -272,7 +272,7 @@ impl<'a> Planner<'a> {
             match self.input.standings.get(root) {
                 Some(Standing::Busy) => return self.plan.not_ready.extend([name.clone()]),
                 Some(Standing::Following) => {
-                    self.reload(
+                    self.resync(
                         root,
                         format!("another table has the name of its partition {name}"),
                     );
@@ -292,15 +292,15 @@ impl<'a> Planner<'a> {
                 change.scripts.push(format!("DELETE FROM {}; {last}", root.sql()));
             }
             (_, Some((root, Standing::Following))) if root == name => {
-                self.reload(root, "the mirror lacks it".into());
+                self.resync(root, "the mirror lacks it".into());
             }
             _ => {}
         }
         self.add(change);
     }
 
-    fn reload(&mut self, table: &Name, reason: String) {
-        self.plan.reloads.insert(table.clone(), reason);
+    fn resync(&mut self, table: &Name, reason: String) {
+        self.plan.resyncs.insert(table.clone(), reason);
     }
 
     fn has_due_partition(&self, table: &Name) -> bool {
@@ -348,7 +348,7 @@ impl<'a> Planner<'a> {
             || ours.key.identity.contains(SET_ASIDE)
     }
 
-    /// Turns each change that the target has refused into a problem, a reload or an error.
+    /// Turns each change that the target has refused into a problem, a resync or an error.
     fn set_refused_aside(&mut self) -> Result<()> {
         let refused = self.input.refused;
         let changes = std::mem::take(&mut self.plan.changes);
@@ -370,7 +370,7 @@ impl<'a> Planner<'a> {
                 Some((table, Standing::Following))
                     if object.is(&["TABLE"]) && error.kind() != Kind::Temporary =>
                 {
-                    self.reload(table, format!("the {key} cannot be added: {}", error.cause()));
+                    self.resync(table, format!("the {key} cannot be added: {}", error.cause()));
                 }
                 Some((_, Standing::Due)) if object.is(&["TABLE"]) || object.is(&ROW_SECURITY) => {
                     // The first failure, such as an extension that is not installed, is the likely cause.

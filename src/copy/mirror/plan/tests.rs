@@ -97,7 +97,7 @@ fn a_users_own_object_stays_and_a_refused_one_is_a_problem() {
 }
 
 #[test]
-fn a_partition_is_dropped_only_with_a_reload_of_its_table() {
+fn a_partition_is_dropped_only_with_a_resync_of_its_table() {
     let mut partition = object("TABLE", &["p", "t"]);
     partition.text = "a partition".into();
     let case = Case {
@@ -106,5 +106,5 @@ fn a_partition_is_dropped_only_with_a_reload_of_its_table() {
         standings: vec![("t", Standing::Following), ("p", Standing::Due)],
         ..Case::default()
     };
-    assert!(case.plan().reloads.contains_key(&name("t")));
+    assert!(case.plan().resyncs.contains_key(&name("t")));
 }

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | [`renames`] | the source's names for its tables |
 //! | [`types`] | the enums, domains and collations that columns need |
-//! | [`tables`] | the source's columns, in place or by a reload |
+//! | [`tables`] | the source's columns, in place or by a resync |
 //! | [`refusal`] | a schema that takes the row which it has refused |
 //! | [`objects`] | in a mirror, all other objects |
 //! | [`loads`] | a load for each table that is due |
@@ -37,7 +37,7 @@ use crate::copy::record::types::TypeRecord;
 use crate::copy::record::{CopyRecord, TableRecord};
 use crate::error::Result;
 use crate::model::definition::Definition;
-use crate::model::reload::Reload;
+use crate::model::resync::Resync;
 use crate::model::table::Name;
 use crate::pg::quote;
 use crate::protocol::lsn::Lsn;
@@ -52,7 +52,7 @@ pub struct PlanInput<'a> {
     pub position: Lsn,
     pub busy: &'a Busy,
     /// The tables that the user wants loaded again.
-    pub requested: &'a Reload,
+    pub requested: &'a Resync,
     /// The tables whose rows the user has given up to the copy, although walstep did not load them.
     pub takes_over: &'a [Name],
     /// The scripts that the target has refused since the look, each with its reason.
@@ -97,7 +97,7 @@ pub enum Step {
     /// There is more to do once the stream has passed this position.
     After(Lsn),
     /// Stops following these tables until they have been loaded again.
-    Reload(Vec<TableReload>),
+    Resync(Vec<TableResync>),
     Load(Vec<Unit>),
     /// For a mirror: find how the schemas differ, beside the stream.
     CompareObjects,
@@ -130,7 +130,7 @@ pub enum Note {
     Type(TypeRecord),
 }
 
-pub struct TableReload {
+pub struct TableResync {
     pub name: Name,
     pub record: TableRecord,
     pub reason: String,
@@ -189,9 +189,9 @@ impl PlanInput<'_> {
     }
 
     /// `None` unless the table is being followed.
-    fn reload(&self, name: &Name, reason: impl Into<String>) -> Option<TableReload> {
+    fn resync(&self, name: &Name, reason: impl Into<String>) -> Option<TableResync> {
         self.record.following(name)?;
-        Some(TableReload {
+        Some(TableResync {
             name: name.clone(),
             record: self.record.own(name)?.stale(),
             reason: reason.into(),
@@ -226,9 +226,9 @@ impl Alteration {
 }
 
 impl Step {
-    /// `None` if there are no reloads.
-    fn reload(reloads: impl IntoIterator<Item = TableReload>) -> Option<Step> {
-        let reloads = Vec::from_iter(reloads);
-        (!reloads.is_empty()).then_some(Step::Reload(reloads))
+    /// `None` if there are no resyncs.
+    fn resync(resyncs: impl IntoIterator<Item = TableResync>) -> Option<Step> {
+        let resyncs = Vec::from_iter(resyncs);
+        (!resyncs.is_empty()).then_some(Step::Resync(resyncs))
     }
 }

@@ -50,12 +50,12 @@ pub fn plan(input: &PlanInput<'_>, without_type: &HashSet<Oid>, plan: &mut Plan)
         standings: &standings,
         has_caught_up,
     })?;
-    let reloads = objects.reloads.iter().filter_map(|(name, reason)| input.reload(name, reason));
+    let resyncs = objects.resyncs.iter().filter_map(|(name, reason)| input.resync(name, reason));
     let dangling = input.published().filter(|table| names_replaced_objects(table, compared));
     let reason = "a column names objects of the schema, and one of those was made anew";
-    let reloads = reloads.chain(dangling.filter_map(|table| input.reload(&table.name, reason)));
-    if let Some(reloads) = Step::reload(reloads) {
-        plan.steps.push(reloads);
+    let resyncs = resyncs.chain(dangling.filter_map(|table| input.resync(&table.name, reason)));
+    if let Some(resyncs) = Step::resync(resyncs) {
+        plan.steps.push(resyncs);
     } else if !objects.changes.is_empty() {
         plan.steps.push(Step::ChangeObjects(std::mem::take(&mut objects.changes)));
     } else if !has_caught_up {
@@ -82,11 +82,11 @@ fn release(
         standings.get(name) == Some(&standing) && !objects.not_ready.contains(name)
     };
     let mut notes = Vec::new();
-    let mut reloads = Vec::new();
+    let mut resyncs = Vec::new();
     for table in input.published().filter(|table| plan.blocked.contains(&table.name)) {
         let name = &table.name;
         if without_type.contains(&table.oid) {
-            reloads.extend(input.reload(name, "the mirror cannot make a type that it needs"));
+            resyncs.extend(input.resync(name, "the mirror cannot make a type that it needs"));
         } else if let Some(entry) =
             input.record.own(name).filter(|_| is_ready(name, Standing::Following))
         {
@@ -95,7 +95,7 @@ fn release(
             notes.push(Note::Table(name.clone(), prepared));
         }
     }
-    let mut steps = Vec::from_iter(Step::reload(reloads));
+    let mut steps = Vec::from_iter(Step::resync(resyncs));
     steps.extend((!notes.is_empty()).then(|| Step::Now(vec![Alteration::of_notes(notes)])));
     let due = input.due().filter(|table| is_ready(&table.name, Standing::Due));
     if !steps.is_empty() || due.clone().next().is_none() {

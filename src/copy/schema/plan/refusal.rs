@@ -1,7 +1,7 @@
 //! Answers a copy that has refused a row which the source took.
 //!
 //! Its schema is then not the one that the source had at that commit. The other parts of the plan
-//! have had their turn, so what is left is to drop the rule that refused the row, or else to reload.
+//! have had their turn, so what is left is to drop the rule that refused the row, or else to resync.
 //! A row that is missing, or a key that is taken, gets no answer: someone else has written to the
 //! copy, and a person should know.
 
@@ -36,8 +36,8 @@ pub fn plan(input: &PlanInput<'_>) -> Vec<Step> {
         return vec![Step::Now(vec![alteration])];
     }
     let reason = format!("the copy has refused a row: {}", row.error.cause());
-    let reload = input.reload(&row.table, reason).filter(|_| calls_for_reload(input, row));
-    Vec::from_iter(Step::reload(reload))
+    let resync = input.resync(&row.table, reason).filter(|_| calls_for_resync(input, row));
+    Vec::from_iter(Step::resync(resync))
 }
 
 /// Outside a mirror, the only rules that are ours to drop are those of the domains that we made.
@@ -54,7 +54,7 @@ fn is_our_rule(input: &PlanInput<'_>, row: &RefusedRow) -> bool {
 
 /// A row that cannot be told from another is not guessed at. A row that is older than the table's
 /// keys and constraints need not fit them.
-fn calls_for_reload(input: &PlanInput<'_>, row: &RefusedRow) -> bool {
+fn calls_for_resync(input: &PlanInput<'_>, row: &RefusedRow) -> bool {
     let oid = input.record.following(&row.table).map(|table| table.oid);
     let enums = input.look.types.iter().filter(|it| it.record.kind == TypeKind::Enum);
     let has_enum = enums.flat_map(|it| &it.tables).any(|table| Some(*table) == oid);

@@ -1,12 +1,12 @@
-//! Takes each table of the copy to the source's columns: in place, or else by a reload.
+//! Takes each table of the copy to the source's columns: in place, or else by a resync.
 //!
 //! A table is followed in place only if each difference between two looks at the source is
-//! [harmless](super::harmless). Any other is a reason to reload, which writes only the rows that differ.
+//! [harmless](super::harmless). Any other is a reason to resync, which writes only the rows that differ.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::{Alteration, Note, PlanInput, Step, TableReload, harmless};
+use super::{Alteration, Note, PlanInput, Step, TableResync, harmless};
 use crate::copy::record::history::Earlier;
 use crate::copy::record::{CopyRecord, TableRecord, TableState};
 use crate::copy::schema::catalog::TargetCatalog;
@@ -31,7 +31,7 @@ enum Decision {
 /// The tables in `postponed`, by their OIDs at the source, are not migrated for now.
 pub fn plan(input: &PlanInput<'_>, postponed: &HashSet<Oid>) -> Result<Vec<Step>> {
     let PlanInput { record, target, .. } = input;
-    let mut reloads = Vec::new();
+    let mut resyncs = Vec::new();
     let mut notes = unpublished(input);
     let mut migrations = Vec::new();
     for table in input.published() {
@@ -54,14 +54,14 @@ pub fn plan(input: &PlanInput<'_>, postponed: &HashSet<Oid>) -> Result<Vec<Step>
                 let after =
                     TableRecord { stream: record.stream.clone(), state, copy_oid, ..entry.clone() };
                 match reason.filter(|_| entry.state == TableState::Loaded) {
-                    Some(reason) => reloads.push(TableReload { name, record: after, reason }),
+                    Some(reason) => resyncs.push(TableResync { name, record: after, reason }),
                     None if record.tables.get(&name) == Some(&after) => {}
                     None => notes.push(Note::Table(name, after)),
                 }
             }
         }
     }
-    let mut steps = Vec::from_iter(Step::reload(reloads));
+    let mut steps = Vec::from_iter(Step::resync(resyncs));
     steps.extend((!notes.is_empty()).then(|| Step::Now(vec![Alteration::of_notes(notes)])));
     while !migrations.is_empty() {
         steps.push(Step::Now(migrations.drain(..migrations.len().min(MOST_LOCKED)).collect()));

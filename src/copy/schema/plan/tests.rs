@@ -16,7 +16,7 @@ struct Case {
     gap: Option<&'static str>,
     fork: Option<Lsn>,
     unseen: Vec<Oid>,
-    reload: Reload,
+    resync: Resync,
     /// The target refuses every script.
     refuses: bool,
     refused_row: Option<RefusedRow>,
@@ -56,7 +56,7 @@ impl Case {
             gap: None,
             fork: None,
             unseen: Vec::new(),
-            reload: Reload::Nothing,
+            resync: Resync::Nothing,
             refuses: false,
             refused_row: None,
         }
@@ -146,7 +146,7 @@ impl Case {
                 target: &target,
                 position: Lsn(100),
                 busy: &Busy::default(),
-                requested: &self.reload,
+                requested: &self.resync,
                 takes_over: &[],
                 refused_scripts: &refused_scripts,
                 refused_row: self.refused_row.as_ref(),
@@ -155,7 +155,7 @@ impl Case {
             });
             return match planned.as_ref().map(|plan| &plan.steps[..]) {
                 Ok([]) => String::new(),
-                Ok([Step::Reload(reloads), ..]) => format!("{:?}", reloads[0].record.state),
+                Ok([Step::Resync(resyncs), ..]) => format!("{:?}", resyncs[0].record.state),
                 Ok([Step::Now(alterations), ..]) => match &alterations[0] {
                     Alteration { script, notes, .. } if script.is_empty() => match &notes[0] {
                         Note::Table(_, entry) => format!("{:?}", entry.state),
@@ -190,7 +190,7 @@ fn assert_outcomes(rows: &[Row]) {
 }
 
 #[test]
-fn a_table_is_reloaded_when_its_rows_may_have_changed_with_no_event() {
+fn a_table_is_resynced_when_its_rows_may_have_changed_with_no_event() {
     assert_outcomes(&[
         ("nothing", |_| {}, ""),
         ("VACUUM FULL", |it| it.source.file = 8, "Loaded"),
@@ -219,7 +219,7 @@ fn a_table_is_reloaded_when_its_rows_may_have_changed_with_no_event() {
         ("a row filter", |it| it.source.row_filter = Some("id > 0".into()), "Stale"),
         ("published again", |it| it.source.membership = "2".into(), "Stale"),
         ("a gap", |it| it.gap = Some("former"), "Stale"),
-        ("snapshot", |it| it.reload = Reload::All, "Stale"),
+        ("snapshot", |it| it.resync = Resync::All, "Stale"),
     ]);
 }
 
@@ -239,7 +239,7 @@ fn only_rows_of_our_own_are_replaced_unless_the_table_is_named() {
             "never loaded, named",
             |it| {
                 it.entry = None;
-                it.reload = Reload::Named(vec![it.source.name.clone()]);
+                it.resync = Resync::Named(vec![it.source.name.clone()]);
             },
             "Stale",
         ),
@@ -332,7 +332,7 @@ fn a_change_of_columns_is_followed_in_place_where_the_catalog_tells_every_value(
 }
 
 #[test]
-fn only_a_partition_that_cannot_have_brought_rows_needs_no_reload() {
+fn only_a_partition_that_cannot_have_brought_rows_needs_no_resync() {
     assert_outcomes(&[
         ("created", |it| _ = it.partitioned(), "Loaded"),
         ("attached", |it| it.partitioned()[1].never_attached = false, "Stale"),

@@ -2,14 +2,14 @@
 //!
 //! A label's rename sends no event, yet rows carry the old text before it and the new text after.
 //! So the copy keeps the old label until a row is refused for the new one, or the stream has caught
-//! up. Where one text may have stood for two labels, the tables that use the enum are reloaded.
+//! up. Where one text may have stood for two labels, the tables that use the enum are resynced.
 //!
 //! A type that the copy will not take is passed over with a warning, since no row may need it. The
 //! row or the table that does will say so.
 
 use std::collections::HashSet;
 
-use super::{Alteration, Note, PlanInput, Step, TableReload, labels};
+use super::{Alteration, Note, PlanInput, Step, TableResync, labels};
 use crate::copy::record::types::{TypeKind, TypeRecord};
 use crate::copy::schema::look::SourceType;
 use crate::copy::table::SET_ASIDE;
@@ -32,7 +32,7 @@ struct Planner<'a> {
     input: &'a PlanInput<'a>,
     /// The source's tables whose rows, from here on, have the present labels.
     up_to_date: HashSet<Oid>,
-    reloads: Vec<TableReload>,
+    resyncs: Vec<TableResync>,
     /// The schemas that the steps need.
     schemas: Vec<&'a String>,
     plan: TypesPlan,
@@ -47,18 +47,18 @@ pub fn plan(input: &PlanInput<'_>) -> TypesPlan {
     let mut planner = Planner {
         input,
         up_to_date,
-        reloads: Vec::new(),
+        resyncs: Vec::new(),
         schemas: Vec::new(),
         plan: TypesPlan::default(),
     };
     input.look.types.iter().for_each(|now| planner.plan_type(now));
 
-    let Planner { reloads, schemas, mut plan, .. } = planner;
+    let Planner { resyncs, schemas, mut plan, .. } = planner;
     let schemas = input.create_schemas(schemas.into_iter());
     if !schemas.is_empty() && input.refusal_of(&schemas).is_none() {
         plan.steps.insert(0, Step::Now(vec![Alteration::of_script(schemas)]));
     }
-    plan.steps.splice(0..0, Step::reload(reloads));
+    plan.steps.splice(0..0, Step::resync(resyncs));
     plan
 }
 
@@ -158,7 +158,7 @@ impl<'a> Planner<'a> {
             let users = followed.filter(|name| {
                 self.input.record.following(name).is_some_and(|it| now.tables.contains(&it.oid))
             });
-            self.reloads.extend(users.filter_map(|name| self.input.reload(name, &reason)));
+            self.resyncs.extend(users.filter_map(|name| self.input.resync(name, &reason)));
         }
         self.plan.renames_wait |= labels.result != now.record.labels;
         for action in labels.actions {

@@ -7,7 +7,7 @@ use super::table::{Name, Table};
 use crate::protocol::pgoutput::Oid;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Reload {
+pub enum Resync {
     #[default]
     Nothing,
     All,
@@ -17,26 +17,26 @@ pub enum Reload {
     Rest(Vec<(Oid, Name)>),
 }
 
-impl Reload {
+impl Resync {
     pub fn of(tables: &[Arc<Table>]) -> Self {
         match tables {
-            [] => Reload::Nothing,
-            rest => Reload::Rest(rest.iter().map(|it| (it.oid, it.name.clone())).collect()),
+            [] => Resync::Nothing,
+            rest => Resync::Rest(rest.iter().map(|it| (it.oid, it.name.clone())).collect()),
         }
     }
 
     pub fn includes(&self, table: &Definition) -> bool {
         match self {
-            Reload::Nothing => false,
-            Reload::All => true,
-            Reload::Named(names) => names.contains(&table.name),
-            Reload::Rest(rest) => {
+            Resync::Nothing => false,
+            Resync::All => true,
+            Resync::Named(names) => names.contains(&table.name),
+            Resync::Rest(rest) => {
                 rest.iter().any(|(oid, name)| *oid == table.oid || *name == table.name)
             }
         }
     }
 
     pub fn names(&self, table: &Name) -> bool {
-        matches!(self, Reload::Named(names) if names.contains(table))
+        matches!(self, Resync::Named(names) if names.contains(table))
     }
 }

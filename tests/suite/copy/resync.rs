@@ -1,4 +1,4 @@
-//! Loads and reloads: rows that change with no event are noticed in the catalog.
+//! Loads and resyncs: rows that change with no event are noticed in the catalog.
 
 use super::Pair;
 use crate::support::left_out_before;
@@ -123,7 +123,7 @@ fn partitions_that_are_attached_detached_or_truncated_are_followed() {
 }
 
 #[test]
-fn a_table_that_left_the_publication_and_came_back_is_reloaded() {
+fn a_table_that_left_the_publication_and_came_back_is_resynced() {
     let pair = Pair::loaded(T, &["t"]);
     let [leave, come_back] =
         ["DROP", "ADD"].map(|it| format!("ALTER PUBLICATION walstep {it} TABLE t"));
@@ -156,22 +156,22 @@ fn under_all_tables_one_that_was_renamed_swapped_or_made_anew_is_followed() {
 }
 
 #[test]
-fn a_table_made_anew_is_reloaded_although_only_its_oid_differs() {
+fn a_table_made_anew_is_resynced_although_only_its_oid_differs() {
     let pair = Pair::loaded(&format!("{T}; CREATE PUBLICATION walstep FOR ALL TABLES"), &[]);
     // It sends no event that could give it away.
     pair.source.each(&["DROP TABLE t", T.split(';').next().unwrap()]);
-    pair.catch_up().says(&["public.t needs a reload: another table has its name"]);
+    pair.catch_up().says(&["public.t needs a resync: another table has its name"]);
     assert_eq!(pair.target.value("SELECT count(*) FROM t"), "0");
     pair.applies(&["INSERT INTO t VALUES (1, 11)"], &["t"]);
 }
 
 #[test]
-fn a_table_made_anew_outside_a_list_of_tables_is_reloaded_once_it_is_added() {
+fn a_table_made_anew_outside_a_list_of_tables_is_resynced_once_it_is_added() {
     let pair = Pair::loaded(T, &["t"]);
     pair.source.each(&["DROP TABLE t", &T.replace("10", "11")]);
     pair.rig.ok(&["init", "--table", "t"]);
     assert_eq!(pair.target.value("SELECT sum(a) FROM t"), "30");
-    pair.catch_up().says(&["public.t needs a reload: another table has its name"]);
+    pair.catch_up().says(&["public.t needs a resync: another table has its name"]);
     assert_eq!(pair.target.value("SELECT sum(a) FROM t"), "31");
     pair.applies(&["UPDATE t SET a = a + 1"], &["t"]);
 }
@@ -236,7 +236,7 @@ fn a_load_that_was_killed_is_still_owed_although_its_cause_is_gone() {
 }
 
 #[test]
-fn routine_work_on_the_source_causes_no_reload() {
+fn routine_work_on_the_source_causes_no_resync() {
     const WRITTEN: &str = "SELECT xmin FROM t WHERE id = 1";
     let pair = Pair::loaded(T, &["t"]);
     let written = pair.target.value(WRITTEN);
@@ -256,7 +256,7 @@ fn routine_work_on_the_source_causes_no_reload() {
 }
 
 #[test]
-fn a_table_that_was_seen_outside_a_publication_of_all_tables_is_reloaded() {
+fn a_table_that_was_seen_outside_a_publication_of_all_tables_is_resynced() {
     let pair = Pair::loaded(&format!("{T}; CREATE PUBLICATION walstep FOR ALL TABLES"), &[]);
     pair.follows(&["UPDATE t SET a = 0", "ALTER TABLE t SET UNLOGGED", "UPDATE t SET a = 1"], &[]);
     assert_eq!(pair.target.value("SELECT DISTINCT a FROM t"), "0");
@@ -264,7 +264,7 @@ fn a_table_that_was_seen_outside_a_publication_of_all_tables_is_reloaded() {
 }
 
 #[test]
-fn a_table_that_was_unlogged_between_two_looks_is_reloaded_but_not_one_that_was_vacuumed() {
+fn a_table_that_was_unlogged_between_two_looks_is_resynced_but_not_one_that_was_vacuumed() {
     const WRITTEN: &str = "SELECT xmin FROM t WHERE id = 1";
     let pair = Pair::loaded(&format!("{T}; CREATE PUBLICATION walstep FOR ALL TABLES"), &[]);
     let written = pair.target.value(WRITTEN);
@@ -293,6 +293,6 @@ fn a_running_copy_applies_no_change_to_rows_that_a_rewrite_has_outdated() {
     pair.source.sql("UPDATE t SET a = 0");
     pair.target.wait_until("SELECT sum(a) = 0 FROM t");
     pair.source.sql("ALTER TABLE t ALTER id TYPE int USING id + 100; UPDATE t SET a = id");
-    running.wait_for("the reload", |_| pair.target.value("SELECT sum(a) FROM t") == "203");
+    running.wait_for("the resync", |_| pair.target.value("SELECT sum(a) FROM t") == "203");
     pair.assert_equal(&["t"]);
 }
