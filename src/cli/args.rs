@@ -34,7 +34,7 @@ pub fn command() -> Command {
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommand(demo.after_help("It needs no settings, and touches no database of yours."))
-        .subcommands([init(), tail(), run(), snapshot(), replay(), verify(), cutover()])
+        .subcommands([init(), tail(), run(), backfill(), snapshot(), replay(), verify(), cutover()])
         .subcommands([status(), doctor(), stop(), drop()])
         .subcommands([completions(), man()])
 }
@@ -100,6 +100,22 @@ fn run() -> Command {
         .arg(switch("once", "Deliver what is committed now, then exit"))
 }
 
+fn backfill() -> Command {
+    let examples = [
+        "--config walstep.toml --route search --wait",
+        "--config walstep.env --table purchases --where \"created_at >= '2026-01-01'\"",
+    ];
+    let condition = Arg::new("where").long("where").value_name("SQL").requires("table");
+    let cancel = switch("cancel", "Give up the route's unfinished backfills");
+    configured("backfill", &[], &examples)
+        .about("Have `run` deliver the rows that exist, in parts beside the stream")
+        .arg(repeated("table", "TABLE", "Only this table; may repeat [default: all published]"))
+        .arg(condition.help("Only the rows for which this holds"))
+        .arg(route("The route that gets them; needed if there are several"))
+        .arg(switch("wait", "Follow it to its end; with no `run`, deliver the rows here"))
+        .arg(cancel.conflicts_with_all(["table", "wait"]))
+}
+
 fn snapshot() -> Command {
     let examples = [
         "--sink file:events.jsonl",
@@ -109,7 +125,7 @@ fn snapshot() -> Command {
     let condition = Arg::new("where").long("where").value_name("SQL").requires("table");
     let groups = [Delivery, Events, Json, Shape, Notification, Request, Redis, Postgres];
     configured("snapshot", &groups, &examples)
-        .about("Deliver the rows that exist now, in their place in the stream")
+        .about("Deliver the rows as of one point in the stream, in place of `run`")
         .arg(repeated(
             "table",
             "TABLE",

@@ -3,6 +3,7 @@
 //! A running process does the work beside its stream. If none runs, or it ends first, this process takes
 //! the lock and runs the stream on a thread, for that one route and until no request is left.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
@@ -15,7 +16,7 @@ use crate::runtime::log_scope::LIVE;
 use crate::runtime::wait::poll_until;
 use crate::runtime::watchdog;
 use crate::state::health::{self, CaughtUp};
-use crate::state::lock::{self, Note};
+use crate::state::lock::Note;
 use crate::state::requests::{Answer, Ask, Posted};
 use crate::state::status;
 
@@ -113,7 +114,7 @@ impl<'a> Asker<'a> {
             let holder = instance::lock_or_holder(folder, &self.note, source)?;
             match holder.map(|holder| holder.note(folder)) {
                 Some(Some(note)) if note.serves(&self.route, &self.note) => {
-                    return self.trouble_of(&note);
+                    return trouble(folder, &self.route, &note);
                 }
                 // It delivers elsewhere, or is from a release that takes no requests.
                 Some(_) => instance::take_over_as(folder, &self.note, source)?,
@@ -127,26 +128,25 @@ impl<'a> Asker<'a> {
         Ok(None)
     }
 
-    fn trouble_of(&self, holder: &lock::Note) -> Result<Option<String>> {
-        let folder = &self.stream.folder;
-        let signs = health::read::<CaughtUp>(folder)?.heartbeat.into_iter().chain(holder.started);
-        if !signs.into_iter().any(|sign| sign.is_within(LONGEST_SILENCE)) {
-            return Ok(Some(format!(
-                "process {} holds the stream, and seems to be frozen",
-                holder.pid
-            )));
-        }
-        let mut status = status::stored(folder);
-        let of_route = status.routes.remove(&self.route).map(|stored| stored.error);
-        let of_load =
-            status.loads.into_iter().filter(|it| it.route == self.route).find_map(|it| it.error);
-        let trouble = status.run_error.or(of_route).or(of_load);
-        Ok(trouble.map(|error| format!("the running process is failing: {error}")))
-    }
-
     /// Waits for the stream that runs in this process, which ends once all requests are withdrawn.
     pub fn finish(&mut self, patience: Duration) -> Result<()> {
         let ended = self.own_stream.take().and_then(|ended| ended.recv_timeout(patience).ok());
         ended.unwrap_or(Ok(()))
     }
+}
+
+/// What keeps the process that holds the stream from working for this route.
+pub fn trouble(folder: &Path, route: &str, holder: &Note) -> Result<Option<String>> {
+    let signs = health::read::<CaughtUp>(folder)?.heartbeat.into_iter().chain(holder.started);
+    if !signs.into_iter().any(|sign| sign.is_within(LONGEST_SILENCE)) {
+        return Ok(Some(format!(
+            "process {} holds the stream, and seems to be frozen",
+            holder.pid
+        )));
+    }
+    let mut status = status::stored(folder);
+    let of_route = status.routes.remove(route).map(|stored| stored.error);
+    let of_load = status.loads.into_iter().filter(|it| it.route == route).find_map(|it| it.error);
+    let trouble = status.run_error.or(of_route).or(of_load);
+    Ok(trouble.map(|error| format!("the running process is failing: {error}")))
 }

@@ -20,6 +20,7 @@ use crate::sink::file::EventFileRecord;
 use crate::source::followed::Followed;
 use crate::source::publication::{self, comment, readers};
 use crate::source::{Source, later_writes, slot};
+use crate::state::backfill::Cursor;
 use crate::state::columns::Columns;
 use crate::state::columns::suspects::Suspects;
 use crate::state::comparisons::Comparisons;
@@ -27,6 +28,7 @@ use crate::state::cutover::{self, Journal};
 use crate::state::paths::Paths;
 use crate::state::position::Position;
 use crate::state::record::{self, Writer};
+use crate::state::requests;
 use crate::state::selection::Selections;
 use crate::state::status::Status;
 use crate::state::{health, routes, snapshots};
@@ -166,10 +168,12 @@ fn drop_route(source: &Source, folder: &Path, route: &str, confirmed: bool) -> R
 /// Removes a route's records from the state folder.
 fn forget(folder: &Path, route: &str) -> Result<()> {
     Journal::forget(folder, route)?;
+    requests::backfills(folder, route).iter().try_for_each(|(request, _)| request.remove())?;
     if route == routes::DEFAULT {
         record::remove::<Suspects>(folder)?;
         record::remove::<Comparisons>(folder)?;
         snapshots::forget(folder)?;
+        record::remove::<Cursor>(folder)?;
         record::remove::<Position>(folder)?;
         return record::remove::<EventFileRecord>(folder);
     }

@@ -11,20 +11,35 @@ use crate::route::config::{RouteConfig, Target};
 use crate::route::continuity::History;
 use crate::source::slot;
 use crate::state::position::Position;
-use crate::state::{lock, record};
+use crate::state::{lock, record, routes};
 
 /// The route that `--route` names, or the only one.
 pub fn chosen_route<'a>(config: &'a Config, name: Option<&str>) -> Result<&'a RouteConfig> {
-    let cause = match (name, config.routes.as_slice()) {
+    choose(&config.routes, |route| &route.name, name)
+}
+
+fn choose<'a, T>(routes: &'a [T], name_of: fn(&T) -> &str, name: Option<&str>) -> Result<&'a T> {
+    let cause = match (name, routes) {
         (None, [only]) => return Ok(only),
         (None, _) => "there are several routes".to_owned(),
-        (Some(name), routes) => match routes.iter().find(|route| route.name == name) {
+        (Some(name), routes) => match routes.iter().find(|route| name_of(route) == name) {
             Some(route) => return Ok(route),
             None => format!("there is no route {name}"),
         },
     };
-    let names: Vec<_> = config.routes.iter().map(|route| route.name.as_str()).collect();
+    let names: Vec<_> = routes.iter().map(name_of).collect();
     Err(Error::usage(cause).fix(format!("Name one with --route: {}", names.join(", "))))
+}
+
+/// The name of the route that is meant, for a command that needs none of the route's settings. With no
+/// `[[route]]` in the settings, the stream's own routes count.
+pub fn stream_route(config: &Config, name: Option<&str>) -> Result<String> {
+    let known = routes::known(&config.stream.folder)?;
+    let has_no_routes = matches!(&config.routes[..], [only] if only.name == routes::DEFAULT);
+    if has_no_routes && !known.is_empty() {
+        return choose(&known, String::as_str, name).cloned();
+    }
+    chosen_route(config, name).map(|route| route.name.clone())
 }
 
 /// As [`chosen_route`], but with no `name`, the only copy will do. Gives `None` for another kind of route.
@@ -52,6 +67,18 @@ pub fn check(config: &Config, only: Option<&str>, goal: &Goal) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// For a command that stands in for `run`: refuses settings that choose other events.
+pub fn check_like_last_run(config: &Config) -> Result<()> {
+    for route in &config.routes {
+        let last_run = record::read::<Position>(&route.folder)?.and_then(|saved| saved.last_run);
+        if last_run.is_some_and(|last_run| last_run != route.choice) {
+            let cause = format!("the route {} last ran with another filter", route.name);
+            return Err(Error::usage(cause).fix("Start `walstep run`, or give its --config"));
+        }
+    }
+    check(config, None, &Goal::CatchUp)
 }
 
 /// Refuses a source that is not the database which the state folder belongs to. Call this before

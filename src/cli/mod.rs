@@ -2,6 +2,7 @@
 
 mod args;
 mod asking;
+mod backfill;
 mod cutover;
 mod doctor;
 mod drop;
@@ -100,6 +101,11 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         "tail" => tail::run(settings, route, goal()),
         "snapshot" if matches.get_flag("cancel") => snapshot::cancel(settings, route),
         "snapshot" => snapshot::run(settings, route, tables(), text("where")),
+        "backfill" if matches.get_flag("cancel") => backfill::cancel(settings, route),
+        "backfill" => {
+            let (condition, wait) = (text("where"), matches.get_flag("wait"));
+            backfill::run(settings, &backfill::Flags { route, tables: tables(), condition, wait })
+        }
         "replay" => replay::run(settings, route, text("file").unwrap_or_default()),
         "verify" => {
             let (repair, yes) = (matches.get_flag("repair"), matches.get_flag("yes"));

@@ -54,6 +54,14 @@ pub struct WalRecord<'a> {
     /// of a COPY share an LSN, and it can go backwards between transactions.
     pub lsn: Lsn,
     pub origin: Option<&'a ReplicationOrigin>,
+    /// The change is a row that a backfill has read.
+    pub is_backfill: bool,
+}
+
+impl WalRecord<'_> {
+    pub fn at(lsn: Lsn) -> Self {
+        WalRecord { lsn, origin: None, is_backfill: false }
+    }
 }
 
 /// The server that the source replicated a transaction from, as a subscription does.

@@ -19,7 +19,7 @@ use crate::protocol::{Cursor, copy_text, malformed};
 use crate::runtime::memory;
 
 pub struct Transaction {
-    /// The commit record's end, a snapshot's consistent point, or a replay's non-blank line number.
+    /// The commit record's end, a snapshot's or a backfill's place in the stream, or a replay's non-blank line number.
     pub lsn: Lsn,
     pub commit: Option<Commit>,
     pub body: Body,
@@ -36,6 +36,10 @@ impl Transaction {
             Body::Changes(changes) => Some(changes),
             Body::Snapshot(_) => None,
         }
+    }
+
+    pub fn is_backfill(&self) -> bool {
+        self.changes().is_some_and(|changes| changes.is_backfill)
     }
 
     pub fn replay_of(&self) -> Option<Original> {
@@ -79,7 +83,8 @@ impl Transaction {
 
 impl fmt::Display for Transaction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the transaction {}", self.source_lsn())?;
+        let what = if self.is_backfill() { "backfill's part" } else { "transaction" };
+        write!(f, "the {what} {}", self.source_lsn())?;
         self.replay_of().map_or(Ok(()), |original| write!(f, " at line {}", original.line))
     }
 }
@@ -110,6 +115,10 @@ pub struct Changes {
     /// Each partition that the stream described here ahead of a row, after the OID of its root.
     pub partitions: Vec<(Oid, Oid)>,
     pub has_messages: bool,
+    /// The changes are the rows of one part of a backfill.
+    pub is_backfill: bool,
+    /// Where the commit record starts, in a transaction as the stream gave it.
+    pub commit_lsn: Lsn,
     pub replay_of: Option<Original>,
     pub origin: Option<Box<ReplicationOrigin>>,
     /// One record per change: its seq, operation, kind of old row, table index, LSN, and rows.
@@ -129,6 +138,8 @@ impl Changes {
             described: false,
             partitions: Vec::new(),
             has_messages: false,
+            is_backfill: false,
+            commit_lsn: Lsn(0),
             replay_of: None,
             origin: None,
             spill: Spill::new(spill_folder),
@@ -152,7 +163,7 @@ impl Changes {
     }
 
     pub fn push(&mut self, lsn: Lsn, change: Change<'_>) -> Result<()> {
-        self.push_as(self.last_seq + 1, WalRecord { lsn, origin: None }, change)
+        self.push_as(self.last_seq + 1, WalRecord::at(lsn), change)
     }
 
     /// Adds a change under `seq`, the number that it had before other changes were left out.
@@ -168,6 +179,7 @@ impl Changes {
         if self.count == 0 {
             self.first_seq = seq;
         }
+        self.is_backfill |= wal_record.is_backfill;
         self.count += 1;
         self.last_seq = seq;
         let (old, new) = change.rows();
@@ -206,7 +218,8 @@ impl Changes {
         self.rejection.get_or_insert(why);
     }
 
-    fn for_each(
+    /// Gives each change with its number, and whether it is the last.
+    pub fn for_each(
         &self,
         copies: usize,
         mut visit: impl FnMut(u64, bool, WalRecord<'_>, Change<'_>) -> Result<()>,
@@ -220,7 +233,8 @@ impl Changes {
                 let what = what.as_deref().unwrap_or("an outbox message");
                 return Err(memory::too_large(what, record.len()));
             }
-            let wal_record = WalRecord { lsn, origin: self.origin.as_deref() };
+            let wal_record =
+                WalRecord { lsn, origin: self.origin.as_deref(), is_backfill: self.is_backfill };
             visit(seq, seq == self.last_seq, wal_record, change)
         })
     }
@@ -296,7 +310,7 @@ impl Snapshot {
         let mut pending = None;
         let mut row = Vec::new();
         let mut seq = 0;
-        let wal_record = WalRecord { lsn: self.restart_lsn, origin: None };
+        let wal_record = WalRecord::at(self.restart_lsn);
         let mut release = |pending: Option<&Arc<Table>>, row: &[u8], last: bool| {
             let Some(table) = pending else { return Ok(()) };
             seq += 1;

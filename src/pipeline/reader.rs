@@ -147,7 +147,7 @@ impl<'a> Reader<'a> {
         };
         match &self.phase {
             Phase::Following(need) => {
-                self.connection.shared.goal != Goal::Follow && *need != Need::Stream
+                self.connection.shared.goal != Goal::Follow && !matches!(need, Need::Stream { .. })
             }
             Phase::CatchingUp(_) => has_reached(self.session.backlog_end),
             Phase::Joining { point, .. } => has_reached(*point),
@@ -172,7 +172,7 @@ impl<'a> Reader<'a> {
     fn phase_after_catching_up(&mut self, need: Need) -> Result<Phase> {
         match (need, &self.connection.shared.goal) {
             (Need::Rows { route, tables }, _) => self.take_snapshot(tables, route),
-            (need @ Need::Stream, _) | (need, Goal::Follow) => Ok(Phase::Following(need)),
+            (need @ Need::Stream { .. }, _) | (need, Goal::Follow) => Ok(Phase::Following(need)),
             (Need::Nothing, Goal::CatchUp | Goal::Snapshot { .. } | Goal::Serve) => {
                 let through = self.connection.progress.received();
                 Ok(match self.hand_over(Job::Finish { through })? {
@@ -201,11 +201,15 @@ impl<'a> Reader<'a> {
         Ok(Phase::Joining { point, snapshot, route })
     }
 
+    /// How long the routes may go without a turn.
     fn tick(&self) -> Duration {
-        match self.phase {
-            Phase::Following(Need::Stream) | Phase::CatchingUp(Need::Stream) => BUSY_TICK,
-            _ => TICK,
-        }
+        let (Phase::Following(Need::Stream { awaited })
+        | Phase::CatchingUp(Need::Stream { awaited })) = self.phase
+        else {
+            return TICK;
+        };
+        let has_come = awaited.is_some_and(|lsn| self.connection.progress.received() >= lsn);
+        if has_come { Duration::ZERO } else { BUSY_TICK }
     }
 
     fn read(&mut self) -> Result<()> {
@@ -243,6 +247,7 @@ impl<'a> Reader<'a> {
             }
             Some(Replication::Keepalive { wal_end, reply_requested }) => {
                 progress.keepalive(wal_end);
+                self.is_behind = false;
                 if reply_requested {
                     self.deliver_batch()?;
                     self.give_idle_turn(true)?;

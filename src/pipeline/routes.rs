@@ -273,7 +273,8 @@ impl Routes {
     fn offer_among_others(&mut self, index: usize, work: &Work, round: &mut Round) -> Result<()> {
         let started = Instant::now();
         let route = self.members[index].route.as_deref();
-        let may_stall = work.has_transactions() && route.is_some_and(Route::may_stall);
+        let may_stall = matches!(work, Work::Deliver(..))
+            && route.is_some_and(|route| route.may_stall(work.has_transactions()));
         if self.turns.starts_on_own_thread(index, may_stall, round, started) {
             self.members[index].checked &= !work.is_opening();
             return self.send_to_own_thread(index, work.clone());

@@ -54,8 +54,11 @@ pub enum Outcome {
 #[derive(Clone, PartialEq, Eq)]
 pub enum Need {
     Nothing,
-    /// A route is busy, as a copy is while it loads a table, and needs the stream to go on.
-    Stream,
+    /// A route is busy, as a copy is while it loads a table, and needs the stream to go on. A backfill
+    /// wants a turn as soon as the stream has reached `awaited`.
+    Stream {
+        awaited: Option<Lsn>,
+    },
     /// This route waits for the rows of these tables.
     Rows {
         route: usize,
@@ -138,7 +141,8 @@ impl Worker {
 
     fn need(&self) -> Need {
         if self.routes.is_busy() {
-            return Need::Stream;
+            let awaited = self.routes.keeping_up().filter_map(|(_, route)| route.awaited()).min();
+            return Need::Stream { awaited };
         }
         let mut wanted = self.routes.keeping_up().map(|(index, it)| (index, it.wanted_snapshot()));
         let waiting = wanted.find(|(_, tables)| *tables != Resync::Nothing);

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::error::{Error, Kind};
-use crate::model::transaction::Transaction;
+use crate::model::transaction::{Changes, Transaction};
 use crate::protocol::lsn::Lsn;
 
 /// Consecutive transactions, or none. A clone shares the transactions.
@@ -56,6 +56,11 @@ impl Delivery {
             first.through = self.transactions()[count - 1].lsn;
         }
         first
+    }
+
+    /// How many changes the transactions have.
+    pub fn count(&self) -> u64 {
+        self.transactions().iter().filter_map(Transaction::changes).map(Changes::count).sum()
     }
 
     pub fn is_snapshot(&self) -> bool {

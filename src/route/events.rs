@@ -61,6 +61,7 @@ impl EventsDestination {
                 file: config.dead_letter,
                 on_rejection: config.on_rejection,
                 is_single_transaction: false,
+                is_backfill: false,
                 skips_duplicate_check: false.into(),
             },
             view,
@@ -111,6 +112,7 @@ impl EventsDestination {
             self.wanted = Some(Resync::of(&snapshot.tables));
         }
         rejections.is_single_transaction = batch.len() == 1;
+        rejections.is_backfill = batch.first().is_some_and(Transaction::is_backfill);
         let filtered = retry.run_step(|| {
             filter
                 .choose(batch, *tag, rejections)
@@ -136,6 +138,11 @@ impl EventsDestination {
             self.wanted = Some(snapshot.unfinished());
         }
         Ok(Some(delivered))
+    }
+
+    /// Whether a rejection is about many events at once, of which one could become a dead letter.
+    pub fn could_dead_letter_fewer(&self) -> bool {
+        self.rejections.file.is_some() && !matches!(self.sink.unit(), Unit::Event | Unit::Entry)
     }
 
     /// Whether one call of the sink can carry several transactions, so that `--batch` saves calls.

@@ -4,6 +4,7 @@
 //! delivered. So the same work can be offered again after any failure, and the WAL can be read
 //! again for another route. A route calls its destination, and the destination never calls back.
 
+mod backfill;
 pub mod config;
 pub mod continuity;
 mod copy;
@@ -38,6 +39,7 @@ use crate::state::comparisons::Comparisons;
 use crate::state::position::{Choice, PositionStore};
 use crate::state::status::StatusFile;
 use crate::state::{self, Storage};
+use backfill::Backfill;
 use config::{RouteConfig, StreamOptions, Target};
 use continuity::Accepted;
 use copy::CopyDestination;
@@ -70,6 +72,7 @@ impl RouteContext {
 pub struct Route {
     pub view: Arc<RouteView>,
     destination: Destination,
+    backfill: Backfill,
     retry: Retry,
     /// The most transactions that one call of the destination gets.
     pub batch: usize,
@@ -106,6 +109,7 @@ impl Route {
             attempted: Default::default(),
             verified_at: Default::default(),
         });
+        let backfill = Backfill::new(view.clone(), options, folder.clone());
         let destination = match target {
             Target::Events(events) => {
                 if *storage == Storage::Disk {
@@ -128,6 +132,7 @@ impl Route {
         Ok(Route {
             view,
             destination,
+            backfill,
             retry: Retry::new(*retry_for).observed_by(move |error| observer.show(error)),
             batch,
             skip,
@@ -145,9 +150,16 @@ impl Route {
         if self.view.awaits_recheck() { Lsn(0) } else { self.view.position.lsns().offered }
     }
 
-    /// Whether a delivery can wait for ever, with no timeout to end it.
-    pub fn may_stall(&self) -> bool {
-        matches!(&self.destination, Destination::Events(events) if events.sink.may_stall())
+    /// Whether the next delivery can take any time, with no timeout to end it.
+    pub fn may_stall(&self, has_transactions: bool) -> bool {
+        let Destination::Events(events) = &self.destination else { return false };
+        let has_events = has_transactions || self.backfill.awaited().is_some();
+        (has_events && events.sink.may_stall()) || self.backfill.has_oversized_part()
+    }
+
+    /// The position at which a backfill's next part can be delivered.
+    pub fn awaited(&self) -> Option<Lsn> {
+        self.backfill.awaited()
     }
 
     /// The prefixes of the outbox messages that the route may need.
@@ -164,9 +176,10 @@ impl Route {
         }
     }
 
-    /// The work that a Postgres copy must finish before the run may end, such as loading a table.
+    /// The work to finish before the run may end, such as a copy's load or a backfill.
     pub fn pending(&self) -> Pending {
         match &self.destination {
+            Destination::Events(_) if self.backfill.is_busy() => Pending::Stream,
             Destination::Events(_) => Pending::Nothing,
             Destination::Copy(copy) => copy.follower.pending(),
         }
@@ -176,7 +189,37 @@ impl Route {
     pub fn deliver(&mut self, delivery: &Delivery, patience: Option<Duration>) -> Result<()> {
         let _scope = self.view.log_scope();
         self.retry.limit_waits(patience, Some(self.view.lease.clone()));
-        let mut rest = delivery.after(self.offered());
+        let part = self.backfill.part_before(&delivery.after(self.offered()));
+        if let Some(part) = &part {
+            self.deliver_backfill_part(part)?;
+        }
+        let rest = delivery.after(self.offered());
+        self.backfill.note_changes(&rest);
+        self.deliver_changes(rest)?;
+        self.backfill.end_turn(part.is_some());
+        Ok(())
+    }
+
+    fn deliver_backfill_part(&mut self, part: &Delivery) -> Result<()> {
+        let started = Instant::now();
+        let outcome = if part.count() == 0 { Ok(()) } else { self.call_destination(part.clone()) };
+        let may_split = part.count() > 1
+            && matches!(&self.destination, Destination::Events(it) if it.could_dead_letter_fewer());
+        match outcome {
+            Ok(()) => self.backfill.note_delivered(part, started.elapsed()),
+            Err(error) if error.kind() == Kind::Rejected && may_split => {
+                log::debug!("{error}; trying half of its rows");
+                let sent = self.view.position.read(|position| position.partial).flatten();
+                let sent = sent.filter(|mark| mark.lsn == part.through);
+                self.backfill.note_rejected(part, sent.map_or(0, |mark| mark.seq));
+            }
+            Err(error) => return Err(error),
+        }
+        // The position must cover the part before its cursor can be saved, even if nothing was sent.
+        self.call_destination(Delivery::idle(part.through, true))
+    }
+
+    fn deliver_changes(&mut self, mut rest: Delivery) -> Result<()> {
         loop {
             let is_kept = |transaction: &&Transaction| Some(transaction.lsn) != self.skip;
             let kept = rest.transactions().iter().take(self.batch).take_while(is_kept).count();
@@ -184,7 +227,7 @@ impl Route {
             match part.transactions() {
                 [skipped] if kept == 0 => {
                     log::warn!("passing over the transaction {}, as --skip says", skipped.lsn);
-                    self.deliver_part(Delivery::idle(part.through, true))?;
+                    self.call_destination(Delivery::idle(part.through, true))?;
                 }
                 _ => self.deliver_or_split(&part)?,
             }
@@ -227,7 +270,8 @@ impl Route {
             }
             return Err(error);
         }
-        self.view.record(false, |position| position.finish(offered))
+        self.view.record(false, |position| position.finish(offered))?;
+        self.backfill.close()
     }
 
     /// Ends a run that was stopped: moves the position as far as it can go, and delivers nothing.
@@ -237,7 +281,7 @@ impl Route {
 
     /// Delivers a batch. After a rejection, tries each transaction alone to find the culprit.
     fn deliver_or_split(&mut self, delivery: &Delivery) -> Result<()> {
-        match self.deliver_part(delivery.clone()) {
+        match self.call_destination(delivery.clone()) {
             Err(error) if error.kind() == Kind::Rejected && delivery.transactions().len() > 1 => {
                 log::debug!("{error}; trying the batch one transaction at a time");
                 let mut rest = delivery.clone();
@@ -245,17 +289,17 @@ impl Route {
                     let mut single = rest.first(1);
                     single.through = transaction.lsn;
                     single.urgent = false;
-                    self.deliver_part(single)?;
+                    self.call_destination(single)?;
                     rest = rest.after(transaction.lsn);
                 }
-                self.deliver_part(rest)
+                self.call_destination(rest)
             }
             outcome => outcome,
         }
     }
 
     /// Calls the destination once, and moves the route's positions.
-    fn deliver_part(&mut self, mut delivery: Delivery) -> Result<()> {
+    fn call_destination(&mut self, mut delivery: Delivery) -> Result<()> {
         let Route { view, destination, retry, .. } = self;
         let through = delivery.through;
         let is_unrecorded = |lsn| Some(lsn) > view.position.lsns().recorded;
@@ -330,6 +374,14 @@ fn advise_skip(view: &RouteView, error: Error, batch: &[Transaction]) -> Error {
         return error.context("the snapshot was rejected");
     }
     let advice = error.advice().unwrap_or("Fix the cause and run again");
+    if transaction.is_backfill() {
+        let route =
+            if view.one_of_several { format!(" --route {}", view.name) } else { String::new() };
+        let fix = format!(
+            "{advice}. Or set such rows aside with --dead-letter, or run `walstep backfill{route} --cancel`"
+        );
+        return error.context("a row of the backfill was rejected").fix(fix);
+    }
     let route = if view.one_of_several { format!("{}:", view.name) } else { String::new() };
     let lsn = transaction.source_lsn();
     let fix = format!("{advice}. Or pass over this transaction with --skip {route}{lsn}");

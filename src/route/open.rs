@@ -20,7 +20,7 @@ impl Route {
     /// Retries temporary failures for up to `patience`, and then returns the error.
     pub fn open(&mut self, opening: &Opening, patience: Option<Duration>) -> Result<()> {
         let _scope = self.view.log_scope();
-        let Route { view, destination, retry, accept_gap, .. } = self;
+        let Route { view, destination, retry, accept_gap, backfill, .. } = self;
         let Opening { source, history, goal, .. } = opening;
         let origin = &history.origin;
         let saved = view.position.get();
@@ -71,6 +71,9 @@ impl Route {
         if later_commit.is_some() && *goal != Goal::Serve {
             // Deliver nothing until the adopted commit has been found in the source's WAL.
             view.awaits_recheck.store(true, Ordering::SeqCst);
+        }
+        if let Destination::Events(_) = destination {
+            retry.run(|| backfill.open(opening, resume.gap.is_some()))?;
         }
         // Clear `status`'s error if its LSN is delivered, or beyond the WAL (another history).
         let is_over = |failed_at| failed_at <= resume.from || failed_at > history.flushed;

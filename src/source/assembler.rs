@@ -62,7 +62,9 @@ impl Assembler {
         };
         match Message::parse(payload)? {
             Message::Begin { commit_lsn, committed_at, xid } => {
-                if self.open.replace((xid, Changes::new(self.spill_folder.clone()))).is_some() {
+                let mut changes = Changes::new(self.spill_folder.clone());
+                changes.commit_lsn = commit_lsn;
+                if self.open.replace((xid, changes)).is_some() {
                     return Err(malformed("a transaction inside another"));
                 }
                 return Ok(Step::Began { commit_lsn, committed_at });

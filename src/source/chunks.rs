@@ -97,7 +97,7 @@ pub struct Scan {
 }
 
 /// See `sql/source/layout.sql`.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub struct Layout {
     /// The table, or those of its partitions that hold rows, and the blocks in each.
     leaves: Vec<Oid>,
@@ -146,6 +146,12 @@ impl Scan {
     /// `SELECT list` from the rows in `range`.
     pub fn select(&self, list: &str, range: &Range) -> Query {
         self.select_where(list, range, "true")
+    }
+
+    /// As [`Self::select`], in the order of the very operators that bound a range of keys.
+    pub fn select_in_order(&self, list: &str, range: &Range) -> Query {
+        let order = Vec::from_iter(self.key.iter().map(|it| quote::identifier(it) + " USING <"));
+        self.select(list, range).within(|rows| format!("{rows} ORDER BY {}", order.join(", ")))
     }
 
     pub fn select_where(&self, list: &str, range: &Range, condition: &str) -> Query {
@@ -220,14 +226,28 @@ impl Scan {
         after: Option<Key>,
         bytes: u64,
     ) -> Result<Range> {
-        let rows = (bytes * self.layout.rows / self.layout.bytes.max(1)).clamp(1, MOST_ROWS);
+        self.next_rows(session, after, self.rows_in(bytes))
+    }
+
+    /// About how many rows take up this much of the table's files.
+    pub fn rows_in(&self, bytes: u64) -> u64 {
+        (bytes * self.layout.rows / self.layout.bytes.max(1)).clamp(1, MOST_ROWS)
+    }
+
+    /// The range of the next `rows` keys.
+    pub fn next_rows(
+        &self,
+        session: &mut dyn Session,
+        after: Option<Key>,
+        rows: u64,
+    ) -> Result<Range> {
         let columns = quote::identifiers(&self.key);
         let rest = Range::Keys { after: after.clone(), through: None };
-        let last_key = self.select(&columns, &rest).within(|rest| {
+        let last_key = self.select_in_order(&columns, &rest).within(|rest| {
             let texts = self.key.iter().map(|name| quote::identifier(name) + "::pg_catalog.text");
             format!(
                 "SELECT pg_catalog.to_json(ARRAY[{}])::pg_catalog.text \
-                 FROM ({rest} ORDER BY {columns} OFFSET {} LIMIT 1) last_row",
+                 FROM ({rest} OFFSET {} LIMIT 1) last_row",
                 Vec::from_iter(texts).join(", "),
                 rows - 1
             )

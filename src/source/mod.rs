@@ -1,6 +1,7 @@
 //! The database that we follow.
 
 pub mod assembler;
+pub mod backfill;
 pub mod catalog;
 pub mod chunks;
 pub mod condition;

@@ -1,4 +1,4 @@
-//! Reads the source's tables as they stood in an exported snapshot.
+//! Reads the source's tables as they stood in one snapshot.
 //!
 //! A chunk is taken whole from the server before any of it is passed on. So its lock lasts only as long
 //! as the reading, however slow the receiver is.
@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::chunks::{self, MOST_TABLES, Query, Scan, Session, Stride};
+use super::xid_snapshot::XidSnapshot;
 use super::{Source, publication};
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::model::definition::Definition;
@@ -16,13 +17,16 @@ use crate::model::spill::Spill;
 use crate::pg::client::{self, ByteWriter, Client, field};
 use crate::pg::connection::{Connection, Conversion};
 use crate::pg::quote;
-use crate::protocol::Cursor;
+use crate::protocol::lsn::Lsn;
+use crate::protocol::{Cursor, malformed};
 use crate::runtime::ahead::{self, Inlet, Outlet};
 use crate::runtime::watchdog::GRACE;
 use crate::runtime::{shutdown, units};
 
+const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
+
 pub struct Rows {
-    /// Names the one server that has exported the snapshot.
+    /// Names the one server that has the snapshot.
     pub source: Source,
     pub spill_folder: Arc<Path>,
     connection: Connection,
@@ -72,8 +76,19 @@ impl Rows {
     }
 
     pub fn import(&mut self, snapshot: &str) -> Result<()> {
-        let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT";
-        self.connection.ask(&format!("{begin} {}", quote::literal(snapshot))).map(|[]| ())
+        let snapshot = quote::literal(snapshot);
+        self.connection.ask(&format!("{BEGIN}; SET TRANSACTION SNAPSHOT {snapshot}")).map(|[]| ())
+    }
+
+    /// Begins a transaction with a snapshot of its own. Also gives the `restart_lsn` of the stream's slot.
+    pub fn begin_own_snapshot(&mut self) -> Result<(XidSnapshot, Lsn)> {
+        let [snapshot, restart_lsn] = self.connection.ask(&format!(
+            "{BEGIN}; SELECT pg_current_snapshot(), coalesce(min(restart_lsn), '0/0') \
+             FROM pg_replication_slots WHERE slot_name = {}",
+            quote::literal(&self.source.slot)
+        ))?;
+        let parsed = snapshot.parse().ok().zip(restart_lsn.parse().ok());
+        parsed.ok_or_else(|| malformed("a snapshot that cannot be read"))
     }
 
     /// Gives a name by which another connection can import the same snapshot, while this one has it.

@@ -1,5 +1,6 @@
 //! A stream's state folder: its lock, and the records of its position, status and health.
 
+pub mod backfill;
 pub mod columns;
 pub mod comparisons;
 pub mod cutover;

@@ -119,8 +119,11 @@ pub fn replace<T: Record>(folder: &Path, record: &T) -> Result<()> {
 }
 
 pub fn remove<T: Record>(folder: &Path) -> Result<()> {
-    let path = folder.join(T::FILE);
-    match fs::remove_file(&path) {
+    remove_file(&folder.join(T::FILE))
+}
+
+pub fn remove_file(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => {
             Err(Error::disk(format!("remove {}", path.display()), &error))
         }

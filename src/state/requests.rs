@@ -3,6 +3,9 @@
 //! A request is one file in `requests/`. Its asker writes it once, and keeps it locked. From then on
 //! only the stream's process writes it, to say how the work goes. A request whose lock is free has lost
 //! its asker, in whatever way, and is removed. So nothing here outlives a crash, and nothing is synced.
+//!
+//! The exception is a backfill. Its request is synced, is never written again, and stays until the work is
+//! done or cancelled.
 
 use std::fs::{self, File};
 use std::io;
@@ -18,6 +21,7 @@ use crate::error::{Error, Kind, Result};
 use crate::model::comparison::{Comparison, Exception};
 use crate::model::table::Name;
 use crate::protocol::lsn::Lsn;
+use crate::protocol::pgoutput::Oid;
 use crate::runtime::clock;
 use crate::runtime::watchdog::watch_disk;
 
@@ -34,6 +38,15 @@ pub enum Ask {
     },
     /// Keep the stream running, and answer other requests at once. This one is never answered.
     Stay,
+    Backfill(BackfillOrder),
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BackfillOrder {
+    /// Each table may get a new name or a new OID.
+    pub tables: Vec<(Oid, Name)>,
+    /// The value of `--where`.
+    pub condition: Option<String>,
 }
 
 /// What else is to be done before the answer to [`Ask::CatchUp`].
@@ -130,7 +143,8 @@ impl From<Failure> for Error {
 /// The asker's end. Dropping it withdraws the request.
 pub struct Posted {
     path: PathBuf,
-    _locked: File,
+    locked: File,
+    stays: bool,
 }
 
 impl Posted {
@@ -156,7 +170,19 @@ impl Posted {
         };
         let locked =
             write().map_err(|error| Error::disk(format!("write {}", path.display()), &error))?;
-        Ok(Posted { path, _locked: locked })
+        Ok(Posted { path, locked, stays: false })
+    }
+
+    /// Lets a backfill's request outlive this process, and a power cut.
+    pub fn leave(mut self) -> Result<()> {
+        let _watch = watch_disk("syncing a request");
+        let folders = [self.path.as_path(), super::parent(&self.path)];
+        self.locked
+            .sync_all()
+            .and_then(|()| folders.into_iter().try_for_each(super::sync_parent))
+            .map_err(|error| Error::disk(format!("sync {}", self.path.display()), &error))?;
+        self.stays = true;
+        Ok(())
     }
 
     /// Gives `None` while the answer is being written.
@@ -171,7 +197,9 @@ impl Posted {
 
 impl Drop for Posted {
     fn drop(&mut self) {
-        let _removed_by_the_stream_otherwise = fs::remove_file(&self.path);
+        if !self.stays {
+            let _removed_by_the_stream_otherwise = fs::remove_file(&self.path);
+        }
     }
 }
 
@@ -217,7 +245,7 @@ impl Inbox {
     pub fn orders(&self) -> impl Iterator<Item = (&Request, &VerifyOrder)> {
         self.requests.iter().filter_map(|request| match &request.ask {
             Ask::Verify(order) => Some((request, order)),
-            Ask::CatchUp { .. } | Ask::Stay => None,
+            Ask::CatchUp { .. } | Ask::Stay | Ask::Backfill(_) => None,
         })
     }
 
@@ -240,6 +268,19 @@ impl Inbox {
 }
 
 impl Request {
+    /// Ids sort in the order of asking.
+    pub fn id(&self) -> &str {
+        self.path.file_stem().and_then(|stem| stem.to_str()).unwrap_or_default()
+    }
+
+    pub fn is_withdrawn(&self) -> bool {
+        matches!(self.path.try_exists(), Ok(false))
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        record::remove_file(&self.path)
+    }
+
     pub fn answer(&self, answer: Answer) {
         let _watch = watch_disk("answering a request");
         let stored = Stored { route: self.route.clone(), ask: self.ask.clone(), answer };
@@ -252,9 +293,23 @@ impl Request {
     }
 }
 
-/// The requests for this route that await their answer, oldest first. Delivery does not depend on them,
-/// so a request that cannot be read is passed over for now.
+/// The requests for this route whose askers await an answer, oldest first.
 pub fn pending(stream: &Path, route: &str) -> Vec<Request> {
+    let is_awaited = |request: &Request| !matches!(request.ask, Ask::Backfill(_));
+    unanswered(stream, route).into_iter().filter(is_awaited).collect()
+}
+
+/// The backfills that this route has yet to finish, oldest first.
+pub fn backfills(stream: &Path, route: &str) -> Vec<(Request, BackfillOrder)> {
+    let with_order = |request: Request| match request.ask.clone() {
+        Ask::Backfill(order) => Some((request, order)),
+        _ => None,
+    };
+    unanswered(stream, route).into_iter().filter_map(with_order).collect()
+}
+
+/// Delivery does not depend on requests, so one that cannot be read is passed over for now.
+fn unanswered(stream: &Path, route: &str) -> Vec<Request> {
     let _watch = watch_disk("reading the requests");
     let entries = fs::read_dir(stream.join(FOLDER)).into_iter().flatten().flatten();
     let paths = entries.map(|entry| entry.path());
@@ -262,10 +317,12 @@ pub fn pending(stream: &Path, route: &str) -> Vec<Request> {
         Vec::from_iter(paths.filter(|it| it.extension().is_some_and(|it| it == EXTENSION)));
     paths.sort();
     let read = |path: PathBuf| {
-        if File::open(&path).ok()?.try_lock_shared().is_ok() {
+        let stored = record::decode::<Stored>(&fs::read(&path).ok()?).ok();
+        let stays = matches!(stored, Some(Stored { ask: Ask::Backfill(_), .. }));
+        if !stays && File::open(&path).ok()?.try_lock_shared().is_ok() {
             return fs::remove_file(path).ok().and(None);
         }
-        let stored: Stored = record::decode(&fs::read(&path).ok()?).ok()?;
+        let stored = stored?;
         let Answer::Awaited { progress, trouble } = stored.answer else { return None };
         let request =
             Request { path, route: stored.route, ask: stored.ask, told: (progress, trouble) };

@@ -2,6 +2,7 @@
 
 mod text;
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use crate::runtime::{clock, watchdog};
 use crate::state::comparisons::Comparisons;
 use crate::state::position::Position;
 use crate::state::status::{Load, Status};
-use crate::state::{record, routes};
+use crate::state::{backfill, record, routes};
 
 /// The JSON is a contract: fields may be added, and never changed.
 #[derive(Default, Serialize)]
@@ -135,6 +136,15 @@ fn route_names(evidence: &Evidence<'_>, mut names: Vec<String>) -> Vec<String> {
     names
 }
 
+/// A running process says only why a backfill fails. How far it has got is in the state folder.
+fn add_backfills(loads: &mut Vec<Load>, folder: &Path, route: &str) {
+    let mut unfinished = backfill::unfinished(folder, route);
+    if let Some(first) = unfinished.first_mut() {
+        first.error = loads.extract_if(.., |load| load.route == route).find_map(|load| load.error);
+    }
+    loads.append(&mut unfinished);
+}
+
 fn report(mut evidence: Evidence<'_>, configured: Vec<String>) -> Report {
     let mut findings: Vec<_> = checks::of_stream(&mut evidence).collect();
     let slot = evidence.slot();
@@ -177,6 +187,10 @@ fn report(mut evidence: Evidence<'_>, configured: Vec<String>) -> Report {
             name,
         }
     };
+    let mut loads = if pid.is_some() { status.loads.clone() } else { Vec::new() };
+    for name in names.iter().filter(|_| !is_foreign) {
+        add_backfills(&mut loads, folder, name);
+    }
     let routes: Vec<_> = names.into_iter().map(route).collect();
     let delivered_at = routes.iter().filter_map(|route| route.delivered_at).max();
     let waited = status.waiting_since.map_or(Duration::ZERO, clock::since);
@@ -199,7 +213,7 @@ fn report(mut evidence: Evidence<'_>, configured: Vec<String>) -> Report {
         last_error: status.last_error().map(str::to_owned),
         problems,
         routes,
-        loads: if pid.is_some() { status.loads } else { Vec::new() },
+        loads,
         cutover,
         delivered_at,
         caught_up_at,

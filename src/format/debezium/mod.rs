@@ -245,6 +245,7 @@ impl RecordEncoder {
     fn place_in_snapshot(&mut self, event: &Event<'_>) -> &'static str {
         let Change::Read { table, .. } = event.change else { return "false" };
         match self.snapshot_table.replace(table.oid) {
+            _ if event.wal_record.is_backfill => "incremental",
             _ if event.last => "last",
             None => "first",
             Some(previous) if previous != table.oid => "first_in_data_collection",

@@ -84,7 +84,7 @@ impl<'a> Line<'a> {
     }
 
     pub fn wal_record(&self) -> WalRecord<'_> {
-        WalRecord { lsn: Lsn(self.change_lsn), origin: self.origin.as_ref() }
+        WalRecord { origin: self.origin.as_ref(), ..WalRecord::at(Lsn(self.change_lsn)) }
     }
 
     pub fn commit(&self) -> Result<Option<Commit>> {

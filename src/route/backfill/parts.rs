@@ -1,0 +1,173 @@
+//! Cuts the chunks that are read into parts, and finds each part its place in the stream.
+//!
+//! ```text
+//! Reading ── a chunk comes ──▶ Marked ── the stream passes the mark ──▶ delivered
+//!    ▲                           ▲─────────── the chunk has more rows ───────┤
+//!    └───────────────────────────────────────── it has none ─────────────────┘
+//! ```
+//!
+//! The mark is later than all that the chunk's snapshot sees. A part takes the first position from there
+//! on that is no transaction's, and has its rows as they stand at that position. Each part has a new mark,
+//! so all that was committed during one part is delivered before the next.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+
+use super::recent::Recent;
+use super::size::PartSize;
+use crate::error::{Error, Result};
+use crate::model::range::Key;
+use crate::model::spill::Spill;
+use crate::model::table::Table;
+use crate::model::transaction::{Body, Changes, Transaction};
+use crate::model::{Cell, Change, Tuple};
+use crate::pg::client::Client;
+use crate::protocol;
+use crate::protocol::lsn::Lsn;
+use crate::route::delivery::Delivery;
+use crate::runtime::units;
+use crate::source::Source;
+use crate::source::backfill::{self, Chunk};
+use crate::state::backfill::Cursor;
+use crate::state::requests::BackfillOrder;
+
+/// One reading of the source. After any error, a new one starts at the cursor.
+pub struct Parts {
+    chunks: Receiver<Result<Option<Chunk>>>,
+    /// The rows that have yet to be delivered.
+    chunk: Option<Chunk>,
+    mark: Option<Lsn>,
+    recent: Recent,
+    /// The route has been offered the stream up to here, though it may not have finished.
+    noted: Lsn,
+    sql: Client,
+    spill_folder: Arc<Path>,
+}
+
+impl Parts {
+    pub fn start(
+        source: &Source,
+        spill_folder: Arc<Path>,
+        order: &BackfillOrder,
+        cursor: &Cursor,
+    ) -> Result<Self> {
+        let sql = source.sql()?;
+        let chunks =
+            backfill::spawn(source.clone(), spill_folder.clone(), order.clone(), cursor.clone())?;
+        let recent = Recent::new(spill_folder.clone());
+        Ok(Parts { chunks, chunk: None, mark: None, recent, noted: Lsn(0), sql, spill_folder })
+    }
+
+    /// Sees to the next part's rows and mark, and waits up to `patience` for a chunk. Gives false once
+    /// every row has been delivered.
+    pub fn prepare(&mut self, patience: Duration) -> Result<bool> {
+        if self.chunk.is_none() {
+            let chunk = match self.chunks.recv_timeout(patience) {
+                Ok(chunk) => chunk?,
+                Err(RecvTimeoutError::Timeout) => return Ok(true),
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(Error::temporary("the thread that reads the rows has ended"));
+                }
+            };
+            let Some(chunk) = chunk else { return Ok(false) };
+            self.recent.start_over(&chunk.snapshot)?;
+            self.chunk = Some(chunk);
+        }
+        if self.mark.is_none() {
+            self.mark = Some(backfill::mark(&mut self.sql)?);
+        }
+        Ok(true)
+    }
+
+    /// The earliest position that the next part can take. `None` while its rows are being read.
+    pub fn earliest(&self) -> Option<Lsn> {
+        Some(self.mark?.max(Lsn(self.noted.0 + 1)))
+    }
+
+    /// Whether the next part is a whole table that is larger than a part should be.
+    pub fn is_oversized(&self, size: &PartSize) -> bool {
+        self.chunk.as_ref().is_some_and(|chunk| chunk.key.is_empty() && chunk.count > size.rows())
+    }
+
+    /// The part that goes before `next`, if one does. Until [`Self::pass`], the same `next` gives the
+    /// same part.
+    pub fn part_before(&mut self, next: &Delivery, size: &PartSize) -> Result<Option<Transaction>> {
+        // To acknowledge the start of a commit record does not pass that commit.
+        let first = next.transactions().first().and_then(Transaction::changes);
+        let lsn = first.map_or(next.through, |changes| changes.commit_lsn);
+        let is_due = self.earliest().is_some_and(|earliest| lsn >= earliest);
+        let Some(chunk) = self.chunk.as_mut().filter(|_| is_due) else { return Ok(None) };
+        self.recent.apply_to(chunk)?;
+        let usual = if chunk.key.is_empty() { u64::MAX } else { size.rows() };
+        let most = size.after_rejection().unwrap_or(usual);
+        let mut changes = Changes::new(self.spill_folder.clone());
+        changes.is_backfill = true;
+        chunk.rows.for_each(|row| {
+            if changes.count() == most {
+                return Ok(());
+            }
+            let new = Tuple::parse(&mut protocol::Cursor(row))?;
+            changes.push(chunk.restart_lsn, Change::Read { table: &chunk.table, new })
+        })?;
+        Ok(Some(Transaction { lsn, commit: None, body: Body::Changes(changes) }))
+    }
+
+    /// The sink has finished with the first `count` rows of the part at `lsn`. Gives the cursor after
+    /// those rows.
+    pub fn pass(&mut self, count: u64, lsn: Lsn, cursor: &Cursor) -> Result<Cursor> {
+        self.mark = None;
+        let Some(mut chunk) = self.chunk.take() else { return Ok(cursor.clone()) };
+        let mut cursor = if (cursor.table, cursor.order) == (chunk.table_index, chunk.order) {
+            cursor.clone()
+        } else {
+            Cursor { order: chunk.order, ..cursor.at_table(chunk.table_index) }
+        };
+        cursor.rows += count;
+        cursor.estimated_rows = chunk.estimated_rows;
+        cursor.lsn = lsn;
+        if count < chunk.count {
+            cursor.after = self.remove_first(count, &mut chunk)?.or(cursor.after);
+            self.chunk = Some(chunk);
+        } else if chunk.through.is_some() {
+            cursor.after = chunk.through;
+        } else {
+            let rows = units::count(cursor.rows, "row");
+            log::info!("backfilled {rows} of {}", chunk.table.name);
+            cursor = cursor.at_table(chunk.table_index + 1);
+        }
+        Ok(cursor)
+    }
+
+    /// Gives the key of the last row that was removed, if the rows are in the order of a key.
+    fn remove_first(&self, count: u64, chunk: &mut Chunk) -> Result<Option<Key>> {
+        let mut rest = Spill::new(self.spill_folder.clone());
+        let (mut index, mut last_key) = (0, None);
+        chunk.rows.for_each(|row| {
+            index += 1;
+            if index == count && !chunk.key.is_empty() {
+                let cells = Vec::from_iter(Tuple::parse(&mut protocol::Cursor(row))?.cells());
+                let text = |&place: &usize| match cells.get(place) {
+                    Some(Cell::Text(text)) => String::from_utf8(text.to_vec()).ok(),
+                    _ => None,
+                };
+                last_key = chunk.key.iter().map(text).collect();
+            }
+            if index > count { rest.push(&[row]) } else { Ok(()) }
+        })?;
+        (chunk.rows, chunk.count) = (rest, chunk.count - count);
+        Ok(last_key)
+    }
+
+    /// Call before the route gets `next`. No part will go before it any more.
+    pub fn note(&mut self, next: &Delivery, is_wanted: impl Fn(&Table) -> bool) -> Result<()> {
+        let known = self.chunk.as_ref().map(|chunk| &chunk.snapshot);
+        for transaction in next.after(self.noted).transactions() {
+            self.recent.note(transaction, known, &is_wanted)?;
+        }
+        self.noted = self.noted.max(next.through);
+        Ok(())
+    }
+}

@@ -1,0 +1,233 @@
+//! Brings a chunk's rows up to the stream's position, with the changes that its snapshot has not seen.
+//!
+//! Those changes have gone to the route already, so the rows as they were read would be stale.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::error::{Error, Kind, Result};
+use crate::model::id::Tag;
+use crate::model::spill::Spill;
+use crate::model::table::Table;
+use crate::model::transaction::{Changes, Transaction};
+use crate::model::{Cell, Change, Old, Tuple, WalRecord, filled};
+use crate::protocol::Cursor;
+use crate::protocol::lsn::Lsn;
+use crate::runtime::digest::digest;
+use crate::runtime::memory;
+use crate::source::backfill::Chunk;
+use crate::source::chunks::was_altered;
+use crate::source::xid_snapshot::XidSnapshot;
+
+/// A chunk is read again if its changes would take more memory than this.
+const MOST_BYTES: usize = 4 << 20;
+const BYTES_FOR_AN_ENTRY: usize = 64;
+
+/// The changes to a backfill's tables that were delivered, and that some snapshot may not see.
+pub struct Recent {
+    /// In place of its number, each change has its transaction's id.
+    changes: Changes,
+    /// So many of the changes are in the present chunk's rows.
+    applied: u64,
+    spill_folder: Arc<Path>,
+}
+
+impl Recent {
+    pub fn new(spill_folder: Arc<Path>) -> Self {
+        Recent { changes: Changes::new(spill_folder.clone()), applied: 0, spill_folder }
+    }
+
+    /// `known` is the snapshot of the present chunk. Every later one sees what that one sees.
+    pub fn note(
+        &mut self,
+        transaction: &Transaction,
+        known: Option<&XidSnapshot>,
+        is_wanted: impl Fn(&Table) -> bool,
+    ) -> Result<()> {
+        let (Some(commit), Some(changes)) = (transaction.commit, transaction.changes()) else {
+            return Ok(());
+        };
+        let wanted = Vec::from_iter(changes.tables.iter().filter(|table| is_wanted(table)));
+        if wanted.is_empty() || known.is_some_and(|snapshot| snapshot.sees(commit.xid)) {
+            return Ok(());
+        }
+        transaction.events(Tag(0), |event| match event.change.table() {
+            Some(table) if wanted.iter().any(|it| it.oid == table.oid) => {
+                self.push(commit.xid, event.change)
+            }
+            _ => Ok(()),
+        })
+    }
+
+    /// For a new chunk: forgets the changes that its snapshot sees.
+    pub fn start_over(&mut self, snapshot: &XidSnapshot) -> Result<()> {
+        let earlier = std::mem::replace(self, Recent::new(self.spill_folder.clone()));
+        earlier.for_each(
+            |xid, change| if snapshot.sees(xid) { Ok(()) } else { self.push(xid, change) },
+        )
+    }
+
+    /// Fails with `Busy` if the chunk has to be read again.
+    pub fn apply_to(&mut self, chunk: &mut Chunk) -> Result<()> {
+        if self.applied == self.changes.count() {
+            return Ok(());
+        }
+        let mut patch = Patch::new(&chunk.table, Spill::new(self.spill_folder.clone()));
+        let mut index = 0;
+        self.for_each(|_, change| {
+            index += 1;
+            let is_ours = change.table().is_some_and(|table| table.oid == chunk.table.oid);
+            if is_ours && index > self.applied { patch.add(change) } else { Ok(()) }
+        })?;
+        let (mut rows, mut count) = (Spill::new(self.spill_folder.clone()), 0);
+        patch.apply(&chunk.rows, |row| {
+            count += 1;
+            rows.push(&[row])
+        })?;
+        (chunk.rows, chunk.count, self.applied) = (rows, count, index);
+        Ok(())
+    }
+
+    fn push(&mut self, xid: u32, change: Change<'_>) -> Result<()> {
+        self.changes.push_as(xid.into(), WalRecord::at(Lsn(0)), change)
+    }
+
+    fn for_each(&self, mut visit: impl FnMut(u32, Change<'_>) -> Result<()>) -> Result<()> {
+        self.changes.for_each(memory::AS_TEXT, |xid, _, _, change| visit(xid as u32, change))
+    }
+}
+
+/// What some changes do to the rows of a chunk. A row is known by the digest of its key, or in a table
+/// with no key by that of all its values.
+struct Patch<'a> {
+    table: &'a Table,
+    has_key: bool,
+    edits: HashMap<u64, Edit>,
+    /// The rows that a table with no key has gained. Its one part must be the whole table, while a
+    /// receiver can tell a new row with a key by that row's own event.
+    added: Spill,
+    bytes: usize,
+}
+
+enum Edit {
+    /// The row's new values, of which large ones may be unchanged.
+    Update(Vec<u8>),
+    /// So many such rows have gone.
+    Remove(u64),
+}
+
+impl<'a> Patch<'a> {
+    fn new(table: &'a Table, added: Spill) -> Self {
+        let has_key = !table.partial_key && table.columns.iter().any(|column| column.key);
+        Patch { table, has_key, edits: HashMap::new(), added, bytes: 0 }
+    }
+
+    fn add(&mut self, change: Change<'_>) -> Result<()> {
+        if !change.table().is_some_and(|table| has_same_shape(table, self.table)) {
+            return Err(was_altered(&self.table.name));
+        }
+        match change {
+            Change::Insert { new, .. } => self.insert(encode(new.width(), new.cells()))?,
+            Change::Delete { old, .. } => self.remove(old)?,
+            Change::Update { old, new, .. } => self.update(old, new)?,
+            _ => return Err(self.outdated()),
+        }
+        if self.bytes > MOST_BYTES { Err(self.outdated()) } else { Ok(()) }
+    }
+
+    fn insert(&mut self, row: Vec<u8>) -> Result<()> {
+        if self.has_key { Ok(()) } else { self.added.push(&[&row]) }
+    }
+
+    fn remove(&mut self, old: Old<'_>) -> Result<()> {
+        let id = self.id_of_old(old)?;
+        let earlier = if let Some(Edit::Remove(count)) = self.edits.get(&id) { *count } else { 0 };
+        self.set(id, Edit::Remove(earlier + 1));
+        Ok(())
+    }
+
+    fn update(&mut self, old: Option<Old<'_>>, new: Tuple<'_>) -> Result<()> {
+        let id = self.id(filled(new, old));
+        let row = encode(new.width(), filled(new, old));
+        match old {
+            Some(old) if !self.has_key || self.id_of_old(old)? != id => {
+                self.remove(old).and_then(|()| self.insert(row))
+            }
+            None if !self.has_key => Err(self.outdated()),
+            _ => {
+                match self.edits.get(&id) {
+                    // The row that was read has gone, and another has its key.
+                    Some(Edit::Remove(_)) => {}
+                    Some(Edit::Update(earlier)) => {
+                        self.set(id, Edit::Update(merge(earlier, &row)?))
+                    }
+                    None => self.set(id, Edit::Update(row)),
+                }
+                Ok(())
+            }
+        }
+    }
+
+    fn set(&mut self, id: u64, edit: Edit) {
+        let size = |edit: &Edit| match edit {
+            Edit::Update(row) => BYTES_FOR_AN_ENTRY + row.len(),
+            Edit::Remove(_) => BYTES_FOR_AN_ENTRY,
+        };
+        self.bytes += size(&edit);
+        self.bytes -= self.edits.insert(id, edit).as_ref().map_or(0, size);
+    }
+
+    fn apply(&mut self, rows: &Spill, mut keep: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let mut edits = std::mem::take(&mut self.edits);
+        let mut patch = |row: &[u8]| {
+            if edits.is_empty() {
+                return keep(row);
+            }
+            match edits.get_mut(&self.id(Tuple::parse(&mut Cursor(row))?.cells())) {
+                None | Some(Edit::Remove(0)) => keep(row),
+                Some(Edit::Update(new)) => keep(&merge(row, new)?),
+                Some(Edit::Remove(count)) => {
+                    *count -= 1;
+                    Ok(())
+                }
+            }
+        };
+        rows.for_each(&mut patch)?;
+        self.added.for_each(&mut patch)
+    }
+
+    fn id_of_old(&self, old: Old<'_>) -> Result<u64> {
+        let mut cells = old.tuple.cells().zip(&self.table.columns);
+        let has_whole_key = cells.all(|(cell, column)| !column.key || cell != Cell::Null);
+        let is_known = if self.has_key { has_whole_key } else { old.whole };
+        if is_known { Ok(self.id(old.tuple.cells())) } else { Err(self.outdated()) }
+    }
+
+    fn id<'c>(&self, cells: impl Iterator<Item = Cell<'c>>) -> u64 {
+        let cells = cells.zip(&self.table.columns).filter(|(_, it)| it.key || !self.has_key);
+        digest(encode(0, cells.map(|(cell, _)| cell)))
+    }
+
+    fn outdated(&self) -> Error {
+        Error::new(Kind::Busy, format!("{} changed too much while it was read", self.table.name))
+    }
+}
+
+fn has_same_shape(one: &Table, other: &Table) -> bool {
+    let [ours, theirs] = [one, other]
+        .map(|table| table.columns.iter().map(|it| (&it.name, it.type_oid, it.type_modifier)));
+    one.name == other.name && ours.eq(theirs)
+}
+
+/// The `later` row, with each unchanged value taken from the `earlier`.
+fn merge(earlier: &[u8], later: &[u8]) -> Result<Vec<u8>> {
+    let [earlier, later] = [Tuple::parse(&mut Cursor(earlier))?, Tuple::parse(&mut Cursor(later))?];
+    Ok(encode(later.width(), filled(later, Some(Old { tuple: earlier, whole: true }))))
+}
+
+fn encode<'a>(width: usize, cells: impl Iterator<Item = Cell<'a>>) -> Vec<u8> {
+    let mut row = (width as u16).to_be_bytes().to_vec();
+    cells.for_each(|cell| cell.write(&mut row, |text, row| row.extend_from_slice(text)));
+    row
+}

@@ -1,0 +1,238 @@
+//! Reads a backfill's tables, in [chunks](super::chunks) that follow the key.
+//!
+//! Each chunk has a short transaction and a snapshot of its own, and says which transactions it has
+//! seen. So nothing here holds back vacuum, or needs a slot.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crossbeam_channel::{Receiver, bounded};
+
+use super::catalog::Catalog;
+use super::chunks::{self, Scan, Session, Stride};
+use super::rows::{CopyFormat, Reading, Rows};
+use super::xid_snapshot::XidSnapshot;
+use super::{Source, condition, publication};
+use crate::error::{Error, Result};
+use crate::model::definition::Definition;
+use crate::model::range::{Key, Range};
+use crate::model::spill::Spill;
+use crate::model::table::{Name, Table};
+use crate::pg::client::Client;
+use crate::pg::quote;
+use crate::protocol::copy_text;
+use crate::protocol::lsn::Lsn;
+use crate::protocol::pgoutput::Oid;
+use crate::runtime::digest::digest;
+use crate::runtime::wait::wait_until;
+use crate::runtime::{log_scope, shutdown, units, watchdog};
+use crate::state::backfill::Cursor;
+use crate::state::requests::BackfillOrder;
+
+pub const MOST_ROWS: u64 = 20_000;
+
+pub struct Chunk {
+    pub table: Arc<Table>,
+    /// Each record is a tuple.
+    pub rows: Spill,
+    pub count: u64,
+    /// The columns that the rows are in the order of. Empty if the chunk is a whole table in no order.
+    pub key: Vec<usize>,
+    /// The end of the chunk's range. `None` is the end of the table.
+    pub through: Option<Key>,
+    pub snapshot: XidSnapshot,
+    /// Serves as each row's LSN, since no change that is still to come lies before it.
+    pub restart_lsn: Lsn,
+    /// These three are as in a [`Cursor`].
+    pub table_index: usize,
+    pub order: u64,
+    pub estimated_rows: u64,
+}
+
+/// Reads from the cursor on, on a thread that stays one chunk ahead. `None` follows the last chunk.
+/// The thread ends at its first error, or once nobody listens.
+pub fn spawn(
+    source: Source,
+    spill_folder: Arc<Path>,
+    order: BackfillOrder,
+    cursor: Cursor,
+) -> Result<Receiver<Result<Option<Chunk>>>> {
+    let (sender, chunks) = bounded(0);
+    let route = log_scope::current();
+    watchdog::spawn("backfill", move || {
+        let _scope = log_scope::enter(route);
+        let mut send = |chunk| sender.send(Ok(Some(chunk))).map_err(|_| Error::stopped());
+        let outcome = Reader::connect(source, spill_folder, &order)
+            .and_then(|mut reader| reader.read_from(cursor, &mut send));
+        drop(sender.send(outcome.map(|()| None)));
+    })?;
+    Ok(chunks)
+}
+
+/// Gives a position that is later than every commit so far, and that the stream will come to.
+pub fn mark(sql: &mut Client) -> Result<Lsn> {
+    let lsn: i64 = sql.value(include_str!("../../sql/source/backfill_mark.sql"), &[])?;
+    Ok(Lsn(lsn.cast_unsigned()))
+}
+
+struct Reader<'a> {
+    source: Source,
+    order: &'a BackfillOrder,
+    catalog: Catalog,
+    rows: Rows,
+}
+
+impl<'a> Reader<'a> {
+    fn connect(source: Source, spill_folder: Arc<Path>, order: &'a BackfillOrder) -> Result<Self> {
+        let catalog = Catalog::new(source.sql()?);
+        Ok(Reader { catalog, rows: Rows::connect(&source, spill_folder)?, source, order })
+    }
+
+    fn read_from(
+        &mut self,
+        cursor: Cursor,
+        send: &mut dyn FnMut(Chunk) -> Result<()>,
+    ) -> Result<()> {
+        for (index, (oid, name)) in self.order.tables.iter().enumerate().skip(cursor.table) {
+            let Some(table) = self.find(*oid, name)? else {
+                log::warn!("the backfill passes over {name}, which is no longer published");
+                continue;
+            };
+            self.await_committers(&table)?;
+            let goes_on = index == cursor.table && cursor.order == order_of(&table);
+            let mut after = cursor.after.clone().filter(|_| goes_on);
+            let mut stride = Stride::default();
+            loop {
+                let started = Instant::now();
+                let chunk = self.read_chunk(index, &table, after, stride.0)?;
+                stride.adapt(started.elapsed(), chunk.rows.size());
+                after = chunk.through.clone();
+                send(chunk)?;
+                if after.is_none() {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The table, under any name. If it has gone, the table that has taken its name.
+    fn find(&mut self, oid: Oid, name: &Name) -> Result<Option<Definition>> {
+        if let Some(table) = self.describe(oid)? {
+            return Ok(Some(table));
+        }
+        let published = publication::tables(&mut self.catalog.sql, &self.source.publication)?;
+        Ok(published.into_iter().find(|table| table.name == *name))
+    }
+
+    fn describe(&mut self, oid: Oid) -> Result<Option<Definition>> {
+        let sql = &mut self.catalog.sql;
+        Ok(publication::tables_among(sql, &self.source.publication, Some(&[oid]))?.pop())
+    }
+
+    /// The stream has a commit before any snapshot sees it. The route keeps such changes only from the
+    /// start of this reading on, so the first snapshot must see all that were delivered earlier.
+    fn await_committers(&mut self, table: &Definition) -> Result<()> {
+        let query = include_str!("../../sql/source/possible_committers.sql");
+        let mut committers = || self.catalog.sql.column::<String>(query, &[&&[table.oid][..]]);
+        let mut awaited = committers()?;
+        let patience = self.source.patience();
+        wait_until(patience, || -> Result<bool> {
+            shutdown::check()?;
+            if !awaited.is_empty() {
+                let still_open = committers()?;
+                awaited.retain(|xid| still_open.contains(xid));
+            }
+            Ok(awaited.is_empty())
+        })?;
+        awaited.first().map_or(Ok(()), |xid| {
+            let (name, patience) = (&table.name, units::duration(patience));
+            Err(Error::temporary(format!(
+                "transaction {xid} has written to {name}, and has not ended within {patience}"
+            )))
+        })
+    }
+
+    fn read_chunk(
+        &mut self,
+        table_index: usize,
+        definition: &Definition,
+        after: Option<Key>,
+        bytes: u64,
+    ) -> Result<Chunk> {
+        let table = Arc::new(self.catalog.table_of_definition(definition)?);
+        let (snapshot, restart_lsn) = self.rows.begin_own_snapshot()?;
+        let condition = self.order.condition.as_deref().map(condition::enclosed);
+        // The range is found without the condition, so that a rare one cannot make a chunk long.
+        let [mut all, mut wanted] = [None, condition.as_deref()].map(|condition| {
+            let mut scan = Scan::published(definition, condition);
+            scan.key = event_key(definition).to_vec();
+            scan
+        });
+        chunks::measure(&mut self.rows, [&mut all].into_iter())?;
+        wanted.layout = all.layout.clone();
+        let mut chunk = Chunk {
+            rows: Spill::new(self.rows.spill_folder.clone()),
+            count: 0,
+            key: self.ordering_key(&all, &table),
+            table,
+            through: None,
+            snapshot,
+            restart_lsn,
+            table_index,
+            order: order_of(definition),
+            estimated_rows: all.layout.rows,
+        };
+        let columns = quote::identifiers(definition.columns.iter().map(|column| &column.name));
+        let mut tuple = Vec::new();
+        let mut keep = |line: &[u8]| {
+            tuple.clear();
+            copy_text::to_tuple(line, definition.columns.len() as u16, &mut tuple);
+            chunk.count += 1;
+            chunk.rows.push(&[&tuple])
+        };
+        if chunk.key.is_empty() {
+            let whole = &mut [Reading { scan: wanted, columns }];
+            self.rows.read(whole, CopyFormat::Text, |pieces| {
+                while let Some(piece) = pieces.next(shutdown::check)? {
+                    piece.for_each(|_, line| keep(line))?;
+                }
+                Ok(())
+            })?;
+        } else {
+            let range = all.next_rows(&mut self.rows, after, all.rows_in(bytes).min(MOST_ROWS))?;
+            self.rows.lines(&wanted.select_in_order(&columns, &range), &mut keep)?;
+            chunks::require_unaltered(&mut self.rows, &[&all])?;
+            if let Range::Keys { through, .. } = range {
+                chunk.through = through;
+            }
+        }
+        self.rows.end()?;
+        // The definition was read before the snapshot was taken, and must have held throughout.
+        if self.describe(definition.oid)?.as_ref() != Some(definition) {
+            return Err(chunks::was_altered(&definition.name));
+        }
+        Ok(chunk)
+    }
+
+    /// The places of the key's columns in the table, unless a key's text cannot go back to the server.
+    fn ordering_key(&self, scan: &Scan, table: &Table) -> Vec<usize> {
+        let is_ascii = scan.has_key_ranges() && !scan.has_text_key();
+        let place = |name: &String| table.columns.iter().position(|column| column.name == *name);
+        let places: Option<Vec<usize>> = scan.key.iter().map(place).collect();
+        places.filter(|_| self.rows.speaks_utf8() || is_ascii).unwrap_or_default()
+    }
+}
+
+/// The key whose changes the stream shows. A row could pass the cursor unseen in any other.
+fn event_key(table: &Definition) -> &[String] {
+    if table.identity_full { &table.primary_key } else { &table.identity }
+}
+
+/// A cursor means nothing in another table, or once the key has other columns, types or collations.
+fn order_of(table: &Definition) -> u64 {
+    let columns = event_key(table).iter().filter_map(|name| table.column(name));
+    let key = Vec::from_iter(columns.map(|it| (it.number, it.type_oid, &it.collation)));
+    digest(serde_json::json!([table.oid, key]).to_string())
+}

@@ -1,0 +1,178 @@
+//! Asking for a backfill, its parts, and what gets in its way.
+
+use std::sync::Mutex;
+use std::sync::mpsc::sync_channel;
+
+use serde_json::{Value, json};
+
+use super::{assert_ids_rise, read_ids};
+use crate::support::{Db, Pg, Receiver, Reply, Rig, wait_for};
+
+/// Follows `t`, whose rows were there before the slot.
+fn table_of(source: &Db, rows: i64) -> Rig {
+    let schema = format!(
+        "CREATE TABLE t(id int PRIMARY KEY, note text, body text);
+         ALTER TABLE t ALTER body SET STORAGE EXTERNAL;
+         INSERT INTO t SELECT generate_series(1, {rows})"
+    );
+    Rig::follow(source, &schema, &["t"])
+}
+
+fn loads(rig: &Rig) -> Value {
+    serde_json::from_str::<Value>(&rig.run(&["status", "--json"]).stdout).unwrap()["loads"].take()
+}
+
+#[test]
+fn a_request_waits_for_run_and_can_be_narrowed_cancelled_or_followed() {
+    let source = Pg::start();
+    let rig = table_of(&source, 300);
+    rig.ok(&["backfill"]).prints(&["public.t", "The next `walstep run`"]);
+    rig.ok(&["backfill"]).says(&["was asked for before"]);
+    assert_eq!(loads(&rig).as_array().unwrap().len(), 1);
+    rig.ok(&["backfill", "--cancel"]).prints(&["Gave up"]);
+    assert_eq!((loads(&rig), rig.drain(&[]).len()), (json!([]), 0));
+
+    rig.run(&["backfill", "--table", "t", "--where", "true) OR (true"]).exits(2);
+    rig.run(&["backfill", "--sink", source.url()]).exits(2).says(&["walstep verify --repair"]);
+    rig.ok(&["backfill", "--table", "t", "--where", "id % 100 = 0 -- few"]);
+    source.sql("ALTER TABLE t RENAME TO renamed");
+    assert_eq!(read_ids(&rig.drain(&[])), [100, 200, 300]);
+    assert_eq!(rig.drain(&[]).len(), 0);
+
+    let events = rig.ok(&["backfill", "--wait"]).events();
+    assert_eq!(read_ids(&events), Vec::from_iter(1..=300));
+    assert_ids_rise(&events);
+    let mut running = rig.start(&["run", "--format", "debezium"]);
+    running.wait_for_log("delivering");
+    rig.ok(&["backfill", "--wait"]);
+    let records = running.stop().events();
+    assert_eq!(records.len(), 300);
+    assert!(records.iter().all(|record| record["source"]["snapshot"] == "incremental"));
+}
+
+#[test]
+fn every_kind_of_key_is_read_once_and_a_table_with_none_is_one_part() {
+    let source = Pg::start();
+    let schema = "CREATE TYPE size AS ENUM ('small', 'large', 'huge');
+        CREATE TABLE sized(size size, name text, id int, PRIMARY KEY (name, size));
+        INSERT INTO sized SELECT (enum_range(NULL::size))[1 + g % 3], e'\\t''é\\\\' || g / 3, g
+        FROM generate_series(1, 9000) g;
+        CREATE TABLE log(id int); ALTER TABLE log REPLICA IDENTITY FULL;
+        INSERT INTO log SELECT 0 FROM generate_series(1, 500);
+        CREATE TABLE empty(id int PRIMARY KEY)";
+    let rig = Rig::follow(&source, schema, &["sized", "log", "empty"]);
+    rig.ok(&["backfill"]);
+    let events = rig.drain(&[]);
+    let (log, sized): (Vec<_>, Vec<_>) = events.into_iter().partition(|it| it["table"] == "log");
+    let mut ids = read_ids(&sized);
+    ids.sort();
+    assert_eq!(ids, Vec::from_iter(1..=9000));
+    assert_eq!(log.len(), 500);
+    assert!(log.iter().all(|event| event["lsn"] == log[0]["lsn"]));
+}
+
+#[test]
+fn rows_that_change_between_their_reading_and_their_part_are_not_stale() {
+    let source = Pg::start();
+    let rig = table_of(&source, 200);
+    source.sql("UPDATE t SET body = repeat(id::text, 3000) WHERE id IN (150, 190)");
+    rig.drain(&[]);
+    // All rows are read at once, and the receiver holds the first part.
+    let (release, released) = sync_channel::<()>(1);
+    let released = Mutex::new(released);
+    let index = Receiver::start(move |_| {
+        let _ = released.lock().unwrap().recv();
+        Reply::OK
+    });
+    rig.ok(&["backfill"]);
+    let running = rig.start(&["run", "--once", "--sink", &index.url()]);
+    index.wait_for_requests(1);
+    source.each(&[
+        "UPDATE t SET note = 'new' WHERE id = 150",
+        "DELETE FROM t WHERE id = 160",
+        "UPDATE t SET id = 0 WHERE id = 190",
+    ]);
+    drop(release);
+    running.wait().exits(0);
+    let events = index.events();
+    let find = |op: &str, id: i64| {
+        events.iter().find(|it| it["op"] == op && it["after"]["id"] == id).map(|it| &it["after"])
+    };
+    assert_eq!(
+        find("read", 150),
+        Some(&json!({"id": 150, "note": "new", "body": "150".repeat(3000)}))
+    );
+    assert_eq!((find("read", 160), find("read", 190)), (None, None));
+    assert_eq!(find("update", 0).unwrap()["body"], "190".repeat(3000));
+    assert_eq!(read_ids(&events).len(), 198);
+}
+
+#[test]
+fn a_bad_row_is_a_dead_letter_and_its_neighbours_arrive_once() {
+    let source = Pg::start();
+    let rig = table_of(&source, 2000);
+    source.sql("UPDATE t SET note = 'bad' WHERE id IN (700, 701, 1999)");
+    rig.drain(&[]);
+    let index = Receiver::start(|request| {
+        Reply::Status(if request.text().contains("\"bad\"") { 422 } else { 200 })
+    });
+    rig.ok(&["backfill"]);
+    let run = ["run", "--once", "--sink", &index.url()];
+    rig.run(&run).exits(1).says(&["--dead-letter", "walstep backfill --cancel"]);
+    rig.ok(&[&run[..], &["--dead-letter", "dead"]].concat());
+    assert_eq!(read_ids(&rig.json_lines("dead")), [700, 701, 1999]);
+    let good = (1..=2000).filter(|id| ![700, 701, 1999].contains(id));
+    assert_eq!(read_ids(&index.events()), Vec::from_iter(good));
+    assert_ids_rise(&index.events());
+}
+
+#[test]
+fn changes_go_on_while_a_backfill_cannot_read() {
+    let source = Pg::start();
+    let schema = "CREATE TABLE t(id int PRIMARY KEY); INSERT INTO t VALUES (1), (2);
+                  CREATE TABLE other(id int PRIMARY KEY);
+                  CREATE ROLE reader LOGIN REPLICATION; GRANT SELECT ON t TO reader";
+    let mut rig = Rig::follow(&source, schema, &["t", "other"]);
+    rig.set_env("WALSTEP_SOURCE", source.url().replacen("postgres@", "reader@", 1));
+    rig.run(&["backfill"]).exits(1).says(&["GRANT SELECT"]);
+    rig.ok(&["backfill", "--table", "t"]);
+    source.sql("REVOKE SELECT ON t FROM reader");
+    rig.run(&["run", "--once"]).exits(1).says(&["the backfill", "permission denied"]);
+
+    let mut running = rig.start(&["run"]);
+    wait_for("the failure", || loads(&rig)[0]["error"].is_string());
+    rig.run(&["status"]).exits(1);
+    let mut migration = source.session();
+    source.sql("GRANT SELECT ON t TO reader");
+    migration.sql("BEGIN; LOCK t");
+    source.sql("INSERT INTO other VALUES (7)");
+    assert_eq!(running.wait_for_events(1)[0]["table"], "other");
+    migration.sql("COMMIT");
+    assert_eq!(read_ids(&running.wait_for_events(3)), [1, 2]);
+    wait_for("the end", || loads(&rig) == json!([]));
+}
+
+#[test]
+fn a_commit_that_was_delivered_and_is_not_visible_yet_holds_the_first_part_back() {
+    let source = Pg::start();
+    let rig = table_of(&source, 3);
+    let standby = |name: &str| {
+        let set = format!("ALTER SYSTEM SET synchronous_standby_names = '{name}'");
+        source.each(&[&set, "SELECT pg_reload_conf()"]);
+    };
+    standby("absent");
+    let mut running = rig.start(&["run"]);
+    running.wait_for_log("delivering");
+    std::thread::scope(|scope| {
+        scope.spawn(|| source.sql("UPDATE t SET note = 'new' WHERE id = 2"));
+        source.wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'");
+        running.wait_for_events(1);
+        rig.ok(&["backfill"]);
+        source.wait_until(
+            "SELECT count(*) > 0 FROM pg_stat_activity \
+             WHERE query ~ 'may be in their commit' AND pid <> pg_backend_pid()",
+        );
+        standby("");
+    });
+    assert_eq!(running.wait_for_events(4)[2]["after"]["note"], "new");
+}

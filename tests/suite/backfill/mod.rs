@@ -1,0 +1,18 @@
+//! A backfill delivers the rows that exist, in parts beside the stream.
+
+mod life;
+mod random;
+
+use serde_json::Value;
+
+/// The ids of the rows that were read, in their order.
+fn read_ids(events: &[Value]) -> Vec<i64> {
+    let reads = events.iter().filter(|event| event["op"] == "read");
+    reads.map(|event| event["after"]["id"].as_i64().unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_ids_rise(events: &[Value]) {
+    let ids = Vec::from_iter(events.iter().map(|event| event["id"].as_str().unwrap()));
+    assert_eq!(ids.windows(2).find(|pair| pair[0] >= pair[1]), None);
+}
