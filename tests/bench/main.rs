@@ -10,6 +10,7 @@ mod copy;
 mod cutover;
 mod footprint;
 mod latency;
+mod live;
 mod migrate;
 mod peers;
 mod receiver;
@@ -44,6 +45,7 @@ the subscription and its source.
 its insert on the source to its commit in the copy.
 - `verify` is timed from the start of the command to its exit, beside a `run`. In a bare scan, both \
 servers sum the hashes of each row's text at once, with no parallel workers.
+- `backfill-beside` and `reload` measure the same lag, in a copy beside a route to a file.
 - `cutover` is the longest time between two commits of a client that commits 200 transactions a \
 second through PgBouncer, while psql sends `PAUSE`, `RELOAD` and `RESUME`. Each table has two indexes.
 - `latency` runs from just before the commit, on a source with `fsync=off`, until the row is read.
@@ -78,6 +80,9 @@ const ROWS: &[Row] = &[
     ("verify-mend", || verify::mend_one_row(scaled(2_000_000))),
     ("verify-beside", || verify::beside_the_stream(scaled(2_000_000))),
     ("verify-growth", || verify::growth(scaled(2_000_000), 11.0)),
+    ("backfill-rate", || live::backfill_rate(scaled(1_000_000), 0.8)),
+    ("backfill-beside", || live::backfill_beside_a_copy(scaled(1_000_000))),
+    ("reload", live::reload),
     ("mirror-tables", || migrate::mirror_tables(scaled(2000))),
     ("mirror-index", || migrate::mirror_index(scaled(1_000_000))),
     ("mirror-memory", || migrate::mirror_memory(scaled(5000))),

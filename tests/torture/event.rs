@@ -57,7 +57,7 @@ impl Event {
             lsn: lsn(json["lsn"].as_str()?),
             seq: json["seq"].as_u64()?,
             last: json["last"].as_bool()?,
-            xid: json["xid"].as_u64()?,
+            xid: json["xid"].as_u64().unwrap_or_default(),
             op: json["op"].as_str()?.into(),
             table: json["table"].as_str()?.into(),
             before: json["before"]["id"].as_i64(),
@@ -93,7 +93,8 @@ pub fn start_recording(source: &Db) {
 
 /// All that was committed since [`start_recording`], in commit order, but for the copies' own tables.
 pub fn truth(source: &Db) -> Vec<Event> {
-    const PASSED_OVER: [&str; 3] = ["BEGIN ", "table public.parts:", "table public.shelf:"];
+    const PASSED_OVER: [&str; 4] =
+        ["BEGIN ", "message: ", "table public.parts:", "table public.shelf:"];
     let query = "SELECT lsn::text, data FROM pg_logical_slot_peek_changes('judge', NULL, NULL)";
     let mut session = source.session();
     let mut lines = session.0.query_raw(query, [0; 0]).unwrap();

@@ -3,6 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use crate::backfill;
 use crate::handler::{Handler, Mishap};
 use crate::lane::Lane;
 use crate::link::{Harm, Link, Toward, Trap};
@@ -54,6 +55,8 @@ pub enum Fault {
     KillInLoad,
     StrayWrite,
     KillInRepair,
+    KillInBackfill,
+    Reload,
     /// Another host takes over, with no state folder, while the first is still alive.
     HostCutOff,
     HostFreezes,
@@ -68,7 +71,7 @@ impl Fault {
         faults.extend([SourceLinkCut, SourceLinkSilent, SinkLinkCut, SinkUnreachable, SinkHangs]);
         faults.extend([SinkAcceptsWithoutAnswer, SinkAcceptsLate, SinkFails]);
         faults.extend([PipeFull, PipeClosed, FileRotated, RedisCrashes, PoolerCrashes]);
-        faults.extend([KillInLoad, StrayWrite, KillInRepair]);
+        faults.extend([KillInLoad, StrayWrite, KillInRepair, KillInBackfill, Reload]);
         // A file, a pipe and a handler belong to their host.
         if sinks.iter().all(|sink| sink.link().is_some()) {
             faults.extend([HostCutOff, HostFreezes]);
@@ -82,7 +85,8 @@ impl Fault {
         use Fault::*;
         match self {
             Kill | KillAtStart | KillInLargeTransaction | Terminate | FullDisk => true,
-            SourceLinkCut | SourceLinkSilent | HostCutOff | HostFreezes => true,
+            SourceLinkCut | SourceLinkSilent | HostCutOff | HostFreezes | Reload => true,
+            KillInBackfill => !matches!(sink, Sink::Copy(..) | Sink::Ntfy(..)),
             SinkLinkCut | SinkUnreachable | SinkHangs => sink.link().is_some(),
             SinkAcceptsWithoutAnswer | SinkAcceptsLate => sink.link().is_some(),
             SinkFails => matches!(sink, Sink::Webhook(_) | Sink::Ntfy(..) | Sink::Redis(..)),
@@ -185,6 +189,11 @@ impl Fault {
                 let changed = stray::damage(lane, at, rng);
                 stray::kill_a_repair(lane, at, changed, rng);
             }
+            Self::KillInBackfill => {
+                let span = backfill::strike(lane, at, rng);
+                lane.backfills[at].push(span);
+            }
+            Self::Reload => lane.command(None, &["reload"]),
             Self::HostCutOff | Self::HostFreezes => {
                 let mut former = lane.move_to_another_host();
                 if matches!(self, Self::HostFreezes) {

@@ -1,7 +1,9 @@
 //! Decides whether a sink got what the source committed. It sees values, and no server.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::RangeInclusive;
 
+use crate::backfill;
 use crate::event::{Event, Row};
 
 #[derive(Clone)]
@@ -13,6 +15,8 @@ pub struct Evidence {
     pub migrated: Option<[Vec<String>; 2]>,
     /// What other clients of its pooler have found in their sessions.
     pub leaks: Vec<String>,
+    /// The positions between which each backfill was asked for and ended.
+    pub backfills: Vec<RangeInclusive<u64>>,
 }
 
 /// The slot's confirmed position at one moment, and the sink's mark just afterwards.
@@ -56,7 +60,11 @@ pub fn examine(truth: &[Event], evidence: &Evidence) -> Result<String, Verdict> 
     let looks = &evidence.looks;
     assert!(!truth.is_empty() && !looks.is_empty(), "there is nothing to judge");
     let found = match &evidence.holdings {
-        Holdings::Log { arrivals, exactly_once } => log(truth, looks, arrivals, *exactly_once)?,
+        Holdings::Log { arrivals, exactly_once } => {
+            let changes = backfill::examine(truth, arrivals, &evidence.backfills)?;
+            let reads = arrivals.len() - changes.len();
+            format!("{}, {reads} rows read", log(truth, looks, &changes, *exactly_once)?)
+        }
         Holdings::Tables(tables) => copy(truth, looks, tables)?,
     };
     if !evidence.leaks.is_empty() {
@@ -165,7 +173,7 @@ impl Tables {
     pub const CHECKSUM: &str = "SELECT (SELECT coalesce(sum(token), 0) FROM journal) \
         + (SELECT coalesce(sum(id * token), 0) FROM stock)";
 
-    fn apply(&mut self, event: &Event) {
+    pub fn apply(&mut self, event: &Event) {
         if event.table == "journal" {
             return self.journal.extend(event.after.clone());
         }

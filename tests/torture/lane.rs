@@ -3,6 +3,7 @@
 //! Whatever a lane waits for, it keeps restarting a walstep that exits 75, and noting how far the
 //! slot is confirmed against what each sink holds. Any exit that no fault asked for is a failure.
 
+use std::ops::RangeInclusive;
 use std::os::unix::process::CommandExt;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -41,6 +42,7 @@ pub struct Lane<'a> {
     is_repairing: bool,
     /// Those at each sink.
     looks: Vec<Vec<Look>>,
+    pub backfills: Vec<Vec<RangeInclusive<u64>>>,
     pub source: Probe,
     source_port: u16,
     rig: Rig,
@@ -67,6 +69,7 @@ impl<'a> Lane<'a> {
             walstep: None,
             name,
             looks: vec![Vec::new(); sinks.len()],
+            backfills: vec![Vec::new(); sinks.len()],
             sinks,
             source_link,
             wal_end: None,
@@ -99,10 +102,34 @@ impl<'a> Lane<'a> {
     /// Starts `verify --repair` for the table `shelf` of the sink `at`.
     pub fn start_repair(&mut self, at: usize) -> Running {
         self.is_repairing = true;
-        let route = (self.sinks.len() > 1).then(|| format!("--route={}", self.sinks[at].name()));
-        self.rig.start_with(&["verify", "--repair", "--table=shelf"], |command| {
-            command.args(flags(&self.sinks)).args(route);
+        self.start_for(Some(at), &["verify", "--repair", "--table=shelf"])
+    }
+
+    fn start_for(&self, sink: Option<usize>, args: &[&str]) -> Running {
+        let route = sink.filter(|_| self.sinks.len() > 1).map(|at| self.sinks[at].name());
+        self.rig.start_with(args, |command| {
+            command.args(flags(&self.sinks)).args(route.map(|name| format!("--route={name}")));
         })
+    }
+
+    /// Runs a command beside the stream, for one sink or for all, and again while it exits 75.
+    pub fn command(&mut self, sink: Option<usize>, args: &[&str]) {
+        let mut running = None;
+        self.wait(args[0], RECOVERY, |lane| {
+            running.get_or_insert_with(|| lane.start_for(sink, args));
+            let ended = running.take_if(|it| !it.is_running()).map(Running::wait);
+            ended.filter(|done| done.code != Some(75)).map(|done| done.exits(0)).is_some()
+        });
+    }
+
+    pub fn has_requests(&self) -> bool {
+        let folder = self.rig.path(&format!(".local/state/walstep/{}/requests", self.name));
+        folder.read_dir().is_ok_and(|mut entries| entries.next().is_some())
+    }
+
+    pub fn await_wal_end(&mut self) -> u64 {
+        self.wait("the source is up", RECOVERY, |lane| lane.wal_end.is_some());
+        self.wal_end.unwrap_or_default()
     }
 
     /// The last repair has ended. Waits for a `run` that cannot have found it holding the stream.
@@ -258,14 +285,15 @@ impl<'a> Lane<'a> {
 
     pub fn evidence(&mut self) -> Vec<Evidence> {
         let prefix = if self.sinks.len() > 1 { "the route " } else { "" };
-        let evidence = |(sink, looks): (&mut Sink, &Vec<Look>)| Evidence {
+        let evidence = |((sink, looks), backfills): ((&mut Sink, &Vec<Look>), &Vec<_>)| Evidence {
+            backfills: backfills.clone(),
             sink: format!("{prefix}{}", sink.name()),
             holdings: sink.holdings(),
             looks: looks.clone(),
             migrated: migrated(sink, &self.source.db),
             leaks: sink.pooler().map_or(Vec::new(), |it| it.leaks.iter().cloned().collect()),
         };
-        self.sinks.iter_mut().zip(&self.looks).map(evidence).collect()
+        self.sinks.iter_mut().zip(&self.looks).zip(&self.backfills).map(evidence).collect()
     }
 }
 

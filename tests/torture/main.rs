@@ -10,6 +10,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod backfill;
 mod event;
 mod fault;
 mod handler;

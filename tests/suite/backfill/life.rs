@@ -117,9 +117,10 @@ fn a_bad_row_is_a_dead_letter_and_its_neighbours_arrive_once() {
         Reply::Status(if request.text().contains("\"bad\"") { 422 } else { 200 })
     });
     rig.ok(&["backfill"]);
-    let run = ["run", "--once", "--sink", &index.url()];
-    rig.run(&run).exits(1).says(&["--dead-letter", "walstep backfill --cancel"]);
-    rig.ok(&[&run[..], &["--dead-letter", "dead"]].concat());
+    let refusal =
+        rig.run(&["run", "--once", "--sink", &Receiver::replies([Reply::Status(422)]).url()]);
+    refusal.exits(1).says(&["--dead-letter", "walstep backfill --cancel"]);
+    rig.ok(&["run", "--once", "--sink", &index.url(), "--dead-letter", "dead"]);
     assert_eq!(read_ids(&rig.json_lines("dead")), [700, 701, 1999]);
     let good = (1..=2000).filter(|id| ![700, 701, 1999].contains(id));
     assert_eq!(read_ids(&index.events()), Vec::from_iter(good));
@@ -140,8 +141,9 @@ fn changes_go_on_while_a_backfill_cannot_read() {
     rig.run(&["run", "--once"]).exits(1).says(&["the backfill", "permission denied"]);
 
     let mut running = rig.start(&["run"]);
-    wait_for("the failure", || loads(&rig)[0]["error"].is_string());
-    rig.run(&["status"]).exits(1);
+    running.wait_for_log("permission denied");
+    wait_for("the failure", || rig.run(&["status"]).code == Some(1));
+    assert!(loads(&rig)[0]["error"].is_string());
     let mut migration = source.session();
     source.sql("GRANT SELECT ON t TO reader");
     migration.sql("BEGIN; LOCK t");
@@ -175,4 +177,18 @@ fn a_commit_that_was_delivered_and_is_not_visible_yet_holds_the_first_part_back(
         standby("");
     });
     assert_eq!(running.wait_for_events(4)[2]["after"]["note"], "new");
+}
+
+#[test]
+fn a_stored_backfill_goes_on_and_distrusts_the_cursor_of_a_table_that_was_replaced() {
+    let source = Pg::start();
+    source.sql("CREATE TABLE first AS SELECT 0 AS id; ALTER TABLE first ADD PRIMARY KEY (id)");
+    let rig = table_of(&source, 5);
+    rig.ok(&["init", "--table", "first"]);
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/v3/backfill/.");
+    std::fs::create_dir_all(rig.state("")).unwrap();
+    let state = rig.state("").display().to_string();
+    rig.start_program("cp", &["-R", fixture, &state], |_| {}).wait().exits(0);
+    rig.run(&["status"]).prints(&["public.t: 1 of about 300 rows"]);
+    assert_eq!(read_ids(&rig.drain(&[])), [1, 2]);
 }

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
+use std::time::Duration;
 
 use serde_json::{Map, Value};
 
@@ -11,6 +12,7 @@ use super::assert_ids_rise;
 use crate::support::{Db, Pg, Rig, Rng, variable};
 
 const ROWS: i64 = 4000;
+const PACE: Duration = Duration::from_millis(10);
 const LARGE: &str =
     "(SELECT string_agg(md5(random()::text || g), '') FROM generate_series(1, 80) g)";
 
@@ -18,7 +20,7 @@ fn write(source: &Db, seed: u64, is_over: &AtomicBool) {
     let (rng, session) = (&mut Rng::new(seed), &mut source.session());
     while !is_over.load(SeqCst) {
         let (id, other) = (rng.range(1..=ROWS), rng.range(-ROWS..=2 * ROWS));
-        let some = format!("id BETWEEN {id} AND {id} + 40");
+        let some = format!("id BETWEEN {id} AND {id} + 10");
         let statement = match rng.below(200) {
             0 => "ALTER TABLE t ADD spare int".to_owned(),
             1 => "ALTER TABLE t DROP spare".to_owned(),
@@ -42,6 +44,8 @@ fn write(source: &Db, seed: u64, is_over: &AtomicBool) {
             _ => format!("UPDATE t SET version = version + 1 WHERE {some}"),
         };
         let _a_key_may_be_taken_or_a_column_missing = session.try_rows(&statement);
+        // A stream that cannot keep up leaves no room for a backfill.
+        thread::sleep(PACE);
     }
 }
 
