@@ -17,3 +17,4 @@ mod scale;
 mod sinks;
 mod stream;
 mod tail;
+mod walkthroughs;

@@ -384,8 +384,8 @@ fn a_signal_stops_a_replay_whose_pipe_is_full() {
 #[test]
 fn the_recipe_mends_a_receiver_and_replays_its_dead_letters() {
     let heading = "Fixing a receiver and replaying its dead letters";
-    let blocks = manual::blocks("recipes.md", heading, "sh");
-    let [init, run, replay] = &blocks[..] else { panic!("three steps") };
+    let blocks = manual::blocks("guides/webhooks.md", heading, "sh");
+    let [run, replay] = &blocks[..] else { panic!("two steps") };
 
     let mended = Arc::new(AtomicBool::new(false));
     let applied = Arc::new(Mutex::new((HashMap::<String, String>::new(), Vec::new())));
@@ -395,7 +395,7 @@ fn the_recipe_mends_a_receiver_and_replays_its_dead_letters() {
         move |request| {
             let (highest, rows) = &mut *applied.lock().unwrap();
             for event in request.events() {
-                if event["after"]["name"].is_null() && !mended.load(Ordering::SeqCst) {
+                if event["after"]["buyer"].is_null() && !mended.load(Ordering::SeqCst) {
                     return Reply::Status(422);
                 }
                 let id = event["id"].as_str().unwrap();
@@ -409,14 +409,12 @@ fn the_recipe_mends_a_receiver_and_replays_its_dead_letters() {
         }
     });
     let source = Pg::start();
-    source.sql("CREATE TABLE products (id int PRIMARY KEY, name text, stock int)");
-    let rig = Rig::new(&source);
+    let rig = Rig::shop(&source);
     let step =
         |script: &str| shell(&rig, &script.replace("http://127.0.0.1:8000/", &receiver.url()));
 
-    step(init).exits(0);
-    source
-        .each(&["INSERT INTO products VALUES (1, NULL)", "INSERT INTO products VALUES (2, 'Cup')"]);
+    source.sql("INSERT INTO purchases (id, buyer) VALUES (1, NULL)");
+    source.buy(2..=2);
     step(run).exits(0);
     assert_eq!(applied.lock().unwrap().1, [2]);
     mended.store(true, Ordering::SeqCst);

@@ -1,4 +1,4 @@
-//! The recipes, run as docs/recipes.md has them.
+//! The recipes, run as `docs/guides/alerts.md` has them.
 
 use serde_json::Value;
 
@@ -15,7 +15,7 @@ fn cook(source: &Pg, title: &str, receiver: &Receiver) -> String {
     let shell = |script: &str| rig.start_program("sh", &["-ec", script], |_| {}).wait().exits(0);
     let mut run = String::new();
     let mut expected = String::new();
-    for (language, code) in manual::all_blocks("recipes.md", title) {
+    for (language, code) in manual::all_blocks("guides/alerts.md", title) {
         match (language.as_str(), code.as_str()) {
             ("sql", script) => source.each(&script.split_inclusive(";\n").collect::<Vec<_>>()),
             ("sh", script) => {

@@ -1,10 +1,10 @@
-//! Runs the commands of `docs/moving.md`. Only the hosts, and the path of PgBouncer's file, are replaced.
+//! Runs the commands of `docs/guides/moving.md`. Only the hosts and PgBouncer's path are replaced.
 
 use std::fs;
 
 use crate::support::{self, Db, Done, Pg, PgBouncer, Rig, Running, binary, manual};
 
-const PAGE: &str = include_str!("../../../docs/moving.md");
+const PAGE: &str = include_str!("../../../docs/guides/moving.md");
 
 /// Someone who types the guide's blocks, and whose terminals all have the variables exported so far.
 struct Reader {
@@ -50,7 +50,7 @@ impl Reader {
     }
 
     fn type_block(&mut self, prefix: &str, heading: &str, number: usize) -> Running {
-        let block = manual::blocks("moving.md", heading, "sh").remove(number);
+        let block = manual::blocks("guides/moving.md", heading, "sh").remove(number);
         let block = self.replacements.iter().fold(block, |it, (from, to)| it.replace(from, to));
         let script = format!("{}{prefix}{block}", self.exports);
         let exports = block.split_inclusive('\n').filter(|line| line.starts_with("export "));

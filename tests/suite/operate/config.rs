@@ -101,7 +101,7 @@ fn the_example_and_the_manual_name_every_setting() {
         lines.map(|(key, _)| key.to_owned()).filter(|key| key.starts_with("WALSTEP_")).collect();
     assert_eq!(named, SETTINGS.iter().map(|setting| setting.variable()).collect());
     for setting in SETTINGS {
-        let manual = include_str!("../../../docs/settings.md");
+        let manual = include_str!("../../../docs/reference/settings.md");
         assert!(manual.contains(&format!("`--{}", setting.name)), "{}", setting.name);
     }
 }

@@ -116,7 +116,7 @@ fn metrics_and_health_are_served_past_silent_clients_and_a_stuck_sink() {
     let metrics = page.split_once("\r\n\r\n").unwrap().1;
     let names = metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
     let names: Vec<_> = names.collect();
-    assert_mentions(include_str!("../../../docs/monitoring.md"), &names);
+    assert_mentions(include_str!("../../../docs/running/monitoring.md"), &names);
     let rules = std::fs::read_to_string(RULES).unwrap();
     let words = rules.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
     for name in words.filter(|word| word.starts_with("walstep_")) {

@@ -58,9 +58,9 @@ fn the_manuals_handlers_work_as_printed() {
     let source = Pg::start();
     let rig = Rig::shop(&source).with_env("PATH", path);
     let run = |heading, language| {
-        let code = &manual::blocks("handlers.md", heading, language)[0];
+        let code = &manual::blocks("guides/webhooks.md", heading, language)[0];
         assert!(code.lines().count() < 15, "{heading}");
-        let command = &manual::blocks("handlers.md", heading, "sh")[0];
+        let command = &manual::blocks("guides/webhooks.md", heading, "sh")[0];
         let sink = command.split('\'').nth(1).unwrap();
         rig.write(sink.rsplit(' ').next().unwrap(), code);
         rig.ok(&["run", "--once", "--sink", sink, "--dead-letter", "dead"]);
@@ -68,16 +68,16 @@ fn the_manuals_handlers_work_as_printed() {
 
     source.buy(1..=2);
     source.sql("INSERT INTO purchases (id, quantity) VALUES (0, 0)");
-    run("In Python", "python");
+    run("A handler in Python", "python");
     assert_eq!(rig.read("totals.txt"), "1 39.80\n2 59.70\n");
     assert_eq!(ids_in(&rig, "dead"), [0]);
 
     source.buy(3..=4);
-    run("In Node", "js");
+    run("A handler in Node", "js");
     assert_eq!(rig.read("buyers.txt"), "buyer 3\nbuyer 4\n");
 
     source.buy_many(3..=4, 2);
-    run("In shell", "shell");
+    run("A handler in shell", "shell");
     let files = fs::read_dir(rig.path("outgoing")).unwrap().map(|it| it.unwrap().file_name());
     let mut names: Vec<_> = files.map(|name| format!("outgoing/{}", name.display())).collect();
     names.sort();

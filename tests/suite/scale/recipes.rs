@@ -1,4 +1,4 @@
-//! Runs the recipes of `docs/redis.md` as they are printed there.
+//! Runs the recipes of `docs/guides/scaling.md` as they are printed there.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -11,11 +11,9 @@ use crate::support::{
     self, PATIENCE, Pg, Program, Redis, Rig, Running, binary, json_lines, manual, row_ids,
 };
 
-const PRODUCTS: &str = "CREATE TABLE products (id int PRIMARY KEY, name text, stock int)";
-
 /// The first block of code in `language` under a heading.
 fn block(heading: &str, language: &str) -> String {
-    manual::blocks("redis.md", heading, language).remove(0)
+    manual::blocks("guides/scaling.md", heading, language).remove(0)
 }
 
 /// A user who has walstep and Python on the path. `None` if the calling test is left out.
@@ -26,7 +24,7 @@ fn user(source: &Pg) -> Option<Rig> {
         support::left_out("there is no python3");
         return None;
     }
-    source.sql(PRODUCTS);
+    source.sql(&block("Set up", "sql"));
     Some(Rig::new(source).with_env("PATH", path))
 }
 
@@ -38,7 +36,7 @@ fn start_script(rig: &Rig, script: &str) -> Running {
 
 #[test]
 fn three_workers_keep_each_keys_order_when_one_is_killed() {
-    const HEADING: &str = "Recipe: three workers, with each key in order";
+    const HEADING: &str = "Three workers on Redis";
     let Some(redis) = Redis::start() else { return };
     let source = Pg::start();
     let Some(rig) = user(&source) else { return };
@@ -99,7 +97,7 @@ fn jetstream(port: u16, subject: &str, body: Value) -> Value {
 
 #[test]
 fn the_nats_recipe_stores_each_event_once_and_waits_for_its_stream() {
-    const HEADING: &str = "Recipe: NATS or Kafka, through a handler";
+    const HEADING: &str = "NATS, through a handler";
     let config = |port| format!("listen: 127.0.0.1:{port}\njetstream {{ store_dir: data }}\n");
     let Some(mut nats) = support::server(NATS, |_, port| Ok(config(port))) else { return };
     let source = Pg::start();
