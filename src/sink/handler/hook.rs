@@ -1,7 +1,8 @@
 //! A command of the user's that walstep runs once, as it would an `exec:` handler, but with no input.
 //!
 //! Its output goes to a file, and is logged afterwards. It may start the application, which a pipe
-//! would kill once walstep has gone.
+//! would kill once walstep has gone. The application may be waiting for it, so it runs even if the
+//! state folder can take no file.
 
 use std::fs::File;
 use std::io::Read;
@@ -39,10 +40,12 @@ impl Hook {
 
     /// Fails unless the command exits 0. It is killed at its limit, or once `may_go_on` fails.
     pub fn run(&self, may_go_on: impl Fn() -> Result<()>) -> Result<()> {
-        let failed = |error| Error::disk(format!("write {}", self.output.display()), &error);
-        state::create_folder(&self.launcher.folder)?;
-        let output =
-            lock::open(&self.output).and_then(|it| it.set_len(0).map(|()| it)).map_err(failed)?;
+        let title = &self.launcher.title;
+        let output = self.open_output();
+        let output = output
+            .inspect_err(|it| log::warn!("the output of {title} is lost: {}", it.cause()))
+            .ok();
+        let has_output = output.is_some();
         let mut process = self.launcher.start_writing_to(output).map_err(without_advice)?;
         let started = Instant::now();
         let mut status = None;
@@ -50,7 +53,7 @@ impl Hook {
             may_go_on()?;
             status = process.wait(TICK);
         }
-        if let Ok(output) = File::open(&self.output) {
+        if has_output && let Ok(output) = File::open(&self.output) {
             let length = output.metadata().map_or(0, |it| it.len());
             process.log_output(output.take(length));
         }
@@ -58,10 +61,16 @@ impl Hook {
             Some(status) if status.success() => Ok(()),
             Some(status) => Err(without_advice(process.failure(status))),
             None => {
-                let (title, limit) = (&self.launcher.title, units::duration(self.limit));
+                let limit = units::duration(self.limit);
                 Err(Error::fatal(format!("{title} did not end within {limit}, and was killed")))
             }
         }
+    }
+
+    fn open_output(&self) -> Result<File> {
+        state::create_folder(&self.launcher.folder)?;
+        let emptied = lock::open(&self.output).and_then(|file| file.set_len(0).map(|()| file));
+        emptied.map_err(|error| Error::disk(format!("write {}", self.output.display()), &error))
     }
 }
 

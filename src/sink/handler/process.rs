@@ -129,24 +129,38 @@ impl Launcher {
     pub fn start(&self, stdin: impl Into<Stdio>, stdout: Option<PipeWriter>) -> Result<Process> {
         let (log, stderr) = io::pipe().map_err(cannot_start)?;
         let stdout = stdout.map_or_else(|| stderr.try_clone(), Ok).map_err(cannot_start)?;
-        self.spawn([stdin.into(), stdout.into(), stderr.into()], LastLines::of(log)?)
+        let last_lines = LastLines::of(log)?;
+        let lock = self.await_predecessor(self.open_lock()?)?;
+        self.spawn([stdin.into(), stdout.into(), stderr.into()], last_lines, Some(lock))
     }
 
-    /// Nothing is logged until [`Process::log_output`].
-    pub fn start_writing_to(&self, output: File) -> Result<Process> {
-        let stdout = output.try_clone().map_err(cannot_start)?;
-        self.spawn([Stdio::null(), stdout.into(), output.into()], LastLines::of(io::empty())?)
+    /// Nothing is logged until [`Process::log_output`]. If the lock file cannot be made, the command
+    /// runs without the lock.
+    pub fn start_writing_to(&self, output: Option<File>) -> Result<Process> {
+        let stdout = output.as_ref().map(File::try_clone).transpose().map_err(cannot_start)?;
+        let [stdout, stderr] =
+            [stdout, output].map(|file| file.map_or_else(Stdio::null, Stdio::from));
+        let warn =
+            |error: &Error| log::warn!("{} runs without its lock: {}", self.title, error.cause());
+        let lock = self.open_lock().inspect_err(warn).ok();
+        let lock = lock.map(|file| self.await_predecessor(file)).transpose()?;
+        self.spawn([Stdio::null(), stdout, stderr], LastLines::of(io::empty())?, lock)
     }
 
-    fn spawn(&self, [stdin, stdout, stderr]: [Stdio; 3], last_lines: LastLines) -> Result<Process> {
-        let lock = self.await_predecessor()?;
+    fn spawn(
+        &self,
+        [stdin, stdout, stderr]: [Stdio; 3],
+        last_lines: LastLines,
+        lock: Option<File>,
+    ) -> Result<Process> {
         let mut shell = Command::new(SHELL);
         shell.args(["-c", UNDER_A_SHELL, "sh", &self.command]).env_clear().envs(self.env.iter());
         shell.stdin(stdin).stdout(stdout).stderr(stderr);
         let take_lock = move || {
             setsid()?;
-            fcntl(&lock, FcntlArg::F_SETFD(FdFlag::empty()))?;
-            Ok(lock::take_whole(&lock)?)
+            let Some(lock) = &lock else { return Ok(()) };
+            fcntl(lock, FcntlArg::F_SETFD(FdFlag::empty()))?;
+            Ok(lock::take_whole(lock)?)
         };
         // SAFETY: between fork and exec, this only calls `setsid` and `fcntl`, and never allocates.
         let mut child = unsafe { shell.pre_exec(take_lock) }.spawn().map_err(cannot_start)?;
@@ -161,13 +175,18 @@ impl Launcher {
         StallTimer { timeout, stop_within, furthest: 0, since: Instant::now() }
     }
 
-    /// Gives the lock file, once no earlier handler has the lock.
-    fn await_predecessor(&self) -> Result<File> {
+    fn open_lock(&self) -> Result<File> {
         state::create_folder(&self.folder)?;
-        let path = self.folder.join(LOCK);
-        let failed = |error| Error::disk(format!("lock {}", path.display()), &error);
-        let file = lock::open(&path).map_err(failed)?;
-        let holder = || lock::holder_of(&file).map_err(failed);
+        lock::open(&self.folder.join(LOCK)).map_err(|error| self.cannot_lock(&error))
+    }
+
+    fn cannot_lock(&self, error: &io::Error) -> Error {
+        Error::disk(format!("lock {}", self.folder.join(LOCK).display()), error)
+    }
+
+    /// Gives the lock file back, once no earlier handler has the lock.
+    fn await_predecessor(&self, file: File) -> Result<File> {
+        let holder = || lock::holder_of(&file).map_err(|error| self.cannot_lock(&error));
         let Some(lock::Holder { pid }) = holder()? else { return Ok(file) };
         log::info!("waiting for an earlier handler, which still runs as process {pid}");
         let started = Instant::now();

@@ -231,6 +231,17 @@ fn any_doubt_in_the_pause_resumes_the_application_at_the_old_server() {
 }
 
 #[test]
+fn the_application_is_resumed_although_the_state_folder_takes_no_file() {
+    let pair = Pair::shop();
+    let hooks = pair.rig.state("hooks");
+    let pause =
+        format!("cd '{}' && rm handler && mkdir handler resume.log; exit 3", hooks.display());
+    let done = pair.move_by([&pause, "", ""]).exits(1).prints(&["goes on at the old server"]);
+    done.says(&["output of the --resume command is lost", "runs without its lock"]);
+    assert_eq!(pair.steps(), "pause resume");
+}
+
+#[test]
 fn a_signal_gives_up_before_the_record_and_waits_after_it() {
     let pair = Pair::shop();
     let signal = &format!("kill -TERM {WALSTEP}");
