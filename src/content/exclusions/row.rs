@@ -29,7 +29,8 @@ impl Family<'_> {
         let before = self.tables[index].clone();
         let new_names = self.learn_names(index, row.names, &mut candidates, layout.is_some());
         let in_doubt = columns_in_doubt(&self.tables[index], row, &candidates, layout);
-        self.tables[index].suspected.extend(in_doubt);
+        let heirs = heirs_of_dropped_columns(&self.tables[index], row, &candidates, layout);
+        self.tables[index].suspected.extend(in_doubt.into_iter().chain(heirs));
         if self.tables[index] != before {
             self.mark(&new_names);
         }
@@ -138,6 +139,39 @@ fn columns_in_doubt(
     in_doubt
 }
 
+/// The columns that may have borne the name of a dropped excluded column in this row.
+///
+/// The catalog cannot show that the row is older than the drop, since a rewrite of the table alters a
+/// dropped column again. So the name may belong to the first column that fits its place, is nowhere
+/// else in the row, and was altered since.
+fn heirs_of_dropped_columns(
+    table: &ColumnHistory,
+    row: &RowLayout<'_>,
+    candidates: &[Vec<usize>],
+    layout: Option<&Layout>,
+) -> Vec<usize> {
+    let (Some(xid), Some(layout)) = (row.xid, layout) else { return Vec::new() };
+    let was_dropped = |number: &usize| {
+        table.excluded.contains(number)
+            && layout.columns.get(*number).is_some_and(|it| it.name.is_none())
+    };
+    let is_unaccounted = |number: &usize| {
+        !table.absent.contains(number)
+            && !table.unlisted.contains(number)
+            && !candidates.iter().any(|numbers| numbers.contains(number))
+    };
+    let heir = |place: usize| {
+        let start = candidates[..place].iter().flatten().max().map_or(0, |number| number + 1);
+        let end = candidates[place + 1..].iter().flatten().min().copied();
+        let first = (start..end.unwrap_or(layout.columns.len())).find(is_unaccounted)?;
+        layout.columns.get(first)?.may_be_altered_since(xid).then_some(first)
+    };
+    let is_orphan = |place: &usize| {
+        !candidates[*place].is_empty() && candidates[*place].iter().all(was_dropped)
+    };
+    (0..candidates.len()).filter(is_orphan).filter_map(heir).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::super::ColumnName;
@@ -217,6 +251,14 @@ mod tests {
     fn a_column_that_had_the_name_only_in_the_backlog_stays_hidden() {
         let rows = ["id note hash", "id note secret"];
         assert_eq!(shown("id hash note", "id - note secret*", &rows), "id note");
+    }
+
+    #[test]
+    fn a_column_that_may_have_taken_the_name_of_the_dropped_column_is_a_suspect() {
+        let rows = ["id note hash", "id note secret"];
+        assert_eq!(shown("id note hash", "id note - secret*", &rows), "id note ?secret");
+        let rows = ["id hash note", "id note town"];
+        assert_eq!(shown("id hash note", "id -* note town*", &rows), "id note town");
     }
 
     #[test]
