@@ -22,6 +22,7 @@ use crate::source::publication::{self, comment, readers};
 use crate::source::{Source, later_writes, slot};
 use crate::state::backfill::Cursor;
 use crate::state::columns::Columns;
+use crate::state::columns::in_force::InForce;
 use crate::state::columns::suspects::Suspects;
 use crate::state::comparisons::Comparisons;
 use crate::state::cutover::{self, Journal};
@@ -171,6 +172,7 @@ fn forget(folder: &Path, route: &str) -> Result<()> {
     requests::backfills(folder, route).iter().try_for_each(|(request, _)| request.remove())?;
     if route == routes::DEFAULT {
         record::remove::<Suspects>(folder)?;
+        record::remove::<InForce>(folder)?;
         record::remove::<Comparisons>(folder)?;
         snapshots::forget(folder)?;
         record::remove::<Cursor>(folder)?;

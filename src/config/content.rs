@@ -8,6 +8,7 @@ use crate::content::exclusions::{ColumnName, Rules};
 use crate::content::lookups::Lookups;
 use crate::content::queries::Queries;
 use crate::content::references::References;
+use crate::copy;
 use crate::error::{Error, Kind, Result};
 use crate::sink::Unit;
 use crate::sink::kinds::SinkKind;
@@ -34,12 +35,7 @@ impl<'a> Templates<'a> {
             "transaction" => Ok(Unit::Transaction),
             _ => Err("expected event or transaction"),
         })?;
-        let rules = Rules {
-            queries: queries.clone(),
-            route: route.to_owned(),
-            excluded: column_names(values, "exclude-column")?,
-            kept: column_names(values, "keep-column")?,
-        };
+        let rules = rules(values, queries, route)?;
         let references = References::new(Lookups::new(rules, lookups(values)?));
         Ok(Templates { values, references, per: per.unwrap_or(Unit::Event) })
     }
@@ -92,6 +88,15 @@ impl<'a> Templates<'a> {
     }
 }
 
+pub fn rules(values: &Values, queries: &Arc<Queries>, route: &str) -> Result<Rules> {
+    Ok(Rules {
+        queries: queries.clone(),
+        route: route.to_owned(),
+        excluded: column_names(values, "exclude-column")?,
+        kept: column_names(values, "keep-column")?,
+    })
+}
+
 fn column_names(values: &Values, setting: &str) -> Result<Vec<ColumnName>> {
     let given = values.texts(setting).filter(|text| !text.trim().is_empty());
     given.map(|text| values.parse_text(setting, text, ColumnName::parse)).collect()
@@ -118,15 +123,11 @@ fn lookups(values: &Values) -> Result<BTreeMap<String, String>> {
     values.texts("lookup").filter(|text| !text.trim().is_empty()).map(parse).collect()
 }
 
-/// Refuses `--exclude-column` for a Postgres copy, since ignoring it would leak the column.
-pub fn refuse_exclusion_beside_a_copy(kind: &SinkKind, values: &Values) -> Result<()> {
-    if kind.takes_events() || values.texts("exclude-column").all(str::is_empty) {
-        return Ok(());
+/// Refuses `--exclude-column` beside `--mirror`, since ignoring it would leak the column.
+pub fn refuse_exclusion_in_a_mirror(kind: &SinkKind, values: &Values) -> Result<()> {
+    let has_exclusion = !values.texts("exclude-column").all(str::is_empty);
+    if !kind.takes_events() && has_exclusion && values.switch("mirror")? {
+        return Err(values.blame("exclude-column", copy::exclusion_in_a_mirror()));
     }
-    let error = Error::usage("a copy gets every published column").fix(
-        "Leave the column out of the publication with a column list, which must hold the table's \
-         key, and makes updates fail under REPLICA IDENTITY FULL. If the copy may have the \
-         column, put exclude-column inside each of the other routes",
-    );
-    Err(values.blame("exclude-column", error))
+    Ok(())
 }

@@ -54,7 +54,7 @@ pub fn parse(settings: &Settings, stream: &pipeline::StreamOptions) -> Result<Ve
         raw_routes.push(RawRoute { name, kind: kind(&values)?, values, settings });
     }
     for RawRoute { kind, values, .. } in &raw_routes {
-        content::refuse_exclusion_beside_a_copy(kind, values)?;
+        content::refuse_exclusion_in_a_mirror(kind, values)?;
     }
     for setting in SETTINGS {
         refuse_if_unused(setting, &settings.top, &raw_routes)?;
@@ -212,7 +212,8 @@ impl RawRoute<'_> {
                 let info = ConnInfo::parse(address, &values.env);
                 let info =
                     info.map_err(|error| values.blame("sink", error.with_kind(Kind::Usage)))?;
-                let mut copy = PgCopy::new(info, stream.source.info.url(), timeout);
+                let rules = content::rules(values, queries, name)?;
+                let mut copy = PgCopy::new(info, stream.source.info.url(), timeout, rules);
                 copy.verify = self.verify_options()?;
                 Target::Copy(Box::new(copy.mirrored(values.switch("mirror")?)))
             }

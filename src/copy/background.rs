@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use super::hiding::Hiding;
 use super::target::{Connector, Target};
 use crate::error::{Error, Result};
 use crate::model::comparison::Exception;
@@ -22,6 +23,7 @@ pub struct Background {
     pub source: Source,
     pub connector: Connector,
     pub stream: Stream,
+    pub hiding: Hiding,
     pub spill_folder: Arc<Path>,
     pub lease: Arc<Lease>,
     pub retry_for: Option<Duration>,

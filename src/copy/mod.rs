@@ -24,6 +24,7 @@ mod compare;
 
 mod background;
 
+mod hiding;
 mod target;
 
 mod record;
@@ -31,6 +32,7 @@ mod record;
 mod table;
 
 pub use follower::{Folders, Follower, Pending};
+pub use hiding::{Purpose, exclusion_in_a_mirror};
 pub use pg_copy::PgCopy;
 pub use survey::Survey;
 pub use verify::{Share, VerifyOptions};

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::background::Background;
 use super::cutover::{self, Cutover};
+use super::hiding::{Hiding, Purpose};
 use super::load::Loads;
 use super::mirror::Database;
 use super::mirror::record::Problem;
@@ -14,6 +15,7 @@ use super::schema::{Hints, SchemaFollower, Turn};
 use super::survey::Survey;
 use super::target::Connector;
 use super::verify::VerifyOptions;
+use crate::content::exclusions::Rules;
 use crate::error::{Error, Result};
 use crate::model::id::{Origin, Tag};
 use crate::pg::client::Client;
@@ -29,6 +31,7 @@ pub struct PgCopy {
     pub(super) connector: Connector,
     pub(super) hints: Hints,
     pub verify: VerifyOptions,
+    pub rules: Rules,
     /// What the latest check found, and would not stop a run.
     warnings: Vec<Error>,
     /// The last commit that the latest check found in the copy.
@@ -36,12 +39,13 @@ pub struct PgCopy {
 }
 
 impl PgCopy {
-    pub fn new(info: ConnInfo, source_url: String, timeout: Duration) -> Self {
+    pub fn new(info: ConnInfo, source_url: String, timeout: Duration, rules: Rules) -> Self {
         let hints = Hints { source_url, target_url: info.url(), role: info.user.clone() };
         PgCopy {
             connector: Connector::new(info, timeout),
             hints,
             verify: VerifyOptions::default(),
+            rules,
             warnings: Vec::new(),
             checked_last_commit: None,
         }
@@ -64,7 +68,9 @@ impl PgCopy {
         let Some((stream, source, sql)) = source else {
             return self.connector.log_in().map(|_| SinkPosition::Nothing);
         };
-        let mut background = self.background(source, stream.clone(), std::env::temp_dir().into());
+        let spill_folder = std::env::temp_dir().into();
+        let mut background =
+            self.background(source, stream.clone(), spill_folder, Purpose::Rehearsal)?;
         let target = &mut background.connect()?;
         let mut schema = SchemaFollower::new(self.hints.clone());
         let checked = target.read_record(Lock::Nothing).and_then(|()| {
@@ -92,22 +98,31 @@ impl PgCopy {
         let origin = Link::connect(&source.info, source.timeout)?.origin;
         let slot = source.slot.clone();
         let stream = Stream { origin, slot, tag: Tag(0), replay: false, is_new_route: false };
-        let background = self.background(source, stream, Storage::Memory.spill_folder(folder));
+        let spill_folder = Storage::Memory.spill_folder(folder);
+        let background = self.background(source, stream, spill_folder, Purpose::Survey)?;
         Ok(Survey { background, hints: self.hints.clone() })
     }
 
     /// For work that only reads, and so needs no lease.
-    fn background(&self, source: &Source, stream: Stream, spill_folder: Arc<Path>) -> Background {
+    fn background(
+        &self,
+        source: &Source,
+        stream: Stream,
+        spill_folder: Arc<Path>,
+        purpose: Purpose,
+    ) -> Result<Background> {
+        let hiding = Hiding::open(&self.rules, source, &stream.origin, purpose)?;
         let (source, connector) = (source.clone(), self.connector.clone());
-        Background {
+        Ok(Background {
             source,
             connector,
             stream,
+            hiding,
             spill_folder,
             lease: Arc::default(),
             retry_for: None,
             kept: Vec::new(),
-        }
+        })
     }
 
     pub fn cutover(&self, source: &Source) -> Result<Cutover> {

@@ -50,6 +50,7 @@ impl Survey {
             snapshot::export(source, spill_folder.clone(), None, &wanted, |_| Ok(()))?;
         let Exported { tables: mut definitions, mut rows, .. } = exported.require_all()?;
         definitions.retain(|table| order.covers(&table.name) && !is_own_table(&table.name));
+        self.background.hiding.hide(&mut definitions)?;
         let mut tasks = Vec::from_iter(definitions.iter().map(Task::new));
         let copy = &mut self.background.connect()?.sql;
         let mut compare = || {

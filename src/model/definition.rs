@@ -14,8 +14,11 @@ pub struct Definition {
     pub oid: Oid,
     #[serde(flatten)]
     pub name: Name,
-    /// Only the published columns.
+    /// Only the published columns, and of those, not the `hidden` ones.
     pub columns: Vec<ColumnDefinition>,
+    /// The published columns that a copy leaves out. The stream's rows still have them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hidden: Vec<ColumnDefinition>,
     /// The highest column number, counting dropped and unpublished columns. 0 in format 1.
     #[serde(default)]
     pub last_number: i16,
@@ -110,11 +113,39 @@ impl Definition {
         digest(self.access.clone() + &parts.collect::<String>())
     }
 
-    /// Whether any column was added, dropped or altered by `later`, even if that was then undone.
+    /// Whether any column was added, dropped, altered or hidden by `later`, even if that was then undone.
     pub fn is_altered_in(&self, later: &Definition) -> bool {
-        let [before, after] =
-            [self, later].map(|table| table.columns.iter().map(|it| (it.number, &it.version)));
-        !before.eq(after) || (self.last_number > 0 && self.last_number != later.last_number)
+        let [before, after] = [self, later].map(|table| {
+            table.columns.iter().chain(&table.hidden).map(|it| (it.number, &it.version))
+        });
+        !before.eq(after)
+            || self.hidden.len() != later.hidden.len()
+            || (self.last_number > 0 && self.last_number != later.last_number)
+    }
+
+    /// The columns of the stream's rows, in their order: the hidden ones too.
+    pub fn streamed(&self) -> Vec<&ColumnDefinition> {
+        let mut all = Vec::from_iter(self.columns.iter().chain(&self.hidden));
+        all.sort_by_key(|column| column.number);
+        all
+    }
+
+    pub fn hidden_numbers(&self) -> Vec<i16> {
+        self.hidden.iter().map(|column| column.number).collect()
+    }
+
+    pub fn hides(&self, number: i16) -> bool {
+        self.hidden.iter().any(|column| column.number == number)
+    }
+
+    /// Hides exactly these columns. They lose `missing`, which is one of their values.
+    pub fn hide(&mut self, numbers: &[i16]) {
+        let all = self.streamed().into_iter().cloned();
+        (self.hidden, self.columns) = all.partition(|column| numbers.contains(&column.number));
+        for column in &mut self.hidden {
+            column.missing = None;
+            self.stored.retain(|name| *name != column.name);
+        }
     }
 
     /// The collations of the columns that do not use their type's default collation.

@@ -7,7 +7,7 @@ use super::continuity::Resume;
 use super::delivery::{Delivered, Delivery};
 use super::opening::{Goal, Opening};
 use super::view::RouteView;
-use crate::copy::{Follower, Pending, Share};
+use crate::copy::{Follower, Pending, Purpose, Share};
 use crate::error::Result;
 use crate::model::resync::Resync;
 use crate::model::transaction::Transaction;
@@ -104,6 +104,7 @@ impl CopyDestination {
             resume.gap.as_ref(),
             &history.ancestors,
             resync,
+            if goal.is_run() { Purpose::Run } else { Purpose::StandIn },
         )?;
         self.request_noted = true;
         // The copy has let us in, so the record of any cutover has been removed.

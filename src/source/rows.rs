@@ -26,6 +26,8 @@ use crate::runtime::{shutdown, units};
 const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
 
 pub struct Rows {
+    /// Of the line for each table that has been read.
+    log_level: log::Level,
     /// Names the one server that has the snapshot.
     pub source: Source,
     pub spill_folder: Arc<Path>,
@@ -72,7 +74,13 @@ impl Rows {
         let conversion = connection.conversion()?;
         // Let the server's own timeout strike first, since its error says more than ours.
         connection.wire.timeout += GRACE;
-        Ok(Rows { source: source.clone(), spill_folder, connection, conversion })
+        Ok(Rows {
+            log_level: log::Level::Info,
+            source: source.clone(),
+            spill_folder,
+            connection,
+            conversion,
+        })
     }
 
     pub fn import(&mut self, snapshot: &str) -> Result<()> {
@@ -135,6 +143,18 @@ impl Rows {
         ahead::run(|chunks| self.read_chunks(tables, format, chunks), consume)
     }
 
+    /// As [`Self::read`], for rows that are only looked at. The log does not count them as read.
+    pub fn search<R>(
+        &mut self,
+        tables: &mut [Reading],
+        consume: impl FnOnce(&Inlet<Chunk>) -> Result<R>,
+    ) -> Result<R> {
+        self.log_level = log::Level::Debug;
+        let outcome = self.read(tables, CopyFormat::Text, consume);
+        self.log_level = log::Level::Info;
+        outcome
+    }
+
     fn read_chunks(
         &mut self,
         tables: &[Reading],
@@ -157,7 +177,8 @@ impl Rows {
                     chunk.finished += some.len();
                     for (Reading { scan, .. }, &rows) in some.iter().zip(&counts) {
                         let took = units::duration(began.elapsed());
-                        log::info!("read {} of {} in {took}", units::count(rows, "row"), scan.name);
+                        let rows = units::count(rows, "row");
+                        log::log!(self.log_level, "read {rows} of {} in {took}", scan.name);
                     }
                 }
                 chunks.send(chunk)?;

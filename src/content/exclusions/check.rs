@@ -137,7 +137,8 @@ fn check_keys(family: &Family, layouts: &Layouts, published: &[Definition]) -> R
         let mut excluded = key.filter(|(number, _)| table.excluded.contains(number));
         if let Some(name) = excluded.find_map(|(_, column)| column.name.as_ref()) {
             let cause = format!("{name} is in the key of {}", layout.name);
-            let fix = "Events need their key, so remove this --exclude-column";
+            let fix = "Events and copies need the key, so give the table another key, or remove this \
+                       --exclude-column";
             return Err(refusal(family.exclusion, &cause).fix(fix));
         }
     }

@@ -6,6 +6,7 @@
 
 mod catalog;
 mod check;
+mod definitions;
 mod family;
 mod name;
 mod row;
@@ -37,6 +38,8 @@ pub struct Exclusions {
     patterns: Vec<RowPattern>,
     /// The columns in which a value has looked like a row: the table, the column and the exclusion.
     row_holders: HashSet<(Oid, String, String)>,
+    /// What is learned goes to the state folder, for which the caller holds the stream's lock.
+    saves: bool,
 }
 
 /// Which columns are hidden in one version of a table.
@@ -64,7 +67,18 @@ struct Verdicts {
 impl Exclusions {
     pub fn new(rules: Rules) -> Self {
         let (decisions, patterns, row_holders) = Default::default();
-        Exclusions { rules, decisions, patterns, row_holders }
+        Exclusions { rules, decisions, patterns, row_holders, saves: true }
+    }
+
+    /// For a command that does not hold the stream's lock.
+    pub fn read_only(rules: Rules) -> Self {
+        Exclusions { saves: false, ..Exclusions::new(rules) }
+    }
+
+    /// For each column of a table that has been examined, whether it may be shown. `None` if all may.
+    pub fn shown(&self, table: &Arc<Table>) -> Option<&[bool]> {
+        let decision = self.decision(table).filter(|decision| decision.projection.is_some())?;
+        Some(&decision.is_shown)
     }
 
     /// Decides what to hide in the batch's tables. Gives whether the route has any exclusion, so
@@ -139,7 +153,6 @@ impl Exclusions {
         }
         self.rules.queries.ask(|sql, _| version::read_contents(sql, &mut versions))?;
         let all_verdicts = self.judge(&versions)?;
-        self.rules.queries.save_columns()?;
         // A suspect is a column that may hold the values of an excluded column.
         let mut suspects = Vec::new();
         let mut in_a_key = None;
@@ -159,7 +172,10 @@ impl Exclusions {
                 });
             }
         }
-        self.rules.report(&suspects)?;
+        if self.saves {
+            self.rules.queries.save_columns()?;
+            self.rules.report(&suspects)?;
+        }
         if let Some(index) = in_a_key {
             return Err(rules::key_error(&suspects[index]));
         }

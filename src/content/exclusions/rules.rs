@@ -16,8 +16,9 @@ use crate::model::table::Name;
 use crate::pg::quote;
 use crate::protocol::pgoutput::Oid;
 use crate::state::columns::ColumnHistory;
+use crate::state::columns::in_force::InForce;
 use crate::state::columns::suspects::{Suspect, Suspects, Suspicion};
-use crate::state::routes;
+use crate::state::{record, routes};
 
 #[derive(Clone)]
 pub struct Rules {
@@ -41,6 +42,33 @@ pub struct ColumnInfo<'a> {
 impl Rules {
     pub(super) fn folder(&self) -> PathBuf {
         routes::folder(&self.queries.folder, &self.route)
+    }
+
+    /// These rules, and also those that the route was last run with.
+    pub fn with_those_in_force(&self) -> Result<Rules> {
+        let InForce { excluded, kept } = record::read(&self.folder())?.unwrap_or_default();
+        let mut rules = self.clone();
+        for (names, texts) in [(&mut rules.excluded, excluded), (&mut rules.kept, kept)] {
+            for name in texts.iter().filter_map(|text| ColumnName::parse(text).ok()) {
+                if !names.contains(&name) {
+                    names.push(name);
+                }
+            }
+        }
+        Ok(rules)
+    }
+
+    /// The caller must hold the stream's lock.
+    pub fn save_as_in_force(&self) -> Result<()> {
+        let texts = |names: &[ColumnName]| names.iter().map(ColumnName::to_string).collect();
+        let in_force = InForce { excluded: texts(&self.excluded), kept: texts(&self.kept) };
+        // `run` must be able to replace a record that cannot be read.
+        if record::read::<InForce>(&self.folder())
+            .is_ok_and(|it| it.unwrap_or_default() == in_force)
+        {
+            return Ok(());
+        }
+        self.queries.storage.write(&self.folder(), &in_force)
     }
 
     /// Gives the verdict after `--keep-column`, which can show a suspect or the column of a
@@ -193,11 +221,14 @@ fn keeps(kept: &ColumnName, family: &Family, column: &ColumnInfo, verdict: Verdi
 /// Says why a suspect is hidden, and names the two flags that answer it.
 pub fn question(suspect: &Suspect) -> Error {
     let (exclude, keep) = answering_flags(suspect);
-    Error::fatal(format!("{} is left out of events: {}", column_of(suspect), reason(suspect))).fix(
-        format!(
-            "Add {exclude} to the settings if it is secret, or {keep} to send it, and run again"
-        ),
-    )
+    Error::fatal(format!(
+        "{} is left out of events and copies: {}",
+        column_of(suspect),
+        reason(suspect)
+    ))
+    .fix(format!(
+        "Add {exclude} to the settings if it is secret, or {keep} to send it, and run again"
+    ))
 }
 
 /// The error for a suspect in a key. Events with no key are of little use, so the user must choose.

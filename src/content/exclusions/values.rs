@@ -8,9 +8,11 @@ use serde_json::{Map, Value};
 use super::family::Family;
 use crate::model::table::Name;
 use crate::model::{Cell, Tuple};
+use crate::pg::quote;
 use crate::source::migration_names::{fewest_shared, is_named_after, is_telling};
 
 /// The names by which the rows of one exclusion's tables are known.
+#[derive(Clone)]
 pub struct RowPattern {
     /// The value of `--exclude-column`.
     pub exclusion: String,
@@ -71,6 +73,17 @@ impl RowPattern {
             || is_record(&value)
                 && value.matches(',').count() >= self.fewest_others
                 && (has_unknown_type || is_named())
+    }
+
+    /// An SQL condition that holds for each value of `column` which [`Self::matches`].
+    pub fn may_match(&self, column: &str) -> String {
+        let text =
+            format!("{}::pg_catalog.text COLLATE pg_catalog.\"C\"", quote::identifier(column));
+        let signs = self.excluded.iter().map(|key| format!("\"{key}")).chain(["(".to_owned()]);
+        let has =
+            |sign: String| format!("pg_catalog.strpos({text}, {}) > 0", quote::literal(&sign));
+        let has_a_sign = Vec::from_iter(signs.map(has)).join(" OR ");
+        format!("pg_catalog.substr({text}, 1, 1) IN ('{{', '[', '(', '\"') AND ({has_a_sign})")
     }
 
     fn text_has_row(&self, text: &str) -> bool {

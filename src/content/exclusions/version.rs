@@ -18,7 +18,7 @@ use crate::state::columns::suspects::Suspicion;
 /// The oid of a table or a type in a file of events, which has only names.
 const NO_OID: Oid = 0;
 /// Postgres's `FirstNormalObjectId`. No type below it holds a row of a user's table.
-const FIRST_USER_OID: Oid = 16384;
+pub const FIRST_USER_OID: Oid = 16384;
 
 pub struct TableVersion<'a> {
     pub table: &'a Arc<Table>,

@@ -18,6 +18,8 @@ mod statement;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::hiding::HiddenInBatch;
+use super::record::history::Columns;
 use super::table::TargetTable;
 use super::target::{Target, refusal};
 use crate::error::{Error, Result};
@@ -55,6 +57,7 @@ pub struct Pass<'a> {
     pub waiting: HashSet<Lsn>,
     /// The copy's tables, each under its name at the source.
     pub tables: &'a HashMap<Name, TargetTable>,
+    pub hidden: &'a HiddenInBatch,
 }
 
 /// Gathers one table's changes.
@@ -78,7 +81,7 @@ struct Applier<'a> {
 
 impl Target {
     pub(super) fn apply(&mut self, pass: &Pass<'_>, failure: &mut Failure) -> Result<()> {
-        let Pass { batch, through, waiting, tables, .. } = pass;
+        let Pass { batch, through, waiting, tables, hidden, .. } = pass;
         let Target { sql, record, .. } = self;
         let before = record.lsn().unwrap_or(Lsn(0));
         let is_new = *through > before;
@@ -94,11 +97,13 @@ impl Target {
         let settings = include_str!("../../../sql/copy/apply_settings.sql");
         record.begin_moving(sql, before.max(*through), settings)?;
         // A table's state commits together with the position that passes its ignored changes.
-        for (name, reason) in (TableResolver { record, before, waiting }).tables_to_resync(batch) {
+        for (name, reason) in
+            (TableResolver { record, before, waiting, hidden }).tables_to_resync(batch)
+        {
             record.mark_stale(sql, &name, reason)?;
         }
         let mut applier = Applier {
-            resolver: TableResolver { record, before, waiting },
+            resolver: TableResolver { record, before, waiting, hidden },
             tables,
             queue: Queue::new(sql),
             resolved: Resolved::default(),
@@ -138,9 +143,12 @@ impl<'a> Applier<'a> {
                         let destination = self.resolver.resolve(table, transaction.lsn).0;
                         failure.amid_migration =
                             destination.as_ref().is_some_and(|it| it.is_migrated);
-                        failure.table = destination.map(|destination| destination.name.clone());
+                        failure.table = destination.as_ref().map(|it| it.name.clone());
+                        let columns = destination.and_then(|it| it.columns).unwrap_or_default();
                         let redacted = error.redacted();
-                        error.context(describe(event.change)).with_redacted(redacted.cause())
+                        error
+                            .context(describe(event.change, &columns))
+                            .with_redacted(redacted.cause())
                     }
                     _ => error,
                 })
@@ -305,13 +313,14 @@ impl<'a> TableWriter<'a> {
     }
 }
 
-/// Such as "cannot update public.products (id)=(7)".
-fn describe(change: Change<'_>) -> String {
+/// Such as "cannot update public.products (id)=(7)". It shows only the `columns` that the copy has.
+fn describe(change: Change<'_>, columns: &Columns<'_>) -> String {
     let Some(table) = change.table() else { return String::new() };
     let (old, new) = change.rows();
     let keyless = !table.columns.iter().any(|column| column.key);
     let cells = old.map(|old| old.tuple).or(new).into_iter().flat_map(|row| row.cells());
-    let key = table.columns.iter().zip(cells).filter(|(column, _)| column.key || keyless);
+    let copied = table.columns.iter().zip(cells).zip(columns).filter(|(_, now)| now.is_some());
+    let key = copied.map(|(pair, _)| pair).filter(|(column, _)| column.key || keyless);
     let text = |cell| match cell {
         Cell::Text(text) => String::from_utf8_lossy(&text[..text.len().min(80)]).into_owned(),
         Cell::Null | Cell::Unchanged => "null".to_owned(),

@@ -5,6 +5,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use crate::copy::hiding::HiddenInBatch;
 use crate::copy::record::CopyRecord;
 use crate::copy::record::history::{self, Columns};
 use crate::model::definition::Definition;
@@ -21,6 +22,7 @@ pub struct TableResolver<'a> {
     pub before: Lsn,
     /// The tables at these positions are left behind.
     pub waiting: &'a HashSet<Lsn>,
+    pub hidden: &'a HiddenInBatch,
 }
 
 /// The table that a change is written to.
@@ -57,7 +59,9 @@ impl<'a> TableResolver<'a> {
             return (None, position);
         }
         let since = entry.columns_before(transaction);
-        let columns = history::align(table, since, present);
+        // A value that events would hide is never written, whatever the catalog makes of its column.
+        let hides = |now: &Columns<'_>| self.hidden.places(table).all(|place| now[place].is_none());
+        let columns = history::align(table, since, present).filter(hides);
         let destination = Destination { name, present, columns, is_migrated: since.is_some() };
         (Some(destination), since.map_or(FOREVER, |earlier| earlier.until))
     }

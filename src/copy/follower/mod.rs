@@ -22,12 +22,14 @@ use super::apply::missed::Missed;
 use super::apply::{Failure, Pass};
 use super::background::Background;
 use super::connection::Connection;
+use super::hiding::{Hiding, Purpose};
 use super::load::{FailedLoad, Loads};
 use super::pg_copy::{self, PgCopy};
 use super::record::{self, CopyRecord};
 use super::schema::{Hints, RefusedRow, SchemaFollower, Start, Turn};
 use super::target::Target;
 use super::verify::{Share, Verifier};
+use crate::content::exclusions::Rules;
 use crate::error::{Error, Kind, Result};
 use crate::model::id::Origin;
 use crate::model::resync::Resync;
@@ -73,6 +75,9 @@ pub struct Follower {
     connection: Connection,
     hints: Hints,
     source: Source,
+    rules: Rules,
+    /// Known once the stream has resumed.
+    hiding: Option<Hiding>,
     /// The stream's state folder.
     folder: Arc<Path>,
     /// Known once the copy has been opened.
@@ -110,6 +115,8 @@ impl Follower {
             schema: SchemaFollower::new(copy.hints.clone()),
             connection: Connection::new(copy.connector),
             hints: copy.hints,
+            rules: copy.rules,
+            hiding: None,
             source,
             folder: folders.stream.clone(),
             verifier: Verifier::new(copy.verify, folders.route),
@@ -143,6 +150,7 @@ impl Follower {
     fn start_afresh(&mut self) {
         self.loads = Loads::default();
         self.verifier.round = None;
+        self.hiding = None;
         self.schema = SchemaFollower::new(self.hints.clone());
         self.connection.target = None;
     }
@@ -156,10 +164,15 @@ impl Follower {
         gap: Option<&Origin>,
         forks: &[(u32, Lsn)],
         requested: Resync,
+        purpose: Purpose,
     ) -> Result<()> {
         self.source = source.clone();
         if gap.is_some() {
             self.start_afresh();
+        }
+        self.rules.queries.reconnect_to(source);
+        if let (None, Some(stream)) = (&self.hiding, &self.stream) {
+            self.hiding = Some(Hiding::open(&self.rules, source, &stream.origin, purpose)?);
         }
         self.poll_verifier(true);
         self.missed = Missed::since(from);
@@ -329,11 +342,16 @@ impl Follower {
         self.connection.target.as_ref().ok_or_else(|| Error::temporary("the copy is not connected"))
     }
 
+    fn hiding(&self) -> Result<&Hiding> {
+        self.hiding.as_ref().ok_or_else(|| Error::fatal("the copy was not opened"))
+    }
+
     fn background(&self) -> Result<Background> {
         Ok(Background {
             source: self.source.clone(),
             connector: self.connection.connector.clone(),
             stream: self.stream.clone().ok_or_else(|| Error::fatal("the copy was not opened"))?,
+            hiding: self.hiding()?.clone(),
             spill_folder: self.folder.clone(),
             lease: self.lease.clone(),
             retry_for: self.retry_for,
@@ -366,6 +384,11 @@ impl Follower {
     /// Applies in bulk. If a lone transaction is rejected, goes through the part that failed row by
     /// row, which finds the row to blame.
     fn apply(&mut self, batch: &[Transaction], through: Lsn, move_if_idle: bool) -> Result<()> {
+        let hidden = &self.hiding()?.examine(batch)?;
+        let ends_a_wait = self.schema.new_columns.note_examined(through);
+        if ends_a_wait || hidden.is_news_to(self.schema.published()) {
+            self.look_again();
+        }
         let mut failure = Failure::default();
         loop {
             if !(shutdown::requested() && batch.is_empty()) {
@@ -381,7 +404,14 @@ impl Follower {
                 let waiting =
                     &missed.waiting(&target.record) | &blocked_positions(&target.record, schema);
                 target.apply(
-                    &Pass { batch, through, move_if_idle, waiting, tables: schema.tables() },
+                    &Pass {
+                        batch,
+                        through,
+                        move_if_idle,
+                        waiting,
+                        tables: schema.tables(),
+                        hidden,
+                    },
                     &mut failure,
                 )
             });

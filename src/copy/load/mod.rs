@@ -314,8 +314,11 @@ impl Thread {
             &Resync::All,
             still_wanted,
         )?;
-        let Exported { origin, point, tables, rows, .. } = exported.require_all()?;
+        let Exported { origin, point, mut tables, mut rows, .. } = exported.require_all()?;
         background.check_origin(&origin)?;
+        background
+            .hiding
+            .search_and_hide(&mut tables, &mut rows, &mut || check_wanted(cancelled))?;
         let progress = Vec::from_iter(self.job.orders().map(|order| order.progress.clone()));
         let (recovered, lease) = (RefCell::new(recovered), background.clone());
         let on_part = &|| {
@@ -324,7 +327,9 @@ impl Thread {
             lease.await_lease(cancelled)
         };
         let kept = &lease.kept;
-        let mut snapshot = LoadSnapshot { tables: &tables, rows, point, kept, cancelled, on_part };
+        let has_exclusions = lease.hiding.is_active();
+        let mut snapshot =
+            LoadSnapshot { tables: &tables, rows, point, has_exclusions, kept, cancelled, on_part };
         background.await_lease(cancelled)?;
         while !self.job.units.is_empty() {
             let is_tiny = |unit: &&Unit| unit.iter().all(|order| order.is_tiny);

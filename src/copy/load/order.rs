@@ -48,6 +48,8 @@ pub struct LoadSnapshot<'a> {
     pub tables: &'a [Definition],
     pub rows: Rows,
     pub point: Lsn,
+    /// A column that the order does not have may be an excluded one under another name.
+    pub has_exclusions: bool,
     /// See [`Background::kept`](crate::copy::background::Background::kept).
     pub kept: &'a [(Name, Vec<Exception>)],
     /// The stream no longer wants these rows.

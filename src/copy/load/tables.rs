@@ -63,7 +63,11 @@ impl Target {
         let in_snapshot = |order: &&Order| {
             let table = snapshot.tables.iter().find(|table| table.oid == order.table.oid)?;
             let is_prepared = !self.mirror || table.prerequisites() == order.table.prerequisites();
-            (table.name == order.table.name && is_prepared).then_some(table)
+            // Only a plan takes a newly hidden column out of the copy's table, or admits a new one.
+            let hides_the_same = !snapshot.has_exclusions
+                || (table.hidden_numbers(), table.last_number)
+                    == (order.table.hidden_numbers(), order.table.last_number);
+            (table.name == order.table.name && is_prepared && hides_the_same).then_some(table)
         };
         let Some(tables) = orders.iter().map(in_snapshot).collect::<Option<Vec<_>>>() else {
             return Ok(false);

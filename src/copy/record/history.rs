@@ -26,12 +26,12 @@ pub struct Earlier {
 
 impl Earlier {
     pub fn of(table: &Definition, until: Lsn) -> Self {
-        let columns = table.columns.iter().map(|column| (column.number, column.type_oid)).collect();
+        let columns = table.streamed().iter().map(|it| (it.number, it.type_oid)).collect();
         Earlier { columns, highest_number: table.highest_number(), until }
     }
 }
 
-/// For each column of a row, the one that it is now, unless it has been dropped.
+/// For each column of a row, the one that it is now, unless it has been dropped or is hidden.
 pub type Columns<'a> = Vec<Option<&'a ColumnDefinition>>;
 
 /// `since` is the latest look that the row cannot be older than, unless that is `present` itself.
@@ -42,8 +42,10 @@ pub fn align<'a>(
 ) -> Option<Columns<'a>> {
     let Some(since) = since else {
         let seen = row.columns.iter().map(|it| (&it.name, it.type_oid, it.type_modifier));
-        let known = present.columns.iter().map(|it| (&it.name, it.type_oid, it.type_modifier));
-        return seen.eq(known).then(|| present.columns.iter().map(Some).collect());
+        let streamed = present.streamed();
+        let known = streamed.iter().map(|it| (&it.name, it.type_oid, it.type_modifier));
+        let shown = streamed.iter().map(|it| Some(*it).filter(|it| !present.hides(it.number)));
+        return seen.eq(known).then(|| shown.collect());
     };
     let types: Vec<_> = row.columns.iter().map(|column| column.type_oid).collect();
     let columns = only_reading(&types, &candidates(since, present))?;
@@ -55,21 +57,29 @@ pub fn align<'a>(
 
 /// A column that the row may have.
 struct Candidate<'a> {
+    /// `None` if it has been dropped, or is hidden.
     now: Option<&'a ColumnDefinition>,
+    is_dropped: bool,
     /// A type that it has had, if we saw one.
     type_oid: Option<Oid>,
     is_new: bool,
 }
 
 fn candidates<'a>(since: &Earlier, present: &'a Definition) -> Vec<Candidate<'a>> {
+    let streamed = |number: i16| {
+        present.numbered(number).or_else(|| present.hidden.iter().find(|it| it.number == number))
+    };
     let old = since.columns.iter().map(|&(number, type_oid)| Candidate {
         now: present.numbered(number),
+        is_dropped: streamed(number).is_none(),
         type_oid: Some(type_oid),
         is_new: false,
     });
-    let new = (since.highest_number + 1..=present.highest_number()).map(|number| {
-        let now = present.numbered(number);
-        Candidate { now, type_oid: now.map(|column| column.type_oid), is_new: true }
+    let new = (since.highest_number + 1..=present.highest_number()).map(|number| Candidate {
+        now: present.numbered(number),
+        is_dropped: streamed(number).is_none(),
+        type_oid: streamed(number).map(|column| column.type_oid),
+        is_new: true,
     });
     old.chain(new).collect()
 }
@@ -81,7 +91,7 @@ fn only_reading<'a>(types: &[Oid], candidates: &[Candidate<'a>]) -> Option<Colum
     };
     // A column that exists now is absent only if it was added after all those of the row.
     let skips = |taken: usize, next: usize| {
-        candidates[next].now.is_none() || (candidates[next].is_new && taken == types.len())
+        candidates[next].is_dropped || (candidates[next].is_new && taken == types.len())
     };
     // Whether the columns from `taken` on can be paired with the candidates from `next` on.
     let mut completes = vec![vec![false; types.len() + 2]; candidates.len() + 1];
@@ -142,6 +152,7 @@ mod tests {
         let columns: Vec<_> = (0..words.len()).map(column).collect();
         let candidates = words.iter().zip(&columns).map(|(word, column)| Candidate {
             now: (!word.ends_with('-')).then_some(column),
+            is_dropped: word.ends_with('-'),
             type_oid: [("int", INT), ("text", TEXT)]
                 .into_iter()
                 .find_map(|(name, oid)| word.contains(name).then_some(oid)),

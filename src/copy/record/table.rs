@@ -40,6 +40,9 @@ pub struct TableRecord {
     pub prepared_for: u64,
     /// The table holds a part of its first load, and has no keys yet. This is that load's point.
     pub partial: Option<Lsn>,
+    /// The hidden columns that could not be dropped, and were emptied. This is not stored: it only
+    /// keeps a plan from emptying them again before the definition shows them as hidden.
+    pub emptied: Vec<String>,
 }
 
 /// The JSON in `walstep.tables`.
@@ -69,6 +72,7 @@ impl TableRecord {
             hidden_as: None,
             prepared_for: 0,
             partial: None,
+            emptied: Vec::new(),
         }
     }
 
@@ -93,6 +97,7 @@ impl TableRecord {
             hidden_as,
             prepared_for,
             partial,
+            emptied: Vec::new(),
         })
     }
 

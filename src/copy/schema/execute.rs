@@ -65,7 +65,10 @@ impl Executor<'_> {
             self.outcome.needs_plan |= !matches!(step, Step::After(_) | Step::Conclude { .. });
             match (step, &mut self.mirror) {
                 (Step::Now(alterations), _) => self.alter(alterations)?,
-                (Step::After(position), _) => self.outcome.after = Some(position),
+                (Step::After(position), _) => {
+                    self.outcome.after =
+                        Some(self.outcome.after.map_or(position, |it| it.min(position)))
+                }
                 (Step::Resync(resyncs), _) => self.resync(resyncs)?,
                 (Step::Load(units), _) => self.load(units)?,
                 (Step::CompareObjects, Some(mirror)) => {
@@ -110,7 +113,7 @@ impl Executor<'_> {
                 }
                 self.mirror.iter_mut().for_each(|mirror| mirror.note_alteration());
             }
-            on_success.into_iter().for_each(|what| log::info!("{what}"));
+            on_success.into_iter().for_each(|(level, what)| log::log!(level, "{what}"));
             self.outcome.has_changed = true;
             all_notes.extend(notes);
         }

@@ -40,6 +40,8 @@ pub struct Look {
     pub seen_at: Lsn,
     /// Once the stream has passed this, no row is older than these types and this fingerprint.
     pub changed_at: Lsn,
+    /// Once the stream has passed this, no row is older than this look.
+    pub flushed: Lsn,
     pub(super) snapshot: XidSnapshot,
     pub(super) publication: Oid,
     pub(super) publication_version: String,
@@ -77,6 +79,7 @@ impl Default for Look {
             unseen: Vec::new(),
             seen_at: Lsn(0),
             changed_at: Lsn(0),
+            flushed: Lsn(0),
             snapshot: XidSnapshot::default(),
             publication: 0,
             publication_version: String::new(),
@@ -124,8 +127,8 @@ impl Look {
             field::<Option<String>>(&last, "with_triggers")?.filter(|_| for_mirror);
         look.seen_at = parsed(&last, "seen_at")?.unwrap_or(Lsn(u64::MAX));
         let is_same = look.types == self.types && look.fingerprint == self.fingerprint;
-        look.changed_at =
-            if is_same { self.changed_at } else { parsed(&last, "flushed")?.unwrap_or(Lsn(0)) };
+        look.flushed = parsed(&last, "flushed")?.unwrap_or(Lsn(0));
+        look.changed_at = if is_same { self.changed_at } else { look.flushed };
         Ok(look)
     }
 

@@ -13,6 +13,7 @@
 mod catalog;
 mod execute;
 mod look;
+mod new_columns;
 mod plan;
 mod versions;
 
@@ -36,6 +37,7 @@ use crate::protocol::pgoutput::Oid;
 use catalog::TargetCatalog;
 use execute::{Executor, ResyncHistory};
 use look::Look;
+use new_columns::NewColumns;
 use plan::{Busy, Plan, PlanInput};
 pub use plan::{Hints, RefusedRow};
 
@@ -54,6 +56,7 @@ pub struct SchemaFollower {
     pub held: Vec<Name>,
     /// See [`PlanInput::takes_over`].
     pub takes_over: Vec<Name>,
+    pub new_columns: NewColumns,
     /// A connection to the source's catalog. Any failure ends it.
     source: Option<Client>,
     look: Look,
@@ -107,6 +110,7 @@ impl SchemaFollower {
             hints,
             held: Vec::new(),
             takes_over: Vec::new(),
+            new_columns: NewColumns::default(),
             source: None,
             look: Look::default(),
             looked_at: now,
@@ -154,6 +158,7 @@ impl SchemaFollower {
     pub fn start(&mut self, turn: &mut Turn<'_>, start: &Start<'_>) -> Result<()> {
         // The link may have reached another of the source's hosts.
         self.source = None;
+        self.new_columns.note_examined(start.from);
         self.take_look(turn, &[])?;
         let record = &mut turn.target.record;
         let timeline = record.position.map(|(timeline, _)| timeline);
@@ -239,14 +244,23 @@ impl SchemaFollower {
 
     fn take_look(&mut self, turn: &mut Turn<'_>, batch: &[Transaction]) -> Result<()> {
         let started = Instant::now();
-        let Background { source, connector, .. } = turn.background;
+        let Background { source, connector, hiding, .. } = turn.background;
+        if turn.target.mirror {
+            hiding.refuse_mirror()?;
+        }
         let mut sql = self.source.take().map_or_else(|| source.sql(), Ok)?;
         if turn.target.mirror && self.mirror.is_none() {
             let target = &mut Database::target(&mut turn.target.sql, connector);
             mirror::check(&mut Database::source(&mut sql, source), target)?;
             self.mirror = Some(Mirror::open(turn.target)?);
         }
-        self.look = self.look.next(&mut sql, &source.publication, batch, turn.target.mirror)?;
+        let mut look = self.look.next(&mut sql, &source.publication, batch, turn.target.mirror)?;
+        hiding.hide_in_look(&mut look.tables)?;
+        hiding.refuse_return(&turn.target.record, &look.tables)?;
+        if hiding.is_active() {
+            self.new_columns.note_look(&look.tables, look.flushed, batch);
+        }
+        self.look = look;
         self.source = Some(sql);
         turn.target.record.share_definitions(&self.look.tables);
         turn.target.needs_look = false;
@@ -318,6 +332,7 @@ impl SchemaFollower {
             record: &turn.target.record,
             target: &self.catalog,
             position: turn.position,
+            new_columns: &self.new_columns,
             busy: &busy,
             requested,
             takes_over: &self.takes_over,

@@ -11,6 +11,9 @@ use crate::model::definition::{ColumnDefinition, Definition};
 use crate::model::table::Name;
 use crate::pg::quote::{self, identifier};
 
+/// What gives a column values, or asks for them.
+const FILLING_PROPERTIES: [&str; 3] = ["IDENTITY IF EXISTS", "DEFAULT", "NOT NULL"];
+
 /// Why a table must be resynced.
 pub type Reason = String;
 
@@ -44,6 +47,22 @@ pub fn create(table: &Definition, dialect: Dialect<'_>) -> String {
 
 pub fn rename(table: &Name, to: &str) -> String {
     format!("ALTER TABLE {} RENAME TO {};", table.sql(), identifier(to))
+}
+
+/// Takes the column's indexes and constraints along, but no view.
+pub fn drop_column(table: &TargetTable, column: &str) -> String {
+    format!("ALTER TABLE {} DROP COLUMN IF EXISTS {};", table.name.sql(), identifier(column))
+}
+
+/// Leaves a column null in every row, the future ones too, and in the planner's statistics.
+pub fn empty_column(table: &TargetTable, column: &str) -> String {
+    let (table, rows, name) = (table.name.sql(), table.rows(), identifier(column));
+    let loosen = |property| format!("ALTER TABLE {table} ALTER COLUMN {name} DROP {property};");
+    let loosened = FILLING_PROPERTIES.map(loosen).concat();
+    format!(
+        "{loosened} UPDATE {rows} SET {name} = NULL WHERE num_nonnulls({name}) > 0; \
+         ANALYZE {table} ({name});"
+    )
 }
 
 pub fn add_keys(table: &Definition) -> String {
@@ -260,7 +279,7 @@ impl<'a> Editor<'a> {
             self.take(column);
             self.dropped.push(own);
         } else if !own.generated {
-            for property in ["IDENTITY IF EXISTS", "DEFAULT", "NOT NULL"] {
+            for property in FILLING_PROPERTIES {
                 self.act(format!("ALTER COLUMN {name} DROP {property}"));
             }
             self.fills.push(format!("{name} = NULL"));

@@ -173,7 +173,7 @@ fn run(
     waited: &mut Duration,
 ) -> Result<()> {
     let (reply, replied) = bounded(1);
-    let Exported { tables: definitions, mut rows, .. } =
+    let Exported { tables: mut definitions, mut rows, .. } =
         take_point(background, order, shared, tell, reply)?;
     let reached_by = order.patience.map(|_| Instant::now() + background.source.patience());
     let started = Instant::now();
@@ -188,6 +188,15 @@ fn run(
             Err(_) => check_wanted(&shared.cancelled)?,
         }
     };
+    definitions.retain(|table| fixed.iter().any(|fixed| fixed.definition.oid == table.oid));
+    // The background check has only a short time in each round, too short to scan whole tables.
+    if order.lasts.is_some() {
+        background.hiding.hide(&mut definitions)?;
+    } else {
+        let may_go_on =
+            &mut || check_wanted(&shared.cancelled).and_then(|()| copy.sql.keep_alive());
+        background.hiding.search_and_hide(&mut definitions, &mut rows, may_go_on)?;
+    }
     let mut tables = Vec::new();
     for task in &mut order.tasks {
         let definition = definitions.iter().find(|table| table.oid == task.oid);

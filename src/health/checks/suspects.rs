@@ -30,10 +30,12 @@ fn of_route(evidence: &mut Evidence<'_>, route: &str) -> Result<Vec<Error>> {
         return Ok(Vec::new());
     }
     // `doctor` applies the settings that it was given, which may be newer than the record.
-    if let Some(RouteConfig { target: Target::Events(events), .. }) =
-        evidence.routes.iter().find(|config| config.name == route)
-    {
-        suspects = events.references.lookups.rules.answer(&suspects)?;
+    if let Some(RouteConfig { target, .. }) = evidence.routes.iter().find(|it| it.name == route) {
+        let rules = match target {
+            Target::Events(events) => &events.references.lookups.rules,
+            Target::Copy(copy) => &copy.rules,
+        };
+        suspects = rules.answer(&suspects)?;
     }
     suspects.all.retain(|suspect| !suspect.is_answered);
     let existing = still_there(evidence.connection()?, &suspects.all)?;

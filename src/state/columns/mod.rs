@@ -4,6 +4,7 @@
 //! A write that changes a record's size replaces the file by a rename, so a crash leaves it whole.
 
 mod history;
+pub mod in_force;
 pub mod suspects;
 
 use std::collections::{BTreeMap, BTreeSet};

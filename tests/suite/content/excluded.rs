@@ -26,10 +26,10 @@ fn an_excluded_column_is_in_no_event_template_log_or_dead_letter() {
     {
         rig.run(&["run", "--once", "--exclude-column", column]).exits(2).says(&[cause]);
     }
-    let copy = ["run", "--once", "--sink", "postgres://127.0.0.1:1/copy"];
+    let copy = ["run", "--once", "--sink", "postgres://127.0.0.1:1/copy", "--mirror"];
     let rig =
         rig.with_env("WALSTEP_EXCLUDE_COLUMN", "public.users.hash").with_env("RUST_LOG", "trace");
-    rig.run(&copy).exits(2).says(&["column list"]);
+    rig.run(&copy).exits(2).says(&["plain copy"]);
 
     let events =
         rig.ok(&["snapshot", "--when", "after.hash is undefined"]).hides(&["hush"]).events();

@@ -4,6 +4,7 @@ mod apply;
 mod background;
 mod damage;
 mod distance;
+mod excluded;
 mod keys;
 mod loads;
 mod locks;

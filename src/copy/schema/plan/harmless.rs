@@ -18,6 +18,7 @@ pub fn check(old: &Definition, new: &Definition) -> Result<(), Doubt> {
         unlisted,
         generated,
         columns,
+        hidden,
         // These are judged below.
         file: _,
         toast: _,
@@ -41,6 +42,10 @@ pub fn check(old: &Definition, new: &Definition) -> Result<(), Doubt> {
     require(
         (membership, row_filter) == (&new.membership, &new.row_filter) && has_stayed,
         "it is published in another way, or was not for a while",
+    )?;
+    require(
+        hidden.iter().all(|old| new.numbered(old.number).is_none()),
+        "a column of it is left out no longer",
     )?;
     check_file(old, new)?;
     // Rows in the backlog may have it, as a column that we have never seen published.

@@ -6,6 +6,7 @@
 //! | part | takes the target to |
 //! |---|---|
 //! | [`renames`] | the source's names for its tables |
+//! | [`hidden`] | tables without the columns that are excluded |
 //! | [`types`] | the enums, domains and collations that columns need |
 //! | [`tables`] | the source's columns, in place or by a resync |
 //! | [`refusal`] | a schema that takes the row which it has refused |
@@ -13,6 +14,7 @@
 //! | [`loads`] | a load for each table that is due |
 
 mod harmless;
+mod hidden;
 mod labels;
 mod loads;
 mod objects;
@@ -29,6 +31,7 @@ use std::sync::Arc;
 
 use super::catalog::TargetCatalog;
 use super::look::Look;
+use super::new_columns::NewColumns;
 use crate::copy::load::Unit;
 use crate::copy::mirror::Knowledge;
 use crate::copy::mirror::plan::{ObjectChange, Refusals};
@@ -50,6 +53,7 @@ pub struct PlanInput<'a> {
     pub target: &'a TargetCatalog,
     /// The stream has got this far.
     pub position: Lsn,
+    pub new_columns: &'a NewColumns,
     pub busy: &'a Busy,
     /// The tables that the user wants loaded again.
     pub requested: &'a Resync,
@@ -118,7 +122,7 @@ pub struct Alteration {
     pub script: String,
     pub notes: Vec<Note>,
     /// What the log says if the script has run, and if it was refused.
-    pub on_success: Option<String>,
+    pub on_success: Option<(log::Level, String)>,
     pub on_refusal: Option<(log::Level, String)>,
 }
 
@@ -146,16 +150,28 @@ pub fn plan(input: &PlanInput<'_>) -> Result<Plan> {
     let types = types::plan(input);
     // A mirror's types come with its other objects, so a table that needs a new one has to wait.
     let without_type = if input.objects.is_some() { types.lacking } else { HashSet::new() };
-    let tables = tables::plan(input, &without_type)?;
+    let unproven = hidden::with_unproven_defaults(input);
+    let postponed = without_type.iter().copied().chain(unproven.iter().map(|(table, _)| table.oid));
+    let tables = tables::plan(input, &postponed.collect())?;
     obstacles::check_target(input, &types.coming)?;
-    let parts = [types.steps, tables, refusal::plan(input)];
+    let parts = [hidden::plan(input)?, types.steps, tables, refusal::plan(input)];
     plan.steps = parts.into_iter().find(|steps| !steps.is_empty()).unwrap_or_default();
     if !plan.steps.is_empty() {
         return Ok(plan);
     }
     match input.objects {
         Some(_) => objects::plan(input, &without_type, &mut plan)?,
-        None => plan.steps = loads::plan(input),
+        None => match input.due().filter_map(|it| input.new_columns.load_waits_for(it)).max() {
+            Some(position) => {
+                plan.due = input.due().map(|table| table.name.clone()).collect();
+                plan.steps.push(Step::After(position));
+            }
+            None => plan.steps = loads::plan(input),
+        },
+    }
+    for (table, position) in unproven {
+        plan.blocked.insert(table.name.clone());
+        plan.steps.push(Step::After(position));
     }
     if types.renames_wait && input.position < input.look.changed_at {
         plan.steps.push(Step::After(input.look.changed_at));

@@ -31,8 +31,10 @@ pub fn plan(input: &PlanInput<'_>) -> Vec<Step> {
     let may_drop = |script: &&String| is_our_rule(input, row) && input.refusal_of(script).is_none();
     if let Some(script) = row.drop_rule.as_ref().filter(may_drop) {
         let told = format!("a rule of the copy refused a row that the source took, so: {script}");
-        let alteration =
-            Alteration { on_success: Some(told), ..Alteration::of_script(script.clone()) };
+        let alteration = Alteration {
+            on_success: Some((log::Level::Info, told)),
+            ..Alteration::of_script(script.clone())
+        };
         return vec![Step::Now(vec![alteration])];
     }
     let reason = format!("the copy has refused a row: {}", row.error.cause());

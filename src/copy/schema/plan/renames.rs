@@ -74,7 +74,7 @@ pub fn plan(input: &PlanInput<'_>) -> Vec<Step> {
     vec![Step::Now(vec![Alteration {
         script,
         notes,
-        on_success: Some(told.join(", ")),
+        on_success: Some((log::Level::Info, told.join(", "))),
         on_refusal: Some((log::Level::Debug, "cannot rename tables in the copy".into())),
     }])]
 }

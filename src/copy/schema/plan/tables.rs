@@ -45,7 +45,7 @@ pub fn plan(input: &PlanInput<'_>, postponed: &HashSet<Oid>) -> Result<Vec<Step>
             }
             Decision::Follow(after, script) => migrations.push(Alteration {
                 script,
-                on_success: Some(format!("{name} was altered in place")),
+                on_success: Some((log::Level::Info, format!("{name} was altered in place"))),
                 on_refusal: None,
                 notes: vec![Note::Table(name, after)],
             }),

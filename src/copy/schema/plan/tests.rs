@@ -145,6 +145,7 @@ impl Case {
                 record: &record,
                 target: &target,
                 position: Lsn(100),
+                new_columns: &NewColumns::default(),
                 busy: &Busy::default(),
                 requested: &self.resync,
                 takes_over: &[],
