@@ -99,13 +99,15 @@ pub fn refuse_other_database(Config { stream, routes, .. }: &Config) -> Result<(
     owner::refuse_gap(&History::read(&mut link, slot)?, &owner::positions(folder))
 }
 
-/// Refuses a snapshot whose `--when` or `--outbox` differs from the last `run`'s. A snapshot also
+/// Refuses a snapshot whose `--when`, `--rows` or `--outbox` is not the last `run`'s. A snapshot also
 /// consumes the changes that wait in the slot, so any that it filters out would be lost.
 fn refuse_other_filter(route: &RouteConfig, saved: &Position) -> Result<()> {
     let Some(last_run) = &saved.last_run else { return Ok(()) };
     let given = &route.choice;
     let (cause, flag) = if given.when.is_some() && given.when != last_run.when {
         ("--when is not the filter that `run` last used", "--when")
+    } else if given.rows != last_run.rows {
+        ("--rows is not the expression that `run` last used", "--rows")
     } else if last_run.outbox.is_some() && given.outbox != last_run.outbox {
         ("--outbox is not the prefix that `run` last used", "--outbox")
     } else {

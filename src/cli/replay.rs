@@ -87,6 +87,11 @@ fn check_debezium_route(events: &EventsConfig) -> Result<()> {
             Error::usage(cause).fix("Replay the file with settings that have no such --when")
         );
     }
+    if events.rows.is_some() {
+        let cause = "--rows needs each row's key and values, which a Debezium record lacks or has \
+                     in another form";
+        return Err(Error::usage(cause).fix("Replay the file with settings that have no --rows"));
+    }
     if events.sink.unit() == Unit::Entry {
         let cause = "this sink stores each record with its key, which the file lacks";
         return Err(Error::usage(cause)

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::values::Values;
 use crate::content::exclusions::{ColumnName, Rules};
 use crate::content::lookups::Lookups;
+use crate::content::matching_rows::MatchingRows;
 use crate::content::queries::Queries;
 use crate::content::references::References;
 use crate::copy;
@@ -42,15 +43,26 @@ impl<'a> Templates<'a> {
 
     /// Compiles a text template over an event, or over a transaction under `--per transaction`.
     pub fn text(&mut self, name: &str) -> Result<Option<Template>> {
-        self.compile(name, self.per, Scope::text)
+        self.compile(name, self.subject(), Scope::text)
     }
 
     pub fn json(&mut self, name: &str) -> Result<Option<Template>> {
-        self.compile(name, self.per, Scope::json)
+        self.compile(name, self.subject(), Scope::json)
     }
 
-    pub fn condition(&mut self, name: &str) -> Result<Option<Template>> {
-        self.compile(name, Unit::Event, Scope::condition)
+    pub fn when(&mut self) -> Result<Option<Arc<Template>>> {
+        let when = self.compile("when", TemplateSubject::Event, Scope::condition)?;
+        self.references.when = when.map(Arc::new);
+        Ok(self.references.when.clone())
+    }
+
+    /// Compiles `--rows`, and notes whether that or `--whole-rows` asks for whole rows.
+    pub fn rows(&mut self) -> Result<Option<MatchingRows>> {
+        let rows = self.compile("rows", TemplateSubject::Row, Scope::condition)?;
+        let whole_rows = self.values.switch("whole-rows")?.then_some("--whole-rows");
+        self.references.reads_whole_rows = rows.as_ref().map(|rows| rows.name).or(whole_rows);
+        self.references.needs_keys = rows.is_some();
+        Ok(rows.map(MatchingRows))
     }
 
     /// Compiles `--digest`. With `--body`, a digest that is a JSON object is the whole body.
@@ -74,11 +86,19 @@ impl<'a> Templates<'a> {
         Ok(if is_body { Digest::Body(digest) } else { Digest::Text(digest) })
     }
 
-    fn compile(&mut self, name: &str, per: Unit, compile: Compile) -> Result<Option<Template>> {
-        let subject = match per {
+    fn subject(&self) -> TemplateSubject {
+        match self.per {
             Unit::Transaction => TemplateSubject::Transaction,
             _ => TemplateSubject::Event,
-        };
+        }
+    }
+
+    fn compile(
+        &mut self,
+        name: &str,
+        subject: TemplateSubject,
+        compile: Compile,
+    ) -> Result<Option<Template>> {
         let scope = Scope { subject, lookups: Some(self.references.lookups.clone()) };
         let template = self.values.compile(name, |flag, source| {
             let template = compile(&scope, flag, source)?;

@@ -86,12 +86,13 @@ fn kind(values: &Values) -> Result<&'static SinkKind> {
     })
 }
 
-/// Refuses a flag, a route's own key or a `when` that would have no effect. Any other default that
+/// Refuses a flag, a route's own key or a filter that would have no effect. Any other default that
 /// is meant for another kind of sink is ignored, so that one file serves all sinks.
 fn refuse_if_unused(setting: &Setting, top: &Values, raw_routes: &[RawRoute<'_>]) -> Result<()> {
     let name = setting.name;
     let is_used = raw_routes.iter().any(|raw| raw.takes(setting));
-    let is_meant = top.origin(name) == Some(SettingOrigin::Flag) || name == "when";
+    let is_meant = top.origin(name) == Some(SettingOrigin::Flag)
+        || matches!(name, "when" | "rows" | "whole-rows");
     let is_unused = |raw: &&RawRoute<'_>| match raw.values.origin(name) {
         Some(SettingOrigin::Route) => !raw.takes(setting),
         origin => origin.is_some() && is_meant && !is_used,
@@ -100,8 +101,12 @@ fn refuse_if_unused(setting: &Setting, top: &Values, raw_routes: &[RawRoute<'_>]
         return Ok(());
     };
     let (cause, fix) = match (name, values.origin(name)) {
-        ("when", _) if values.text(name).is_none() => return Ok(()),
-        ("when", _) => (
+        ("when" | "rows", _) if values.text(name).is_none() => return Ok(()),
+        ("whole-rows", _) if !values.switch(name)? => return Ok(()),
+        ("whole-rows", _) => {
+            ("a copy always holds whole rows".to_owned(), "Leave this setting out")
+        }
+        ("when" | "rows", _) => (
             "a copy must receive every change".to_owned(),
             "Use a row filter in the publication instead, on columns of the replica identity: on \
              any other column it makes updates fail",
@@ -258,7 +263,9 @@ impl RawRoute<'_> {
                 Target::Events(Box::new(EventsConfig {
                     sink,
                     format,
-                    when: templates.condition("when")?,
+                    when: templates.when()?,
+                    rows: templates.rows()?,
+                    whole_rows: templates.references.reads_whole_rows.is_some(),
                     outbox: outbox.clone(),
                     dead_letter: values
                         .path("dead-letter")
@@ -292,7 +299,11 @@ impl RawRoute<'_> {
                 route: own_gap.or(bare_gap.filter(|_| !several)),
                 prefix: if several { format!("{name}:") } else { String::new() },
             },
-            choice: Choice { when: values.text("when").map(|text| digest(text.trim())), outbox },
+            choice: Choice {
+                when: values.text("when").map(|text| digest(text.trim())),
+                rows: values.text("rows").map(|text| digest(text.trim()) as u32),
+                outbox,
+            },
         })
     }
 
@@ -315,7 +326,10 @@ impl RawRoute<'_> {
     /// A hash of the settings that decide which event goes to which Redis stream. Redis stores it.
     fn settings_hash(&self) -> u64 {
         let text = |name| self.values.text(name).unwrap_or_default().trim();
-        digest(["stream", "when", "outbox", "format"].map(text).join("\0"))
+        let mut texts = Vec::from(["stream", "when", "outbox", "format"].map(text));
+        // Only if it is set, so that the hashes which earlier releases stored stay the same.
+        texts.extend(self.values.text("rows").map(str::trim));
+        digest(texts.join("\0"))
     }
 
     /// Parses `--skip` or `--accept-gap`. Gives this route's LSN, and any LSN without `NAME:`.

@@ -136,6 +136,8 @@ pub static SETTINGS: &[Setting] = {
         setting(Delivery, "keep-column", "TABLE.COLUMN", "Send this column, although it may hold an excluded one's values; may repeat").of(ValueKind::Additive),
         setting(Delivery, "ca-file", "FILE", "Extra root certificates for HTTPS and Redis"),
         setting(Events, "when", "EXPR", "Deliver only events for which this Jinja expression holds"),
+        setting(Events, "rows", "EXPR", "Keep the receiver in step with the rows for which this holds, as in row.published"),
+        setting(Events, "whole-rows", "BOOL", "Read the large values that an update left unchanged, so that after has every column").of(ValueKind::Switch),
         setting(Events, "outbox", "PREFIX", "Also deliver pg_logical_emit_message messages with this prefix"),
         setting(Events, "dead-letter", "FILE", "Append rejected events to this file, and go on"),
         setting(Events, "lookup", "NAME=SQL", "Give templates and --when a function that reads the source; may repeat").of(ValueKind::Table),

@@ -1,8 +1,8 @@
-//! A startup check of the large (TOASTed) values that a route's templates read. Postgres omits such
+//! A startup check of the large (TOASTed) values that a route's settings read. Postgres omits such
 //! a value from an update that leaves it unchanged, so walstep must fetch it from the table. This
 //! finds the tables where that would fail, for lack of a key or of a privilege.
 
-use super::references::{References, key_of};
+use super::references::{References, has_whole_key, key_of};
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
 use crate::pg::client::Client;
@@ -17,16 +17,18 @@ pub fn check(
     published: &[Definition],
     references: &mut References,
 ) -> Result<()> {
-    let References { uses, lookups, warnings, advice, .. } = references;
+    let References { uses, lookups, reads_whole_rows, .. } = &*references;
+    let (mut warnings, mut advice) = (Vec::new(), Vec::new());
     let setting_that_reads = |table: &Definition, column: &str| {
         let is_excluded = lookups.rules.excluded.iter().any(|it| it.is(&table.name, column));
         let is_shown = table.column(column).is_some() && !is_excluded;
         let is_in_key = table.identity.iter().any(|name| name == column);
         let reader = uses.iter().find(|(_, uses)| uses.may_read_after(column));
-        reader.filter(|_| is_shown && !is_in_key).map(|(setting, _)| *setting)
+        reads_whole_rows.or(reader.map(|(setting, _)| *setting)).filter(|_| is_shown && !is_in_key)
     };
     let is_read = |table: &&Definition| {
         table.columns.iter().any(|column| setting_that_reads(table, &column.name).is_some())
+            && !references.ignores(&table.name)
     };
     let oids: Vec<Oid> = published.iter().filter(is_read).map(|table| table.oid).collect();
     if oids.is_empty() {
@@ -50,7 +52,7 @@ pub fn check(
         };
         let reads = format!("{setting} reads after.{} of {}", columns[0], table.name);
         let key = key_of(table);
-        if key.is_empty() || key.iter().any(|name| table.column(name).is_none()) {
+        if !has_whole_key(table) {
             let cause = format!(
                 "{reads}, whose events have no whole key, so an update that leaves a large value \
                  unchanged there is a rejection"
@@ -75,12 +77,15 @@ pub fn check(
     }
     if !unreadable.is_empty() {
         let cause = format!(
-            "the role {} may not read {}, so an update is a rejection if a template or --when \
-             reads a large value that it left unchanged",
+            "the role {} may not read {}, so an update is a rejection if {} reads a large value \
+             that it left unchanged",
             source.info.user,
-            table_checks::listed(&unreadable)
+            table_checks::listed(&unreadable),
+            reads_whole_rows.unwrap_or("a template or --when")
         );
         warnings.push(Error::usage(cause).fix(advise_privileges(&statements)));
     }
+    references.warnings.append(&mut warnings);
+    references.advice.append(&mut advice);
     Ok(())
 }

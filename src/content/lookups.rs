@@ -48,6 +48,21 @@ impl Lookups {
         Lookups { rules, sql_by_name, cache: Mutex::default(), unchanged: Mutex::default() }
     }
 
+    /// See [`UnchangedReader::read`].
+    pub fn read_rows(
+        &self,
+        rows: &[&IncompleteRow],
+        indexes: &[usize],
+        budget: usize,
+    ) -> Result<Vec<Vec<PresentValue>>> {
+        shutdown::check()?;
+        let mut reader = self.unchanged.lock();
+        let hidden = |oid| self.rules.hidden_numbers(oid);
+        self.rules
+            .queries
+            .ask(|sql, source| reader.read(sql, source, rows, indexes, budget, hidden))
+    }
+
     /// Refuses a query that the server refuses, and a call with the wrong number of arguments.
     pub fn check(&self, calls: &[LookupCall]) -> Result<()> {
         for (name, query) in &self.sql_by_name {
@@ -112,10 +127,7 @@ impl template::Lookups for Lookups {
     }
 
     fn read_unchanged(&self, row: &IncompleteRow, indexes: &[usize]) -> Result<Vec<PresentValue>> {
-        shutdown::check()?;
-        let mut reader = self.unchanged.lock();
-        let hidden = |oid| self.rules.hidden_numbers(oid);
-        self.rules.queries.ask(|sql, source| reader.read(sql, source, row, indexes, hidden))
+        Ok(self.read_rows(&[row], indexes, 0)?.pop().unwrap_or_default())
     }
 }
 

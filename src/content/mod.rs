@@ -3,6 +3,8 @@
 pub mod exclusions;
 mod large_values;
 pub mod lookups;
+pub mod matching_rows;
 pub mod queries;
 pub mod references;
 mod template_names;
+pub mod whole_rows;

@@ -4,10 +4,11 @@
 use std::sync::Arc;
 
 use super::lookups::{LookupCall, Lookups};
-use super::{large_values, template_names};
+use super::{large_values, matching_rows, template_names};
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
 use crate::model::id::Origin;
+use crate::model::table::Name;
 use crate::source::{Source, publication};
 use crate::template::{Template, Uses};
 
@@ -15,6 +16,11 @@ pub struct References {
     pub lookups: Arc<Lookups>,
     /// The name of each template's setting, with what that template reads.
     pub uses: Vec<(&'static str, Uses)>,
+    /// `--rows` or `--whole-rows`, if the route reads every large value that an update leaves out.
+    pub reads_whole_rows: Option<&'static str>,
+    /// The route has `--rows`.
+    pub needs_keys: bool,
+    pub when: Option<Arc<Template>>,
     calls: Vec<LookupCall>,
     /// The cluster, database and timeline against which the check last passed.
     checked_in: Option<Origin>,
@@ -27,7 +33,34 @@ pub struct References {
 impl References {
     pub fn new(lookups: Lookups) -> Self {
         let (uses, calls, warnings, advice) = Default::default();
-        References { lookups: Arc::new(lookups), uses, calls, checked_in: None, warnings, advice }
+        References {
+            lookups: Arc::new(lookups),
+            uses,
+            reads_whole_rows: None,
+            needs_keys: false,
+            when: None,
+            calls,
+            checked_in: None,
+            warnings,
+            advice,
+        }
+    }
+
+    /// Leaves the tables and columns that the settings name or need unchecked.
+    pub fn skip_tables(&mut self) {
+        self.uses.clear();
+        (self.reads_whole_rows, self.needs_keys) = (None, false);
+    }
+
+    /// Whether `--when` drops every event of the table.
+    pub fn ignores(&self, table: &Name) -> bool {
+        self.when.as_ref().is_some_and(|when| when.never_holds_for_table(table))
+    }
+
+    fn concerns_tables(&self) -> bool {
+        !self.uses.is_empty()
+            || self.reads_whole_rows.is_some()
+            || !self.lookups.rules.excluded.is_empty()
     }
 
     pub fn add(&mut self, template: &Template) {
@@ -39,8 +72,7 @@ impl References {
     }
 
     pub fn is_empty(&self) -> bool {
-        let Lookups { rules, sql_by_name, .. } = &*self.lookups;
-        self.uses.is_empty() && rules.excluded.is_empty() && sql_by_name.is_empty()
+        !self.concerns_tables() && self.lookups.sql_by_name.is_empty()
     }
 
     /// Call this after each connect to the source. It checks the settings once for each `origin`,
@@ -52,7 +84,7 @@ impl References {
             return Ok(());
         }
         self.lookups.check(&self.calls)?;
-        if !self.uses.is_empty() || !rules.excluded.is_empty() {
+        if self.concerns_tables() {
             let published = rules.queries.ask(|sql, _| {
                 let mut tables = publication::tables(sql, &source.publication)?;
                 for table in tables.iter_mut().filter(|table| table.partitions.is_some()) {
@@ -62,6 +94,9 @@ impl References {
                 Ok(tables)
             })?;
             rules.check(origin, &published)?;
+            if self.needs_keys {
+                matching_rows::check(&published, self)?;
+            }
             self.warnings.clear();
             self.advice.clear();
             rules.queries.ask(|sql, _| {
@@ -88,4 +123,9 @@ impl References {
 /// The columns that make up the `key` of the table's events.
 pub fn key_of(table: &Definition) -> &[String] {
     if table.identity_full { &table.primary_key } else { &table.identity }
+}
+
+/// Whether the table has a key, all of whose columns are published.
+pub fn has_whole_key(table: &Definition) -> bool {
+    !key_of(table).is_empty() && key_of(table).iter().all(|name| table.column(name).is_some())
 }

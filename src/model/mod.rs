@@ -105,6 +105,17 @@ impl<'a> Change<'a> {
         }
     }
 
+    /// Whether this is an update that gives its row another key.
+    pub fn changes_key(self) -> bool {
+        let Change::Update { table, old: Some(old), new } = self else { return false };
+        let cells = old.tuple.cells().zip(filled(new, Some(old)));
+        table
+            .columns
+            .iter()
+            .zip(cells)
+            .any(|(column, (before, after))| column.key && before != after)
+    }
+
     pub fn rows(self) -> (Option<Old<'a>>, Option<Tuple<'a>>) {
         match self {
             Change::Insert { new, .. } | Change::Read { new, .. } => (None, Some(new)),

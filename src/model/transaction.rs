@@ -119,6 +119,8 @@ pub struct Changes {
     pub is_backfill: bool,
     /// Where the commit record starts, in a transaction as the stream gave it.
     pub commit_lsn: Lsn,
+    /// Postgres has left an unchanged TOASTed value out of some new row.
+    pub has_unchanged: bool,
     pub replay_of: Option<Original>,
     pub origin: Option<Box<ReplicationOrigin>>,
     /// One record per change: its seq, operation, kind of old row, table index, LSN, and rows.
@@ -127,7 +129,7 @@ pub struct Changes {
     rejection: Option<Error>,
     count: u64,
     pub first_seq: u64,
-    last_seq: u64,
+    pub last_seq: u64,
 }
 
 impl Changes {
@@ -140,6 +142,7 @@ impl Changes {
             has_messages: false,
             is_backfill: false,
             commit_lsn: Lsn(0),
+            has_unchanged: false,
             replay_of: None,
             origin: None,
             spill: Spill::new(spill_folder),
@@ -183,6 +186,7 @@ impl Changes {
         self.count += 1;
         self.last_seq = seq;
         let (old, new) = change.rows();
+        self.has_unchanged |= new.is_some_and(Tuple::has_unchanged);
         let mut head = [0; 22];
         head[..8].copy_from_slice(&seq.to_be_bytes());
         head[8] = change.op().as_bytes()[0];

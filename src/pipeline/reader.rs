@@ -21,7 +21,7 @@ use crate::model::transaction::{Body, Snapshot, Transaction};
 use crate::protocol::lsn::Lsn;
 use crate::protocol::replication::Replication;
 use crate::route::delivery::Delivery;
-use crate::runtime::{shutdown, watchdog};
+use crate::runtime::{shutdown, units, watchdog};
 use crate::source::assembler::{Assembler, Step};
 use crate::source::snapshot;
 
@@ -280,6 +280,11 @@ impl<'a> Reader<'a> {
                     self.connection.shared.require_snapshot(&table, lsn)?;
                 }
                 if !changes.is_empty() {
+                    log::debug!(
+                        "the transaction {lsn}: received, with xid {} and {}",
+                        commit.xid,
+                        units::count(changes.count(), "change")
+                    );
                     let bytes = changes.size();
                     let body = Body::Changes(*changes);
                     self.batch.push(Transaction { lsn, commit: Some(commit), body }, bytes);

@@ -15,6 +15,10 @@ pub enum Cell<'a> {
 }
 
 impl Cell<'_> {
+    pub fn append_to(self, out: &mut Vec<u8>) {
+        self.write(out, |text, out| out.extend_from_slice(text));
+    }
+
     /// Appends the cell. `convert` appends a text's bytes.
     pub fn write(self, out: &mut Vec<u8>, convert: impl FnOnce(&[u8], &mut Vec<u8>)) {
         match self {
@@ -68,7 +72,7 @@ impl<'a> Tuple<'a> {
     pub fn write_only(self, kept: &[bool], out: &mut Vec<u8>) {
         let cells = self.cells().zip(kept).filter_map(|(cell, kept)| kept.then_some(cell));
         out.extend_from_slice(&(cells.clone().count() as u16).to_be_bytes());
-        cells.for_each(|cell| cell.write(out, |text, out| out.extend_from_slice(text)));
+        cells.for_each(|cell| cell.append_to(out));
     }
 
     /// The two pieces that, written one after the other, parse as this tuple.

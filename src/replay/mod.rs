@@ -64,7 +64,8 @@ impl Replay {
         has_several_routes: bool,
         format: Format,
     ) -> Result<Self> {
-        let (route, when, contents) = (route.name.clone(), route.choice.when, Contents::default());
+        let (route, when, contents) =
+            (route.name.clone(), route.choice.filters(), Contents::default());
         let mut replay = Replay { input, route, has_several_routes, when, format, contents };
         replay.check()?;
         if let (None, Some(other)) = (replay.contents.tag, replay.contents.others.keys().next()) {
@@ -100,7 +101,7 @@ impl Replay {
         let skip = config.skip.take();
         if let Target::Events(events) = &mut config.target {
             // The tables and columns of a replayed file may be gone, so they are not checked.
-            events.references.uses.clear();
+            events.references.skip_tables();
         }
         let context = RouteContext::new(options, Lease::unlimited(), self.has_several_routes);
         let mut route = Route::new(config, &context)?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::continuity::Accepted;
+use crate::content::matching_rows::MatchingRows;
 use crate::content::references::References;
 use crate::copy::PgCopy;
 use crate::error::{Error, Result};
@@ -43,7 +44,7 @@ pub struct RouteConfig {
     pub batch: usize,
     pub skip: Option<Lsn>,
     pub accept_gap: Accepted,
-    /// `--when` and `--outbox`, in the form that the position record keeps.
+    /// `--when`, `--rows` and `--outbox`, in the form that the position record keeps.
     pub choice: Choice,
 }
 
@@ -58,7 +59,10 @@ pub type OnRejection = Box<dyn Fn(&[u8], &Error) -> Result<()> + Send>;
 pub struct EventsConfig {
     pub sink: Box<dyn Sink>,
     pub format: Format,
-    pub when: Option<Template>,
+    pub when: Option<Arc<Template>>,
+    pub rows: Option<MatchingRows>,
+    /// `--whole-rows`, or `--rows`, which implies it.
+    pub whole_rows: bool,
     pub outbox: Option<String>,
     pub dead_letter: Option<PathBuf>,
     pub paths: Arc<RelativePaths>,

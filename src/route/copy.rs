@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::continuity::Resume;
 use super::delivery::{Delivered, Delivery};
 use super::opening::{Goal, Opening};
+use super::trace;
 use super::view::RouteView;
 use crate::copy::{Follower, Pending, Purpose, Share};
 use crate::error::Result;
@@ -125,7 +126,9 @@ impl CopyDestination {
             return Ok(None);
         }
         // Transactions that are read again, for a table that was loaded, have been counted before.
-        let new = &batch[batch.partition_point(|it| Some(it.lsn) <= before)..];
+        let (had, new) = batch.split_at(batch.partition_point(|it| Some(it.lsn) <= before));
+        trace::transactions(had, "passed over, but for any table that is catching up");
+        trace::transactions(new, "delivered");
         let changes = new.iter().filter_map(Transaction::changes);
         self.view.counts.events.add(changes.map(|changes| changes.count()).sum());
         let transactions = new.len() as u64;

@@ -47,6 +47,11 @@ impl EventsDestination {
             sink: config.sink,
             filter: Filter {
                 when: config.when,
+                rows: config.rows,
+                whole_rows: config.whole_rows,
+                completes_key_changes: false,
+                lookups: config.references.lookups.clone(),
+                incomplete_rows: 0,
                 outbox: config.outbox,
                 encoding: Encoding::new(config.format, clock::now),
                 exclusions: Exclusions::new(config.references.lookups.rules.clone()),

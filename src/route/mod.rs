@@ -22,6 +22,7 @@ mod parts;
 mod rejections;
 mod requests;
 mod sending;
+mod trace;
 pub mod view;
 
 use std::sync::Arc;
@@ -34,7 +35,6 @@ use crate::model::transaction::Transaction;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::Retry;
 use crate::runtime::retry::lease::Lease;
-use crate::runtime::units;
 use crate::state::comparisons::Comparisons;
 use crate::state::position::{Choice, PositionStore};
 use crate::state::status::StatusFile;
@@ -194,6 +194,8 @@ impl Route {
             self.deliver_backfill_part(part)?;
         }
         let rest = delivery.after(self.offered());
+        let had = delivery.transactions().len() - rest.transactions().len();
+        trace::transactions(&delivery.transactions()[..had], "passed over: the route has had it");
         self.backfill.note_changes(&rest);
         self.deliver_changes(rest)?;
         self.backfill.end_turn(part.is_some());
@@ -208,7 +210,7 @@ impl Route {
         match outcome {
             Ok(()) => self.backfill.note_delivered(part, started.elapsed()),
             Err(error) if error.kind() == Kind::Rejected && may_split => {
-                log::debug!("{error}; trying half of its rows");
+                log::debug!("{}; trying half of its rows", error.redacted());
                 let sent = self.view.position.read(|position| position.partial).flatten();
                 let sent = sent.filter(|mark| mark.lsn == part.through);
                 self.backfill.note_rejected(part, sent.map_or(0, |mark| mark.seq));
@@ -283,7 +285,7 @@ impl Route {
     fn deliver_or_split(&mut self, delivery: &Delivery) -> Result<()> {
         match self.call_destination(delivery.clone()) {
             Err(error) if error.kind() == Kind::Rejected && delivery.transactions().len() > 1 => {
-                log::debug!("{error}; trying the batch one transaction at a time");
+                log::debug!("{}; trying the batch one transaction at a time", error.redacted());
                 let mut rest = delivery.clone();
                 for transaction in delivery.transactions() {
                     let mut single = rest.first(1);
@@ -321,10 +323,6 @@ impl Route {
         if transactions == 0 {
             self.moved_idly_at = Some(Instant::now());
         } else {
-            log::debug!(
-                "delivered {} through {through}",
-                units::count(transactions, "transaction")
-            );
             view.counts.transactions.add(transactions);
             view.counts.delays.observe_since(batch.iter().filter_map(|it| Some(it.commit?.time)));
         }

@@ -55,7 +55,13 @@ impl Route {
             position.tally = saved.tally;
         }
         if goal.is_run() {
-            position.last_run = Some(self.choice.clone());
+            let last_run = position.last_run.replace(self.choice.clone());
+            if last_run.is_some_and(|last_run| last_run.rows != self.choice.rows) {
+                log::warn!(
+                    "--rows has changed since the last run, and applies to a row only when that \
+                     row changes. To bring the receiver in step, empty it and run `walstep backfill`"
+                );
+            }
         }
         // The source's last commit is saved in order to recognise a restored source. Prefer the one
         // that the destination stored if that is later: the state folder may be an old backup.

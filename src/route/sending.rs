@@ -11,18 +11,20 @@
 //! So a crash repeats at most the events that were not final yet.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 
 use super::delivery::{Delivered, Delivery};
 use super::filter::Filter;
 use super::limit::Limiter;
 use super::parts::Parts;
 use super::rejections::{Rejected, Rejections};
-use super::requests;
 use super::view::RouteView;
+use super::{requests, trace};
 use crate::error::{Error, Kind, Result};
 use crate::model::id::{Id, Mark, Tag};
 use crate::model::transaction::Transaction;
 use crate::pg::client::ByteWriter;
+use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::Retry;
 use crate::runtime::{clock, shutdown};
 use crate::sink::{Request, Sink, Unit};
@@ -50,6 +52,8 @@ struct Taken {
     all: u64,
     /// The value of `all` at the latest rejection.
     before_rejection: u64,
+    /// For the debug log alone: the transactions with events that are final only at the commit.
+    uncommitted: BTreeSet<Lsn>,
 }
 
 impl Sending<'_> {
@@ -79,17 +83,22 @@ impl Sending<'_> {
         let last_stored = self.sink.own_position().and_then(|position| position.last_stored());
         let passed_over = Cell::new(0);
         let is_sent = |event: Mark| {
-            if unit.is_final_when_sent() {
-                return view.position.has_sent(event);
+            let is_sent = if unit.is_final_when_sent() {
+                view.position.has_sent(event)
+            } else {
+                let is_stored = Some(event) <= last_stored;
+                passed_over.update(|count| count + u64::from(is_stored));
+                is_stored
+            };
+            if is_sent {
+                trace::events(chosen, event, event, "passed over: dealt with before");
             }
-            let is_stored = Some(event) <= last_stored;
-            passed_over.update(|count| count + u64::from(is_stored));
-            is_stored
+            is_sent
         };
         let mut taken = Taken::default();
         let mut parts = Parts::default();
         let send = |request: &Request| match retry.as_deref_mut() {
-            None => self.sink.send(request).map(|()| taken.all += request.count),
+            None => self.sink.send(request).map(|()| self.note_taken(request, &mut taken)),
             Some(retry) if unit == Unit::Entry => {
                 self.send(request, &mut taken, retry)?;
                 if parts.add(request.lines.len(), request.complete) {
@@ -107,6 +116,10 @@ impl Sending<'_> {
         });
         let through = committed.inspect_err(|_| self.sink.abort())?;
         self.count(&mut taken);
+        trace::transactions(
+            chosen.iter().filter(|it| taken.uncommitted.contains(&it.lsn)),
+            "delivered",
+        );
         view.counts.passed_over.add(passed_over.get());
         let accepted = taken.all > 0 && !unit.is_final_when_sent();
         Ok(Delivered { through, transactions: chosen.len() as u64, accepted })
@@ -123,6 +136,7 @@ impl Sending<'_> {
         let now = clock::now();
         self.limiter.send_digest_if_due(self.sink, self.tag, now, retry)?;
         if self.limiter.is_reached(now) {
+            self.trace(request, "held back by --limit");
             return self.view.record_with_retry(retry, false, |position| {
                 self.limiter.hold_back(position, request, now);
                 self.pass(position, request);
@@ -145,7 +159,7 @@ impl Sending<'_> {
     /// Gives false if the request was rejected and has become a dead letter.
     fn send(&mut self, request: &Request, taken: &mut Taken, retry: &mut Retry) -> Result<bool> {
         match self.call(retry, |sink| sink.send(request)) {
-            Ok(()) => taken.all += request.count,
+            Ok(()) => self.note_taken(request, taken),
             Err(error) if error.kind() == Kind::Rejected => {
                 // An accepted entry resets `rejections_in_a_row` only at the commit. So reset the
                 // count here if the sink has accepted an entry since the last rejection.
@@ -190,6 +204,22 @@ impl Sending<'_> {
         })
     }
 
+    fn note_taken(&self, request: &Request, taken: &mut Taken) {
+        taken.all += request.count;
+        if !trace::is_on() {
+            return;
+        }
+        if self.sink.unit().is_final_when_sent() {
+            return self.trace(request, "delivered");
+        }
+        let covered = trace::between(self.chosen, request.first.mark, request.last.mark);
+        taken.uncommitted.extend(covered.iter().map(|transaction| transaction.lsn));
+    }
+
+    fn trace(&self, request: &Request, outcome: &str) {
+        trace::events(self.chosen, request.first.mark, request.last.mark, outcome);
+    }
+
     fn count(&self, taken: &mut Taken) {
         self.view.counts.events.add(taken.all - taken.counted);
         taken.counted = taken.all;
@@ -200,7 +230,8 @@ impl Sending<'_> {
         let [only] = self.chosen else { return None };
         let changes = only.changes()?;
         let first = Id { tag: self.tag, mark: Mark { lsn: only.lsn, seq: changes.first_seq } };
-        Some(Request { count: changes.count(), complete: true, ..Request::empty(first) })
+        let last = Id { mark: Mark { seq: changes.last_seq, ..first.mark }, ..first };
+        Some(Request { last, count: changes.count(), complete: true, ..Request::empty(first) })
     }
 
     /// Makes one attempt. A request that an earlier attempt has dead-lettered is passed over.
@@ -214,7 +245,9 @@ impl Sending<'_> {
             lines => write(lines),
         };
         let events = Rejected { first, count, lines: &lines };
-        self.rejections.dead_letter(&events, error, |position| self.pass(position, request))
+        self.rejections.dead_letter(&events, error, |position| self.pass(position, request))?;
+        self.trace(request, "dead-lettered");
+        Ok(())
     }
 
     /// Moves the position past a request that needs no more work. An entry never finishes its

@@ -1,4 +1,4 @@
-//! Reads large values that Postgres did not send again from the table itself, by the row's key.
+//! Reads large values that Postgres did not send again from the table itself, by the rows' keys.
 //!
 //! They are the present values, in the text that the stream would give. Nothing is read that the
 //! publication would not send now. `row_security` is off, so no policy can make a row seem gone.
@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use postgres::Row;
+use postgres::error::SqlState;
 
 use super::catalog::Catalog;
 use super::present_table::{PresentColumn, PresentTable, advise_privileges};
@@ -49,38 +50,62 @@ struct CachedTable {
     asked_for: Option<u32>,
 }
 
+/// The present columns that stand for a row's key, and for each value that is asked for.
+#[derive(PartialEq)]
+struct Mapping<'a> {
+    key: Vec<&'a PresentColumn>,
+    values: Vec<Result<&'a PresentColumn, &'static str>>,
+}
+
+/// One query's worth of rows.
+struct Selection<'a> {
+    table: &'a PresentTable,
+    columns: &'a [&'a PresentColumn],
+    /// Finds the row after the one at `previous.place`, among `count` rows.
+    condition: String,
+    count: usize,
+    budget: usize,
+    conversion: &'a Conversion,
+}
+
 impl UnchangedReader {
-    /// Reads one value for each of the column `indexes` in the row's table. A row that cannot be
-    /// read for lack of a key or a privilege is rejected. `hidden` gives the numbers of a table's
-    /// columns that the row lacks, and that must never be read.
+    /// Reads one value for each of the column `indexes`, for `rows` of one version of a table. It
+    /// answers for the first row, and for as many of the next as one query can read before their
+    /// values exceed `budget` bytes. An error is about the first row, which is rejected if it cannot
+    /// be read for lack of a key or a privilege. `hidden` gives the numbers of a table's columns
+    /// that the rows lack, and that must never be read.
     pub fn read(
         &mut self,
         sql: &mut Client,
         source: &Source,
-        row: &IncompleteRow,
+        rows: &[&IncompleteRow],
         indexes: &[usize],
+        budget: usize,
         hidden: impl FnOnce(Oid) -> Result<BTreeSet<usize>>,
-    ) -> Result<Vec<PresentValue>> {
-        let all_unknown = |cause| Ok(vec![PresentValue::Unknown(cause); indexes.len()]);
-        let Some(table) = self.present_table(sql, source, row)? else {
-            return all_unknown(NO_TABLE);
+    ) -> Result<Vec<Vec<PresentValue>>> {
+        let unknown = |cause| vec![PresentValue::Unknown(cause); indexes.len()];
+        let Some(first) = rows.first() else { return Ok(Vec::new()) };
+        let Some(table) = self.present_table(sql, source, first)? else {
+            return Ok(vec![unknown(NO_TABLE); rows.len()]);
         };
-        if row.key.is_empty() {
+        if first.key.is_empty() {
             return Err(Error::rejected("the event has no whole key to find the row by")
                 .fix("`walstep doctor` says how later events can have such values"));
         }
         let hidden = hidden(table.oid)?;
-        let find = |index: usize| table.find(&row.table, index, row.xid, &hidden);
-        let key: Option<Vec<_>> = row.key.iter().map(|(index, _)| find(*index)).collect();
-        let Some(key) = key else { return all_unknown(NO_KEY_COLUMN) };
-        let columns = Vec::from_iter(indexes.iter().map(|&index| match find(index) {
-            Some(column) if table.publishes(column) => Ok(column),
-            Some(_) => Err(UNPUBLISHED),
-            None => Err(NO_COLUMN),
-        }));
+        let mapping = Mapping::of(&table, first, indexes, &hidden);
+        let is_alike = |row: &&&IncompleteRow| {
+            let is_visible = row.xid.is_none_or(|xid| table.snapshot.sees(xid));
+            let maps_alike = || is_visible && Mapping::of(&table, row, indexes, &hidden) == mapping;
+            !row.key.is_empty() && (row.xid == first.xid || maps_alike())
+        };
+        let rows = &rows[..rows.iter().take_while(is_alike).count()];
+        let Some(Mapping { key, values: columns }) = mapping else {
+            return Ok(vec![unknown(NO_KEY_COLUMN); rows.len()]);
+        };
         let wanted: Vec<_> = columns.iter().flatten().copied().collect();
 
-        let mut texts = Vec::new().into_iter();
+        let mut found = vec![Some(Texts::new()); rows.len()];
         if !wanted.is_empty() {
             let missing =
                 table.missing_privileges(&[&key[..], &wanted].concat(), &source.info.user);
@@ -88,24 +113,31 @@ impl UnchangedReader {
                 let cause = format!("the role {} may not read it", source.info.user);
                 return Err(Error::rejected(&cause)
                     .with_redacted(cause)
+                    .with_sqlstate(SqlState::INSUFFICIENT_PRIVILEGE)
                     .fix(advise_privileges(&missing)));
             }
-            let condition = self.condition(source, &table, row, &key)?;
-            let conversion = self.conversion(source, &table)?;
-            let selected = select(sql, source, &table, &wanted, &condition, &conversion);
-            match selected.inspect_err(|_| self.tables.clear())? {
-                Some(found) => texts = found.into_iter(),
-                None => return all_unknown(NO_ROW),
-            }
+            let selection = Selection {
+                table: &table,
+                columns: &wanted,
+                condition: self.condition(source, &table, rows, &key)?,
+                count: rows.len(),
+                budget,
+                conversion: &self.conversion(source, &table)?,
+            };
+            found = selection.run(sql, source).inspect_err(|_| self.tables.clear())?;
         }
-        let value = |(&index, column)| match column {
-            Err(cause) => Ok(PresentValue::Unknown(cause)),
-            Ok(column) => texts.next().flatten().map_or(Ok(PresentValue::Null), |text| {
-                let columns: &[Column] = &row.table.columns;
-                Ok(PresentValue::Text(self.format(source, &columns[index], column)?, text))
-            }),
+        let values_of = |texts: Option<Texts>| {
+            let Some(mut texts) = texts.map(Vec::into_iter) else { return Ok(unknown(NO_ROW)) };
+            let value = |(&index, &column)| match column {
+                Err(cause) => Ok(PresentValue::Unknown(cause)),
+                Ok(column) => texts.next().flatten().map_or(Ok(PresentValue::Null), |text| {
+                    let columns: &[Column] = &first.table.columns;
+                    Ok(PresentValue::Text(self.format(source, &columns[index], column)?, text))
+                }),
+            };
+            indexes.iter().zip(&columns).map(value).collect()
         };
-        indexes.iter().zip(columns).map(value).collect()
+        found.into_iter().map(values_of).collect()
     }
 
     /// The row's table, in a catalog that shows the row's commit.
@@ -137,27 +169,32 @@ impl UnchangedReader {
         Ok(Some(table))
     }
 
-    /// The SQL condition that finds the row by its key, if the row still passes the row filter.
+    /// The SQL condition that finds the next row by its key, if the row still passes the row filter.
     fn condition(
         &mut self,
         source: &Source,
         table: &PresentTable,
-        row: &IncompleteRow,
+        rows: &[&IncompleteRow],
         key: &[&PresentColumn],
     ) -> Result<String> {
         let mut condition = format!("({})", table.row_filter.as_deref().unwrap_or("true"));
-        for ((index, text), column) in row.key.iter().zip(key) {
+        for (place, column) in key.iter().enumerate() {
             let PresentColumn { base_type, operator_schema, .. } = column;
             let name = quote::identifier(column.name());
-            condition += &format!(" AND {name}::{base_type} OPERATOR({operator_schema}.=) ");
-            let then = &row.table.columns[*index];
-            if then.is_from_a_file() {
-                let format = self.format(source, then, column)?;
-                quote::push_literal(&mut condition, &text_of_json(&format, text));
-            } else {
-                quote::push_literal(&mut condition, text);
+            condition += &format!(" AND {name}::{base_type} OPERATOR({operator_schema}.=) (ARRAY[");
+            for row in rows {
+                let (index, text) = &row.key[place];
+                let then = &row.table.columns[*index];
+                if then.is_from_a_file() {
+                    let format = self.format(source, then, column)?;
+                    quote::push_literal(&mut condition, &text_of_json(&format, text));
+                } else {
+                    quote::push_literal(&mut condition, text);
+                }
+                condition.push(',');
             }
-            condition += &format!("::{base_type}");
+            condition.pop();
+            condition += &format!("])[previous.place + 1]::{base_type}");
         }
         Ok(format!("{condition} AND {}", search_path::EMPTY_FOR_ROWS))
     }
@@ -189,58 +226,97 @@ impl UnchangedReader {
     }
 }
 
-/// Gives `None` unless exactly one row meets the condition.
-fn select(
-    sql: &mut Client,
-    source: &Source,
-    table: &PresentTable,
-    columns: &[&PresentColumn],
-    condition: &str,
-    conversion: &Conversion,
-) -> Result<Option<Texts>> {
-    let encoding = if matches!(conversion, Conversion::Server) { "UTF8" } else { "SQL_ASCII" };
-    // `concat` gives the type's own output, which a cast to text does not for some types.
-    // `num_nulls` stands in for `IS NULL`, which is also true of a composite value of nulls.
-    let text = |column: &&PresentColumn| {
-        let name = quote::identifier(column.name());
+impl<'a> Mapping<'a> {
+    /// `None` if a column of the key is not to be found.
+    fn of(
+        table: &'a PresentTable,
+        row: &IncompleteRow,
+        indexes: &[usize],
+        hidden: &BTreeSet<usize>,
+    ) -> Option<Self> {
+        let find = |index: usize| table.find(&row.table, index, row.xid, hidden);
+        let key = row.key.iter().map(|(index, _)| find(*index)).collect::<Option<_>>()?;
+        let values = indexes.iter().map(|&index| match find(index) {
+            Some(column) if table.publishes(column) => Ok(column),
+            Some(_) => Err(UNPUBLISHED),
+            None => Err(NO_COLUMN),
+        });
+        Some(Mapping { key, values: values.collect() })
+    }
+}
+
+impl Selection<'_> {
+    /// Answers for one row or more, in order. An answer is `None` unless exactly one row has the key.
+    fn run(mut self, sql: &mut Client, source: &Source) -> Result<Vec<Option<Texts>>> {
+        let mut largest = memory::LARGE;
+        loop {
+            let rows = match query_read_only(sql, source, self.table, &self.query(largest)) {
+                Ok(rows) if !rows.is_empty() => rows,
+                Err(error) if error.kind() != Kind::Rejected || self.count == 1 => {
+                    return Err(error);
+                }
+                Ok(_) if self.count == 1 => return Ok(vec![None]),
+                // The server has refused some row, which may not be the first.
+                _ => {
+                    self.count = 1;
+                    continue;
+                }
+            };
+            let mut found = Vec::new();
+            for row in rows {
+                if !field::<bool>(&row, "is_as_described")? {
+                    return Err(Error::temporary(ALTERED));
+                }
+                let texts = field::<Option<Texts>>(&row, "texts")?;
+                if let (Some(size), None) = (field::<Option<i32>>(&row, "size")?, &texts) {
+                    largest = size.unsigned_abs() as usize;
+                    break;
+                }
+                let decoded = |text: Option<Vec<u8>>| text.map(|it| decode(self.conversion, it));
+                found.push(texts.map(|texts| texts.into_iter().map(decoded).collect()));
+            }
+            if !found.is_empty() {
+                return Ok(found);
+            }
+            // The first row's values were held back for their size. They are read alone.
+            self.count = 1;
+            if !memory::has_room(0, largest.saturating_mul(memory::AS_STATEMENT)) {
+                return Err(memory::too_large("the value", largest));
+            }
+        }
+    }
+
+    /// For a row whose values have more than `largest` bytes, the query gives only their size.
+    fn query(&self, largest: usize) -> String {
+        let Selection { table, columns, conversion, .. } = *self;
+        let encoding = if matches!(conversion, Conversion::Server) { "UTF8" } else { "SQL_ASCII" };
+        // `concat` gives the type's own output, which a cast to text does not for some types.
+        // `num_nulls` stands in for `IS NULL`, which is also true of a composite value of nulls.
+        let text = |column: &&PresentColumn| {
+            let name = quote::identifier(column.name());
+            format!(
+                "CASE WHEN pg_catalog.num_nulls({name}) = 0 \
+                 THEN pg_catalog.convert_to(pg_catalog.concat({name}), '{encoding}') END"
+            )
+        };
+        let versions = Vec::from_iter(table.columns.iter().map(|column| column.xmin.to_string()));
+        let only = if table.is_partitioned { "" } else { "ONLY " };
         format!(
-            "CASE WHEN pg_catalog.num_nulls({name}) = 0 \
-             THEN pg_catalog.convert_to(pg_catalog.concat({name}), '{encoding}') END"
-        )
-    };
-    let texts = Vec::from_iter(columns.iter().map(text)).join(", ");
-    let versions = Vec::from_iter(table.columns.iter().map(|column| column.xmin.to_string()));
-    let only = if table.is_partitioned { "" } else { "ONLY " };
-    let mut largest = memory::LARGE;
-    loop {
-        let query = format!(
             include_str!("../../sql/source/present_values.sql"),
             oid = table.oid,
             name = quote::literal(&table.name.sql()),
             versions = versions.join(","),
             largest = largest,
-            texts = texts,
+            count = self.count,
+            budget = self.budget,
+            texts = Vec::from_iter(columns.iter().map(text)).join(", "),
             table = format_args!("{only}{}", table.name.sql()),
-            condition = condition,
-        );
-        let rows = query_read_only(sql, source, table, &query)?;
-        let [row] = &rows[..] else { return Ok(None) };
-        if !field::<bool>(row, "is_as_described")? {
-            return Err(Error::temporary(ALTERED));
-        }
-        let Some(size) = field::<Option<i32>>(row, "size")? else { return Ok(None) };
-        if let Some(texts) = field::<Option<Texts>>(row, "texts")? {
-            let decoded = |text: Option<Vec<u8>>| text.map(|text| decode(conversion, text));
-            return Ok(Some(texts.into_iter().map(decoded).collect()));
-        }
-        largest = size.unsigned_abs() as usize;
-        if !memory::has_room(0, largest.saturating_mul(memory::AS_STATEMENT)) {
-            return Err(memory::too_large("the value", largest));
-        }
+            condition = self.condition,
+        )
     }
 }
 
-/// Gives no rows if the key is not a valid value of its column's present type.
+/// Gives no rows if a key is not a valid value of its column's present type.
 fn query_read_only(
     sql: &mut Client,
     source: &Source,

@@ -21,8 +21,18 @@ use crate::runtime::clock;
 
 pub enum Context<'a> {
     Event(Event<'a>, Option<Arc<Unchanged>>),
-    Json { fields: Value, size: usize },
-    Transaction { events: Value, unchanged: Vec<Option<Arc<Unchanged>>>, count: u64, size: usize },
+    /// For `--rows`: the event's new row is `row`.
+    Row(Event<'a>),
+    Json {
+        fields: Value,
+        size: usize,
+    },
+    Transaction {
+        events: Value,
+        unchanged: Vec<Option<Arc<Unchanged>>>,
+        count: u64,
+        size: usize,
+    },
 }
 
 impl<'a> Context<'a> {
@@ -60,7 +70,7 @@ impl<'a> Context<'a> {
             Context::Event(Event { change: Change::Message { content, .. }, .. }, _) => {
                 content.len()
             }
-            Context::Event(event, _) => {
+            Context::Event(event, _) | Context::Row(event) => {
                 let (old, new) = event.change.rows();
                 old.map(|old| old.tuple).iter().chain(&new).map(|row| row.encoded().1.len()).sum()
             }
@@ -71,7 +81,7 @@ impl<'a> Context<'a> {
     pub(super) fn lacks_values(&self) -> bool {
         match self {
             Context::Event(_, unchanged) => unchanged.is_some(),
-            Context::Json { .. } => false,
+            Context::Row(_) | Context::Json { .. } => false,
             Context::Transaction { unchanged, .. } => unchanged.iter().any(Option::is_some),
         }
     }
@@ -90,6 +100,9 @@ impl<'a> Context<'a> {
                     ("after", Some(unchanged), Some(run)) => LazyRow::value(value, unchanged, run),
                     _ => value,
                 })
+            }
+            Context::Row(event) => {
+                field(event, if name == "row" { "after" } else { name }, members)
             }
             Context::Json { fields, .. } => {
                 fields.get_attr(name).ok().filter(|it| !it.is_undefined())

@@ -15,6 +15,7 @@ mod document;
 mod filters;
 mod number;
 mod operators;
+mod partial;
 mod print;
 mod printf;
 mod rewrite;
@@ -83,6 +84,8 @@ pub trait Lookups: Send + Sync {
 pub enum TemplateSubject {
     #[default]
     Event,
+    /// The new or the old row of an event, for `--rows`.
+    Row,
     Transaction,
     Digest,
 }
@@ -91,6 +94,7 @@ impl TemplateSubject {
     fn has(self, variable: &str) -> bool {
         let variables = match self {
             TemplateSubject::Event => json::FIELDS,
+            TemplateSubject::Row => "row schema table",
             TemplateSubject::Transaction => "events count id lsn xid committed_at",
             TemplateSubject::Digest => "count summary",
         };
@@ -105,6 +109,9 @@ impl TemplateSubject {
             ),
             TemplateSubject::Event => {
                 ("event", format!("A column is after.{variable}, and a text is '{variable}'"))
+            }
+            TemplateSubject::Row => {
+                ("row", "It sees row, schema and table: a column is row.NAME".into())
             }
             TemplateSubject::Transaction => (
                 "transaction",

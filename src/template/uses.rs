@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use minijinja::machinery::Instruction::{self, *};
 
-const ROWS: [&str; 3] = ["key", "before", "after"];
+const ROWS: [&str; 4] = ["key", "before", "after", "row"];
 
 /// The attributes that a template reads of a variable, or `None` if it uses the whole variable.
 pub type Members = Option<Vec<&'static str>>;
@@ -18,7 +18,7 @@ pub struct Uses {
     pub tables: BTreeSet<String>,
     pub schemas: BTreeSet<String>,
     pub operations: BTreeSet<String>,
-    /// Pairs of a row (`key`, `before` or `after`) and the name of a column.
+    /// Pairs of a row (`key`, `before`, `after` or `row`) and the name of a column.
     pub columns: BTreeSet<(&'static str, &'static str)>,
     /// The template may read columns of `after` that its text does not name.
     pub whole_after: bool,
@@ -39,6 +39,12 @@ impl Uses {
 
     pub fn may_read_after(&self, column: &str) -> bool {
         self.whole_after || self.columns.iter().any(|named| *named == ("after", column))
+    }
+
+    /// Whether `--rows` may read this column.
+    pub fn may_read_row(&self, column: &str) -> bool {
+        let has_column = |members: &Members| members.as_ref().is_none_or(|it| it.contains(&column));
+        self.variables.get("row").is_some_and(has_column)
     }
 
     pub(super) fn of(code: &[&Instruction<'static>]) -> Self {

@@ -115,7 +115,7 @@ pub fn position() -> Position {
         sink: "webhook".into(),
         delivered: Lsn(0x153_a7c8),
         begun: Some(Begun { lsn: Lsn(9), outbox: Some("mail".into()), undecided: 2 }),
-        last_run: Some(Choice { when: Some(7), outbox: None }),
+        last_run: Some(Choice { when: Some(7), rows: None, outbox: None }),
         partial: Some(Mark { lsn: Lsn(0x153_b000), seq: 7 }),
         tally: Tally {
             last_delivery_at: Some(1),

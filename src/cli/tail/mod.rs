@@ -170,7 +170,9 @@ impl Screen {
     /// Gives the result of `tail --once`: an error if a rejection would stop `run --once`.
     fn finish(&self) -> Result<()> {
         if self.is_blank.load(Ordering::Relaxed) {
-            log::info!("nothing would be sent: no change is waiting, or none passes --when");
+            log::info!(
+                "nothing would be sent: no change is waiting, or none passes --when or --rows"
+            );
         }
         match self.stops.load(Ordering::Relaxed) {
             0 => Ok(()),

@@ -62,7 +62,7 @@ enum Op {
 impl<'a> DebeziumRecord<'a> {
     /// The event's records: one, or a delete and a create if an update changes the key.
     pub fn all_of(event: &Event<'a>) -> impl Iterator<Item = DebeziumRecord<'a>> {
-        let is_new_key = changes_key(event.change);
+        let is_new_key = event.change.changes_key();
         let op = match event.change {
             Change::Insert { .. } => Op::Create,
             Change::Update { .. } if is_new_key => Op::Create,
@@ -103,12 +103,6 @@ impl<'a> DebeziumRecord<'a> {
         let new = new.filter(|_| self.op != Op::Delete)?;
         Some(table.columns.iter().zip(filled(new, old)))
     }
-}
-
-fn changes_key(change: Change<'_>) -> bool {
-    let Change::Update { table, old: Some(old), new } = change else { return false };
-    let cells = old.tuple.cells().zip(filled(new, Some(old)));
-    table.columns.iter().zip(cells).any(|(column, (before, after))| column.key && before != after)
 }
 
 /// Writes records, and caches the text that all records of one transaction share.

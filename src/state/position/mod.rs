@@ -40,7 +40,7 @@ pub struct Begun {
     /// The outbox prefix under which the transaction's events were numbered. The transaction must
     /// be finished under the same prefix.
     pub outbox: Option<String>,
-    /// The `seq` of the last event that was dead-lettered because `--when` failed on it.
+    /// The `seq` of the last event that was dead-lettered because a filter failed on it.
     pub undecided: u64,
 }
 
@@ -48,7 +48,17 @@ pub struct Begun {
 pub struct Choice {
     /// A hash of `--when`.
     pub when: Option<u64>,
+    /// A hash of `--rows`. A stored record of any format may lack this field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rows: Option<u32>,
     pub outbox: Option<String>,
+}
+
+impl Choice {
+    /// One hash of `--when` and `--rows`. Without `--rows`, it is that of `--when`.
+    pub fn filters(&self) -> Option<u64> {
+        self.rows.map(|rows| self.when.unwrap_or(0) ^ u64::from(rows)).or(self.when)
+    }
 }
 
 impl Position {
