@@ -37,7 +37,9 @@ impl<'a> Templates<'a> {
             _ => Err("expected event or transaction"),
         })?;
         let rules = rules(values, queries, route)?;
-        let references = References::new(Lookups::new(rules, lookups(values)?));
+        let mut lookups = Lookups::new(rules, lookups(values)?);
+        lookups.has_rows = values.text("rows").is_some();
+        let references = References::new(lookups);
         Ok(Templates { values, references, per: per.unwrap_or(Unit::Event) })
     }
 

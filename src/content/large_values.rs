@@ -60,7 +60,16 @@ pub fn check(
             warnings.push(Error::usage(cause).fix(advise_full(sql, &[table.name.sql()])?));
             continue;
         }
-        let needed = Vec::from_iter(key.iter().chain(&columns).filter_map(|it| present.column(it)));
+        let is_matched_on = |column: &&String| {
+            let is_excluded = lookups.rules.excluded.iter().any(|it| it.is(&table.name, column));
+            let is_read =
+                uses.iter().any(|(by, uses)| *by == "--rows" && uses.may_read_row(column));
+            is_read && !is_excluded && !key.contains(column) && !columns.contains(column)
+        };
+        let matched_on = table.columns.iter().map(|column| &column.name).filter(is_matched_on);
+        let needed = Vec::from_iter(
+            key.iter().chain(&columns).chain(matched_on).filter_map(|it| present.column(it)),
+        );
         let missing = present.missing_privileges(&needed, &source.info.user);
         if !missing.is_empty() {
             unreadable.push(&table.name);

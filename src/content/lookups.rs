@@ -22,6 +22,8 @@ const CACHE_SIZE: usize = 1 << 20;
 pub struct Lookups {
     pub rules: Rules,
     pub sql_by_name: BTreeMap<String, String>,
+    /// The route has `--rows`, so its rows have been completed as far as they may be.
+    pub has_rows: bool,
     cache: Mutex<Cache>,
     unchanged: Mutex<UnchangedReader>,
 }
@@ -45,7 +47,13 @@ pub struct LookupCall {
 
 impl Lookups {
     pub fn new(rules: Rules, sql_by_name: BTreeMap<String, String>) -> Self {
-        Lookups { rules, sql_by_name, cache: Mutex::default(), unchanged: Mutex::default() }
+        Lookups {
+            rules,
+            sql_by_name,
+            has_rows: false,
+            cache: Mutex::default(),
+            unchanged: Mutex::default(),
+        }
     }
 
     /// See [`UnchangedReader::read`].
@@ -127,6 +135,9 @@ impl template::Lookups for Lookups {
     }
 
     fn read_unchanged(&self, row: &IncompleteRow, indexes: &[usize]) -> Result<Vec<PresentValue>> {
+        if self.has_rows {
+            return Ok(vec![PresentValue::Unknown("--rows could not read it"); indexes.len()]);
+        }
         Ok(self.read_rows(&[row], indexes, 0)?.pop().unwrap_or_default())
     }
 }

@@ -41,7 +41,7 @@ impl MatchingRows {
             return Ok(Some(change));
         }
         if let Some(old) = old.filter(|old| old.whole)
-            && self.holds_for_old(event, Change::Read { table, new: old.tuple })?
+            && self.surely_holds(event, Change::Read { table, new: old.tuple })?
         {
             return Ok(Some(if new.is_some() { change } else { Change::Delete { table, old } }));
         }
@@ -76,9 +76,16 @@ impl MatchingRows {
         self.0.holds(&Context::Row(Event { change, ..*event })).map(Some)
     }
 
-    /// An old row on which the expression fails does not match. Its delete or repair must pass.
-    fn holds_for_old(&self, event: &Event<'_>, old: Change<'_>) -> Result<bool> {
-        match self.holds(event, old) {
+    /// The indexes of the table's columns that the expression may read.
+    pub fn columns_read(&self, table: &Table) -> impl Iterator<Item = usize> {
+        (0..table.columns.len())
+            .filter(|&index| self.0.uses.may_read_row(&table.columns[index].name))
+    }
+
+    /// Judges an earlier or a later version of the event's row. A failure on that version is no
+    /// fault of this event, and counts as no match.
+    pub fn surely_holds(&self, event: &Event<'_>, version: Change<'_>) -> Result<bool> {
+        match self.holds(event, version) {
             Err(error) if error.kind() == Kind::Rejected => Ok(false),
             holds => Ok(holds? == Some(true)),
         }

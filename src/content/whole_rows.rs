@@ -3,12 +3,16 @@
 //! Rows are queued ahead of their turn, by their keys alone. When a row's turn comes, it is read
 //! together with the later rows of its table, as far as a fixed number of bytes allows. The rows
 //! have already lost their excluded columns, so those are never asked for.
+//!
+//! The values are the present ones. So under `--rows`, the columns that the expression reads are
+//! read with them, and a row that no longer matches gives no value. Its delete is still to come.
 
 use std::collections::VecDeque;
 
 use postgres::error::SqlState;
 
 use super::lookups::Lookups;
+use super::matching_rows::MatchingRows;
 use crate::error::{Error, Result};
 use crate::format::value;
 use crate::model::id::Mark;
@@ -23,6 +27,7 @@ const MOST_KEY_BYTES: usize = 256 << 10;
 const MOST_VALUE_BYTES: usize = 2 << 20;
 
 const FORBIDDEN: &str = "the role may not read it";
+const NO_MATCH: &str = "the row no longer matches --rows";
 const OTHER_TYPE: &str = "a migration has changed the column's type";
 
 /// The incomplete rows whose turn has yet to come, in the order of their events.
@@ -36,7 +41,8 @@ pub struct RowQueue {
 struct QueuedRow {
     mark: Mark,
     row: IncompleteRow,
-    /// One for each of the row's unchanged columns, once they have been read.
+    /// Once they have been read: one for each unchanged column, and then one for each other column
+    /// that `--rows` reads.
     values: Option<Vec<PresentValue>>,
 }
 
@@ -67,6 +73,7 @@ impl RowQueue {
         &mut self,
         event: &Event<'a>,
         lookups: &Lookups,
+        matching: Option<&MatchingRows>,
         is_optional: bool,
         buffer: &'a mut Vec<u8>,
     ) -> Result<Completed<'a>> {
@@ -78,29 +85,44 @@ impl RowQueue {
             return Ok(Completed { change, missing: None });
         };
         self.key_bytes -= key_size(&next.row);
+        let unchanged = &next.row.unchanged;
+        let mut indexes = unchanged.clone();
+        if let Some(matching) = matching {
+            indexes.extend(matching.columns_read(table).filter(|index| !unchanged.contains(index)));
+        }
         let values = match next.values {
             Some(values) => {
                 self.value_bytes -= size(&values);
                 values
             }
-            None => self.read(&next.row, lookups, is_optional)?,
+            None => self.read(&next.row, &indexes, lookups, is_optional)?,
         };
-        let mut values = values.into_iter();
+        let text = |(&index, value): (&usize, _)| (index, text_for(&table.columns[index], value));
+        let texts: Vec<_> = indexes.iter().zip(values).map(text).collect();
+        let mut completed: Vec<_> = filled(new, old).collect();
+        let mut present = completed.clone();
         let mut missing = None;
-        buffer.clear();
-        buffer.extend(new.encoded().0);
-        for (column, cell) in table.columns.iter().zip(filled(new, old)) {
-            let present = if cell == Cell::Unchanged { values.next() } else { None };
-            match present.map(|present| text_for(column, present)) {
-                Some(Ok(text)) => text.as_deref().map_or(Cell::Null, Cell::Text).append_to(buffer),
-                Some(Err(cause)) => {
-                    missing.get_or_insert((&*column.name, cause));
-                    cell.append_to(buffer);
-                }
-                None => cell.append_to(buffer),
+        for (index, text) in &texts {
+            let is_unchanged = completed[*index] == Cell::Unchanged;
+            match text {
+                Ok(text) => present[*index] = text.as_deref().map_or(Cell::Null, Cell::Text),
+                Err(cause) if is_unchanged => missing = missing.or(Some((*index, *cause))),
+                Err(_) => {}
+            }
+            if is_unchanged {
+                completed[*index] = present[*index];
             }
         }
-        let new = Tuple::parse(&mut Cursor(buffer))?;
+        let named = |(index, cause): (usize, _)| (&*table.columns[index].name, cause);
+        if let Some(matching) = matching.filter(|_| present != completed) {
+            let present = Change::Read { table, new: write_row(&present, buffer)? };
+            if !matching.surely_holds(event, present)? {
+                let missing = unchanged.first().map(|&index| named((index, NO_MATCH)));
+                return Ok(Completed { change, missing });
+            }
+        }
+        let missing = missing.map(named);
+        let new = write_row(&completed, buffer)?;
         let change = match change {
             Change::Update { .. } => Change::Update { table, old, new },
             Change::Read { .. } => Change::Read { table, new },
@@ -113,6 +135,7 @@ impl RowQueue {
     fn read(
         &mut self,
         first: &IncompleteRow,
+        indexes: &[usize],
         lookups: &Lookups,
         is_optional: bool,
     ) -> Result<Vec<PresentValue>> {
@@ -125,9 +148,9 @@ impl RowQueue {
         // Half of what is free, so that the rows of other tables find room too.
         let budget = MOST_VALUE_BYTES.saturating_sub(self.value_bytes) / 2;
         let is_forbidden = |it: &Error| it.sqlstate() == Some(&SqlState::INSUFFICIENT_PRIVILEGE);
-        let mut read = match lookups.read_rows(&rows, &first.unchanged, budget) {
+        let mut read = match lookups.read_rows(&rows, indexes, budget) {
             Err(error) if is_optional && is_forbidden(&error) => {
-                vec![vec![PresentValue::Unknown(FORBIDDEN); first.unchanged.len()]; rows.len()]
+                vec![vec![PresentValue::Unknown(FORBIDDEN); indexes.len()]; rows.len()]
             }
             read => read?,
         }
@@ -139,6 +162,13 @@ impl RowQueue {
         }
         Ok(own)
     }
+}
+
+fn write_row<'a>(cells: &[Cell<'_>], buffer: &'a mut Vec<u8>) -> Result<Tuple<'a>> {
+    buffer.clear();
+    buffer.extend((cells.len() as u16).to_be_bytes());
+    cells.iter().for_each(|cell| cell.append_to(buffer));
+    Tuple::parse(&mut Cursor(buffer))
 }
 
 /// The value as text of the event's own column, whose type may not be the present one. A column

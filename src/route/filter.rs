@@ -220,7 +220,8 @@ impl Filter {
         queue: &mut RowQueue,
         [whole, matching]: &'a mut [Vec<u8>; 2],
     ) -> Result<Option<Event<'a>>> {
-        let completed = queue.complete(event, &self.lookups, !self.whole_rows, whole);
+        let completed =
+            queue.complete(event, &self.lookups, self.rows.as_ref(), !self.whole_rows, whole);
         let Completed { change, missing } = completed
             .map_err(|error| error.context(format!("reading the unchanged values of {event}")))?;
         if let Some((column, cause)) = missing {

@@ -34,7 +34,8 @@ impl Uses {
     /// Whether the template has anything that can be checked against the publication.
     pub fn concerns_the_source(&self) -> bool {
         let names = [&self.tables, &self.schemas, &self.operations];
-        self.whole_after || !self.columns.is_empty() || names.iter().any(|it| !it.is_empty())
+        let reads_any_column = self.whole_after || self.variables.contains_key("row");
+        reads_any_column || !self.columns.is_empty() || names.iter().any(|it| !it.is_empty())
     }
 
     pub fn may_read_after(&self, column: &str) -> bool {

@@ -1,8 +1,12 @@
 //! `--rows` and `--whole-rows`.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use serde_json::{Value, json};
+use walstep::runtime::digest::digest;
+use walstep::state::position::Position;
+use walstep::state::record;
 
 use crate::support::{Pg, Rig, json_lines, row_ids};
 
@@ -72,6 +76,13 @@ fn rows_makes_a_delete_of_what_stops_matching_and_shows_only_the_key_of_other_ro
     rig.run(&["snapshot"]).exits(2).says(&["the same --rows as `run`"]);
     assert_eq!(row_ids(&rig.ok(&[&["snapshot"], &PUBLISHED[..]].concat()).events()), [8]);
     rig.ok(&["run", "--once", "--rows", "row.id > 1"]).says(&["--rows has changed"]);
+}
+
+#[test]
+fn a_stored_position_remembers_the_rows_of_the_last_run() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v3/rows");
+    let position: Position = record::read(&folder).unwrap().unwrap();
+    assert_eq!(position.last_run.unwrap().rows, Some(digest("row.published") as u32));
 }
 
 #[test]
@@ -167,13 +178,20 @@ fn rows_reads_large_values_and_rejects_what_it_cannot_judge() {
 
     // Only the row that matches needs its value.
     rig.set_env("WALSTEP_SOURCE", source.url().replace("postgres@", "reader@"));
-    let fix = r#"GRANT SELECT ("id", "body") ON "public"."posts" TO "reader";"#;
+    let fix = r#"GRANT SELECT ("id", "body", "published") ON "public"."posts" TO "reader";"#;
     rig.run(&[&["doctor"], &PUBLISHED[..]].concat()).prints(&["if --rows reads", fix]);
     assert_eq!(ops(&rig.drain(&[&PUBLISHED[..], &["--dead-letter", "dead"]].concat())), "uddd");
     assert_eq!(row_ids(&json_lines(&rig.read("dead"))), [1]);
     source.sql(fix);
     let replayed = rig.ok(&[&["replay", "dead"], &PUBLISHED[..]].concat()).events();
     assert_eq!(replayed[0]["after"]["body"], body);
+
+    // What a row holds after it has stopped matching reaches neither an event nor a template.
+    source.sql("UPDATE posts SET n = 5 WHERE id = 1");
+    source.sql("UPDATE posts SET published = false, body = 'DRAFT' || body WHERE id = 1");
+    let hook = ["--sink", "http://127.0.0.1:1", "--body", "{{ after | tojson }}"];
+    let done = rig.ok(&[&["tail", "--once"], &PUBLISHED[..], &hook].concat()).hides(&["DRAFT"]);
+    assert_eq!(ops(&done.says(&["no longer matches --rows"]).events()), "ud");
 }
 
 #[test]
