@@ -1,5 +1,6 @@
 -- What a Relation message leaves out about table $1, and about up to $2 tables on either side of it:
--- its primary key, the columns of its replica identity that are generated or outside a column list,
+-- its primary key and the index that it names as its replica identity, each in its own order,
+-- the columns of its replica identity that are generated or outside a column list,
 -- and whether all of its partitions send whole old rows (null if it has none). The first row is that
 -- of $1, even if it has been dropped, and has this statement's snapshot and whether $3 runs.
 WITH asked (oid) AS (
@@ -14,7 +15,14 @@ SELECT asked.oid,
            SELECT a.attname::text
            FROM pg_constraint k
            JOIN pg_attribute a ON a.attrelid = k.conrelid AND a.attnum = ANY (k.conkey)
-           WHERE k.conrelid = asked.oid AND k.contype = 'p') AS primary_key,
+           WHERE k.conrelid = asked.oid AND k.contype = 'p'
+           ORDER BY array_position(k.conkey, a.attnum)) AS primary_key,
+       ARRAY(
+           SELECT a.attname::text
+           FROM pg_index i
+           JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])
+           WHERE i.indrelid = asked.oid AND i.indisreplident
+           ORDER BY array_position(i.indkey::int2[], a.attnum)) AS index,
        ARRAY(
            SELECT a.attname::text
            FROM pg_class c

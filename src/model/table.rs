@@ -47,9 +47,33 @@ pub struct Table {
     pub name: Name,
     /// Whether updates and deletes carry the whole old row.
     pub identity_full: bool,
-    /// Postgres does not send every column of the key, so the key may match several rows.
+    /// Postgres does not send every column of the key, so the key may match several rows. Also set
+    /// for a replayed Debezium record that does not name its key.
     pub partial_key: bool,
     pub columns: Vec<Column>,
+}
+
+impl Table {
+    /// Whether the table comes from a replayed record that does not say which columns are the key.
+    pub fn is_key_unknown(&self) -> bool {
+        self.partial_key && self.columns.iter().any(Column::is_from_a_file)
+    }
+
+    /// Orders the key's columns like the first of `indexes` that has the most of them. The catalog
+    /// may be ahead of the stream, so a column that was renamed since takes the place left over.
+    pub fn with_key_order(mut self, indexes: &[&[String]]) -> Self {
+        let key = self.columns.iter().filter(|column| column.key);
+        let key: Vec<String> = key.map(|column| column.name.clone()).collect();
+        let lacking = |index: &&[String]| key.iter().filter(|name| !index.contains(name)).count();
+        let index = indexes.iter().copied().min_by_key(lacking).unwrap_or_default();
+        let mut left_over =
+            (0..).filter(|&place| index.get(place).is_none_or(|it| !key.contains(it)));
+        for column in self.columns.iter_mut().filter(|column| column.key) {
+            let place = index.iter().position(|name| *name == column.name);
+            column.place_in_key = place.or_else(|| left_over.next()).unwrap_or_default();
+        }
+        self
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,6 +83,8 @@ pub struct Column {
     pub type_modifier: i32,
     /// Whether the column is in the replica identity (for REPLICA IDENTITY FULL, the primary key).
     pub key: bool,
+    /// For a column of the key, its place in the key's own order, which may not be the table's.
+    pub place_in_key: usize,
     pub format: ValueType,
     pub base: BaseType,
     /// `"name":`, ready for JSON.
@@ -92,7 +118,7 @@ impl Column {
         let mut label = serde_json::to_vec(&name).unwrap_or_default();
         label.push(b':');
         let base = base.modified(type_modifier);
-        Column { name, type_oid, type_modifier, key, format, base, label }
+        Column { name, type_oid, type_modifier, key, place_in_key: 0, format, base, label }
     }
 }
 

@@ -43,6 +43,7 @@ pub struct EventsDestination {
 impl EventsDestination {
     pub fn new(config: EventsConfig, view: Arc<RouteView>, spill_folder: Arc<Path>) -> Self {
         let has_dead_letters = config.dead_letter.is_some();
+        let with_keys = matches!(config.sink.unit(), Unit::Body(_));
         EventsDestination {
             sink: config.sink,
             filter: Filter {
@@ -53,7 +54,7 @@ impl EventsDestination {
                 lookups: config.references.lookups.clone(),
                 incomplete_rows: 0,
                 outbox: config.outbox,
-                encoding: Encoding::new(config.format, clock::now),
+                encoding: Encoding { with_keys, ..Encoding::new(config.format, clock::now) },
                 exclusions: Exclusions::new(config.references.lookups.rules.clone()),
                 spill_folder,
                 failed_last: false.into(),

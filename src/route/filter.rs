@@ -274,7 +274,8 @@ impl Filter {
             return Ok(());
         }
         let request = requests::of_event(event, &mut self.encoding.encoder());
-        let events = Rejected { first: event.id, count: 1, lines: &|write| write(&request.lines) };
+        let letters = requests::dead_letters(&request, &self.encoding);
+        let events = Rejected { first: event.id, count: 1, lines: &|write| write(&letters) };
         rejections.dead_letter(&events, &error, |position| {
             position.begin(mark.lsn, self.outbox.as_deref()).undecided = mark.seq;
         })?;

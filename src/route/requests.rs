@@ -1,5 +1,6 @@
 //! Writes events as JSON lines, and groups them into the requests that a sink takes.
 
+use std::borrow::Cow;
 use std::slice;
 
 use crate::error::Result;
@@ -34,7 +35,7 @@ pub fn for_each_request(
         let request = |transaction| of_transaction(transaction, tag, &is_sent, &mut encoder);
         return batch.iter().map(request).try_for_each(|request| flush(&mut request?, &mut send));
     }
-    let size = |request: &Option<Request>| request.as_ref().map_or(0, |it| it.lines.len());
+    let size = |request: &Option<Request>| request.as_ref().map_or(0, Request::size);
     // For `Unit::Body`, `whole` collects finished transactions, and `open` the unsent events of the
     // current transaction. `Unit::HandOver` collects its chunk in `whole`.
     let mut whole: Option<Request> = None;
@@ -53,15 +54,15 @@ pub fn for_each_request(
                     // An entry is never logged, so its subject needs no label and no summary.
                     let subject = Subject::from(Context::of(&event));
                     let mut request = Request { subject: Some(subject), ..empty_for(&event) };
-                    encoder.write(&event, &mut request.lines, Some(&mut request.keys));
+                    encoder.write_entries(&event, &mut request.lines, &mut request.keys);
                     send(&Request { count: 1, complete: event.last, ..request })
                 }
                 (Unit::Body(room), _) => {
                     let next = of_event(&event, &mut encoder);
-                    if size(&whole) + size(&open) + next.lines.len() > room {
+                    if size(&whole) + size(&open) + next.size() > room {
                         flush(&mut whole, &mut send)?;
                     }
-                    if size(&open) + next.lines.len() > room {
+                    if size(&open) + next.size() > room {
                         flush(&mut open, &mut send)?;
                     }
                     join(&mut open, Some(next));
@@ -94,6 +95,23 @@ pub fn lines_from(
     for_each_request(only, first.tag, encoding, Unit::HandOver, is_earlier, |chunk| {
         write(&chunk.lines)
     })
+}
+
+/// The request's lines, to be set aside. A Debezium record does not say which columns are its key,
+/// so one that was sent with a key gains the field `key`, for `replay` to send again.
+pub fn dead_letters<'a>(request: &'a Request, encoding: &Encoding) -> Cow<'a, [u8]> {
+    if !encoding.with_keys || request.keys.is_empty() {
+        return Cow::Borrowed(&request.lines);
+    }
+    let mut letters = Vec::with_capacity(request.size());
+    for (line, key) in request.lines.split_inclusive(|&byte| byte == b'\n').zip(request.each_key())
+    {
+        match line.strip_suffix(b"}\n").filter(|_| !key.is_empty()) {
+            Some(fields) => letters.extend([fields, br#","key":"#, key, b"}\n"].concat()),
+            None => letters.extend_from_slice(line),
+        }
+    }
+    Cow::Owned(letters)
 }
 
 pub fn of_event(event: &Event<'_>, encoder: &mut Encoder) -> Request<'static> {
@@ -160,7 +178,7 @@ pub fn of_digest(held: &HeldBack, tag: Tag) -> Request<'static> {
 }
 
 fn push(request: &mut Request, event: &Event<'_>, encoder: &mut Encoder) {
-    encoder.write(event, &mut request.lines, None);
+    encoder.write(event, &mut request.lines, &mut request.keys);
     request.count += 1;
     request.last = event.id;
     request.complete = event.last;

@@ -242,7 +242,7 @@ impl Sending<'_> {
         }
         let lines = |write: ByteWriter<'_>| match &request.lines[..] {
             [] => requests::lines_from(self.chosen, first, &self.filter.encoding, write),
-            lines => write(lines),
+            _ => write(&requests::dead_letters(request, &self.filter.encoding)),
         };
         let events = Rejected { first, count, lines: &lines };
         self.rejections.dead_letter(&events, error, |position| self.pass(position, request))?;

@@ -102,7 +102,8 @@ pub enum Unit {
     Event,
     /// A request that stands for one transaction. The request has a [`Subject`], and no lines.
     Transaction,
-    /// A request of up to this many bytes of lines. Only whole transactions share a request.
+    /// A request of up to this many bytes of lines and their keys. Only whole transactions share a
+    /// request.
     Body(usize),
     /// All requests up to the commit. After a failure, they are all sent again.
     HandOver,
@@ -122,7 +123,8 @@ impl Unit {
 pub struct Request<'a> {
     /// JSON, each line with its newline.
     pub lines: Vec<u8>,
-    /// For [`Unit::Entry`], in a format that has keys: a line of JSON for each of `lines`.
+    /// For [`Unit::Entry`] and [`Unit::Body`], in a format that has keys: a line of JSON for each of
+    /// `lines`. The line is empty for a replayed record whose key is unknown.
     pub keys: Vec<u8>,
     pub count: u64,
     pub first: Id,
@@ -160,6 +162,8 @@ impl<'a> Subject<'a> {
 impl Request<'_> {
     /// `{"events":[…]}` takes this many bytes more than the lines.
     pub const ENVELOPE: usize = br#"{"events":[]}"#.len() - 1;
+    /// And `,"keys":[…]` takes this many more than the keys.
+    pub const KEYS_ENVELOPE: usize = br#","keys":[]"#.len() - 1;
 
     /// A request of no events yet, whose first event will have this id.
     pub fn empty(first: Id) -> Self {
@@ -174,19 +178,42 @@ impl Request<'_> {
         }
     }
 
+    /// The bytes of its lines and keys.
+    pub fn size(&self) -> usize {
+        self.lines.len() + self.keys.len()
+    }
+
+    pub fn each_key(&self) -> impl Iterator<Item = &[u8]> {
+        self.keys.split_inclusive(|&byte| byte == b'\n').map(<[u8]>::trim_ascii_end)
+    }
+
+    pub fn has_unknown_key(&self) -> bool {
+        self.each_key().any(<[u8]>::is_empty)
+    }
+
     pub fn append(&mut self, later: &Request) {
         self.lines.extend_from_slice(&later.lines);
+        self.keys.extend_from_slice(&later.keys);
         self.count += later.count;
         self.last = later.last;
         self.complete = later.complete;
     }
 
-    /// `{"events":[…]}`, on one line.
+    /// `{"events":[…]}` on one line, or `{"events":[…],"keys":[…]}`. If a key is unknown, there are
+    /// no `keys`: a null would say that the row has none.
     pub fn enveloped(&self) -> Vec<u8> {
-        let events = self.lines.strip_suffix(b"\n").unwrap_or(&self.lines);
-        let mut body = Vec::with_capacity(self.lines.len() + Request::ENVELOPE + 1);
+        fn listed(lines: &[u8]) -> impl Iterator<Item = u8> {
+            let items = lines.strip_suffix(b"\n").unwrap_or(lines);
+            items.iter().map(|&byte| if byte == b'\n' { b',' } else { byte })
+        }
+        let envelope = Request::ENVELOPE + Request::KEYS_ENVELOPE;
+        let mut body = Vec::with_capacity(self.size() + envelope + 1);
         body.extend_from_slice(br#"{"events":["#);
-        body.extend(events.iter().map(|&byte| if byte == b'\n' { b',' } else { byte }));
+        body.extend(listed(&self.lines));
+        if !self.keys.is_empty() && !self.has_unknown_key() {
+            body.extend_from_slice(br#"],"keys":["#);
+            body.extend(listed(&self.keys));
+        }
         body.extend_from_slice(b"]}");
         body
     }

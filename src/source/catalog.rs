@@ -34,7 +34,7 @@ impl Catalog {
     /// Completes a Relation message from the catalog. `xid` is the transaction that it came in.
     pub fn table_of_relation(&mut self, relation: Relation, xid: u32) -> Result<Table> {
         let Relation { oid, schema, name, mut identity_full, mut attributes } = relation;
-        let Identity { primary_key, perhaps_unsent, partitions_full } =
+        let Identity { primary_key, index, perhaps_unsent, partitions_full } =
             self.identities.of(&mut self.sql, oid, xid)?;
         let mut partial_key = false;
         if identity_full || !attributes.iter().any(|attribute| attribute.identity) {
@@ -48,7 +48,9 @@ impl Catalog {
             partial_key = !covers(&attributes, &perhaps_unsent);
         }
         let name = Name { schema, table: name };
-        Ok(Table { oid, name, identity_full, partial_key, columns: self.columns(attributes)? })
+        let columns = self.columns(attributes)?;
+        let table = Table { oid, name, identity_full, partial_key, columns };
+        Ok(table.with_key_order(&[&primary_key, &index]))
     }
 
     pub fn table_of_definition(&mut self, definition: &Definition) -> Result<Table> {
@@ -63,13 +65,14 @@ impl Catalog {
             type_oid: column.type_oid,
             type_modifier: column.type_modifier,
         });
-        Ok(Table {
+        let table = Table {
             oid: *oid,
             name: name.clone(),
             identity_full: *identity_full,
             partial_key: keyed && !whole_key,
             columns: self.columns(attributes.collect())?,
-        })
+        };
+        Ok(table.with_key_order(&[primary_key, identity]))
     }
 
     pub(super) fn columns(&mut self, attributes: Vec<Attribute>) -> Result<Vec<Column>> {

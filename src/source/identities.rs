@@ -29,7 +29,10 @@ const HAS_ENDED: &str =
 
 #[derive(Clone, Default)]
 pub struct Identity {
+    /// In the key's own order.
     pub primary_key: Vec<String>,
+    /// The columns of the index that `REPLICA IDENTITY USING INDEX` names, in the index's order.
+    pub index: Vec<String>,
     /// The columns of the replica identity that are generated, or outside a column list.
     pub perhaps_unsent: Vec<String>,
     /// Whether all partitions send whole old rows, if there are any.
@@ -82,6 +85,7 @@ impl Identities {
         for row in &rows {
             let identity = Identity {
                 primary_key: field(row, "primary_key")?,
+                index: field(row, "index")?,
                 perhaps_unsent: field(row, "perhaps_unsent")?,
                 partitions_full: field(row, "partitions_full")?,
             };

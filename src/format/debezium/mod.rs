@@ -87,7 +87,8 @@ impl<'a> DebeziumRecord<'a> {
     }
 
     fn keyed_table(&self) -> Option<&'a Table> {
-        let table = self.event.change.table()?;
+        // A part of a key would pass for a unique key, and its tombstone would erase other rows.
+        let table = self.event.change.table().filter(|table| !table.partial_key)?;
         table.columns.iter().any(|column| column.key).then_some(table)
     }
 
@@ -181,18 +182,30 @@ impl RecordEncoder {
         out.extend_from_slice(if event.last { END_OF_LAST } else { END_OF_OTHER });
     }
 
-    /// The key is null for a truncate, and for a table with no key.
+    /// The key is null for a truncate, and for a table with no key. Nothing is written for a replayed
+    /// record whose key is unknown.
+    ///
+    /// A broker picks a partition by the key's bytes, so the fields are in Debezium's order, which is
+    /// the primary key's.
     pub fn write_key(&self, record: &DebeziumRecord<'_>, out: &mut Vec<u8>) {
-        let is_key = |(column, _): &(&Column, Cell<'_>)| column.key;
-        match (record.event.change, record.after()) {
+        fn key_of<'a>(
+            row: impl Iterator<Item = (&'a Column, Cell<'a>)>,
+        ) -> impl Iterator<Item = (&'a Column, Cell<'a>)> {
+            let mut key: Vec<_> = row.filter(|(column, _)| column.key).collect();
+            key.sort_by_key(|(column, _)| column.place_in_key);
+            key.into_iter()
+        }
+        let change = record.event.change;
+        match (change, record.after()) {
             (Change::Message { prefix, .. }, _) => {
                 out.extend_from_slice(br#"{"prefix":"#);
                 write_string(prefix, out);
                 out.push(b'}');
             }
+            _ if change.table().is_some_and(|table| table.is_key_unknown()) => {}
             _ if record.keyed_table().is_none() => out.extend_from_slice(b"null"),
-            (_, Some(after)) => self.write_row(Some(after.filter(is_key)), out),
-            (_, None) => self.write_row(record.before().map(|row| row.filter(is_key)), out),
+            (_, Some(after)) => self.write_row(Some(key_of(after)), out),
+            (_, None) => self.write_row(record.before().map(key_of), out),
         }
     }
 

@@ -38,6 +38,9 @@ pub struct Line<'a> {
     pub table: Option<String>,
     #[serde(borrow)]
     pub key: Option<JsonRow<'a>>,
+    /// A Debezium record that came without its key.
+    #[serde(skip)]
+    is_key_unknown: bool,
     #[serde(borrow)]
     pub before: Option<JsonRow<'a>>,
     #[serde(borrow)]
@@ -96,12 +99,12 @@ impl<'a> Line<'a> {
         }
     }
 
-    /// Each column's name, and whether it is in the key: first the row's columns, then `unchanged`.
-    fn columns(&self) -> impl Iterator<Item = (&str, bool)> + Clone {
+    /// Each column's name, and its place in the key: first the row's columns, then `unchanged`.
+    fn columns(&self) -> impl Iterator<Item = (&str, Option<usize>)> + Clone {
         let row = self.after.as_ref().or(self.before.as_ref());
         let names = row.into_iter().flat_map(JsonRow::names);
-        let is_key = |name| self.key.as_ref().is_some_and(|key| key.get(name).is_some());
-        names.chain(self.unchanged.iter().map(String::as_str)).map(move |name| (name, is_key(name)))
+        let place = |name| self.key.as_ref()?.names().position(|known| known == name);
+        names.chain(self.unchanged.iter().map(String::as_str)).map(move |name| (name, place(name)))
     }
 
     /// Refuses a column that is in `key` or `before` but not in the row, since it would be lost.
@@ -249,7 +252,12 @@ impl Decoder {
         };
         let fits = |known: &Arc<Table>| {
             (&known.name.schema, &known.name.table) == (schema, table)
-                && known.columns.iter().map(|it| (&*it.name, it.key)).eq(line.columns())
+                && known.partial_key == line.is_key_unknown
+                && known
+                    .columns
+                    .iter()
+                    .map(|it| (&*it.name, it.key.then_some(it.place_in_key)))
+                    .eq(line.columns())
         };
         if let Some(place) = self.tables.iter().rposition(fits) {
             self.tables[place..].rotate_left(1);
@@ -258,13 +266,11 @@ impl Decoder {
         if self.tables.len() == Decoder::MOST_TABLES {
             self.tables.remove(0);
         }
-        let column = |(name, identity): (&str, bool)| {
-            let name = name.to_owned();
-            Column::new(
-                Attribute { name, identity, type_oid: 0, type_modifier: -1 },
-                ValueType::Json,
-                Default::default(),
-            )
+        let column = |(name, place): (&str, Option<usize>)| {
+            let (name, identity) = (name.to_owned(), place.is_some());
+            let attribute = Attribute { name, identity, type_oid: 0, type_modifier: -1 };
+            let column = Column::new(attribute, ValueType::Json, Default::default());
+            Column { place_in_key: place.unwrap_or_default(), ..column }
         };
         let name = Name { schema: schema.clone(), table: table.clone() };
         let columns = line.columns().map(column).collect();
@@ -272,7 +278,7 @@ impl Decoder {
             oid: 0,
             name,
             identity_full: true,
-            partial_key: false,
+            partial_key: line.is_key_unknown,
             columns,
         }));
         Ok(())

@@ -1,9 +1,9 @@
 //! A record of `--format debezium`, read back.
 //!
-//! The values stay in Debezium's form, and a record does not say which columns are the key. So the
-//! resulting `Line` can only be written as a Debezium record again.
+//! The values stay in Debezium's form, so the resulting `Line` can only be written as a Debezium
+//! record again. A record does not say which columns are the key, unless it is a handler's dead letter.
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::{JsonRow, Line, Op};
 use crate::error::{Error, Result};
@@ -24,6 +24,15 @@ struct ParsedRecord<'a> {
     op: char,
     ts_ns: u64,
     route: Option<String>,
+    /// `None` if the field is absent, and `Some(None)` for a row that has no key.
+    #[serde(borrow, default, deserialize_with = "present")]
+    key: Option<Option<JsonRow<'a>>>,
+}
+
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    field: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(field).map(Some)
 }
 
 #[derive(Deserialize)]
@@ -49,7 +58,8 @@ pub fn is_debezium_record(text: &[u8]) -> bool {
 }
 
 pub fn parse(text: &[u8]) -> Result<Line<'_>> {
-    let ParsedRecord { source, before, after, message, op, ts_ns, route } = super::from_json(text)?;
+    let ParsedRecord { source, before, after, message, op, ts_ns, route, key } =
+        super::from_json(text)?;
     let head = text.strip_prefix(debezium::START).and_then(debezium::parse_head);
     let (id, original_commit) =
         head.ok_or_else(|| Error::fatal("its version and sequence are not walstep's"))?;
@@ -74,7 +84,8 @@ pub fn parse(text: &[u8]) -> Result<Line<'_>> {
         op,
         schema: Some(source.schema),
         table: Some(source.table),
-        key: None,
+        is_key_unknown: key.is_none(),
+        key: key.flatten(),
         before,
         after,
         unchanged: Vec::new(),

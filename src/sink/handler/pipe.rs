@@ -16,6 +16,7 @@ use super::answers::{Answer, Answers};
 use super::output::LINGER;
 use super::process::{Launcher, Process, StallTimer, TICK};
 use crate::error::{Error, Result};
+use crate::format::lines::Format;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::unread;
 use crate::sink::contract::{Inspect, Request, Sink, SinkPosition, Stream, Unit};
@@ -23,7 +24,9 @@ use crate::sink::options::SinkOptions;
 
 struct Pipe {
     launcher: Launcher,
-    max_body: usize,
+    /// What `--max-body` leaves of a line for its events and keys.
+    room: usize,
+    has_warned_of_keys: bool,
     /// `None` before the first request, and after any failure that was not an answer.
     handler: Option<Handler>,
 }
@@ -36,7 +39,12 @@ struct Handler {
 
 pub fn make(options: SinkOptions) -> Result<Box<dyn Sink>> {
     let launcher = Launcher::new(&options)?;
-    Ok(Box::new(Pipe { launcher, max_body: options.max_body as usize, handler: None }))
+    let envelope = match options.format {
+        Format::Walstep => Request::ENVELOPE,
+        Format::Debezium(_) => Request::ENVELOPE + Request::KEYS_ENVELOPE,
+    };
+    let room = (options.max_body as usize).saturating_sub(envelope);
+    Ok(Box::new(Pipe { launcher, room, has_warned_of_keys: false, handler: None }))
 }
 
 fn unasked_answer() -> Error {
@@ -127,7 +135,7 @@ impl Pipe {
 
 impl Sink for Pipe {
     fn unit(&self) -> Unit {
-        Unit::Body(self.max_body.saturating_sub(Request::ENVELOPE))
+        Unit::Body(self.room)
     }
 
     fn open(&mut self, stream: &Stream) -> Result<SinkPosition> {
@@ -137,6 +145,13 @@ impl Sink for Pipe {
     fn send(&mut self, request: &Request) -> Result<()> {
         self.check_idle_handler()?;
         let mut handler = self.handler.take().map_or_else(|| Handler::start(&self.launcher), Ok)?;
+        if request.has_unknown_key() && !std::mem::replace(&mut self.has_warned_of_keys, true) {
+            log::warn!(
+                "the file does not have each record's key, so the handler gets lines without \
+                 `keys`. If the handler needs them, send the rows as they are now, with \
+                 `walstep backfill --table T --where SQL`"
+            );
+        }
         let mut line = request.enveloped();
         line.push(b'\n');
         let answer = handler.ask(&line, self.launcher.stall_timer())?;
