@@ -7,6 +7,7 @@ mod backfill;
 mod content;
 mod copy;
 mod events;
+mod guides;
 mod manual;
 mod mirror;
 mod operate;
