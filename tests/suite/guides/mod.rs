@@ -2,6 +2,7 @@
 
 mod audit_trail;
 mod kafka;
+mod search_index;
 
 use crate::support::{Done, Pg, Rig, binary, manual};
 
