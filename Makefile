@@ -142,6 +142,7 @@ systemd: $(BINARY)
 	    'Wants=network-online.target' 'After=network-online.target' 'StartLimitIntervalSec=0' '' \
 	    '[Service]' "User=$$(id -un)" "WorkingDirectory=$$(plain "$$PWD")" \
 	    "ExecStart=$$(word "$$binary") run --config $$(word "$$CONFIG_FILE" | sed 's/\$$/$$$$/g')" \
+	    "ExecReload=$$(word "$$binary") reload --config $$(word "$$CONFIG_FILE" | sed 's/\$$/$$$$/g')" \
 	    'Restart=always' 'RestartSec=30' \
 	    '# A stop goes to walstep alone, which lets a handler finish its call.' 'KillMode=mixed' '' \
 	    '[Install]' 'WantedBy=multi-user.target'

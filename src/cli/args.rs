@@ -35,7 +35,7 @@ pub fn command() -> Command {
         .arg_required_else_help(true)
         .subcommand(demo.after_help("It needs no settings, and touches no database of yours."))
         .subcommands([init(), tail(), run(), backfill(), snapshot(), replay(), verify(), cutover()])
-        .subcommands([status(), doctor(), stop(), drop()])
+        .subcommands([status(), doctor(), reload(), stop(), drop()])
         .subcommands([completions(), man()])
 }
 
@@ -184,6 +184,11 @@ fn status() -> Command {
 fn doctor() -> Command {
     configured("doctor", &[Delivery, Postgres, Health], &["--config walstep.env"])
         .about("Check the source, the sink and the state folder, and print fixes")
+}
+
+fn reload() -> Command {
+    configured("reload", &[], &["--config walstep.env"])
+        .about("Have the running instance check its changed settings, and take them")
 }
 
 fn stop() -> Command {

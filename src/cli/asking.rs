@@ -116,7 +116,10 @@ impl<'a> Asker<'a> {
                 Some(Some(note)) if note.serves(&self.route, &self.note) => {
                     return trouble(folder, &self.route, &note);
                 }
-                // It delivers elsewhere, or is from a release that takes no requests.
+                Some(Some(note)) if note.reloads == Some(true) => {
+                    return Err(self.delivers_elsewhere(&note));
+                }
+                // It ends by itself, or is from a release that takes no requests.
                 Some(_) => instance::take_over_as(folder, &self.note, source)?,
                 None => {}
             }
@@ -126,6 +129,15 @@ impl<'a> Asker<'a> {
             run::start(self.settings, self.settings.config(true)?, Some(&self.route), Goal::Serve)?;
         self.own_stream = Some(watchdog::spawn_for_answer("stream", run)?);
         Ok(None)
+    }
+
+    fn delivers_elsewhere(&self, holder: &Note) -> Error {
+        let Asker { route, note, .. } = self;
+        let copy = note.copies.get(route).map_or("this copy", String::as_str);
+        let pid = holder.pid;
+        Error::usage(format!("process {pid} runs the stream, and has no route {route} to {copy}")).fix(
+            "Spell --sink as that process does. If the config has changed, run `walstep reload` first",
+        )
     }
 
     /// Waits for the stream that runs in this process, which ends once all requests are withdrawn.

@@ -57,6 +57,7 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
     let mut evidence =
         Evidence::read(Caller::Doctor, &stream.source, &stream.folder, health.limits)?;
     evidence.routes = &mut routes;
+    evidence.pending_changes = super::reload::pending_changes(&stream.folder);
     checks::of_stream(&mut evidence).for_each(|finding| checklist.finding("", finding));
     let several = evidence.routes.len() > 1;
     for index in 0..evidence.routes.len() {

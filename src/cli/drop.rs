@@ -5,8 +5,8 @@ use std::fs;
 use std::path::Path;
 use std::process::ExitCode;
 
-use super::instance;
 use super::report::say;
+use super::{instance, reload};
 use crate::config::Settings;
 use crate::copy::cutover::await_flush;
 use crate::error::{Error, Result, SqlState};
@@ -32,7 +32,7 @@ use crate::state::record::{self, Writer};
 use crate::state::requests;
 use crate::state::selection::Selections;
 use crate::state::status::Status;
-use crate::state::{health, routes, snapshots};
+use crate::state::{health, lock, routes, snapshots};
 
 pub fn run(
     settings: &Settings,
@@ -52,7 +52,7 @@ pub fn run(
         }
     }
     if let Some(route) = route {
-        return drop_route(&source, &folder, route, confirmed);
+        return drop_route(settings, &source, &folder, route, confirmed);
     }
     if !confirmed {
         return Err(Error::usage(format!(
@@ -141,7 +141,13 @@ fn drop_publication(sql: &mut Client, source: &Source) -> Result<()> {
 }
 
 /// Forgets one route, so that the slot keeps no more WAL for it. The route's file or copy stays.
-fn drop_route(source: &Source, folder: &Path, route: &str, confirmed: bool) -> Result<ExitCode> {
+fn drop_route(
+    settings: &Settings,
+    source: &Source,
+    folder: &Path,
+    route: &str,
+    confirmed: bool,
+) -> Result<ExitCode> {
     let known = routes::known(folder)?;
     if !known.iter().any(|name| name == route) {
         let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
@@ -151,6 +157,20 @@ fn drop_route(source: &Source, folder: &Path, route: &str, confirmed: bool) -> R
     if !confirmed {
         let cause = format!("the route {route} would never get the changes that it still lacks");
         return Err(Error::usage(cause).fix("To go ahead, add --yes"));
+    }
+    // A running process can forget the route by a reload, if its config lacks that route alone.
+    let is_configured = |name: &str| settings.route_names().any(|it| it == name);
+    let holder = lock::holder(folder)?.and_then(|holder| holder.note(folder));
+    if let Some(holder) = holder.filter(|it| it.reloads == Some(true))
+        && holder.has_config(settings.config_file_id.as_ref())
+        && known.iter().all(|name| is_configured(name) == (name != route))
+    {
+        reload::ask(settings, folder, &holder, Some(route))?;
+        say(format!(
+            "Dropped the route {route}. Process {} has reloaded its settings.",
+            holder.pid
+        ));
+        return Ok(ExitCode::SUCCESS);
     }
     instance::take_over(folder, "drop", source)?;
     owner::check_folder_if_reachable(source, folder)?;
@@ -167,7 +187,7 @@ fn drop_route(source: &Source, folder: &Path, route: &str, confirmed: bool) -> R
 }
 
 /// Removes a route's records from the state folder.
-fn forget(folder: &Path, route: &str) -> Result<()> {
+pub fn forget(folder: &Path, route: &str) -> Result<()> {
     Journal::forget(folder, route)?;
     requests::backfills(folder, route).iter().try_for_each(|(request, _)| request.remove())?;
     if route == routes::DEFAULT {

@@ -1,6 +1,6 @@
 //! Keeps `init` from publishing a table while a running walstep lacks its `--exclude-column`.
 //!
-//! A running walstep never rereads its settings, but gets a table's rows once it is published.
+//! A running walstep rereads its settings only at a reload, but gets a table's rows once it is published.
 
 use std::collections::BTreeSet;
 
@@ -38,8 +38,8 @@ pub fn check_in_force(settings: &Settings) -> Result<()> {
         Vec::from_iter(lacking).join(", ")
     );
     Err(Error::fatal(cause).fix(
-        "Run `walstep stop`, and then this command again. The next `walstep run` must have the \
-         exclusion in its settings",
+        "Put the exclusion in that process's config file, run `walstep reload`, and then this \
+         command again. If it has no config file, end it with `walstep stop` instead",
     ))
 }
 

@@ -29,8 +29,7 @@ pub fn note(settings: &Settings, command: &str, route: Option<&str>) -> Note {
 pub fn lock_or_holder(folder: &Path, ours: &Note, source: &Source) -> Result<Option<Holder>> {
     loop {
         if let Some(lock) = lock::try_take(folder, ours)? {
-            // The worker thread may outlive a stop, so hold the lock until the process exits.
-            std::mem::forget(lock);
+            lock.keep();
             return Ok(None);
         }
         // If the holder has just ended, the lock is free again.
@@ -102,7 +101,7 @@ pub fn stop(settings: &Settings) -> Result<ExitCode> {
 
 /// Fails if the lock's holder reads another source than the settings name. A holder that was
 /// started with the same config file passes, since the file's source may have been edited.
-fn check_is_meant(settings: &Settings, folder: &Path, holder: &Note) -> Result<()> {
+pub fn check_is_meant(settings: &Settings, folder: &Path, holder: &Note) -> Result<()> {
     let has_this_file = holder.has_config(settings.config_file_id.as_ref());
     if !settings.names_a_source() || (has_this_file && settings.has_source_in_file()) {
         return Ok(());

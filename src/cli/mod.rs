@@ -13,6 +13,7 @@ mod instance;
 mod logging;
 mod manual;
 mod refusal;
+mod reload;
 mod replay;
 mod report;
 mod run;
@@ -27,12 +28,13 @@ use std::process::ExitCode;
 use clap::ArgMatches;
 use nix::unistd::{User, geteuid};
 
-use crate::config::Settings;
+use crate::config::{Files, Settings};
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::Goal;
 use crate::runtime::env::Env;
 use crate::runtime::{shutdown, watchdog};
 use crate::{demo, state};
+use reload::handover;
 
 pub fn main() -> ExitCode {
     let matches = match args::command().try_get_matches() {
@@ -63,16 +65,21 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         ("man", _) => return manual::page(text("command")),
         _ => {}
     }
-    let mut settings = gather(matches);
+    if let Some(handover) = handover::receive()? {
+        let settings = gather(matches, handover.accepted.files.clone());
+        let outcome = run::resume(&settings, matches, handover);
+        return outcome.map_err(|error| settings.add_reminder(error));
+    }
+    let mut settings = gather(matches, Files::default());
     // The other commands report this in their own way.
     if !matches!(command, "cutover" | "drop" | "status" | "doctor")
         && let Ok(Some(error)) = settings.folder().and_then(|it| state::cutover::abandoned(&it))
     {
         log::warn!("{}", settings.add_reminder(error));
     }
-    // `status` and `stop` matter most when something is wrong, and handle a mistake themselves.
+    // These matter most when something is wrong, and handle a mistake themselves.
     if let Some(mistake) =
-        settings.mistake.clone().filter(|_| !matches!(command, "status" | "stop"))
+        settings.mistake.clone().filter(|_| !matches!(command, "status" | "reload" | "stop"))
     {
         if command == "run" {
             refusal::report(&settings, &mistake);
@@ -97,7 +104,7 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
             }
             init::run(settings, &init::request(matches))
         }
-        "run" => run::run(settings, goal()),
+        "run" => run::run(settings, matches, goal()),
         "tail" => tail::run(settings, route, goal()),
         "snapshot" if matches.get_flag("cancel") => snapshot::cancel(settings, route),
         "snapshot" => snapshot::run(settings, route, tables(), text("where")),
@@ -117,6 +124,7 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
         }
         "status" => status::run(settings, matches.get_flag("json")),
         "doctor" => doctor::run(settings),
+        "reload" => reload::run(settings),
         "stop" => instance::stop(settings),
         _ => drop::run(settings, route, matches.get_flag("yes"), matches.get_flag("discard")),
     };
@@ -129,17 +137,22 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
 }
 
 /// Gathers the settings and starts the log, whose level the config file may set.
-fn gather(matches: &ArgMatches) -> Settings {
-    let flags = |name: &str| Some(matches.get_many::<String>(name)?.cloned().collect());
-    let settings = Settings::gather(flags, environment());
+fn gather(matches: &ArgMatches, files: Files) -> Settings {
+    let settings = settings_of(matches, files);
     logging::start(settings.env().get("RUST_LOG"));
     settings
+}
+
+fn settings_of(matches: &ArgMatches, files: Files) -> Settings {
+    let flags = |name: &str| Some(matches.get_many::<String>(name)?.cloned().collect());
+    Settings::gather(flags, environment(), files)
 }
 
 /// The environment. As in libpq, a missing `USER` or `HOME` comes from the user's account.
 fn environment() -> Env {
     let text = |name: std::ffi::OsString| name.to_string_lossy().into_owned();
-    let mut env: Env = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
+    let variables = std::env::vars_os().filter(|(name, _)| name != handover::VARIABLE);
+    let mut env: Env = variables.map(|(name, value)| (text(name), text(value))).collect();
     if let Ok(Some(account)) = User::from_uid(geteuid()) {
         env.set_default("USER", &account.name);
         env.set_default("HOME", &account.dir.to_string_lossy());
@@ -169,7 +182,10 @@ fn usage(complaint: &clap::Error) -> ExitCode {
     if let Some(matches) = refusal::known_flags_of_run() {
         let cause = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
         let error = Error::usage(cause).context("the command line of `walstep run`");
-        refusal::report(&gather(&matches), &error.fix("`walstep run --help` lists its flags"));
+        refusal::report(
+            &gather(&matches, Files::default()),
+            &error.fix("`walstep run --help` lists its flags"),
+        );
     }
     Kind::Usage.exit_code().into()
 }

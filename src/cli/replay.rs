@@ -39,7 +39,9 @@ fn replay(settings: &Settings, route: Option<&str>, file: &str) -> Result<()> {
         return Ok(());
     }
 
-    instance::take_over(&stream.folder, "replay", &stream.source)?;
+    if !route.kind.only_prints {
+        instance::take_over(&stream.folder, "replay", &stream.source)?;
+    }
     settings.ignored().iter().for_each(|problem| log::warn!("{problem}"));
     state::create_folder(&route.folder)?;
     replay.run(&stream, route)

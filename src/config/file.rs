@@ -1,11 +1,10 @@
 //! Reads the config file, as TOML or `NAME=value` lines. Keeps the usable lines of a faulty file.
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 
 use super::env_file::{self, Problem};
 use super::faulty_file::{STREAM_SELECTORS, sound_lines};
+use super::files::Files;
 use super::gather::Settings;
 use super::setting::{SETTINGS, Setting};
 use super::toml_file;
@@ -20,7 +19,7 @@ const LARGEST_FILE: u64 = 1 << 20;
 impl Settings {
     /// Takes the settings of the file at `path`, or as many as a mistake in the file leaves usable.
     pub(super) fn read_file(&mut self, path: &Path) {
-        let bytes = read(path);
+        let bytes = read(path, &mut self.files);
         self.config_file_id = config_file_id_of(path, bytes.as_deref().unwrap_or_default());
         self.mistake = bytes.clone().and_then(|bytes| self.take_values(path, &bytes)).err();
         if self.mistake.is_none() {
@@ -70,19 +69,14 @@ fn from_env_file(bytes: &[u8], file: &str, env: &mut Env) -> Result<ValueMap, Pr
     Ok(SETTINGS.iter().filter_map(find).collect())
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
+fn read(path: &Path, files: &mut Files) -> Result<Vec<u8>> {
     const FIX: &str = "Check the path in --config or WALSTEP_CONFIG";
     let name = path.display();
     let unreadable = |error| Error::usage(format!("cannot read the config file {name}: {error}"));
-    let bytes = read_start(path, LARGEST_FILE + 1).map_err(|error| unreadable(error).fix(FIX))?;
+    let bytes = files.read(path, LARGEST_FILE + 1).map_err(|error| unreadable(error).fix(FIX))?;
     if bytes.len() as u64 > LARGEST_FILE {
         let cause = format!("{name} is too large to be a config file, whose limit is 1 MiB");
         return Err(Error::usage(cause).fix(FIX));
     }
     Ok(bytes)
-}
-
-pub fn read_start(path: &Path, most: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(most).read_to_end(&mut bytes).map(|_| bytes)
 }

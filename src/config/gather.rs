@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use super::files::Files;
 use super::setting::{SETTINGS, Setting};
 use super::values::{SettingOrigin, Value, ValueMap, Values};
 use super::{indirect, spelling};
@@ -22,6 +23,8 @@ pub struct Settings {
     pub file: Option<PathBuf>,
     /// The config file's path and hash, to record in the lock file. `None` for a pipe.
     pub config_file_id: Option<ConfigFile>,
+    /// What was read of the config file, and of the files that settings name.
+    pub files: Files,
     /// The error in the config file, if there is one. Only the file's usable lines then apply.
     pub mistake: Option<Error>,
     /// Which of `slot`, `state-dir` and `source` an unusable line of the file may have set.
@@ -30,8 +33,8 @@ pub struct Settings {
 
 impl Settings {
     /// `flags` gives a setting's values on the command line. An error in the config file is stored
-    /// in [`Self::mistake`], and the file's usable lines still apply.
-    pub fn gather(flags: impl Fn(&str) -> Option<Vec<String>>, env: Env) -> Self {
+    /// in [`Self::mistake`], and the file's usable lines still apply. `files` are not read again.
+    pub fn gather(flags: impl Fn(&str) -> Option<Vec<String>>, env: Env, files: Files) -> Self {
         let named = flags("config").and_then(|mut names| names.pop());
         let file = named.as_deref().or(env.get("WALSTEP_CONFIG")).map(PathBuf::from);
         let given = |setting: &Setting| {
@@ -47,13 +50,14 @@ impl Settings {
         };
         let given = SETTINGS.iter().filter_map(given).collect();
         let top = Values { all: ValueMap::new(), env };
-        let mut settings = Settings { top, given, file: file.clone(), ..Settings::default() };
+        let mut settings =
+            Settings { top, given, file: file.clone(), files, ..Settings::default() };
         if let Some(path) = &file {
             settings.read_file(path);
         }
-        let Settings { top, given, routes, doubtful, .. } = &mut settings;
+        let Settings { top, given, routes, doubtful, files, .. } = &mut settings;
         let places = [&mut top.all, given].into_iter().chain(routes.iter_mut().map(|it| &mut it.1));
-        places.for_each(|place| indirect::resolve(place, &top.env));
+        places.for_each(|place| indirect::resolve(place, &top.env, files));
         doubtful.retain(|name| !given.contains_key(name));
         overlay(&mut top.all, given.clone());
         if routes.is_empty() {

@@ -6,6 +6,7 @@
 use std::path::Path;
 
 use super::env_file::{self, NOT_TEXT};
+use super::files::Files;
 use super::setting::{SETTINGS, Setting, find};
 use super::values::{SettingOrigin, Value, ValueMap};
 use crate::error::{Error, Result};
@@ -14,7 +15,7 @@ use crate::runtime::env::Env;
 const LARGEST_FILE: u64 = 64 << 10;
 
 /// Replaces each `NAME-file` setting in `values` by `NAME`, with the file's content as its value.
-pub fn resolve(values: &mut ValueMap, env: &Env) {
+pub fn resolve(values: &mut ValueMap, env: &Env, files: &mut Files) {
     for Setting { name: indirect, .. } in SETTINGS {
         let Some(name) = indirect.strip_suffix("-file").filter(|it| find(it).is_some()) else {
             continue;
@@ -26,7 +27,7 @@ pub fn resolve(values: &mut ValueMap, env: &Env) {
                 Err(Error::usage(format!("{} is set too", direct.place)).fix("Leave one out"))
             }
             Some(direct) if direct.origin == SettingOrigin::Flag => continue,
-            _ => read(&env.path(path)),
+            _ => read(&env.path(path), files),
         };
         let unreadable = content.as_ref().err().cloned();
         let texts = content.into_iter().collect();
@@ -35,11 +36,12 @@ pub fn resolve(values: &mut ValueMap, env: &Env) {
 }
 
 /// No error quotes the path, which may be the secret itself, given to the wrong setting.
-fn read(path: &Path) -> Result<String> {
+fn read(path: &Path, files: &mut Files) -> Result<String> {
     let refuse = |cause: String| {
         Error::usage(cause).fix("Name a file that this user may read, with the value on one line")
     };
-    let bytes = super::file::read_start(path, LARGEST_FILE + 1)
+    let bytes = files
+        .read(path, LARGEST_FILE + 1)
         .map_err(|error| refuse(format!("cannot read the file: {error}")))?;
     let text = env_file::decode(&bytes);
     let fault = match text.trim() {

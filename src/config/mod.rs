@@ -4,11 +4,13 @@
 //! methods here parse the values. A command parses only the settings that it uses, so that one file
 //! serves all commands, and a mistake in a template does not keep `stop` from working.
 
+mod changes;
 mod content;
 mod cutover;
 pub mod env_file;
 pub mod faulty_file;
 mod file;
+mod files;
 mod gather;
 mod indirect;
 mod mistakes;
@@ -31,6 +33,7 @@ use crate::source::Source;
 use crate::state::{self, Storage};
 use crate::{health, pipeline};
 pub use cutover::CutoverOptions;
+pub use files::Files;
 pub use gather::Settings;
 use values::SettingOrigin;
 

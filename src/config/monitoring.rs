@@ -23,6 +23,7 @@ impl Settings {
             alert: self.alert()?,
             listen: self.top.parse("listen", listening_address)?,
             flags: self.run_flags(),
+            pending_changes: Default::default(),
         })
     }
 

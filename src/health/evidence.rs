@@ -61,7 +61,9 @@ pub struct Evidence<'a> {
     pub caught_up_at: Option<i64>,
     /// What `status` has found wrong in the settings.
     pub mistake: Option<Error>,
-    /// Empty unless the caller is `doctor`.
+    /// How the files differ from the settings that the running process has in force.
+    pub pending_changes: Option<Error>,
+    /// Empty unless the caller is `doctor`, or the trial of a reload.
     pub routes: &'a mut [RouteConfig],
     pub selected: SelectedRoute,
     /// The SQL connection. The caller may supply one, or the error of an attempt not to repeat.
@@ -120,6 +122,7 @@ impl<'a> Evidence<'a> {
             status,
             caught_up_at: None,
             mistake: None,
+            pending_changes: None,
             routes: &mut [],
             selected: SelectedRoute::default(),
             sql: None,

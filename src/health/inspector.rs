@@ -10,7 +10,7 @@ use super::delay::{Delay, StreamProgress};
 use super::evidence::{Evidence, Limits};
 use super::findings::Findings;
 use super::owner;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pg::client::Client;
 use crate::pipeline::{self, Goal, Shared};
 use crate::protocol::lsn::Lsn;
@@ -24,10 +24,14 @@ use crate::state::record::Writer;
 /// overdue after three pauses, so a daily run is not.
 const FIRST_PAUSE: i64 = 12 * 3600 * 1_000_000;
 
+/// How the settings' files differ from the settings in force, as another thread last found.
+pub type PendingChanges = Arc<Mutex<Option<Error>>>;
+
 pub struct Inspector {
     pub shared: Arc<Shared>,
     pub findings: Findings,
     limits: Limits,
+    pending_changes: PendingChanges,
     /// The connection that the checks last used. Its mutex lets one thread check at a time.
     sql: Mutex<Option<Client>>,
     /// The slot as the last poll found it.
@@ -43,7 +47,12 @@ pub struct Inspector {
 }
 
 impl Inspector {
-    pub fn new(shared: Arc<Shared>, limits: Limits, flags: RunFlags) -> Result<Self> {
+    pub fn new(
+        shared: Arc<Shared>,
+        limits: Limits,
+        flags: RunFlags,
+        pending_changes: PendingChanges,
+    ) -> Result<Self> {
         let mut record: CaughtUp = health::read(&shared.options.folder)?;
         if shared.goal.is_run() {
             record.run_flags = flags;
@@ -64,6 +73,7 @@ impl Inspector {
             has_checked_all: AtomicBool::new(false),
             shared,
             limits,
+            pending_changes,
         })
     }
 
@@ -174,6 +184,7 @@ impl Inspector {
         let status = self.shared.status.update(|_| ());
         let mut evidence = Evidence::own(source, folder, self.limits, status);
         evidence.sql = sql;
+        evidence.pending_changes.clone_from(&self.pending_changes.lock());
         evidence.caught_up_at = Some(self.caught_up_at());
         if let Goal::Snapshot { .. } = self.shared.goal {
             evidence.snapshot_route = self.shared.status.only_route();

@@ -25,15 +25,19 @@ pub const PLAIN: &str = "text/plain; charset=utf-8";
 /// The status, the content type and the body.
 pub type Page = (StatusCode, &'static str, String);
 
+pub fn bind(address: &SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).map_err(|error| {
+        Error::fatal(format!("cannot listen on {address}: {error}"))
+            .fix("Give --listen an address of this machine, with a port that is free")
+    })
+}
+
 /// Starts the server. `page` answers a GET of a path.
 pub fn serve(
     address: &SocketAddr,
     page: impl Fn(&str) -> Page + Send + Sync + 'static,
 ) -> Result<()> {
-    let listener = TcpListener::bind(address).map_err(|error| {
-        Error::fatal(format!("cannot listen on {address}: {error}"))
-            .fix("Give --listen an address of this machine, with a port that is free")
-    })?;
+    let listener = bind(address)?;
     log::info!("serving /metrics and /healthz on {}", listener.local_addr().unwrap_or(*address));
     let page = Arc::new(page);
     watchdog::spawn("listen", move || {

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::alert::{self, AlertInput, Alerter};
 use super::check::Frequency;
 use super::evidence::Limits;
-use super::inspector::Inspector;
+use super::inspector::{Inspector, PendingChanges};
 use super::{checks, listen, metrics};
 use crate::error::{Error, Kind, Result};
 use crate::net::http::Endpoint;
@@ -37,6 +37,7 @@ pub struct MonitorOptions {
     pub alert: Option<alert::AlertOptions>,
     pub listen: Option<SocketAddr>,
     pub flags: RunFlags,
+    pub pending_changes: PendingChanges,
 }
 
 pub struct Monitor {
@@ -54,11 +55,11 @@ pub struct Monitor {
 impl Monitor {
     /// Only `run` sends alerts, and only `run` without `--once` listens.
     pub fn start(shared: Arc<Shared>, options: MonitorOptions) -> Result<Arc<Self>> {
-        let MonitorOptions { limits, ping, alert, listen, flags } = options;
+        let MonitorOptions { limits, ping, alert, listen, flags, pending_changes } = options;
         let alert = alert.filter(|_| shared.goal.is_run());
         let listen = listen.filter(|_| shared.goal == Goal::Follow);
         let summarized = Mutex::new(vec![0; shared.routes.len()]);
-        let inspector = Arc::new(Inspector::new(shared, limits, flags)?);
+        let inspector = Arc::new(Inspector::new(shared, limits, flags, pending_changes)?);
         let alerter =
             alert.map(|it| Alerter::new(it, Some(dead_letters(&inspector)))).transpose()?;
         if let Some(address) = &listen {

@@ -206,7 +206,7 @@ fn receive<T>(answers: &Receiver<T>, patience: Duration, timeout: Duration) -> R
     if shutdown::overdue(timeout + watchdog::GRACE / 2) {
         return Err(Error::stopped());
     }
-    if shutdown::requested() {
+    if shutdown::requested() && !shutdown::is_for_reload() {
         SAID.call_once(|| {
             log::info!("stopping after the call in flight; signal again to exit at once")
         });

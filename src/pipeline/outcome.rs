@@ -18,7 +18,7 @@ pub fn conclude<T>(shared: &Shared, outcome: Result<T>) -> Result<T> {
     let source = &shared.options.source;
     if error.kind() == Kind::Stopped {
         shared.status.record_stop();
-        if shutdown::requested() {
+        if shutdown::requested() && !shutdown::is_for_reload() {
             log::info!("stopped{}", pinned_wal(source));
         }
         return Err(error);

@@ -182,7 +182,11 @@ impl Routes {
             self.turns.indexes().filter(|&index| self.turns.is_retrying(index)).count();
         let patience = self.shared.options.source.timeout + watchdog::GRACE / 4;
         while retrying > 0 && shutdown::requested() && !shutdown::overdue(patience) {
-            retrying -= usize::from(self.returned.recv_timeout(TICK).is_ok());
+            let Ok(mut returned) = self.returned.recv_timeout(TICK) else { continue };
+            retrying -= 1;
+            if returned.outcome.is_ok() {
+                returned.route.stop();
+            }
         }
         for (index, member) in self.members.iter_mut().enumerate() {
             if let Some(route) = member.route.as_mut().filter(|_| self.turns.is_present(index)) {
@@ -352,7 +356,7 @@ impl Routes {
             Kind::GaveUp | Kind::Rejected | Kind::Fatal => {}
         }
         let _scope = member.view.log_scope();
-        let shown = if follows { with_advice_to_stop(error.clone()) } else { error.clone() };
+        let shown = if follows { with_advice_to_reload(error.clone()) } else { error.clone() };
         member.view.show(Some(&shown));
         if follows && member.error.as_ref().is_none_or(|known| known.cause() != error.cause()) {
             log::warn!("{shown}");
@@ -442,10 +446,10 @@ impl Routes {
 }
 
 /// Adds advice to the error of a route that fails while the process goes on for the other routes.
-fn with_advice_to_stop(error: Error) -> Error {
+fn with_advice_to_reload(error: Error) -> Error {
     let advice = error.advice().unwrap_or("Fix the cause");
     let fix = format!(
-        "The route is tried again each minute. To change a setting, run `walstep stop` first. {advice}"
+        "The route is tried again each minute. After changing a setting, run `walstep reload`. {advice}"
     );
     error.fix(fix)
 }

@@ -83,7 +83,7 @@ impl Replay {
         self.contents.tag.is_none()
     }
 
-    /// The caller holds the stream's lock.
+    /// The caller holds the stream's lock, unless the sink only prints.
     ///
     /// Delivers on another thread, so that a stop need not wait for, say, a write to a full pipe.
     pub fn run(self, options: &StreamOptions, config: RouteConfig) -> Result<()> {

@@ -35,6 +35,8 @@ pub struct Tags {
     folder: PathBuf,
     sections: Vec<Section>,
     hashes: Hashes,
+    /// Replays that only print hold no lock on the stream, so several may run at once.
+    _locked_folder: File,
 }
 
 /// The hash file of the current section's tag. `unread` hashes are still to be compared.
@@ -50,8 +52,12 @@ impl Tags {
     pub fn open(state_folder: &Path, first: Tag) -> Result<Self> {
         let folder = state_folder.join(FOLDER);
         create_folder(&folder)?;
+        let _locked_folder = File::open(&folder).map_err(|error| failed(&folder, &error))?;
+        let watch = watch_disk("waiting for another replay");
+        let _unless_the_file_system_has_no_locks = _locked_folder.lock();
+        drop(watch);
         let hashes = Hashes::open(&folder, first).map_err(|error| failed(&folder, &error))?;
-        Ok(Tags { folder, sections: vec![hashes.section_at(0)], hashes })
+        Ok(Tags { folder, sections: vec![hashes.section_at(0)], hashes, _locked_folder })
     }
 
     /// Compares or records the next line to be sent. Starts a new section if the line differs.

@@ -40,6 +40,8 @@ pub fn append(
     let failed = |error: io::Error| Error::disk(format!("write {}", path.display()), &error);
     let file = File::options().read(true).append(true).create(true).mode(0o600).open(path);
     let mut file = file.map_err(failed)?;
+    // A `replay` may be appending beside a running stream.
+    let _unless_the_file_system_has_no_locks = file.lock();
     let length = tail::ensure_final_newline(&file).map_err(failed)?;
     let earlier = unless_written.map(|first| tail::seqs_in_transaction(&file, first));
     let mut earlier = earlier.transpose().map_err(failed)?.unwrap_or_default();

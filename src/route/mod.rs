@@ -35,6 +35,7 @@ use crate::model::transaction::Transaction;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::Retry;
 use crate::runtime::retry::lease::Lease;
+use crate::runtime::shutdown;
 use crate::state::comparisons::Comparisons;
 use crate::state::position::{Choice, PositionStore};
 use crate::state::status::StatusFile;
@@ -278,6 +279,13 @@ impl Route {
 
     /// Ends a run that was stopped: moves the position as far as it can go, and delivers nothing.
     pub fn stop(&mut self) {
+        // The process goes on, so a handler must exit now, and a pipe's reader take what is written.
+        if let (true, Destination::Events(events)) =
+            (shutdown::is_for_reload(), &mut self.destination)
+        {
+            let _scope = self.view.log_scope();
+            events.sink.close().unwrap_or_else(|error| log::warn!("{error}"));
+        }
         let _ = self.deliver(&Delivery::idle(self.offered(), true), Some(Duration::ZERO));
     }
 

@@ -1,4 +1,6 @@
 //! The request to stop. The first signal lets the call in flight end; the second exits at once.
+//!
+//! A reload asks for the same stop, and a signal then turns the reload into a plain stop.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
@@ -9,7 +11,9 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::error::{Error, Kind, Result};
 
-static REQUESTED_AT: OnceLock<Instant> = OnceLock::new();
+static SIGNALLED_AT: OnceLock<Instant> = OnceLock::new();
+/// When a reload asked for the stop, and how much longer than after a signal a call may take.
+static RELOAD: OnceLock<(Instant, Duration)> = OnceLock::new();
 static SLEEPERS: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
 /// The exit code after a second signal.
 static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
@@ -35,11 +39,10 @@ pub fn handle_signals() -> Result<()> {
     ignore(Signal::SIGXFSZ);
     let under_nohup = ignore(Signal::SIGHUP);
     ctrlc::set_handler(|| {
-        if REQUESTED_AT.set(Instant::now()).is_err() && !IS_HELD.load(Ordering::SeqCst) {
+        if SIGNALLED_AT.set(Instant::now()).is_err() && !IS_HELD.load(Ordering::SeqCst) {
             exit_now(EXIT_CODE.load(Ordering::Relaxed));
         }
-        let _no_sleeper_is_between_check_and_wait = SLEEPERS.0.lock();
-        SLEEPERS.1.notify_all();
+        wake_sleepers();
     })
     .map_err(|error| match error {
         ctrlc::Error::System(error) => Error::cannot_start("a thread for signals", &error),
@@ -49,6 +52,36 @@ pub fn handle_signals() -> Result<()> {
         ignore(Signal::SIGHUP);
     }
     Ok(())
+}
+
+/// Asks for a stop in which a call in flight gets up to `longest_call` more, since a call that is cut
+/// short is repeated.
+pub fn request_reload(longest_call: Duration) {
+    RELOAD.get_or_init(|| (Instant::now(), longest_call));
+    wake_sleepers();
+}
+
+pub fn is_for_reload() -> bool {
+    RELOAD.get().is_some() && SIGNALLED_AT.get().is_none()
+}
+
+/// Call before an `exec`, which would forget a signal that has been caught. From now on a signal ends
+/// the process. Fails with `Stopped` if one has come already.
+pub fn stop_catching_signals() -> Result<()> {
+    for which in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
+        // SAFETY: this installs no handler, and the earlier handler is never called.
+        if matches!(unsafe { signal(which, SigHandler::SigDfl) }, Ok(SigHandler::SigIgn)) {
+            ignore(which);
+        }
+    }
+    // A caught signal reaches us by way of another thread.
+    std::thread::sleep(Duration::from_millis(5));
+    check_signal()
+}
+
+fn wake_sleepers() {
+    let _no_sleeper_is_between_check_and_wait = SLEEPERS.0.lock();
+    SLEEPERS.1.notify_all();
 }
 
 /// Gives whether the signal was ignored already.
@@ -72,12 +105,18 @@ pub fn unfinished(command: &str) -> Error {
 }
 
 pub fn requested() -> bool {
-    REQUESTED_AT.get().is_some()
+    SIGNALLED_AT.get().is_some() || RELOAD.get().is_some()
 }
 
 /// Whether a stop was requested more than `patience` ago.
 pub fn overdue(patience: Duration) -> bool {
-    REQUESTED_AT.get().is_some_and(|at| at.elapsed() > patience)
+    SIGNALLED_AT.get().is_some_and(|at| at.elapsed() > patience)
+        || RELOAD.get().is_some_and(|(at, more)| at.elapsed() > patience.saturating_add(*more))
+}
+
+/// As [`check`], for a wait that a reload must sit out.
+pub fn check_signal() -> Result<()> {
+    if SIGNALLED_AT.get().is_some() { Err(Error::stopped()) } else { Ok(()) }
 }
 
 pub fn check() -> Result<()> {

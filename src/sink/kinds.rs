@@ -29,6 +29,8 @@ pub struct SinkKind {
     pub takes_json: bool,
     /// The sink logs each event, so the log needs no summary.
     pub logs_events: bool,
+    /// The sink changes nothing that a running stream relies on, so a `replay` needs no lock.
+    pub only_prints: bool,
     /// `None` for a Postgres copy, which takes rows instead of events and is not a [`Sink`].
     pub make: Option<MakeSink>,
 }
@@ -58,12 +60,13 @@ const USUAL: SinkKind = SinkKind {
     shareable: false,
     takes_json: true,
     logs_events: false,
+    only_prints: false,
     make: Some(stdout::make),
 };
 
 /// The first kind is the default.
 pub static KINDS: &[SinkKind] = &[
-    USUAL,
+    SinkKind { only_prints: true, ..USUAL },
     SinkKind {
         name: "file",
         prefixes: &["file:"],

@@ -176,7 +176,7 @@ impl Sink for Stdout {
         let mut left = self.note_what_was_read()?;
         while left > 0 {
             let fewer = poll_until(self.timeout, || {
-                shutdown::check()?;
+                shutdown::check_signal()?;
                 if self.is_abandoned()? {
                     return Err(reader_gone());
                 }

@@ -131,11 +131,14 @@ impl Journal {
     }
 }
 
+pub fn is_at_work(folder: &Path) -> bool {
+    File::open(folder.join(LOCK)).is_ok_and(|file| file.try_lock_shared().is_err())
+}
+
 /// The error for a cutover that has ended before it was done. `None` while one is at work.
 pub fn abandoned(folder: &Path) -> Result<Option<Error>> {
     // In this order, a cutover that ends meanwhile has written its last stage.
-    let is_at_work =
-        File::open(folder.join(LOCK)).is_ok_and(|file| file.try_lock_shared().is_err());
+    let is_at_work = is_at_work(folder);
     Ok(Journal::all(folder)?.iter().filter(|_| !is_at_work).find_map(Journal::unfinished))
 }
 

@@ -7,22 +7,26 @@
 //!
 //! Once the lock file is deleted, its lock keeps nobody out. So the holder also binds an abstract
 //! socket, whose name is in no folder and turns newcomers away, and it soon puts the file back.
+//!
+//! A reload executes the program again. Both descriptors stay open, so the lock is never free.
 
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::libc::{F_UNLCK, F_WRLCK, flock};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 pub use super::note::Note;
 use crate::error::{Error, Kind, Result};
@@ -33,10 +37,18 @@ pub const FILE: &str = "lock";
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 static RESTORATIONS: AtomicU32 = AtomicU32::new(0);
+static KEPT: OnceLock<Lock> = OnceLock::new();
 
 pub struct Lock {
-    _file: Arc<Mutex<File>>,
-    _socket: Option<UnixDatagram>,
+    file: Arc<Mutex<File>>,
+    socket: Option<UnixDatagram>,
+}
+
+/// A lock on its way through an `exec`.
+#[derive(Serialize, Deserialize)]
+pub struct Descriptors {
+    file: RawFd,
+    socket: Option<RawFd>,
 }
 
 pub struct Holder {
@@ -68,7 +80,48 @@ pub fn try_take(folder: &Path, note: &Note) -> Result<Option<Lock>> {
     let Some(file) = take_file(folder, note)? else { return Ok(None) };
     let file = Arc::new(Mutex::new(file));
     keep_in_place(&file, folder.to_owned(), note.clone())?;
-    Ok(Some(Lock { _file: file, _socket: name }))
+    Ok(Some(Lock { file, socket: name }))
+}
+
+impl Lock {
+    /// Holds the lock until the process exits, since the worker thread may outlive a stop.
+    pub fn keep(self) {
+        // A second lock would be on the same file, and closing that would release the first.
+        std::mem::forget(KEPT.set(self));
+    }
+}
+
+/// Lets the kept lock outlast an `exec`. From now on, a deleted lock file is not restored.
+pub fn pass_on() -> io::Result<Descriptors> {
+    let Lock { file, socket } = KEPT.get().ok_or(io::ErrorKind::NotFound)?;
+    let file = parking_lot::MutexGuard::leak(file.lock());
+    set_flags(file, socket.as_ref(), FdFlag::empty())?;
+    Ok(Descriptors { file: file.as_raw_fd(), socket: socket.as_ref().map(AsRawFd::as_raw_fd) })
+}
+
+/// Keeps the lock that this process had before its `exec`, under a new note.
+pub fn inherit(folder: &Path, note: &Note, descriptors: Descriptors) -> Result<()> {
+    // SAFETY: `pass_on` has left these open, and `Descriptors` is their only owner.
+    let (file, socket) = unsafe {
+        let socket = descriptors.socket.map(|socket| UnixDatagram::from_raw_fd(socket));
+        (File::from_raw_fd(descriptors.file), socket)
+    };
+    // An old Linux drops a record lock at the `exec` of a process that has threads. The socket has
+    // then turned newcomers away.
+    let kept = set_flags(&file, socket.as_ref(), FdFlag::FD_CLOEXEC).and(take_whole(&file));
+    kept.map_err(|error| Error::disk(format!("lock {}", folder.display()), &error.into()))?;
+    write_note(&file, note);
+    // The socket is named for the source's address, which may be spelt anew.
+    let socket = bind_socket(folder, &note.source).ok().or(socket);
+    let file = Arc::new(Mutex::new(file));
+    keep_in_place(&file, folder.to_owned(), note.clone())?;
+    Lock { file, socket }.keep();
+    Ok(())
+}
+
+fn set_flags(file: &File, socket: Option<&UnixDatagram>, flags: FdFlag) -> nix::Result<()> {
+    socket.map(|socket| fcntl(socket, FcntlArg::F_SETFD(flags))).transpose()?;
+    fcntl(file, FcntlArg::F_SETFD(flags)).map(drop)
 }
 
 /// How often the lock file was restored. A state file that was opened before the
@@ -115,10 +168,13 @@ fn take_file(folder: &Path, note: &Note) -> Result<Option<File>> {
         Err(error) => return Err(failed(error.into())),
     }
     super::make_private(&file);
-    let note = serde_json::to_vec(note).unwrap_or_default();
-    // The lock works without its note, so a full disk need not stop us here.
-    let _ = super::record::set_content(&file, &note);
+    write_note(&file, note);
     Ok(Some(file))
+}
+
+/// The lock works without its note, so a full disk need not stop us here.
+fn write_note(file: &File, note: &Note) {
+    let _ = super::record::set_content(file, &serde_json::to_vec(note).unwrap_or_default());
 }
 
 /// Binds an abstract socket that is named for the stream. The name ends with this process.

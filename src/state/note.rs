@@ -25,6 +25,11 @@ pub struct Note {
     /// Where each route to a copy delivers, if the holder takes requests for it.
     #[serde(default)]
     pub copies: BTreeMap<String, String>,
+    /// Whether the holder takes a `reload`. `None` for a release that has no such command.
+    pub reloads: Option<bool>,
+    /// The holder reloads, and has settings from files, which may have changed since.
+    #[serde(default)]
+    pub watches_files: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +47,7 @@ impl Note {
             command: command.to_owned(),
             source,
             started: Some(Moment::now()),
+            reloads: Some(false),
             ..Note::default()
         }
     }

@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::note::ConfigFile;
 use super::record::{self, Record};
 use crate::error::{Error, Kind, Result};
 use crate::model::comparison::{Comparison, Exception};
@@ -27,9 +28,14 @@ use crate::runtime::watchdog::watch_disk;
 
 const FOLDER: &str = "requests";
 const EXTENSION: &str = "request";
+/// In place of a route's name, for a request to the process itself.
+pub const WHOLE_STREAM: &str = "";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Ask {
+    Reload(ReloadOrder),
+    /// Do the files still give the settings that are in force?
+    CompareSettings,
     Verify(VerifyOrder),
     /// Answer once the copy has every transaction up to this position.
     CatchUp {
@@ -67,6 +73,14 @@ pub struct CaughtUp {
     pub behind: Vec<Name>,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ReloadOrder {
+    /// The config file that the asker names.
+    pub config: Option<ConfigFile>,
+    /// A route that the new settings lack, and whose position is to be forgotten.
+    pub dropped_route: Option<String>,
+}
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct VerifyOrder {
     /// An empty list stands for every published table.
@@ -86,6 +100,10 @@ pub enum Answer {
     },
     Verified(Verified),
     CaughtUp(CaughtUp),
+    /// The settings that the files give are in force.
+    InForce {
+        warnings: Vec<String>,
+    },
     Failed(Failure),
 }
 
@@ -245,7 +263,7 @@ impl Inbox {
     pub fn orders(&self) -> impl Iterator<Item = (&Request, &VerifyOrder)> {
         self.requests.iter().filter_map(|request| match &request.ask {
             Ask::Verify(order) => Some((request, order)),
-            Ask::CatchUp { .. } | Ask::Stay | Ask::Backfill(_) => None,
+            _ => None,
         })
     }
 

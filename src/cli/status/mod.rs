@@ -108,11 +108,13 @@ fn gather(settings: &Settings) -> Result<Report> {
     let patience = source.timeout + watchdog::GRACE / 2;
     let limits = settings.limits()?;
     let mistake = settings.mistake_for_run(&folder);
+    let pending_changes = super::reload::pending_changes(&folder);
     let configured = settings.route_names().map(str::to_owned).collect();
     let check = move |sql| {
         let mut evidence = Evidence::read(Caller::Status, &source, &folder, limits)?;
         evidence.sql = sql;
         evidence.mistake = mistake;
+        evidence.pending_changes = pending_changes;
         Ok(report(evidence, configured))
     };
     let with_source = check.clone();

@@ -34,6 +34,7 @@ pub static CHECKS: &[Check] = &[
     Check::stream(Vital, "the running process's source", process::holder_source),
     Check::stream(Vital, "the last run's source", process::same_server),
     Check::stream(Vital, "settings", process::settings),
+    Check::stream(Trouble, "settings in force", process::settings_in_force).every(Tick),
     Check::stream(Vital, "state folder", |it| outcome(state::check_folder(it.folder))).every(Poll)
         .titled(|it| format!("state folder {}", it.folder.display())),
     Check::stream(Vital, "state folder", state::readable),

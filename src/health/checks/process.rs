@@ -55,11 +55,21 @@ pub fn settings(evidence: &mut Evidence<'_>) -> Outcomes {
     let recorded = evidence.status.run_error.as_deref().unwrap_or_default();
     let mistake = evidence.mistake.clone().filter(|mistake| !recorded.contains(mistake.cause()));
     let context = if evidence.is_running() {
-        "The process keeps the settings that it started with, but its next start will fail"
+        "The process keeps the settings that it has, but its next start will fail"
     } else {
         "`walstep run` cannot start"
     };
     failures(mistake.map(|mistake| mistake.context(context)))
+}
+
+/// Finds settings that wait for a reload.
+pub fn settings_in_force(evidence: &mut Evidence<'_>) -> Outcomes {
+    match (evidence.pending_changes.clone(), evidence.caller) {
+        (Some(changes), _) => failures([changes]),
+        // The log says when the files agree again.
+        (None, Caller::Run) => outcome(Ok(())),
+        (None, Caller::Status | Caller::Doctor) => None,
+    }
 }
 
 /// Finds a process that has stopped writing its state files, which would still say all is well.

@@ -17,7 +17,11 @@ use crate::state::selection::Selection;
 
 /// Refuses settings that lack one of the stream's routes, since the slot would move on without it.
 pub fn refuse_missing_routes(folder: &Path, configured: &[RouteConfig]) -> Result<()> {
-    let mut known = routes::known(folder)?.into_iter();
+    refuse_missing(routes::known(folder)?, configured)
+}
+
+pub fn refuse_missing(known: Vec<String>, configured: &[RouteConfig]) -> Result<()> {
+    let mut known = known.into_iter();
     let Some(name) = known.find(|name| configured.iter().all(|route| route.name != *name)) else {
         return Ok(());
     };

@@ -12,6 +12,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::{RwLock, RwLockWriteGuard};
+
 use super::{shutdown, units};
 use crate::error::{Error, Kind, Result};
 use backoff::Backoff;
@@ -19,6 +21,15 @@ use lease::Lease;
 
 /// How often a pause checks the lease.
 const TICK: Duration = Duration::from_millis(250);
+
+/// Read during each attempt that follows a failure.
+static RETRYING: RwLock<()> = RwLock::new(());
+
+/// Waits up to `patience` for the attempts that follow a failure to end. No other such attempt starts
+/// while the guard lives. Work that is not failing goes on.
+pub fn hold_retries(patience: Duration) -> Option<RwLockWriteGuard<'static, ()>> {
+    RETRYING.try_write_for(patience)
+}
 
 /// Called with each failure, and with `None` on recovery.
 type Observer = Box<dyn Fn(Option<&Error>) + Send>;
@@ -57,8 +68,8 @@ impl Retry {
     }
 
     /// Repeats the attempt while it fails with a temporary error. Success ends the outage.
-    pub fn run<T>(&mut self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        self.run_long(|_| attempt())
+    pub fn run<T>(&mut self, attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        self.run_step(attempt).inspect(|_| self.recovered())
     }
 
     /// Like `run`, for a long attempt. The attempt gets a function to call once it has recovered.
@@ -68,7 +79,14 @@ impl Retry {
 
     /// Like `run`, for one step of several. Success does not end the outage: a later step may fail.
     pub fn run_step<T>(&mut self, mut step: impl FnMut() -> Result<T>) -> Result<T> {
-        self.until_it_passes(|_| step())
+        let mut is_retry = self.outage.is_some();
+        self.until_it_passes(|_| {
+            if !std::mem::replace(&mut is_retry, true) {
+                return step();
+            }
+            let _in_flight = RETRYING.read();
+            if shutdown::is_for_reload() { Err(Error::stopped()) } else { step() }
+        })
     }
 
     fn until_it_passes<T>(

@@ -7,7 +7,7 @@
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -18,9 +18,12 @@ use super::process::{Launcher, Process, StallTimer, TICK};
 use crate::error::{Error, Result};
 use crate::format::lines::Format;
 use crate::protocol::lsn::Lsn;
-use crate::runtime::unread;
+use crate::runtime::{shutdown, unread};
 use crate::sink::contract::{Inspect, Request, Sink, SinkPosition, Stream, Unit};
 use crate::sink::options::SinkOptions;
+
+/// How long a handler gets to exit at a reload, while every route waits.
+const EXIT_AT_RELOAD: Duration = Duration::from_millis(500);
 
 struct Pipe {
     launcher: Launcher,
@@ -170,8 +173,10 @@ impl Sink for Pipe {
         };
         drop(stdin);
         let mut timer = self.launcher.stall_timer();
+        let closed_at = Instant::now();
         while process.wait(TICK).is_none() {
-            if timer.check(0).is_err() {
+            let delays_reload = shutdown::is_for_reload() && closed_at.elapsed() > EXIT_AT_RELOAD;
+            if delays_reload || timer.check(0).is_err() {
                 log::warn!("killing the handler, which did not exit at the end of its input");
                 break;
             }

@@ -85,7 +85,10 @@ fn systemd_accepts_the_unit_that_make_prints() {
     let rig = Rig::bare();
     let config = rig.write(r#"my "shop" 100%.toml"#, "");
     let unit = make(&rig, &["systemd", &format!("CONFIG={}", config.display())]).stdout;
-    assert_mentions(&unit, &[r#"/my \"shop\" 100%%.toml""#, "\nRestart=always\n"]);
+    assert_mentions(
+        &unit,
+        &[r#"/my \"shop\" 100%%.toml""#, "\nRestart=always\n", "\" reload --config "],
+    );
     let Some(analyze) = support::program("systemd-analyze") else { return };
     rig.write("walstep.service", unit);
     // Every service needs it, and a machine that runs no systemd has none.

@@ -171,9 +171,9 @@ fn init_publishes_no_table_to_a_process_that_lacks_an_exclusion_of_the_config() 
     rig.ok(&["init", "--table", "t"]);
 
     configure("'purchases.buyer'", "'purchases.buyer'");
-    rig.run(&init).exits(1).says(&["purchases.buyer", "`walstep stop`"]);
+    rig.run(&init).exits(1).says(&["purchases.buyer", "`walstep reload`"]);
     configure("'purchases.buyer', 'users.pw'", "");
-    rig.run(&init).exits(1).says(&["--exclude-column users.pw", "`walstep stop`"]);
+    rig.run(&init).exits(1).says(&["--exclude-column users.pw", "`walstep reload`"]);
     rig.run(&[&init[..], &["--state-dir", "elsewhere"]].concat()).exits(1).says(&["users.pw"]);
     rig.ok(&["init", "--remove-table", "t"]);
 

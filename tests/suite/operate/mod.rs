@@ -11,6 +11,7 @@ mod formats;
 mod gaps;
 mod health;
 mod identity;
+mod reload;
 mod shortages;
 mod standbys;
 mod tls;

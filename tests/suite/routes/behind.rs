@@ -168,7 +168,7 @@ fn a_rejection_stops_one_route_and_each_way_on_is_that_routes_alone() {
     let mut walstep = rig.start(&["run"]);
     source.buy(5..=5);
     walstep.wait_for("the sound route goes on", |_| ids_in(&rig, "audit").len() == 5);
-    walstep.wait_for_log("walstep stop");
+    walstep.wait_for_log("walstep reload");
     walstep.stop();
 
     let printed = stopped.stderr.split("--skip picky:").nth(1).unwrap();

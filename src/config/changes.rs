@@ -1,0 +1,81 @@
+//! How two readings of the settings differ. Values are compared, so a comment or the order of keys
+//! makes no difference. A difference is named by its setting, never by its value.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::gather::Settings;
+use super::setting::{Group, SETTINGS};
+use super::values::Values;
+use crate::sink::kinds::{KINDS, SinkKind};
+
+/// Far more than a system's whole bundle of root certificates.
+const LARGEST_CA_FILE: u64 = 4 << 20;
+
+impl Settings {
+    /// Reads each `--ca-file` into [`Self::files`], so that a renewed file counts as a change.
+    pub fn with_ca_files(mut self) -> Self {
+        let all =
+            self.routes.iter().map(|(_, own)| self.top.overlaid(own)).chain([self.top.clone()]);
+        let paths = BTreeSet::from_iter(all.filter_map(|values| values.path("ca-file")));
+        for path in paths.iter().filter(|path| path.is_file()) {
+            let _reported_when_it_is_parsed = self.files.read(path, LARGEST_CA_FILE);
+        }
+        self
+    }
+
+    /// Names all that differs from `earlier`, such as "when of the route audit".
+    pub fn changes_since(&self, earlier: &Settings) -> Vec<String> {
+        let of_stream = differing((self, &self.top), (earlier, &earlier.top));
+        let mut changes = Vec::from_iter(of_stream.iter().map(|name| name.to_string()));
+        for route in BTreeSet::from_iter(self.route_names().chain(earlier.route_names())) {
+            let Some(mut own) = self.changes_of_route(earlier, route) else {
+                changes.push(format!("the route {route}"));
+                continue;
+            };
+            own.retain(|name| !of_stream.contains(name));
+            changes.extend(own.iter().map(|name| format!("{name} of the route {route}")));
+        }
+        // A `NAME=value` file may also set variables, such as PGPASSWORD.
+        let variables = self.env().iter().chain(earlier.env().iter()).map(|(name, _)| name);
+        let mut variables = BTreeSet::from_iter(variables);
+        variables.retain(|name| {
+            !name.starts_with("WALSTEP_") && self.env().get(name) != earlier.env().get(name)
+        });
+        changes.extend(variables.into_iter().map(str::to_owned));
+        changes
+    }
+
+    /// The settings that differ for this route. `None` unless both readings have the route.
+    pub fn changes_of_route(&self, earlier: &Settings, route: &str) -> Option<Vec<&'static str>> {
+        Some(differing((self, &self.of_route(route)?), (earlier, &earlier.of_route(route)?)))
+    }
+
+    /// The longest that any route waits for a call which makes no progress.
+    pub fn longest_call(&self) -> Duration {
+        let of_route = |name| {
+            let values = self.of_route(name)?;
+            let kind = values.text("sink").map_or(KINDS.first(), SinkKind::of)?;
+            values.timeout("sink-timeout").ok()?.or(kind.timeout)
+        };
+        self.route_names().filter_map(of_route).chain(self.timeout()).max().unwrap_or_default()
+    }
+
+    fn of_route(&self, route: &str) -> Option<Values> {
+        let (_, own) = self.routes.iter().find(|(name, _)| name == route)?;
+        Some(self.top.overlaid(own))
+    }
+}
+
+fn differing(one: (&Settings, &Values), other: (&Settings, &Values)) -> Vec<&'static str> {
+    fn certificates<'a>((settings, values): (&'a Settings, &Values)) -> Option<&'a [u8]> {
+        settings.files.content(&values.path("ca-file")?)
+    }
+    let differs = |name: &&str| {
+        !one.1.texts(name).eq(other.1.texts(name))
+            || (*name == "ca-file" && certificates(one) != certificates(other))
+    };
+    // `run` takes none of the settings of `init` and `cutover`.
+    let of_run = SETTINGS.iter().filter(|it| !matches!(it.group, Group::Setup | Group::Cutover));
+    of_run.map(|setting| setting.name).filter(differs).collect()
+}
