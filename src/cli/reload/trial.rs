@@ -15,7 +15,7 @@ use crate::health::evidence::{Evidence, SelectedRoute};
 use crate::health::listen;
 use crate::pipeline::{Shared, StreamOptions};
 use crate::protocol::lsn::Lsn;
-use crate::route::continuity::{self, History};
+use crate::route::continuity::{self, Accepted, History};
 use crate::runtime::watchdog;
 use crate::sink::SinkPosition;
 use crate::state::position::Position;
@@ -71,7 +71,10 @@ fn try_settings(
         evidence.selected = SelectedRoute { index, ..SelectedRoute::default() };
         let name = evidence.routes[index].name.clone();
         let changes = in_force.and_then(|it| settings.changes_of_route(&it.settings, &name));
-        let Err(mut error) = try_route(&mut evidence, changes.as_deref()) else { continue };
+        let Err(mut error) = try_route(&mut evidence, changes.as_deref(), in_force.is_some())
+        else {
+            continue;
+        };
         if evidence.routes.len() > 1 {
             error = error.context(format!("route {name}"));
         }
@@ -133,7 +136,11 @@ fn try_source(evidence: &mut Evidence<'_>, in_force: Option<&InForce>) -> Result
 }
 
 /// `changes` are the route's settings that differ from those in force. `None` for a new route.
-fn try_route(evidence: &mut Evidence<'_>, changes: Option<&[&str]>) -> Result<()> {
+fn try_route(
+    evidence: &mut Evidence<'_>,
+    changes: Option<&[&str]>,
+    is_running: bool,
+) -> Result<()> {
     let Some(route) = evidence.route() else { return Ok(()) };
     let is_unchanged = changes.is_some_and(<[_]>::is_empty);
     let is_failing = evidence.status.routes.contains_key(&route.name);
@@ -151,16 +158,36 @@ fn try_route(evidence: &mut Evidence<'_>, changes: Option<&[&str]>) -> Result<()
     let stored = if needs_check { evidence.try_stored() } else { None };
     // The position in a sink that is being written to moves while it is read.
     let new_position = stored.clone().and_then(Result::ok).filter(|_| has_new_sink);
-    refuse_gap(evidence, &new_position.unwrap_or(SinkPosition::Nothing))?;
+    refuse_gap(
+        evidence,
+        &new_position.unwrap_or(SinkPosition::Nothing),
+        is_running && !is_failing,
+    )?;
     stored.transpose().map(drop)
 }
 
-fn refuse_gap(evidence: &mut Evidence<'_>, stored: &SinkPosition) -> Result<()> {
+fn refuse_gap(
+    evidence: &mut Evidence<'_>,
+    stored: &SinkPosition,
+    is_slot_moving: bool,
+) -> Result<()> {
     let (Some(history), Some(stream)) = (evidence.history(), evidence.stream()) else {
         return Ok(());
     };
     let (Some(route), saved) = (evidence.route(), evidence.position()) else { return Ok(()) };
     // The stream has gone on since the end of the WAL was read.
     let history = History { flushed: Lsn(u64::MAX), ..History::clone(&history) };
-    continuity::resume(&history, stream.tag, saved.as_ref(), stored, &route.accept_gap).map(drop)
+    let resume = |accepted: &Accepted| {
+        continuity::resume(&history, stream.tag, saved.as_ref(), stored, accepted)
+    };
+    if !is_slot_moving {
+        return resume(&route.accept_gap).map(drop);
+    }
+    // `--accept-gap` names the slot's position, which would be another by the time of the reload.
+    resume(&Accepted::default()).map(drop).map_err(|gap| {
+        gap.fix(
+            "Check --source and --sink. To go on regardless, run `walstep stop`, and then \
+             `walstep run`, which prints the --accept-gap to add",
+        )
+    })
 }

@@ -129,7 +129,7 @@ fn stop_works_beside_a_mistake_and_never_guesses_which_stream_is_meant() {
 }
 
 #[test]
-fn a_config_with_relative_paths_names_the_same_healthy_stream_from_another_folder() {
+fn a_config_with_relative_paths_names_the_same_stream_from_another_folder() {
     let (source, receiver) = (Pg::start(), Receiver::ok());
     let mut rig = Rig::shop(&source);
     rig.unset_env("WALSTEP_STATE_DIR");
@@ -140,9 +140,12 @@ fn a_config_with_relative_paths_names_the_same_healthy_stream_from_another_folde
         command.current_dir(rig.path("shop"));
     });
     running.wait_for_log("delivering");
-    rig.write("shop/walstep.toml", settings + "ca-file = 'roots.pem'");
     let config = ["--config", "shop/walstep.toml"];
     assert_eq!(status(&rig, &config)["healthy"], true);
+    rig.write("shop/walstep.toml", settings + "ca-file = 'roots.pem'");
+    let problems = status(&rig, &config)["problems"].take();
+    assert_eq!(problems.as_array().unwrap().len(), 1, "{problems}");
+    assert!(problems[0].as_str().unwrap().contains("in ca-file. Run `walstep reload`"));
     rig.ok(&[&["stop"], &config[..]].concat()).prints(&["Stopped"]);
     running.wait().exits(0);
     assert!(!rig.path("kept").exists());

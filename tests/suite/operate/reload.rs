@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::Stdio;
 use std::thread;
@@ -260,9 +261,18 @@ fn a_wrong_config_or_a_command_that_only_reads_leaves_the_stream_as_it_was() {
     rig.ok(&["reload"]).prints(&["Nothing is running"]);
     rig.write("walstep.toml", with("when = 'after.id >'"));
     rig.run(&["reload"]).exits(2);
+
+    rig.write("walstep.toml", good.replace("file:events", "stdout"));
+    let mut unread =
+        rig.start_with(&["run", "--timeout", "1s"], |it| _ = it.stdout(Stdio::piped()));
+    source.buy(2..=2);
+    let pipe = unread.take_pipe();
+    wait_for("an event in the pipe", || walstep::runtime::unread::in_pipe(pipe.as_fd()) > 0);
+    rig.run(&["reload"]).exits(75).says(&["unread events twice"]);
+    unread.stop();
+
     let silent = Receiver::start(|_| Reply::Hang);
     rig.write("walstep.toml", good.replace("file:events", &silent.url()));
-    source.buy(2..=2);
     let _once = rig.start(&["run", "--once"]);
     silent.wait_for_requests(1);
     let refused = rig.run(&["reload", "--retry-for", "100ms"]).exits(75);
