@@ -1,7 +1,7 @@
 //! `reload`, and the commands that leave a running stream alone.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::Read;
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -17,7 +17,8 @@ use crate::support::{
     wait_for,
 };
 
-const BUY: &str = "INSERT INTO purchases (id) SELECT coalesce(max(id), 0) + 1 FROM purchases";
+const BUY: &str = "INSERT INTO purchases (id) SELECT coalesce(max(id), 0) + 1 FROM purchases;
+                   SELECT pg_sleep(0.01)";
 
 fn shop(source: &Pg) -> Rig {
     Rig::shop(source).with_env("WALSTEP_CONFIG", "walstep.toml")
@@ -64,11 +65,15 @@ fn reloads_under_writes_lose_and_repeat_nothing_and_never_free_the_lock() {
     let mut running = rig.start_program(&program, &["run"], |it| _ = it.stdout(Stdio::piped()));
     running.wait_for_log("delivering");
     fs::remove_file(&program).unwrap();
-    let (pid, pipe) = (running.pid(), running.take_pipe());
-    // It reads a line at a time, and slowly, so that events lie in the pipe at each reload.
+    let (pid, mut pipe) = (running.pid(), running.take_pipe());
+    // It reads only now and then, so that events lie in the pipe at each reload.
     let reader = thread::spawn(move || {
-        let lines = BufReader::with_capacity(200, pipe).lines().map(Result::unwrap);
-        Vec::from_iter(lines.inspect(|_| thread::sleep(Duration::from_millis(3)))).join("\n")
+        let (mut text, mut buffer) = (Vec::new(), vec![0; 64 << 10]);
+        while let count @ 1.. = pipe.read(&mut buffer).unwrap() {
+            text.extend_from_slice(&buffer[..count]);
+            thread::sleep(Duration::from_millis(150));
+        }
+        String::from_utf8(text).unwrap()
     });
 
     let folder = rig.state("");
