@@ -35,6 +35,10 @@ pub fn run(settings: &Settings, flags: &Flags<'_>) -> Result<ExitCode> {
     let route = guards::stream_route(&config, flags.route)?;
     refuse_copy(&config, &route)?;
     let order = Retry::new(*retry_for).run(|| order(source, folder, flags))?;
+    let configured = config.routes.iter().find(|it| it.name == route);
+    if let Some(warning) = configured.and_then(|it| it.target.backfill_warning()) {
+        log::warn!("{warning}");
+    }
     let tables = match order.tables.as_slice() {
         [(_, only)] => only.to_string(),
         tables => units::count(tables.len() as u64, "table"),

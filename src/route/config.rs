@@ -72,6 +72,17 @@ pub struct EventsConfig {
 }
 
 impl Target {
+    /// A backfill is there to keep a receiver in step, which it cannot be without deletes.
+    pub fn backfill_warning(&self) -> Option<Error> {
+        let Target::Events(events) = self else { return None };
+        events.when.as_ref()?.never_holds_for_a_delete().then(|| {
+            Error::usage(
+                "--when reads `after`, which a delete lacks, so this route gets no deletes",
+            )
+            .fix("To have rows removed when they go or stop matching, use --rows 'row.…' instead")
+        })
+    }
+
     pub fn describe(&self) -> String {
         match self {
             Target::Events(events) => events.sink.describe(),

@@ -29,7 +29,7 @@ use crate::state::position::Position;
 
 pub struct EventsDestination {
     pub sink: Box<dyn Sink>,
-    filter: Filter,
+    pub filter: Filter,
     rejections: Rejections,
     limiter: Limiter,
     references: References,

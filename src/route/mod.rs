@@ -110,7 +110,8 @@ impl Route {
             attempted: Default::default(),
             verified_at: Default::default(),
         });
-        let backfill = Backfill::new(view.clone(), options, folder.clone());
+        let backfill =
+            Backfill::new(view.clone(), options, folder.clone(), target.backfill_warning());
         let destination = match target {
             Target::Events(events) => {
                 if *storage == Storage::Disk {
@@ -191,6 +192,9 @@ impl Route {
         let _scope = self.view.log_scope();
         self.retry.limit_waits(patience, Some(self.view.lease.clone()));
         let part = self.backfill.part_before(&delivery.after(self.offered()));
+        if let Destination::Events(events) = &mut self.destination {
+            events.filter.completes_key_changes = self.backfill.has_begun;
+        }
         if let Some(part) = &part {
             self.deliver_backfill_part(part)?;
         }

@@ -48,7 +48,10 @@ pub struct Backfill {
     has_an_end: bool,
     looked_at: Option<Instant>,
     job: Option<Job>,
-    /// A backfill has been begun for this route, now or earlier.
+    /// What to say of the route's settings when a backfill begins.
+    warning: Option<Error>,
+    /// A backfill has been begun for this route, now or earlier. A row whose key changes may since have
+    /// passed the cursor unread.
     pub has_begun: bool,
 }
 
@@ -74,7 +77,12 @@ struct Outage {
 }
 
 impl Backfill {
-    pub fn new(view: Arc<RouteView>, options: &StreamOptions, folder: PathBuf) -> Self {
+    pub fn new(
+        view: Arc<RouteView>,
+        options: &StreamOptions,
+        folder: PathBuf,
+        warning: Option<Error>,
+    ) -> Self {
         Backfill {
             view,
             options: options.clone(),
@@ -85,6 +93,7 @@ impl Backfill {
             has_an_end: false,
             looked_at: None,
             job: None,
+            warning,
         }
     }
 
@@ -212,6 +221,9 @@ impl Backfill {
         let cursor = Cursor::read(&self.folder, request.id())?;
         if let Some((_, name)) = order.tables.get(cursor.table) {
             log::info!("backfilling, {} {name}", if cursor.rows > 0 { "still in" } else { "from" });
+        }
+        if let Some(warning) = &self.warning {
+            log::warn!("{warning}");
         }
         self.has_begun = true;
         let (unsaved, size) = (VecDeque::from([cursor.clone()]), PartSize::default());

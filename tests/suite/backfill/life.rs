@@ -27,7 +27,8 @@ fn a_request_waits_for_run_and_can_be_narrowed_cancelled_or_followed() {
     let source = Pg::start();
     let rig = table_of(&source, 300);
     rig.ok(&["backfill"]).prints(&["public.t", "The next `walstep run`"]);
-    rig.ok(&["backfill"]).says(&["was asked for before"]);
+    let again = rig.ok(&["backfill", "--when", "after.id > 1"]);
+    again.says(&["was asked for before", "gets no deletes", "--rows"]);
     assert_eq!(loads(&rig).as_array().unwrap().len(), 1);
     rig.ok(&["backfill", "--cancel"]).prints(&["Gave up"]);
     assert_eq!((loads(&rig), rig.drain(&[]).len()), (json!([]), 0));

@@ -31,14 +31,16 @@ fn write(source: &Db, seed: u64, is_over: &AtomicBool) {
                     "ALTER TABLE t ALTER id TYPE int4",
                 ])
                 .to_string(),
-            ..30 => format!("INSERT INTO t VALUES ({other}, 0, {LARGE})"),
-            ..50 => format!("DELETE FROM t WHERE id = {id}"),
+            2..30 => format!("INSERT INTO t VALUES ({other}, 0, {LARGE})"),
+            30..50 => format!("DELETE FROM t WHERE id = {id}"),
             // Every tenth row has a large value.
-            ..110 => format!(
+            50..110 => format!(
                 "UPDATE t SET id = {other}, version = version + 1 WHERE id = {id} / 10 * 10"
             ),
-            ..130 => format!("UPDATE t SET body = {LARGE}, version = version + 1 WHERE id = {id}"),
-            ..140 => {
+            110..130 => {
+                format!("UPDATE t SET body = {LARGE}, version = version + 1 WHERE id = {id}")
+            }
+            130..140 => {
                 format!("UPDATE t SET version = version + 1 WHERE {some}; SELECT pg_sleep(0.01)")
             }
             _ => format!("UPDATE t SET version = version + 1 WHERE {some}"),
