@@ -178,15 +178,19 @@ impl Routes {
     /// Records how far each route has got, before a stop. A route that is left behind may have a
     /// call in flight, and gets as long as any other route to end that call.
     pub fn stop(&mut self) {
-        let mut retrying =
-            self.turns.indexes().filter(|&index| self.turns.is_retrying(index)).count();
+        let is_away =
+            |&index: &usize| self.turns.is_retrying(index) && self.members[index].route.is_none();
+        let mut retrying = self.turns.indexes().filter(is_away).count();
         let patience = self.shared.options.source.timeout + watchdog::GRACE / 4;
         while retrying > 0 && shutdown::requested() && !shutdown::overdue(patience) {
-            let Ok(mut returned) = self.returned.recv_timeout(TICK) else { continue };
-            retrying -= 1;
-            if returned.outcome.is_ok() {
-                returned.route.stop();
+            if let Ok(Returned { index, route, .. }) = self.returned.recv_timeout(TICK) {
+                self.members[index].route = Some(route);
+                retrying -= 1;
             }
+        }
+        if shutdown::is_for_reload() {
+            let routes = self.members.iter_mut().filter_map(|member| member.route.as_mut());
+            routes.for_each(|route| route.close_for_reload());
         }
         for (index, member) in self.members.iter_mut().enumerate() {
             if let Some(route) = member.route.as_mut().filter(|_| self.turns.is_present(index)) {

@@ -113,7 +113,7 @@ impl Pipeline {
         let mut retry =
             Retry::new(shared.options.retry_for).observed_by(move |error| observer.show(error));
         self.to_announce = Some(doing);
-        retry.run_long(|recovered| {
+        let outcome = retry.run_long(|recovered| {
             loop {
                 shutdown::check()?;
                 let end = connect(&shared).and_then(|reading| self.stream(reading, recovered));
@@ -121,7 +121,14 @@ impl Pipeline {
                     return Ok(());
                 }
             }
-        })
+        });
+        // A reload may come between two links, when no reader tells the routes of it.
+        let timeout = shared.options.source.timeout;
+        if shutdown::is_for_reload() && !shutdown::overdue(timeout) {
+            self.worker.send(Job::Stop)?;
+            await_without_link(&self.worker.replies, timeout)?;
+        }
+        outcome
     }
 
     /// Uses one link to its end: checks the source, opens the routes, reads, and disconnects.

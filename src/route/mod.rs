@@ -35,7 +35,6 @@ use crate::model::transaction::Transaction;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::Retry;
 use crate::runtime::retry::lease::Lease;
-use crate::runtime::shutdown;
 use crate::state::comparisons::Comparisons;
 use crate::state::position::{Choice, PositionStore};
 use crate::state::status::StatusFile;
@@ -283,14 +282,21 @@ impl Route {
 
     /// Ends a run that was stopped: moves the position as far as it can go, and delivers nothing.
     pub fn stop(&mut self) {
-        // The process goes on, so a handler must exit now, and a pipe's reader take what is written.
-        if let (true, Destination::Events(events)) =
-            (shutdown::is_for_reload(), &mut self.destination)
-        {
-            let _scope = self.view.log_scope();
-            events.sink.close().unwrap_or_else(|error| log::warn!("{error}"));
-        }
         let _ = self.deliver(&Delivery::idle(self.offered(), true), Some(Duration::ZERO));
+    }
+
+    /// Lets a handler exit, and a pipe's reader take what is written, which a new start would repeat.
+    /// This needs no link to the source.
+    pub fn close_for_reload(&mut self) {
+        let _scope = self.view.log_scope();
+        let offered = self.offered();
+        let is_unrecorded = self.view.position.lsns().recorded.is_some_and(|lsn| lsn < offered);
+        let Destination::Events(events) = &mut self.destination else { return };
+        let mut closed = events.sink.close();
+        if events.sink.may_stall() && is_unrecorded {
+            closed = closed.and_then(|()| self.view.record(false, |it| it.finish(offered)));
+        }
+        closed.unwrap_or_else(|error| log::warn!("{error}"));
     }
 
     /// Delivers a batch. After a rejection, tries each transaction alone to find the culprit.

@@ -54,6 +54,8 @@ struct Taken {
     before_rejection: u64,
     /// For the debug log alone: the transactions with events that are final only at the commit.
     uncommitted: BTreeSet<Lsn>,
+    /// The latest request did not end its transaction.
+    is_within_transaction: bool,
 }
 
 impl Sending<'_> {
@@ -132,7 +134,11 @@ impl Sending<'_> {
         taken: &mut Taken,
         retry: &mut Retry,
     ) -> Result<()> {
-        shutdown::check()?;
+        if std::mem::replace(&mut taken.is_within_transaction, !request.complete) {
+            shutdown::check_within_transaction()?;
+        } else {
+            shutdown::check()?;
+        }
         let now = clock::now();
         self.limiter.send_digest_if_due(self.sink, self.tag, now, retry)?;
         if self.limiter.is_reached(now) {
@@ -181,7 +187,7 @@ impl Sending<'_> {
 
     /// Has the sink store its entries, of which `latest` is the last.
     fn flush(&mut self, latest: &Request, retry: &mut Retry) -> Result<()> {
-        shutdown::check()?;
+        shutdown::check_within_transaction()?;
         if !latest.complete {
             // Save `--outbox`, so that the transaction's other events keep their ids if it changes.
             self.view.record_with_retry(retry, false, |position| {

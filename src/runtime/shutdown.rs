@@ -114,6 +114,12 @@ pub fn overdue(patience: Duration) -> bool {
         || RELOAD.get().is_some_and(|(at, more)| at.elapsed() > patience.saturating_add(*more))
 }
 
+/// As [`check`], while a sink has a part of a transaction. A reload lets the sink have the rest, for
+/// as long as it would wait for one call.
+pub fn check_within_transaction() -> Result<()> {
+    if overdue(Duration::ZERO) { Err(Error::stopped()) } else { check_signal() }
+}
+
 /// As [`check`], for a wait that a reload must sit out.
 pub fn check_signal() -> Result<()> {
     if SIGNALLED_AT.get().is_some() { Err(Error::stopped()) } else { Ok(()) }

@@ -201,6 +201,21 @@ fn a_reload_mends_a_stuck_route_and_a_route_is_dropped_without_a_stop() {
     source.buy(5..=5);
     wait_for("the next call", || ids_in(&rig, "handled").last() == Some(&5));
     assert_eq!(ids_in(&rig, "handled"), [4, 5]);
+
+    // A transaction of several requests goes whole to the sink that has its start.
+    let slow = Receiver::start(|_| {
+        thread::sleep(Duration::from_millis(100));
+        Reply::OK
+    });
+    rig.write("walstep.toml", route("hook", &slow.url(), "body = '{\"id\": {{ after.id }}}'"));
+    rig.ok(&["reload"]);
+    source.sql("INSERT INTO purchases (id) SELECT generate_series(6, 15)");
+    slow.wait_for_requests(1);
+    rig.write("walstep.toml", route("hook", "file:later", ""));
+    rig.ok(&["reload"]);
+    source.buy(16..=16);
+    wait_for("the next transaction", || ids_in(&rig, "later").last() == Some(&16));
+    assert_eq!((slow.count(), ids_in(&rig, "later")), (10, vec![16]));
     assert!(running.is_running());
 }
 
