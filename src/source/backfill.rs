@@ -11,8 +11,8 @@ use crossbeam_channel::{Receiver, bounded};
 
 use super::catalog::Catalog;
 use super::chunks::{self, Scan, Session, Stride};
+use super::row_snapshot::RowSnapshot;
 use super::rows::{CopyFormat, Reading, Rows};
-use super::xid_snapshot::XidSnapshot;
 use super::{Source, condition, publication};
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
@@ -41,7 +41,7 @@ pub struct Chunk {
     pub key: Vec<usize>,
     /// The end of the chunk's range. `None` is the end of the table.
     pub through: Option<Key>,
-    pub snapshot: XidSnapshot,
+    pub snapshot: RowSnapshot,
     /// Serves as each row's LSN, since no change that is still to come lies before it.
     pub restart_lsn: Lsn,
     /// These three are as in a [`Cursor`].

@@ -16,6 +16,7 @@ pub mod present_table;
 pub mod publication;
 pub mod published;
 pub mod restriction_guard;
+pub mod row_snapshot;
 pub mod rows;
 pub mod server;
 pub mod sink_note;

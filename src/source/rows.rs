@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::chunks::{self, MOST_TABLES, Query, Scan, Session, Stride};
-use super::xid_snapshot::XidSnapshot;
+use super::row_snapshot::RowSnapshot;
 use super::{Source, publication};
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::model::definition::Definition;
@@ -89,14 +89,23 @@ impl Rows {
     }
 
     /// Begins a transaction with a snapshot of its own. Also gives the `restart_lsn` of the stream's slot.
-    pub fn begin_own_snapshot(&mut self) -> Result<(XidSnapshot, Lsn)> {
-        let [snapshot, restart_lsn] = self.connection.ask(&format!(
-            "{BEGIN}; SELECT pg_current_snapshot(), coalesce(min(restart_lsn), '0/0') \
+    pub fn begin_own_snapshot(&mut self) -> Result<(RowSnapshot, Lsn)> {
+        const POSITION: &str = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() \
+                                ELSE pg_current_wal_insert_lsn() END";
+        let [is_standby, before] =
+            self.connection.ask(&format!("SELECT pg_is_in_recovery(), {POSITION}"))?;
+        let [xids, after, restart_lsn] = self.connection.ask(&format!(
+            "{BEGIN}; SELECT pg_current_snapshot(), {POSITION}, coalesce(min(restart_lsn), '0/0') \
              FROM pg_replication_slots WHERE slot_name = {}",
             quote::literal(&self.source.slot)
         ))?;
-        let parsed = snapshot.parse().ok().zip(restart_lsn.parse().ok());
-        parsed.ok_or_else(|| malformed("a snapshot that cannot be read"))
+        let (Ok(xids), Ok(before), Ok(after), Ok(restart_lsn)) =
+            (xids.parse(), before.parse(), after.parse(), restart_lsn.parse())
+        else {
+            return Err(malformed("a snapshot that cannot be read"));
+        };
+        let replayed = (is_standby == "t").then_some(before..after);
+        Ok((RowSnapshot { xids, replayed }, restart_lsn))
     }
 
     /// Gives a name by which another connection can import the same snapshot, while this one has it.

@@ -1,4 +1,6 @@
 //! Which transactions a statement could see, from the text of `pg_current_snapshot()`.
+//!
+//! A standby lists no running transaction there. See [`super::row_snapshot`].
 
 use std::num::ParseIntError;
 use std::str::FromStr;

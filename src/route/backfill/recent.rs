@@ -1,6 +1,7 @@
 //! Brings a chunk's rows up to the stream's position, with the changes that its snapshot has not seen.
 //!
-//! Those changes have gone to the route already, so the rows as they were read would be stale.
+//! Those changes have gone to the route already, so the rows as they were read would be stale. To a row with
+//! a key it does no harm to apply a change that the snapshot has seen, if all later ones follow.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -13,12 +14,11 @@ use crate::model::table::Table;
 use crate::model::transaction::{Changes, Transaction};
 use crate::model::{Cell, Change, Old, Tuple, WalRecord, filled};
 use crate::protocol::Cursor;
-use crate::protocol::lsn::Lsn;
 use crate::runtime::digest::digest;
 use crate::runtime::memory;
 use crate::source::backfill::Chunk;
 use crate::source::chunks::was_altered;
-use crate::source::xid_snapshot::XidSnapshot;
+use crate::source::row_snapshot::{CommitRecord, RowSnapshot};
 
 /// A chunk is read again if its changes would take more memory than this.
 const MOST_BYTES: usize = 4 << 20;
@@ -26,7 +26,7 @@ const BYTES_FOR_AN_ENTRY: usize = 64;
 
 /// The changes to a backfill's tables that were delivered, and that some snapshot may not see.
 pub struct Recent {
-    /// In place of its number, each change has its transaction's id.
+    /// In place of its number and its LSN, each change has those of its [`CommitRecord`].
     changes: Changes,
     /// So many of the changes are in the present chunk's rows.
     applied: u64,
@@ -42,30 +42,31 @@ impl Recent {
     pub fn note(
         &mut self,
         transaction: &Transaction,
-        known: Option<&XidSnapshot>,
+        known: Option<&RowSnapshot>,
         is_wanted: impl Fn(&Table) -> bool,
     ) -> Result<()> {
         let (Some(commit), Some(changes)) = (transaction.commit, transaction.changes()) else {
             return Ok(());
         };
+        let commit = CommitRecord { xid: commit.xid, lsn: changes.commit_lsn };
         let wanted = Vec::from_iter(changes.tables.iter().filter(|table| is_wanted(table)));
-        if wanted.is_empty() || known.is_some_and(|snapshot| snapshot.sees(commit.xid)) {
+        if wanted.is_empty() || known.is_some_and(|snapshot| snapshot.surely_sees(commit)) {
             return Ok(());
         }
         transaction.events(Tag(0), |event| match event.change.table() {
             Some(table) if wanted.iter().any(|it| it.oid == table.oid) => {
-                self.push(commit.xid, event.change)
+                self.push(commit, event.change)
             }
             _ => Ok(()),
         })
     }
 
     /// For a new chunk: forgets the changes that its snapshot sees.
-    pub fn start_over(&mut self, snapshot: &XidSnapshot) -> Result<()> {
+    pub fn start_over(&mut self, snapshot: &RowSnapshot) -> Result<()> {
         let earlier = std::mem::replace(self, Recent::new(self.spill_folder.clone()));
-        earlier.for_each(
-            |xid, change| if snapshot.sees(xid) { Ok(()) } else { self.push(xid, change) },
-        )
+        earlier.for_each(|commit, change| {
+            if snapshot.surely_sees(commit) { Ok(()) } else { self.push(commit, change) }
+        })
     }
 
     /// Fails with `Busy` if the chunk has to be read again.
@@ -75,10 +76,16 @@ impl Recent {
         }
         let mut patch = Patch::new(&chunk.table, Spill::new(self.spill_folder.clone()));
         let mut index = 0;
-        self.for_each(|_, change| {
+        self.for_each(|commit, change| {
             index += 1;
             let is_ours = change.table().is_some_and(|table| table.oid == chunk.table.oid);
-            if is_ours && index > self.applied { patch.add(change) } else { Ok(()) }
+            if !is_ours || index <= self.applied {
+                return Ok(());
+            }
+            if !patch.has_key && chunk.snapshot.may_see(commit) {
+                return Err(patch.outdated());
+            }
+            patch.add(change)
         })?;
         let (mut rows, mut count) = (Spill::new(self.spill_folder.clone()), 0);
         patch.apply(&chunk.rows, |row| {
@@ -89,12 +96,17 @@ impl Recent {
         Ok(())
     }
 
-    fn push(&mut self, xid: u32, change: Change<'_>) -> Result<()> {
-        self.changes.push_as(xid.into(), WalRecord::at(Lsn(0)), change)
+    fn push(&mut self, commit: CommitRecord, change: Change<'_>) -> Result<()> {
+        self.changes.push_as(commit.xid.into(), WalRecord::at(commit.lsn), change)
     }
 
-    fn for_each(&self, mut visit: impl FnMut(u32, Change<'_>) -> Result<()>) -> Result<()> {
-        self.changes.for_each(memory::AS_TEXT, |xid, _, _, change| visit(xid as u32, change))
+    fn for_each(
+        &self,
+        mut visit: impl FnMut(CommitRecord, Change<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.changes.for_each(memory::AS_TEXT, |xid, _, record, change| {
+            visit(CommitRecord { xid: xid as u32, lsn: record.lsn }, change)
+        })
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod life;
 mod random;
+mod standby;
 
 use serde_json::Value;
 

@@ -1,0 +1,41 @@
+//! Which of the stream's commits are in the rows that a transaction reads.
+//!
+//! On a primary, `pg_current_snapshot()` says so. On a standby it lists no running transaction, and so
+//! seems to see them all. But there commits become visible in the order of the WAL, so the replay's
+//! positions before and after the snapshot decide. The commits between the two stay in doubt.
+
+use std::ops::Range;
+
+use super::xid_snapshot::XidSnapshot;
+use crate::protocol::lsn::Lsn;
+
+/// The record that is being replayed starts at the replay's position, or after a page's header.
+const LONGEST_PAGE_HEADER: u64 = 40;
+
+pub struct RowSnapshot {
+    pub xids: XidSnapshot,
+    /// How far a standby had replayed just before the snapshot, and just after. `None` on a primary.
+    pub replayed: Option<Range<Lsn>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct CommitRecord {
+    pub xid: u32,
+    /// Where the record starts.
+    pub lsn: Lsn,
+}
+
+impl RowSnapshot {
+    /// Of the commits that have changed one row, this holds for the first few, and for no later one.
+    pub fn surely_sees(&self, commit: CommitRecord) -> bool {
+        match &self.replayed {
+            None => self.xids.sees(commit.xid),
+            Some(replayed) => commit.lsn < replayed.start,
+        }
+    }
+
+    pub fn may_see(&self, commit: CommitRecord) -> bool {
+        let was_replayed = |it: &Range<Lsn>| commit.lsn.0 <= it.end.0 + LONGEST_PAGE_HEADER;
+        self.xids.sees(commit.xid) && self.replayed.as_ref().is_none_or(was_replayed)
+    }
+}
