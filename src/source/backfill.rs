@@ -14,7 +14,7 @@ use super::chunks::{self, Scan, Session, Stride};
 use super::row_snapshot::RowSnapshot;
 use super::rows::{CopyFormat, Reading, Rows};
 use super::{Source, condition, publication};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, SqlState};
 use crate::model::definition::Definition;
 use crate::model::range::{Key, Range};
 use crate::model::spill::Spill;
@@ -100,12 +100,13 @@ impl<'a> Reader<'a> {
                 continue;
             };
             self.await_committers(&table)?;
+            let key = self.sortable_key(&table);
             let goes_on = index == cursor.table && cursor.order == order_of(&table);
             let mut after = cursor.after.clone().filter(|_| goes_on);
             let mut stride = Stride::default();
             loop {
                 let started = Instant::now();
-                let chunk = self.read_chunk(index, &table, after, stride.0)?;
+                let chunk = self.read_chunk(index, &table, key, after, stride.0)?;
                 stride.adapt(started.elapsed(), chunk.rows.size());
                 after = chunk.through.clone();
                 send(chunk)?;
@@ -154,10 +155,29 @@ impl<'a> Reader<'a> {
         })
     }
 
+    /// Empty if the role's `search_path` has no `<` for the key, as for a domain over an enum. Any
+    /// other failure is left to the reading, which words it.
+    fn sortable_key<'t>(&mut self, table: &'t Definition) -> &'t [String] {
+        let key = event_key(table);
+        if key.is_empty() {
+            return key;
+        }
+        let mut scan = Scan::published(table, None);
+        scan.key = key.to_vec();
+        let sorted = scan.select_in_order(&quote::identifiers(key), &Range::All);
+        let plan = sorted.within(|rows| format!("SELECT '' FROM ({rows} LIMIT 0) none"));
+        let refusal = self.catalog.sql.transaction(|sql| sql.value_of(plan)).err();
+        match refusal.as_ref().and_then(Error::sqlstate) {
+            Some(&SqlState::UNDEFINED_FUNCTION | &SqlState::AMBIGUOUS_FUNCTION) => &[],
+            _ => key,
+        }
+    }
+
     fn read_chunk(
         &mut self,
         table_index: usize,
         definition: &Definition,
+        key: &[String],
         after: Option<Key>,
         bytes: u64,
     ) -> Result<Chunk> {
@@ -167,7 +187,7 @@ impl<'a> Reader<'a> {
         // The range is found without the condition, so that a rare one cannot make a chunk long.
         let [mut all, mut wanted] = [None, condition.as_deref()].map(|condition| {
             let mut scan = Scan::published(definition, condition);
-            scan.key = event_key(definition).to_vec();
+            scan.key = key.to_vec();
             scan
         });
         chunks::measure(&mut self.rows, [&mut all].into_iter())?;

@@ -73,6 +73,16 @@ fn every_kind_of_key_is_read_once_and_a_table_with_none_is_one_part() {
 }
 
 #[test]
+fn a_table_whose_key_has_no_operator_to_sort_by_is_one_part() {
+    let source = Pg::start();
+    let schema = "CREATE TYPE size AS ENUM ('small'); CREATE DOMAIN fit AS size;
+        CREATE TABLE t(fit fit, id int, PRIMARY KEY (fit, id));
+        INSERT INTO t SELECT 'small', generate_series(1, 40)";
+    let events = Rig::follow(&source, schema, &["t"]).ok(&["backfill", "--wait"]).events();
+    assert_eq!(read_ids(&events), Vec::from_iter(1..=40));
+}
+
+#[test]
 fn rows_that_change_between_their_reading_and_their_part_are_not_stale() {
     let source = Pg::start();
     let rig = table_of(&source, 200);
