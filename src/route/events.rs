@@ -67,7 +67,7 @@ impl EventsDestination {
                 file: config.dead_letter,
                 on_rejection: config.on_rejection,
                 is_single_transaction: false,
-                is_backfill: false,
+                will_be_split: false,
                 skips_duplicate_check: false.into(),
             },
             view,
@@ -109,6 +109,7 @@ impl EventsDestination {
     }
 
     pub fn deliver(&mut self, delivery: &Delivery, retry: &mut Retry) -> Result<Option<Delivered>> {
+        self.rejections.will_be_split = self.splits_if_rejected(delivery);
         let EventsDestination { sink, filter, rejections, limiter, view, tag, .. } = self;
         // Empty deliveries come here too, so a digest is sent even if no event follows.
         limiter.send_digest_if_due(&mut **sink, *tag, clock::now(), retry)?;
@@ -118,7 +119,6 @@ impl EventsDestination {
             self.wanted = Some(Resync::of(&snapshot.tables));
         }
         rejections.is_single_transaction = batch.len() == 1;
-        rejections.is_backfill = batch.first().is_some_and(Transaction::is_backfill);
         let filtered = retry.run_step(|| {
             filter
                 .choose(batch, *tag, rejections)
@@ -146,9 +146,13 @@ impl EventsDestination {
         Ok(Some(delivered))
     }
 
-    /// Whether a rejection is about many events at once, of which one could become a dead letter.
-    pub fn could_dead_letter_fewer(&self) -> bool {
-        self.rejections.file.is_some() && !matches!(self.sink.unit(), Unit::Event | Unit::Entry)
+    /// Whether this is a backfill's part whose rows the sink would reject together, although one of
+    /// them could become a dead letter.
+    pub fn splits_if_rejected(&self, delivery: &Delivery) -> bool {
+        delivery.transactions().first().is_some_and(Transaction::is_backfill)
+            && delivery.count() > 1
+            && self.rejections.file.is_some()
+            && !matches!(self.sink.unit(), Unit::Event | Unit::Entry)
     }
 
     /// Whether one call of the sink can carry several transactions, so that `--batch` saves calls.

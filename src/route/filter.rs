@@ -264,6 +264,10 @@ impl Filter {
     /// Dead-letters an event on which a filter has failed. The position record remembers the
     /// event (as `undecided`), so that no restart dead-letters it again.
     fn reject(&self, event: &Event<'_>, error: Error, rejections: &Rejections) -> Result<()> {
+        // If the sink rejected the part's other rows, this row would come again under another id.
+        if rejections.will_be_split {
+            return Err(error);
+        }
         let mark = event.id.mark;
         let is_done = |position: &Position| {
             let begun = position.begun.as_ref().filter(|begun| begun.lsn == mark.lsn);

@@ -209,8 +209,8 @@ impl Route {
     fn deliver_backfill_part(&mut self, part: &Delivery) -> Result<()> {
         let started = Instant::now();
         let outcome = if part.count() == 0 { Ok(()) } else { self.call_destination(part.clone()) };
-        let may_split = part.count() > 1
-            && matches!(&self.destination, Destination::Events(it) if it.could_dead_letter_fewer());
+        let may_split =
+            matches!(&self.destination, Destination::Events(it) if it.splits_if_rejected(part));
         match outcome {
             Ok(()) => self.backfill.note_delivered(part, started.elapsed()),
             Err(error) if error.kind() == Kind::Rejected && may_split => {

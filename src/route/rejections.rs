@@ -22,8 +22,8 @@ pub struct Rejections {
     pub on_rejection: Option<OnRejection>,
     /// Only a delivery of one transaction is dead-lettered. A rejected batch is split first.
     pub is_single_transaction: bool,
-    /// The delivery is a backfill's part. It too is split first, until one row is rejected alone.
-    pub is_backfill: bool,
+    /// The delivery is a backfill's part that is split first, until one row is rejected alone.
+    pub will_be_split: bool,
     /// This process has written a new dead letter, so later ones need no check for duplicates.
     pub skips_duplicate_check: Cell<bool>,
 }
@@ -52,7 +52,7 @@ impl Rejections {
         let Rejections { view, file: Some(path), is_single_transaction: true, .. } = self else {
             return Err(error.clone());
         };
-        if self.is_backfill && events.count > 1 {
+        if self.will_be_split && events.count > 1 {
             return Err(error.clone());
         }
         let in_a_row = view.position.read(|position| position.tally.rejections_in_a_row);

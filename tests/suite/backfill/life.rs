@@ -123,6 +123,7 @@ fn a_bad_row_is_a_dead_letter_and_its_neighbours_arrive_once() {
     let source = Pg::start();
     let rig = table_of(&source, 2000);
     source.sql("UPDATE t SET note = 'bad' WHERE id IN (700, 701, 1999)");
+    source.sql("UPDATE t SET note = 'no number' WHERE id = 690");
     rig.drain(&[]);
     let index = Receiver::start(|request| {
         Reply::Status(if request.text().contains("\"bad\"") { 422 } else { 200 })
@@ -131,9 +132,20 @@ fn a_bad_row_is_a_dead_letter_and_its_neighbours_arrive_once() {
     let refusal =
         rig.run(&["run", "--once", "--sink", &Receiver::replies([Reply::Status(422)]).url()]);
     refusal.exits(1).says(&["--dead-letter", "walstep backfill --cancel"]);
-    rig.ok(&["run", "--once", "--sink", &index.url(), "--dead-letter", "dead"]);
-    assert_eq!(read_ids(&rig.json_lines("dead")), [700, 701, 1999]);
-    let good = (1..=2000).filter(|id| ![700, 701, 1999].contains(id));
+    let fails_once = "after.note != 'no number' or after.note + 1 > 0";
+    rig.ok(&[
+        "run",
+        "--once",
+        "--sink",
+        &index.url(),
+        "--dead-letter",
+        "dead",
+        "--when",
+        fails_once,
+    ]);
+    let bad = [690, 700, 701, 1999];
+    assert_eq!(read_ids(&rig.json_lines("dead")), bad);
+    let good = (1..=2000).filter(|id| !bad.contains(id));
     assert_eq!(read_ids(&index.events()), Vec::from_iter(good));
     assert_ids_rise(&index.events());
 }
