@@ -142,6 +142,10 @@ impl<'a> Patch<'a> {
         match change {
             Change::Insert { new, .. } => self.insert(encode(new.width(), new.cells()))?,
             Change::Delete { old, .. } => self.remove(old)?,
+            // Under another replica identity, our key may have changed with no old row to show it.
+            Change::Update { table, old: None, .. } if !has_same_key(table, self.table) => {
+                return Err(was_altered(&self.table.name));
+            }
             Change::Update { old, new, .. } => self.update(old, new)?,
             _ => return Err(self.outdated()),
         }
@@ -230,6 +234,10 @@ fn has_same_shape(one: &Table, other: &Table) -> bool {
     let [ours, theirs] = [one, other]
         .map(|table| table.columns.iter().map(|it| (&it.name, it.type_oid, it.type_modifier)));
     one.name == other.name && ours.eq(theirs)
+}
+
+fn has_same_key(one: &Table, other: &Table) -> bool {
+    one.columns.iter().zip(&other.columns).all(|(ours, theirs)| ours.key == theirs.key)
 }
 
 /// The `later` row, with each unchanged value taken from the `earlier`.

@@ -1,11 +1,8 @@
 //! Asking for a backfill, its parts, and what gets in its way.
 
-use std::sync::Mutex;
-use std::sync::mpsc::sync_channel;
-
 use serde_json::{Value, json};
 
-use super::{assert_ids_rise, read_ids};
+use super::{assert_ids_rise, held_receiver, read_ids};
 use crate::support::{Db, Pg, Receiver, Reply, Rig, wait_for};
 
 /// Follows `t`, whose rows were there before the slot.
@@ -89,12 +86,7 @@ fn rows_that_change_between_their_reading_and_their_part_are_not_stale() {
     source.sql("UPDATE t SET body = repeat(id::text, 3000) WHERE id IN (150, 190)");
     rig.drain(&[]);
     // All rows are read at once, and the receiver holds the first part.
-    let (release, released) = sync_channel::<()>(1);
-    let released = Mutex::new(released);
-    let index = Receiver::start(move |_| {
-        let _ = released.lock().unwrap().recv();
-        Reply::OK
-    });
+    let (index, release) = held_receiver();
     rig.ok(&["backfill"]);
     let running = rig.start(&["run", "--once", "--sink", &index.url()]);
     index.wait_for_requests(1);
@@ -116,6 +108,26 @@ fn rows_that_change_between_their_reading_and_their_part_are_not_stale() {
     assert_eq!((find("read", 160), find("read", 190)), (None, None));
     assert_eq!(find("update", 0).unwrap()["body"], "190".repeat(3000));
     assert_eq!(read_ids(&events).len(), 198);
+}
+
+#[test]
+fn a_row_that_changes_under_a_new_replica_identity_is_not_stale() {
+    let source = Pg::start();
+    let schema = "CREATE TABLE t(id int PRIMARY KEY, code int NOT NULL UNIQUE);
+                  INSERT INTO t SELECT g, g FROM generate_series(1, 40) g";
+    let rig = Rig::follow(&source, schema, &["t"]);
+    let (index, release) = held_receiver();
+    rig.ok(&["backfill"]);
+    let running = rig.start(&["run", "--once", "--sink", &index.url()]);
+    index.wait_for_requests(1);
+    source.each(&[
+        "ALTER TABLE t REPLICA IDENTITY USING INDEX t_code_key",
+        "UPDATE t SET id = 99 WHERE id = 30",
+    ]);
+    drop(release);
+    running.wait().exits(0);
+    let ids = read_ids(&index.events());
+    assert!(ids.contains(&99) && !ids.contains(&30), "{ids:?}");
 }
 
 #[test]

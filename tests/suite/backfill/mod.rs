@@ -4,7 +4,23 @@ mod life;
 mod random;
 mod standby;
 
+use std::sync::Mutex;
+use std::sync::mpsc::{SyncSender, sync_channel};
+
 use serde_json::Value;
+
+use crate::support::{Receiver, Reply};
+
+/// The receiver answers nothing until the sender is dropped.
+fn held_receiver() -> (Receiver, SyncSender<()>) {
+    let (release, released) = sync_channel::<()>(1);
+    let released = Mutex::new(released);
+    let index = Receiver::start(move |_| {
+        let _ = released.lock().unwrap().recv();
+        Reply::OK
+    });
+    (index, release)
+}
 
 /// The ids of the rows that were read, in their order.
 fn read_ids(events: &[Value]) -> Vec<i64> {

@@ -1,10 +1,7 @@
 //! A backfill from a standby, whose snapshots do not say which transactions are running.
 
-use std::sync::Mutex;
-use std::sync::mpsc::sync_channel;
-
-use super::read_ids;
-use crate::support::{Pg, PostgresOptions, Receiver, Reply, Rig, left_out_before};
+use super::{held_receiver, read_ids};
+use crate::support::{Pg, PostgresOptions, Rig, left_out_before};
 
 #[test]
 fn a_transaction_that_is_open_while_a_standby_is_read_leaves_no_stale_row() {
@@ -38,12 +35,7 @@ fn a_transaction_that_is_open_while_a_standby_is_read_leaves_no_stale_row() {
     let replayed = || format!("SELECT pg_last_wal_replay_lsn() >= '{}'", primary.flushed_lsn());
     standby.wait_until(&replayed());
     // All rows of `t` are read at once, and the receiver holds the first part.
-    let (release, released) = sync_channel::<()>(1);
-    let released = Mutex::new(released);
-    let index = Receiver::start(move |_| {
-        let _ = released.lock().unwrap().recv();
-        Reply::OK
-    });
+    let (index, release) = held_receiver();
     rig.ok(&["backfill", "--table", "t"]);
     rig.ok(&["backfill", "--table", "log"]);
     let mut running = rig.start(&["run", "--once", "--sink", &index.url()]);
