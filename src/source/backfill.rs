@@ -13,7 +13,7 @@ use super::catalog::Catalog;
 use super::chunks::{self, Scan, Session, Stride};
 use super::row_snapshot::RowSnapshot;
 use super::rows::{CopyFormat, Reading, Rows};
-use super::{Source, condition, publication};
+use super::{Source, condition, publication, restriction_guard};
 use crate::error::{Error, Result, SqlState};
 use crate::model::definition::Definition;
 use crate::model::range::{Key, Range};
@@ -54,7 +54,7 @@ pub struct Chunk {
 /// The thread ends at its first error, or once nobody listens.
 pub fn spawn(
     source: Source,
-    spill_folder: Arc<Path>,
+    stream_folder: Arc<Path>,
     order: BackfillOrder,
     cursor: Cursor,
 ) -> Result<Receiver<Result<Option<Chunk>>>> {
@@ -63,7 +63,7 @@ pub fn spawn(
     watchdog::spawn("backfill", move || {
         let _scope = log_scope::enter(route);
         let mut send = |chunk| sender.send(Ok(Some(chunk))).map_err(|_| Error::stopped());
-        let outcome = Reader::connect(source, spill_folder, &order)
+        let outcome = Reader::connect(source, stream_folder, &order)
             .and_then(|mut reader| reader.read_from(cursor, &mut send));
         drop(sender.send(outcome.map(|()| None)));
     })?;
@@ -78,15 +78,17 @@ pub fn mark(sql: &mut Client) -> Result<Lsn> {
 
 struct Reader<'a> {
     source: Source,
+    stream_folder: Arc<Path>,
     order: &'a BackfillOrder,
     catalog: Catalog,
     rows: Rows,
 }
 
 impl<'a> Reader<'a> {
-    fn connect(source: Source, spill_folder: Arc<Path>, order: &'a BackfillOrder) -> Result<Self> {
+    fn connect(source: Source, stream_folder: Arc<Path>, order: &'a BackfillOrder) -> Result<Self> {
         let catalog = Catalog::new(source.sql()?);
-        Ok(Reader { catalog, rows: Rows::connect(&source, spill_folder)?, source, order })
+        let rows = Rows::connect(&source, stream_folder.clone())?;
+        Ok(Reader { source, stream_folder, order, catalog, rows })
     }
 
     fn read_from(
@@ -99,6 +101,8 @@ impl<'a> Reader<'a> {
                 log::warn!("the backfill passes over {name}, which is no longer published");
                 continue;
             };
+            let sql = &mut self.catalog.sql;
+            restriction_guard::check_table(sql, &self.source, &self.stream_folder, &table.name)?;
             self.await_committers(&table)?;
             let key = self.sortable_key(&table);
             let goes_on = index == cursor.table && cursor.order == order_of(&table);

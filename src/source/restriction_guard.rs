@@ -192,6 +192,18 @@ fn cut<'a>(row: Tuple<'_>, kept: &[bool], buffer: &'a mut Vec<u8>) -> Result<Tup
     Tuple::parse(&mut Cursor(buffer))
 }
 
+/// Fails if this table is published too widely now. A backfill may read a table before the stream has
+/// described it.
+pub fn check_table(sql: &mut Client, source: &Source, folder: &Path, name: &Name) -> Result<()> {
+    let stored = Followed::stored_or_empty(sql, &source.publication, folder)?;
+    if stored.restricted().iter().all(|table| table.name != *name) {
+        return Ok(());
+    }
+    let (_, mut lapsed) = Published::read(sql, &source.publication)?.followed(sql, folder)?;
+    lapsed.widened.retain(|widened| widened == name);
+    refuse_widened(&lapsed.widened)
+}
+
 pub fn refuse_widened(tables: &[Name]) -> Result<()> {
     if tables.is_empty() {
         return Ok(());

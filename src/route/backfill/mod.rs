@@ -235,7 +235,7 @@ impl Backfill {
         let (Some(source), Some(job)) = (&self.source, &mut self.job) else { return };
         let is_due = |outage: &Outage| outage.next_attempt <= Some(Instant::now());
         if job.parts.is_none() && job.outage.as_ref().is_none_or(is_due) {
-            match Parts::start(source, self.folder.clone(), &job.order, &job.cursor) {
+            match Parts::start(source, self.options.folder.clone(), &job.order, &job.cursor) {
                 Ok(parts) => job.parts = Some(parts),
                 Err(error) => self.note_failure(error),
             }

@@ -50,13 +50,14 @@ pub struct Parts {
 impl Parts {
     pub fn start(
         source: &Source,
-        spill_folder: Arc<Path>,
+        stream_folder: Arc<Path>,
         order: &BackfillOrder,
         cursor: &Cursor,
     ) -> Result<Self> {
         let sql = source.sql()?;
         let chunks =
-            backfill::spawn(source.clone(), spill_folder.clone(), order.clone(), cursor.clone())?;
+            backfill::spawn(source.clone(), stream_folder.clone(), order.clone(), cursor.clone())?;
+        let spill_folder = stream_folder;
         let recent = Recent::new(spill_folder.clone());
         Ok(Parts { chunks, chunk: None, mark: None, recent, noted: Lsn(0), sql, spill_folder })
     }

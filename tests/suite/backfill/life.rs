@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{assert_ids_rise, held_receiver, read_ids};
-use crate::support::{Db, Pg, Receiver, Reply, Rig, wait_for};
+use crate::support::{Db, Pg, Receiver, Reply, Rig, left_out_before, wait_for};
 
 /// Follows `t`, whose rows were there before the slot.
 fn table_of(source: &Db, rows: i64) -> Rig {
@@ -187,6 +187,24 @@ fn changes_go_on_while_a_backfill_cannot_read() {
     migration.sql("COMMIT");
     assert_eq!(read_ids(&running.wait_for_events(3)), [1, 2]);
     wait_for("the end", || loads(&rig) == json!([]));
+}
+
+#[test]
+fn a_swapped_table_that_is_published_whole_is_not_read_until_its_column_list_is_back() {
+    let source = Pg::start();
+    if left_out_before(15, &source) {
+        return;
+    }
+    let table = "CREATE TABLE t(id int PRIMARY KEY, secret text); INSERT INTO t VALUES (1, 'hush')";
+    let publication = "CREATE PUBLICATION walstep FOR TABLE t (id)";
+    let rig = Rig::follow(&source, &format!("{table}; {publication}"), &[]);
+    let mut running = rig.start(&["run"]);
+    running.wait_for_log("delivering");
+    source.each(&["DROP TABLE t", table, "ALTER PUBLICATION walstep ADD TABLE t"]);
+    rig.ok(&["backfill"]);
+    running.wait_for_log("the backfill: public.t was swapped");
+    rig.ok(&["init", "--table", "t"]);
+    assert_eq!(running.wait_for_events(1)[0]["after"], json!({"id": 1}));
 }
 
 #[test]
