@@ -12,12 +12,18 @@ use parking_lot::{Condvar, Mutex};
 use crate::error::{Error, Kind, Result};
 
 static SIGNALLED_AT: OnceLock<Instant> = OnceLock::new();
-/// When a reload asked for the stop, and how much longer than after a signal a call may take.
-static RELOAD: OnceLock<(Instant, Duration)> = OnceLock::new();
+static RELOAD: OnceLock<Reload> = OnceLock::new();
 static SLEEPERS: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
 /// The exit code after a second signal.
 static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
 static IS_HELD: AtomicBool = AtomicBool::new(false);
+
+struct Reload {
+    /// When the reload asked for the stop, or a call has last made progress since.
+    progressed_at: Mutex<Instant>,
+    /// How much longer than after a signal a call may stall.
+    longest_stall: Duration,
+}
 
 /// While this guard lives, a second signal does no more than the first.
 #[must_use]
@@ -54,11 +60,18 @@ pub fn handle_signals() -> Result<()> {
     Ok(())
 }
 
-/// Asks for a stop in which a call in flight gets up to `longest_call` more, since a call that is cut
-/// short is repeated.
-pub fn request_reload(longest_call: Duration) {
-    RELOAD.get_or_init(|| (Instant::now(), longest_call));
+/// Asks for a stop that sits out each call until it has stalled for `longest_stall`, since a call that
+/// is cut short is repeated.
+pub fn request_reload(longest_stall: Duration) {
+    RELOAD.get_or_init(|| Reload { progressed_at: Mutex::new(Instant::now()), longest_stall });
     wake_sleepers();
+}
+
+/// A receiver has taken more of a call, so a reload goes on waiting.
+pub fn note_progress() {
+    if let Some(reload) = RELOAD.get() {
+        *reload.progressed_at.lock() = Instant::now();
+    }
 }
 
 pub fn is_for_reload() -> bool {
@@ -108,10 +121,12 @@ pub fn requested() -> bool {
     SIGNALLED_AT.get().is_some() || RELOAD.get().is_some()
 }
 
-/// Whether a stop was requested more than `patience` ago.
+/// Whether a signal came more than `patience` ago, or a reload has waited in vain for that long.
 pub fn overdue(patience: Duration) -> bool {
     SIGNALLED_AT.get().is_some_and(|at| at.elapsed() > patience)
-        || RELOAD.get().is_some_and(|(at, more)| at.elapsed() > patience.saturating_add(*more))
+        || RELOAD.get().is_some_and(|reload| {
+            reload.progressed_at.lock().elapsed() > patience.saturating_add(reload.longest_stall)
+        })
 }
 
 /// As [`check`], while a sink has a part of a transaction. A reload lets the sink have the rest, for

@@ -10,7 +10,7 @@ pub mod kinds;
 pub mod ntfy;
 pub mod options;
 mod redis;
-mod stdout;
+pub mod stdout;
 mod webhook;
 
 pub use contract::{Inspect, Request, Sink, SinkPosition, Stream, Subject, Unit};

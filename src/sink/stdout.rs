@@ -10,6 +10,7 @@ use std::io::ErrorKind::{BrokenPipe, ConnectionReset, Interrupted, WouldBlock, W
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -26,6 +27,22 @@ use crate::runtime::{shutdown, units, unread, watchdog};
 
 /// Keeps routes on different threads from interleaving lines, since a pipe splits a large write.
 static WRITING: Mutex<()> = Mutex::new(());
+/// The bytes that all routes have written.
+static WRITTEN: AtomicU64 = AtomicU64::new(0);
+
+/// What a pipe holds on Linux, and the least that its reader can make room for.
+const PIPE_CAPACITY: usize = 64 << 10;
+const PAGE: usize = 4 << 10;
+
+/// Changes whenever the reader takes something. The unread bytes alone may not, as a write refills them.
+pub fn bytes_read() -> u64 {
+    WRITTEN.load(Relaxed).wrapping_sub(bytes_unread())
+}
+
+pub fn bytes_unread() -> u64 {
+    let out = io::stdout();
+    unread::in_pipe(out.as_fd()).max(unread::in_socket(out.as_fd())).into()
+}
 
 struct Stdout {
     /// Not `io::Stdout`, whose buffer would copy each line again and search it for newlines.
@@ -105,10 +122,22 @@ impl Stdout {
         Ok(unread)
     }
 
-    fn write(&mut self, bytes: &[u8]) -> Result<usize> {
+    /// Writes little to a full pipe, so that a slow reader's progress shows.
+    fn write(&mut self, mut bytes: &[u8]) -> Result<usize> {
+        if bytes.len() > PAGE
+            && self.target != Target::Other
+            && let Some(unread) = self.unread()
+        {
+            let room = PIPE_CAPACITY.saturating_sub(unread as usize).max(PAGE);
+            bytes = &bytes[..bytes.len().min(room)];
+        }
         match self.out.write(bytes) {
             Ok(0) => Err(failure(&WriteZero.into())),
-            Ok(count) => Ok(count),
+            Ok(count) => {
+                WRITTEN.fetch_add(count as u64, Relaxed);
+                shutdown::note_progress();
+                Ok(count)
+            }
             // Some parent processes pass a non-blocking pipe.
             Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => {
                 std::thread::sleep(Duration::from_millis(1));
@@ -183,6 +212,7 @@ impl Sink for Stdout {
                 Ok(Some(self.note_what_was_read()?).filter(|&unread| unread < left))
             })?;
             left = fewer.ok_or_else(|| reader_stalled(self.timeout))?;
+            shutdown::note_progress();
         }
         Ok(())
     }

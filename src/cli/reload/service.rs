@@ -3,8 +3,6 @@
 //! It is no part of the pipeline, so it answers while every route is stuck. Until a reload has passed
 //! its trial, nothing about the stream changes.
 
-use std::io;
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
@@ -20,9 +18,9 @@ pub use super::trial::InForce;
 use crate::config::Settings;
 use crate::error::{Error, Kind, Result};
 use crate::health::inspector::PendingChanges;
-use crate::route::view::RouteView;
 use crate::runtime::wait::wait_until;
-use crate::runtime::{retry, shutdown, units, unread, watchdog};
+use crate::runtime::{retry, shutdown, units, watchdog};
+use crate::sink::stdout;
 use crate::state::cutover;
 use crate::state::requests::{self, Answer, Ask, Inbox, ReloadOrder, Request, WHOLE_STREAM};
 
@@ -197,17 +195,13 @@ impl Service {
     /// stop waits for a reader that makes progress. Any other reader rules out a reload.
     fn await_reader_of_stdout(&self) -> Result<()> {
         let shared = &self.in_force.shared;
-        let is_behind = |route: &Arc<RouteView>| {
-            let lsns = route.position.lsns();
-            route.kind.only_prints && lsns.recorded < Some(lsns.offered)
-        };
-        let stdout = io::stdout();
-        let unread = || unread::in_pipe(stdout.as_fd()).max(unread::in_socket(stdout.as_fd()));
-        let mut last = unread();
+        if !shared.routes.iter().any(|route| route.kind.only_prints) {
+            return Ok(());
+        }
+        let read_before = stdout::bytes_read();
         let timeout = shared.options.source.timeout;
         let is_reading = wait_until::<Error>(timeout, || {
-            let before = std::mem::replace(&mut last, unread());
-            Ok(last == 0 || last < before || !shared.routes.iter().any(is_behind))
+            Ok(stdout::bytes_unread() == 0 || stdout::bytes_read() != read_before)
         })?;
         if is_reading {
             return Ok(());

@@ -115,6 +115,7 @@ impl Socket {
             }
             let earlier = std::mem::replace(&mut unsent, unread::in_socket(self.stream.as_fd()));
             if unsent < earlier {
+                shutdown::note_progress();
                 self.progressed = Instant::now();
             }
         }

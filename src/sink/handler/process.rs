@@ -249,6 +249,7 @@ impl StallTimer {
         if read > self.furthest {
             self.furthest = read;
             self.since = Instant::now();
+            shutdown::note_progress();
         }
         if shutdown::overdue(self.stop_within) {
             return Err(Error::stopped());

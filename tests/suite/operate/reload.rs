@@ -299,6 +299,30 @@ fn a_wrong_config_or_a_command_that_only_reads_leaves_the_stream_as_it_was() {
     assert_mentions(&refused.stderr, &["`walstep run --once` is at work"]);
 }
 
+#[ignore = "runs in make test-long"]
+#[test]
+fn a_reload_sits_out_a_long_transaction_that_a_slow_receiver_keeps_reading() {
+    let source = Pg::start();
+    let rig = shop(&source);
+    let slowly = r#"while read -r line; do echo "$line" >>$FILE; sleep 0.005; done"#;
+    let [handler, reader] = ["handled", "printed"].map(|file| slowly.replace("$FILE", file));
+    let handler = route("handler", &format!("exec:{handler}"), "sink-timeout = '1s'");
+    rig.write("walstep.toml", format!("timeout = '1s'\n{handler}{}", route("out", "stdout", "")));
+    let mut running = rig.start_with(&["run"], |it| _ = it.stdout(Stdio::piped()));
+    let pipe = running.take_pipe();
+    let _reader = rig.start_program("/bin/sh", &["-c", &reader], |it| _ = it.stdin(pipe));
+    source.sql("INSERT INTO purchases (id) SELECT generate_series(1, 800)");
+    for (file, next) in [("handled", 801), ("printed", 802)] {
+        wait_for("the first event", || !rig.read(file).is_empty());
+        rig.ok(&["reload"]);
+        source.buy(next..=next);
+    }
+    for file in ["handled", "printed"] {
+        wait_for("the last event", || rig.read(file).contains(r#""id":802"#));
+        assert_eq!(ids_in(&rig, file), Vec::from_iter(1..=802), "{file}");
+    }
+}
+
 #[test]
 fn a_stored_note_says_whether_its_process_reloads() {
     let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v3");
