@@ -93,6 +93,11 @@ impl PgCopy {
         self.connector.conclude(checked)
     }
 
+    /// The part of [`Self::check`] that needs only the source.
+    pub fn check_exclusions(&self, source: &Source, origin: &Origin) -> Result<()> {
+        Hiding::open(&self.rules, source, origin, Purpose::Rehearsal).map(drop)
+    }
+
     /// `folder` is the stream's state folder.
     pub fn survey(&self, source: &Source, folder: &Path) -> Result<Survey> {
         let origin = Link::connect(&source.info, source.timeout)?.origin;

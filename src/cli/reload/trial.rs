@@ -2,7 +2,8 @@
 //!
 //! A trial changes nothing, and never opens the lock file, since its caller may hold the lock. A sink
 //! that is merely down passes, as it would at a start. So does a route that already fails and has not
-//! been changed, or one broken route would block every change to the others.
+//! been changed, or one broken route would block every change to the others. Only a fault that would
+//! end the whole process at a start is refused even there.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -13,11 +14,14 @@ use crate::error::{Error, Kind, Result};
 use crate::health::checks::routes as checks;
 use crate::health::evidence::{Evidence, SelectedRoute};
 use crate::health::listen;
+use crate::model::id::Origin;
 use crate::pipeline::{Shared, StreamOptions};
 use crate::protocol::lsn::Lsn;
+use crate::route::config::{RouteConfig, Target};
 use crate::route::continuity::{self, Accepted, History};
 use crate::runtime::watchdog;
 use crate::sink::SinkPosition;
+use crate::source::Source;
 use crate::state::position::Position;
 use crate::state::{record, routes};
 
@@ -67,21 +71,22 @@ fn try_settings(
     evidence.routes = &mut routes;
     let mut warnings = settings.ignored();
     warnings.extend(try_source(&mut evidence, in_force)?.map(|outage| outage.to_string()));
+    let origin = origin_of_source(&mut evidence, in_force);
     for index in 0..evidence.routes.len() {
         evidence.selected = SelectedRoute { index, ..SelectedRoute::default() };
         let name = evidence.routes[index].name.clone();
         let changes = in_force.and_then(|it| settings.changes_of_route(&it.settings, &name));
-        let Err(mut error) = try_route(&mut evidence, changes.as_deref(), in_force.is_some())
-        else {
-            continue;
-        };
-        if evidence.routes.len() > 1 {
-            error = error.context(format!("route {name}"));
+        let has_several = evidence.routes.len() > 1;
+        let named = |it: Error| if has_several { it.context(format!("route {name}")) } else { it };
+        let found = try_names(&mut evidence.routes[index], &stream.source, origin.as_ref());
+        let found = found.and_then(|found| {
+            try_route(&mut evidence, changes.as_deref(), in_force.is_some()).map(|()| found)
+        });
+        match found.map_err(named) {
+            Ok(found) => warnings.extend(found.into_iter().map(|it| named(it).to_string())),
+            Err(outage) if outage.kind().is_transient() => warnings.push(outage.to_string()),
+            Err(error) => return Err(error),
         }
-        if !error.kind().is_transient() {
-            return Err(error);
-        }
-        warnings.push(error.to_string());
     }
     Ok(warnings)
 }
@@ -135,6 +140,30 @@ fn try_source(evidence: &mut Evidence<'_>, in_force: Option<&InForce>) -> Result
     }
 }
 
+/// `None` if the source is out of reach. If it only has no walsender to spare, the stream knows.
+fn origin_of_source(evidence: &mut Evidence<'_>, in_force: Option<&InForce>) -> Option<Origin> {
+    evidence.published()?;
+    let saved = || Some(in_force?.shared.routes.iter().find_map(|it| it.position.get())?.origin);
+    evidence.history().map(|history| history.origin.clone()).or_else(saved)
+}
+
+/// Checks the tables and columns that a route's settings name, and gives warnings. A migration may
+/// have made them wrong since the start, so this is for an unchanged route too.
+fn try_names(
+    route: &mut RouteConfig,
+    source: &Source,
+    origin: Option<&Origin>,
+) -> Result<Vec<Error>> {
+    let Some(origin) = origin else { return Ok(Vec::new()) };
+    match &mut route.target {
+        Target::Copy(copy) => copy.check_exclusions(source, origin).map(|()| Vec::new()),
+        Target::Events(events) => {
+            events.references.check(source, origin)?;
+            Ok(std::mem::take(&mut events.references.warnings))
+        }
+    }
+}
+
 /// `changes` are the route's settings that differ from those in force. `None` for a new route.
 fn try_route(
     evidence: &mut Evidence<'_>,
@@ -150,7 +179,6 @@ fn try_route(
     // A damaged position would end the process.
     record::read::<Position>(&route.folder)?;
     checks::sink_is_remembered(evidence).into_iter().flatten().collect::<Result<()>>()?;
-    evidence.try_references().transpose()?;
     if is_unchanged && is_failing {
         return Ok(());
     }

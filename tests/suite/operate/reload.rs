@@ -324,6 +324,30 @@ fn a_reload_sits_out_a_long_transaction_that_a_slow_receiver_keeps_reading() {
 }
 
 #[test]
+fn names_that_would_end_the_process_refuse_a_reload_even_with_no_walsender_to_spare() {
+    let source = Pg::with(&[("max_wal_senders", "1")]);
+    let rig = shop(&source);
+    let file = |more| route("file", "file:events", more);
+    rig.write("walstep.toml", file(""));
+    let mut running = start(&rig, &[]);
+    rig.write("walstep.toml", file("exclude-column = 'purchases.absent'"));
+    rig.run(&["reload"]).exits(2).says(&["absent"]);
+    rig.write("walstep.toml", file("when = 'after.byer != 1'"));
+    rig.ok(&["reload"]).says(&["byer"]);
+
+    // The copy's settings do not change, but a migration makes them wrong.
+    let copy = source.create_database("copy");
+    let copy = route("copy", copy.url(), "exclude-column = 'purchases.buyer'");
+    rig.write("walstep.toml", file("") + &copy);
+    rig.ok(&["reload"]);
+    source.sql("ALTER TABLE purchases DROP CONSTRAINT purchases_pkey, ADD PRIMARY KEY (id, buyer)");
+    rig.run(&["reload"]).exits(2).says(&["buyer is in the key"]);
+    source.buy(1..=1);
+    wait_for("the event", || ids_in(&rig, "events") == [1]);
+    assert!(running.is_running());
+}
+
+#[test]
 fn a_stored_note_says_whether_its_process_reloads() {
     let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v3");
     let [earlier, later] =
