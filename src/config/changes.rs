@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::gather::Settings;
-use super::setting::{Group, SETTINGS};
-use super::values::Values;
+use super::setting::{Group, SETTINGS, Setting};
+use super::values::{SettingOrigin, Values};
+use crate::runtime::digest::digest;
 use crate::sink::kinds::{KINDS, SinkKind};
+use crate::state::requests::GivenSetting;
 
 /// Far more than a system's whole bundle of root certificates.
 const LARGEST_CA_FILE: u64 = 4 << 20;
@@ -43,7 +45,39 @@ impl Settings {
             !name.starts_with("WALSTEP_") && self.env().get(name) != earlier.env().get(name)
         });
         changes.extend(variables.into_iter().map(str::to_owned));
+        changes.extend(self.overridden_edits(earlier).map(|(name, _)| name.to_owned()));
         changes
+    }
+
+    /// The edits since `earlier` that have no effect: each setting, with the flag or the variable that
+    /// overrides it.
+    pub fn overridden_edits(&self, earlier: &Settings) -> impl Iterator<Item = (&str, &str)> {
+        of_run().filter_map(|Setting { name, .. }| {
+            let texts = &self.overridden.get(name)?.texts;
+            let is_edited = earlier.overridden.get(name).is_none_or(|old| old.texts != *texts);
+            is_edited.then(|| (*name, self.top.all[name].place.as_str()))
+        })
+    }
+
+    /// What the flags and variables set, other than how to find the stream and how long to wait.
+    pub fn given(&self) -> Vec<GivenSetting> {
+        let compared = of_run().filter(|it| it.group != Group::Stream || it.name == "source");
+        let given = compared.filter_map(|Setting { name, .. }| {
+            let value = self.given.get(name)?;
+            let digests = value.texts.iter().map(digest).collect();
+            Some(GivenSetting { name: (*name).to_owned(), place: value.place.clone(), digests })
+        });
+        given.collect()
+    }
+
+    /// Whether these settings would be the same with another command's flag or variable.
+    pub fn already_has(&self, GivenSetting { name, place, digests }: &GivenSetting) -> bool {
+        let Some(setting) = super::setting::find(name) else { return true };
+        let is_outranked = self.top.origin(name) == Some(SettingOrigin::Flag)
+            && !place.starts_with("--")
+            && !setting.adds_up();
+        let has = |wanted: &u64| self.top.texts(name).any(|text| digest(text) == *wanted);
+        is_outranked || digests.iter().all(has)
     }
 
     /// The settings that differ for this route. `None` unless both readings have the route.
@@ -75,7 +109,10 @@ fn differing(one: (&Settings, &Values), other: (&Settings, &Values)) -> Vec<&'st
         !one.1.texts(name).eq(other.1.texts(name))
             || (*name == "ca-file" && certificates(one) != certificates(other))
     };
-    // `run` takes none of the settings of `init` and `cutover`.
-    let of_run = SETTINGS.iter().filter(|it| !matches!(it.group, Group::Setup | Group::Cutover));
-    of_run.map(|setting| setting.name).filter(differs).collect()
+    of_run().map(|setting| setting.name).filter(differs).collect()
+}
+
+/// `run` takes none of the settings of `init` and `cutover`.
+fn of_run() -> impl Iterator<Item = &'static Setting> {
+    SETTINGS.iter().filter(|it| !matches!(it.group, Group::Setup | Group::Cutover))
 }

@@ -18,6 +18,8 @@ pub struct Settings {
     pub(super) top: Values,
     /// The part of `top` that comes from flags and variables.
     pub(super) given: ValueMap,
+    /// The config file's values that `given` replaces with others.
+    pub(super) overridden: ValueMap,
     /// Each route's name and its own settings. With no `[[route]]`, only the default route is here.
     pub(super) routes: Vec<(String, ValueMap)>,
     pub file: Option<PathBuf>,
@@ -55,11 +57,13 @@ impl Settings {
         if let Some(path) = &file {
             settings.read_file(path);
         }
-        let Settings { top, given, routes, doubtful, files, .. } = &mut settings;
+        let Settings { top, given, overridden, routes, doubtful, files, .. } = &mut settings;
         let places = [&mut top.all, given].into_iter().chain(routes.iter_mut().map(|it| &mut it.1));
         places.for_each(|place| indirect::resolve(place, &top.env, files));
         doubtful.retain(|name| !given.contains_key(name));
+        overridden.clone_from(&top.all);
         overlay(&mut top.all, given.clone());
+        overridden.retain(|name, value| !top.all[name].texts.starts_with(&value.texts));
         if routes.is_empty() {
             routes.push((routes::DEFAULT.to_owned(), ValueMap::new()));
         }

@@ -79,6 +79,17 @@ pub struct ReloadOrder {
     pub config: Option<ConfigFile>,
     /// A route that the new settings lack, and whose position is to be forgotten.
     pub dropped_route: Option<String>,
+    /// What the asker's own flags and variables set.
+    pub given: Vec<GivenSetting>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct GivenSetting {
+    pub name: String,
+    /// The flag or the variable.
+    pub place: String,
+    /// Of each value, which may be a secret.
+    pub digests: Vec<u64>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

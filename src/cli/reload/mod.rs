@@ -59,6 +59,7 @@ pub fn ask(
     let order = ReloadOrder {
         config: settings.config_file_id.clone(),
         dropped_route: dropped_route.map(str::to_owned),
+        given: if dropped_route.is_none() { settings.given() } else { Vec::new() },
     };
     let request = Posted::new(folder, WHOLE_STREAM, Ask::Reload(order))?;
     let pid = holder.pid;

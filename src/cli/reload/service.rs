@@ -26,6 +26,8 @@ use crate::state::requests::{self, Answer, Ask, Inbox, ReloadOrder, Request, WHO
 
 const TICK: Duration = Duration::from_millis(100);
 const BETWEEN_COMPARISONS: Duration = Duration::from_secs(1);
+const KEEPS_FLAGS: &str = "A reload reads only files, and keeps the flags and variables of `run`. To \
+                           change those, run `walstep stop`, and start it anew";
 
 pub struct Service {
     in_force: InForce,
@@ -169,8 +171,9 @@ impl Service {
     fn reload(&self, request: &Request, order: ReloadOrder) -> Result<()> {
         let settings = self.read_again();
         refuse_other_file(&settings, &order)?;
+        let mut warnings = refuse_ineffective(&settings, &self.in_force.settings, &order)?;
         let ReloadOrder { dropped_route, .. } = order;
-        let warnings = trial::run(&settings, Some(&self.in_force), dropped_route.as_deref())?;
+        warnings.extend(trial::run(&settings, Some(&self.in_force), dropped_route.as_deref())?);
         handover::program()?;
         self.await_reader_of_stdout()?;
         // The other routes go on while a failing route ends its call, which may take a timeout.
@@ -238,8 +241,27 @@ fn refuse_other_file(settings: &Settings, order: &ReloadOrder) -> Result<()> {
         Some(own) => &own.path,
         None => "no config file",
     };
-    Err(Error::usage(format!("the running process reads {reads}, and not {}", named.path)).fix(
-        "A reload keeps the flags and variables of `run`. To change those, run `walstep stop`, and \
-         start it anew",
-    ))
+    Err(Error::usage(format!("the running process reads {reads}, and not {}", named.path))
+        .fix(KEEPS_FLAGS))
+}
+
+/// Exit 0 must not pass for a new flag or variable being in force, nor an edit that one overrides.
+/// Gives a warning for another `--source`, since the asker may reach the same server in its own way.
+fn refuse_ineffective(new: &Settings, old: &Settings, order: &ReloadOrder) -> Result<Vec<String>> {
+    new.mistake.clone().map_or(Ok(()), Err)?;
+    if let Some((name, place)) = new.overridden_edits(old).next() {
+        let cause = format!("the file's {name} has changed, but {place} of `run` overrides it");
+        return Err(Error::usage(cause).fix(KEEPS_FLAGS));
+    }
+    let mut warnings = Vec::new();
+    // A shell may still have the variables of the file as it was.
+    for given in order.given.iter().filter(|it| !new.already_has(it) && !old.already_has(it)) {
+        let cause = format!("the running process cannot take this command's {}", given.place);
+        let error = Error::usage(cause).fix(KEEPS_FLAGS);
+        if given.name != "source" {
+            return Err(error);
+        }
+        warnings.push(error.to_string());
+    }
+    Ok(warnings)
 }

@@ -348,6 +348,34 @@ fn names_that_would_end_the_process_refuse_a_reload_even_with_no_walsender_to_sp
 }
 
 #[test]
+fn a_reload_does_not_succeed_with_a_setting_that_it_cannot_put_in_force() {
+    let source = Pg::start();
+    let mut rig = Rig::shop(&source).with_env("WALSTEP_CONFIG", "walstep.env");
+    let configure = |rig: &Rig, when, batch| {
+        let lines = format!("WALSTEP_SINK=file:events\nWALSTEP_WHEN={when}\nWALSTEP_BATCH={batch}");
+        rig.write("walstep.env", lines);
+    };
+    configure(&rig, "true", 1);
+    rig.set_env("WALSTEP_WHEN", "true");
+    let mut running = start(&rig, &["--batch", "5"]);
+    rig.ok(&["reload", "--batch", "5"]);
+
+    for (when, batch, place) in [("false", 1, "WALSTEP_WHEN"), ("true", 2, "--batch")] {
+        configure(&rig, when, batch);
+        rig.run(&["status"]).exits(1).prints(&["differ from the settings in force"]);
+        rig.run(&["reload"]).exits(2).says(&[place, "overrides", "`walstep stop`"]);
+    }
+    configure(&rig, "true", 1);
+    rig.run(&["reload", "--exclude-column", "purchases.buyer"]).exits(2).says(&["cannot take"]);
+    rig.set_env("WALSTEP_WHEN", "false");
+    rig.run(&["reload"]).exits(2).says(&["cannot take", "WALSTEP_WHEN"]);
+    rig.unset_env("WALSTEP_WHEN");
+    rig.set_env("WALSTEP_BATCH", "7");
+    rig.ok(&["reload"]);
+    assert!(running.is_running());
+}
+
+#[test]
 fn a_stored_note_says_whether_its_process_reloads() {
     let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v3");
     let [earlier, later] =
