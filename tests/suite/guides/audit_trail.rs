@@ -40,4 +40,12 @@ fn the_audit_trail_has_old_and_new_values_and_who_made_each_change() {
         timeless(&trail)[3..].iter().map(who).collect::<Vec<_>>(),
         [r#""first" "postgres""#, r#""a\"b" "postgres""#, console, console, "null null", console]
     );
+
+    source.each(&[
+        "ALTER TABLE accounts ADD flags jsonb",
+        r#"INSERT INTO accounts (id, flags) VALUES (7, '{"vip": 1}')"#,
+        r#"UPDATE accounts SET flags = '{"vip": true}'"#,
+    ]);
+    let changed = r#"{"flags": [{"vip": 1}, {"vip": true}]}"#;
+    reader.shell(&reader.block("Try it", "sh")).exits(0).prints(&[changed]);
 }
