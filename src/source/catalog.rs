@@ -5,6 +5,8 @@
 
 use std::collections::HashMap;
 
+use postgres::types::{Kind, Type};
+
 use super::identities::{Identities, Identity};
 use crate::error::Result;
 use crate::model::definition::Definition;
@@ -86,6 +88,11 @@ impl Catalog {
     fn structure(&mut self, oid: Oid) -> Result<(ValueType, BaseType)> {
         if let Some(structure) = self.structures.get(&oid) {
             return Ok(structure.clone());
+        }
+        // Postgres's own base types have fixed OIDs, so they need no round trip.
+        if let Some(built_in) = Type::from_oid(oid).filter(|it| *it.kind() == Kind::Simple) {
+            let base = BaseType { oid, name: built_in.name().to_owned(), modifier: -1 };
+            return Ok((ValueType::of_base_type(oid), base));
         }
         let (schema, name) = self.type_names.get(&oid).cloned().unwrap_or_default();
         let query = include_str!("../../sql/source/type_structure.sql");
