@@ -1,7 +1,10 @@
--- Whether this is cluster $1, with slot $3 on its database $2. A clone has the same system id, but no slot.
-SELECT CASE WHEN EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = $3 AND database = $2
-                           AND (database = current_database()
-                                OR has_function_privilege('pg_control_system()', 'EXECUTE')))
-            THEN (SELECT system_identifier = $1 FROM pg_control_system())
-            ELSE false END AS same_cluster,
-       current_database() = $2 AS same_name
+-- How this database stands to the one that has the given cluster, name and slot. A clone has the
+-- same system id, but no slot.
+SELECT CASE WHEN NOT EXISTS (SELECT FROM pg_replication_slots
+                             WHERE slot_name::text = {slot} AND database::text = {database}
+                               AND (database = current_database()
+                                    OR has_function_privilege('pg_control_system()', 'EXECUTE')))
+            THEN 'unrelated'
+            WHEN (SELECT system_identifier <> {system_id} FROM pg_control_system()) THEN 'unrelated'
+            WHEN current_database()::text = {database} THEN 'same'
+            ELSE 'same cluster' END

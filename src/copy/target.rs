@@ -10,7 +10,7 @@ use super::table::{self, TargetTable};
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::model::id::Origin;
 use crate::model::table::Name;
-use crate::pg::client::{Client, WaitingRoom, field, millis};
+use crate::pg::client::{Client, WaitingRoom, millis};
 use crate::pg::conninfo::ConnInfo;
 use crate::pg::quote;
 use crate::runtime::watchdog::LONG;
@@ -153,12 +153,16 @@ pub enum Kinship {
 }
 
 pub fn kinship(sql: &mut Client, system_id: u64, database: &str, slot: &str) -> Result<Kinship> {
-    let query = include_str!("../../sql/copy/is_source.sql");
-    let row = sql.row(query, &[&(system_id as i64), &database, &slot])?;
-    Ok(match (field(&row, "same_cluster")?, field(&row, "same_name")?) {
-        (true, true) => Kinship::Same,
-        (true, false) => Kinship::SameCluster,
-        (false, _) => Kinship::Unrelated,
+    let query = format!(
+        include_str!("../../sql/copy/is_source.sql"),
+        system_id = system_id as i64,
+        database = quote::escape_literal(database),
+        slot = quote::escape_literal(slot),
+    );
+    Ok(match sql.texts_at_once(&query)?.concat().as_str() {
+        "unrelated" => Kinship::Unrelated,
+        "same cluster" => Kinship::SameCluster,
+        _ => Kinship::Same,
     })
 }
 

@@ -62,15 +62,19 @@ pub enum Conversion {
 impl Connection {
     /// Opens an SQL session on the first server that answers.
     pub fn connect(info: &ConnInfo, timeout: Duration) -> Result<Self> {
-        info.connect(|server, demand| Connection::open(info, server, demand, timeout, Mode::Sql))
+        info.connect(|server, demand| {
+            Connection::open(info, server, demand, timeout, Mode::Sql, &[])
+        })
     }
 
+    /// The caller must send the commands in `next` first. See [`Self::announce`].
     pub fn open(
         info: &ConnInfo,
         server: &Server,
         demand: Requirement,
         timeout: Duration,
         mode: Mode,
+        next: &[&str],
     ) -> Result<Self> {
         let mut connection =
             Connection::ready(login::log_in(info, server, demand, timeout, mode)?)?;
@@ -78,6 +82,7 @@ impl Connection {
             let [standby, read_only] = connection.ask(SERVER_FACTS)?.map(|field| field == "t");
             info.target_session_attrs.check(standby, read_only)?;
         }
+        connection.announce([PIN_SETTINGS].iter().chain(next).map(|command| command.to_string()));
         let [_] = connection.ask(PIN_SETTINGS)?;
         Ok(connection)
     }

@@ -1,5 +1,6 @@
 //! Connects to Postgres as psql would: to the source database, and to any target database.
 
+pub mod abort;
 pub mod client;
 pub mod connection;
 pub mod conninfo;

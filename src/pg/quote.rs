@@ -36,18 +36,24 @@ pub fn literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }
 
+/// A literal that does not depend on `standard_conforming_strings`. A script that begins a pooled
+/// transaction needs that, since the server parses all of it before our settings take effect.
+pub fn escape_literal(text: &str) -> String {
+    format!("E{}", literal(&text.replace('\\', r"\\")))
+}
+
 /// The literal for an array of numbers, or of other values that need no quotes.
 pub fn array<T: std::fmt::Display>(values: impl IntoIterator<Item = T>) -> String {
     let values = Vec::from_iter(values.into_iter().map(|value| value.to_string()));
     format!("'{{{}}}'", values.join(","))
 }
 
-/// Appends a literal for text in any encoding. Bytes that are not UTF-8 travel as escapes, which a
-/// SQL_ASCII database takes as they are, and any other database validates.
+/// Appends an [`escape_literal`] for text in any encoding. Bytes that are not UTF-8 travel as
+/// escapes, which a SQL_ASCII database takes as they are, and any other database validates.
 pub fn push_literal(sql: &mut String, text: &[u8]) {
     match std::str::from_utf8(text) {
-        Ok(text) if !text.contains('\'') => sql.extend(["'", text, "'"]),
-        Ok(text) => sql.push_str(&literal(text)),
+        Ok(text) if !text.contains('\'') && !text.contains('\\') => sql.extend(["'", text, "'"]),
+        Ok(text) => sql.push_str(&escape_literal(text)),
         Err(_) => sql.extend(["E'", &text.escape_ascii().to_string().replace("\\'", "''"), "'"]),
     }
 }

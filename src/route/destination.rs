@@ -8,6 +8,7 @@ use super::opening::Opening;
 use crate::error::Result;
 use crate::runtime::retry::Retry;
 use crate::sink::{SinkPosition, Stream};
+use crate::source::Source;
 use crate::state::last_commit::LastCommit;
 
 pub enum Destination {
@@ -17,10 +18,10 @@ pub enum Destination {
 
 impl Destination {
     /// Makes one attempt, which is safe to repeat.
-    pub fn open(&mut self, stream: &Stream) -> Result<SinkPosition> {
+    pub fn open(&mut self, stream: &Stream, source: &Source) -> Result<SinkPosition> {
         match self {
             Destination::Events(events) => events.open(stream),
-            Destination::Copy(copy) => copy.follower.open(stream),
+            Destination::Copy(copy) => copy.follower.open(stream, source),
         }
     }
 

@@ -30,11 +30,11 @@ impl Route {
         let stream = Stream { origin: origin.clone(), slot, tag, replay: false, is_new_route };
 
         retry.limit_waits(patience, None);
-        let stored = retry.run(|| destination.open(&stream))?;
+        let stored = retry.run(|| destination.open(&stream, source))?;
         let resume = continuity::resume(history, tag, saved.as_ref(), &stored, accept_gap)?;
         if resume.gap.is_some() {
             let stream = Stream { tag: resume.tag, is_new_route: false, ..stream };
-            retry.run(|| destination.open(&stream))?;
+            retry.run(|| destination.open(&stream, source))?;
         } else if let Some(saved) = &saved {
             notice_changed_sink(view, saved, &stored, goal)?;
         }
@@ -117,7 +117,8 @@ impl Route {
     /// Reopens the sink, so that the ids of the replay's remaining events start with `tag`.
     pub fn retag(&mut self, replay: &Stream, tag: Tag) -> Result<()> {
         let stream = Stream { tag, is_new_route: false, ..replay.clone() };
-        self.retry.run(|| self.destination.open(&stream)).map(drop)
+        let Destination::Events(events) = &mut self.destination else { return Ok(()) };
+        self.retry.run(|| events.open(&stream)).map(drop)
     }
 }
 

@@ -9,6 +9,7 @@ pub mod memory;
 pub mod retry;
 pub mod secret;
 pub mod shutdown;
+pub mod together;
 pub mod units;
 pub mod unread;
 pub mod wait;

@@ -131,7 +131,7 @@ pub static KINDS: &[SinkKind] = &[
         prefixes: &["postgres:", "postgresql:"],
         example: "postgres://user@host/database",
         settings: &["mirror", "verify-every", "verify-except"],
-        // Each batch takes three round trips, however far away the copy is.
+        // Each batch takes a round trip, however far away the copy is.
         default_batch: 5000,
         // Moving the position is a commit. If the copy is in the source's own cluster, that commit
         // makes WAL, which moves the position again.

@@ -41,16 +41,18 @@ pub struct Link {
 
 impl Link {
     pub fn connect(info: &ConnInfo, timeout: Duration) -> Result<Self> {
+        const FACTS: &str = include_str!("../../sql/source/prepare_link.sql");
+        // This comes last, or a standby that is promoted meanwhile would give its old timeline.
+        const IDENTIFY: &str = "IDENTIFY_SYSTEM";
         let connected = info.connect(|server, demand| {
+            let next = &[FACTS, IDENTIFY];
             let mut connection =
-                Connection::open(info, server, demand, timeout, Mode::Replication)?;
-            let [version, pid, sender_timeout, standby] =
-                connection.ask(include_str!("../../sql/source/prepare_link.sql"))?;
+                Connection::open(info, server, demand, timeout, Mode::Replication, next)?;
+            let [version, pid, sender_timeout, standby] = connection.ask(FACTS)?;
             if parse::<u32>(&version)? < 140_000 {
                 return Err(Error::fatal("the server is too old").fix("Use PostgreSQL 14 or later"));
             }
-            // Ask this last, or a standby that is promoted meanwhile would give its old timeline.
-            let [system_id, timeline, flushed, database] = connection.ask("IDENTIFY_SYSTEM")?;
+            let [system_id, timeline, flushed, database] = connection.ask(IDENTIFY)?;
             // A standby counts WAL that it has received, but decodes only what it has replayed.
             let [flushed] = match standby.as_str() {
                 "t" => connection.ask("SELECT pg_last_wal_replay_lsn()")?,

@@ -32,8 +32,11 @@ use std::time::Duration;
 use crate::error::Result;
 use crate::pg::client::Client;
 use crate::pg::conninfo::ConnInfo;
+use crate::runtime::together;
 use crate::runtime::watchdog::LONG;
 use link::Link;
+
+const QUERY: &str = "a query on the source";
 
 #[derive(Clone)]
 pub struct Source {
@@ -45,14 +48,23 @@ pub struct Source {
 
 impl Source {
     pub fn sql(&self) -> Result<Client> {
-        Client::connect(&self.info, self.timeout, "a query on the source")
+        Client::connect(&self.info, self.timeout, QUERY)
     }
 
     /// A replication link, and an ordinary connection to the same server.
     pub fn connect(&self) -> Result<(Link, Client)> {
-        let link = Link::connect(&self.info, self.timeout)?;
-        let sql = Source { info: self.info.only(&link.server), ..self.clone() }.sql()?;
-        Ok((link, sql))
+        let Source { info, timeout, .. } = self;
+        if info.servers.len() > 1 {
+            let link = Link::connect(info, *timeout)?;
+            let sql = Client::connect(&info.only(&link.server), *timeout, QUERY)?;
+            return Ok((link, sql));
+        }
+        // The session gets no settings until the link has shown that no pooler is in the way.
+        let (link, sql) = together::run(
+            || Link::connect(info, *timeout),
+            || Client::connect_pooled(info, *timeout, QUERY),
+        )?;
+        Ok((link?, sql?.with_own_session()?))
     }
 
     /// How long slow work, such as reading a table or creating a slot, may go without progress.

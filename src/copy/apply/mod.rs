@@ -8,7 +8,8 @@
 //!   updates to one row only the last matters;
 //! - anything else is a run of one, and so is each change to a table with triggers that do fire.
 //!
-//! Statements travel together, and each must touch exactly the rows that it should.
+//! Statements travel together, and each must touch exactly the rows that it should. An ordinary
+//! batch takes one round trip, with its BEGIN, the move of the position and its COMMIT.
 
 pub mod missed;
 mod queue;
@@ -19,9 +20,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::hiding::HiddenInBatch;
+use super::record::explain_moved;
 use super::record::history::Columns;
 use super::table::TargetTable;
-use super::target::{Target, refusal};
+use super::target::Target;
 use crate::error::{Error, Result};
 use crate::model::table::{Name, Table};
 use crate::model::transaction::Transaction;
@@ -34,7 +36,7 @@ use resolver::{Destination, Resolution, Resolved, TableResolver};
 use statement::{Form, Mapping};
 
 /// When the runs hold this many bytes, all of them are sent.
-const MOST_GATHERED: usize = 512 << 10;
+const MOST_GATHERED: usize = 1 << 20;
 
 /// Where an attempt failed, for a second one that finds the row to blame.
 #[derive(Default)]
@@ -53,6 +55,8 @@ pub struct Pass<'a> {
     pub batch: &'a [Transaction],
     pub through: Lsn,
     pub move_if_idle: bool,
+    /// A comparison is under way, which must learn if it keeps this batch out of a pool.
+    pub is_comparing: bool,
     /// The tables at these positions take no changes for now.
     pub waiting: HashSet<Lsn>,
     /// The copy's tables, each under its name at the source.
@@ -81,6 +85,10 @@ struct Applier<'a> {
 
 impl Target {
     pub(super) fn apply(&mut self, pass: &Pass<'_>, failure: &mut Failure) -> Result<()> {
+        self.write(pass, failure).map_err(explain_moved)
+    }
+
+    fn write(&mut self, pass: &Pass<'_>, failure: &mut Failure) -> Result<()> {
         let Pass { batch, through, waiting, tables, hidden, .. } = pass;
         let Target { sql, record, .. } = self;
         let before = record.lsn().unwrap_or(Lsn(0));
@@ -96,6 +104,10 @@ impl Target {
         }
         let settings = include_str!("../../../sql/copy/apply_settings.sql");
         record.begin_moving(sql, before.max(*through), settings)?;
+        // Neither the wait for a pool nor an error of the position may pass for a statement's.
+        if pass.is_comparing || failure.row_by_row {
+            sql.await_begin()?;
+        }
         // A table's state commits together with the position that passes its ignored changes.
         for (name, reason) in
             (TableResolver { record, before, waiting, hidden }).tables_to_resync(batch)
@@ -105,21 +117,17 @@ impl Target {
         let mut applier = Applier {
             resolver: TableResolver { record, before, waiting, hidden },
             tables,
-            queue: Queue::new(sql),
+            queue: Queue::new(sql, failure.row_by_row),
             resolved: Resolved::default(),
             writers: BTreeMap::new(),
             truncated: Vec::new(),
             gathered: 0,
         };
         applier.apply(batch, failure)?;
-        let last_table = applier.writers.into_values().next_back().map(|writer| writer.table);
-        let deallocations = applier.queue.deallocate();
+        let rest = applier.queue.finish()?;
         let movers = movers.into_iter().filter(|name| record.positions.contains_key(name));
         record.advance(sql, &movers.collect::<Vec<_>>(), *through)?;
-        sql.commit_after(&deallocations).map_err(|error| match last_table {
-            Some(table) => refusal(error, &table.name),
-            None => error,
-        })
+        rest.commit(sql)
     }
 }
 
@@ -154,8 +162,7 @@ impl<'a> Applier<'a> {
                 })
             })?;
         }
-        self.end_runs()?;
-        self.queue.send()
+        self.end_runs()
     }
 
     fn add(&mut self, change: Change<'_>, transaction: Lsn) -> Result<()> {

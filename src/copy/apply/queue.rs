@@ -1,5 +1,8 @@
 //! Sends runs of changes to the copy, many statements to a round trip, and checks their counts.
 //!
+//! As a rule the server checks the counts, so that the last statements can travel with the COMMIT.
+//! We check them where we look for the row to blame, and where a rule may rewrite the statement.
+//!
 //! Statements are prepared for one transaction, since the next may be in another session of a pool.
 //! After an error the connection is closed amid the transaction, which makes a pooler discard it.
 
@@ -21,7 +24,7 @@ use crate::protocol::copy_text;
 const SAVED_PER_ROW: Duration = Duration::from_micros(2);
 const COPY_FROM_ROWS: usize = 64;
 /// Near or far, this much is better not copied into a statement.
-const COPY_FROM_BYTES: usize = 1 << 20;
+const COPY_FROM_BYTES: usize = 2 << 20;
 /// What is sent together runs under one deadline, so its work is limited: in statements, and in the
 /// bytes of tables that it may have to search.
 const MOST_STATEMENTS: usize = 256;
@@ -42,24 +45,44 @@ pub struct Queue<'a> {
     /// The statements that are prepared, each with its number.
     prepared: HashMap<String, usize>,
     text: String,
-    /// For each statement, its table and the number of rows that it must touch.
+    /// For each statement, its table and the number of rows that we must see it touch.
     expected: Vec<(&'a Name, Option<u64>)>,
     searched: u64,
+    seeks_blame: bool,
+    last_table: Option<&'a Name>,
+}
+
+/// The statements that are left to go with the COMMIT.
+pub struct Rest {
+    script: String,
+    last_table: Option<Name>,
+}
+
+impl Rest {
+    pub fn commit(self, sql: &mut Client) -> Result<()> {
+        sql.commit_after(&self.script).map_err(|error| match &self.last_table {
+            Some(table) => refusal(error, table),
+            None => error,
+        })
+    }
 }
 
 impl<'a> Queue<'a> {
-    pub fn new(sql: &'a mut Client) -> Self {
+    pub fn new(sql: &'a mut Client, seeks_blame: bool) -> Self {
         Queue {
             sql,
             prepared: HashMap::new(),
             text: String::new(),
             expected: Vec::new(),
             searched: 0,
+            seeks_blame,
+            last_table: None,
         }
     }
 
     pub fn add(&mut self, mapping: &Mapping<'a>, run: &Run) -> Result<()> {
         let name = &mapping.target.name;
+        self.last_table = Some(name);
         let rows = run.rows.len();
         let is_worth_it =
             rows >= COPY_FROM_ROWS && SAVED_PER_ROW * rows as u32 > self.sql.round_trip * 3;
@@ -68,7 +91,10 @@ impl<'a> Queue<'a> {
             let copied = self.sql.copy_in(&mapping.destination(), |write| write(&run.text));
             return copied.map(drop).map_err(|error| refusal(error, name));
         }
-        let (statement, width) = mapping.statement(&run.form);
+        // A trigger of the user's may well swallow an insert.
+        let is_counted = run.form != Form::Insert;
+        let we_check = self.seeks_blame || mapping.target.fires_on_replicas;
+        let (statement, width) = mapping.statement(&run.form, is_counted && !we_check);
         let number = self.prepare(statement, name);
         let _cannot_fail = write!(self.text, "EXECUTE walstep_change_{number}");
         for (index, array) in arrays(run, width).iter().enumerate() {
@@ -76,9 +102,8 @@ impl<'a> Queue<'a> {
             quote::push_literal(&mut self.text, array);
         }
         self.text.push_str(if width == 0 { ";" } else { ");" });
-        // A trigger of the user's may well swallow an insert.
-        self.expected.push((name, (run.form != Form::Insert).then_some(run.rows.len() as u64)));
-        if run.form != Form::Insert && !mapping.keyed {
+        self.expected.push((name, (is_counted && we_check).then_some(rows as u64)));
+        if is_counted && !mapping.keyed {
             self.searched += mapping.target.size.max(1 << 20);
         }
         let full = self.expected.len() >= MOST_STATEMENTS || self.searched >= MOST_SEARCHED;
@@ -100,6 +125,7 @@ impl<'a> Queue<'a> {
         };
         self.expected.extend(statements.iter().map(|_| (&first.name, None)));
         self.text.extend(statements);
+        self.last_table = Some(&first.name);
     }
 
     pub fn send(&mut self) -> Result<()> {
@@ -107,6 +133,10 @@ impl<'a> Queue<'a> {
         let expected = std::mem::take(&mut self.expected);
         let Some(&(last, _)) = expected.last() else { return Ok(()) };
         self.searched = 0;
+        // To join the BEGIN, a large value would be copied once more.
+        if text.len() > COPY_FROM_BYTES {
+            self.sql.await_begin()?;
+        }
         let counts = self.sql.counts(&text).map_err(|error| refusal(error, last))?;
         match expected
             .iter()
@@ -124,8 +154,16 @@ impl<'a> Queue<'a> {
         }
     }
 
-    /// The statements to run before the commit.
-    pub fn deallocate(&mut self) -> String {
+    /// Sends the statements that must be answered before the COMMIT goes.
+    pub fn finish(mut self) -> Result<Rest> {
+        if self.seeks_blame {
+            self.send()?;
+        }
+        let deallocations = self.deallocate();
+        Ok(Rest { script: self.text + &deallocations, last_table: self.last_table.cloned() })
+    }
+
+    fn deallocate(&mut self) -> String {
         let numbers = self.prepared.drain().map(|(_, number)| number);
         numbers.map(|number| format!("DEALLOCATE walstep_change_{number};")).collect()
     }

@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::model::Cell;
 use crate::model::definition::{ColumnDefinition, Definition};
 use crate::model::table::Table;
+use crate::pg::abort;
 use crate::pg::quote::identifier;
 
 /// How a table of the source maps onto the copy's.
@@ -44,6 +45,33 @@ pub enum Form {
     Delete {
         probes: Vec<usize>,
     },
+}
+
+/// A statement that changes rows, in parts.
+enum Statement {
+    Write(String),
+    /// The `query` gives a row for each row that was found. `steps` are its WITH queries, if any.
+    Select {
+        steps: Vec<String>,
+        query: String,
+    },
+}
+
+impl Statement {
+    /// Its text. With `rows`, the server fails the statement unless it finds that many.
+    fn text(self, rows: Option<&str>) -> String {
+        let (mut steps, mut query) = match (self, rows) {
+            (Statement::Write(write), None) => return write,
+            (Statement::Write(write), Some(_)) => (Vec::new(), format!("{write} RETURNING 1")),
+            (Statement::Select { steps, query }, _) => (steps, query),
+        };
+        if let Some(rows) = rows {
+            steps.push(format!("touched AS ({query})"));
+            let abort = abort::because("a row is not there, or several rows match");
+            query = format!("SELECT {abort} FROM touched HAVING pg_catalog.count(*) <> {rows}");
+        }
+        if steps.is_empty() { query } else { format!("WITH {} {query}", steps.join(", ")) }
+    }
 }
 
 impl<'a> Mapping<'a> {
@@ -124,8 +152,9 @@ impl<'a> Mapping<'a> {
         with_columns(&self.target.name, self.columns.iter().flatten().map(|own| &own.name))
     }
 
-    /// The statement, and the number of arrays that it takes.
-    pub fn statement(&self, form: &Form) -> (String, usize) {
+    /// The statement, and the number of arrays that it takes. If it `checks_itself`, it fails
+    /// unless it touches one row for each that it is given.
+    pub fn statement(&self, form: &Form, checks_itself: bool) -> (String, usize) {
         let values = self.values(form);
         let lookup_columns = self
             .lookup_columns
@@ -137,29 +166,28 @@ impl<'a> Mapping<'a> {
         let unnest = |number| format!("pg_catalog.unnest(${number}::text[])");
         let arrays = join((1..=names.len()).map(unnest), ", ");
         // With no column at all there is no array, and such rows are sent one at a time.
-        let given = if names.is_empty() {
-            "(SELECT) given".to_owned()
+        let (given, rows) = if names.is_empty() {
+            ("(SELECT) given".to_owned(), "1")
         } else {
-            format!("ROWS FROM ({arrays}) given ({})", names.join(", "))
+            let given = format!("ROWS FROM ({arrays}) given ({})", names.join(", "));
+            (given, "pg_catalog.cardinality($1::text[])")
         };
-        let sql = match form {
-            Form::Insert => format!(
+        let statement = match form {
+            Form::Insert => Statement::Write(format!(
                 "INSERT INTO {} OVERRIDING SYSTEM VALUE SELECT {} FROM {given}",
                 self.destination(),
                 join(values.iter().map(value), ", ")
-            ),
-            Form::Delete { probes } => {
-                format!(
-                    "DELETE FROM {} t USING {given} WHERE {}",
-                    self.target.rows(),
-                    self.found(probes)
-                )
-            }
+            )),
+            Form::Delete { probes } => Statement::Write(format!(
+                "DELETE FROM {} t USING {given} WHERE {}",
+                self.target.rows(),
+                self.found(probes)
+            )),
             Form::Update { moves, probes, .. } => {
                 self.update(&values, *moves, &given, &self.found(probes))
             }
         };
-        (sql, names.len())
+        (statement.text(checks_itself.then_some(rows)), names.len())
     }
 
     /// An identity column that is GENERATED ALWAYS cannot be in SET. In the rare case that its
@@ -170,7 +198,7 @@ impl<'a> Mapping<'a> {
         moves: bool,
         given: &str,
         found: &str,
-    ) -> String {
+    ) -> Statement {
         let rows = self.target.rows();
         let (fixed, free): (Vec<(usize, &TargetColumn)>, Vec<_>) =
             values.iter().copied().partition(|(_, own)| own.always_identity);
@@ -186,7 +214,12 @@ impl<'a> Mapping<'a> {
             .iter()
             .all(|(index, _)| self.keyed && !moves && self.lookup_columns.contains(index))
         {
-            return in_place(found, "");
+            let query = in_place(found, "");
+            return if set.is_empty() {
+                Statement::Select { steps: Vec::new(), query }
+            } else {
+                Statement::Write(query)
+            };
         }
         let same = join(
             fixed.iter().map(|pair| format!("t.{} = {}", identifier(&pair.1.name), value(pair))),
@@ -198,16 +231,19 @@ impl<'a> Mapping<'a> {
                 Some(pair) => format!("{} AS {}", value(pair), identifier(&own.name)),
                 None => format!("t.{}", identifier(&own.name)),
             });
-        format!(
-            "WITH kept AS ({}), \
-             gone AS (DELETE FROM {rows} t USING {given} WHERE {found} AND NOT ({same}) \
-                      RETURNING {}), \
-             back AS (INSERT INTO {} OVERRIDING SYSTEM VALUE TABLE gone RETURNING 1) \
-             SELECT FROM kept UNION ALL SELECT FROM back",
-            in_place(&format!("{found} AND {same}"), " RETURNING 1"),
-            join(new_row, ", "),
-            with_columns(&self.target.name, stored.map(|own| &own.name)),
-        )
+        let steps = vec![
+            format!("kept AS ({})", in_place(&format!("{found} AND {same}"), " RETURNING 1")),
+            format!(
+                "gone AS (DELETE FROM {rows} t USING {given} WHERE {found} AND NOT ({same}) \
+                 RETURNING {})",
+                join(new_row, ", ")
+            ),
+            format!(
+                "back AS (INSERT INTO {} OVERRIDING SYSTEM VALUE TABLE gone RETURNING 1)",
+                with_columns(&self.target.name, stored.map(|own| &own.name))
+            ),
+        ];
+        Statement::Select { steps, query: "SELECT FROM kept UNION ALL SELECT FROM back".to_owned() }
     }
 
     /// The condition that `t` is the old row.

@@ -37,7 +37,7 @@ use crate::model::table::Name;
 use crate::model::transaction::Transaction;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::lease::Lease;
-use crate::runtime::shutdown;
+use crate::runtime::{shutdown, together};
 use crate::sink::{SinkPosition, Stream};
 use crate::source::Source;
 use crate::source::restriction_guard::RestrictionGuard;
@@ -135,15 +135,23 @@ impl Follower {
         }
     }
 
-    pub fn open(&mut self, stream: &Stream) -> Result<SinkPosition> {
+    /// Also connects to the catalog of `source`, the host that the link has reached.
+    pub fn open(&mut self, stream: &Stream, source: &Source) -> Result<SinkPosition> {
         if self.stream.replace(stream.clone()).is_some_and(|former| former.origin != stream.origin)
         {
             self.start_afresh();
         }
         self.connection.forget_position();
-        self.connection.attempt(stream, &mut self.loads, None, |target, loads| {
-            Ok(pg_copy::stored(&target.record, &stream.origin, loads.needs_wal_from()))
-        })
+        self.schema.source = None;
+        let read_position = || {
+            self.connection.attempt(stream, &mut self.loads, None, |target, loads| {
+                Ok(pg_copy::stored(&target.record, &stream.origin, loads.needs_wal_from()))
+            })
+        };
+        let (position, catalog) = together::run(read_position, || source.sql())?;
+        // If the source has refused, the first look tries again and reports why.
+        self.schema.source = catalog.ok().filter(|_| position.is_ok());
+        position
     }
 
     /// Forgets all that was known of the source, and cancels the work that rests on it.
@@ -408,6 +416,7 @@ impl Follower {
                         batch,
                         through,
                         move_if_idle,
+                        is_comparing: self.verifier.round.is_some(),
                         waiting,
                         tables: schema.tables(),
                         hidden,

@@ -21,7 +21,7 @@ use crate::model::definition::Definition;
 use crate::model::id::Origin;
 use crate::model::table::{Name, Table};
 use crate::pg::client::{Client, field, parsed};
-use crate::pg::quote;
+use crate::pg::{abort, quote};
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
 use crate::state::last_commit::LastCommit;
@@ -29,6 +29,7 @@ pub use table::{TableRecord, TableState};
 use types::TypeRecord;
 
 const FORMAT: i32 = 2;
+const MOVED: &str = "another connection moved its position";
 
 /// The tables of the `walstep` schema.
 const OWN_TABLES: [&str; 7] =
@@ -284,25 +285,30 @@ impl CopyRecord {
 
     /// Begins a transaction that leaves the position where it is.
     pub fn begin(&mut self, sql: &mut Client) -> Result<()> {
-        self.begin_moving(sql, self.lsn().ok_or_else(moved)?, "")
+        self.begin_moving(sql, self.lsn().ok_or_else(moved)?, "")?;
+        sql.await_begin().map_err(explain_moved)
     }
 
-    /// Begins a transaction that takes the stream to `to`, under these further settings.
+    /// Begins a transaction that takes the stream to `to`, under these further settings. It goes
+    /// with the next call (see [`Client::begin_later`]), whose error needs [`explain_moved`].
     pub fn begin_moving(&mut self, sql: &mut Client, to: Lsn, settings: &str) -> Result<()> {
         let Some((_, from)) = &mut self.position else { return Err(moved()) };
-        // This form of literal does not depend on a setting.
-        let stream = quote::literal(&self.stream.replace('\\', r"\\"));
+        let stream = quote::escape_literal(&self.stream);
         let last_commit = match self.last_commit.filter(|_| self.has_last_commit) {
-            Some(last) => format!(", last_commit = {}", quote::literal(&json!(last).to_string())),
+            Some(last) => {
+                format!(", last_commit = {}", quote::escape_literal(&json!(last).to_string()))
+            }
             None => String::new(),
         };
-        let count = sql.begin_with(&format!(
+        sql.begin_later(&format!(
             "{settings}
-             UPDATE walstep.streams SET lsn = '{to}'{last_commit}
-             WHERE stream = E{stream} AND lsn = '{from}'"
-        ))?;
+             WITH moved AS (UPDATE walstep.streams SET lsn = '{to}'{last_commit}
+                            WHERE stream = {stream} AND lsn = '{from}' RETURNING 1)
+             SELECT {abort} WHERE NOT EXISTS (TABLE moved)",
+            abort = abort::because(MOVED)
+        ));
         *from = to;
-        if count == 1 { Ok(()) } else { Err(moved()) }
+        Ok(())
     }
 
     /// Begins a transaction that puts the stream at this position, and the schema in our format.
@@ -448,5 +454,10 @@ fn parts(names: &[Name]) -> (Vec<&String>, Vec<&String>) {
 }
 
 fn moved() -> Error {
-    Error::temporary("another connection moved its position")
+    Error::temporary(MOVED)
+}
+
+/// Words the error by which the server ends a transaction that finds the position moved.
+pub fn explain_moved(error: Error) -> Error {
+    if abort::was_because(&error, MOVED) { moved() } else { error }
 }

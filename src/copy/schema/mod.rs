@@ -58,7 +58,7 @@ pub struct SchemaFollower {
     pub takes_over: Vec<Name>,
     pub new_columns: NewColumns,
     /// A connection to the source's catalog. Any failure ends it.
-    source: Option<Client>,
+    pub source: Option<Client>,
     look: Look,
     looked_at: Instant,
     look_took: Duration,
@@ -156,8 +156,6 @@ impl SchemaFollower {
 
     /// The first turn on a link. It also puts the copy at its position.
     pub fn start(&mut self, turn: &mut Turn<'_>, start: &Start<'_>) -> Result<()> {
-        // The link may have reached another of the source's hosts.
-        self.source = None;
         self.new_columns.note_examined(start.from);
         self.take_look(turn, &[])?;
         let record = &mut turn.target.record;

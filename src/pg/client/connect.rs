@@ -7,7 +7,7 @@ use postgres::config::{ChannelBinding, SslMode};
 use postgres::{Config, NoTls, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::{Client, WaitingRoom, field};
+use super::{Client, WaitingRoom, field, millis};
 use crate::error::{Error, Kind, Result};
 use crate::pg::connection::{Connection, PIN_SETTINGS, SERVER_FACTS};
 use crate::pg::conninfo::{ConnInfo, Requirement, Server};
@@ -31,6 +31,14 @@ impl Client {
         Client::open(info, timeout, what, true)
     }
 
+    /// Makes a pooled client an ordinary one, once its server is known to be no pooler.
+    pub fn with_own_session(mut self) -> Result<Self> {
+        self.pooled = false;
+        self.settings.clear();
+        self.execute(&format!("{PIN_SETTINGS} SET statement_timeout = {}", millis(self.limit)))?;
+        Ok(self)
+    }
+
     fn open(info: &ConnInfo, timeout: Duration, what: &'static str, pooled: bool) -> Result<Self> {
         info.connect(|server, demand| {
             let tls =
@@ -38,7 +46,7 @@ impl Client {
             let tls = tls.map(MakeRustlsConnect::new);
             let config = configure(info, server, demand, timeout)?;
             let connector = tls.clone();
-            let login = move || log_in(&config, connector, pooled);
+            let login = move || log_in(&config, connector);
             let probe = || Connection::probe(info, server, demand, timeout);
             let (inner, facts) =
                 watchdog::abandon_after(timeout, login)?.map_err(|error| explain(&error, probe))?;
@@ -46,8 +54,7 @@ impl Client {
             info.target_session_attrs.check(standby, field(&facts, "read_only")?)?;
             // A role or a database may default to read-only. A standby refuses READ WRITE.
             let access = if standby { "" } else { "READ WRITE" };
-            let settings = if pooled { PIN_SETTINGS_LOCALLY } else { "" };
-            let mut client = Client {
+            let client = Client {
                 inner: Some(inner),
                 tls,
                 what,
@@ -55,16 +62,16 @@ impl Client {
                 version: field(&facts, "version")?,
                 sql_ascii: field::<String>(&facts, "encoding")? == "SQL_ASCII",
                 round_trip: timeout,
-                pooled,
+                pooled: true,
                 access,
-                settings: settings.to_owned(),
+                settings: PIN_SETTINGS_LOCALLY.to_owned(),
                 waiting_room: WaitingRoom::default(),
                 idle_since: Instant::now(),
                 in_transaction: false,
+                pending_begin: String::new(),
                 pending_settings: BTreeMap::new(),
             };
-            client.set_limit(timeout)?;
-            Ok(client)
+            if pooled { Ok(client) } else { client.with_own_session() }
         })
     }
 }
@@ -72,7 +79,6 @@ impl Client {
 fn log_in(
     config: &Config,
     tls: Option<MakeRustlsConnect>,
-    pooled: bool,
 ) -> Result<std::result::Result<(postgres::Client, Row), postgres::Error>> {
     // The `postgres` crate panics if it gets no file descriptors for its runtime.
     let connected = watchdog::catch_shortage(|| match tls {
@@ -81,9 +87,6 @@ fn log_in(
     })?;
     Ok(connected.and_then(|mut client| {
         let facts = client.query_typed_one(SERVER_FACTS, &[])?;
-        if !pooled {
-            client.batch_execute(PIN_SETTINGS)?;
-        }
         Ok((client, facts))
     }))
 }

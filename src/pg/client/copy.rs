@@ -38,7 +38,7 @@ impl Client {
             let count = self.run_copy_in(sql, produce)?;
             return self.commit().map(|()| count);
         }
-        self.send_settings()?;
+        self.send_pending()?;
         let watch = self.watch();
         let mut writer =
             self.inner()?.copy_in(sql).map_err(|error| failure::from_client(&error))?;
@@ -57,7 +57,7 @@ impl Client {
         if self.needs_transaction() {
             return self.transaction(|sql| sql.copy_out(query, consume));
         }
-        self.send_settings()?;
+        self.send_pending()?;
         let sql = format!("COPY ({query}) TO STDOUT{}", self.copy_options());
         let what = self.what;
         let limit = self.limit + GRACE;

@@ -10,7 +10,6 @@ mod connect;
 mod copy;
 mod waiting_room;
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -54,6 +53,8 @@ pub struct Client {
     /// When the latest call ended.
     idle_since: Instant,
     in_transaction: bool,
+    /// The start of the open transaction, if it is yet to go to the server with the next call.
+    pending_begin: String,
     /// Settings for the open transaction, which go with the next call to save their round trips.
     pending_settings: BTreeMap<&'static str, String>,
 }
@@ -64,42 +65,57 @@ impl Client {
         self.settings.push_str(statements);
     }
 
-    /// Adds a setting unless the server refuses it, and gives whether it was added.
+    /// Adds a setting unless the server refuses it, and gives whether it was added. Call this
+    /// outside a transaction.
     pub fn try_setting(&mut self, statement: &str) -> Result<bool> {
-        let accepted = self.transaction(|sql| sql.attempt(statement))?.is_ok();
-        if accepted {
-            self.add_settings(statement);
+        match self.texts_at_once(statement) {
+            Ok(_) => self.add_settings(statement),
+            Err(error) if is_refusal(&error) => return Ok(false),
+            Err(error) => return Err(error),
         }
-        Ok(accepted)
+        Ok(true)
     }
 
     pub fn begin(&mut self) -> Result<()> {
-        self.begin_with("").map(drop)
+        self.begin_with("")
     }
 
-    /// Begins, and runs `script` in the same round trip. The server parses the script before our
-    /// settings take effect. Gives the number of rows that the last statement touched.
-    pub fn begin_with(&mut self, script: &str) -> Result<u64> {
-        self.begin_as(&format!("READ COMMITTED {};", self.access), script)
+    /// Begins, and runs `script` in the same round trip. Its literals must be
+    /// [`quote::escape_literal`]s.
+    pub fn begin_with(&mut self, script: &str) -> Result<()> {
+        self.begin_later(script);
+        self.await_begin()
+    }
+
+    /// As [`Self::begin_with`], but in the round trip of the next call, which also gets any error.
+    /// If that call runs a script, its literals too must be [`quote::escape_literal`]s.
+    pub fn begin_later(&mut self, script: &str) {
+        self.begin_later_as(&format!("READ COMMITTED {};", self.access), script);
     }
 
     /// Begins a transaction that reads in one snapshot: a new one, or one that was `exported`.
     pub fn begin_snapshot(&mut self, exported: Option<&str>) -> Result<()> {
         let import = |name| format!("SET TRANSACTION SNAPSHOT {};", quote::literal(name));
         let import = exported.map(import).unwrap_or_default();
-        self.begin_as(&format!("REPEATABLE READ READ ONLY; {import}"), "SELECT").map(drop)
+        self.begin_later_as(&format!("REPEATABLE READ READ ONLY; {import}"), "SELECT");
+        self.await_begin()
     }
 
-    fn begin_as(&mut self, isolation: &str, script: &str) -> Result<u64> {
+    fn begin_later_as(&mut self, isolation: &str, script: &str) {
         self.in_transaction = true;
         self.pending_settings.clear();
         let Client { settings, limit, .. } = self;
         let limit = millis(*limit);
-        let script = format!(
-            "BEGIN ISOLATION LEVEL {isolation} {settings} SET LOCAL statement_timeout = {limit}; {script}"
+        self.pending_begin = format!(
+            "BEGIN ISOLATION LEVEL {isolation} {settings} SET LOCAL statement_timeout = {limit}; \
+             {script}\n;"
         );
+    }
+
+    /// Sends what [`Self::begin_later`] has held back. Only so does the waiting room show the wait.
+    pub fn await_begin(&mut self) -> Result<()> {
         let _waiting = self.waiting_room.enter();
-        Ok(self.counts(&script)?.pop().unwrap_or(0))
+        self.send_pending()
     }
 
     /// Keeps the open transaction from timing out as idle, while the caller waits for something else.
@@ -134,11 +150,14 @@ impl Client {
         let outcome = self.begin().and_then(|()| work(self));
         match &outcome {
             Ok(_) => self.commit()?,
-            // Roll back only if the server sent the error. Otherwise it may not answer, so close.
-            Err(error) if error.sqlstate().is_some() => self.roll_back(),
-            Err(_) => self.close(),
+            Err(error) => self.abandon_transaction(error),
         }
         outcome
+    }
+
+    /// Rolls back only if the server sent the error. Otherwise it may not answer, so this closes.
+    fn abandon_transaction(&mut self, error: &Error) {
+        if error.sqlstate().is_some() { self.roll_back() } else { self.close() }
     }
 
     pub fn rolled_back<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
@@ -152,7 +171,7 @@ impl Client {
     /// the script is undone, the transaction goes on, and the inner result holds the error.
     pub fn attempt(&mut self, script: &str) -> Result<Result<()>> {
         match self.execute(&format!("SAVEPOINT attempt; {script}\n; RELEASE attempt")) {
-            Err(error) if error.kind() == Kind::Fatal && error.sqlstate().is_some() => {
+            Err(error) if is_refusal(&error) => {
                 let undone = self.execute("ROLLBACK TO attempt; RELEASE attempt");
                 // A script that does not parse has not even made its savepoint.
                 if undone.is_ok() { Ok(Err(error)) } else { Err(error) }
@@ -229,50 +248,78 @@ impl Client {
         if script.is_empty() {
             return Ok(());
         }
-        let script = self.with_pending_settings(script);
+        let script = self.take_pending() + script;
         self.call(|client| client.batch_execute(&script))
     }
 
-    fn with_pending_settings<'a>(&mut self, script: &'a str) -> Cow<'a, str> {
-        if self.pending_settings.is_empty() {
-            return script.into();
-        }
+    fn take_pending(&mut self) -> String {
+        let mut script = std::mem::take(&mut self.pending_begin);
         let settings = std::mem::take(&mut self.pending_settings).into_iter();
-        let settings = settings.map(|(name, value)| format!("SET LOCAL {name} TO {value};"));
-        (settings.collect::<String>() + script).into()
+        script.extend(settings.map(|(name, value)| format!("SET LOCAL {name} TO {value};")));
+        script
     }
 
-    /// Sends the pending settings on their own, before a call that must be a single statement.
-    fn send_settings(&mut self) -> Result<()> {
-        let settings = self.with_pending_settings("");
-        self.execute(&settings)
+    /// Sends the pending statements on their own, before a call that must be a single statement.
+    fn send_pending(&mut self) -> Result<()> {
+        let script = self.take_pending();
+        self.execute(&script)
+    }
+
+    /// Runs a script, and gives its answers without those to the pending statements.
+    fn answers(&mut self, script: &str) -> Result<Vec<SimpleQueryMessage>> {
+        const DIVIDER: &str = "walstep_divider";
+        let pending = self.take_pending();
+        if pending.is_empty() {
+            return self.call(|client| client.simple_query(script));
+        }
+        let script = format!("{pending} SELECT NULL AS {DIVIDER} WHERE false; {script}");
+        let messages = self.call(|client| client.simple_query(&script))?;
+        let is_divider = |message: &SimpleQueryMessage| match message {
+            SimpleQueryMessage::RowDescription(columns) => {
+                columns.iter().any(|column| column.name() == DIVIDER)
+            }
+            _ => false,
+        };
+        // The divider answers with its description and its count.
+        Ok(messages.into_iter().skip_while(|message| !is_divider(message)).skip(2).collect())
     }
 
     /// Runs several statements in one round trip, and gives how many rows each touched.
     pub fn counts(&mut self, script: &str) -> Result<Vec<u64>> {
-        let settings = self.pending_settings.len();
-        let script = self.with_pending_settings(script);
-        let messages = self.call(|client| client.simple_query(&script))?;
         let count = |message| match message {
             SimpleQueryMessage::CommandComplete(rows) => Some(rows),
             _ => None,
         };
-        Ok(messages.into_iter().filter_map(count).skip(settings).collect())
+        Ok(self.answers(script)?.into_iter().filter_map(count).collect())
     }
 
     /// Runs several statements in one round trip, and gives the first column of all their rows.
     pub fn texts(&mut self, script: &str) -> Result<Vec<String>> {
-        let script = self.with_pending_settings(script);
-        let messages = self.call(|client| client.simple_query(&script))?;
         let text = |message| match message {
             SimpleQueryMessage::Row(row) => Some(row.try_get(0).ok()??.to_owned()),
             _ => None,
         };
-        Ok(messages.into_iter().filter_map(text).collect())
+        Ok(self.answers(script)?.into_iter().filter_map(text).collect())
+    }
+
+    /// As [`Self::texts`], but if no transaction is open, BEGIN and COMMIT share the round trip.
+    /// The script's literals must be [`quote::escape_literal`]s.
+    pub fn texts_at_once(&mut self, script: &str) -> Result<Vec<String>> {
+        if self.in_transaction {
+            return self.texts(script);
+        }
+        let _waiting = self.waiting_room.enter();
+        self.begin_later("");
+        let outcome = self.texts(&format!("{script}\n; COMMIT"));
+        match &outcome {
+            Ok(_) => self.in_transaction = false,
+            Err(error) => self.abandon_transaction(error),
+        }
+        outcome
     }
 
     pub fn query(&mut self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
-        self.send_settings()?;
+        self.send_pending()?;
         // Given the types, the crate needs no named statement, and only one round trip.
         let typed: Vec<_> = params.iter().map(|&param| (param, type_of(param))).collect();
         self.call(|client| client.query_typed(sql, &typed))
@@ -280,7 +327,7 @@ impl Client {
 
     /// As [`Self::query`], for the user's own SQL, whose arguments' types only the server knows.
     pub fn query_inferring(&mut self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
-        self.send_settings()?;
+        self.send_pending()?;
         self.call(|client| client.query(sql, params))
     }
 
@@ -368,6 +415,11 @@ impl Drop for Client {
     fn drop(&mut self) {
         self.close();
     }
+}
+
+/// Whether the server has refused a statement for good.
+fn is_refusal(error: &Error) -> bool {
+    error.kind() == Kind::Fatal && error.sqlstate().is_some()
 }
 
 fn type_of(param: &(dyn ToSql + Sync)) -> Type {

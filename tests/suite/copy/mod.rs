@@ -17,6 +17,7 @@ mod random_damage;
 mod random_migrations;
 mod repair;
 mod resync;
+mod round_trips;
 mod target;
 mod verify;
 
