@@ -1,7 +1,7 @@
 //! Which of the stream's commits are in the rows that a transaction reads.
 //!
-//! On a primary, `pg_current_snapshot()` says so. On a standby it lists no running transaction, and so
-//! seems to see them all. But there commits become visible in the order of the WAL, so the replay's
+//! On a primary, `pg_current_snapshot()` says so. On a standby it lists no running transaction.
+//! But there commits become visible in the order of the WAL, so the replay's
 //! positions before and after the snapshot decide. The commits between the two stay in doubt.
 
 use std::ops::Range;
@@ -36,6 +36,6 @@ impl RowSnapshot {
 
     pub fn may_see(&self, commit: CommitRecord) -> bool {
         let was_replayed = |it: &Range<Lsn>| commit.lsn.0 <= it.end.0 + LONGEST_PAGE_HEADER;
-        self.xids.sees(commit.xid) && self.replayed.as_ref().is_none_or(was_replayed)
+        self.xids.may_see(commit.xid) && self.replayed.as_ref().is_none_or(was_replayed)
     }
 }
