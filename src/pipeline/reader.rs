@@ -1,7 +1,7 @@
 //! Reads one link (replication connection): read, hand to the worker, await its reply, acknowledge.
 //!
-//! While the worker has a job, no message is taken, so a slow sink slows the server's sending and
-//! no queue can grow here. A crash anywhere loses nothing, since only the worker's reply moves the
+//! While the worker has a job, at most the next batch is gathered, so a slow sink slows the server's
+//! sending and no queue can grow here. A crash anywhere loses nothing, since only the worker's reply moves the
 //! position that is acknowledged.
 //!
 //! A snapshot is one more transaction in the stream. We catch up, export a snapshot at an LSN (its
@@ -36,6 +36,8 @@ const BUSY_TICK: Duration = Duration::from_millis(25);
 const PAUSE: Duration = Duration::from_millis(15);
 const SHORT_READ: usize = 32 << 10;
 const BEHIND_MICROS: i64 = 100_000;
+/// The next batch is gathered for this long beside a job. After that, the reader only keeps the link.
+const LONGEST_GATHERING: Duration = Duration::from_millis(100);
 
 /// All of the reader's state. A [`Need`] is the one in the worker's latest reply.
 pub enum Phase {
@@ -82,6 +84,8 @@ pub struct Reader<'a> {
     is_behind: bool,
     /// How many bytes the latest read of the socket brought.
     last_read: usize,
+    /// The position in a keepalive that asks for a reply, until the server has that reply.
+    asked_at: Option<Lsn>,
     handed_over_at: Instant,
     /// The worker has yet to reply to its job.
     awaits_reply: bool,
@@ -109,6 +113,7 @@ impl<'a> Reader<'a> {
             committed_at: 0,
             is_behind: false,
             last_read: 0,
+            asked_at: None,
             handed_over_at: Instant::now(),
             awaits_reply: false,
         }
@@ -116,20 +121,24 @@ impl<'a> Reader<'a> {
 
     pub fn run(&mut self) -> Result<End> {
         loop {
-            while !self.has_reached_its_end() && self.accept_message()? {}
-            if self.has_reached_its_end() {
+            while self.wants_more() && self.accept_message()? {}
+            if let Some(wal_end) = self.asked_at.take() {
+                self.answer_server(wal_end)?;
+            } else if self.batch.is_full() {
+                self.deliver_batch()?;
+            } else if self.has_reached_its_end() {
                 self.deliver_batch()?;
                 match replace(&mut self.phase, Phase::Following(Need::Nothing)) {
                     Phase::Ended(end) => return Ok(end),
                     phase => self.phase = self.phase_after(phase)?,
                 }
-                continue;
+            } else {
+                shutdown::check()?;
+                if self.batch.is_empty() {
+                    self.attend_to_timers()?;
+                }
+                self.read()?;
             }
-            shutdown::check()?;
-            if self.batch.is_empty() {
-                self.attend_to_timers()?;
-            }
-            self.read()?;
         }
     }
 
@@ -138,6 +147,10 @@ impl<'a> Reader<'a> {
         if !self.awaits_reply {
             let _stopping_anyway = self.hand_over(Job::Stop);
         }
+    }
+
+    fn wants_more(&self) -> bool {
+        self.asked_at.is_none() && !self.batch.is_full() && !self.has_reached_its_end()
     }
 
     fn has_reached_its_end(&self) -> bool {
@@ -220,15 +233,34 @@ impl<'a> Reader<'a> {
         if self.is_behind && (1..SHORT_READ).contains(&self.last_read) {
             thread::sleep(PAUSE);
         }
+        self.fill(patience)?;
+        if self.batch.is_due(self.last_read, self.assembler.size(), now) {
+            self.deliver_batch()?;
+        }
+        Ok(())
+    }
+
+    fn fill(&mut self, patience: Duration) -> Result<()> {
         let Connection { link, liveness, read_ahead, .. } = &mut self.connection;
         self.last_read = link.fill(patience).map_err(lost)?;
         if self.last_read + std::mem::take(read_ahead) > 0 {
             liveness.heard(Instant::now());
         }
-        if self.batch.is_due(self.last_read, self.assembler.size(), now) {
-            self.deliver_batch()?;
-        }
         Ok(())
+    }
+
+    /// While the worker has its job, gathers the next batch of a backlog.
+    fn gather_next_batch(&mut self) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            while self.wants_more() && self.accept_message()? {}
+            let is_over = !self.wants_more() || started.elapsed() > LONGEST_GATHERING;
+            let pause = if self.last_read < SHORT_READ { PAUSE } else { Duration::ZERO };
+            if is_over || self.worker.has_reply_within(pause) {
+                return Ok(());
+            }
+            self.fill(Duration::ZERO)?;
+        }
     }
 
     /// Gives false when there is no whole message left to take.
@@ -248,16 +280,7 @@ impl<'a> Reader<'a> {
             Some(Replication::Keepalive { wal_end, reply_requested }) => {
                 progress.keepalive(wal_end);
                 self.is_behind = false;
-                if reply_requested {
-                    self.deliver_batch()?;
-                    self.give_idle_turn(true)?;
-                    self.connection.report(false)?;
-                    // A server that shuts down asks until it has the ACK, which a route, or a
-                    // copy's load of a table, may be holding back.
-                    if self.connection.progress.confirmable() != wal_end {
-                        self.connection.check_slot(Instant::now())?;
-                    }
-                }
+                self.asked_at = reply_requested.then_some(wal_end);
                 return Ok(true);
             }
         };
@@ -266,7 +289,7 @@ impl<'a> Reader<'a> {
                 progress.begin();
                 self.commit_lsn = commit_lsn;
                 self.committed_at = committed_at;
-                if self.batch.is_empty() {
+                if self.batch.is_empty() && !self.awaits_reply {
                     self.connection.shared.status.note_waiting(Some(committed_at));
                 }
             }
@@ -289,19 +312,29 @@ impl<'a> Reader<'a> {
                     let body = Body::Changes(*changes);
                     self.batch.push(Transaction { lsn, commit: Some(commit), body }, bytes);
                 }
-                if self.batch.is_full() {
-                    self.deliver_batch()?;
-                }
             }
         }
         self.is_behind = sent_at.saturating_sub(self.committed_at) > BEHIND_MICROS;
         Ok(true)
     }
 
+    fn answer_server(&mut self, wal_end: Lsn) -> Result<()> {
+        self.deliver_batch()?;
+        self.give_idle_turn(true)?;
+        self.connection.report(false)?;
+        // A server that shuts down asks until it has the ACK, which a route, or a copy's load of a
+        // table, may be holding back.
+        if self.connection.progress.confirmable() != wal_end {
+            self.connection.check_slot(Instant::now())?;
+        }
+        Ok(())
+    }
+
     fn deliver_batch(&mut self) -> Result<()> {
         let batch = self.batch.take();
         let Some(through) = batch.last().map(|transaction| transaction.lsn) else { return Ok(()) };
         shutdown::check()?;
+        self.connection.shared.status.note_waiting(batch[0].commit.map(|commit| commit.time));
         self.connection.link.release_memory();
         self.deliver(Delivery::new(batch, through, false))?;
         self.note_progress();
@@ -329,21 +362,26 @@ impl<'a> Reader<'a> {
     }
 
     /// Lets the routes move their positions with nothing to deliver. Without idle turns, a quiet
-    /// publication in a busy cluster would pin ever more WAL. But no position may pass the point of
-    /// a snapshot that is yet to be delivered.
+    /// publication in a busy cluster would pin ever more WAL. But no position may pass a batch, or
+    /// the point of a snapshot, that is yet to be delivered.
     fn give_idle_turn(&mut self, urgent: bool) -> Result<()> {
         match self.phase {
-            Phase::Following(_) | Phase::CatchingUp(_) => {
+            Phase::Following(_) | Phase::CatchingUp(_) if self.batch.is_empty() => {
                 self.deliver(Delivery::idle(self.connection.progress.received(), urgent))
             }
-            Phase::Joining { .. } | Phase::Ended(_) => Ok(()),
+            _ => Ok(()),
         }
     }
 
     fn deliver(&mut self, delivery: Delivery) -> Result<()> {
         let holds_snapshot = matches!(self.phase, Phase::Joining { .. });
-        match (self.hand_over(Job::Deliver { delivery, holds_snapshot })?, &mut self.phase) {
-            ((Outcome::ReadAgain, _), phase) => *phase = Phase::Ended(End::ReadAgain),
+        let is_behind = self.is_behind && !delivery.transactions().is_empty();
+        let job = Job::Deliver { delivery, holds_snapshot, is_behind };
+        match (self.hand_over(job)?, &mut self.phase) {
+            ((Outcome::ReadAgain, _), phase) => {
+                *phase = Phase::Ended(End::ReadAgain);
+                self.batch.take();
+            }
             ((_, latest), Phase::Following(need) | Phase::CatchingUp(need)) => *need = latest,
             _ => {}
         }
@@ -355,12 +393,16 @@ impl<'a> Reader<'a> {
             self.connection
                 .check_timeline(self.connection.progress.received().max(self.commit_lsn))?;
         }
+        let has_backlog = matches!(job, Job::Deliver { is_behind: true, .. });
         self.worker.send(job)?;
         self.awaits_reply = true;
-        if self.is_behind {
+        let mut gathered = Ok(());
+        if has_backlog {
+            gathered = self.gather_next_batch();
             self.worker.linger();
         }
         let (reply, link_kept) = self.connection.await_answer(&self.worker.replies)?;
+        let link_kept = link_kept.and(gathered);
         self.awaits_reply = false;
         self.handed_over_at = Instant::now();
         self.connection.progress.finished(reply.recorded);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, bounded};
+use crossbeam_channel::{Receiver, Select, Sender, bounded};
 
 use super::routes::Routes;
 use crate::error::{Error, Result};
@@ -17,7 +17,7 @@ use crate::runtime::watchdog;
 /// How long a failing sink may keep a snapshot waiting, which holds back the source's vacuum.
 const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(10);
 /// Long enough for a delivery to a file, or to a handler or webhook on this machine.
-const QUICK_REPLY: Duration = Duration::from_micros(150);
+const MOMENT: Duration = Duration::from_micros(150);
 
 pub enum Job {
     /// `moved` says that the slot is not where this process left it.
@@ -29,6 +29,8 @@ pub enum Job {
     Deliver {
         delivery: Delivery,
         holds_snapshot: bool,
+        /// The source has a backlog, so the next job will come at once.
+        is_behind: bool,
     },
     Rows {
         route: usize,
@@ -87,12 +89,27 @@ impl Channels {
         Ok(())
     }
 
-    /// Spins briefly for the reply, since waking this thread can take longer than a small job.
     pub fn linger(&self) {
-        let started = Instant::now();
-        while self.replies.is_empty() && started.elapsed() < QUICK_REPLY {
-            std::thread::yield_now();
+        linger(|| (!self.replies.is_empty()).then_some(()));
+    }
+
+    /// Waits up to `patience`, and leaves the reply in its channel.
+    pub fn has_reply_within(&self, patience: Duration) -> bool {
+        let mut select = Select::new();
+        select.recv(&self.replies);
+        select.ready_timeout(patience).is_ok()
+    }
+}
+
+/// Looks again and again for a moment, since to sleep and be woken takes longer than a small job.
+fn linger<T>(mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    let started = Instant::now();
+    loop {
+        let found = look();
+        if found.is_some() || started.elapsed() >= MOMENT {
+            return found;
         }
+        std::thread::yield_now();
     }
 }
 
@@ -103,7 +120,11 @@ pub fn spawn(routes: Routes) -> Result<Channels> {
     let mut worker = Worker { routes, snapshot_patience: SNAPSHOT_PATIENCE };
     watchdog::spawn("worker", move || {
         never_preempt();
-        for job in incoming {
+        let mut has_backlog = false;
+        loop {
+            let prompt = has_backlog.then(|| linger(|| incoming.try_recv().ok())).flatten();
+            let Some(job) = prompt.or_else(|| incoming.recv().ok()) else { return };
+            has_backlog = matches!(job, Job::Deliver { is_behind: true, .. });
             if outgoing.send(worker.reply_to(job)).is_err() {
                 return;
             }
@@ -152,7 +173,7 @@ impl Worker {
     fn perform(&mut self, job: Job) -> Result<Outcome> {
         match job {
             Job::Open { opening, moved } => self.routes.open(opening, moved).map(Outcome::Opened),
-            Job::Deliver { delivery, holds_snapshot } => {
+            Job::Deliver { delivery, holds_snapshot, .. } => {
                 let patience = holds_snapshot.then_some(self.snapshot_patience);
                 self.routes.deliver(delivery, patience)?;
                 let is_behind = self.routes.wants_to_read_again();
