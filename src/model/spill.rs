@@ -22,11 +22,17 @@ pub struct Spill {
     spilled: Option<(File, u64)>,
     /// The later records, each preceded by its 32-bit length.
     recent: Vec<u8>,
+    memory_limit: usize,
 }
 
 impl Spill {
     pub fn new(folder: Arc<Path>) -> Self {
-        Spill { folder, spilled: None, recent: Vec::new() }
+        Spill { folder, spilled: None, recent: Vec::new(), memory_limit: MEMORY_LIMIT }
+    }
+
+    /// For records that wait beside the stream's own, and should add little to its memory.
+    pub fn small(folder: Arc<Path>) -> Self {
+        Spill { memory_limit: MEMORY_LIMIT / 8, ..Spill::new(folder) }
     }
 
     pub fn size(&self) -> u64 {
@@ -37,7 +43,7 @@ impl Spill {
     pub fn push(&mut self, parts: &[&[u8]]) -> Result<()> {
         let length: usize = parts.iter().map(|part| part.len()).sum();
         let prefix = (length as u32).to_be_bytes();
-        if self.recent.len() + length < MEMORY_LIMIT {
+        if self.recent.len() + length < self.memory_limit {
             self.recent.reserve(prefix.len() + length);
             self.recent.extend_from_slice(&prefix);
             parts.iter().for_each(|part| self.recent.extend_from_slice(part));

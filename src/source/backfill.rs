@@ -197,7 +197,7 @@ impl<'a> Reader<'a> {
         chunks::measure(&mut self.rows, [&mut all].into_iter())?;
         wanted.layout = all.layout.clone();
         let mut chunk = Chunk {
-            rows: Spill::new(self.rows.spill_folder.clone()),
+            rows: Spill::small(self.rows.spill_folder.clone()),
             count: 0,
             key: self.ordering_key(&all, &table),
             table,

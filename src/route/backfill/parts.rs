@@ -144,7 +144,7 @@ impl Parts {
 
     /// Gives the key of the last row that was removed, if the rows are in the order of a key.
     fn remove_first(&self, count: u64, chunk: &mut Chunk) -> Result<Option<Key>> {
-        let mut rest = Spill::new(self.spill_folder.clone());
+        let mut rest = Spill::small(self.spill_folder.clone());
         let (mut index, mut last_key) = (0, None);
         chunk.rows.for_each(|row| {
             index += 1;

@@ -74,7 +74,7 @@ impl Recent {
         if self.applied == self.changes.count() {
             return Ok(());
         }
-        let mut patch = Patch::new(&chunk.table, Spill::new(self.spill_folder.clone()));
+        let mut patch = Patch::new(&chunk.table, Spill::small(self.spill_folder.clone()));
         let mut index = 0;
         self.for_each(|commit, change| {
             index += 1;
@@ -87,7 +87,7 @@ impl Recent {
             }
             patch.add(change)
         })?;
-        let (mut rows, mut count) = (Spill::new(self.spill_folder.clone()), 0);
+        let (mut rows, mut count) = (Spill::small(self.spill_folder.clone()), 0);
         patch.apply(&chunk.rows, |row| {
             count += 1;
             rows.push(&[row])
