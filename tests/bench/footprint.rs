@@ -31,9 +31,9 @@ pub fn memory(rows: i64) -> Vec<Line> {
         lines.push(bounded(format!("{}, peak", work(rows)), "MB", fewer.megabytes, 10.0));
         lines.push(bounded(format!("{}, peak", work(rows * 10)), "MB", more.megabytes, 10.0));
         lines.push(Line {
-            work: format!("{}, time", work(rows * 10)),
-            walstep: Figure::new("s", [more.seconds]),
-            against: Some(("a tenth of the rows", Figure::new("s", [fewer.seconds]))),
+            work: format!("{}, CPU", work(rows * 10)),
+            walstep: Figure::new("s", [more.cpu.as_secs_f64()]),
+            against: Some(("a tenth of the rows", Figure::new("s", [fewer.cpu.as_secs_f64()]))),
             target: Some(Target::AtMost(11.0)),
         });
     }
@@ -80,7 +80,7 @@ fn bounded(work: String, unit: &'static str, value: f64, bound: f64) -> Line {
 
 struct Cost {
     megabytes: f64,
-    seconds: f64,
+    cpu: Duration,
 }
 
 /// A source with a slot for each sink, named after it.
@@ -120,9 +120,9 @@ impl Stage {
         let (started, mut walstep) = (Instant::now(), self.start(sink, &["run", "--once"]));
         let pipe = (sink == "stdout").then(|| walstep.take_pipe());
         let reader = pipe.map(|pipe| thread::spawn(|| Rows::read(pipe)));
-        let mut megabytes = 0.0;
-        let seconds = seconds_until(started, || {
-            megabytes = Usage::of(walstep.pid()).map_or(megabytes, |it| it.peak_megabytes);
+        let mut usage = None;
+        seconds_until(started, || {
+            usage = Usage::of(walstep.pid()).or(usage);
             !walstep.is_running()
         });
         walstep.wait().exits(0);
@@ -140,6 +140,7 @@ impl Stage {
             }
             _ => assert_eq!(self.target.number("SELECT count(*) FROM purchases"), rows),
         }
-        Cost { megabytes, seconds }
+        let Usage { peak_megabytes: megabytes, cpu, .. } = usage.expect("walstep has run");
+        Cost { megabytes, cpu }
     }
 }

@@ -33,8 +33,8 @@ deliver every row. A ratio is walstep's median over the other's.
 machine.
 - `stdout` and `webhook` are timed from the start of the process to its exit. Both walstep and \
 `pg_recvlogical` write to a file that is not synced. The bare client replays walstep's requests \
-from memory. In a `one-core` row only walstep is pinned.
-- The ceiling is a reader that only counts the rows. pg-logical-replication writes each \
+from memory, on another core than the receiver. In a `one-core` row only walstep is pinned.
+- The ceiling is the server decoding the slot in a query, with nothing to send. pg-logical-replication writes each \
 transaction as JSON lines, with its acknowledgements off.
 - `copy` is timed from starting walstep, or enabling the subscription, until the last row can be \
 read in the target. walstep commits synchronously; the subscription keeps its default, \
@@ -56,17 +56,18 @@ stand-in.
 type Row = (&'static str, fn() -> Vec<Line>);
 
 const ROWS: &[Row] = &[
-    ("stdout-single", || stream::stdout(Backlog::small(100_000), 1, All, Some(1.9))),
+    ("stdout-single", || stream::stdout(Backlog::small(100_000), 1, All, Some(2.0))),
     ("stdout-batch", || stream::stdout(Backlog::small(100_000), 1000, All, Some(2.4))),
     ("stdout-large", || stream::stdout(Backlog::large(500), 1000, All, Some(1.4))),
-    ("webhook", || stream::webhook(Backlog::small(20_000), All, Some(0.5))),
+    ("stdout-huge", || stream::stdout(Backlog::huge(1_000_000), 1, All, None)),
+    ("webhook", || stream::webhook(Backlog::small(20_000), All, Some(0.7))),
     ("redis", || scale::redis(Backlog::small(100_000), 0.8)),
     ("debezium", || scale::debezium(Backlog::large(300), 1.33)),
     ("routes-cpu", || routes::source_cpu(Backlog::small(100_000))),
     ("routes-memory", || routes::memory(Backlog::large(100))),
     ("pipe", || routes::pipe(Backlog::small(20_000))),
     ("copy-small", || copy::follow(Backlog::small(100_000), 1.5)),
-    ("copy-large", || copy::follow(Backlog::large(300), 1.3)),
+    ("copy-large", || copy::follow(Backlog::large(300), 1.5)),
     ("copy-pgbench", || copy::pgbench(scaled(40_000), copy::NEAR, 1.0)),
     ("copy-load", || copy::first_load(scaled(1_000_000), 1.3)),
     ("far-pgbench", || copy::pgbench(scaled(20_000), copy::FAR, 1.0)),

@@ -1,16 +1,8 @@
-//! The other readers of a slot: the Node library pg-logical-replication, and one that only counts.
+//! The other readers of a slot: the Node library pg-logical-replication, and the server itself.
 
 use std::fs::File;
 use std::path::Path;
 use std::process::Command;
-use std::thread::sleep;
-use std::time::Duration;
-
-use walstep::pg::conninfo::ConnInfo;
-use walstep::protocol::lsn::Lsn;
-use walstep::protocol::replication::Replication;
-use walstep::runtime::env::Env;
-use walstep::source::link::Link;
 
 use crate::stage::Source;
 use crate::support::{Running, sandbox};
@@ -32,22 +24,13 @@ pub fn start_library(source: &Source, slot: &str, rows: i64, output: File) -> Ru
     })
 }
 
-/// The walsender's ceiling: this takes the messages as walstep does, and does nothing with them.
+/// The ceiling for any reader: the server decodes the slot for itself, and sends nothing.
 pub fn count(source: &Source, slot: &str, rows: i64) {
-    const PATIENCE: Duration = Duration::from_secs(60);
-    let info = ConnInfo::parse(source.pg.url(), &Env::default()).unwrap();
-    let mut link = Link::connect(&info, PATIENCE).unwrap();
-    link.start(slot, "bench", Lsn(0), false).unwrap();
-    let mut left = rows;
-    while left > 0 {
-        match link.pop().unwrap() {
-            Some(Replication::Data { payload: [b'I', ..], .. }) => left -= 1,
-            Some(_) => {}
-            None => match link.fill(PATIENCE).unwrap() {
-                0 => panic!("{left} rows never came"),
-                1..0x8000 => sleep(Duration::from_millis(15)),
-                _ => {}
-            },
-        }
-    }
+    let inserts = source.pg.number(&format!(
+        "SET work_mem = '1GB';
+         SELECT count(*) FROM pg_logical_slot_peek_binary_changes(
+             '{slot}', NULL, NULL, 'proto_version', '1', 'publication_names', 'bench')
+         WHERE get_byte(data, 0) = ascii('I')"
+    ));
+    assert_eq!(inserts, rows);
 }

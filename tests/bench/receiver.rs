@@ -8,6 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::SystemTime;
 
+use crate::stage::{outer_cores, pin_thread};
+
 const OK: &[u8] = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n";
 
 /// The rows in a stream of bytes. JSON and pgoutput alike hold `buyer <id>` once for each.
@@ -78,7 +80,11 @@ impl Server {
         thread::spawn(move || {
             for socket in listener.incoming().flatten() {
                 let received = received.clone();
-                thread::spawn(move || serve(socket, &received, keeps_requests));
+                thread::spawn(move || {
+                    // A client that shared this core would be spared every wake-up of an idle one.
+                    pin_thread(&outer_cores()[1]);
+                    serve(socket, &received, keeps_requests)
+                });
             }
         });
         server

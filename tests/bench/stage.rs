@@ -1,12 +1,13 @@
 //! What the rows of the benchmark share: servers, backlogs, slots, turns and the clock.
 
 use std::fmt;
+use std::fs;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::report::grouped;
-use crate::support::{Pg, Rig, Running, SHOP, variable};
+use crate::support::{Pg, Rig, Running, SHOP, sandbox, variable};
 
 /// No contender takes this long.
 const LIMIT: Duration = Duration::from_secs(900);
@@ -73,6 +74,22 @@ pub fn lifetime(start: impl FnOnce() -> Running) -> f64 {
     let seconds = seconds_until(started, || !process.is_running());
     process.wait().exits(0);
     seconds
+}
+
+/// The first and the last core that this process may use. In a container, core 0 may not be ours.
+pub fn outer_cores() -> [String; 2] {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let list =
+        status.split_once("Cpus_allowed_list:").unwrap().1.split_whitespace().next().unwrap();
+    let cores = Vec::from_iter(list.split(['-', ',']));
+    [cores[0].to_owned(), cores[cores.len() - 1].to_owned()]
+}
+
+pub fn pin_thread(core: &str) {
+    let thread = fs::read_link("/proc/thread-self").unwrap();
+    let mut taskset = Command::new("taskset");
+    taskset.args(["--pid", "--cpu-list", core]).arg(thread.file_name().unwrap());
+    sandbox::output(taskset).unwrap();
 }
 
 /// A durable server that does no work of its own accord while a contender runs.
@@ -143,6 +160,10 @@ impl Backlog {
         Self { transactions: scaled(transactions), rows_each: 1000 }
     }
 
+    pub fn huge(rows: i64) -> Self {
+        Self { transactions: 1, rows_each: scaled(rows) }
+    }
+
     pub fn rows(self) -> i64 {
         self.transactions * self.rows_each
     }
@@ -158,6 +179,9 @@ impl fmt::Display for Backlog {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match (grouped(self.transactions), self.rows_each) {
             (count, 1) => write!(out, "{count} one-row transactions"),
+            (_, rows) if self.transactions == 1 => {
+                write!(out, "one transaction of {} rows", grouped(rows))
+            }
             (count, rows) => write!(out, "{count} transactions of {} rows", grouped(rows)),
         }
     }

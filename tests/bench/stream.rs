@@ -2,12 +2,15 @@
 
 use std::fs::{self, File};
 use std::process::Command;
+use std::thread;
 use std::time::Instant;
 
 use crate::peers;
 use crate::receiver::{Rows, Server};
 use crate::report::Line;
-use crate::stage::{Backlog, Contender, Source, lifetime, rounds, take_turns};
+use crate::stage::{
+    Backlog, Contender, Source, lifetime, outer_cores, pin_thread, rounds, take_turns,
+};
 use crate::support::{Running, binary};
 
 /// Where walstep may run.
@@ -85,7 +88,12 @@ pub fn webhook(backlog: Backlog, cores: Cores, target: Option<f64>) -> Vec<Line>
             lifetime(|| drain(&source, &turn.name(), cores, sink))
         } else {
             let started = Instant::now();
-            server.replay(&requests);
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    pin_thread(&outer_cores()[0]);
+                    server.replay(&requests);
+                });
+            });
             started.elapsed().as_secs_f64()
         };
         let received = server.take();
@@ -102,15 +110,8 @@ fn drain(source: &Source, slot: &str, cores: Cores, adjust: impl FnOnce(&mut Com
     let args = ["run", "--once", "--slot", slot];
     match cores {
         Cores::All => source.rig.start_with(&args, adjust),
-        Cores::One => source.rig.start_program("taskset", &["-c", &first_core()], |command| {
+        Cores::One => source.rig.start_program("taskset", &["-c", &outer_cores()[0]], |command| {
             adjust(command.arg(binary()).args(args));
         }),
     }
-}
-
-/// In a container, core 0 may not be ours.
-fn first_core() -> String {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let list = status.split_once("Cpus_allowed_list:").unwrap().1.trim_start();
-    list.chars().take_while(char::is_ascii_digit).collect()
 }
