@@ -2,6 +2,8 @@
 SELECT to_json(facts)::text FROM (
 SELECT $1::text AS application_name,
        current_setting('wal_level') AS wal_level,
+       current_setting('effective_wal_level', true) AS effective_wal_level,
+       pg_is_in_recovery() AS is_standby,
        current_setting('max_slot_wal_keep_size') = '-1' AS unlimited_wal,
        (SELECT coalesce(ceil(max(CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_lsn() END
                                  - restart_lsn) / 2 ^ 30), 0)::int8

@@ -9,6 +9,9 @@ use crate::pg::quote;
 #[derive(Deserialize)]
 pub struct Facts {
     wal_level: String,
+    /// `None` before Postgres 19. On a standby, this is the primary's.
+    effective_wal_level: Option<String>,
+    is_standby: bool,
     unlimited_wal: bool,
     /// The most WAL that any slot of the cluster keeps, rounded up.
     gigabytes_kept: i64,
@@ -40,7 +43,22 @@ impl Facts {
             .ok_or_else(|| Error::fatal("a query gave no row"))
     }
 
+    /// From Postgres 19 on, `replica` is enough, since the first logical slot on the primary raises
+    /// `effective_wal_level`. A standby cannot raise that level itself.
     pub fn check_wal_level(&self) -> Result<()> {
+        let least = match self.effective_wal_level.as_deref() {
+            None => "logical",
+            Some("logical") => return Ok(()),
+            Some(level) if self.is_standby => {
+                let cause = format!(
+                    "this is a standby, and its primary's effective_wal_level is {level}, not logical"
+                );
+                return Err(Error::fatal(cause).fix(
+                    "On the primary: ALTER SYSTEM SET wal_level = logical; then restart the primary",
+                ));
+            }
+            Some(_) => "replica",
+        };
         let fix = match self.provider {
             None => {
                 "ALTER SYSTEM SET wal_level = logical; then restart the server. On a managed \
@@ -52,7 +70,7 @@ impl Facts {
             Some(Provider::CloudSql) => "Set the database flag cloudsql.logical_decoding to on",
         };
         fail_unless(
-            self.wal_level == "logical",
+            self.wal_level == least,
             format!("wal_level is {}, and must be logical", self.wal_level),
             fix,
         )
@@ -143,4 +161,42 @@ pub fn database(sql: &mut Client) -> Result<(u64, String)> {
 
 fn fail_unless(fine: bool, cause: impl Into<String>, fix: &str) -> Result<()> {
     if fine { Ok(()) } else { Err(Error::fatal(cause).fix(fix)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::Facts;
+
+    #[test]
+    fn replica_is_enough_only_where_a_slot_raises_the_level() {
+        for (wal_level, effective, is_standby, refusal) in [
+            ("logical", None, false, None),
+            ("logical", None, true, None),
+            ("replica", None, false, Some("wal_level is replica")),
+            ("minimal", None, false, Some("wal_level is minimal")),
+            // Postgres 19, before its first logical slot and after.
+            ("replica", Some("replica"), false, None),
+            ("replica", Some("logical"), false, None),
+            ("logical", Some("logical"), false, None),
+            ("minimal", Some("minimal"), false, Some("wal_level is minimal")),
+            ("replica", Some("logical"), true, None),
+            ("replica", Some("replica"), true, Some("On the primary")),
+            ("logical", Some("replica"), true, Some("On the primary")),
+        ] {
+            let facts: Facts = from_value(json!({
+                "wal_level": wal_level, "effective_wal_level": effective, "is_standby": is_standby,
+                "unlimited_wal": false, "gigabytes_kept": 0, "synchronous_standbys": "",
+                "outruns_standbys": false, "application_name": "", "role": "",
+                "capacities": [["slots", 0, 1], ["senders", 0, 1]],
+            }))
+            .unwrap();
+            match (facts.check_wal_level(), refusal) {
+                (Ok(()), None) => {}
+                (Err(error), Some(words)) if error.to_string().contains(words) => {}
+                (outcome, _) => panic!("{wal_level}, {effective:?}, {is_standby}: {outcome:?}"),
+            }
+        }
+    }
 }
