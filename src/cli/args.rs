@@ -1,4 +1,6 @@
-//! The commands, their flags and their `--help`.
+//! The commands, their flags and their help. `-h` fits on one screen, and `--help` has everything.
+//!
+//! clap wraps all text to the terminal. Examples are broken here, where a shell can join them again.
 
 use clap::{Arg, ArgAction, Command};
 use clap_complete::Shell;
@@ -9,28 +11,37 @@ use crate::config::setting::Group::{
 };
 use crate::config::setting::{SETTINGS, Setting, ValueKind};
 
-const ABOUT: &str = "\
-Delivers every transaction that a PostgreSQL database commits, in commit order, to ntfy, a
-webhook, a file, Redis or another Postgres.";
+const ABOUT: &str = "Delivers a PostgreSQL database's committed transactions, in commit order.";
+
+const LONG_ABOUT: &str = "\
+Delivers every transaction that a PostgreSQL database commits, in commit order, to ntfy, a \
+webhook, a program, a file, Redis or another Postgres.";
 
 const OVERVIEW: &str = "\
 Examples:
   walstep demo
   walstep init --source postgres://app@db/shop --table purchases
-  walstep run  --source postgres://app@db/shop --sink ntfy+https://ntfy.example.com/sales
+  walstep run  --source postgres://app@db/shop --sink file:events.jsonl
 
 Exit codes: 0 done or stopped; 1 needs a person; 2 bad usage or settings; 75 run it again.";
 
 const SETTINGS_NOTE: &str = "\
-Each setting is also a variable (--retry-for is WALSTEP_RETRY_FOR) and a line of the --config file.
-A flag beats a variable, which beats the file.";
+Each setting is also a variable (--retry-for is WALSTEP_RETRY_FOR) and a line of the --config \
+file. A flag beats a variable, which beats the file.";
+
+/// The settings that `-h` shows, for each command that uses them.
+const COMMON: [&str; 6] = ["source", "sink", "when", "pause", "switch", "resume"];
+
+/// An example's line, with the backslash that continues it, fits on a terminal of 80 columns.
+const EXAMPLE_WIDTH: usize = 76;
 
 pub fn command() -> Command {
     let demo = Command::new("demo").about("Show walstep at work on a throwaway Postgres");
     Command::new("walstep")
         .version(env!("CARGO_PKG_VERSION"))
         .about(ABOUT)
-        .after_help(OVERVIEW)
+        .long_about(LONG_ABOUT)
+        .after_long_help(OVERVIEW)
         .subcommand_required(true)
         .arg_required_else_help(true)
         .subcommand(demo.after_help("It needs no settings, and touches no database of yours."))
@@ -108,7 +119,7 @@ fn backfill() -> Command {
     let condition = Arg::new("where").long("where").value_name("SQL").requires("table");
     let cancel = switch("cancel", "Give up the route's unfinished backfills");
     configured("backfill", &[], &examples)
-        .about("Have `run` deliver the rows that exist, in parts beside the stream")
+        .about("Have `run` deliver the existing rows, in parts beside the stream")
         .arg(repeated("table", "TABLE", "Only this table; may repeat [default: all published]"))
         .arg(condition.help("Only the rows for which this holds"))
         .arg(route("The route that gets them; needed if there are several"))
@@ -125,7 +136,7 @@ fn snapshot() -> Command {
     let condition = Arg::new("where").long("where").value_name("SQL").requires("table");
     let groups = [Delivery, Events, Json, Shape, Notification, Request, Redis, Postgres];
     configured("snapshot", &groups, &examples)
-        .about("Deliver the rows as of one point in the stream, in place of `run`")
+        .about("Deliver the rows as of one point, in place of `run`")
         .arg(repeated(
             "table",
             "TABLE",
@@ -149,7 +160,7 @@ fn replay() -> Command {
 fn verify() -> Command {
     let examples = ["--config walstep.env", "--config walstep.env --repair --table purchases"];
     configured("verify", &[Delivery, Postgres], &examples)
-        .about("Compare a Postgres copy with its source, exactly, beside a running stream")
+        .about("Compare a Postgres copy with its source, beside a running stream")
         .arg(repeated("table", "TABLE", "Only this table; may repeat [default: all published]"))
         .arg(switch("repair", "Make the copy equal, by writing the rows that differ"))
         .arg(
@@ -166,10 +177,10 @@ fn cutover() -> Command {
         "--sink postgres://app@db2/shop --mirror",
     ];
     configured("cutover", &[Delivery, Postgres, Cutover], &examples)
-        .about("Make a mirror replace its source, in a short pause or once writes have stopped")
-        .arg(switch("check", "Rehearse under live writes, and list all that is in the way"))
+        .about("Make a mirror replace its source, in a short pause of writes")
+        .arg(switch("check", "Rehearse under live writes, and list what is in the way"))
         .arg(
-            switch("finish", "Run the commands that a broken-off cutover has left undone")
+            switch("finish", "Run the commands that a broken-off cutover left undone")
                 .conflicts_with("check"),
         )
         .arg(route("The mirror's route; needed if there are several copies"))
@@ -198,7 +209,7 @@ fn stop() -> Command {
 
 fn drop() -> Command {
     configured("drop", &[], &["--config walstep.env --yes"])
-        .about("Remove the slot, the saved position, and a publication that init made")
+        .about("Remove the slot, the position, and a publication that init made")
         .arg(switch("yes", "Confirm that undelivered changes may be lost"))
         .arg(
             switch("discard", "After a cutover, give up what the old server has taken since")
@@ -209,15 +220,28 @@ fn drop() -> Command {
 
 /// A command that reads settings. Its help shows the stream's settings, and those of `groups`.
 fn configured(name: &'static str, groups: &[Group], examples: &[&str]) -> Command {
-    let examples: String =
-        examples.iter().map(|flags| format!("  walstep {name} {flags}\n")).collect();
+    let examples: Vec<_> = examples.iter().map(|flags| example(name, flags)).collect();
     let config = Arg::new("config").long("config").value_name("FILE");
     let hidden = |setting: &Setting| setting.group != Stream && !groups.contains(&setting.group);
     Command::new(name)
-        .after_help(format!("Examples:\n{examples}\n{SETTINGS_NOTE}"))
+        .after_help(format!("`walstep {name} --help` has all its settings, and examples."))
+        .after_long_help(format!("Examples:\n{}\n\n{SETTINGS_NOTE}", examples.join("\n")))
         .args_override_self(true)
-        .arg(config.help("Read settings from this file [default: WALSTEP_CONFIG]"))
+        .arg(config.help("A file of settings [default: WALSTEP_CONFIG]"))
         .args(SETTINGS.iter().map(|setting| flag(setting).hide(hidden(setting))))
+}
+
+/// A command line, continued before any flag that would make its line too long.
+fn example(name: &str, flags: &str) -> String {
+    let mut lines = vec![format!("  walstep {name}")];
+    for (index, flag) in flags.split(" --").enumerate() {
+        let flag = if index == 0 { flag.to_owned() } else { format!("--{flag}") };
+        match lines.last_mut().filter(|line| line.len() + flag.len() < EXAMPLE_WIDTH) {
+            Some(line) => *line += &format!(" {flag}"),
+            None => lines.push(format!("      {flag}")),
+        }
+    }
+    lines.join(" \\\n")
 }
 
 fn switch(name: &'static str, help: &'static str) -> Arg {
@@ -234,6 +258,9 @@ fn flag(setting: &Setting) -> Arg {
         .long(setting.name)
         .value_name(setting.value_name)
         .help(setting.help)
+        // The man page takes only the long help of a flag that `-h` hides.
+        .long_help(setting.help)
+        .hide_short_help(!COMMON.contains(&setting.name))
         .allow_hyphen_values(setting.value_name == "TEXT")
         .action(if setting.repeats() { ArgAction::Append } else { ArgAction::Set });
     let flag = match setting.value_kind {

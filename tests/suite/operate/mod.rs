@@ -10,6 +10,7 @@ mod failover;
 mod formats;
 mod gaps;
 mod health;
+mod help;
 mod identity;
 mod reload;
 mod shortages;
