@@ -195,6 +195,7 @@ fn status() -> Command {
 fn doctor() -> Command {
     configured("doctor", &[Delivery, Postgres, Health], &["--config walstep.env"])
         .about("Check the source, the sink and the state folder, and print fixes")
+        .arg(switch("verbose", "List each check that passes"))
 }
 
 fn reload() -> Command {

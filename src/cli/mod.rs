@@ -123,8 +123,8 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
             cutover::run(settings, &cutover::Flags { route, check, finish })
         }
         "status" => status::run(settings, matches.get_flag("json")),
-        "doctor" => doctor::run(settings),
         "reload" => reload::run(settings),
+        "doctor" => doctor::run(settings, matches.get_flag("verbose")),
         "stop" => instance::stop(settings),
         _ => drop::run(settings, route, matches.get_flag("yes"), matches.get_flag("discard")),
     };

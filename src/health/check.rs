@@ -3,8 +3,8 @@
 use super::evidence::{Caller, Evidence};
 use crate::error::{Error, Result};
 
-/// What a check has found. `doctor` prints a line for each item. `None` if the check does not
-/// apply, or lacks evidence for a reason that another check reports.
+/// What a check has found. `None` if the check does not apply, or lacks evidence for a reason that
+/// another check reports.
 pub type Outcomes = Option<Vec<Result<()>>>;
 
 type Test = fn(&mut Evidence<'_>) -> Outcomes;

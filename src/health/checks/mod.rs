@@ -25,6 +25,9 @@ pub const SLOT_AT_RISK: &str = "room for the slot's WAL";
 /// The subject of the check that fails if the state folder belongs to another stream.
 pub const FOLDER_SOURCE: &str = "the state folder's source";
 
+/// The subject of the check that repeats recorded errors, which other checks may find again.
+pub const LAST_RUN: &str = "the last run";
+
 const DELIVERY: Check = Check::stream(Vital, "delivery", state::delivery).every(Tick);
 
 /// Every check, in the order in which its findings are printed. The order has no other effect.
@@ -51,7 +54,7 @@ pub static CHECKS: &[Check] = &[
     Check::stream(Trouble, "a mirror's objects", state::unfollowed_objects).every(Tick),
     Check::stream(Trouble, "comparisons", state::comparisons).every(Poll),
     Check::stream(Trouble, "delay", state::delay).every(Tick),
-    Check::stream(Advice, "the last run", state::last_errors),
+    Check::stream(Advice, LAST_RUN, state::last_errors),
     Check::stream(Advice, "pace", |it| failures(it.status.slow.values().map(Error::temporary))),
 
     Check::stream(Vital, "source", |it| outcome(it.connection())).every(Poll)
@@ -107,7 +110,7 @@ pub fn process_failure(error: Error) -> Finding {
     Finding { check: &DELIVERY, title: DELIVERY.subject.to_owned(), outcome: Err(error) }
 }
 
-/// Runs the stream's checks that concern the caller. Lazily, so that `doctor` prints as it goes.
+/// Runs the stream's checks that concern the caller.
 pub fn of_stream(evidence: &mut Evidence<'_>) -> impl Iterator<Item = Finding> {
     let caller = evidence.caller;
     let checks = CHECKS.iter().filter(move |check| !check.is_per_route && check.concerns(caller));

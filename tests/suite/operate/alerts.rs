@@ -109,7 +109,11 @@ fn a_route_that_is_left_behind_is_told_and_then_that_the_slot_is_at_risk() {
     let rows = table.lines().rev().take(2).map(|it| it.split_whitespace().take(3).collect());
     let rows: Vec<Vec<_>> = rows.collect();
     assert_eq!(rows, [["sick", "webhook", "FAILING"], ["sound", "stdout", "ok"]]);
-    rig.ok(&["doctor"]).prints(&["ok    alert address", "ok    route sick: the webhook", "503"]);
+    rig.ok(&["doctor", "--verbose"]).prints(&[
+        "ok    alert address",
+        "ok    route sick: the webhook",
+        "503",
+    ]);
 
     running.kill();
     let mut running = rig.start(&["run"]);

@@ -73,7 +73,7 @@ impl Door {
     #[track_caller]
     pub fn opens_for_walstep(&self, text: &str) {
         let sink = as_copy(text).unwrap_or("stdout".into());
-        let done = self.rig.ok(&["doctor", "--source", text, "--sink", &sink]);
+        let done = self.rig.ok(&["doctor", "--verbose", "--source", text, "--sink", &sink]);
         done.prints(&["ok    source", "ok    replication login"]);
     }
 

@@ -34,7 +34,9 @@ fn type_sql(db: &Db, fix: &str) {
 /// Waits, since a resync takes a moment.
 #[track_caller]
 fn passes(rig: &Rig, subject: &str) {
-    wait_for(subject, || rig.run(&["doctor"]).stdout.contains(&format!("ok    {subject}")));
+    wait_for(subject, || {
+        rig.run(&["doctor", "--verbose"]).stdout.contains(&format!("ok    {subject}"))
+    });
 }
 
 #[test]
@@ -291,7 +293,7 @@ fn the_least_privileged_role_reads_only_the_columns_of_a_column_list() {
     let tables = "tables=users (id, name) WHERE (id > 0)";
     psql(&rig, &source, &["-d", source.url(), "-v", tables, "-f", SCRIPT]).exits(0);
     rig.ok(&["init"]);
-    rig.ok(&["doctor"]).prints(&["ok    reading the tables"]);
+    rig.ok(&["doctor", "--verbose"]).prints(&["ok    reading the tables"]);
     assert_eq!(
         rig.ok(&["snapshot"]).events()[0]["after"],
         serde_json::json!({"id": 1, "name": "Ann"})

@@ -102,7 +102,7 @@ fn a_failover_slot_carries_a_running_stream_over_a_promotion_from_17_on() {
         "SELECT pg_reload_conf()",
     ]);
     primary.wait_until("SELECT current_setting('synchronized_standby_slots') = 'standby'");
-    events.ok(&["doctor"]).prints(&["ok    failover"]);
+    events.ok(&["doctor", "--verbose"]).prints(&["ok    failover"]);
 
     let (mut printing, copying) =
         (events.start(&["run"]), copy.start(&["run", "--sink", target.url()]));

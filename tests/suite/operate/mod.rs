@@ -2,6 +2,7 @@
 
 mod alerts;
 mod certificates;
+mod checklist;
 mod config;
 mod connections;
 mod deploy;

@@ -40,7 +40,7 @@ fn a_column_list_and_a_row_filter_hold_for_a_tables_successors_children_and_twin
     };
     let mut migration = source.session();
     migration.sql("BEGIN; LOCK users");
-    rig.ok(&["doctor", "--timeout", "1s"]).prints(&["ok    followed tables"]);
+    rig.ok(&["doctor", "--timeout", "1s", "--verbose"]).prints(&["ok    followed tables"]);
     migration.sql("COMMIT");
 
     for repair in [&["--table", "users"][..], &["--all-tables"], &["--schema", "public"]] {
@@ -92,7 +92,7 @@ fn a_column_list_and_a_row_filter_hold_for_a_tables_successors_children_and_twin
     source.sql("CREATE ROLE reader LOGIN REPLICATION");
     let reader = Db::at(source.url().replacen("//postgres", "//reader", 1));
     type_sql(&source, &Rig::new(&reader).run(&["doctor"]).stdout, "GRANT USAGE");
-    Rig::new(&reader).run(&["doctor"]).prints(&["ok    reading the tables"]);
+    Rig::new(&reader).run(&["doctor", "--verbose"]).prints(&["ok    reading the tables"]);
     assert!(reader.session().try_rows("SELECT email FROM users").is_err());
 }
 

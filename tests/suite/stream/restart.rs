@@ -145,7 +145,7 @@ fn a_change_of_publication_or_outbox_hides_no_restore_and_makes_no_crash_a_gap()
     source.buy(2..=2);
     source.sql("SELECT pg_drop_replication_slot('walstep')");
     source.sql("SELECT pg_copy_logical_replication_slot('earlier', 'walstep')");
-    rig.ok(&[&["doctor"], &changed[..]].concat()).prints(&["ok    no gap"]);
+    rig.ok(&[&["doctor", "--verbose"], &changed[..]].concat()).prints(&["ok    no gap"]);
     assert_eq!(row_ids(&rig.drain(&changed)), [2]);
 }
 
