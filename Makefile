@@ -125,25 +125,9 @@ install: $(BINARY)
 	    [ "$$command" = help ] || put "man/man1/walstep-$$command.1" man "$$command"; \
 	done
 
-# A word is quoted if the shell needs that, and % is escaped because cron reads it as a line end.
-cron:
-	quote() { printf '%s\n' "$$1" | sed -e "s/'/'\\\\''/g" -e "\|[^[:alnum:]_./-]|s/.*/'&'/" \
-	    -e "s/%/'\\\\%'/g"; }; \
-	printf '* * * * * cd %s && make -s run CONFIG=%s 2>&1 | logger -t walstep\n' \
-	    "$$(quote "$$PWD")" "$$(quote "$$CONFIG_FILE")"
-	test -f "$$CONFIG_FILE" || echo "Write $$CONFIG_FILE before you add that line." >&2
+# The line goes through `make run`, so a start after `git pull` has the new code.
+cron: $(BINARY)
+	$(BINARY) cron --make --config="$$CONFIG_FILE"
 
-# systemd reads % anywhere, \ and " in a command, and $ in its arguments.
 systemd: $(BINARY)
-	plain() { printf '%s\n' "$$1" | sed 's/%/%%/g'; }; \
-	word() { plain "$$1" | sed -e 's/[\\"]/\\&/g' -e 's/.*/"&"/'; }; \
-	binary=$(BINARY); case $$binary in /*) ;; *) binary=$$PWD/$$binary ;; esac; \
-	printf '%s\n' '[Unit]' "Description=walstep, as $$(plain "$${CONFIG_FILE##*/}") says" \
-	    'Wants=network-online.target' 'After=network-online.target' 'StartLimitIntervalSec=0' '' \
-	    '[Service]' "User=$$(id -un)" "WorkingDirectory=$$(plain "$$PWD")" \
-	    "ExecStart=$$(word "$$binary") run --config $$(word "$$CONFIG_FILE" | sed 's/\$$/$$$$/g')" \
-	    "ExecReload=$$(word "$$binary") reload --config $$(word "$$CONFIG_FILE" | sed 's/\$$/$$$$/g')" \
-	    'Restart=always' 'RestartSec=30' \
-	    '# A stop goes to walstep alone, which lets a handler finish its call.' 'KillMode=mixed' '' \
-	    '[Install]' 'WantedBy=multi-user.target'
-	test -f "$$CONFIG_FILE" || echo "Write $$CONFIG_FILE before you start that unit." >&2
+	$(BINARY) systemd --config="$$CONFIG_FILE"

@@ -47,7 +47,26 @@ pub fn command() -> Command {
         .subcommand(demo.after_help("It needs no settings, and touches no database of yours."))
         .subcommands([init(), tail(), run(), backfill(), snapshot(), replay(), verify(), cutover()])
         .subcommands([status(), doctor(), reload(), stop(), drop()])
-        .subcommands([completions(), man()])
+        .subcommands([cron(), systemd(), completions(), man()])
+}
+
+fn cron() -> Command {
+    supervisor("cron", "--config walstep.env")
+        .about("Print a crontab line that keeps `run` going")
+        .arg(switch("make", "Start it with `make run`, in a checkout of walstep"))
+}
+
+fn systemd() -> Command {
+    supervisor("systemd", "| sudo tee /etc/systemd/system/walstep.service")
+        .about("Print a systemd unit that keeps `run` going")
+}
+
+fn supervisor(name: &'static str, flags: &str) -> Command {
+    let note = "`run` will start in this folder, and have no settings but the config file's.";
+    let help = "`run`'s settings [default: WALSTEP_CONFIG, walstep.env, then walstep.toml]";
+    Command::new(name)
+        .after_help(format!("Examples:\n{}\n\n{note}", example(name, flags)))
+        .arg(Arg::new("config").long("config").value_name("FILE").help(help))
 }
 
 fn completions() -> Command {

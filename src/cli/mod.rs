@@ -19,6 +19,7 @@ mod report;
 mod run;
 mod snapshot;
 mod status;
+mod supervisor;
 mod tail;
 mod verify;
 
@@ -62,6 +63,14 @@ fn dispatch(command: &str, matches: &ArgMatches) -> Result<ExitCode> {
             return demo::run().map(|()| ExitCode::SUCCESS);
         }
         ("completions", Some(&shell)) => return manual::completions(shell),
+        ("cron", _) => {
+            logging::start(None);
+            return supervisor::cron(text("config"), matches.get_flag("make"), &environment());
+        }
+        ("systemd", _) => {
+            logging::start(None);
+            return supervisor::systemd(text("config"), &environment());
+        }
         ("man", _) => return manual::page(text("command")),
         _ => {}
     }

@@ -16,6 +16,7 @@ mod identity;
 mod reload;
 mod shortages;
 mod standbys;
+mod supervisors;
 mod tls;
 mod unhealthy;
 mod watch;
