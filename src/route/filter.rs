@@ -14,6 +14,7 @@ use std::cell::Cell;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::config::OnMessage;
 use super::rejections::{Rejected, Rejections};
 use super::{requests, trace};
 use crate::content::exclusions::Exclusions;
@@ -41,6 +42,7 @@ pub struct Filter {
     /// How many rows have lacked a value that the source no longer had.
     pub incomplete_rows: u64,
     pub outbox: Option<String>,
+    pub on_message: Option<OnMessage>,
     /// The route's event format, which its dead letters use too.
     pub encoding: Encoding,
     pub exclusions: Exclusions,
@@ -148,7 +150,10 @@ impl Filter {
                 None => event,
             };
             seq = event.replay_of.map_or(seq + 1, |original| original.mark.seq);
-            event.id.mark.seq = seq;
+            let number_among_all = std::mem::replace(&mut event.id.mark.seq, seq);
+            if let (Change::Message { .. }, Some(on_message)) = (event.change, &self.on_message) {
+                on_message(event.id.mark, number_among_all);
+            }
             if let Some(row) = self.row_to_read(&event) {
                 choosing.queue.push(event.id.mark, row);
             }

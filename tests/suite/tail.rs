@@ -219,3 +219,72 @@ fn on_a_terminal_changed_columns_are_marked_and_no_row_can_steer_it() {
         ],
     );
 }
+
+#[test]
+fn on_a_terminal_a_row_is_shown_once_with_each_routes_result_under_it() {
+    let source = Pg::start();
+    let schema = "CREATE TABLE stock (id int PRIMARY KEY, name text, n int)";
+    let rig = Rig::follow(&source, schema, &["stock"]);
+    let rig = rig.with_env("WALSTEP_CONFIG", "walstep.toml").with_env("NO_COLOR", "1");
+    let receiver = Receiver::ok();
+    // The packer's outbox shifts its ids, although its filter drops the first message.
+    let config = format!(
+        r#"
+        [[route]]
+        name = "packer"
+        sink = "exec:cat"
+        outbox = "shop"
+        when = "op != 'message' or content == 'packed'"
+        exclude-column = ["stock.name"]
+        [[route]]
+        name = "log"
+        sink = "file:events"
+        [[route]]
+        name = "chat"
+        sink = "{}"
+        per = "transaction"
+        body = '{{{{ count }}}}'
+        [[route]]
+        name = "phone"
+        sink = "{}"
+        rows = "row.n < 5"
+        title = "{{{{ op }}}}"
+        message = "{{{{ key.id }}}}"
+        "#,
+        receiver.url(),
+        receiver.as_ntfy()
+    );
+    rig.write("walstep.toml", config);
+    source.sql(
+        "SELECT pg_logical_emit_message(true, 'shop', 'noise'); INSERT INTO stock VALUES (1, 'tea', 4);
+         SELECT pg_logical_emit_message(true, 'shop', 'packed'); INSERT INTO stock VALUES (2, 'pot', 9)",
+    );
+    source.sql("UPDATE stock SET n = 7 WHERE id = 1");
+
+    let shown = on_terminal(&rig, &["tail", "--once"]);
+    let lines = shown.lines().filter(|it| !it.ends_with(" UTC") && !it.contains("no old values"));
+    let expected = r#"insert stock id=1 name="tea" n=4
+packer │ sent without name
+log    │ sent
+phone  │ insert
+       │ 1
+message shop packed
+packer │ sent
+log    │ not sent
+phone  │ not sent
+insert stock id=2 name="pot" n=9
+packer │ sent without name
+log    │ sent
+phone  │ not sent
+transaction stock: 2 inserts
+chat   │ 2
+update stock id=1 name="tea" n=7
+packer │ sent without name
+log    │ sent
+phone  │ as delete stock id=1
+       │ delete
+       │ 1
+transaction stock: 1 update
+chat   │ 1"#;
+    assert_eq!(lines.map(|line| &line[9..]).collect::<Vec<_>>().join("\n"), expected);
+}

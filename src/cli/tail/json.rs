@@ -4,11 +4,12 @@ use super::{Events, Item, Outcome, each_line};
 use crate::format::json::{ending, escape_controls};
 use crate::format::value::write_string;
 
-pub(super) fn write(item: &Item<'_>, out: &mut Vec<u8>) {
-    let ending = match item.outcome {
-        Outcome::AsItIs => ending(item.route, None, None),
-        Outcome::Rendered(json) => ending(item.route, Some(json), None),
-        Outcome::Rejected(error) => ending(item.route, None, Some(error.cause())),
+/// `route` is `None` if the stream has only the default route.
+pub(super) fn write(route: Option<&str>, item: &Item<'_>, out: &mut Vec<u8>) {
+    let ending = match &item.outcome {
+        Outcome::AsItIs => ending(route, None, None),
+        Outcome::Rendered(json) => ending(route, Some(json), None),
+        Outcome::Rejected(error) => ending(route, None, Some(error.cause())),
     };
     match item.events {
         Events::Lines(lines) => {

@@ -4,15 +4,13 @@
 //! the server drops with the connection. Positions move in memory only, so no lock is needed. And
 //! each sink only renders: it is never opened, and nothing is sent to it.
 
+mod gather;
 mod json;
+mod screen;
 mod terminal;
 
-use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-
-use parking_lot::Mutex;
 
 use super::guards;
 use crate::config::{Config, Settings};
@@ -21,13 +19,11 @@ use crate::model::id::Id;
 use crate::pipeline::{Goal, Pipeline, Shared};
 use crate::protocol::lsn::Lsn;
 use crate::route::config::{RouteConfig, Target};
-use crate::runtime::env::Env;
-use crate::runtime::units;
 use crate::sink::{Inspect, Request, Sink, Subject, Unit};
 use crate::source::slot::SlotLink;
 use crate::state::position::Position;
 use crate::state::{record, routes};
-use terminal::Terminal;
+use screen::Screen;
 
 pub fn run(settings: &Settings, route: Option<&str>, goal: Goal) -> Result<ExitCode> {
     let config = settings.config_to_preview(goal != Goal::Follow)?;
@@ -35,12 +31,16 @@ pub fn run(settings: &Settings, route: Option<&str>, goal: Goal) -> Result<ExitC
         guards::chosen_route(&config, route)?;
     }
     settings.ignored().iter().for_each(|problem| log::warn!("{problem}"));
-    let Config { stream, routes, .. } = config;
-    let screen = Arc::new(Screen::new(settings.env()));
+    let Config { stream, mut routes, .. } = config;
     let is_named = !matches!(&routes[..], [only] if only.name == routes::DEFAULT);
-    let chosen = routes.into_iter().filter(|it| route.is_none_or(|name| name == it.name));
-    let routes = chosen.map(|route| divert(route, is_named, &screen)).collect();
-    Pipeline::new(stream, routes, None, goal)?.pursue_goal("showing what would go", copy_slot)?;
+    routes.retain(|it| route.is_none_or(|name| name == it.name));
+    let labels = routes.iter().map(|route| RouteLabel::of(route, is_named)).collect();
+    let screen = Arc::new(Screen::new(settings.env(), labels));
+    let routes = routes.into_iter().enumerate().map(|(index, route)| divert(route, index, &screen));
+    let pipeline = Pipeline::new(stream, routes.collect(), None, goal)?;
+    screen.follow(pipeline.shared.clone())?;
+    let outcome = pipeline.pursue_goal("showing what would go", copy_slot);
+    outcome.and(screen.show_due(None))?;
     screen.finish().map(|()| ExitCode::SUCCESS)
 }
 
@@ -68,32 +68,49 @@ fn copy_slot(shared: &Shared) -> Result<SlotLink> {
     Ok(reading)
 }
 
-/// Shows all that a route would send or dead-letter. With `is_named`, lines have the route's name.
-fn divert(route: RouteConfig, is_named: bool, screen: &Arc<Screen>) -> RouteConfig {
+/// Shows all that a route would send or dead-letter. `index` is the route's place on the screen.
+fn divert(route: RouteConfig, index: usize, screen: &Arc<Screen>) -> RouteConfig {
     let Target::Events(mut events) = route.target else { return route };
-    let name = is_named.then(|| route.name.clone());
     let would_stop = events.dead_letter.is_none();
-    events.sink =
-        Box::new(Preview { sink: events.sink, route: name.clone(), screen: screen.clone() });
+    events.sink = Box::new(Preview { sink: events.sink, route: index, screen: screen.clone() });
+    let numbering = screen.clone();
+    events.on_message =
+        Some(Box::new(move |mark, number| numbering.note_message(index, mark, number)));
     let screen = screen.clone();
     events.on_rejection = Some(Box::new(move |lines, error| {
-        screen.stops.fetch_add(would_stop.into(), Ordering::Relaxed);
+        if would_stop {
+            screen.count_stop();
+        }
         screen.show(&Item {
-            route: name.as_deref(),
+            route: index,
             events: Events::Lines(lines),
-            outcome: Outcome::Rejected(error),
+            outcome: Outcome::Rejected(error.clone()),
         })
     }));
     // With one transaction at a time, the lines of all routes appear in commit order.
     RouteConfig { target: Target::Events(events), batch: 1, ..route }
 }
 
+struct RouteLabel {
+    /// `None` if the stream has only the default route.
+    name: Option<String>,
+    /// The route has one result for a whole transaction, and none for each row.
+    is_per_transaction: bool,
+}
+
+impl RouteLabel {
+    fn of(route: &RouteConfig, is_named: bool) -> Self {
+        let is_per_transaction =
+            matches!(&route.target, Target::Events(it) if it.sink.unit() == Unit::Transaction);
+        RouteLabel { name: is_named.then(|| route.name.clone()), is_per_transaction }
+    }
+}
+
 /// Some events to show, and what `run` would do with them.
 struct Item<'a> {
-    /// `None` if the stream has only the default route.
-    route: Option<&'a str>,
+    route: usize,
     events: Events<'a>,
-    outcome: Outcome<'a>,
+    outcome: Outcome,
 }
 
 enum Events<'a> {
@@ -103,12 +120,23 @@ enum Events<'a> {
     Counted { first: Id, count: u64, subject: &'a Subject<'a> },
 }
 
-enum Outcome<'a> {
+#[derive(Clone)]
+enum Outcome {
     /// The events would be sent unchanged, with no template.
     AsItIs,
     /// The JSON that the sink's templates give.
-    Rendered(&'a [u8]),
-    Rejected(&'a Error),
+    Rendered(Vec<u8>),
+    Rejected(Error),
+}
+
+impl Outcome {
+    fn size(&self) -> usize {
+        match self {
+            Outcome::AsItIs => 0,
+            Outcome::Rendered(json) => json.len(),
+            Outcome::Rejected(error) => error.cause().len(),
+        }
+    }
 }
 
 fn each_line(lines: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -118,7 +146,7 @@ fn each_line(lines: &[u8]) -> impl Iterator<Item = &[u8]> {
 /// Stands in for a sink, and shows each request as that sink renders it.
 struct Preview {
     sink: Box<dyn Sink>,
-    route: Option<String>,
+    route: usize,
     screen: Arc<Screen>,
 }
 
@@ -130,14 +158,14 @@ impl Sink for Preview {
     fn send(&mut self, request: &Request) -> Result<()> {
         let rendered = self.render(request)?;
         self.screen.show(&Item {
-            route: self.route.as_deref(),
+            route: self.route,
             events: match (&request.lines[..], &request.subject) {
                 ([], Some(subject)) => {
                     Events::Counted { first: request.first, count: request.count, subject }
                 }
                 (lines, _) => Events::Lines(lines),
             },
-            outcome: rendered.as_deref().map_or(Outcome::AsItIs, Outcome::Rendered),
+            outcome: rendered.map_or(Outcome::AsItIs, Outcome::Rendered),
         })
     }
 }
@@ -149,50 +177,5 @@ impl Inspect for Preview {
 
     fn render(&self, request: &Request) -> Result<Option<Vec<u8>>> {
         self.sink.render(request)
-    }
-}
-
-/// Standard output, which all routes share.
-struct Screen {
-    terminal: Option<Mutex<Terminal>>,
-    /// How many rejections would stop `run`, for lack of a dead-letter file.
-    stops: AtomicU64,
-    is_blank: AtomicBool,
-}
-
-impl Screen {
-    fn new(env: &Env) -> Self {
-        let color = env.get("NO_COLOR").is_none() && env.get("TERM") != Some("dumb");
-        let terminal = io::stdout().is_terminal().then(|| Mutex::new(Terminal::new(color)));
-        Screen { terminal, stops: AtomicU64::new(0), is_blank: AtomicBool::new(true) }
-    }
-
-    /// Gives the result of `tail --once`: an error if a rejection would stop `run --once`.
-    fn finish(&self) -> Result<()> {
-        if self.is_blank.load(Ordering::Relaxed) {
-            log::info!(
-                "nothing would be sent: no change is waiting, or none passes --when or --rows"
-            );
-        }
-        match self.stops.load(Ordering::Relaxed) {
-            0 => Ok(()),
-            stops => {
-                Err(Error::fatal(format!("`run` would stop: {}", units::count(stops, "rejection")))
-                    .fix("Fix the cause, which is shown with the event, or add --dead-letter"))
-            }
-        }
-    }
-
-    fn show(&self, item: &Item<'_>) -> Result<()> {
-        self.is_blank.store(false, Ordering::Relaxed);
-        let mut text = Vec::new();
-        match &self.terminal {
-            Some(terminal) => text = terminal.lock().text(item).into(),
-            None => json::write(item, &mut text),
-        }
-        io::stdout().write_all(&text).map_err(|error| match error.kind() {
-            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Error::stopped(),
-            _ => Error::fatal(format!("cannot write to stdout: {error}")),
-        })
     }
 }
