@@ -101,7 +101,7 @@ fn order(source: &Source, folder: &Path, flags: &Flags<'_>) -> Result<BackfillOr
     let mut tables = publication::tables(sql, &source.publication)?;
     let named = publication::resolve_published(sql, &tables, &flags.tables)?;
     tables.retain(|table| named.is_empty() || named.contains(&table.name));
-    tables.iter().try_for_each(|table| rows::check_readable(source, sql, table))?;
+    rows::check_readable(source, sql, &tables)?;
     if let Some(condition) = flags.condition {
         condition::check(source, &flags.tables, condition)?;
     }

@@ -2,13 +2,15 @@
 //! a value from an update that leaves it unchanged, so walstep must fetch it from the table. This
 //! finds the tables where that would fail, for lack of a key or of a privilege.
 
+use std::collections::BTreeMap;
+
 use super::references::{References, has_whole_key, key_of};
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
 use crate::pg::client::Client;
 use crate::protocol::pgoutput::Oid;
 use crate::source::present_table::{PresentTable, advise_privileges};
-use crate::source::table_checks::identity::advise_full;
+use crate::source::table_checks::identity::{self, advise_full};
 use crate::source::{Source, table_checks};
 
 pub fn check(
@@ -18,7 +20,7 @@ pub fn check(
     references: &mut References,
 ) -> Result<()> {
     let References { uses, lookups, reads_whole_rows, .. } = &*references;
-    let (mut warnings, mut advice) = (Vec::new(), Vec::new());
+    let (mut keyless, mut stored) = (Vec::new(), Vec::new());
     let setting_that_reads = |table: &Definition, column: &str| {
         let is_excluded = lookups.rules.excluded.iter().any(|it| it.is(&table.name, column));
         let is_shown = table.column(column).is_some() && !is_excluded;
@@ -50,14 +52,10 @@ pub fn check(
         else {
             continue;
         };
-        let reads = format!("{setting} reads after.{} of {}", columns[0], table.name);
+        let reads = Reads { setting, column: columns[0].clone(), table };
         let key = key_of(table);
         if !has_whole_key(table) {
-            let cause = format!(
-                "{reads}, whose events have no whole key, so an update that leaves a large value \
-                 unchanged there is a rejection"
-            );
-            warnings.push(Error::usage(cause).fix(advise_full(sql, &[table.name.sql()])?));
+            keyless.push(reads);
             continue;
         }
         let is_matched_on = |column: &&String| {
@@ -77,13 +75,16 @@ pub fn check(
             statements.extend(missing);
         }
         if stores_any {
-            let cause = format!(
-                "{reads}. A large value that an update left unchanged is read from the table, so \
-                 it is the present value. Only REPLICA IDENTITY FULL gives the value at the commit"
-            );
-            advice.push(Error::usage(cause).fix(advise_full(sql, &[table.name.sql()])?));
+            stored.push(reads);
         }
     }
+    let rejection = ", whose events have no whole key, so an update that leaves a large value \
+                     unchanged there is a rejection";
+    let mut warnings = findings(sql, keyless, rejection)?;
+    let present_value = ". A large value that an update left unchanged is read from the table, so \
+                         it is the present value. Only REPLICA IDENTITY FULL gives the value at the \
+                         commit";
+    let mut advice = findings(sql, stored, present_value)?;
     if !unreadable.is_empty() {
         let cause = format!(
             "the role {} may not read {}, so an update is a rejection if {} reads a large value \
@@ -97,4 +98,30 @@ pub fn check(
     references.warnings.append(&mut warnings);
     references.advice.append(&mut advice);
     Ok(())
+}
+
+/// A setting that reads a large column.
+struct Reads<'a> {
+    setting: &'a str,
+    column: String,
+    table: &'a Definition,
+}
+
+/// One finding for each setting, however many tables it reads. The tables that must not be given
+/// `REPLICA IDENTITY FULL` get a finding of their own, so that the others keep their fix.
+fn findings(sql: &mut Client, all: Vec<Reads<'_>>, consequence: &str) -> Result<Vec<Error>> {
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for reads in all {
+        let parts = identity::parts(sql, &[reads.table.name.sql()], None)?;
+        let allows_full = parts.iter().all(identity::Part::allows_full);
+        groups.entry((reads.setting, allows_full)).or_default().push(reads);
+    }
+    let mut findings = Vec::new();
+    for ((setting, _), group) in groups {
+        let columns = group.iter().map(|it| format!("after.{} of {}", it.column, it.table.name));
+        let columns = table_checks::listed(&Vec::from_iter(columns));
+        let fix = advise_full(sql, &Vec::from_iter(group.iter().map(|it| it.table.name.sql())))?;
+        findings.push(Error::usage(format!("{setting} reads {columns}{consequence}")).fix(fix));
+    }
+    Ok(findings)
 }

@@ -130,6 +130,11 @@ impl PresentTable {
         (is_sure && resembles && found.name.is_some()).then_some(found)
     }
 
+    /// Whether the role lacks a grant that it needs to read the published columns.
+    pub fn lacks_grant(&self) -> bool {
+        !self.may_use_schema || self.columns.iter().any(|it| self.publishes(it) && !it.may_select)
+    }
+
     /// The statements that would let the role read these columns of any row. Empty if it may.
     pub fn missing_privileges(&self, columns: &[&PresentColumn], role: &str) -> Vec<String> {
         let role = quote::identifier(role);

@@ -3,11 +3,13 @@
 //! A chunk is taken whole from the server before any of it is passed on. So its lock lasts only as long
 //! as the reading, however slow the receiver is.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::chunks::{self, MOST_TABLES, Query, Scan, Session, Stride};
+use super::present_table::PresentTable;
 use super::row_snapshot::RowSnapshot;
 use super::{Source, publication};
 use crate::error::{Error, Kind, Result, SqlState};
@@ -130,7 +132,7 @@ impl Rows {
         for table in tables {
             shutdown::check()?;
             let planned = self.connection.ask(&planning_query(table).for_value());
-            let [] = planned.map_err(|error| unreadable(error, table, &self.source))?;
+            let [] = planned.map_err(|error| unreadable(error, table, tables, &self.source))?;
         }
         self.connection.ask(NO_LIMIT).map(|[]| ())
     }
@@ -287,10 +289,12 @@ fn failed(error: Error, query: &Query) -> Error {
     Error::new(kind, word(&error)).with_redacted(word(&error.redacted()))
 }
 
-/// Fails unless a snapshot could read every row of the table.
-pub fn check_readable(source: &Source, sql: &mut Client, table: &Definition) -> Result<()> {
-    let planned = sql.transaction(|sql| sql.value_of(planning_query(table)));
-    planned.map(drop).map_err(|error| unreadable(error, table, source))
+/// Fails unless a snapshot could read every row of the tables.
+pub fn check_readable(source: &Source, sql: &mut Client, tables: &[Definition]) -> Result<()> {
+    tables.iter().try_for_each(|table| {
+        let planned = sql.transaction(|sql| sql.value_of(planning_query(table)));
+        planned.map(drop).map_err(|error| unreadable(error, table, tables, source))
+    })
 }
 
 fn planning_query(table: &Definition) -> Query {
@@ -299,10 +303,10 @@ fn planning_query(table: &Definition) -> Query {
     rows.within(|rows| format!("SELECT '' FROM ({rows} LIMIT 0) none"))
 }
 
-fn unreadable(error: Error, table: &Definition, source: &Source) -> Error {
+fn unreadable(error: Error, table: &Definition, wanted: &[Definition], source: &Source) -> Error {
     let error = error.context(format!("cannot read {}", table.name));
     match error.sqlstate() {
-        Some(&SqlState::INSUFFICIENT_PRIVILEGE) => match advise_access(table, source) {
+        Some(&SqlState::INSUFFICIENT_PRIVILEGE) => match advise_access(table, wanted, source) {
             Ok(fix) => error.fix(fix),
             Err(_) => error.fix("`walstep doctor` names the privilege that this role lacks"),
         },
@@ -315,7 +319,7 @@ fn unreadable(error: Error, table: &Definition, source: &Source) -> Error {
 
 /// The fix for a table that we may not read. A policy and a missing grant share one SQLSTATE, so
 /// this asks which it was, on a new connection, since the failed session answers no more.
-fn advise_access(table: &Definition, source: &Source) -> Result<String> {
+fn advise_access(table: &Definition, wanted: &[Definition], source: &Source) -> Result<String> {
     let sql = &mut source.sql()?;
     let user = quote::identifier(&source.info.user);
     let policy = sql.row(include_str!("../../sql/source/hidden_by_policy.sql"), &[&table.oid])?;
@@ -332,16 +336,28 @@ fn advise_access(table: &Definition, source: &Source) -> Result<String> {
             )
         });
     }
-    let members = publication::require(sql, &source.publication)?.members(sql)?;
-    let member = members.into_iter().find(|member| member.oid == table.oid);
-    let restriction = member.map(|member| member.restriction).unwrap_or_default();
-    let rows = match restriction.filter {
-        Some(_) => "A grant also covers the rows outside the row filter. ",
-        None => "",
+    // Other wanted tables that lack a grant would be the next to fail, so one fix covers them all.
+    let mut members = publication::require(sql, &source.publication)?.members(sql)?;
+    let oids = Vec::from_iter(wanted.iter().map(|table| table.oid));
+    let present = PresentTable::read(sql, source, &oids, None)?;
+    let lacking =
+        BTreeSet::from_iter(present.iter().filter(|it| it.lacks_grant()).map(|it| it.oid));
+    members.retain(|member| member.oid == table.oid || lacking.contains(&member.oid));
+    if members.is_empty() {
+        return Err(Error::fatal("the table is no longer published"));
+    }
+    let has_filter = members.iter().any(|member| member.restriction.filter.is_some());
+    let rows =
+        if has_filter { "A grant also covers the rows outside the row filter. " } else { "" };
+    let who = match members.len() {
+        1 => "As its owner".to_owned(),
+        count => format!("{count} published tables lack a grant. As their owner"),
     };
+    let schemas = BTreeSet::from_iter(members.iter().map(|member| &member.name.schema));
+    let grants = members.iter().map(|it| it.restriction.grant(&it.name, &source.info.user));
     Ok(format!(
-        "{rows}As its owner: GRANT USAGE ON SCHEMA {} TO {user}; {}",
-        quote::identifier(&table.name.schema),
-        restriction.grant(&table.name, &source.info.user)
+        "{rows}{who}: GRANT USAGE ON SCHEMA {} TO {user}; {}",
+        quote::identifiers(schemas),
+        Vec::from_iter(grants).join(" ")
     ))
 }

@@ -71,7 +71,5 @@ pub fn readable(evidence: &mut Evidence<'_>, for_a_copy: bool) -> Outcomes {
     let source = evidence.source;
     let sql = evidence.sql()?;
     let tables = publication::tables(sql, &source.publication);
-    outcome(
-        tables.and_then(|all| all.iter().try_for_each(|it| rows::check_readable(source, sql, it))),
-    )
+    outcome(tables.and_then(|all| rows::check_readable(source, sql, &all)))
 }

@@ -36,8 +36,9 @@ fn doctor_sums_up_what_is_fine_and_tells_a_fault_of_many_routes_or_tables_once()
     }
 
     let reader = source.url().replacen("//postgres", "//reader", 1);
-    let as_reader = ["doctor", "--source", &reader, "--state-dir", "other"];
-    let report = rig.ok(&as_reader).prints(&["and 10 more", "0 failures, 1 warning"]).stdout;
-    source.sql(super::after(&report, "As the owner: ", &[]));
+    let as_reader = ["doctor", "--source", &reader, "--state-dir", "other", "--sink", "stdout"];
+    let report =
+        rig.ok(&as_reader).prints(&["30 published tables lack", "0 failures, 1 warning"]).stdout;
+    source.sql(super::after(&report, "As their owner: ", &[]));
     rig.ok(&as_reader).prints(&["0 failures, 0 warnings"]);
 }
