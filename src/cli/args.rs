@@ -219,7 +219,7 @@ fn doctor() -> Command {
 
 fn reload() -> Command {
     configured("reload", &[], &["--config walstep.env"])
-        .about("Have the running instance check its changed settings, and take them")
+        .about("Have the running instance check and take its changed settings")
 }
 
 fn stop() -> Command {

@@ -70,8 +70,7 @@ fn a_source_restored_without_the_latest_state_folder_is_a_gap_for_a_file_redis_a
     restored.sql("SELECT pg_logical_emit_message(true, 'other', repeat('x', 500000))");
     rig.set_env("WALSTEP_SOURCE", restored.url());
     rig.set_env("WALSTEP_STATE_DIR", rig.path("other"));
-    let failures = ["queue", "audit", "copy"].map(|name| format!("FAIL  route {name}: no gap"));
-    rig.run(&["doctor"]).exits(1).prints(&failures.each_ref().map(String::as_str));
+    rig.run(&["doctor"]).exits(1).prints(&["FAIL  routes queue, audit, copy: no gap"]);
     let refusal = rig.run(&["run", "--once"]).exits(1);
     let refusal = refusal.says(&["queue: changes may", "audit: changes may", "copy: changes may"]);
     rig.ok(&["run", "--once", "--accept-gap", &hint(&refusal, "--accept-gap")]);
