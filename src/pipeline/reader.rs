@@ -375,9 +375,7 @@ impl<'a> Reader<'a> {
 
     fn deliver(&mut self, delivery: Delivery) -> Result<()> {
         let holds_snapshot = matches!(self.phase, Phase::Joining { .. });
-        let is_behind = self.is_behind && !delivery.transactions().is_empty();
-        let job = Job::Deliver { delivery, holds_snapshot, is_behind };
-        match (self.hand_over(job)?, &mut self.phase) {
+        match (self.hand_over(Job::Deliver { delivery, holds_snapshot })?, &mut self.phase) {
             ((Outcome::ReadAgain, _), phase) => {
                 *phase = Phase::Ended(End::ReadAgain);
                 self.batch.take();
@@ -393,7 +391,8 @@ impl<'a> Reader<'a> {
             self.connection
                 .check_timeline(self.connection.progress.received().max(self.commit_lsn))?;
         }
-        let has_backlog = matches!(job, Job::Deliver { is_behind: true, .. });
+        let has_backlog = self.is_behind
+            && matches!(&job, Job::Deliver { delivery, .. } if !delivery.transactions().is_empty());
         self.worker.send(job)?;
         self.awaits_reply = true;
         let mut gathered = Ok(());

@@ -17,7 +17,7 @@ use crate::runtime::watchdog;
 /// How long a failing sink may keep a snapshot waiting, which holds back the source's vacuum.
 const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(10);
 /// Long enough for a delivery to a file, or to a handler or webhook on this machine.
-const MOMENT: Duration = Duration::from_micros(150);
+const QUICK_REPLY: Duration = Duration::from_micros(150);
 
 pub enum Job {
     /// `moved` says that the slot is not where this process left it.
@@ -29,8 +29,6 @@ pub enum Job {
     Deliver {
         delivery: Delivery,
         holds_snapshot: bool,
-        /// The source has a backlog, so the next job will come at once.
-        is_behind: bool,
     },
     Rows {
         route: usize,
@@ -89,8 +87,12 @@ impl Channels {
         Ok(())
     }
 
+    /// Spins briefly for the reply, since waking this thread can take longer than a small job.
     pub fn linger(&self) {
-        linger(|| (!self.replies.is_empty()).then_some(()));
+        let started = Instant::now();
+        while self.replies.is_empty() && started.elapsed() < QUICK_REPLY {
+            std::thread::yield_now();
+        }
     }
 
     /// Waits up to `patience`, and leaves the reply in its channel.
@@ -101,18 +103,6 @@ impl Channels {
     }
 }
 
-/// Looks again and again for a moment, since to sleep and be woken takes longer than a small job.
-fn linger<T>(mut look: impl FnMut() -> Option<T>) -> Option<T> {
-    let started = Instant::now();
-    loop {
-        let found = look();
-        if found.is_some() || started.elapsed() >= MOMENT {
-            return found;
-        }
-        std::thread::yield_now();
-    }
-}
-
 /// The job channel has no buffer: a job is handed over only when the worker is there to take it.
 pub fn spawn(routes: Routes) -> Result<Channels> {
     let (jobs, incoming) = bounded::<Job>(0);
@@ -120,11 +110,7 @@ pub fn spawn(routes: Routes) -> Result<Channels> {
     let mut worker = Worker { routes, snapshot_patience: SNAPSHOT_PATIENCE };
     watchdog::spawn("worker", move || {
         never_preempt();
-        let mut has_backlog = false;
-        loop {
-            let prompt = has_backlog.then(|| linger(|| incoming.try_recv().ok())).flatten();
-            let Some(job) = prompt.or_else(|| incoming.recv().ok()) else { return };
-            has_backlog = matches!(job, Job::Deliver { is_behind: true, .. });
+        for job in incoming {
             if outgoing.send(worker.reply_to(job)).is_err() {
                 return;
             }
@@ -173,7 +159,7 @@ impl Worker {
     fn perform(&mut self, job: Job) -> Result<Outcome> {
         match job {
             Job::Open { opening, moved } => self.routes.open(opening, moved).map(Outcome::Opened),
-            Job::Deliver { delivery, holds_snapshot, .. } => {
+            Job::Deliver { delivery, holds_snapshot } => {
                 let patience = holds_snapshot.then_some(self.snapshot_patience);
                 self.routes.deliver(delivery, patience)?;
                 let is_behind = self.routes.wants_to_read_again();
