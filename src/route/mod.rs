@@ -208,7 +208,11 @@ impl Route {
 
     fn deliver_backfill_part(&mut self, part: &Delivery) -> Result<()> {
         let started = Instant::now();
+        let Some(request) = self.backfill.request().cloned() else { return Ok(()) };
+        let watched = request.clone();
+        self.retry.is_called_off = Some(Box::new(move || watched.is_withdrawn()));
         let outcome = if part.count() == 0 { Ok(()) } else { self.call_destination(part.clone()) };
+        self.retry.is_called_off = None;
         let may_split =
             matches!(&self.destination, Destination::Events(it) if it.splits_if_rejected(part));
         match outcome {
@@ -218,6 +222,10 @@ impl Route {
                 let sent = self.view.position.read(|position| position.partial).flatten();
                 let sent = sent.filter(|mark| mark.lsn == part.through);
                 self.backfill.note_rejected(part, sent.map_or(0, |mark| mark.seq));
+            }
+            Err(error) if error.kind() == Kind::Temporary && request.is_withdrawn() => {
+                self.backfill.note_cancelled();
+                self.retry.recovered();
             }
             Err(error) => return Err(error),
         }

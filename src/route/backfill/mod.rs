@@ -125,6 +125,10 @@ impl Backfill {
         })
     }
 
+    pub fn request(&self) -> Option<&Request> {
+        self.job.as_ref().map(|job| &job.request)
+    }
+
     /// The position that the stream must reach for the next part.
     pub fn awaited(&self) -> Option<Lsn> {
         self.job.as_ref()?.parts.as_ref()?.earliest()
@@ -162,6 +166,12 @@ impl Backfill {
         if let Some(job) = &mut self.job {
             job.size.note_rejection(part.count() - taken);
         }
+    }
+
+    pub fn note_cancelled(&mut self) {
+        log::info!("the backfill was cancelled");
+        self.job = None;
+        self.show(None);
     }
 
     /// Call before the route gets `next`.
@@ -209,9 +219,8 @@ impl Backfill {
             return Ok(());
         }
         self.looked_at = Some(Instant::now());
-        if self.job.take_if(|job| job.request.is_withdrawn()).is_some() {
-            log::info!("the backfill was cancelled");
-            self.show(None);
+        if self.request().is_some_and(Request::is_withdrawn) {
+            self.note_cancelled();
         }
         if self.job.is_some() {
             return Ok(());

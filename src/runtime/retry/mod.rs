@@ -41,6 +41,8 @@ pub struct Retry {
     /// How long one call may keep retrying, and when that limit was set.
     patience: Option<(Duration, Instant)>,
     lease: Option<Arc<Lease>>,
+    /// Once this holds, the loop returns the last error rather than try again.
+    pub is_called_off: Option<Box<dyn Fn() -> bool + Send>>,
 }
 
 struct Outage {
@@ -53,7 +55,14 @@ struct Outage {
 impl Retry {
     /// With no `limit`, the retries go on for ever.
     pub fn new(limit: Option<Duration>) -> Self {
-        Retry { limit, outage: None, observer: Box::new(|_| ()), patience: None, lease: None }
+        Retry {
+            limit,
+            outage: None,
+            observer: Box::new(|_| ()),
+            patience: None,
+            lease: None,
+            is_called_off: None,
+        }
     }
 
     pub fn observed_by(self, observer: impl Fn(Option<&Error>) + Send + 'static) -> Self {
@@ -147,6 +156,9 @@ impl Retry {
         }
         while let Some(left) = next_attempt.checked_duration_since(Instant::now()) {
             self.lease.as_deref().map_or(Ok(()), Lease::check)?;
+            if self.is_called_off.as_ref().is_some_and(|is_called_off| is_called_off()) {
+                return Err(error.clone());
+            }
             shutdown::sleep(left.min(TICK))?;
         }
         Ok(())

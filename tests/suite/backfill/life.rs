@@ -163,6 +163,21 @@ fn a_bad_row_is_a_dead_letter_and_its_neighbours_arrive_once() {
 }
 
 #[test]
+fn cancelling_frees_a_route_whose_receiver_fails_on_a_part() {
+    let source = Pg::start();
+    let rig = table_of(&source, 3);
+    let index =
+        Receiver::start(|it| Reply::Status(if it.text().contains("\"read\"") { 500 } else { 200 }));
+    rig.ok(&["backfill"]);
+    let mut running = rig.start(&["run", "--sink", &index.url()]);
+    running.wait_for_log("answered 500");
+    source.sql("INSERT INTO t VALUES (4)");
+    rig.ok(&["backfill", "--cancel"]);
+    index.wait_for_accepted(1);
+    assert_eq!(index.row_ids(), [4]);
+}
+
+#[test]
 fn changes_go_on_while_a_backfill_cannot_read() {
     let source = Pg::start();
     let schema = "CREATE TABLE t(id int PRIMARY KEY); INSERT INTO t VALUES (1), (2);
