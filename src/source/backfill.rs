@@ -4,6 +4,7 @@
 //! seen. So nothing here holds back vacuum, or needs a slot.
 
 use std::path::Path;
+use std::slice;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -26,7 +27,7 @@ use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
 use crate::runtime::digest::digest;
 use crate::runtime::wait::wait_until;
-use crate::runtime::{log_scope, shutdown, units, watchdog};
+use crate::runtime::{log_scope, shutdown, together, units, watchdog};
 use crate::state::backfill::Cursor;
 use crate::state::requests::BackfillOrder;
 
@@ -84,6 +85,18 @@ struct Reader<'a> {
     rows: Rows,
 }
 
+/// How one table is read.
+struct TablePlan {
+    index: usize,
+    definition: Definition,
+    table: Arc<Table>,
+    /// Ranges are found among all rows, so that a rare `--where` cannot make a chunk long.
+    all: Scan,
+    wanted: Reading,
+    /// As [`Chunk::key`].
+    key: Vec<usize>,
+}
+
 impl<'a> Reader<'a> {
     fn connect(source: Source, stream_folder: Arc<Path>, order: &'a BackfillOrder) -> Result<Self> {
         let catalog = Catalog::new(source.sql()?);
@@ -104,13 +117,13 @@ impl<'a> Reader<'a> {
             let sql = &mut self.catalog.sql;
             restriction_guard::check_table(sql, &self.source, &self.stream_folder, &table.name)?;
             self.await_committers(&table)?;
-            let key = self.sortable_key(&table);
             let goes_on = index == cursor.table && cursor.order == order_of(&table);
             let mut after = cursor.after.clone().filter(|_| goes_on);
+            let mut plan = self.plan(index, table)?;
             let mut stride = Stride::default();
             loop {
                 let started = Instant::now();
-                let chunk = self.read_chunk(index, &table, key, after, stride.0)?;
+                let chunk = self.read_chunk(&mut plan, after, stride.0)?;
                 stride.adapt(started.elapsed(), chunk.rows.size());
                 after = chunk.through.clone();
                 send(chunk)?;
@@ -124,16 +137,11 @@ impl<'a> Reader<'a> {
 
     /// The table, under any name. If it has gone, the table that has taken its name.
     fn find(&mut self, oid: Oid, name: &Name) -> Result<Option<Definition>> {
-        if let Some(table) = self.describe(oid)? {
+        if let Some(table) = describe(&mut self.catalog.sql, &self.source, oid)? {
             return Ok(Some(table));
         }
         let published = publication::tables(&mut self.catalog.sql, &self.source.publication)?;
         Ok(published.into_iter().find(|table| table.name == *name))
-    }
-
-    fn describe(&mut self, oid: Oid) -> Result<Option<Definition>> {
-        let sql = &mut self.catalog.sql;
-        Ok(publication::tables_among(sql, &self.source.publication, Some(&[oid]))?.pop())
     }
 
     /// The stream has a commit before any snapshot sees it. The route keeps such changes only from the
@@ -177,76 +185,91 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn read_chunk(
-        &mut self,
-        table_index: usize,
-        definition: &Definition,
-        key: &[String],
-        after: Option<Key>,
-        bytes: u64,
-    ) -> Result<Chunk> {
-        let table = Arc::new(self.catalog.table_of_definition(definition)?);
-        let (snapshot, restart_lsn) = self.rows.begin_own_snapshot()?;
+    fn plan(&mut self, index: usize, definition: Definition) -> Result<TablePlan> {
+        let table = Arc::new(self.catalog.table_of_definition(&definition)?);
+        let key = self.sortable_key(&definition);
         let condition = self.order.condition.as_deref().map(condition::enclosed);
-        // The range is found without the condition, so that a rare one cannot make a chunk long.
-        let [mut all, mut wanted] = [None, condition.as_deref()].map(|condition| {
-            let mut scan = Scan::published(definition, condition);
+        let [mut all, mut scan] = [None, condition.as_deref()].map(|condition| {
+            let mut scan = Scan::published(&definition, condition);
             scan.key = key.to_vec();
             scan
         });
-        chunks::measure(&mut self.rows, [&mut all].into_iter())?;
-        wanted.layout = all.layout.clone();
+        self.catalog.sql.transaction(|sql| chunks::measure(sql, [&mut all].into_iter()))?;
+        scan.layout = all.layout.clone();
+        let columns = quote::identifiers(definition.columns.iter().map(|column| &column.name));
+        // A key's text must go back to the server as the cursor.
+        let is_ascii = all.has_key_ranges() && !all.has_text_key();
+        let place = |name: &String| table.columns.iter().position(|column| column.name == *name);
+        let places: Option<Vec<usize>> = key.iter().map(place).collect();
+        let key = places.filter(|_| self.rows.speaks_utf8() || is_ascii).unwrap_or_default();
+        Ok(TablePlan { index, definition, table, all, wanted: Reading { scan, columns }, key })
+    }
+
+    fn read_chunk(
+        &mut self,
+        plan: &mut TablePlan,
+        after: Option<Key>,
+        bytes: u64,
+    ) -> Result<Chunk> {
+        let (snapshot, restart_lsn) = self.rows.begin_own_snapshot()?;
         let mut chunk = Chunk {
+            table: plan.table.clone(),
             rows: Spill::small(self.rows.spill_folder.clone()),
             count: 0,
-            key: self.ordering_key(&all, &table),
-            table,
+            key: plan.key.clone(),
             through: None,
             snapshot,
             restart_lsn,
-            table_index,
-            order: order_of(definition),
-            estimated_rows: all.layout.rows,
+            table_index: plan.index,
+            order: order_of(&plan.definition),
+            estimated_rows: plan.all.layout.rows,
         };
-        let columns = quote::identifiers(definition.columns.iter().map(|column| &column.name));
-        let mut tuple = Vec::new();
-        let mut keep = |line: &[u8]| {
-            tuple.clear();
-            copy_text::to_tuple(line, definition.columns.len() as u16, &mut tuple);
-            chunk.count += 1;
-            chunk.rows.push(&[&tuple])
-        };
-        if chunk.key.is_empty() {
-            let whole = &mut [Reading { scan: wanted, columns }];
-            self.rows.read(whole, CopyFormat::Text, |pieces| {
-                while let Some(piece) = pieces.next(shutdown::check)? {
-                    piece.for_each(|_, line| keep(line))?;
-                }
-                Ok(())
-            })?;
-        } else {
-            let range = all.next_rows(&mut self.rows, after, all.rows_in(bytes).min(MOST_ROWS))?;
-            self.rows.lines(&wanted.select_in_order(&columns, &range), &mut keep)?;
-            chunks::require_unaltered(&mut self.rows, &[&all])?;
-            if let Range::Keys { through, .. } = range {
-                chunk.through = through;
-            }
+        let Reader { source, catalog, rows, .. } = self;
+        let oid = plan.definition.oid;
+        let (read, present) = together::run(
+            || read_rows(rows, plan, after, bytes, &mut chunk),
+            || describe(&mut catalog.sql, source, oid),
+        )?;
+        // The plan's definition is older than the snapshot, and the present one is newer.
+        if present?.as_ref() != Some(&plan.definition) {
+            return Err(chunks::was_altered(&plan.definition.name));
         }
-        self.rows.end()?;
-        // The definition was read before the snapshot was taken, and must have held throughout.
-        if self.describe(definition.oid)?.as_ref() != Some(definition) {
-            return Err(chunks::was_altered(&definition.name));
-        }
-        Ok(chunk)
+        read.and_then(|()| rows.end()).map(|()| chunk)
     }
+}
 
-    /// The places of the key's columns in the table, unless a key's text cannot go back to the server.
-    fn ordering_key(&self, scan: &Scan, table: &Table) -> Vec<usize> {
-        let is_ascii = scan.has_key_ranges() && !scan.has_text_key();
-        let place = |name: &String| table.columns.iter().position(|column| column.name == *name);
-        let places: Option<Vec<usize>> = scan.key.iter().map(place).collect();
-        places.filter(|_| self.rows.speaks_utf8() || is_ascii).unwrap_or_default()
+fn read_rows(
+    rows: &mut Rows,
+    TablePlan { all, wanted, .. }: &mut TablePlan,
+    after: Option<Key>,
+    bytes: u64,
+    chunk: &mut Chunk,
+) -> Result<()> {
+    let mut tuple = Vec::new();
+    let mut keep = |line: &[u8]| {
+        tuple.clear();
+        copy_text::to_tuple(line, chunk.table.columns.len() as u16, &mut tuple);
+        chunk.count += 1;
+        chunk.rows.push(&[&tuple])
+    };
+    if chunk.key.is_empty() {
+        return rows.read(slice::from_mut(wanted), CopyFormat::Text, |pieces| {
+            while let Some(piece) = pieces.next(shutdown::check)? {
+                piece.for_each(|_, line| keep(line))?;
+            }
+            Ok(())
+        });
     }
+    let range = all.next_rows(rows, after, all.rows_in(bytes).min(MOST_ROWS))?;
+    rows.lines(&wanted.scan.select_in_order(&wanted.columns, &range), &mut keep)?;
+    if let Range::Keys { through, .. } = range {
+        chunk.through = through;
+    }
+    chunks::require_unaltered(rows, &[all])
+}
+
+fn describe(sql: &mut Client, source: &Source, oid: Oid) -> Result<Option<Definition>> {
+    Ok(publication::tables_among(sql, &source.publication, Some(&[oid]))?.pop())
 }
 
 /// The key whose changes the stream shows. A row could pass the cursor unseen in any other.
