@@ -15,7 +15,7 @@ use crate::pipeline::{Goal, StreamOptions};
 use crate::runtime::log_scope::LIVE;
 use crate::runtime::wait::poll_until;
 use crate::runtime::watchdog;
-use crate::state::health::{self, CaughtUp};
+use crate::state::health::{self, HealthRecord};
 use crate::state::lock::Note;
 use crate::state::requests::{Answer, Ask, Posted};
 use crate::state::status;
@@ -149,7 +149,7 @@ impl<'a> Asker<'a> {
 
 /// What keeps the process that holds the stream from working for this route.
 pub fn trouble(folder: &Path, route: &str, holder: &Note) -> Result<Option<String>> {
-    let signs = health::read::<CaughtUp>(folder)?.heartbeat.into_iter().chain(holder.started);
+    let signs = health::read::<HealthRecord>(folder)?.heartbeat.into_iter().chain(holder.started);
     if !signs.into_iter().any(|sign| sign.is_within(LONGEST_SILENCE)) {
         return Ok(Some(format!(
             "process {} holds the stream, and seems to be frozen",

@@ -15,7 +15,7 @@ use crate::runtime::retry::Retry;
 use crate::runtime::{shutdown, units};
 use crate::sink::kinds;
 use crate::source::{Source, condition, publication, rows, slot};
-use crate::state::backfill::{self, Cursor};
+use crate::state::backfill::{self, BackfillCursor};
 use crate::state::position::Position;
 use crate::state::requests::{self, Ask, BackfillOrder, Posted, Request};
 use crate::state::{lock, record, routes, status};
@@ -151,8 +151,8 @@ fn wait(
         shutdown::sleep(BETWEEN_LOOKS)?;
     }
     // The next request's cursor may have replaced ours. Ids are in the order of asking.
-    let cursor = record::read_if_intact::<Cursor>(&routes::folder(folder, route))?;
-    let has_finished = |cursor: Cursor| {
+    let cursor = record::read_if_intact::<BackfillCursor>(&routes::folder(folder, route))?;
+    let has_finished = |cursor: BackfillCursor| {
         cursor.request.as_str() > request.id()
             || (cursor.request == request.id() && cursor.has_finished(order))
     };

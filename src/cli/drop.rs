@@ -20,9 +20,9 @@ use crate::sink::file::EventFileRecord;
 use crate::source::followed::Followed;
 use crate::source::publication::{self, comment, readers};
 use crate::source::{Source, later_writes, slot};
-use crate::state::backfill::Cursor;
+use crate::state::backfill::BackfillCursor;
 use crate::state::columns::Columns;
-use crate::state::columns::in_force::InForce;
+use crate::state::columns::in_force::ExclusionsInForce;
 use crate::state::columns::suspects::Suspects;
 use crate::state::comparisons::Comparisons;
 use crate::state::cutover::{self, Journal};
@@ -101,7 +101,7 @@ fn taken_over(settings: &Settings, only: Option<&str>) -> Option<(String, Lsn)> 
 
 fn refuse_later_writes(source: &Source, position: Lsn, drop: &str) -> Result<()> {
     let sql = &mut source.sql()?;
-    sql.set_limit(source.patience())?;
+    sql.set_limit(source.stall_limit())?;
     if let Some(writer) = await_flush(sql, source.timeout)?.first() {
         return Err(Error::fatal(format!("on the old server, {writer}")).fix(format!(
             "End it and run this again, or give its changes up with `{drop} --discard`"
@@ -192,10 +192,10 @@ pub fn forget(folder: &Path, route: &str) -> Result<()> {
     requests::backfills(folder, route).iter().try_for_each(|(request, _)| request.remove())?;
     if route == routes::DEFAULT {
         record::remove::<Suspects>(folder)?;
-        record::remove::<InForce>(folder)?;
+        record::remove::<ExclusionsInForce>(folder)?;
         record::remove::<Comparisons>(folder)?;
         snapshots::forget(folder)?;
-        record::remove::<Cursor>(folder)?;
+        record::remove::<BackfillCursor>(folder)?;
         record::remove::<Position>(folder)?;
         return record::remove::<EventFileRecord>(folder);
     }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use clap::ArgMatches;
 
-use super::reload::handover::{Accepted, Handover};
-use super::reload::service::{self, InForce, Service};
+use super::reload::handover::{AcceptedReload, Handover};
+use super::reload::service::{self, Service, SettingsInForce};
 use super::{drop, guards, instance, refusal};
 use crate::config::{Config, Settings};
 use crate::error::{Kind, Result};
@@ -66,7 +66,7 @@ fn follow(
     settings: &Settings,
     arguments: &ArgMatches,
     config: Config,
-    reload: Option<Accepted>,
+    reload: Option<AcceptedReload>,
 ) -> Result<ExitCode> {
     let folder = config.stream.folder.clone();
     let (listen, pending_changes) = (config.health.listen, config.health.pending_changes.clone());
@@ -74,7 +74,8 @@ fn follow(
         prepare(settings, config, None, Goal::Follow).inspect_err(|error| {
             reload.iter().for_each(|reload| service::report_end(&folder, reload, error));
         })?;
-    let in_force = InForce { settings: settings.clone(), shared: pipeline.shared.clone(), listen };
+    let in_force =
+        SettingsInForce { settings: settings.clone(), shared: pipeline.shared.clone(), listen };
     let service = Service::start(in_force, arguments.clone(), pending_changes, reload)?;
     monitor.finish(pipeline.run()).map(|()| ExitCode::SUCCESS).map_err(|end| service.finish(end))
 }

@@ -10,7 +10,7 @@ use crate::content::exclusions::ColumnName;
 use crate::error::{Error, Result};
 use crate::health::checks::routes::refuse_missing_routes;
 use crate::source::Source;
-use crate::state::health::{self, CaughtUp, RunFlags};
+use crate::state::health::{self, HealthRecord, RunFlags};
 use crate::state::lock;
 use crate::state::note::ExcludedColumns;
 
@@ -85,7 +85,7 @@ impl Settings {
             return self.mistake.clone();
         }
         let mut rest = self.clone();
-        let run_flags = health::read::<CaughtUp>(folder).ok()?.run_flags.into_iter();
+        let run_flags = health::read::<HealthRecord>(folder).ok()?.run_flags.into_iter();
         let as_given = |(name, texts): (String, _)| {
             let setting = super::setting::find(&name)?;
             Some((setting.name, Value::new(texts, setting.flag(), SettingOrigin::Variable)))

@@ -20,7 +20,7 @@ use crate::model::comparison::Exception;
 use crate::pg::conninfo::ConnInfo;
 use crate::protocol::lsn::Lsn;
 use crate::route::config::{EventsConfig, RouteConfig, Target};
-use crate::route::continuity::Accepted;
+use crate::route::continuity::AcceptedGaps;
 use crate::runtime::digest::digest;
 use crate::runtime::env::Env;
 use crate::runtime::secret::Secret;
@@ -295,7 +295,7 @@ impl RawRoute<'_> {
             target,
             batch: self.batch()?,
             skip: skip.or(bare_skip),
-            accept_gap: Accepted {
+            accept_gap: AcceptedGaps {
                 stream: bare_gap,
                 route: own_gap.or(bare_gap.filter(|_| !several)),
                 prefix: if several { format!("{name}:") } else { String::new() },

@@ -58,7 +58,7 @@ impl Background {
     /// reads the WAL again.
     pub fn await_lease(&self, cancelled: &AtomicBool) -> Result<()> {
         let is_held = || check_wanted(cancelled).map(|()| self.lease.is_held());
-        if wait_until(self.source.patience(), is_held)? {
+        if wait_until(self.source.stall_limit(), is_held)? {
             return Ok(());
         }
         Err(Error::temporary("work on the copy waits for the replication link"))

@@ -10,8 +10,8 @@ use super::table;
 use super::verify::work::{Shared, Table, Task, Work};
 use crate::error::{Error, Result};
 use crate::model::comparison::Comparison;
-use crate::model::resync::Resync;
 use crate::model::table::Name;
+use crate::model::wanted_tables::WantedTables;
 use crate::pg::client::{Client, field};
 use crate::pg::quote;
 use crate::protocol::lsn::Lsn;
@@ -44,8 +44,11 @@ impl Survey {
     /// Compares the copy as it stands with the source as it is now. Tables that it lacks are left out.
     pub fn compare(&mut self, order: &VerifyOrder) -> Result<Vec<Comparison>> {
         let Background { source, spill_folder, .. } = &self.background;
-        let wanted =
-            if order.tables.is_empty() { Resync::All } else { Resync::Named(order.tables.clone()) };
+        let wanted = if order.tables.is_empty() {
+            WantedTables::All
+        } else {
+            WantedTables::Named(order.tables.clone())
+        };
         let (exported, _) =
             snapshot::export(source, spill_folder.clone(), None, &wanted, |_| Ok(()))?;
         let Exported { tables: mut definitions, mut rows, .. } = exported.require_all()?;

@@ -20,7 +20,7 @@ use crate::source::published::Published;
 use crate::source::server::Facts;
 use crate::source::slot::{self, Slot};
 use crate::state::cutover::Journal;
-use crate::state::health::{self, CaughtUp};
+use crate::state::health::{self, HealthRecord};
 use crate::state::lock::{self, Note};
 use crate::state::position::Position;
 use crate::state::status::{self, Status};
@@ -53,7 +53,7 @@ pub struct Evidence<'a> {
     /// What the holder wrote in the lock file. `None` also if the holder is the caller.
     pub note: Option<Note>,
     /// The saved heartbeat and caught-up time. Empty if the caller holds the lock.
-    pub record: CaughtUp,
+    pub record: HealthRecord,
     /// The route for which a `snapshot` is running.
     pub snapshot_route: Option<String>,
     pub status: Status,
@@ -95,7 +95,7 @@ impl<'a> Evidence<'a> {
         let holder = lock::holder(folder);
         let note = holder.iter().flatten().find_map(|holder| holder.note(folder));
         let of_a_snapshot = note.as_ref().filter(|note| note.command == "snapshot");
-        let record: CaughtUp = health::read(folder)?;
+        let record: HealthRecord = health::read(folder)?;
         let in_future = record.at.filter(|&time| clock::is_future(time));
         Ok(Evidence {
             caller,
@@ -117,7 +117,7 @@ impl<'a> Evidence<'a> {
             limits,
             holder: Ok(Some(std::process::id().cast_signed())),
             note: None,
-            record: CaughtUp::default(),
+            record: HealthRecord::default(),
             snapshot_route: None,
             status,
             caught_up_at: None,

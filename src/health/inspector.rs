@@ -17,7 +17,7 @@ use crate::protocol::lsn::Lsn;
 use crate::runtime::clock::{self, Moment};
 use crate::runtime::watchdog;
 use crate::source::slot::Slot;
-use crate::state::health::{self, CaughtUp, RunFlags};
+use crate::state::health::{self, HealthRecord, RunFlags};
 use crate::state::record::Writer;
 
 /// The pause between two runs of `--once` that is assumed at first, in microseconds. A run is
@@ -40,7 +40,7 @@ pub struct Inspector {
     /// The source's clock minus this machine's uptime, which turns a commit's time into an uptime.
     source_offset: Mutex<i64>,
     caught_up: Mutex<Moment>,
-    record: Mutex<(CaughtUp, Writer)>,
+    record: Mutex<(HealthRecord, Writer)>,
     /// How long no process had run before this one, in microseconds.
     idle_before: i64,
     has_checked_all: AtomicBool,
@@ -53,14 +53,14 @@ impl Inspector {
         flags: RunFlags,
         pending_changes: PendingChanges,
     ) -> Result<Self> {
-        let mut record: CaughtUp = health::read(&shared.options.folder)?;
+        let mut record: HealthRecord = health::read(&shared.options.folder)?;
         if shared.goal.is_run() {
             record.run_flags = flags;
         }
         let idle_before = record.idle_for().unwrap_or(0);
         let now = Moment::now();
         let caught_up = record.moment().unwrap_or(now);
-        let record = CaughtUp { boot_id: clock::boot_id(), ..record };
+        let record = HealthRecord { boot_id: clock::boot_id(), ..record };
         Ok(Inspector {
             idle_before,
             findings: Findings::default(),

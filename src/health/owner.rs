@@ -11,14 +11,14 @@ use crate::error::{Error, Result};
 use crate::model::id::Origin;
 use crate::pg::client::Client;
 use crate::pg::quote;
-use crate::route::continuity::{self, Accepted, History};
+use crate::route::continuity::{self, AcceptedGaps, History};
 use crate::runtime::digest::digest;
 use crate::runtime::shutdown;
 use crate::runtime::wait::poll_until;
 use crate::sink::SinkPosition;
 use crate::source::followed::Followed;
 use crate::source::{Source, server, slot};
-use crate::state::health::{self, CaughtUp};
+use crate::state::health::{self, HealthRecord};
 use crate::state::lock::Note;
 use crate::state::position::Position;
 use crate::state::record::{self, Record, Writer};
@@ -38,7 +38,7 @@ pub fn positions(folder: &Path) -> Vec<Position> {
 /// Fails as `run` would on a gap: changes after a saved position that the slot no longer has.
 pub fn refuse_gap(history: &History, positions: &[Position]) -> Result<()> {
     positions.iter().try_for_each(|saved| {
-        let accepted = Accepted::default();
+        let accepted = AcceptedGaps::default();
         continuity::resume(history, saved.tag, Some(saved), &SinkPosition::Nothing, &accepted)
             .map(drop)
     })
@@ -52,7 +52,7 @@ pub fn server_started_at(sql: &mut Client) -> Result<i64> {
 /// change none of the owner's. A new database at the owner's address is no guest, but a fault of
 /// the owner's stream.
 pub fn guest_folder(source: &Source, folder: &Path) -> Option<PathBuf> {
-    let record: CaughtUp = health::read(folder).ok()?;
+    let record: HealthRecord = health::read(folder).ok()?;
     if record.source.as_ref() == Some(&source.info.to_string()) || positions(folder).is_empty() {
         return None;
     }

@@ -5,12 +5,12 @@ pub mod definition;
 pub mod id;
 pub mod projection;
 pub mod range;
-pub mod resync;
 pub mod spill;
 pub mod summary;
 pub mod table;
 pub mod transaction;
 pub mod unchanged;
+pub mod wanted_tables;
 
 use std::fmt;
 use std::sync::Arc;

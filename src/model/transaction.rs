@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use parking_lot::Mutex;
 
 use super::id::{Id, Mark, Tag};
-use super::resync::Resync;
 use super::spill::Spill;
 use super::table::Table;
+use super::wanted_tables::WantedTables;
 use super::{Change, Commit, Event, Old, ReplicationOrigin, Tuple, WalRecord};
 use crate::error::{Error, Result};
 use crate::protocol::lsn::Lsn;
@@ -302,8 +302,8 @@ impl Snapshot {
     }
 
     /// After the rows were delivered: the tables that need a snapshot at a later point.
-    pub fn unfinished(&self) -> Resync {
-        Resync::of(&self.tables[self.finished.load(SeqCst)..])
+    pub fn unfinished(&self) -> WantedTables {
+        WantedTables::of(&self.tables[self.finished.load(SeqCst)..])
     }
 
     /// Holds each row back until the next row arrives, so that the final row can be marked `last`.

@@ -14,7 +14,7 @@ pub struct Hangs {
     last_hang: Option<Instant>,
     /// How long the route's recent deliveries took when they succeeded. A long delivery raises this
     /// at once, and quick ones lower it slowly.
-    usual: Duration,
+    recent_delivery_time: Duration,
 }
 
 impl Hangs {
@@ -28,7 +28,7 @@ impl Hangs {
     }
 
     pub fn note_success(&mut self, took: Duration) {
-        self.usual = took.max(self.usual * 3 / 4);
+        self.recent_delivery_time = took.max(self.recent_delivery_time * 3 / 4);
     }
 
     /// How long the other routes wait for a call of this route, if it has hung lately or the call
@@ -36,6 +36,6 @@ impl Hangs {
     /// time is allowed for.
     pub fn patience(&self, may_stall: bool, now: Instant) -> Option<Duration> {
         let has_hung = self.last_hang.is_some_and(|at| now - at < FORGOTTEN_AFTER);
-        (may_stall || has_hung).then(|| GRACE + self.usual * 2)
+        (may_stall || has_hung).then(|| GRACE + self.recent_delivery_time * 2)
     }
 }

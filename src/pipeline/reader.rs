@@ -16,8 +16,8 @@ use super::connection::{Connection, lost};
 use super::worker::{Channels, Job, Need, Outcome};
 use super::{Goal, StreamOptions};
 use crate::error::{Error, Kind, Result};
-use crate::model::resync::Resync;
 use crate::model::transaction::{Body, Snapshot, Transaction};
+use crate::model::wanted_tables::WantedTables;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::replication::Replication;
 use crate::route::delivery::Delivery;
@@ -199,7 +199,7 @@ impl<'a> Reader<'a> {
 
     /// Taking a snapshot may wait for other transactions to end, so a thread takes it while the
     /// reader keeps the link.
-    fn take_snapshot(&mut self, tables: Resync, route: usize) -> Result<Phase> {
+    fn take_snapshot(&mut self, tables: WantedTables, route: usize) -> Result<Phase> {
         let shared = self.connection.shared.clone();
         let take = move || {
             let StreamOptions { source, folder, .. } = &shared.options;

@@ -172,7 +172,7 @@ impl Rechecks {
                 }
                 Message::Relation(relation) => {
                     let name = Name { schema: relation.schema, table: relation.name };
-                    if let Some((_, until)) = followed.doubt(relation.oid, &name) {
+                    if let Some((_, until)) = followed.escaped_restriction(relation.oid, &name) {
                         doubtful.insert(relation.oid, until.unwrap_or(u64::MAX));
                     }
                 }

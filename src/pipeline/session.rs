@@ -15,7 +15,7 @@ use super::worker::{self, Channels, Job, Outcome, Reply};
 use super::{Goal, Shared};
 use crate::error::{Kind, Result};
 use crate::model::id::Origin;
-use crate::model::resync::Resync;
+use crate::model::wanted_tables::WantedTables;
 use crate::pg::client::Client;
 use crate::protocol::lsn::Lsn;
 use crate::route::config::{RouteConfig, StreamOptions};
@@ -42,7 +42,7 @@ pub struct Pipeline {
     /// Where the routes that take part deliver to, for the log.
     destinations: String,
     /// The tables that `snapshot` asks for. This field and the next two are `None` at first.
-    requested: Option<Resync>,
+    requested: Option<WantedTables>,
     session: Option<SessionState>,
     /// The furthest that this process may have moved the slot.
     left_slot_at: Option<(Origin, Lsn)>,
@@ -216,14 +216,15 @@ impl Pipeline {
         outcome
     }
 
-    fn requested(&mut self, sql: &mut Client) -> Result<Resync> {
+    fn requested(&mut self, sql: &mut Client) -> Result<WantedTables> {
         let (Goal::Snapshot { tables: typed, .. }, None) = (&self.shared.goal, &self.requested)
         else {
-            return Ok(self.requested.clone().unwrap_or(Resync::Nothing));
+            return Ok(self.requested.clone().unwrap_or(WantedTables::Nothing));
         };
         let published = publication::tables(sql, &self.shared.options.source.publication)?;
         let names = publication::resolve_published(sql, &published, typed)?;
-        let requested = if names.is_empty() { Resync::All } else { Resync::Named(names) };
+        let requested =
+            if names.is_empty() { WantedTables::All } else { WantedTables::Named(names) };
         Ok(self.requested.insert(requested).clone())
     }
 }

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::model::resync::Resync;
 use crate::model::table::Name;
+use crate::model::wanted_tables::WantedTables;
 use crate::pg::client::Client;
 use crate::protocol::lsn::Lsn;
 use crate::route::config::StreamOptions;
@@ -38,14 +38,14 @@ impl Shared {
     }
 
     /// Records a snapshot's start. Call before its first row, after any check that may refuse it.
-    pub fn begin_snapshot(&self, requested: &Resync, sql: &mut Client) -> Result<()> {
+    pub fn begin_snapshot(&self, requested: &WantedTables, sql: &mut Client) -> Result<()> {
         let (Goal::Snapshot { condition, .. }, Some(folder)) = (&self.goal, self.snapshot_folder())
         else {
             return Ok(());
         };
         let tables = match requested {
-            Resync::Named(tables) => tables.clone(),
-            Resync::All | Resync::Nothing | Resync::Rest(_) => Vec::new(),
+            WantedTables::Named(tables) => tables.clone(),
+            WantedTables::All | WantedTables::Nothing | WantedTables::Rest(_) => Vec::new(),
         };
         let members = Published::read(sql, &self.options.source.publication)?.members;
         let published = Vec::from_iter(members.into_iter().map(|it| (it.oid, it.name)));

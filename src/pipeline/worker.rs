@@ -7,8 +7,8 @@ use crossbeam_channel::{Receiver, Select, Sender, bounded};
 
 use super::routes::Routes;
 use crate::error::{Error, Result};
-use crate::model::resync::Resync;
 use crate::model::transaction::{Body, Snapshot, Transaction};
+use crate::model::wanted_tables::WantedTables;
 use crate::protocol::lsn::Lsn;
 use crate::route::delivery::Delivery;
 use crate::route::opening::Opening;
@@ -62,7 +62,7 @@ pub enum Need {
     /// This route waits for the rows of these tables.
     Rows {
         route: usize,
-        tables: Resync,
+        tables: WantedTables,
     },
 }
 
@@ -152,7 +152,7 @@ impl Worker {
             return Need::Stream { awaited };
         }
         let mut wanted = self.routes.keeping_up().map(|(index, it)| (index, it.wanted_snapshot()));
-        let waiting = wanted.find(|(_, tables)| *tables != Resync::Nothing);
+        let waiting = wanted.find(|(_, tables)| *tables != WantedTables::Nothing);
         waiting.map_or(Need::Nothing, |(route, tables)| Need::Rows { route, tables })
     }
 

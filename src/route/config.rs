@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::continuity::Accepted;
+use super::continuity::AcceptedGaps;
 use crate::content::matching_rows::MatchingRows;
 use crate::content::references::References;
 use crate::copy::PgCopy;
@@ -43,7 +43,7 @@ pub struct RouteConfig {
     pub target: Target,
     pub batch: usize,
     pub skip: Option<Lsn>,
-    pub accept_gap: Accepted,
+    pub accept_gap: AcceptedGaps,
     /// `--when`, `--rows` and `--outbox`, in the form that the position record keeps.
     pub choice: Choice,
 }

@@ -63,7 +63,7 @@ impl History {
 
 /// The positions that `--accept-gap` names.
 #[derive(Clone, Default)]
-pub struct Accepted {
+pub struct AcceptedGaps {
     /// Accepts a gap in the slot or the source, which affects every route.
     pub stream: Option<Lsn>,
     /// Accepts a gap in the slot or the source, and also a gap in this route's own destination.
@@ -87,7 +87,7 @@ pub fn resume(
     tag: Tag,
     saved: Option<&Position>,
     stored: &SinkPosition,
-    accepted: &Accepted,
+    accepted: &AcceptedGaps,
 ) -> Result<Resume> {
     let History { origin, slot, .. } = server;
     let delivered = saved.map_or(*slot, |saved| saved.delivered);

@@ -10,8 +10,8 @@ use super::trace;
 use super::view::RouteView;
 use crate::copy::{Follower, Pending, Purpose, Share};
 use crate::error::Result;
-use crate::model::resync::Resync;
 use crate::model::transaction::Transaction;
+use crate::model::wanted_tables::WantedTables;
 use crate::runtime::log_scope::LIVE;
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::units::{self, count};
@@ -98,7 +98,7 @@ impl CopyDestination {
             Goal::CatchUp => Share::Saved,
             Goal::Snapshot { .. } | Goal::Serve => Share::None,
         })?;
-        let resync = if self.request_noted { Resync::Nothing } else { requested.clone() };
+        let resync = if self.request_noted { WantedTables::Nothing } else { requested.clone() };
         self.follower.resume(
             source,
             resume.from,

@@ -17,8 +17,8 @@ use crate::content::references::References;
 use crate::error::Result;
 use crate::format::lines::Encoding;
 use crate::model::id::{Origin, Tag};
-use crate::model::resync::Resync;
 use crate::model::transaction::{Body, Transaction};
+use crate::model::wanted_tables::WantedTables;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::clock;
 use crate::runtime::retry::Retry;
@@ -37,7 +37,7 @@ pub struct EventsDestination {
     view: Arc<RouteView>,
     tag: Tag,
     /// The tables whose snapshot rows the route still needs. `None` until the first connect.
-    pub wanted: Option<Resync>,
+    pub wanted: Option<WantedTables>,
 }
 
 impl EventsDestination {
@@ -117,7 +117,7 @@ impl EventsDestination {
         let batch = delivery.transactions();
         // Another attempt must find the same tables, even if one has been renamed by then.
         if let [Transaction { body: Body::Snapshot(snapshot), .. }] = batch {
-            self.wanted = Some(Resync::of(&snapshot.tables));
+            self.wanted = Some(WantedTables::of(&snapshot.tables));
         }
         rejections.is_single_transaction = batch.len() == 1;
         let filtered = retry.run_step(|| {

@@ -58,20 +58,20 @@ struct Choosing<'a> {
     tag: Tag,
     rejections: &'a Rejections,
     /// The events that wait for the rows in `queue`, some of them their own, to be read.
-    waiting: Gathered,
+    waiting: BatchEvents,
     /// The waiting events that are the last of their transactions.
     ends: Vec<Mark>,
     queue: RowQueue,
-    chosen: Gathered,
+    chosen: BatchEvents,
     /// Hold an event's rows after step 3, and after step 4.
     buffers: [Vec<u8>; 2],
 }
 
 /// Some events of a batch. Each transaction comes with its index in the batch.
 #[derive(Default)]
-struct Gathered(Vec<(usize, Changes)>);
+struct BatchEvents(Vec<(usize, Changes)>);
 
-impl Gathered {
+impl BatchEvents {
     fn push(
         &mut self,
         batch: &[Transaction],

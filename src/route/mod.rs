@@ -30,8 +30,8 @@ use std::time::{Duration, Instant};
 
 use crate::copy::{Folders, Follower, Pending};
 use crate::error::{Error, Kind, Result};
-use crate::model::resync::Resync;
 use crate::model::transaction::Transaction;
+use crate::model::wanted_tables::WantedTables;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::Retry;
 use crate::runtime::retry::lease::Lease;
@@ -41,7 +41,7 @@ use crate::state::status::StatusFile;
 use crate::state::{self, Storage};
 use backfill::Backfill;
 use config::{RouteConfig, StreamOptions, Target};
-use continuity::Accepted;
+use continuity::AcceptedGaps;
 use copy::CopyDestination;
 use delivery::Delivery;
 use destination::Destination;
@@ -78,7 +78,7 @@ pub struct Route {
     pub batch: usize,
     /// The transaction that `--skip` names.
     skip: Option<Lsn>,
-    accept_gap: Accepted,
+    accept_gap: AcceptedGaps,
     choice: Choice,
     /// When the position last moved with nothing to deliver.
     moved_idly_at: Option<Instant>,
@@ -170,10 +170,10 @@ impl Route {
     }
 
     /// The tables whose snapshot rows the route still needs as events.
-    pub fn wanted_snapshot(&self) -> Resync {
+    pub fn wanted_snapshot(&self) -> WantedTables {
         match &self.destination {
             Destination::Events(events) => events.wanted.clone().unwrap_or_default(),
-            Destination::Copy(_) => Resync::Nothing,
+            Destination::Copy(_) => WantedTables::Nothing,
         }
     }
 

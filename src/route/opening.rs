@@ -1,7 +1,7 @@
 //! What a route is told after each connect to the source.
 
 use super::continuity::History;
-use crate::model::resync::Resync;
+use crate::model::wanted_tables::WantedTables;
 use crate::source::Source;
 
 pub struct Opening {
@@ -9,7 +9,7 @@ pub struct Opening {
     pub source: Source,
     pub history: History,
     /// The tables that `walstep snapshot` asks for.
-    pub requested: Resync,
+    pub requested: WantedTables,
     pub goal: Goal,
 }
 

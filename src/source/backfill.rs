@@ -28,12 +28,12 @@ use crate::protocol::pgoutput::Oid;
 use crate::runtime::digest::digest;
 use crate::runtime::wait::wait_until;
 use crate::runtime::{log_scope, shutdown, together, units, watchdog};
-use crate::state::backfill::Cursor;
+use crate::state::backfill::BackfillCursor;
 use crate::state::requests::BackfillOrder;
 
 pub const MOST_ROWS: u64 = 20_000;
 
-pub struct Chunk {
+pub struct BackfillChunk {
     pub table: Arc<Table>,
     /// Each record is a tuple.
     pub rows: Spill,
@@ -45,7 +45,7 @@ pub struct Chunk {
     pub snapshot: RowSnapshot,
     /// Serves as each row's LSN, since no change that is still to come lies before it.
     pub restart_lsn: Lsn,
-    /// These three are as in a [`Cursor`].
+    /// These three are as in a [`BackfillCursor`].
     pub table_index: usize,
     pub order: u64,
     pub estimated_rows: u64,
@@ -57,8 +57,8 @@ pub fn spawn(
     source: Source,
     stream_folder: Arc<Path>,
     order: BackfillOrder,
-    cursor: Cursor,
-) -> Result<Receiver<Result<Option<Chunk>>>> {
+    cursor: BackfillCursor,
+) -> Result<Receiver<Result<Option<BackfillChunk>>>> {
     let (sender, chunks) = bounded(0);
     let route = log_scope::current();
     watchdog::spawn("backfill", move || {
@@ -93,7 +93,7 @@ struct TablePlan {
     /// Ranges are found among all rows, so that a rare `--where` cannot make a chunk long.
     all: Scan,
     wanted: Reading,
-    /// As [`Chunk::key`].
+    /// As [`BackfillChunk::key`].
     key: Vec<usize>,
 }
 
@@ -106,8 +106,8 @@ impl<'a> Reader<'a> {
 
     fn read_from(
         &mut self,
-        cursor: Cursor,
-        send: &mut dyn FnMut(Chunk) -> Result<()>,
+        cursor: BackfillCursor,
+        send: &mut dyn FnMut(BackfillChunk) -> Result<()>,
     ) -> Result<()> {
         for (index, (oid, name)) in self.order.tables.iter().enumerate().skip(cursor.table) {
             let Some(table) = self.find(*oid, name)? else {
@@ -150,7 +150,7 @@ impl<'a> Reader<'a> {
         let query = include_str!("../../sql/source/possible_committers.sql");
         let mut committers = || self.catalog.sql.column::<String>(query, &[&&[table.oid][..]]);
         let mut awaited = committers()?;
-        let patience = self.source.patience();
+        let patience = self.source.stall_limit();
         wait_until(patience, || -> Result<bool> {
             shutdown::check()?;
             if !awaited.is_empty() {
@@ -210,9 +210,9 @@ impl<'a> Reader<'a> {
         plan: &mut TablePlan,
         after: Option<Key>,
         bytes: u64,
-    ) -> Result<Chunk> {
+    ) -> Result<BackfillChunk> {
         let (snapshot, restart_lsn) = self.rows.begin_own_snapshot()?;
-        let mut chunk = Chunk {
+        let mut chunk = BackfillChunk {
             table: plan.table.clone(),
             rows: Spill::small(self.rows.spill_folder.clone()),
             count: 0,
@@ -243,7 +243,7 @@ fn read_rows(
     TablePlan { all, wanted, .. }: &mut TablePlan,
     after: Option<Key>,
     bytes: u64,
-    chunk: &mut Chunk,
+    chunk: &mut BackfillChunk,
 ) -> Result<()> {
     let mut tuple = Vec::new();
     let mut keep = |line: &[u8]| {

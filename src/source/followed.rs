@@ -117,7 +117,11 @@ impl Followed {
 
     /// The column list and row filter that the table's changes may have escaped, and the LSN where
     /// those changes end: `None` if the table had its name only between two catalog reads.
-    pub fn doubt(&self, oid: Oid, name: &Name) -> Option<(&Restriction, Option<u64>)> {
+    pub fn escaped_restriction(
+        &self,
+        oid: Oid,
+        name: &Name,
+    ) -> Option<(&Restriction, Option<u64>)> {
         let ends = self.withheld.iter().filter(|it| it.oid == oid);
         let until = ends.map(|it| it.until.unwrap_or(u64::MAX)).max();
         let mut tables = self.tables.iter().map(|entry| &entry.table);

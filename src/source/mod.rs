@@ -68,7 +68,7 @@ impl Source {
     }
 
     /// How long slow work, such as reading a table or creating a slot, may go without progress.
-    pub fn patience(&self) -> Duration {
+    pub fn stall_limit(&self) -> Duration {
         self.timeout * LONG
     }
 }

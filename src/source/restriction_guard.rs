@@ -87,7 +87,7 @@ impl RestrictionGuard {
     }
 
     fn judge(&self, table: &Table) -> Option<TooWide> {
-        let (restriction, until) = self.followed.doubt(table.oid, &table.name)?;
+        let (restriction, until) = self.followed.escaped_restriction(table.oid, &table.name)?;
         let is_listed = |name| restriction.columns.as_ref().is_none_or(|list| list.contains(name));
         let kept = Vec::from_iter(table.columns.iter().map(|column| is_listed(&column.name)));
         let may_lack_filter = !self.followed.has_filter(table.oid);

@@ -242,7 +242,7 @@ impl Rows {
             shutdown::check()?;
             consume(line).inspect_err(|_| has_consumer_failed = true)
         };
-        let (command, silence) = (query.for_copy(options), self.source.patience());
+        let (command, silence) = (query.for_copy(options), self.source.stall_limit());
         let outcome = self.connection.copy_out(&command, &self.conversion, silence, each);
         outcome.map_err(|error| if has_consumer_failed { error } else { failed(error, query) })
     }
@@ -252,7 +252,7 @@ impl Session for Rows {
     fn values(&mut self, queries: &[Query]) -> Result<Vec<String>> {
         self.connection.announce(queries.iter().map(Query::for_value));
         let ask = |query: &Query| {
-            let answer = self.connection.ask_within(&query.for_value(), self.source.patience());
+            let answer = self.connection.ask_within(&query.for_value(), self.source.stall_limit());
             answer.map(|[value]| value).map_err(|error| failed(error, query))
         };
         queries.iter().map(ask).collect()

@@ -241,8 +241,8 @@ fn create_and_wait(
         }
         let blockers =
             if blockers.is_empty() { "the server".to_owned() } else { blockers.join("; ") };
-        if since.elapsed() > source.patience() {
-            let waited = units::duration(source.patience());
+        if since.elapsed() > source.stall_limit() {
+            let waited = units::duration(source.stall_limit());
             return Err(Error::temporary(format!(
                 "creating a slot waited {waited} for {blockers}"
             ))

@@ -17,8 +17,8 @@ use super::{Source, condition, publication, slot};
 use crate::error::{Error, Kind, Result};
 use crate::model::definition::Definition;
 use crate::model::id::Origin;
-use crate::model::resync::Resync;
 use crate::model::transaction::{RowVisitor, Snapshot, TableReader};
+use crate::model::wanted_tables::WantedTables;
 use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::protocol::lsn::Lsn;
@@ -56,7 +56,7 @@ pub fn export(
     source: &Source,
     spill_folder: Arc<Path>,
     among: Option<&[Oid]>,
-    wanted: &Resync,
+    wanted: &WantedTables,
     mut observe: impl FnMut(Step<'_>) -> Result<()>,
 ) -> Result<(Exported, Client)> {
     let turn = loop {
@@ -111,12 +111,12 @@ fn altered() -> Error {
 pub fn take(
     source: &Source,
     spill_folder: Arc<Path>,
-    wanted: &Resync,
+    wanted: &WantedTables,
     condition: Option<&str>,
 ) -> Result<(Origin, Lsn, Snapshot)> {
     let (exported, sql) = export(source, spill_folder, None, wanted, |_| Ok(()))?;
     let Exported { origin, point, restart_lsn, tables, rows, .. } = exported.require_all()?;
-    if let Resync::Named(names) = wanted
+    if let WantedTables::Named(names) = wanted
         && let Some(gone) = names.iter().find(|name| !tables.iter().any(|it| it.name == **name))
     {
         return Err(Error::fatal(format!(

@@ -16,7 +16,7 @@ use crate::model::range::Key;
 use crate::protocol::lsn::Lsn;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cursor {
+pub struct BackfillCursor {
     /// The id of the request.
     pub request: String,
     /// So many of the request's tables are finished.
@@ -32,24 +32,26 @@ pub struct Cursor {
     pub lsn: Lsn,
 }
 
-impl Record for Cursor {
+impl Record for BackfillCursor {
     const FILE: &'static str = "backfill";
     const FORMAT: u32 = 1;
 }
 
-impl Cursor {
+impl BackfillCursor {
     pub fn at_start(request: &str) -> Self {
-        Cursor { request: request.to_owned(), ..Cursor::default() }
+        BackfillCursor { request: request.to_owned(), ..BackfillCursor::default() }
     }
 
     /// The saved cursor of this request, or else its start. `folder` is the route's.
     pub fn read(folder: &Path, request: &str) -> Result<Self> {
-        let saved = record::read_if_intact::<Cursor>(folder)?;
-        Ok(saved.filter(|it| it.request == request).unwrap_or_else(|| Cursor::at_start(request)))
+        let saved = record::read_if_intact::<BackfillCursor>(folder)?;
+        Ok(saved
+            .filter(|it| it.request == request)
+            .unwrap_or_else(|| BackfillCursor::at_start(request)))
     }
 
     pub fn at_table(&self, table: usize) -> Self {
-        Cursor { table, lsn: self.lsn, ..Cursor::at_start(&self.request) }
+        BackfillCursor { table, lsn: self.lsn, ..BackfillCursor::at_start(&self.request) }
     }
 
     pub fn has_finished(&self, order: &BackfillOrder) -> bool {
@@ -61,13 +63,14 @@ impl Cursor {
 pub fn unfinished(stream: &Path, route: &str) -> Vec<Load> {
     let mut loads = Vec::new();
     for (request, order) in requests::backfills(stream, route) {
-        let cursor = Cursor::read(&routes::folder(stream, route), request.id()).unwrap_or_default();
+        let cursor =
+            BackfillCursor::read(&routes::folder(stream, route), request.id()).unwrap_or_default();
         let mut has_begun = cursor.rows > 0;
         for (_, name) in order.tables.iter().skip(cursor.table) {
             let (route, table) = (route.to_owned(), name.to_string());
             let load = Load { route, table, ..Load::default() };
             loads.push(if std::mem::take(&mut has_begun) {
-                let Cursor { rows, estimated_rows, .. } = cursor;
+                let BackfillCursor { rows, estimated_rows, .. } = cursor;
                 Load { stage: Stage::Reading, rows, estimated_rows, ..load }
             } else {
                 load

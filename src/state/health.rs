@@ -20,7 +20,7 @@ use crate::runtime::digest::digest;
 pub const OTHER_SOURCES: &str = "other-sources";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CaughtUp {
+pub struct HealthRecord {
     /// Every route has all that was committed before this time. It starts as the first run's time.
     pub at: Option<i64>,
     /// A process is running, or has died without clearing this flag.
@@ -46,7 +46,7 @@ pub struct CaughtUp {
 /// file is valid. No secret is among the values.
 pub type RunFlags = BTreeMap<String, Vec<String>>;
 
-impl CaughtUp {
+impl HealthRecord {
     pub fn moment(&self) -> Option<Moment> {
         Some(self.by_both_clocks(self.at?, self.uptime))
     }
@@ -67,7 +67,7 @@ impl CaughtUp {
     }
 }
 
-impl Record for CaughtUp {
+impl Record for HealthRecord {
     const FILE: &'static str = "caught-up";
     const FORMAT: u32 = 1;
 }
@@ -115,7 +115,7 @@ pub fn read<T: Record + Default>(folder: &Path) -> Result<T> {
 pub fn remove(folder: &Path) -> Result<()> {
     remove_spare(folder);
     let _may_be_absent = fs::remove_dir_all(folder.join(OTHER_SOURCES));
-    record::remove::<CaughtUp>(folder).and_then(|()| record::remove::<Alerts>(folder))
+    record::remove::<HealthRecord>(folder).and_then(|()| record::remove::<Alerts>(folder))
 }
 
 /// The alerts' record. While the state folder cannot be written, which is itself worth an alert,

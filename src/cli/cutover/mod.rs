@@ -189,7 +189,7 @@ fn check_old_server(
     let source = &stream.source;
     let look = || {
         let sql = &mut source.sql()?;
-        sql.set_limit(source.patience())?;
+        sql.set_limit(source.stall_limit())?;
         let mut writes = await_flush(sql, source.timeout)?;
         writes.extend(
             source_at_record.map(|it| it.later_writes(sql)).transpose()?.unwrap_or_default(),

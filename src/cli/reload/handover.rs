@@ -27,7 +27,7 @@ pub const VARIABLE: &str = "WALSTEP_HANDOVER";
 
 /// A reload whose settings have passed their trial.
 #[derive(Serialize, Deserialize)]
-pub struct Accepted {
+pub struct AcceptedReload {
     pub files: Files,
     /// The request, which is answered once the settings are in force.
     pub request: PathBuf,
@@ -37,7 +37,7 @@ pub struct Accepted {
 
 #[derive(Serialize, Deserialize)]
 pub struct Handover {
-    pub accepted: Accepted,
+    pub accepted: AcceptedReload,
     pub lock: Descriptors,
     process_name: Option<CString>,
 }
@@ -49,7 +49,7 @@ pub fn program() -> Result<PathBuf> {
 }
 
 /// Returns only after a failure, or if a signal has asked for a stop.
-pub fn exec(accepted: Accepted) -> Error {
+pub fn exec(accepted: AcceptedReload) -> Error {
     let prepare = || {
         let handover = Handover { accepted, lock: lock::pass_on()?, process_name: process_name() };
         let mut file = unnamed_file()?;

@@ -12,9 +12,9 @@ use clap::ArgMatches;
 use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
 
-use super::handover::{self, Accepted};
+use super::handover::{self, AcceptedReload};
 use super::trial;
-pub use super::trial::InForce;
+pub use super::trial::SettingsInForce;
 use crate::config::Settings;
 use crate::error::{Error, Kind, Result};
 use crate::health::inspector::PendingChanges;
@@ -30,22 +30,22 @@ const KEEPS_FLAGS: &str = "A reload reads only files, and keeps the flags and va
                            change those, run `walstep stop`, and start it anew";
 
 pub struct Service {
-    in_force: InForce,
+    in_force: SettingsInForce,
     /// The arguments of `run`.
     arguments: ArgMatches,
     pending_changes: PendingChanges,
     /// The reload that has asked the stream to stop.
-    accepted: Mutex<Option<Accepted>>,
+    accepted: Mutex<Option<AcceptedReload>>,
     /// The reload that has led to this start, until it is answered.
-    unanswered: Mutex<Option<Accepted>>,
+    unanswered: Mutex<Option<AcceptedReload>>,
 }
 
 impl Service {
     pub fn start(
-        in_force: InForce,
+        in_force: SettingsInForce,
         arguments: ArgMatches,
         pending_changes: PendingChanges,
-        reload: Option<Accepted>,
+        reload: Option<AcceptedReload>,
     ) -> Result<Arc<Self>> {
         let (accepted, unanswered) = (Mutex::default(), Mutex::new(reload));
         let service =
@@ -189,7 +189,7 @@ impl Service {
         log::info!("reloading");
         let request = request.path.clone();
         *self.accepted.lock() =
-            Some(Accepted { files: settings.files, request, warnings, dropped_route });
+            Some(AcceptedReload { files: settings.files, request, warnings, dropped_route });
         shutdown::request_reload(longest_call);
         Ok(())
     }
@@ -218,7 +218,7 @@ impl Service {
 }
 
 /// Tells the asker that the start for its reload has failed, which ends the process.
-pub fn report_end(folder: &Path, reload: &Accepted, error: &Error) {
+pub fn report_end(folder: &Path, reload: &AcceptedReload, error: &Error) {
     let error = match error.kind() {
         Kind::Stopped => Error::temporary("the process was stopped while it reloaded"),
         _ => error.clone().context("the process has ended with the new settings"),
@@ -226,7 +226,7 @@ pub fn report_end(folder: &Path, reload: &Accepted, error: &Error) {
     answer(folder, reload, Answer::failed(&error));
 }
 
-fn answer(folder: &Path, reload: &Accepted, answer: Answer) {
+fn answer(folder: &Path, reload: &AcceptedReload, answer: Answer) {
     let pending = requests::pending(folder, WHOLE_STREAM);
     if let Some(request) = pending.iter().find(|request| request.path == reload.request) {
         request.answer(answer);

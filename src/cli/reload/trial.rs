@@ -18,7 +18,7 @@ use crate::model::id::Origin;
 use crate::pipeline::{Shared, StreamOptions};
 use crate::protocol::lsn::Lsn;
 use crate::route::config::{RouteConfig, Target};
-use crate::route::continuity::{self, Accepted, History};
+use crate::route::continuity::{self, AcceptedGaps, History};
 use crate::runtime::watchdog;
 use crate::sink::SinkPosition;
 use crate::source::Source;
@@ -27,7 +27,7 @@ use crate::state::{record, routes};
 
 /// What a running process has in force.
 #[derive(Clone)]
-pub struct InForce {
+pub struct SettingsInForce {
     pub settings: Settings,
     pub shared: Arc<Shared>,
     pub listen: Option<SocketAddr>,
@@ -36,7 +36,7 @@ pub struct InForce {
 /// Gives warnings. A fault that no retry would mend is an error of kind `Usage`.
 pub fn run(
     settings: &Settings,
-    in_force: Option<&InForce>,
+    in_force: Option<&SettingsInForce>,
     dropped_route: Option<&str>,
 ) -> Result<Vec<String>> {
     settings.mistake.clone().map_or(Ok(()), Err)?;
@@ -52,7 +52,7 @@ pub fn run(
 
 fn try_settings(
     settings: &Settings,
-    in_force: Option<&InForce>,
+    in_force: Option<&SettingsInForce>,
     dropped_route: Option<&str>,
 ) -> Result<Vec<String>> {
     let Config { stream, mut routes, health } = settings.config(false)?;
@@ -113,7 +113,10 @@ fn try_listening(mut address: SocketAddr, present: Option<SocketAddr>) -> Result
 }
 
 /// Gives the error of an outage that the old settings would meet as well.
-fn try_source(evidence: &mut Evidence<'_>, in_force: Option<&InForce>) -> Result<Option<Error>> {
+fn try_source(
+    evidence: &mut Evidence<'_>,
+    in_force: Option<&SettingsInForce>,
+) -> Result<Option<Error>> {
     let address = evidence.source.info.to_string();
     let has_moved = in_force.is_some_and(|it| it.shared.options.source.info.to_string() != address);
     let is_streaming = || in_force.is_some_and(|it| it.shared.lease.is_held());
@@ -141,7 +144,10 @@ fn try_source(evidence: &mut Evidence<'_>, in_force: Option<&InForce>) -> Result
 }
 
 /// `None` if the source is out of reach. If it only has no walsender to spare, the stream knows.
-fn origin_of_source(evidence: &mut Evidence<'_>, in_force: Option<&InForce>) -> Option<Origin> {
+fn origin_of_source(
+    evidence: &mut Evidence<'_>,
+    in_force: Option<&SettingsInForce>,
+) -> Option<Origin> {
     evidence.published()?;
     let saved = || Some(in_force?.shared.routes.iter().find_map(|it| it.position.get())?.origin);
     evidence.history().map(|history| history.origin.clone()).or_else(saved)
@@ -205,14 +211,14 @@ fn refuse_gap(
     let (Some(route), saved) = (evidence.route(), evidence.position()) else { return Ok(()) };
     // The stream has gone on since the end of the WAL was read.
     let history = History { flushed: Lsn(u64::MAX), ..History::clone(&history) };
-    let resume = |accepted: &Accepted| {
+    let resume = |accepted: &AcceptedGaps| {
         continuity::resume(&history, stream.tag, saved.as_ref(), stored, accepted)
     };
     if !is_slot_moving {
         return resume(&route.accept_gap).map(drop);
     }
     // `--accept-gap` names the slot's position, which would be another by the time of the reload.
-    resume(&Accepted::default()).map(drop).map_err(|gap| {
+    resume(&AcceptedGaps::default()).map(drop).map_err(|gap| {
         gap.fix(
             "Check --source and --sink. To go on regardless, run `walstep stop`, and then \
              `walstep run`, which prints the --accept-gap to add",

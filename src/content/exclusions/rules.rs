@@ -16,7 +16,7 @@ use crate::model::table::Name;
 use crate::pg::quote;
 use crate::protocol::pgoutput::Oid;
 use crate::state::columns::ColumnHistory;
-use crate::state::columns::in_force::InForce;
+use crate::state::columns::in_force::ExclusionsInForce;
 use crate::state::columns::suspects::{Suspect, Suspects, Suspicion};
 use crate::state::{record, routes};
 
@@ -46,7 +46,8 @@ impl Rules {
 
     /// These rules, and also those that the route was last run with.
     pub fn with_those_in_force(&self) -> Result<Rules> {
-        let InForce { excluded, kept } = record::read(&self.folder())?.unwrap_or_default();
+        let ExclusionsInForce { excluded, kept } =
+            record::read(&self.folder())?.unwrap_or_default();
         let mut rules = self.clone();
         for (names, texts) in [(&mut rules.excluded, excluded), (&mut rules.kept, kept)] {
             for name in texts.iter().filter_map(|text| ColumnName::parse(text).ok()) {
@@ -61,9 +62,10 @@ impl Rules {
     /// The caller must hold the stream's lock.
     pub fn save_as_in_force(&self) -> Result<()> {
         let texts = |names: &[ColumnName]| names.iter().map(ColumnName::to_string).collect();
-        let in_force = InForce { excluded: texts(&self.excluded), kept: texts(&self.kept) };
+        let in_force =
+            ExclusionsInForce { excluded: texts(&self.excluded), kept: texts(&self.kept) };
         // `run` must be able to replace a record that cannot be read.
-        if record::read::<InForce>(&self.folder())
+        if record::read::<ExclusionsInForce>(&self.folder())
             .is_ok_and(|it| it.unwrap_or_default() == in_force)
         {
             return Ok(());

@@ -32,9 +32,9 @@ use super::verify::{Share, Verifier};
 use crate::content::exclusions::Rules;
 use crate::error::{Error, Kind, Result};
 use crate::model::id::Origin;
-use crate::model::resync::Resync;
 use crate::model::table::Name;
 use crate::model::transaction::Transaction;
+use crate::model::wanted_tables::WantedTables;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::retry::lease::Lease;
 use crate::runtime::{shutdown, together};
@@ -171,7 +171,7 @@ impl Follower {
         from: Lsn,
         gap: Option<&Origin>,
         forks: &[(u32, Lsn)],
-        requested: Resync,
+        requested: WantedTables,
         purpose: Purpose,
     ) -> Result<()> {
         self.source = source.clone();

@@ -25,8 +25,8 @@ use super::table::{MOST_LOCKED, Size};
 use crate::error::{Error, Kind, Result};
 use crate::model::comparison::Comparison;
 use crate::model::definition::Definition;
-use crate::model::resync::Resync;
 use crate::model::table::Name;
+use crate::model::wanted_tables::WantedTables;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
 use crate::runtime::retry::Retry;
@@ -311,7 +311,7 @@ impl Thread {
             source,
             spill_folder.clone(),
             Some(&oids),
-            &Resync::All,
+            &WantedTables::All,
             still_wanted,
         )?;
         let Exported { origin, point, mut tables, mut rows, .. } = exported.require_all()?;

@@ -57,7 +57,7 @@ pub fn compare(
     let cache = &mut *cache.lock();
     let Target { sql: ref mut ours, record: copy, .. } = background.connect()?;
     let theirs = &mut background.source.sql()?;
-    theirs.set_limit(background.source.patience())?;
+    theirs.set_limit(background.source.stall_limit())?;
     let mut source = Database::source(theirs, &background.source);
     let mut target = Database::target(ours, &background.connector);
 

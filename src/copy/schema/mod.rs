@@ -28,9 +28,9 @@ use super::table::TargetTable;
 use super::target::Target;
 use crate::error::{Error, ErrorObject, Kind, Result};
 use crate::model::definition::Definition;
-use crate::model::resync::Resync;
 use crate::model::table::Name;
 use crate::model::transaction::Transaction;
+use crate::model::wanted_tables::WantedTables;
 use crate::pg::client::Client;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
@@ -100,7 +100,7 @@ pub struct Start<'a> {
     pub gap: Option<String>,
     /// Where each of the source's earlier timelines ended.
     pub forks: &'a [(u32, Lsn)],
-    pub requested: &'a Resync,
+    pub requested: &'a WantedTables,
 }
 
 impl SchemaFollower {
@@ -133,7 +133,7 @@ impl SchemaFollower {
     /// Fails where a first turn would, and writes nothing.
     pub fn rehearse(&mut self, turn: &mut Turn<'_>) -> Result<()> {
         self.take_look(turn, &[])?;
-        self.plan(turn, &Resync::Nothing, None).map(drop)
+        self.plan(turn, &WantedTables::Nothing, None).map(drop)
     }
 
     /// Those of the `wanted` tables that hold rows which walstep did not load. Fails if another stream
@@ -199,7 +199,7 @@ impl SchemaFollower {
             self.take_look(turn, batch)?;
         }
         if needs_look || mirror_needs_plan || self.needs_plan(turn.target, turn.position) {
-            self.plan_and_execute(turn, &Resync::Nothing, None)?;
+            self.plan_and_execute(turn, &WantedTables::Nothing, None)?;
         }
         Ok(())
     }
@@ -212,7 +212,7 @@ impl SchemaFollower {
     /// Takes a turn for a row or a load that the copy has refused. Gives whether that is worth another try.
     pub fn answer_refusal(&mut self, turn: &mut Turn<'_>, mut row: RefusedRow) -> Result<bool> {
         self.take_look(turn, &[])?;
-        if self.plan_and_execute(turn, &Resync::Nothing, None)?
+        if self.plan_and_execute(turn, &WantedTables::Nothing, None)?
             || self.waits.blocked.contains(&row.table)
         {
             return Ok(true);
@@ -221,7 +221,7 @@ impl SchemaFollower {
         let query = include_str!("../../../sql/copy/schema/refusing_rule.sql");
         row.drop_rule =
             turn.target.sql.column(query, &[schema, table, column, datatype, constraint])?.pop();
-        self.plan_and_execute(turn, &Resync::Nothing, Some(row))
+        self.plan_and_execute(turn, &WantedTables::Nothing, Some(row))
     }
 
     fn has_source_changed(&mut self, turn: &Turn<'_>, batch: &[Transaction]) -> Result<bool> {
@@ -273,7 +273,7 @@ impl SchemaFollower {
     fn plan_and_execute(
         &mut self,
         turn: &mut Turn<'_>,
-        requested: &Resync,
+        requested: &WantedTables,
         mut row: Option<RefusedRow>,
     ) -> Result<bool> {
         let mut has_changed = false;
@@ -319,7 +319,7 @@ impl SchemaFollower {
     fn plan(
         &mut self,
         turn: &mut Turn<'_>,
-        requested: &Resync,
+        requested: &WantedTables,
         refused_row: Option<&RefusedRow>,
     ) -> Result<Plan> {
         let busy = self.busy(turn);

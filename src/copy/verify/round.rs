@@ -25,8 +25,8 @@ use crate::copy::target::{Connector, Target};
 use crate::error::{Error, Result};
 use crate::model::comparison::Exception;
 use crate::model::definition::Definition;
-use crate::model::resync::Resync;
 use crate::model::table::Name;
+use crate::model::wanted_tables::WantedTables;
 use crate::protocol::lsn::Lsn;
 use crate::runtime::{memory, units};
 use crate::source::snapshot::{self, Exported, Step};
@@ -175,7 +175,7 @@ fn run(
     let (reply, replied) = bounded(1);
     let Exported { tables: mut definitions, mut rows, .. } =
         take_point(background, order, shared, tell, reply)?;
-    let reached_by = order.patience.map(|_| Instant::now() + background.source.patience());
+    let reached_by = order.patience.map(|_| Instant::now() + background.source.stall_limit());
     let started = Instant::now();
     let (mut copy, fixed) = loop {
         let answer = replied.recv_timeout(TICK);
@@ -260,5 +260,5 @@ fn take_point(
     };
     let oids = Vec::from_iter(order.tasks.iter().map(|task| task.oid));
     let Background { source, spill_folder, .. } = &*background;
-    Ok(snapshot::export(source, spill_folder.clone(), Some(&oids), &Resync::All, observe)?.0)
+    Ok(snapshot::export(source, spill_folder.clone(), Some(&oids), &WantedTables::All, observe)?.0)
 }

@@ -11,7 +11,7 @@ use crate::pg::quote;
 use crate::runtime::{clock, units};
 use crate::sink::file::check_writable;
 use crate::state::comparisons::{Compared, Comparisons, PutOff};
-use crate::state::health::CaughtUp;
+use crate::state::health::HealthRecord;
 use crate::state::position::Position;
 use crate::state::record::Record;
 use crate::state::snapshots::{self, SnapshotRequest};
@@ -28,7 +28,7 @@ pub fn check_folder(folder: &Path) -> Result<()> {
         return Err(Error::fatal(cause).fix(or_move("Move that file away")));
     }
     let mut paths = vec![nearest.to_owned()];
-    paths.extend([lock::FILE, Status::FILE, CaughtUp::FILE].map(|name| folder.join(name)));
+    paths.extend([lock::FILE, Status::FILE, HealthRecord::FILE].map(|name| folder.join(name)));
     for route in routes::known(folder)? {
         let folder = routes::folder(folder, &route);
         paths.extend([folder.join(Position::FILE), folder]);

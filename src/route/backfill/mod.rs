@@ -24,11 +24,11 @@ use crate::runtime::retry::backoff::Backoff;
 use crate::runtime::shutdown;
 use crate::source::Source;
 use crate::state::Storage;
-use crate::state::backfill::Cursor;
+use crate::state::backfill::BackfillCursor;
 use crate::state::record::{Record, Writer};
 use crate::state::requests::{self, BackfillOrder, Request};
 use crate::state::status::{self, Load};
-use parts::Parts;
+use parts::BackfillParts;
 use size::PartSize;
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
@@ -60,10 +60,10 @@ struct Job {
     request: Request,
     order: BackfillOrder,
     /// How far the sink has been given the rows.
-    cursor: Cursor,
+    cursor: BackfillCursor,
     /// The cursors whose parts the position does not cover yet, as while a pipe's reader lags.
-    unsaved: VecDeque<Cursor>,
-    parts: Option<Parts>,
+    unsaved: VecDeque<BackfillCursor>,
+    parts: Option<BackfillParts>,
     size: PartSize,
     outage: Option<Outage>,
 }
@@ -87,7 +87,7 @@ impl Backfill {
             view,
             options: options.clone(),
             writer: Writer::new(&folder),
-            has_begun: folder.join(Cursor::FILE).exists(),
+            has_begun: folder.join(BackfillCursor::FILE).exists(),
             folder: folder.into(),
             source: None,
             has_an_end: false,
@@ -110,7 +110,7 @@ impl Backfill {
         job.parts = None;
         if job.cursor.lsn > offered || (after_gap && job.cursor.lsn > Lsn(0)) {
             log::warn!("the backfill starts over, since the sink may lack some of its rows");
-            job.cursor = Cursor::at_start(job.request.id());
+            job.cursor = BackfillCursor::at_start(job.request.id());
             job.unsaved.clear();
             self.writer.write(&job.cursor)?;
         }
@@ -227,7 +227,7 @@ impl Backfill {
         }
         let oldest = requests::backfills(&self.options.folder, &self.view.name).into_iter().next();
         let Some((request, order)) = oldest else { return Ok(()) };
-        let cursor = Cursor::read(&self.folder, request.id())?;
+        let cursor = BackfillCursor::read(&self.folder, request.id())?;
         if let Some((_, name)) = order.tables.get(cursor.table) {
             log::info!("backfilling, {} {name}", if cursor.rows > 0 { "still in" } else { "from" });
         }
@@ -244,7 +244,8 @@ impl Backfill {
         let (Some(source), Some(job)) = (&self.source, &mut self.job) else { return };
         let is_due = |outage: &Outage| outage.next_attempt <= Some(Instant::now());
         if job.parts.is_none() && job.outage.as_ref().is_none_or(is_due) {
-            match Parts::start(source, self.options.folder.clone(), &job.order, &job.cursor) {
+            match BackfillParts::start(source, self.options.folder.clone(), &job.order, &job.cursor)
+            {
                 Ok(parts) => job.parts = Some(parts),
                 Err(error) => self.note_failure(error),
             }
@@ -258,7 +259,10 @@ impl Backfill {
     }
 
     /// Gives `None` if nothing is being read, or if `work` fails and so ends the reading.
-    fn with_parts<T>(&mut self, work: impl FnOnce(&mut Parts, &mut Job) -> Result<T>) -> Option<T> {
+    fn with_parts<T>(
+        &mut self,
+        work: impl FnOnce(&mut BackfillParts, &mut Job) -> Result<T>,
+    ) -> Option<T> {
         let job = self.job.as_mut()?;
         let mut parts = job.parts.take()?;
         let outcome = work(&mut parts, job).inspect(|_| job.parts = Some(parts));
@@ -324,7 +328,7 @@ impl Backfill {
 }
 
 impl Job {
-    fn move_to(&mut self, cursor: Cursor) {
+    fn move_to(&mut self, cursor: BackfillCursor) {
         self.unsaved.push_back(cursor.clone());
         self.cursor = cursor;
     }

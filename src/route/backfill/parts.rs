@@ -25,20 +25,20 @@ use crate::model::table::Table;
 use crate::model::transaction::{Body, Changes, Transaction};
 use crate::model::{Cell, Change, Tuple};
 use crate::pg::client::Client;
-use crate::protocol;
+use crate::protocol::Cursor;
 use crate::protocol::lsn::Lsn;
 use crate::route::delivery::Delivery;
 use crate::runtime::units;
 use crate::source::Source;
-use crate::source::backfill::{self, Chunk};
-use crate::state::backfill::Cursor;
+use crate::source::backfill::{self, BackfillChunk};
+use crate::state::backfill::BackfillCursor;
 use crate::state::requests::BackfillOrder;
 
 /// One reading of the source. After any error, a new one starts at the cursor.
-pub struct Parts {
-    chunks: Receiver<Result<Option<Chunk>>>,
+pub struct BackfillParts {
+    chunks: Receiver<Result<Option<BackfillChunk>>>,
     /// The rows that have yet to be delivered.
-    chunk: Option<Chunk>,
+    chunk: Option<BackfillChunk>,
     mark: Option<Lsn>,
     recent: Recent,
     /// The route has been offered the stream up to here, though it may not have finished.
@@ -47,19 +47,27 @@ pub struct Parts {
     spill_folder: Arc<Path>,
 }
 
-impl Parts {
+impl BackfillParts {
     pub fn start(
         source: &Source,
         stream_folder: Arc<Path>,
         order: &BackfillOrder,
-        cursor: &Cursor,
+        cursor: &BackfillCursor,
     ) -> Result<Self> {
         let sql = source.sql()?;
         let chunks =
             backfill::spawn(source.clone(), stream_folder.clone(), order.clone(), cursor.clone())?;
         let spill_folder = stream_folder;
         let recent = Recent::new(spill_folder.clone());
-        Ok(Parts { chunks, chunk: None, mark: None, recent, noted: Lsn(0), sql, spill_folder })
+        Ok(BackfillParts {
+            chunks,
+            chunk: None,
+            mark: None,
+            recent,
+            noted: Lsn(0),
+            sql,
+            spill_folder,
+        })
     }
 
     /// Sees to the next part's rows and mark, and waits up to `patience` for a chunk. Gives false once
@@ -110,7 +118,7 @@ impl Parts {
             if changes.count() == most {
                 return Ok(());
             }
-            let new = Tuple::parse(&mut protocol::Cursor(row))?;
+            let new = Tuple::parse(&mut Cursor(row))?;
             changes.push(chunk.restart_lsn, Change::Read { table: &chunk.table, new })
         })?;
         Ok(Some(Transaction { lsn, commit: None, body: Body::Changes(changes) }))
@@ -118,13 +126,18 @@ impl Parts {
 
     /// The sink has finished with the first `count` rows of the part at `lsn`. Gives the cursor after
     /// those rows.
-    pub fn pass(&mut self, count: u64, lsn: Lsn, cursor: &Cursor) -> Result<Cursor> {
+    pub fn pass(
+        &mut self,
+        count: u64,
+        lsn: Lsn,
+        cursor: &BackfillCursor,
+    ) -> Result<BackfillCursor> {
         self.mark = None;
         let Some(mut chunk) = self.chunk.take() else { return Ok(cursor.clone()) };
         let mut cursor = if (cursor.table, cursor.order) == (chunk.table_index, chunk.order) {
             cursor.clone()
         } else {
-            Cursor { order: chunk.order, ..cursor.at_table(chunk.table_index) }
+            BackfillCursor { order: chunk.order, ..cursor.at_table(chunk.table_index) }
         };
         cursor.rows += count;
         cursor.estimated_rows = chunk.estimated_rows;
@@ -143,13 +156,13 @@ impl Parts {
     }
 
     /// Gives the key of the last row that was removed, if the rows are in the order of a key.
-    fn remove_first(&self, count: u64, chunk: &mut Chunk) -> Result<Option<Key>> {
+    fn remove_first(&self, count: u64, chunk: &mut BackfillChunk) -> Result<Option<Key>> {
         let mut rest = Spill::small(self.spill_folder.clone());
         let (mut index, mut last_key) = (0, None);
         chunk.rows.for_each(|row| {
             index += 1;
             if index == count && !chunk.key.is_empty() {
-                let cells = Vec::from_iter(Tuple::parse(&mut protocol::Cursor(row))?.cells());
+                let cells = Vec::from_iter(Tuple::parse(&mut Cursor(row))?.cells());
                 let text = |&place: &usize| match cells.get(place) {
                     Some(Cell::Text(text)) => String::from_utf8(text.to_vec()).ok(),
                     _ => None,

@@ -16,7 +16,7 @@ use crate::model::{Cell, Change, Old, Tuple, WalRecord, filled};
 use crate::protocol::Cursor;
 use crate::runtime::digest::digest;
 use crate::runtime::memory;
-use crate::source::backfill::Chunk;
+use crate::source::backfill::BackfillChunk;
 use crate::source::chunks::was_altered;
 use crate::source::row_snapshot::{CommitRecord, RowSnapshot};
 
@@ -70,7 +70,7 @@ impl Recent {
     }
 
     /// Fails with `Busy` if the chunk has to be read again.
-    pub fn apply_to(&mut self, chunk: &mut Chunk) -> Result<()> {
+    pub fn apply_to(&mut self, chunk: &mut BackfillChunk) -> Result<()> {
         if self.applied == self.changes.count() {
             return Ok(());
         }

@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 use crate::state::record::Record;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct InForce {
+pub struct ExclusionsInForce {
     /// The values of `--exclude-column`.
     pub excluded: Vec<String>,
     /// The values of `--keep-column`.
     pub kept: Vec<String>,
 }
 
-impl Record for InForce {
+impl Record for ExclusionsInForce {
     const FILE: &'static str = "exclusions";
     const FORMAT: u32 = 1;
     const SIZE: usize = 1;

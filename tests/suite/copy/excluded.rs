@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use walstep::model::definition::Definition;
-use walstep::state::columns::in_force::InForce;
+use walstep::state::columns::in_force::ExclusionsInForce;
 use walstep::state::record;
 
 use super::{LOADED, Pair};
@@ -192,7 +192,7 @@ fn a_copy_hides_partitions_suspects_and_logged_rows_as_events_do() {
 #[test]
 fn what_a_copy_stores_of_its_exclusions_opens_whole() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v3/content");
-    let in_force: InForce = record::read(&folder).unwrap().unwrap();
+    let in_force: ExclusionsInForce = record::read(&folder).unwrap().unwrap();
     assert!(in_force.excluded == ["users.email"] && in_force.kept == ["users.email_kind"]);
     let stored = std::fs::read_to_string(folder.join("definition.json")).unwrap();
     assert_eq!(serde_json::from_str::<Definition>(&stored).unwrap().hidden_numbers(), [2]);

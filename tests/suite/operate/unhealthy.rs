@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use walstep::runtime::clock::Moment;
-use walstep::state::health::{self, CaughtUp};
+use walstep::state::health::{self, HealthRecord};
 use walstep::state::{lock, record};
 
 use super::{after, problems, status};
@@ -152,8 +152,8 @@ fn a_snapshot_shows_hides_no_rejection_and_is_unhealthy_until_finished_or_given_
 fn neither_a_clock_that_is_set_back_nor_a_frozen_process_nor_a_moved_slot_is_healthy() {
     let (source, phone) = (Pg::start(), Receiver::ok());
     let rig = Rig::shop(&source);
-    let edit = |change: &dyn Fn(&mut CaughtUp)| {
-        let mut caught_up: CaughtUp = health::read(&rig.state("")).unwrap();
+    let edit = |change: &dyn Fn(&mut HealthRecord)| {
+        let mut caught_up: HealthRecord = health::read(&rig.state("")).unwrap();
         change(&mut caught_up);
         fs::write(rig.state("caught-up"), record::encode(&caught_up)).unwrap();
     };
@@ -199,7 +199,7 @@ fn a_stream_whose_once_is_no_longer_started_is_unhealthy_by_its_own_pace() {
     let source = Pg::start();
     let rig = Rig::shop(&source);
     let pass = |micros: i64| {
-        let mut caught_up: CaughtUp = health::read(&rig.state("")).unwrap();
+        let mut caught_up: HealthRecord = health::read(&rig.state("")).unwrap();
         caught_up.heartbeat = caught_up.heartbeat.map(|time| time.earlier_by(micros));
         fs::write(rig.state("caught-up"), record::encode(&caught_up)).unwrap();
     };
@@ -264,7 +264,7 @@ fn a_stored_note_heartbeat_and_unfinished_snapshot_are_read_and_continued() {
     let note = lock::last_note(&stored).unwrap();
     assert!(note.started.is_some() && note.config.is_some() && !note.holds_up("default"));
     assert!(note.excluded.unwrap()["default"].contains("purchases.buyer"));
-    let caught_up: CaughtUp = health::read(&stored).unwrap();
+    let caught_up: HealthRecord = health::read(&stored).unwrap();
     assert!(
         caught_up.uptime.is_some() && caught_up.boot_id.is_some() && caught_up.heartbeat.is_some()
     );

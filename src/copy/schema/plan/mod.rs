@@ -40,8 +40,8 @@ use crate::copy::record::types::TypeRecord;
 use crate::copy::record::{CopyRecord, TableRecord};
 use crate::error::Result;
 use crate::model::definition::Definition;
-use crate::model::resync::Resync;
 use crate::model::table::Name;
+use crate::model::wanted_tables::WantedTables;
 use crate::pg::quote;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
@@ -56,7 +56,7 @@ pub struct PlanInput<'a> {
     pub new_columns: &'a NewColumns,
     pub busy: &'a Busy,
     /// The tables that the user wants loaded again.
-    pub requested: &'a Resync,
+    pub requested: &'a WantedTables,
     /// The tables whose rows the user has given up to the copy, although walstep did not load them.
     pub takes_over: &'a [Name],
     /// The scripts that the target has refused since the look, each with its reason.

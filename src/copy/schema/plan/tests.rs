@@ -16,7 +16,7 @@ struct Case {
     gap: Option<&'static str>,
     fork: Option<Lsn>,
     unseen: Vec<Oid>,
-    resync: Resync,
+    resync: WantedTables,
     /// The target refuses every script.
     refuses: bool,
     refused_row: Option<RefusedRow>,
@@ -56,7 +56,7 @@ impl Case {
             gap: None,
             fork: None,
             unseen: Vec::new(),
-            resync: Resync::Nothing,
+            resync: WantedTables::Nothing,
             refuses: false,
             refused_row: None,
         }
@@ -220,7 +220,7 @@ fn a_table_is_resynced_when_its_rows_may_have_changed_with_no_event() {
         ("a row filter", |it| it.source.row_filter = Some("id > 0".into()), "Stale"),
         ("published again", |it| it.source.membership = "2".into(), "Stale"),
         ("a gap", |it| it.gap = Some("former"), "Stale"),
-        ("snapshot", |it| it.resync = Resync::All, "Stale"),
+        ("snapshot", |it| it.resync = WantedTables::All, "Stale"),
     ]);
 }
 
@@ -240,7 +240,7 @@ fn only_rows_of_our_own_are_replaced_unless_the_table_is_named() {
             "never loaded, named",
             |it| {
                 it.entry = None;
-                it.resync = Resync::Named(vec![it.source.name.clone()]);
+                it.resync = WantedTables::Named(vec![it.source.name.clone()]);
             },
             "Stale",
         ),

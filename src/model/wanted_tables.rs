@@ -1,4 +1,4 @@
-//! Which tables the user wants loaded again from a new snapshot of the source.
+//! Which tables the user wants read from a new snapshot of the source.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use super::table::{Name, Table};
 use crate::protocol::pgoutput::Oid;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Resync {
+pub enum WantedTables {
     #[default]
     Nothing,
     All,
@@ -17,26 +17,26 @@ pub enum Resync {
     Rest(Vec<(Oid, Name)>),
 }
 
-impl Resync {
+impl WantedTables {
     pub fn of(tables: &[Arc<Table>]) -> Self {
         match tables {
-            [] => Resync::Nothing,
-            rest => Resync::Rest(rest.iter().map(|it| (it.oid, it.name.clone())).collect()),
+            [] => WantedTables::Nothing,
+            rest => WantedTables::Rest(rest.iter().map(|it| (it.oid, it.name.clone())).collect()),
         }
     }
 
     pub fn includes(&self, table: &Definition) -> bool {
         match self {
-            Resync::Nothing => false,
-            Resync::All => true,
-            Resync::Named(names) => names.contains(&table.name),
-            Resync::Rest(rest) => {
+            WantedTables::Nothing => false,
+            WantedTables::All => true,
+            WantedTables::Named(names) => names.contains(&table.name),
+            WantedTables::Rest(rest) => {
                 rest.iter().any(|(oid, name)| *oid == table.oid || *name == table.name)
             }
         }
     }
 
     pub fn names(&self, table: &Name) -> bool {
-        matches!(self, Resync::Named(names) if names.contains(table))
+        matches!(self, WantedTables::Named(names) if names.contains(table))
     }
 }
