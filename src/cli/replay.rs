@@ -13,7 +13,7 @@ use crate::replay::{Input, Replay};
 use crate::route::config::{EventsConfig, RouteConfig, Target};
 use crate::runtime::shutdown;
 use crate::sink::Unit;
-use crate::sink::file::FileId;
+use crate::sink::file_id::FileId;
 use crate::state;
 
 pub fn run(settings: &Settings, route: Option<&str>, file: &str) -> Result<ExitCode> {

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use super::references::{References, has_whole_key, key_of};
+use super::references::References;
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
 use crate::pg::client::Client;
@@ -53,8 +53,8 @@ pub fn check(
             continue;
         };
         let reads = Reads { setting, column: columns[0].clone(), table };
-        let key = key_of(table);
-        if !has_whole_key(table) {
+        let key = table.event_key();
+        if !table.has_whole_event_key() {
             keyless.push(reads);
             continue;
         }

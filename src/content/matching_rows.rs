@@ -4,7 +4,6 @@
 //! not known, so every update that does not match is a delete. Of a row that does not match, or is
 //! not known to, only the key is shown. A change stays one event or none, so no id shifts.
 
-use super::references::{References, has_whole_key, key_of};
 use crate::error::{Error, Kind, Result};
 use crate::format::row;
 use crate::model::definition::Definition;
@@ -110,12 +109,12 @@ fn write_key(table: &Table, row: Tuple<'_>, out: &mut Vec<u8>) -> Result<()> {
 }
 
 /// Refuses the published tables whose events would have no key, unless `--when` drops them all.
-pub fn check(published: &[Definition], references: &References) -> Result<()> {
-    let lacks_key = |table: &&Definition| !references.ignores(&table.name) && !has_whole_key(table);
+pub fn check(published: &[Definition], is_ignored: impl Fn(&Name) -> bool) -> Result<()> {
+    let lacks_key = |table: &&Definition| !is_ignored(&table.name) && !table.has_whole_event_key();
     let keyless: Vec<_> = published.iter().filter(lacks_key).collect();
     let Some(first) = keyless.first() else { return Ok(()) };
     let names: Vec<_> = keyless.iter().map(|table| &table.name).collect();
-    let fix = match key_of(first) {
+    let fix = match first.event_key() {
         [] => advise_key(&first.name),
         key => {
             format!("Publish {} of {}, or {}", key.join(", "), first.name, leave_out(&first.name))

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::lookups::{LookupCall, Lookups};
 use super::{large_values, matching_rows, template_names};
 use crate::error::{Error, Result};
-use crate::model::definition::Definition;
 use crate::model::id::Origin;
 use crate::model::table::Name;
 use crate::source::{Source, publication};
@@ -95,7 +94,7 @@ impl References {
             })?;
             rules.check(origin, &published)?;
             if self.needs_keys {
-                matching_rows::check(&published, self)?;
+                matching_rows::check(&published, |table| self.ignores(table))?;
             }
             self.warnings.clear();
             self.advice.clear();
@@ -118,14 +117,4 @@ impl References {
         }
         rules.save_answers()
     }
-}
-
-/// The columns that make up the `key` of the table's events.
-pub fn key_of(table: &Definition) -> &[String] {
-    if table.identity_full { &table.primary_key } else { &table.identity }
-}
-
-/// Whether the table has a key, all of whose columns are published.
-pub fn has_whole_key(table: &Definition) -> bool {
-    !key_of(table).is_empty() && key_of(table).iter().all(|name| table.column(name).is_some())
 }

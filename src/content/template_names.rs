@@ -4,7 +4,7 @@
 //! that has gone.
 
 use super::exclusions::ColumnName;
-use super::references::{References, key_of};
+use super::references::References;
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
 use crate::pg::client::Client;
@@ -73,7 +73,7 @@ fn check_column(
         let fix = "Remove the column from this setting, or from --exclude-column";
         return Ok(Some(("which --exclude-column hides", fix.into())));
     };
-    let is_key_of = |table: &&Definition| key_of(table).iter().any(|name| name == column);
+    let is_key_of = |table: &&Definition| table.event_key().iter().any(|name| name == column);
     Ok(match row {
         "key" if !tables.iter().any(is_key_of) => {
             Some(("which is in no table's key", format!("Use after.{column}")))

@@ -130,6 +130,17 @@ impl Definition {
         all
     }
 
+    /// The columns that make up the `key` of the table's events.
+    pub fn event_key(&self) -> &[String] {
+        if self.identity_full { &self.primary_key } else { &self.identity }
+    }
+
+    /// Whether the table's events have a key, all of whose columns are published.
+    pub fn has_whole_event_key(&self) -> bool {
+        let key = self.event_key();
+        !key.is_empty() && key.iter().all(|name| self.column(name).is_some())
+    }
+
     pub fn hidden_numbers(&self) -> Vec<i16> {
         self.hidden.iter().map(|column| column.number).collect()
     }

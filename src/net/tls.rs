@@ -1,23 +1,16 @@
-//! What TLS needs for Postgres and HTTPS alike: the cryptography, and certificates from files.
+//! What TLS needs for Postgres and HTTPS alike: a client's settings, and certificates from files.
 
 use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use rustls::client::WantsClientCert;
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ConfigBuilder, SupportedProtocolVersion};
 
+use super::provider::PROVIDER;
 use super::verifier::Verifier;
 use crate::error::{Error, Result};
-
-#[allow(
-    deprecated,
-    reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone"
-)]
-pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));
 
 pub fn builder(
     verifier: Verifier,

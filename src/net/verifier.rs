@@ -19,7 +19,7 @@ use x509_cert::der::{Any, Decode, Encode};
 use x509_cert::ext::pkix::name::GeneralName;
 use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage, SubjectAltName};
 
-use super::tls::PROVIDER;
+use super::provider::PROVIDER;
 
 const MOST_INTERMEDIATES: u8 = 6;
 

@@ -13,7 +13,8 @@ use x509_cert::der::oid::db::rfc5912 as oids;
 
 use super::keywords::one_of;
 use crate::error::{Error, Result};
-use crate::net::tls::{self, PROVIDER, read_certificates, system_roots};
+use crate::net::provider::PROVIDER;
+use crate::net::tls::{self, read_certificates, system_roots};
 use crate::net::verifier::Verifier;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -2,7 +2,7 @@
 
 use super::config::{RouteConfig, Target};
 use crate::error::{Error, Result};
-use crate::sink::file::FileId;
+use crate::sink::file_id::FileId;
 use crate::sink::kinds::Place;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,6 +1,6 @@
 //! The interface between a route and its sink. The route calls, and the sink answers.
 
-use super::file::FileId;
+use super::file_id::FileId;
 use crate::error::{Error, Kind, Result};
 use crate::model::Event;
 use crate::model::id::{Id, Mark, Origin, Tag};

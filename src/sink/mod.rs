@@ -5,6 +5,7 @@
 
 mod contract;
 pub mod file;
+pub mod file_id;
 pub mod handler;
 pub mod kinds;
 pub mod ntfy;

@@ -18,7 +18,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 
 use super::contract::{Inspect, Request, Sink, SinkPosition, Stream, Unit};
-use super::file::FileId;
+use super::file_id::FileId;
 use super::options::SinkOptions;
 use crate::error::{Error, Kind, Result};
 use crate::protocol::lsn::Lsn;

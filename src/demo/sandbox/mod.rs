@@ -25,6 +25,6 @@ const PATIENCE: std::time::Duration = std::time::Duration::from_secs(90);
 
 fn random() -> std::io::Result<u128> {
     let mut bytes = [0; 16];
-    let filled = crate::net::tls::PROVIDER.secure_random.fill(&mut bytes);
+    let filled = crate::net::provider::PROVIDER.secure_random.fill(&mut bytes);
     filled.map(|()| u128::from_ne_bytes(bytes)).map_err(|_| std::io::Error::other("no randomness"))
 }

@@ -4,7 +4,6 @@
 //! and a crash leaves a tail that the next start cuts. The file's last line then gives the route's
 //! position. A [`record`] helps if the file was rotated or restored, or its id prefix changed.
 
-mod identity;
 mod record;
 mod survey;
 pub mod tail;
@@ -17,6 +16,7 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{AccessFlags, access};
 
 use super::contract::{Inspect, OwnPosition, Request, Sink, SinkPosition, Stream, Unit};
+use super::file_id::FileId;
 use super::options::SinkOptions;
 use crate::error::{Error, Result};
 use crate::model::id::{Id, Mark, Tag};
@@ -25,7 +25,6 @@ use crate::runtime::watchdog::watch_disk;
 use crate::state::last_commit::LastCommit;
 use crate::state::record::Writer;
 use crate::state::{self, parent, sync_parent};
-pub use identity::FileId;
 pub use record::EventFileRecord;
 use record::Written;
 use survey::Survey;
