@@ -166,8 +166,7 @@ impl RowQueue {
 
 fn write_row<'a>(cells: &[Cell<'_>], buffer: &'a mut Vec<u8>) -> Result<Tuple<'a>> {
     buffer.clear();
-    buffer.extend((cells.len() as u16).to_be_bytes());
-    cells.iter().for_each(|cell| cell.append_to(buffer));
+    Tuple::write(cells.len(), cells.iter().copied(), buffer);
     Tuple::parse(&mut Cursor(buffer))
 }
 

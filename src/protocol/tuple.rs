@@ -71,7 +71,12 @@ impl<'a> Tuple<'a> {
     /// Appends a tuple of only the cells for which `kept` is true.
     pub fn write_only(self, kept: &[bool], out: &mut Vec<u8>) {
         let cells = self.cells().zip(kept).filter_map(|(cell, kept)| kept.then_some(cell));
-        out.extend_from_slice(&(cells.clone().count() as u16).to_be_bytes());
+        Self::write(cells.clone().count(), cells, out);
+    }
+
+    /// Appends a tuple of `width` cells.
+    pub fn write(width: usize, cells: impl Iterator<Item = Cell<'a>>, out: &mut Vec<u8>) {
+        out.extend_from_slice(&(width as u16).to_be_bytes());
         cells.for_each(|cell| cell.append_to(out));
     }
 

@@ -247,7 +247,7 @@ fn merge(earlier: &[u8], later: &[u8]) -> Result<Vec<u8>> {
 }
 
 fn encode<'a>(width: usize, cells: impl Iterator<Item = Cell<'a>>) -> Vec<u8> {
-    let mut row = (width as u16).to_be_bytes().to_vec();
-    cells.for_each(|cell| cell.write(&mut row, |text, row| row.extend_from_slice(text)));
+    let mut row = Vec::new();
+    Tuple::write(width, cells, &mut row);
     row
 }
