@@ -111,7 +111,7 @@ fn order(source: &Source, folder: &Path, flags: &Flags<'_>) -> Result<BackfillOr
     })
 }
 
-/// Follows the request to its end. While no process holds the stream, this one does as `run --once`.
+/// Follows the request to its end. While no process holds the stream, this process acts as `run --once`.
 fn wait(
     settings: &Settings,
     config: &Config,

@@ -61,7 +61,7 @@ fn note(settings: &Settings, config: &Config, goal: &Goal) -> Note {
     }
 }
 
-/// Delivers until a stop or a reload. `reload` is the one that has led to this start.
+/// Delivers until a stop or a reload. `reload` is set if a reload has led to this start.
 fn follow(
     settings: &Settings,
     arguments: &ArgMatches,

@@ -1,8 +1,8 @@
 //! `--rows`: turns a table's changes into those of the rows for which an expression holds.
 //!
 //! A receiver that applies them holds exactly the matching rows. Whether the receiver has a row is
-//! not known, so every update that does not match is a delete. Of a row that does not match, or is
-//! not known to, only the key is shown. A change stays one event or none, so no id shifts.
+//! not known, so every update that does not match is a delete. Only the key is shown of a row
+//! that does not match, or may not. A change stays one event or none, so no id shifts.
 
 use crate::error::{Error, Kind, Result};
 use crate::format::row;

@@ -34,7 +34,7 @@ pub enum Purpose {
     Survey,
 }
 
-/// The stream's thread shares it with the loads and the comparisons.
+/// A copy's exclusions, which the stream's thread shares with the loads and the comparisons.
 #[derive(Clone, Default)]
 pub struct Hiding {
     /// `None` if nothing is excluded.
@@ -120,8 +120,8 @@ impl Hiding {
         self.hide(tables)
     }
 
-    /// Comes before the look that the batch is applied under, so that the look knows all that the
-    /// batch has shown.
+    /// Call before the look under which the batch is applied, so that the look hides every column that
+    /// the batch has shown to be excluded.
     pub fn examine(&self, batch: &[Transaction]) -> Result<HiddenInBatch> {
         let mut hidden = HiddenInBatch::default();
         let Some(exclusions) = &self.exclusions else { return Ok(hidden) };

@@ -19,7 +19,8 @@ use crate::protocol::{Cursor, copy_text, malformed};
 use crate::runtime::memory;
 
 pub struct Transaction {
-    /// The commit record's end, a snapshot's or a backfill's place in the stream, or a replay's non-blank line number.
+    /// The commit record's end, a snapshot's or a backfill's place in the stream, or a replay's
+    /// non-blank line number.
     pub lsn: Lsn,
     pub commit: Option<Commit>,
     pub body: Body,

@@ -77,7 +77,7 @@ pub struct EventsConfig {
 }
 
 impl Target {
-    /// A backfill is there to keep a receiver in step, which it cannot be without deletes.
+    /// A backfill is meant to keep a receiver in step, and a receiver that gets no deletes falls out of step.
     pub fn backfill_warning(&self) -> Option<Error> {
         let Target::Events(events) = self else { return None };
         events.when.as_ref()?.never_holds_for_a_delete().then(|| {

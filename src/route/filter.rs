@@ -57,7 +57,7 @@ struct Choosing<'a> {
     batch: &'a [Transaction],
     tag: Tag,
     rejections: &'a Rejections,
-    /// The events that wait for the rows in `queue`, some of them their own, to be read.
+    /// The events that wait until the rows in `queue` have been read. Not every such event has a row there.
     waiting: BatchEvents,
     /// The waiting events that are the last of their transactions.
     ends: Vec<Mark>,

@@ -26,7 +26,7 @@ pub struct CommitRecord {
 }
 
 impl RowSnapshot {
-    /// Of the commits that have changed one row, this holds for the first few, and for no later one.
+    /// If this holds for a commit that has changed a row, it holds for each earlier commit to that row.
     pub fn surely_sees(&self, commit: CommitRecord) -> bool {
         match &self.replayed {
             None => self.xids.sees(commit.xid),

@@ -28,7 +28,7 @@ use crate::runtime::{shutdown, units};
 const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
 
 pub struct Rows {
-    /// Of the line for each table that has been read.
+    /// The level of the log line for each table that has been read.
     log_level: log::Level,
     /// Names the one server that has the snapshot.
     pub source: Source,

@@ -1,6 +1,6 @@
 //! Which transactions a statement could see, from the text of `pg_current_snapshot()`.
 //!
-//! A standby lists no running transaction there, so of its snapshot only the oldest id says anything.
+//! A standby lists no running transaction there, so only its snapshot's oldest id is reliable.
 
 use std::num::ParseIntError;
 use std::str::FromStr;

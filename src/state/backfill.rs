@@ -1,4 +1,4 @@
-//! How far a route has got with a backfill. What is wanted stands in a [request](super::requests).
+//! How far a route has got with a backfill. A [request](super::requests) names the tables.
 //!
 //! The cursor is written after the position that covers its part, and is never synced. So a crash can
 //! only leave it too early, and the rows after it are read again. It stays when the backfill has ended.
@@ -19,9 +19,9 @@ use crate::protocol::lsn::Lsn;
 pub struct BackfillCursor {
     /// The id of the request.
     pub request: String,
-    /// So many of the request's tables are finished.
+    /// How many of the request's tables are finished, which is the index of the current table.
     pub table: usize,
-    /// The last key that was delivered of the next table.
+    /// The last key that was delivered of the current table.
     pub after: Option<Key>,
     /// A digest of what decides the order of that table's keys.
     pub order: u64,

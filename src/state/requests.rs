@@ -88,7 +88,7 @@ pub struct GivenSetting {
     pub name: String,
     /// The flag or the variable.
     pub place: String,
-    /// Of each value, which may be a secret.
+    /// A digest of each value, since a value may be a secret.
     pub digests: Vec<u64>,
 }
 
@@ -337,7 +337,7 @@ pub fn backfills(stream: &Path, route: &str) -> Vec<(Request, BackfillOrder)> {
     unanswered(stream, route).into_iter().filter_map(with_order).collect()
 }
 
-/// Delivery does not depend on requests, so one that cannot be read is passed over for now.
+/// Delivery does not depend on requests, so an unreadable request is passed over for now.
 fn unanswered(stream: &Path, route: &str) -> Vec<Request> {
     let _watch = watch_disk("reading the requests");
     let entries = fs::read_dir(stream.join(FOLDER)).into_iter().flatten().flatten();

@@ -1,7 +1,7 @@
 //! Executes this program again in the same process, and passes on what the new start needs.
 //!
 //! The handover is a file with no name, whose descriptor a variable gives. On Linux that file is in
-//! memory, and the program is the very one that runs, even if its file has been replaced: settings
+//! memory, and the program is the running binary, even if its file has been replaced: settings
 //! are taken by the release that has checked them.
 
 use std::env;

@@ -245,7 +245,8 @@ fn refuse_other_file(settings: &Settings, order: &ReloadOrder) -> Result<()> {
         .fix(KEEPS_FLAGS))
 }
 
-/// Exit 0 must not pass for a new flag or variable being in force, nor an edit that one overrides.
+/// Exit 0 must not suggest that a new flag or variable is in force, or an edit that a flag or variable
+/// overrides.
 /// Gives a warning for another `--source`, since the asker may reach the same server in its own way.
 fn refuse_ineffective(new: &Settings, old: &Settings, order: &ReloadOrder) -> Result<Vec<String>> {
     new.mistake.clone().map_or(Ok(()), Err)?;

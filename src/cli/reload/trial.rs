@@ -143,7 +143,7 @@ fn try_source(
     }
 }
 
-/// `None` if the source is out of reach. If it only has no walsender to spare, the stream knows.
+/// `None` if the source is out of reach. If the source only lacks a walsender, the stream's origin counts.
 fn origin_of_source(
     evidence: &mut Evidence<'_>,
     in_force: Option<&SettingsInForce>,

@@ -13,7 +13,7 @@ use crate::model::id::Mark;
 use crate::protocol::lsn::Lsn;
 
 const MOST_BYTES: usize = 16 << 20;
-/// How long a transaction waits for a route that makes no progress, as one whose lookup fails.
+/// How long a transaction waits for a route that makes no progress, such as a route whose lookup fails.
 const PATIENCE: Duration = Duration::from_secs(3);
 
 /// What one route makes of one change, or of a whole transaction.

@@ -31,7 +31,7 @@ impl Earlier {
     }
 }
 
-/// For each column of a row, the one that it is now, unless it has been dropped or is hidden.
+/// For each column of a row, the present column, unless that is dropped or hidden.
 pub type Columns<'a> = Vec<Option<&'a ColumnDefinition>>;
 
 /// `since` is the latest look that the row cannot be older than, unless that is `present` itself.

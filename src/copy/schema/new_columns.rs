@@ -42,7 +42,7 @@ impl NewColumns {
         self.tables = tables.iter().map(sighting).collect();
     }
 
-    /// Gives whether that ends a wait. A new look must then show what the exclusions have learned.
+    /// Gives whether a table's wait has ended. A new look must then show what the exclusions have learned.
     pub fn note_examined(&mut self, through: Lsn) -> bool {
         let before = self.examined;
         self.examined = before.max(Some(through));
@@ -54,7 +54,7 @@ impl NewColumns {
         Some(self.tables.get(&table.oid)?.flushed).filter(|flushed| self.examined < Some(*flushed))
     }
 
-    /// The same, before the columns that are new since `loaded` are added in place.
+    /// The position that the stream must pass before the columns that are new since `loaded` are added.
     pub fn default_waits_for(&self, loaded: &Definition, table: &Definition) -> Option<Lsn> {
         let mut new = table.columns.iter().filter(|column| column.number > loaded.highest_number());
         let is_unproven = !self.tables.get(&table.oid)?.has_row && new.any(|it| it.has_missing);

@@ -112,7 +112,7 @@ impl Client {
         );
     }
 
-    /// Sends what [`Self::begin_later`] has held back. Only so does the waiting room show the wait.
+    /// Sends what [`Self::begin_later`] has held back. The waiting room shows the wait only then.
     pub fn await_begin(&mut self) -> Result<()> {
         let _waiting = self.waiting_room.enter();
         self.send_pending()
@@ -155,7 +155,7 @@ impl Client {
         outcome
     }
 
-    /// Rolls back only if the server sent the error. Otherwise it may not answer, so this closes.
+    /// Rolls back only if the server sent the error. Otherwise the server may not answer, so disconnect.
     fn abandon_transaction(&mut self, error: &Error) {
         if error.sqlstate().is_some() { self.roll_back() } else { self.close() }
     }

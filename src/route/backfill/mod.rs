@@ -1,8 +1,8 @@
 //! A backfill: a route gets the rows that exist, in parts between the stream's transactions.
 //!
-//! The source is read on another thread, and the stream never waits for that. A failure to read is the
-//! backfill's own: it is shown and retried, while the route's changes go on. A crash leaves the request
-//! and the cursor of the last whole part.
+//! The source is read on another thread, and the stream never waits for that thread. A failed read
+//! concerns only the backfill: it is shown and retried, while the route's changes go on. A crash leaves the
+//! request and the cursor of the last whole part.
 
 mod parts;
 mod recent;
@@ -32,9 +32,9 @@ use parts::BackfillParts;
 use size::PartSize;
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
-/// After a part, the next chunk is as a rule about to come.
+/// How long to wait for the next chunk after a part, when that chunk is usually about to arrive.
 const CHUNK_PATIENCE: Duration = Duration::from_millis(50);
-/// A migration or a large update makes a reading start over. That is a fault only if it keeps happening.
+/// A migration or a large update makes a reading start over. So many failures are not yet a fault.
 const QUIET_FAILURES: u32 = 4;
 
 pub struct Backfill {
@@ -48,7 +48,7 @@ pub struct Backfill {
     has_an_end: bool,
     looked_at: Option<Instant>,
     job: Option<Job>,
-    /// What to say of the route's settings when a backfill begins.
+    /// A warning about the route's settings, logged when a backfill begins.
     warning: Option<Error>,
     /// A backfill has been begun for this route, now or earlier. A row whose key changes may since have
     /// passed the cursor unread.
@@ -269,7 +269,7 @@ impl Backfill {
         outcome.map_err(|error| self.note_failure(error)).ok()
     }
 
-    /// Saves the latest cursor whose rows the position covers, and ends the job with the last.
+    /// Saves the latest cursor whose rows the position covers, and ends the job if that cursor is the last.
     fn save(&mut self) -> Result<()> {
         let Some(job) = &mut self.job else { return Ok(()) };
         let recorded = self.view.position.lsns().recorded;
@@ -311,7 +311,7 @@ impl Backfill {
         self.show(shown);
     }
 
-    /// Tells `status` why the backfill is being tried again. The records tell it the rest.
+    /// Tells `status` why the backfill is being tried again. `status` reads the progress from the records.
     fn show(&self, error: Option<String>) {
         let table = self.job.as_ref().and_then(|job| job.order.tables.get(job.cursor.table));
         let load = error.zip(table).map(|(error, (_, name))| Load {

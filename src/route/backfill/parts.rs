@@ -6,9 +6,10 @@
 //!    └───────────────────────────────────────── it has none ─────────────────┘
 //! ```
 //!
-//! The mark is later than all that the chunk's snapshot sees. A part takes the first position from there
-//! on that is no transaction's, and has its rows as they stand at that position. Each part has a new mark,
-//! so all that was committed during one part is delivered before the next.
+//! The mark is an LSN later than every commit that the chunk's snapshot sees. A part takes the first
+//! position, at or after the mark, that no transaction has, and carries its rows as they stand at that
+//! position. Each part has a new mark, so whatever was committed during one part is delivered before
+//! the next part.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -70,7 +71,7 @@ impl BackfillParts {
         })
     }
 
-    /// Sees to the next part's rows and mark, and waits up to `patience` for a chunk. Gives false once
+    /// Gets the next part's rows and mark ready, waiting up to `patience` for a chunk. Gives false once
     /// every row has been delivered.
     pub fn prepare(&mut self, patience: Duration) -> Result<bool> {
         if self.chunk.is_none() {
@@ -175,7 +176,7 @@ impl BackfillParts {
         Ok(last_key)
     }
 
-    /// Call before the route gets `next`. No part will go before it any more.
+    /// Call before the route gets `next`. From then on, no part can go before `next`.
     pub fn note(&mut self, next: &Delivery, is_wanted: impl Fn(&Table) -> bool) -> Result<()> {
         let known = self.chunk.as_ref().map(|chunk| &chunk.snapshot);
         for transaction in next.after(self.noted).transactions() {

@@ -1,7 +1,7 @@
 //! Brings a chunk's rows up to the stream's position, with the changes that its snapshot has not seen.
 //!
-//! Those changes have gone to the route already, so the rows as they were read would be stale. To a row with
-//! a key it does no harm to apply a change that the snapshot has seen, if all later ones follow.
+//! Those changes have gone to the route already, so the rows as they were read would be stale. A row with
+//! a key may safely get a change that the snapshot has seen, as long as all later changes follow.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -26,9 +26,9 @@ const BYTES_FOR_AN_ENTRY: usize = 64;
 
 /// The changes to a backfill's tables that were delivered, and that some snapshot may not see.
 pub struct Recent {
-    /// In place of its number and its LSN, each change has those of its [`CommitRecord`].
+    /// Each change stores its [`CommitRecord`] in the fields for its own number and LSN.
     changes: Changes,
-    /// So many of the changes are in the present chunk's rows.
+    /// How many of the changes have been applied to the present chunk's rows.
     applied: u64,
     spill_folder: Arc<Path>,
 }
@@ -38,7 +38,7 @@ impl Recent {
         Recent { changes: Changes::new(spill_folder.clone()), applied: 0, spill_folder }
     }
 
-    /// `known` is the snapshot of the present chunk. Every later one sees what that one sees.
+    /// `known` is the snapshot of the present chunk. Later snapshots see at least as much.
     pub fn note(
         &mut self,
         transaction: &Transaction,
@@ -125,7 +125,7 @@ struct Patch<'a> {
 enum Edit {
     /// The row's new values, of which large ones may be unchanged.
     Update(Vec<u8>),
-    /// So many such rows have gone.
+    /// How many such rows have been deleted.
     Remove(u64),
 }
 

@@ -13,7 +13,7 @@ pub struct PartSize {
     rows: u64,
     /// The quickest part so far. A sink may take this long for any part, however small.
     quickest: Duration,
-    /// The sink rejects one of the next so many rows.
+    /// How many of the next rows may be the row that the sink has rejected.
     suspects: u64,
 }
 

@@ -22,7 +22,7 @@ use lease::Lease;
 /// How often a pause checks the lease.
 const TICK: Duration = Duration::from_millis(250);
 
-/// Read during each attempt that follows a failure.
+/// Each attempt that follows a failure holds this lock for reading.
 static RETRYING: RwLock<()> = RwLock::new(());
 
 /// Waits up to `patience` for the attempts that follow a failure to end. No other such attempt starts

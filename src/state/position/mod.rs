@@ -55,7 +55,7 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// One hash of `--when` and `--rows`. Without `--rows`, it is that of `--when`.
+    /// One hash of `--when` and `--rows`. Without `--rows`, it equals the hash of `--when`.
     pub fn filters(&self) -> Option<u64> {
         self.rows.map(|rows| self.when.unwrap_or(0) ^ u64::from(rows)).or(self.when)
     }

@@ -90,8 +90,8 @@ struct Planner<'a> {
     input: &'a ObjectsInput<'a>,
     /// The statement that gives a new object its owner.
     owners: HashMap<&'a Key, &'a str>,
-    /// The objects whose definition, owner, row security or policies are not the source's yet, each with whether
-    /// that will last. They get no grants.
+    /// The objects whose definition, owner, row security or policies are not the source's yet, each with
+    /// whether the difference will last. They get no grants.
     unguarded: HashMap<Key, bool>,
     /// The names of the relations and types that the target lacks.
     needed_names: HashSet<&'a str>,

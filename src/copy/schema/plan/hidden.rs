@@ -60,7 +60,7 @@ fn name_in_copy<'a>(
     if let Some(old) = loaded.numbered(column.number) {
         return Some(&old.name);
     }
-    // If it has been taken out of this very table before, a column with its name is the user's own.
+    // If the column was taken out of this very table before, a column with its name is the user's own.
     let is_settled = entry.copy_oid == Some(existing.oid) && loaded.hides(column.number);
     let is_anothers =
         loaded.column(&column.name).is_some_and(|old| table.numbered(old.number).is_some());
