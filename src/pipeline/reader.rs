@@ -16,12 +16,12 @@ use super::connection::{Connection, lost};
 use super::worker::{Channels, Job, Need, Outcome};
 use super::{Goal, StreamOptions};
 use crate::error::{Error, Kind, Result};
-use crate::model::transaction::{Body, Snapshot, Transaction};
+use crate::model::transaction::{Body, Changes, Snapshot, Transaction};
 use crate::model::wanted_tables::WantedTables;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::replication::Replication;
 use crate::route::delivery::Delivery;
-use crate::runtime::{shutdown, units, watchdog};
+use crate::runtime::{memory, shutdown, units, watchdog};
 use crate::source::assembler::{Assembler, Step};
 use crate::source::snapshot;
 
@@ -337,6 +337,9 @@ impl<'a> Reader<'a> {
         self.connection.shared.status.note_waiting(batch[0].commit.map(|commit| commit.time));
         self.connection.link.release_memory();
         self.deliver(Delivery::new(batch, through, false))?;
+        if self.batch.is_empty() && self.connection.progress.is_in_transaction() {
+            self.connection.shared.status.note_waiting(Some(self.committed_at));
+        }
         self.note_progress();
         let now = self.handed_over_at;
         self.connection.liveness.heard(now);
@@ -391,13 +394,12 @@ impl<'a> Reader<'a> {
             self.connection
                 .check_timeline(self.connection.progress.received().max(self.commit_lsn))?;
         }
-        let has_backlog = self.is_behind
-            && matches!(&job, Job::Deliver { delivery, .. } if !delivery.transactions().is_empty());
+        let gathers = self.is_behind
+            && matches!(&job, Job::Deliver { delivery, .. } if is_small_batch(delivery));
         self.worker.send(job)?;
         self.awaits_reply = true;
-        let mut gathered = Ok(());
-        if has_backlog {
-            gathered = self.gather_next_batch();
+        let gathered = if gathers { self.gather_next_batch() } else { Ok(()) };
+        if self.is_behind {
             self.worker.linger();
         }
         let (reply, link_kept) = self.connection.await_answer(&self.worker.replies)?;
@@ -425,4 +427,10 @@ impl<'a> Reader<'a> {
             (self.recovered)();
         }
     }
+}
+
+/// A large row may need all the memory that is left, so nothing is gathered beside one.
+fn is_small_batch(delivery: &Delivery) -> bool {
+    let sizes = delivery.transactions().iter().filter_map(Transaction::changes).map(Changes::size);
+    sizes.max().is_some_and(|largest| largest <= memory::LARGE as u64)
 }

@@ -112,3 +112,16 @@ fn a_row_that_memory_cannot_hold_is_a_rejection_that_skip_passes() {
     source.sql("SELECT pg_logical_emit_message(true, 'other', repeat(repeat('x', 1000), 50000))");
     capped(&to_file, &["run", "--once", "--outbox", "mail"]).exits(0);
 }
+
+#[test]
+fn a_backlog_of_large_rows_needs_no_more_memory_than_one_of_them() {
+    let source = Pg::start();
+    let rig = Rig::shop(&source).with_env("WALSTEP_SINK", "file:events");
+    for id in 1..=4 {
+        source.sql(&format!(
+            "INSERT INTO purchases (id, buyer) VALUES ({id}, repeat('x', 21000000))"
+        ));
+    }
+    rig.start_capped(119, &["run", "--once"]).wait().exits(0);
+    assert_eq!(rig.read("events").lines().count(), 4);
+}
