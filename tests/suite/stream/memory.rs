@@ -113,15 +113,19 @@ fn a_row_that_memory_cannot_hold_is_a_rejection_that_skip_passes() {
     capped(&to_file, &["run", "--once", "--outbox", "mail"]).exits(0);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_backlog_of_large_rows_needs_no_more_memory_than_one_of_them() {
     let source = Pg::start();
     let rig = Rig::shop(&source).with_env("WALSTEP_SINK", "file:events");
+    // Otherwise glibc may keep a freed row in its heap, where the cap still counts it.
+    let rig = rig.with_env("MALLOC_MMAP_THRESHOLD_", "1048576");
     for id in 1..=4 {
         source.sql(&format!(
             "INSERT INTO purchases (id, buyer) VALUES ({id}, repeat('x', 21000000))"
         ));
     }
-    rig.start_capped(119, &["run", "--once"]).wait().exits(0);
+    // One such row takes about 115 MiB to deliver, and a second one in memory would add 21.
+    rig.start_capped(128, &["run", "--once"]).wait().exits(0);
     assert_eq!(rig.read("events").lines().count(), 4);
 }
