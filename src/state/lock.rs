@@ -77,7 +77,7 @@ pub fn try_take(folder: &Path, note: &Note) -> Result<Option<Lock>> {
         return Err(Error::temporary(cause).fix("End that walstep process"));
     }
     let Some(name) = name else { return Ok(None) };
-    let Some(file) = take_file(folder, note)? else { return Ok(None) };
+    let Some(file) = take_file(folder)? else { return Ok(None) };
     let file = Arc::new(Mutex::new(file));
     keep_in_place(&file, folder.to_owned(), note.clone())?;
     Ok(Some(Lock { file, socket: name }))
@@ -110,7 +110,6 @@ pub fn inherit(folder: &Path, note: &Note, descriptors: Descriptors) -> Result<(
     // then turned newcomers away.
     let kept = set_flags(&file, socket.as_ref(), FdFlag::FD_CLOEXEC).and(take_whole(&file));
     kept.map_err(|error| Error::disk(format!("lock {}", folder.display()), &error.into()))?;
-    write_note(&file, note);
     // The socket is named for the source's address, which may be spelt anew.
     let socket = bind_socket(folder, &note.source).ok().or(socket);
     let file = Arc::new(Mutex::new(file));
@@ -157,7 +156,7 @@ pub fn open(path: &Path) -> io::Result<File> {
     File::options().write(true).create(true).truncate(false).mode(0o600).open(path)
 }
 
-fn take_file(folder: &Path, note: &Note) -> Result<Option<File>> {
+fn take_file(folder: &Path) -> Result<Option<File>> {
     super::create_folder(folder)?;
     let path = folder.join(FILE);
     let failed = |error| Error::disk(format!("lock {}", path.display()), &error);
@@ -168,13 +167,12 @@ fn take_file(folder: &Path, note: &Note) -> Result<Option<File>> {
         Err(error) => return Err(failed(error.into())),
     }
     super::make_private(&file);
-    write_note(&file, note);
     Ok(Some(file))
 }
 
-/// The lock works without its note, so a full disk need not stop us here.
-fn write_note(file: &File, note: &Note) {
-    let _ = super::record::set_content(file, &serde_json::to_vec(note).unwrap_or_default());
+/// Gives whether the note was written. The lock works without it, so a full disk need not stop us.
+fn write_note(file: &File, note: &Note) -> bool {
+    super::record::set_content(file, &serde_json::to_vec(note).unwrap_or_default()).is_ok()
 }
 
 /// Binds an abstract socket that is named for the stream. The name ends with this process.
@@ -191,19 +189,23 @@ fn bind_socket(_folder: &Path, _source: &str) -> io::Result<UnixDatagram> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-/// Starts a thread that takes the lock again whenever its file is deleted or replaced.
+/// Writes the note. Starts a thread that takes the lock again whenever its file is deleted or replaced,
+/// and that writes a note for which the disk had no room.
 fn keep_in_place(file: &Arc<Mutex<File>>, folder: PathBuf, note: Note) -> Result<()> {
+    let mut has_note = write_note(&file.lock(), &note);
     let weak = Arc::downgrade(file);
     watchdog::spawn("lock", move || {
         loop {
             std::thread::sleep(CHECK_INTERVAL);
             let Some(file) = weak.upgrade() else { return };
             let mut file = file.lock();
+            has_note = has_note || write_note(&file, &note);
             if !is_deleted_or_replaced(&file, &folder.join(FILE)) {
                 continue;
             }
-            match take_file(&folder, &note) {
+            match take_file(&folder) {
                 Ok(Some(restored)) => {
+                    has_note = write_note(&restored, &note);
                     *file = restored;
                     RESTORATIONS.fetch_add(1, Ordering::Relaxed);
                     log::warn!("the lock in {} was deleted; restored the lock", folder.display());

@@ -383,3 +383,17 @@ fn a_stored_note_says_whether_its_process_reloads() {
     assert_eq!((earlier.reloads, earlier.watches_files), (None, false));
     assert_eq!((later.reloads, later.watches_files), (Some(true), true));
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_run_that_started_on_a_full_disk_can_reload_once_there_is_room() {
+    let source = Pg::start();
+    let rig = Rig::shop(&source).with_env("WALSTEP_SINK", "stdout");
+    let binary = crate::support::binary().display().to_string();
+    let script = "trap '' XFSZ; ulimit -S -f 0; exec \"$0\" run";
+    let running = rig.start_program("/bin/sh", &["-c", script, &binary], |_| {});
+    source.wait_until("SELECT count(*) > 0 FROM pg_stat_replication");
+    running.limit_file_size(libc::RLIM_INFINITY);
+    source.wait_for_slot("active");
+    rig.ok(&["reload", "--retry-for", "5s"]).prints(&["has reloaded"]);
+}
