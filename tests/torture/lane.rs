@@ -21,6 +21,9 @@ pub const TICK: Duration = Duration::from_millis(30);
 /// The name of the lane that has several sinks.
 pub const ROUTES: &str = "routes";
 const CONFIG: &str = "routes.toml";
+const OLD_TRANSACTIONS: &str = "
+    SELECT string_agg(concat_ws(', ', application_name, state, wait_event, left(query, 80)), '; ')
+    FROM pg_stat_activity WHERE xact_start < now() - interval '30 s'";
 
 #[derive(Clone, Copy)]
 pub struct Slot {
@@ -151,13 +154,13 @@ impl<'a> Lane<'a> {
 
     fn account_for(&mut self, ended: Running) {
         let Done { code, stderr, .. } = ended.wait();
-        assert!(!stderr.contains("panicked"), "{}: walstep panicked", self.name);
+        assert!(!stderr.contains("panicked"), "{}: walstep panicked: {stderr}", self.name);
         match (code, std::mem::take(&mut self.dismissed)) {
             (Some(75), _) => self.tally.note_temporary_exit(),
             // A signal can come before its handler is in place.
             (Some(0) | None, true) => {}
             (Some(0), false) if self.is_repairing && stderr.is_empty() => {}
-            _ => panic!("{}: walstep ended with {code:?}", self.name),
+            _ => panic!("{}: walstep ended with {code:?}: {stderr}", self.name),
         }
     }
 
@@ -171,6 +174,9 @@ impl<'a> Lane<'a> {
         let mut walstep = self.walstep.take().expect("a walstep was started");
         let started = Instant::now();
         while walstep.is_running() {
+            if self.tally.has_failed() {
+                return;
+            }
             assert!(started.elapsed() < RECOVERY, "{}: walstep does not end", self.name);
             self.drain_pipe();
             sleep(TICK / 6);
@@ -235,7 +241,12 @@ impl<'a> Lane<'a> {
             if started.elapsed() / bounds > bound {
                 let earlier = std::mem::replace(&mut marks, self.marks());
                 let name = self.name;
-                assert!(marks != earlier && bounds < 5, "{name}: not within {bound:?}: {what}");
+                assert!(
+                    marks != earlier && bounds < 5,
+                    "{name}: not within {bound:?}: {what}\nbytes behind: {:?}\nold transactions: {:?}",
+                    self.tally.lags(),
+                    self.source.ask(OLD_TRANSACTIONS)
+                );
                 bounds += 1;
             }
             sleep(TICK.saturating_sub(tick.elapsed()));

@@ -98,6 +98,11 @@ impl Tally {
         self.slots.lock().unwrap().insert(lane, slot);
     }
 
+    pub fn lags(&self) -> Vec<(&'static str, u64)> {
+        let slots = self.slots.lock().unwrap();
+        slots.iter().map(|(lane, it)| (*lane, it.wal_end.saturating_sub(it.confirmed))).collect()
+    }
+
     fn any_slot(&self, holds: impl FnMut(&Slot) -> bool) -> bool {
         self.slots.lock().unwrap().values().any(holds)
     }

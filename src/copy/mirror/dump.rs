@@ -7,6 +7,7 @@ use std::io::{self, Read, Seek};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use super::script;
 use crate::error::{Error, Result};
 use crate::pg::conninfo::ConnInfo;
 use crate::runtime::{shutdown, units, watchdog};
@@ -32,6 +33,9 @@ const ARGUMENTS: [&str; 9] = [
 /// are run in our sessions, which have these values.
 const SETTINGS: &str = " -c standard_conforming_strings=on -c lc_monetary=C -c bytea_output=hex \
                         -c TimeZone=UTC";
+/// If our machine vanishes, the server lets go of pg_dump's locks within a minute.
+const KEEPALIVES: &str =
+    " -c tcp_keepalives_idle=30 -c tcp_keepalives_interval=10 -c tcp_keepalives_count=3";
 
 /// Fails unless pg_dump is there and can read a server of this version.
 pub fn check(server_version: i32, timeout: Duration) -> Result<()> {
@@ -56,11 +60,19 @@ pub fn check(server_version: i32, timeout: Duration) -> Result<()> {
 
 pub fn schema(info: &ConnInfo, timeout: Duration) -> Result<String> {
     let mut info = info.clone();
-    info.options.get_or_insert_default().push_str(SETTINGS);
+    info.options.get_or_insert_default().extend([SETTINGS, KEEPALIVES]);
     let mut command = Command::new("pg_dump");
     command.args(ARGUMENTS).arg(format!("--lock-wait-timeout={LOCK_WAIT_MILLIS}"));
     command.env("PGCONNECT_TIMEOUT", timeout.as_secs().max(2).to_string());
-    run(command.envs(info.libpq_variables()), timeout)
+    let dump = run(command.envs(info.libpq_variables()), timeout)?;
+    // Before 16, pg_dump succeeds even if it cannot write its last bytes. The objects in those
+    // would seem to have been dropped.
+    if !script::is_whole(&dump) {
+        let folder = std::env::temp_dir();
+        return Err(Error::temporary("pg_dump's output is cut short")
+            .fix(format!("Free some space in {}", folder.display())));
+    }
+    Ok(dump)
 }
 
 fn run(command: &mut Command, timeout: Duration) -> Result<String> {
@@ -74,6 +86,8 @@ fn run(command: &mut Command, timeout: Duration) -> Result<String> {
     }
     command.env("LC_ALL", "C").stdin(Stdio::null());
     command.stdout(stdout.try_clone().map_err(disk)?).stderr(stderr.try_clone().map_err(disk)?);
+    #[cfg(target_os = "linux")]
+    end_with_this_thread(command);
     let mut child = command.spawn().map_err(|error| {
         Error::cannot_start("pg_dump", &error).context("--mirror needs pg_dump on PATH")
     })?;
@@ -90,6 +104,15 @@ fn run(command: &mut Command, timeout: Duration) -> Result<String> {
     let errors = log.find("pg_dump: error: ").map(|at| &log[at..]).or(log.lines().last());
     let cause: String = errors.unwrap_or("pg_dump failed").trim().chars().take(400).collect();
     Err(Error::temporary(cause.replace('\n', " ")))
+}
+
+/// pg_dump has no timeout of its own. Left behind by a `kill -9`, it could keep every table locked.
+#[cfg(target_os = "linux")]
+fn end_with_this_thread(command: &mut Command) {
+    use nix::sys::{prctl::set_pdeathsig, signal::Signal};
+    use std::os::unix::process::CommandExt;
+    // SAFETY: between fork and exec, this only calls `prctl`.
+    unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
 }
 
 /// Whether the child succeeded. It may take any time, so long as its output grows.

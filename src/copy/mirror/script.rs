@@ -57,6 +57,11 @@ pub fn entries(script: &str) -> Vec<Entry<'_>> {
     entries
 }
 
+/// Whether the script goes on to the comment that pg_dump prints after its last entry.
+pub fn is_whole(script: &str) -> bool {
+    tokens(script).any(|range| &script[range] == "-- PostgreSQL database dump complete")
+}
+
 /// Reads `-- TOC entry 222 (class 1259 OID 16503)`.
 fn parse_header<'a>(line: &str) -> Option<Entry<'a>> {
     let (id, rest) = line.strip_prefix("-- TOC entry ")?.split_once(" (class ")?;
@@ -311,7 +316,8 @@ mod tests {
 
     #[test]
     fn only_what_stands_outside_quotes_begins_an_entry() {
-        let fake = "\n-- TOC entry 9 (class 1 OID 1)\n\\q;\n";
+        let end = "-- PostgreSQL database dump complete";
+        let fake = format!("\n-- TOC entry 9 (class 1 OID 1)\n\\q;\n{end}\n");
         let function = format!("CREATE FUNCTION \"a;\"\"\"() AS $_$ $$ ' {fake} $_$;");
         let comment = format!("COMMENT ON x IS 'it''s {fake}';");
         let script = format!(
@@ -320,7 +326,7 @@ mod tests {
              -- Name: a;\"(); Type: FUNCTION; Schema: public; Owner: o\n{function}\n\
              SET default_table_access_method = heap;\n\
              -- TOC entry 2 (class 0 OID 0)\n-- Dependencies: 1 5\n\
-             -- Name: x; Type: COMMENT; Schema: -; Owner: \n{comment}\n\\unrestrict k\n"
+             -- Name: x; Type: COMMENT; Schema: -; Owner: \n{comment}\n\\unrestrict k\n{end}"
         );
         let [first, second] = &entries(&script)[..] else { panic!("not two entries") };
         assert_eq!((first.class, first.oid, first.kind), (1255, 7, "FUNCTION"));
@@ -329,8 +335,9 @@ mod tests {
         assert_eq!(second.statements, [comment]);
         assert!(first.access_method.is_none() && second.access_method.is_some());
         for (cut, _) in script.char_indices() {
-            assert!(entries(&script[..cut]).len() <= 2);
+            assert!(entries(&script[..cut]).len() <= 2 && !is_whole(&script[..cut]));
         }
+        assert!(is_whole(&script));
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! A mirror shows no role more than the source does, and writes to no other database.
+//! A mirror shows no role more than the source does, writes to no other database, and drops nothing
+//! that the source has.
 
 use super::Pair;
 use crate::support::Db;
@@ -103,6 +104,40 @@ fn nothing_is_read_or_written_through_a_foreign_partition_until_the_cutover_atta
         .run(&["run", "--once"])
         .exits(1)
         .says(&["ALTER TABLE public.sales DETACH PARTITION public.old"]);
+}
+
+#[test]
+fn a_dump_that_is_cut_short_drops_nothing_and_no_dump_outlives_walstep() {
+    let mut pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY); CREATE VIEW v AS TABLE t", ALL);
+    pair.catch_up();
+    let objects = "SELECT 't'::regclass::oid, 'v'::regclass::oid";
+    let before = pair.target.value(objects);
+    pair.source.sql("CREATE SEQUENCE later");
+
+    let on_source = format!("[ \"$PGPORT\" = {} ] &&", pair.source.port());
+    pair.wrap_pg_dump(&format!("{on_source} \"$real\" \"$@\" | head -c 500 && exit"));
+    let mut run = pair.rig.start(&["run"]);
+    run.wait_for_log("pg_dump's output is cut short");
+    run.stop();
+
+    if cfg!(target_os = "linux") {
+        let waiting = "SELECT count(*) FROM pg_stat_activity WHERE query = 'SELECT pg_sleep(600)'";
+        pair.source.each(&[
+            "ALTER SYSTEM SET client_connection_check_interval = 50",
+            "SELECT pg_reload_conf()",
+        ]);
+        pair.wrap_pg_dump(&format!(
+            "{on_source} exec \"${{real%/*}}/psql\" -c 'SELECT pg_sleep(600)'"
+        ));
+        let run = pair.rig.start(&["run"]);
+        pair.source.wait_until(&format!("SELECT ({waiting}) = 1"));
+        run.kill();
+        pair.source.wait_until(&format!("SELECT ({waiting}) = 0"));
+    }
+
+    pair.wrap_pg_dump("");
+    pair.follows(&[]);
+    assert_eq!(pair.target.value(objects), before);
 }
 
 #[test]

@@ -11,6 +11,8 @@ mod random;
 mod schema;
 mod types;
 
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use crate::support::{Db, Done, Pg, Rig, sandbox};
@@ -57,6 +59,16 @@ impl Pair {
         self.assert_same_schema();
         self.assert_same_rows();
         done
+    }
+
+    /// From now on, walstep's pg_dump runs this script first, in which `$real` is the program itself.
+    fn wrap_pg_dump(&mut self, script: &str) {
+        let real = self.target.server.program("pg_dump");
+        let script =
+            format!("#!/bin/sh\nreal={}\n{script}\nexec \"$real\" \"$@\"\n", real.display());
+        let path = self.rig.write("pg_dump", script);
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+        self.rig.set_env("PATH", format!("{}:/usr/bin:/bin", self.rig.path("").display()));
     }
 
     /// Runs `work`, and asserts that it did not write the first row of any of `tables` anew.

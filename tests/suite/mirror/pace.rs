@@ -1,8 +1,5 @@
 //! Work on a mirror's schema holds up no other table, reads no more than it must, and never spins.
 
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
-
 use super::Pair;
 
 const ALL: &str = "ALL TABLES";
@@ -38,12 +35,7 @@ fn a_table_whose_index_is_being_built_is_left_behind_and_the_others_go_on() {
 fn a_new_column_costs_no_dump_and_no_read_of_another_table() {
     let mut pair = Pair::new(TWO, ALL);
     pair.catch_up();
-    let real = pair.target.server.program("pg_dump");
-    let counter =
-        format!("#!/bin/sh\necho \"$1\" >>\"$HOME/dumps\"\nexec {} \"$@\"\n", real.display());
-    fs::set_permissions(pair.rig.write("pg_dump", counter), fs::Permissions::from_mode(0o755))
-        .unwrap();
-    pair.rig.set_env("PATH", format!("{}:/usr/bin:/bin", pair.rig.path("").display()));
+    pair.wrap_pg_dump(r#"echo "$1" >>"$HOME/dumps""#);
     let run = pair.rig.start(&["run"]);
     pair.source.sql("INSERT INTO quick VALUES (1)");
     pair.target.wait_until("SELECT count(*) = 1 FROM quick");
