@@ -72,6 +72,8 @@ struct Socket {
     progressed: Instant,
     /// The last request has been answered, so the next write begins a new request.
     is_answered: bool,
+    /// A request's head waits here for its body, so that a small request is one packet.
+    outgoing: Vec<u8>,
 }
 
 impl Socket {
@@ -88,7 +90,24 @@ impl Socket {
             _ => error.into(),
         })?;
         let now = Instant::now();
-        Ok(Socket { stream, buffers, timeout, began: now, progressed: now, is_answered: true })
+        Ok(Socket {
+            stream,
+            buffers,
+            timeout,
+            began: now,
+            progressed: now,
+            is_answered: true,
+            outgoing: Vec::new(),
+        })
+    }
+
+    fn flush(&mut self, bound: NextTimeout) -> Result<(), Error> {
+        while !self.outgoing.is_empty() {
+            let sent = self.wait(bound, |it| it.timeout, |it| it.stream.write(&it.outgoing))?;
+            self.outgoing.drain(..sent);
+            self.progressed = Instant::now();
+        }
+        Ok(())
     }
 
     /// Repeats a read or a write until it is done, or the peer has taken nothing for `max_stall`.
@@ -128,20 +147,17 @@ impl Transport for Socket {
     }
 
     fn transmit_output(&mut self, amount: usize, bound: NextTimeout) -> Result<(), Error> {
-        if std::mem::take(&mut self.is_answered) {
-            self.began = Instant::now();
-            self.progressed = self.began;
+        self.outgoing.extend_from_slice(&self.buffers.output()[..amount]);
+        if !std::mem::take(&mut self.is_answered) {
+            return self.flush(bound);
         }
-        let mut sent = 0;
-        while sent < amount {
-            let write = |it: &mut Self| it.stream.write(&it.buffers.output()[sent..amount]);
-            sent += self.wait(bound, |it| it.timeout, write)?;
-            self.progressed = Instant::now();
-        }
+        self.began = Instant::now();
+        self.progressed = self.began;
         Ok(())
     }
 
     fn await_input(&mut self, bound: NextTimeout) -> Result<bool, Error> {
+        self.flush(bound)?;
         // A buffer on the way, such as a proxy's, may still hold the end of the request. So the
         // wait for the reply is extended by the time that the sending took.
         let max_stall = |it: &Self| it.timeout + (it.progressed - it.began);
