@@ -88,7 +88,7 @@ pub struct Load {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
-    /// The load waits for its turn, or for its snapshot.
+    /// The load waits for its turn, its table or its snapshot.
     #[default]
     Waiting,
     Reading,
@@ -101,7 +101,7 @@ impl fmt::Display for Load {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Load { table, rows, estimated_rows, .. } = self;
         match self.stage {
-            Stage::Waiting => write!(f, "{table}: waiting for its snapshot"),
+            Stage::Waiting => write!(f, "{table}: waiting for its load to start"),
             Stage::Reading if estimated_rows > rows => {
                 write!(f, "{table}: {rows} of about {}", count(*estimated_rows, "row"))
             }

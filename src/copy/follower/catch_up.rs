@@ -24,7 +24,8 @@ impl Follower {
             self.looked_for = Some(request.path.clone());
         }
         let mut behind = self.loads.names();
-        behind.extend(self.target()?.record.positions.keys().chain(self.schema.waiting()).cloned());
+        behind.extend(self.target()?.record.positions.keys().cloned());
+        behind.extend(self.schema.due().iter().chain(self.schema.blocked()).cloned());
         if depth == Depth::Schema && !(behind.is_empty() && self.schema.is_concluded()) {
             let obstacle = self.schema.mirror().and_then(|mirror| mirror.obstacle());
             let trouble = obstacle.map(|(_, error)| status::summary(&error));

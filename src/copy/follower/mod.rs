@@ -314,11 +314,11 @@ impl Follower {
         let mut loads = self.loads.report(route);
         let own_positions = self.target().into_iter().flat_map(|it| it.record.positions.keys());
         loads.extend(own_positions.map(|name| Load { stage: Stage::CatchingUp, ..load(name) }));
-        if let Some((waiting, error)) = self.schema.obstacle() {
-            loads.extend(
-                waiting.map(|name| Load { error: Some(status::summary(&error)), ..load(name) }),
-            );
-        }
+        let error = self.schema.obstacle().map(|error| status::summary(&error));
+        // A table that is blocked for a moment is no news.
+        let blocked = self.schema.blocked().iter().filter(|_| error.is_some());
+        let waiting = self.schema.due().iter().chain(blocked);
+        loads.extend(waiting.map(|name| Load { error: error.clone(), ..load(name) }));
         loads
     }
 

@@ -376,9 +376,9 @@ impl SchemaFollower {
         self.waits.blocked_since
     }
 
-    /// The tables that take no rows until some work on the schema is done.
-    pub fn waiting(&self) -> impl Iterator<Item = &Name> {
-        self.waits.due.iter().chain(&self.waits.blocked)
+    /// The tables whose loads cannot start until some work on the schema is done.
+    pub fn due(&self) -> &[Name] {
+        &self.waits.due
     }
 
     /// Makes a mirror compare the schemas again, although it knows of no change.
@@ -405,11 +405,10 @@ impl SchemaFollower {
         self.looked_at.elapsed() < self.look_took * SHARE_OF_TIME
     }
 
-    /// The tables that wait for a mirror's schema, and why, if that has gone on for a while.
-    pub fn obstacle(&self) -> Option<(impl Iterator<Item = &Name>, Error)> {
+    /// Why a mirror's schema keeps tables waiting, if that has gone on for a while.
+    pub fn obstacle(&self) -> Option<Error> {
         let (lasted, error) = self.mirror.as_ref()?.obstacle()?;
-        let is_trouble = lasted >= BRIEF_WAIT || error.kind() != Kind::Busy;
-        is_trouble.then(|| (self.waiting(), error))
+        (lasted >= BRIEF_WAIT || error.kind() != Kind::Busy).then_some(error)
     }
 
     /// See [`Look::version_for`].

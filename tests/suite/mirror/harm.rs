@@ -2,7 +2,7 @@
 //! that the source has.
 
 use super::Pair;
-use crate::support::Db;
+use crate::support::{Db, wait_for};
 
 const ALL: &str = "ALL TABLES";
 
@@ -112,7 +112,7 @@ fn a_dump_that_is_cut_short_drops_nothing_and_no_dump_outlives_walstep() {
     pair.catch_up();
     let objects = "SELECT 't'::regclass::oid, 'v'::regclass::oid";
     let before = pair.target.value(objects);
-    pair.source.sql("CREATE SEQUENCE later");
+    pair.source.sql("CREATE TABLE later (id int PRIMARY KEY)");
 
     let on_source = format!("[ \"$PGPORT\" = {} ] &&", pair.source.port());
     pair.wrap_pg_dump(&format!("{on_source} \"$real\" \"$@\" | head -c 500 && exit"));
@@ -131,6 +131,9 @@ fn a_dump_that_is_cut_short_drops_nothing_and_no_dump_outlives_walstep() {
         ));
         let run = pair.rig.start(&["run"]);
         pair.source.wait_until(&format!("SELECT ({waiting}) = 1"));
+        wait_for("status lists the table that waits for the dump", || {
+            pair.rig.run(&["status"]).stdout.contains("public.later: waiting for its load to start")
+        });
         run.kill();
         pair.source.wait_until(&format!("SELECT ({waiting}) = 0"));
     }
