@@ -47,7 +47,7 @@ pub struct BackfillChunk {
     pub restart_lsn: Lsn,
     /// These three are as in a [`BackfillCursor`].
     pub table_index: usize,
-    pub order: u64,
+    pub key_digest: u64,
     pub estimated_rows: u64,
 }
 
@@ -117,7 +117,7 @@ impl<'a> Reader<'a> {
             let sql = &mut self.catalog.sql;
             restriction_guard::check_table(sql, &self.source, &self.stream_folder, &table.name)?;
             self.await_committers(&table)?;
-            let goes_on = index == cursor.table && cursor.order == order_of(&table);
+            let goes_on = index == cursor.table && cursor.key_digest == key_digest(&table);
             let mut after = cursor.after.clone().filter(|_| goes_on);
             let mut plan = self.plan(index, table)?;
             let mut stride = Stride::default();
@@ -170,7 +170,7 @@ impl<'a> Reader<'a> {
     /// Empty if the role's `search_path` has no `<` for the key, as for a domain over an enum. Any
     /// other failure is left to the reading, which words it.
     fn sortable_key<'t>(&mut self, table: &'t Definition) -> &'t [String] {
-        let key = event_key(table);
+        let key = table.event_key();
         if key.is_empty() {
             return key;
         }
@@ -221,7 +221,7 @@ impl<'a> Reader<'a> {
             snapshot,
             restart_lsn,
             table_index: plan.index,
-            order: order_of(&plan.definition),
+            key_digest: key_digest(&plan.definition),
             estimated_rows: plan.all.layout.rows,
         };
         let Reader { source, catalog, rows, .. } = self;
@@ -272,14 +272,9 @@ fn describe(sql: &mut Client, source: &Source, oid: Oid) -> Result<Option<Defini
     Ok(publication::tables_among(sql, &source.publication, Some(&[oid]))?.pop())
 }
 
-/// The key whose changes the stream shows. A row could pass the cursor unseen in any other.
-fn event_key(table: &Definition) -> &[String] {
-    if table.identity_full { &table.primary_key } else { &table.identity }
-}
-
 /// A cursor means nothing in another table, or once the key has other columns, types or collations.
-fn order_of(table: &Definition) -> u64 {
-    let columns = event_key(table).iter().filter_map(|name| table.column(name));
+fn key_digest(table: &Definition) -> u64 {
+    let columns = table.event_key().iter().filter_map(|name| table.column(name));
     let key = Vec::from_iter(columns.map(|it| (it.number, it.type_oid, &it.collation)));
     digest(serde_json::json!([table.oid, key]).to_string())
 }

@@ -24,7 +24,7 @@ pub struct BackfillCursor {
     /// The last key that was delivered of the current table.
     pub after: Option<Key>,
     /// A digest of what decides the order of that table's keys.
-    pub order: u64,
+    pub key_digest: u64,
     /// The rows that were delivered of that table, and how many it has by the source's statistics.
     pub rows: u64,
     pub estimated_rows: u64,

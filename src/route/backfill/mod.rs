@@ -20,7 +20,7 @@ use super::view::RouteView;
 use crate::error::{Error, Kind, Result};
 use crate::model::table::Table;
 use crate::protocol::lsn::Lsn;
-use crate::runtime::retry::backoff::Backoff;
+use crate::runtime::retry::outage::Outage;
 use crate::runtime::shutdown;
 use crate::source::Source;
 use crate::state::Storage;
@@ -66,14 +66,6 @@ struct Job {
     parts: Option<BackfillParts>,
     size: PartSize,
     outage: Option<Outage>,
-}
-
-struct Outage {
-    since: Instant,
-    backoff: Backoff,
-    error: Error,
-    /// `None` once a run that has an end has given up.
-    next_attempt: Option<Instant>,
 }
 
 impl Backfill {
@@ -291,23 +283,18 @@ impl Backfill {
 
     fn note_failure(&mut self, error: Error) {
         let Some(job) = self.job.as_mut().filter(|_| error.kind() != Kind::Stopped) else { return };
-        let (since, mut backoff) = match job.outage.take() {
-            Some(outage) => (outage.since, outage.backoff),
-            None => (Instant::now(), Backoff::default()),
-        };
         let limit = match (self.has_an_end, error.kind().is_transient()) {
             (false, _) => None,
             (true, true) => self.options.retry_for,
             (true, false) => Some(Duration::ZERO),
         };
-        let delay = backoff.next_delay(since.elapsed(), limit, None, 0.0);
-        let is_fault = error.kind() != Kind::Busy || backoff.failures > QUIET_FAILURES;
-        if is_fault && backoff.is_news(since.elapsed(), error.cause()) && delay.is_some() {
-            log::warn!("the backfill: {error}; retrying");
+        let mut outage = Outage::after(job.outage.take(), error, limit);
+        let is_fault = outage.error.kind() != Kind::Busy || outage.failures() > QUIET_FAILURES;
+        if is_fault && outage.next_attempt.is_some() && outage.take_news() {
+            log::warn!("the backfill: {}; retrying", outage.error);
         }
-        let shown = is_fault.then(|| status::summary(&error));
-        let next_attempt = delay.map(|delay| Instant::now() + delay);
-        job.outage = Some(Outage { since, backoff, error, next_attempt });
+        let shown = is_fault.then(|| status::summary(&outage.error));
+        job.outage = Some(outage);
         self.show(shown);
     }
 

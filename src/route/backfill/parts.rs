@@ -135,10 +135,11 @@ impl BackfillParts {
     ) -> Result<BackfillCursor> {
         self.mark = None;
         let Some(mut chunk) = self.chunk.take() else { return Ok(cursor.clone()) };
-        let mut cursor = if (cursor.table, cursor.order) == (chunk.table_index, chunk.order) {
+        let BackfillChunk { table_index, key_digest, .. } = chunk;
+        let mut cursor = if (cursor.table, cursor.key_digest) == (table_index, key_digest) {
             cursor.clone()
         } else {
-            BackfillCursor { order: chunk.order, ..cursor.at_table(chunk.table_index) }
+            BackfillCursor { key_digest, ..cursor.at_table(table_index) }
         };
         cursor.rows += count;
         cursor.estimated_rows = chunk.estimated_rows;

@@ -7,8 +7,8 @@
 
 pub mod backoff;
 pub mod lease;
+pub mod outage;
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,8 +16,8 @@ use parking_lot::{RwLock, RwLockWriteGuard};
 
 use super::{shutdown, units};
 use crate::error::{Error, Kind, Result};
-use backoff::Backoff;
 use lease::Lease;
+use outage::Outage;
 
 /// How often a pause checks the lease.
 const TICK: Duration = Duration::from_millis(250);
@@ -43,13 +43,6 @@ pub struct Retry {
     lease: Option<Arc<Lease>>,
     /// Once this holds, the loop returns the last error rather than try again.
     pub is_called_off: Option<Box<dyn Fn() -> bool + Send>>,
-}
-
-struct Outage {
-    since: Instant,
-    backoff: Backoff,
-    error: Error,
-    next_attempt: Instant,
 }
 
 impl Retry {
@@ -112,9 +105,9 @@ impl Retry {
     }
 
     pub fn recovered(&mut self) {
-        let Some(Outage { since, backoff, .. }) = self.outage.take() else { return };
-        let took = units::duration(since.elapsed());
-        let failures = units::count(backoff.failures.into(), "failed attempt");
+        let Some(outage) = self.outage.take() else { return };
+        let took = units::duration(outage.since.elapsed());
+        let failures = units::count(outage.failures().into(), "failed attempt");
         log::info!("recovered after {took} and {failures}");
         (self.observer)(None);
     }
@@ -123,33 +116,31 @@ impl Retry {
     pub fn note_failure(&mut self, error: Error) -> Result<()> {
         shutdown::check()?;
         (self.observer)(Some(&error));
-        let now = Instant::now();
-        let (since, mut backoff) = match self.outage.take() {
-            Some(outage) => (outage.since, outage.backoff),
-            None => (now, Backoff::default()),
+        let mut outage = Outage::after(self.outage.take(), error, self.limit);
+        let Some(next_attempt) = outage.next_attempt else {
+            return Err(outage.error.with_kind(Kind::GaveUp));
         };
-        let age = now - since;
-        let jitter = (RandomState::new().hash_one(()) % 1000) as f64 / 1000.0;
-        let Some(delay) = backoff.next_delay(age, self.limit, error.retry_after(), jitter) else {
-            return Err(error.with_kind(Kind::GaveUp));
-        };
-        let level =
-            if backoff.is_news(age, error.cause()) { log::Level::Warn } else { log::Level::Debug };
-        match backoff.failures {
+        let level = if outage.take_news() { log::Level::Warn } else { log::Level::Debug };
+        let error = &outage.error;
+        match outage.failures() {
             1 => log::log!(level, "{error}; retrying"),
             count => log::log!(
                 level,
                 "{error}; still retrying, after {count} attempts in {}",
-                units::duration(age)
+                units::duration(outage.since.elapsed())
             ),
         }
+        let delay = next_attempt.saturating_duration_since(Instant::now());
         log::debug!("the next attempt is in {} ms", delay.as_millis());
-        self.outage = Some(Outage { since, backoff, error, next_attempt: now + delay });
+        self.outage = Some(outage);
         Ok(())
     }
 
     fn pause(&self) -> Result<()> {
-        let Some(Outage { since, error, next_attempt, .. }) = &self.outage else { return Ok(()) };
+        let Some(Outage { since, error, next_attempt: Some(next_attempt), .. }) = &self.outage
+        else {
+            return Ok(());
+        };
         if self.patience.is_some_and(|(patience, from)| *next_attempt > from.max(*since) + patience)
         {
             return Err(error.clone());
