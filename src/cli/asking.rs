@@ -73,7 +73,7 @@ impl<'a> Asker<'a> {
         may_wait: impl Fn() -> Result<()>,
     ) -> Result<Answer> {
         let mut next_look = Instant::now();
-        let mut troubled_since = None;
+        let mut patience = Patience::new(self.stream.retry_for);
         let answer = poll_until(Duration::MAX, || {
             let (progress, trouble) = match request.answer()? {
                 None => (None, None),
@@ -87,16 +87,7 @@ impl<'a> Asker<'a> {
             }
             next_look = Instant::now() + BETWEEN_LOOKS;
             progress.iter().for_each(|progress| log::info!(target: LIVE, "{progress}"));
-            let trouble = self.have_served()?.or(trouble);
-            troubled_since = trouble.as_ref().map(|_| troubled_since.unwrap_or_else(Instant::now));
-            match (trouble, troubled_since.zip(self.stream.retry_for)) {
-                (Some(cause), Some((since, limit)))
-                    if since.elapsed() >= limit.max(BETWEEN_LOOKS * 5) =>
-                {
-                    Err(Error::new(Kind::GaveUp, cause))
-                }
-                _ => Ok(None),
-            }
+            patience.note(self.have_served()?.or(trouble)).map(|()| None)
         })?;
         answer.ok_or_else(Error::stopped)
     }
@@ -144,6 +135,33 @@ impl<'a> Asker<'a> {
     pub fn finish(&mut self, patience: Duration) -> Result<()> {
         let ended = self.own_stream.take().and_then(|ended| ended.recv_timeout(patience).ok());
         ended.unwrap_or(Ok(()))
+    }
+}
+
+/// Ends a wait once the work has been in trouble for `--retry-for` without a break.
+pub struct Patience {
+    limit: Option<Duration>,
+    troubled_since: Option<Instant>,
+}
+
+impl Patience {
+    pub fn new(retry_for: Option<Duration>) -> Self {
+        // An error on record may be one that the process is just getting over.
+        let limit = retry_for.map(|limit| limit.max(BETWEEN_LOOKS * 5));
+        Patience { limit, troubled_since: None }
+    }
+
+    /// Call at each look, with what is wrong now.
+    pub fn note(&mut self, trouble: Option<String>) -> Result<()> {
+        let Some(cause) = trouble else {
+            self.troubled_since = None;
+            return Ok(());
+        };
+        let since = self.troubled_since.get_or_insert_with(Instant::now);
+        if self.limit.is_some_and(|limit| since.elapsed() >= limit) {
+            return Err(Error::new(Kind::GaveUp, cause));
+        }
+        Ok(())
     }
 }
 

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::asking::{self, Patience};
 use super::report::say;
-use super::{asking, guards, instance, run};
+use super::{guards, instance, run};
 use crate::config::{Config, Settings};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::health::owner;
 use crate::pipeline::{Goal, StreamOptions};
 use crate::runtime::log_scope::LIVE;
@@ -15,10 +16,9 @@ use crate::runtime::retry::Retry;
 use crate::runtime::{shutdown, units};
 use crate::sink::kinds;
 use crate::source::{Source, condition, publication, rows, slot};
-use crate::state::backfill::{self, BackfillCursor};
 use crate::state::position::Position;
-use crate::state::requests::{self, Ask, BackfillOrder, Posted, Request};
-use crate::state::{lock, record, routes, status};
+use crate::state::requests::{self, Ask, BackfillOrder, BackfillState, OpenBackfill, Posted};
+use crate::state::{backfill, lock, record, routes, status};
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
 
@@ -43,17 +43,20 @@ pub fn run(settings: &Settings, flags: &Flags<'_>) -> Result<ExitCode> {
         [(_, only)] => only.to_string(),
         tables => units::count(tables.len() as u64, "table"),
     };
-    let find = || requests::backfills(folder, &route).into_iter().rfind(|(_, it)| *it == order);
-    if find().is_none() {
-        Posted::new(folder, &route, Ask::Backfill(order.clone()))?.leave()?;
-    } else {
-        log::warn!(
-            "this backfill was asked for before, and goes on where it stands; to start it over, \
-             give it up with --cancel first"
-        );
-    }
+    let earlier = requests::backfills(folder, &route).into_iter().rfind(|(_, it)| *it == order);
+    let earlier = earlier.map(|(request, _)| OpenBackfill::of(request)).transpose()?.flatten();
+    let request = match earlier {
+        None => Posted::new(folder, &route, Ask::Backfill(order))?.leave()?,
+        Some(request) => {
+            log::warn!(
+                "this backfill was asked for before, and goes on where it stands; to start it \
+                 over, give it up with --cancel first"
+            );
+            request
+        }
+    };
     if flags.wait {
-        find().map_or(Ok(()), |(request, _)| wait(settings, &config, &route, &request, &order))?;
+        wait(settings, &config, &route, request)?;
         log::info!("the route {route} has the rows of {tables}");
     } else {
         let next = match lock::holder(folder)? {
@@ -116,13 +119,12 @@ fn wait(
     settings: &Settings,
     config: &Config,
     route: &str,
-    request: &Request,
-    order: &BackfillOrder,
+    mut request: OpenBackfill,
 ) -> Result<()> {
     let StreamOptions { source, folder, retry_for, .. } = &config.stream;
     let note = instance::note(settings, "run", None).serving(config.copies());
-    let mut troubled_since = None;
-    while !request.is_withdrawn() {
+    let mut patience = Patience::new(*retry_for);
+    while request.state()? == BackfillState::Unfinished {
         if lock::holder(folder)?.is_none() {
             guards::check_like_last_run(config)
                 .map_err(|error| error.context("no `walstep run` is there to do the backfill"))?;
@@ -137,26 +139,15 @@ fn wait(
             return Err(Error::fatal(stored.error));
         }
         let trouble = holder.note(folder).map(|note| asking::trouble(folder, route, &note));
-        let trouble = trouble.transpose()?.flatten();
-        troubled_since = trouble.as_ref().map(|_| troubled_since.unwrap_or_else(Instant::now));
-        if let (Some(cause), Some((since, limit))) = (trouble, troubled_since.zip(*retry_for))
-            && since.elapsed() >= limit
-        {
-            let fix = "The request stays. `walstep status` shows how it goes on";
-            return Err(Error::new(Kind::GaveUp, cause).fix(fix));
-        }
+        patience.note(trouble.transpose()?.flatten()).map_err(|error| {
+            error.fix("The request stays. `walstep status` shows how it goes on")
+        })?;
         if let Some(load) = backfill::unfinished(folder, route).first() {
             log::info!(target: LIVE, "{load}");
         }
         shutdown::sleep(BETWEEN_LOOKS)?;
     }
-    // The next request's cursor may have replaced ours. Ids are in the order of asking.
-    let cursor = record::read_if_intact::<BackfillCursor>(&routes::folder(folder, route))?;
-    let has_finished = |cursor: BackfillCursor| {
-        cursor.request.as_str() > request.id()
-            || (cursor.request == request.id() && cursor.has_finished(order))
-    };
-    if cursor.is_some_and(has_finished) {
+    if request.state()? == BackfillState::Finished {
         return Ok(());
     }
     Err(Error::fatal("the backfill was cancelled").fix("To start it anew, run this again"))

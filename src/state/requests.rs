@@ -4,11 +4,11 @@
 //! only the stream's process writes it, to say how the work goes. A request whose lock is free has lost
 //! its asker, in whatever way, and is removed. So nothing here outlives a crash, and nothing is synced.
 //!
-//! The exception is a backfill. Its request is synced, is never written again, and stays until the work is
-//! done or cancelled.
+//! The exception is a backfill. Its request is synced, and stays until the work is done or cancelled. It is
+//! answered just before its removal, so whoever has the file open can tell the two ends apart.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read, Seek};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -111,6 +111,7 @@ pub enum Answer {
     },
     Verified(Verified),
     CaughtUp(CaughtUp),
+    Backfilled,
     /// The settings that the files give are in force.
     InForce {
         warnings: Vec<String>,
@@ -203,23 +204,23 @@ impl Posted {
     }
 
     /// Lets a backfill's request outlive this process, and a power cut.
-    pub fn leave(mut self) -> Result<()> {
+    pub fn leave(mut self) -> Result<OpenBackfill> {
         let _watch = watch_disk("syncing a request");
         let folders = [self.path.as_path(), super::parent(&self.path)];
         self.locked
             .sync_all()
             .and_then(|()| folders.into_iter().try_for_each(super::sync_parent))
             .map_err(|error| Error::disk(format!("sync {}", self.path.display()), &error))?;
+        let file = self.locked.try_clone().and_then(|file| file.unlock().map(|()| file));
+        let file = file.map_err(|error| cannot_read(&self.path, &error))?;
         self.stays = true;
-        Ok(())
+        Ok(OpenBackfill { path: self.path.clone(), file })
     }
 
     /// Gives `None` while the answer is being written.
     pub fn answer(&self) -> Result<Option<Answer>> {
         let _watch = watch_disk("reading a request");
-        let bytes = fs::read(&self.path).map_err(|error| {
-            Error::disk(format!("read {}", self.path.display()), &error).fix("Run this again")
-        })?;
+        let bytes = fs::read(&self.path).map_err(|error| cannot_read(&self.path, &error))?;
         Ok(record::decode::<Stored>(&bytes).ok().map(|stored| stored.answer))
     }
 }
@@ -230,6 +231,49 @@ impl Drop for Posted {
             let _removed_by_the_stream_otherwise = fs::remove_file(&self.path);
         }
     }
+}
+
+/// A backfill's request, held open so that its answer can be read after its removal.
+pub struct OpenBackfill {
+    path: PathBuf,
+    file: File,
+}
+
+#[derive(PartialEq, Eq)]
+pub enum BackfillState {
+    Unfinished,
+    Finished,
+    Cancelled,
+}
+
+impl OpenBackfill {
+    /// Gives `None` if the request has gone.
+    pub fn of(request: Request) -> Result<Option<Self>> {
+        let file = super::if_present(&request.path, File::open)?;
+        Ok(file.map(|file| OpenBackfill { path: request.path, file }))
+    }
+
+    pub fn state(&mut self) -> Result<BackfillState> {
+        let _watch = watch_disk("reading a request");
+        // This comes first, since the answer is written before the removal.
+        let has_gone = has_gone(&self.path);
+        let mut bytes = Vec::new();
+        let read = self.file.rewind().and_then(|()| self.file.read_to_end(&mut bytes));
+        read.map_err(|error| cannot_read(&self.path, &error))?;
+        Ok(match record::decode(&bytes) {
+            Ok(Stored { answer: Answer::Backfilled, .. }) => BackfillState::Finished,
+            _ if has_gone => BackfillState::Cancelled,
+            _ => BackfillState::Unfinished,
+        })
+    }
+}
+
+fn has_gone(path: &Path) -> bool {
+    matches!(path.try_exists(), Ok(false))
+}
+
+fn cannot_read(path: &Path, error: &io::Error) -> Error {
+    Error::disk(format!("read {}", path.display()), error).fix("Run this again")
 }
 
 /// The stream's end.
@@ -297,13 +341,12 @@ impl Inbox {
 }
 
 impl Request {
-    /// Ids sort in the order of asking.
     pub fn id(&self) -> &str {
         self.path.file_stem().and_then(|stem| stem.to_str()).unwrap_or_default()
     }
 
     pub fn is_withdrawn(&self) -> bool {
-        matches!(self.path.try_exists(), Ok(false))
+        has_gone(&self.path)
     }
 
     pub fn remove(&self) -> Result<()> {
@@ -347,7 +390,10 @@ fn unanswered(stream: &Path, route: &str) -> Vec<Request> {
     paths.sort();
     let read = |path: PathBuf| {
         let stored = record::decode::<Stored>(&fs::read(&path).ok()?).ok();
-        let stays = matches!(stored, Some(Stored { ask: Ask::Backfill(_), .. }));
+        let stays = matches!(
+            stored,
+            Some(Stored { ask: Ask::Backfill(_), answer: Answer::Awaited { .. }, .. })
+        );
         if !stays && File::open(&path).ok()?.try_lock_shared().is_ok() {
             return fs::remove_file(path).ok().and(None);
         }

@@ -26,7 +26,7 @@ use crate::source::Source;
 use crate::state::Storage;
 use crate::state::backfill::BackfillCursor;
 use crate::state::record::{Record, Writer};
-use crate::state::requests::{self, BackfillOrder, Request};
+use crate::state::requests::{self, Answer, BackfillOrder, Request};
 use crate::state::status::{self, Load};
 use parts::BackfillParts;
 use size::PartSize;
@@ -274,6 +274,7 @@ impl Backfill {
             job.unsaved.drain(..covered);
             return Ok(());
         }
+        job.request.answer(Answer::Backfilled);
         job.request.remove()?;
         log::info!("the backfill is complete");
         (self.job, self.looked_at) = (None, None);

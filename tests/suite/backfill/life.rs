@@ -46,6 +46,28 @@ fn a_request_waits_for_run_and_can_be_narrowed_cancelled_or_followed() {
     let records = running.stop().events();
     assert_eq!(records.len(), 300);
     assert!(records.iter().all(|record| record["source"]["snapshot"] == "incremental"));
+
+    // Each waiter looks only after its request has ended, and a later request too.
+    for (is_cancelled, code) in [(true, 1), (false, 0)] {
+        let (index, release) = held_receiver();
+        let mut running = rig.start(&["run", "--sink", &index.url()]);
+        running.wait_for_log("delivering");
+        let waiter = rig.start(&["backfill", "--wait"]);
+        index.wait_for_requests(1);
+        waiter.signal(libc::SIGSTOP);
+        if is_cancelled {
+            rig.ok(&["backfill", "--cancel"]);
+        }
+        drop(release);
+        rig.ok(&["backfill", "--table", "renamed", "--where", "id = 1", "--wait"]);
+        waiter.signal(libc::SIGCONT);
+        waiter.wait().exits(code).says(&[if is_cancelled {
+            "was cancelled"
+        } else {
+            "has the rows"
+        }]);
+        running.stop();
+    }
 }
 
 #[test]
@@ -259,4 +281,5 @@ fn a_stored_backfill_goes_on_and_distrusts_the_cursor_of_a_table_that_was_replac
     rig.start_program("cp", &["-R", fixture, &state], |_| {}).wait().exits(0);
     rig.run(&["status"]).prints(&["public.t: 1 of about 300 rows"]);
     assert_eq!(read_ids(&rig.drain(&[])), [1, 2]);
+    assert_eq!(rig.state("requests").read_dir().unwrap().count(), 0, "an answered request stays");
 }
