@@ -1,6 +1,7 @@
 -- What a Relation message leaves out about table $1, and about up to $2 tables on either side of it:
 -- its primary key and the index that it names as its replica identity, each in its own order,
 -- the columns of its replica identity that are generated or outside a column list,
+-- whether its key is deferrable, here or in a partition,
 -- and whether all of its partitions send whole old rows (null if it has none). The first row is that
 -- of $1, even if it has been dropped, and has this statement's snapshot and whether $3 runs.
 WITH asked (oid) AS (
@@ -33,6 +34,14 @@ SELECT asked.oid,
                SELECT FROM pg_publication_rel listed
                CROSS JOIN jsonb_to_record(to_jsonb(listed)) newer (prattrs int2[])
                WHERE listed.prrelid = c.oid AND a.attnum <> ALL (newer.prattrs)))) AS perhaps_unsent,
+       (WITH RECURSIVE key (oid) AS (
+            SELECT indexrelid FROM pg_index JOIN pg_class c ON c.oid = indrelid
+            WHERE indrelid = asked.oid
+              AND CASE c.relreplident WHEN 'i' THEN indisreplident WHEN 'n' THEN false ELSE indisprimary END
+            UNION ALL
+            SELECT inhrelid FROM key JOIN pg_inherits ON inhparent = key.oid)
+        SELECT EXISTS (SELECT FROM key JOIN pg_index ON indexrelid = key.oid WHERE NOT indimmediate)
+       ) AS deferrable_key,
        -- pg_partition_tree would lock them all.
        (WITH RECURSIVE below (oid) AS (
             SELECT inhrelid FROM pg_inherits WHERE inhparent = asked.oid

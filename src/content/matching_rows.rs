@@ -31,6 +31,11 @@ impl MatchingRows {
         if table.partial_key || !table.columns.iter().any(|column| column.key) {
             return Err(Error::rejected(no_key(&[&table.name])).fix(advise_key(&table.name)));
         }
+        if table.deferrable_key {
+            return Err(
+                Error::rejected(shared_key(&[&table.name])).fix(advise_immediate(&table.name))
+            );
+        }
         let new_matches = self.holds(event, change)? == Some(true);
         if matches!(change, Change::Insert { .. } | Change::Read { .. }) {
             return Ok(new_matches.then_some(change));
@@ -108,10 +113,16 @@ fn write_key(table: &Table, row: Tuple<'_>, out: &mut Vec<u8>) -> Result<()> {
     Ok(())
 }
 
-/// Refuses the published tables whose events would have no key, unless `--when` drops them all.
+/// Refuses the published tables whose events would have no key or a deferrable one, unless `--when` drops them all.
 pub fn check(published: &[Definition], is_ignored: impl Fn(&Name) -> bool) -> Result<()> {
-    let lacks_key = |table: &&Definition| !is_ignored(&table.name) && !table.has_whole_event_key();
-    let keyless: Vec<_> = published.iter().filter(lacks_key).collect();
+    let tables = || published.iter().filter(|table| !is_ignored(&table.name));
+    // A partitioned table counts as FULL here if any partition is, and its own identity may differ.
+    let is_deferrable = |it: &&Definition| it.identity.is_empty() && it.has_deferrable_event_key();
+    let deferrable = Vec::from_iter(tables().filter(is_deferrable).map(|table| &table.name));
+    if let Some(first) = deferrable.first() {
+        return Err(Error::usage(shared_key(&deferrable)).fix(advise_immediate(first)));
+    }
+    let keyless: Vec<_> = tables().filter(|table| !table.has_whole_event_key()).collect();
     let Some(first) = keyless.first() else { return Ok(()) };
     let names: Vec<_> = keyless.iter().map(|table| &table.name).collect();
     let fix = match first.event_key() {
@@ -130,6 +141,23 @@ fn no_key(tables: &[&Name]) -> String {
 
 fn advise_key(table: &Name) -> String {
     format!("Give {table} a primary key, or {}", leave_out(table))
+}
+
+fn shared_key(tables: &[&Name]) -> String {
+    format!(
+        "--rows deletes a row by its key, and the key of {} is deferrable, so two rows may share it",
+        table_checks::listed(tables)
+    )
+}
+
+/// The stream may still hold changes from the time when the key was deferrable, hence the backfill.
+fn advise_immediate(table: &Name) -> String {
+    format!(
+        "Give {table} and any partitions a primary key that is not deferrable and run \
+         `walstep backfill {}`, or {}",
+        table.flag(),
+        leave_out(table)
+    )
 }
 
 fn leave_out(table: &Name) -> String {

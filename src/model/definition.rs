@@ -141,6 +141,11 @@ impl Definition {
         !key.is_empty() && key.iter().all(|name| self.column(name).is_some())
     }
 
+    /// Whether the key of the table's events is declared deferrable. A partition's may be so besides.
+    pub fn has_deferrable_event_key(&self) -> bool {
+        self.identity_full && self.primary_key_deferrable
+    }
+
     pub fn hidden_numbers(&self) -> Vec<i16> {
         self.hidden.iter().map(|column| column.number).collect()
     }

@@ -50,6 +50,8 @@ pub struct Table {
     /// Postgres does not send every column of the key, so the key may match several rows. Also set
     /// for a replayed Debezium record that does not name its key.
     pub partial_key: bool,
+    /// Rows may share a key until their transaction commits, so a delete by key may hit another row.
+    pub deferrable_key: bool,
     pub columns: Vec<Column>,
 }
 

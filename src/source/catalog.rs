@@ -36,7 +36,7 @@ impl Catalog {
     /// Completes a Relation message from the catalog. `xid` is the transaction that it came in.
     pub fn table_of_relation(&mut self, relation: Relation, xid: u32) -> Result<Table> {
         let Relation { oid, schema, name, mut identity_full, mut attributes } = relation;
-        let Identity { primary_key, index, perhaps_unsent, partitions_full } =
+        let Identity { primary_key, index, perhaps_unsent, deferrable_key, partitions_full } =
             self.identities.of(&mut self.sql, oid, xid)?;
         let mut partial_key = false;
         if identity_full || !attributes.iter().any(|attribute| attribute.identity) {
@@ -51,7 +51,7 @@ impl Catalog {
         }
         let name = Name { schema, table: name };
         let columns = self.columns(attributes)?;
-        let table = Table { oid, name, identity_full, partial_key, columns };
+        let table = Table { oid, name, identity_full, partial_key, deferrable_key, columns };
         Ok(table.with_key_order(&[&primary_key, &index]))
     }
 
@@ -72,6 +72,7 @@ impl Catalog {
             name: name.clone(),
             identity_full: *identity_full,
             partial_key: keyed && !whole_key,
+            deferrable_key: definition.has_deferrable_event_key(),
             columns: self.columns(attributes.collect())?,
         };
         Ok(table.with_key_order(&[primary_key, identity]))

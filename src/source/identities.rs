@@ -35,6 +35,8 @@ pub struct Identity {
     pub index: Vec<String>,
     /// The columns of the replica identity that are generated, or outside a column list.
     pub perhaps_unsent: Vec<String>,
+    /// The key is deferrable, in the table or in one of its partitions.
+    pub deferrable_key: bool,
     /// Whether all partitions send whole old rows, if there are any.
     pub partitions_full: Option<bool>,
 }
@@ -87,6 +89,7 @@ impl Identities {
                 primary_key: field(row, "primary_key")?,
                 index: field(row, "index")?,
                 perhaps_unsent: field(row, "perhaps_unsent")?,
+                deferrable_key: field(row, "deferrable_key")?,
                 partitions_full: field(row, "partitions_full")?,
             };
             self.known.insert(field(row, "oid")?, (identity, answer.clone()));

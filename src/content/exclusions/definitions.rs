@@ -145,6 +145,7 @@ fn version_of(definition: &Definition) -> Table {
         name: name.clone(),
         identity_full: *identity_full,
         partial_key: false,
+        deferrable_key: false,
         columns: definition.streamed().into_iter().map(column).collect(),
     }
 }

@@ -87,8 +87,8 @@ impl<'a> DebeziumRecord<'a> {
     }
 
     fn keyed_table(&self) -> Option<&'a Table> {
-        // A part of a key would pass for a unique key, and its tombstone would erase other rows.
-        let table = self.event.change.table().filter(|table| !table.partial_key)?;
+        // A key that rows may share would pass for a unique key, and its tombstone would erase other rows.
+        let table = self.event.change.table().filter(|it| !it.partial_key && !it.deferrable_key)?;
         table.columns.iter().any(|column| column.key).then_some(table)
     }
 

@@ -279,6 +279,7 @@ impl Decoder {
             name,
             identity_full: true,
             partial_key: line.is_key_unknown,
+            deferrable_key: false,
             columns,
         }));
         Ok(())

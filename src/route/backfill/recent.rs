@@ -3,7 +3,7 @@
 //! Those changes have gone to the route already, so the rows as they were read would be stale. A row with
 //! a key may safely get a change that the snapshot has seen, as long as all later changes follow.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -119,6 +119,9 @@ struct Patch<'a> {
     /// The rows that a table with no key has gained. Its one part must be the whole table, while a
     /// receiver can tell a new row with a key by that row's own event.
     added: Spill,
+    /// The digests of whole rows that have been updated or deleted under a deferrable key, which may
+    /// have been another row's key too. An updated row comes whole by its own event.
+    replaced: HashSet<u64>,
     bytes: usize,
 }
 
@@ -132,7 +135,7 @@ enum Edit {
 impl<'a> Patch<'a> {
     fn new(table: &'a Table, added: Spill) -> Self {
         let has_key = !table.partial_key && table.columns.iter().any(|column| column.key);
-        Patch { table, has_key, edits: HashMap::new(), added, bytes: 0 }
+        Patch { table, has_key, edits: HashMap::new(), added, replaced: HashSet::new(), bytes: 0 }
     }
 
     fn add(&mut self, change: Change<'_>) -> Result<()> {
@@ -140,6 +143,12 @@ impl<'a> Patch<'a> {
             return Err(was_altered(&self.table.name));
         }
         match change {
+            Change::Delete { table, old } | Change::Update { table, old: Some(old), .. }
+                if self.has_key && table.deferrable_key && old.whole =>
+            {
+                self.replaced.insert(digest(encode(old.tuple.width(), old.tuple.cells())));
+                self.bytes += BYTES_FOR_AN_ENTRY;
+            }
             Change::Insert { new, .. } => self.insert(encode(new.width(), new.cells()))?,
             Change::Delete { old, .. } => self.remove(old)?,
             // Under another replica identity, our key may have changed with no old row to show it.
@@ -196,6 +205,10 @@ impl<'a> Patch<'a> {
 
     fn apply(&mut self, rows: &Spill, mut keep: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let mut edits = std::mem::take(&mut self.edits);
+        let mut keep = |row: &[u8]| {
+            let is_replaced = !self.replaced.is_empty() && self.replaced.contains(&digest(row));
+            if is_replaced { Ok(()) } else { keep(row) }
+        };
         let mut patch = |row: &[u8]| {
             if edits.is_empty() {
                 return keep(row);

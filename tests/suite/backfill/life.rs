@@ -150,6 +150,23 @@ fn a_row_that_changes_under_a_new_replica_identity_is_not_stale() {
     running.wait().exits(0);
     let ids = read_ids(&index.events());
     assert!(ids.contains(&99) && !ids.contains(&30), "{ids:?}");
+
+    // Under a deferrable key, a row that passes through another's key must not take that row along.
+    source.sql(
+        "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id) INITIALLY DEFERRED,
+             REPLICA IDENTITY FULL",
+    );
+    let (index, release) = held_receiver();
+    rig.ok(&["backfill"]);
+    let running = rig.start(&["run", "--once", "--sink", &index.url()]);
+    index.wait_for_requests(1);
+    source.sql(
+        "UPDATE t SET id = 36 WHERE code = 35; UPDATE t SET id = 0 WHERE code = 35;
+         DELETE FROM t WHERE id = 37",
+    );
+    drop(release);
+    running.wait().exits(0);
+    assert!(read_ids(&index.events()).ends_with(&[34, 36, 38, 39, 40, 99]));
 }
 
 #[test]

@@ -195,7 +195,7 @@ fn rows_reads_large_values_and_rejects_what_it_cannot_judge() {
 }
 
 #[test]
-fn rows_refuses_a_copy_a_wrong_name_and_a_table_with_no_key() {
+fn rows_refuses_a_copy_a_wrong_name_and_a_table_with_no_key_or_a_deferrable_one() {
     let source = Pg::start();
     let rig = Rig::follow(&source, POSTS, &["posts"]);
     let once = |args: &[&str]| rig.run(&[&["run", "--once"], args].concat());
@@ -219,4 +219,28 @@ fn rows_refuses_a_copy_a_wrong_name_and_a_table_with_no_key() {
     rig.run(&[&["doctor"], &PUBLISHED[..]].concat()).exits(1).prints(&refusal);
     let without_logs = [&PUBLISHED[..], &["--when", r#"table != "logs""#]].concat();
     assert_eq!(row_ids(&rig.drain(&without_logs)), [2]);
+
+    let mut running = rig.start(&[&["run"], &without_logs[..]].concat());
+    source.sql("INSERT INTO posts VALUES (3, true)");
+    running.wait_for_events(1);
+    source.sql(
+        "ALTER TABLE posts DROP CONSTRAINT posts_pkey, ADD PRIMARY KEY (id) DEFERRABLE,
+             REPLICA IDENTITY FULL;
+         UPDATE posts SET id = 3 - id WHERE id < 3",
+    );
+    let refusal = ["the key of public.posts is deferrable", "backfill --table public.posts"];
+    assert_eq!(running.wait().exits(1).says(&refusal).events().len(), 1);
+    once(&without_logs).exits(2).says(&refusal);
+    source.sql("ALTER TABLE posts DROP CONSTRAINT posts_pkey, ADD PRIMARY KEY (id)");
+    rig.ok(&["backfill", "--table", "public.posts"]);
+    assert_eq!(row_ids(&rig.drain(&without_logs)), [2, 1, 1, 2, 3]);
+
+    source.sql(
+        "CREATE TABLE parted (id int PRIMARY KEY, published bool) PARTITION BY RANGE (id);
+         CREATE TABLE part (id int PRIMARY KEY DEFERRABLE, published bool);
+         ALTER TABLE part REPLICA IDENTITY FULL; ALTER TABLE parted ATTACH PARTITION part DEFAULT",
+    );
+    rig.ok(&["init", "--table", "parted"]);
+    source.sql("INSERT INTO parted VALUES (1, true)");
+    once(&without_logs).exits(1).says(&["the key of public.parted is deferrable"]);
 }

@@ -9,6 +9,7 @@ const SCHEMA: &str = "
     CREATE TABLE whole (id int, shop text, PRIMARY KEY (shop, id));
     CREATE TABLE indexed (a int NOT NULL, b int NOT NULL, c int PRIMARY KEY, CONSTRAINT ba UNIQUE (b, a));
     CREATE TABLE keyless (count int);
+    CREATE TABLE seats (id int PRIMARY KEY DEFERRABLE); ALTER TABLE seats REPLICA IDENTITY FULL;
     ALTER TABLE whole REPLICA IDENTITY FULL;
     ALTER TABLE indexed REPLICA IDENTITY USING INDEX ba;
     ALTER TABLE keyless REPLICA IDENTITY FULL";
@@ -17,7 +18,7 @@ const KEEP: &str = r#"pipe:while read -r line; do printf '%s\n' "$line" >>lines;
 const REJECT: &str = "pipe:while read -r line; do echo reject no; done";
 
 fn follow(source: &Pg) -> Rig {
-    let rig = Rig::follow(source, SCHEMA, &["stock", "whole", "indexed", "keyless"]);
+    let rig = Rig::follow(source, SCHEMA, &["stock", "whole", "indexed", "keyless", "seats"]);
     rig.with_env("WALSTEP_FORMAT", "debezium").with_env("WALSTEP_OUTBOX", "news")
 }
 
@@ -73,6 +74,11 @@ fn a_handler_gets_each_records_key_in_the_keys_own_order_also_from_dead_letters(
         rig.ok(&["replay", file, "--sink", KEEP]).hides(&["WARN"]);
         assert_eq!(take_keys(&rig), expected, "{file}");
     }
+
+    // In a swap, the second row's tombstone would erase the first row.
+    source.sql("INSERT INTO seats VALUES (1), (2); UPDATE seats SET id = 3 - id");
+    rig.ok(&["run", "--once", "--sink", KEEP]);
+    assert_eq!(take_keys(&rig), ["c null", "c null", "d null", "c null", "d null", "c null"]);
 
     // A `--when` that fails sets its event aside by another way.
     source.sql("INSERT INTO stock VALUES (3, 'c', 0)");
