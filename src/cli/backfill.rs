@@ -15,6 +15,7 @@ use crate::runtime::log_scope::LIVE;
 use crate::runtime::retry::Retry;
 use crate::runtime::{shutdown, units};
 use crate::sink::kinds;
+use crate::source::backfill::check_changes_name_rows;
 use crate::source::{Source, condition, publication, rows, slot};
 use crate::state::position::Position;
 use crate::state::requests::{self, Ask, BackfillOrder, BackfillState, OpenBackfill, Posted};
@@ -105,6 +106,7 @@ fn order(source: &Source, folder: &Path, flags: &Flags<'_>) -> Result<BackfillOr
     let named = publication::resolve_published(sql, &tables, &flags.tables)?;
     tables.retain(|table| named.is_empty() || named.contains(&table.name));
     rows::check_readable(source, sql, &tables)?;
+    tables.iter().try_for_each(|table| check_changes_name_rows(sql, source, table))?;
     if let Some(condition) = flags.condition {
         condition::check(source, &flags.tables, condition)?;
     }

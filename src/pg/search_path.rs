@@ -9,3 +9,13 @@ pub const OWN: &str = "SET LOCAL search_path TO DEFAULT;";
 /// `regclass` value then prints with its schema, as it does in the stream.
 pub const EMPTY_FOR_ROWS: &str =
     "(SELECT pg_catalog.set_config('search_path', '', true) IS NOT NULL)";
+
+/// The rows of a query that needs the role's path as it runs. The server finds them all, and only then
+/// empties the path and prints them.
+pub fn emptied_after(rows: &str) -> String {
+    format!(
+        "WITH found AS MATERIALIZED ({rows}) SELECT * FROM found WHERE \
+         (SELECT pg_catalog.set_config('search_path', '', true) IS NOT NULL \
+          FROM (SELECT pg_catalog.count(*) FROM found) all_found)"
+    )
+}

@@ -14,12 +14,13 @@ use super::catalog::Catalog;
 use super::chunks::{self, Scan, Session, Stride};
 use super::row_snapshot::RowSnapshot;
 use super::rows::{CopyFormat, Reading, Rows};
+use super::table_checks::identity;
 use super::{Source, condition, publication, restriction_guard};
 use crate::error::{Error, Result, SqlState};
-use crate::model::definition::Definition;
+use crate::model::definition::{ColumnDefinition, Definition};
 use crate::model::range::{Key, Range};
 use crate::model::spill::Spill;
-use crate::model::table::{Name, Table};
+use crate::model::table::{Column, Name, Table};
 use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::protocol::copy_text;
@@ -77,6 +78,33 @@ pub fn mark(sql: &mut Client) -> Result<Lsn> {
     Ok(Lsn(lsn.cast_unsigned()))
 }
 
+/// Refuses a table whose changes do not say which row they are about. Rows that were read could not be
+/// brought up to date, so under updates the reading would start over for ever.
+pub fn check_changes_name_rows(
+    sql: &mut Client,
+    source: &Source,
+    table: &Definition,
+) -> Result<()> {
+    let key = if table.has_whole_event_key() { table.event_key() } else { &[] };
+    if table.partitions.is_none() && !key.is_empty() {
+        return Ok(());
+    }
+    let query = include_str!("../../sql/source/unidentified_changes.sql");
+    let lacking: Vec<String> = sql.column(query, &[&table.oid, &key, &source.publication])?;
+    if lacking.is_empty() {
+        return Ok(());
+    }
+    Err(Error::fatal(format!(
+        "the changes of {} carry neither its whole key nor whole old rows, so a backfill cannot \
+         tell which rows they change",
+        table.name
+    ))
+    .fix(format!(
+        "Use `walstep snapshot` for this table, or have it log whole old rows. {}",
+        identity::advise_full(sql, &lacking)?
+    )))
+}
+
 struct Reader<'a> {
     source: Source,
     stream_folder: Arc<Path>,
@@ -116,6 +144,7 @@ impl<'a> Reader<'a> {
             };
             let sql = &mut self.catalog.sql;
             restriction_guard::check_table(sql, &self.source, &self.stream_folder, &table.name)?;
+            check_changes_name_rows(sql, &self.source, &table)?;
             self.await_committers(&table)?;
             let goes_on = index == cursor.table && cursor.key_digest == key_digest(&table);
             let mut after = cursor.after.clone().filter(|_| goes_on);
@@ -167,12 +196,17 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Empty if the role's `search_path` has no `<` for the key, as for a domain over an enum. Any
+    /// The key of the events, since a row could pass the cursor unseen in any other. Empty if its text
+    /// is no bound, or if the role's `search_path` has no `<` for it, as for a domain over an enum. Any
     /// other failure is left to the reading, which words it.
-    fn sortable_key<'t>(&mut self, table: &'t Definition) -> &'t [String] {
+    fn sortable_key<'t>(&mut self, table: &'t Definition, shape: &Table) -> &'t [String] {
         let key = table.event_key();
-        if key.is_empty() {
-            return key;
+        // A composite's text has no type of its own, and an object's name may change at any time.
+        let has_odd_text = |(defined, column): (&ColumnDefinition, &Column)| {
+            column.key && (defined.composites.is_some() || chunks::names_objects(column.base.oid))
+        };
+        if key.is_empty() || table.columns.iter().zip(&shape.columns).any(has_odd_text) {
+            return &[];
         }
         let mut scan = Scan::published(table, None);
         scan.key = key.to_vec();
@@ -187,7 +221,7 @@ impl<'a> Reader<'a> {
 
     fn plan(&mut self, index: usize, definition: Definition) -> Result<TablePlan> {
         let table = Arc::new(self.catalog.table_of_definition(&definition)?);
-        let key = self.sortable_key(&definition);
+        let key = self.sortable_key(&definition, &table);
         let condition = self.order.condition.as_deref().map(condition::enclosed);
         let [mut all, mut scan] = [None, condition.as_deref()].map(|condition| {
             let mut scan = Scan::published(&definition, condition);

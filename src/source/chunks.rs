@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use postgres::types::Type;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -46,12 +47,14 @@ pub struct Query {
     pub table: Option<Name>,
     settings: String,
     text: String,
+    /// See [`Scan::empties_path_late`].
+    empties_path_late: bool,
 }
 
 impl Query {
     /// A query that reads no table of the user's, and so runs with an empty `search_path`.
     pub fn of_catalog(text: String) -> Self {
-        Query { table: None, settings: String::new(), text }
+        Query { table: None, settings: String::new(), text, empties_path_late: false }
     }
 
     /// Makes this query a part of another, whose text `outer` writes around this one's.
@@ -65,7 +68,15 @@ impl Query {
     }
 
     pub fn for_copy(&self, options: &str) -> String {
-        format!("{BEGIN} {} COPY ({}) TO STDOUT{options}; {END}", self.settings, self.text)
+        format!("{BEGIN} {} COPY ({}) TO STDOUT{options}; {END}", self.settings, self.rows())
+    }
+
+    fn rows(&self) -> String {
+        if self.empties_path_late {
+            search_path::emptied_after(&self.text)
+        } else {
+            self.text.clone()
+        }
     }
 }
 
@@ -77,7 +88,7 @@ impl Session for Client {
     fn lines(&mut self, query: &Query, consume: ByteWriter<'_>) -> Result<()> {
         self.transaction(|sql| {
             sql.execute(&format!("{BEGIN} {}", query.settings))?;
-            sql.copy_out(&query.text, consume)?;
+            sql.copy_out(&query.rows(), consume)?;
             sql.execute(END)
         })
     }
@@ -91,6 +102,8 @@ pub struct Scan {
     members: Vec<String>,
     is_partitioned: bool,
     condition: String,
+    /// A user's condition needs the role's `search_path`, and some column's text may depend on the path.
+    empties_path_late: bool,
     pub key: Vec<String>,
     /// Known after [`measure`].
     pub layout: Layout,
@@ -122,6 +135,7 @@ impl Scan {
             members: vec![format!("{only}{}", name.sql())],
             is_partitioned,
             condition: search_path::EMPTY_FOR_ROWS.to_owned(),
+            empties_path_late: false,
             key,
             layout: Layout::default(),
         }
@@ -129,11 +143,14 @@ impl Scan {
 
     /// The rows that the stream would carry: within the row filter, and none of an inheritance child
     /// or a foreign partition. The functions in a user's `condition` need the role's `search_path`
-    /// throughout.
+    /// until the last row has been found.
     pub fn published(table: &Definition, condition: Option<&str>) -> Self {
         let mut scan = Scan::new(table.oid, &table.name, table.partitions.is_some(), table.key());
         let filter = table.row_filter.as_deref().unwrap_or("true");
         scan.condition = format!("({filter}) AND {}", condition.unwrap_or(&scan.condition));
+        let mut types = table.columns.iter().map(|column| column.type_oid);
+        scan.empties_path_late = condition.is_some()
+            && types.any(|oid| Type::from_oid(oid).is_none() || names_objects(oid));
         if table.parts.iter().any(|part| part.is_foreign) {
             let local = table.parts.iter().filter(|it| it.file != 0).flat_map(|it| &it.name);
             let alias = quote::identifier(&table.name.table);
@@ -172,6 +189,7 @@ impl Scan {
             table: Some(self.name.clone()),
             settings: format!("{}{by_index}", search_path::OWN),
             text: Vec::from_iter(selects).join(" UNION ALL "),
+            empties_path_late: self.empties_path_late,
         }
     }
 
@@ -309,6 +327,11 @@ pub fn altered(session: &mut dyn Session, scans: &[&Scan]) -> Result<Vec<bool>> 
 pub fn require_unaltered(session: &mut dyn Session, scans: &[&Scan]) -> Result<()> {
     let first = scans.iter().zip(altered(session, scans)?).find(|(_, is_altered)| *is_altered);
     first.map_or(Ok(()), |(scan, _)| Err(was_altered(&scan.name)))
+}
+
+/// Whether this is `regclass` or a type like it, or an array of such.
+pub fn names_objects(type_oid: Oid) -> bool {
+    Type::from_oid(type_oid).is_some_and(|it| it.name().trim_start_matches('_').starts_with("reg"))
 }
 
 /// Whether a query has failed as it would after a rename or a drop.

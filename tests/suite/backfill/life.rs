@@ -92,13 +92,35 @@ fn every_kind_of_key_is_read_once_and_a_table_with_none_is_one_part() {
 }
 
 #[test]
-fn a_table_whose_key_has_no_operator_to_sort_by_is_one_part() {
+fn a_key_that_cannot_bound_a_range_gives_one_part_and_changes_that_name_no_row_are_refused() {
     let source = Pg::start();
-    let schema = "CREATE TYPE size AS ENUM ('small'); CREATE DOMAIN fit AS size;
-        CREATE TABLE t(fit fit, id int, PRIMARY KEY (fit, id));
-        INSERT INTO t SELECT 'small', generate_series(1, 40)";
-    let events = Rig::follow(&source, schema, &["t"]).ok(&["backfill", "--wait"]).events();
-    assert_eq!(read_ids(&events), Vec::from_iter(1..=40));
+    let mut schema = "CREATE TYPE size AS ENUM ('small'); CREATE DOMAIN fit AS size;
+        CREATE TYPE pair AS (a int, b text); CREATE DOMAIN relation AS regclass;
+        CREATE TABLE parted(id int) PARTITION BY RANGE (id);
+        CREATE TABLE part PARTITION OF parted (PRIMARY KEY (id)) DEFAULT;
+        INSERT INTO parted VALUES (1);
+        CREATE FUNCTION even(int) RETURNS bool LANGUAGE plpgsql AS 'BEGIN RETURN $1 % 2 = 0; END';
+        CREATE FUNCTION odd(int) RETURNS bool LANGUAGE plpgsql AS 'BEGIN RETURN NOT even($1); END';"
+        .to_owned();
+    let keys = [("fit", "small"), ("pair", "(1,a)"), ("regclass", "part"), ("relation", "part")];
+    for (index, (kind, value)) in keys.iter().enumerate() {
+        schema += &format!(
+            "CREATE TABLE t{index}(k {kind}, id int, pad text, PRIMARY KEY (k, id));
+             INSERT INTO t{index} SELECT '{value}', generate_series(1, 600), repeat('x', 1000);"
+        );
+    }
+    let rig = Rig::follow(&source, &schema, &["parted", "t0", "t1", "t2", "t3"]);
+    let fix = "ALTER TABLE public.part REPLICA IDENTITY FULL;";
+    rig.run(&["backfill"]).exits(1).says(&["the changes of public.parted carry neither", fix]);
+    source.sql(fix);
+    let events = rig.ok(&["backfill", "--wait"]).events();
+    let expected = [1].into_iter().chain(keys.iter().flat_map(|_| 1..=600));
+    assert_eq!(read_ids(&events), Vec::from_iter(expected));
+
+    // The condition needs the role's path for each row, and the key must have the stream's text.
+    let events = rig.ok(&["backfill", "--wait", "--table", "t2", "--where", "odd(id)"]).events();
+    assert_eq!(read_ids(&events), Vec::from_iter((1..600).step_by(2)));
+    assert!(events.iter().all(|event| event["key"]["k"] == "public.part"));
 }
 
 #[test]
