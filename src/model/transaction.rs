@@ -154,6 +154,12 @@ impl Changes {
         }
     }
 
+    /// For a backfill's rows, which wait beside the stream's own.
+    pub fn for_backfill(spill_folder: Arc<Path>) -> Self {
+        let spill = Spill::small(spill_folder.clone());
+        Changes { spill, is_backfill: true, ..Changes::new(spill_folder) }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.last_seq == 0 && self.rejection.is_none()
     }

@@ -19,13 +19,14 @@ use super::{Source, condition, publication, restriction_guard};
 use crate::error::{Error, Result, SqlState};
 use crate::model::definition::{ColumnDefinition, Definition};
 use crate::model::range::{Key, Range};
-use crate::model::spill::Spill;
 use crate::model::table::{Column, Name, Table};
+use crate::model::transaction::Changes;
+use crate::model::{Change, Tuple};
 use crate::pg::client::Client;
 use crate::pg::quote;
-use crate::protocol::copy_text;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
+use crate::protocol::{Cursor, copy_text};
 use crate::runtime::digest::digest;
 use crate::runtime::wait::wait_until;
 use crate::runtime::{log_scope, shutdown, together, units, watchdog};
@@ -36,9 +37,8 @@ pub const MOST_ROWS: u64 = 20_000;
 
 pub struct BackfillChunk {
     pub table: Arc<Table>,
-    /// Each record is a tuple.
-    pub rows: Spill,
-    pub count: u64,
+    /// Each is a `Read`, so that they can be a part as they are.
+    pub rows: Changes,
     /// The columns that the rows are in the order of. Empty if the chunk is a whole table in no order.
     pub key: Vec<usize>,
     /// The end of the chunk's range. `None` is the end of the table.
@@ -46,10 +46,24 @@ pub struct BackfillChunk {
     pub snapshot: RowSnapshot,
     /// Serves as each row's LSN, since no change that is still to come lies before it.
     pub restart_lsn: Lsn,
+    /// A [`mark`] that is later than the snapshot, and when it was made.
+    pub mark: Option<(Lsn, Instant)>,
     /// These three are as in a [`BackfillCursor`].
     pub table_index: usize,
     pub key_digest: u64,
     pub estimated_rows: u64,
+}
+
+impl BackfillChunk {
+    /// Adds a row of this chunk's table to `rows`.
+    pub fn push_to(&self, rows: &mut Changes, new: Tuple<'_>) -> Result<()> {
+        rows.push(self.restart_lsn, Change::Read { table: &self.table, new })
+    }
+}
+
+/// Visits a chunk's rows. A row that is too large to deliver is left for its delivery to reject.
+pub fn for_each_row(rows: &Changes, mut visit: impl FnMut(Tuple<'_>) -> Result<()>) -> Result<()> {
+    rows.for_each(0, |_, _, _, change| change.rows().1.map_or(Ok(()), &mut visit))
 }
 
 /// Reads from the cursor on, on a thread that stays one chunk ahead. `None` follows the last chunk.
@@ -248,24 +262,29 @@ impl<'a> Reader<'a> {
         let (snapshot, restart_lsn) = self.rows.begin_own_snapshot()?;
         let mut chunk = BackfillChunk {
             table: plan.table.clone(),
-            rows: Spill::small(self.rows.spill_folder.clone()),
-            count: 0,
+            rows: Changes::for_backfill(self.rows.spill_folder.clone()),
             key: plan.key.clone(),
             through: None,
             snapshot,
             restart_lsn,
+            mark: None,
             table_index: plan.index,
             key_digest: key_digest(&plan.definition),
             estimated_rows: plan.all.layout.rows,
         };
         let Reader { source, catalog, rows, .. } = self;
         let oid = plan.definition.oid;
-        let (read, present) = together::run(
+        let (read, beside) = together::run(
             || read_rows(rows, plan, after, bytes, &mut chunk),
-            || describe(&mut catalog.sql, source, oid),
+            || -> Result<_> {
+                let mark = (mark(&mut catalog.sql)?, Instant::now());
+                Ok((mark, describe(&mut catalog.sql, source, oid)?))
+            },
         )?;
+        let (mark, present) = beside?;
+        chunk.mark = Some(mark);
         // The plan's definition is older than the snapshot, and the present one is newer.
-        if present?.as_ref() != Some(&plan.definition) {
+        if present.as_ref() != Some(&plan.definition) {
             return Err(chunks::was_altered(&plan.definition.name));
         }
         read.and_then(|()| rows.end()).map(|()| chunk)
@@ -283,8 +302,8 @@ fn read_rows(
     let mut keep = |line: &[u8]| {
         tuple.clear();
         copy_text::to_tuple(line, chunk.table.columns.len() as u16, &mut tuple);
-        chunk.count += 1;
-        chunk.rows.push(&[&tuple])
+        let new = Tuple::parse(&mut Cursor(&tuple))?;
+        chunk.rows.push(chunk.restart_lsn, Change::Read { table: &chunk.table, new })
     };
     if chunk.key.is_empty() {
         return rows.read(slice::from_mut(wanted), CopyFormat::Text, |pieces| {

@@ -138,9 +138,7 @@ impl Backfill {
         if let Err(error) = self.look_for_requests() {
             log::debug!("{error}");
         }
-        let part = self.with_parts(|parts, job| parts.part_before(next, &job.size))??;
-        let lsn = part.lsn;
-        Some(Delivery::new(vec![part], lsn, true))
+        self.with_parts(|parts, job| parts.part_before(next, &job.size))?
     }
 
     pub fn note_delivered(&mut self, part: &Delivery, took: Duration) {

@@ -8,8 +8,8 @@
 //!
 //! The mark is an LSN later than every commit that the chunk's snapshot sees. A part takes the first
 //! position, at or after the mark, that no transaction has, and carries its rows as they stand at that
-//! position. Each part has a new mark, so whatever was committed during one part is delivered before
-//! the next part.
+//! position. Each part has a fresh mark, so what was committed during one part is delivered before the
+//! next part, or after it if the sink is so quick that the two come within [`FRESH`].
 
 use std::path::Path;
 use std::sync::Arc;
@@ -20,26 +20,29 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use super::recent::Recent;
 use super::size::PartSize;
 use crate::error::{Error, Result};
+use crate::model::Cell;
 use crate::model::range::Key;
-use crate::model::spill::Spill;
 use crate::model::table::Table;
 use crate::model::transaction::{Body, Changes, Transaction};
-use crate::model::{Cell, Change, Tuple};
 use crate::pg::client::Client;
-use crate::protocol::Cursor;
 use crate::protocol::lsn::Lsn;
 use crate::route::delivery::Delivery;
 use crate::runtime::units;
 use crate::source::Source;
-use crate::source::backfill::{self, BackfillChunk};
+use crate::source::backfill::{self, BackfillChunk, for_each_row};
 use crate::state::backfill::BackfillCursor;
 use crate::state::requests::BackfillOrder;
+
+/// For this long, the mark that came with a chunk is good, which saves the route the wait for another.
+const FRESH: Duration = Duration::from_millis(100);
 
 /// One reading of the source. After any error, a new one starts at the cursor.
 pub struct BackfillParts {
     chunks: Receiver<Result<Option<BackfillChunk>>>,
     /// The rows that have yet to be delivered.
     chunk: Option<BackfillChunk>,
+    /// The part that has been given all of the chunk's rows, which saves copying them.
+    borrower: Option<Delivery>,
     mark: Option<Lsn>,
     recent: Recent,
     /// The route has been offered the stream up to here, though it may not have finished.
@@ -63,6 +66,7 @@ impl BackfillParts {
         Ok(BackfillParts {
             chunks,
             chunk: None,
+            borrower: None,
             mark: None,
             recent,
             noted: Lsn(0),
@@ -84,10 +88,14 @@ impl BackfillParts {
             };
             let Some(chunk) = chunk else { return Ok(false) };
             self.recent.start_over(&chunk.snapshot)?;
+            self.mark = chunk.mark.filter(|(_, at)| at.elapsed() < FRESH).map(|(lsn, _)| lsn);
             self.chunk = Some(chunk);
         }
-        if self.mark.is_none() {
-            self.mark = Some(backfill::mark(&mut self.sql)?);
+        // If the stream has passed the mark, a part still needs a later position, which a quiet source
+        // would not give. A new mark in place of the old one could be passed again and again.
+        if self.mark.is_none_or(|mark| mark <= self.noted) {
+            let mark = backfill::mark(&mut self.sql)?;
+            self.mark.get_or_insert(mark);
         }
         Ok(true)
     }
@@ -99,30 +107,55 @@ impl BackfillParts {
 
     /// Whether the next part is a whole table that is larger than a part should be.
     pub fn is_oversized(&self, size: &PartSize) -> bool {
-        self.chunk.as_ref().is_some_and(|chunk| chunk.key.is_empty() && chunk.count > size.rows())
+        self.chunk.as_ref().is_some_and(|it| it.key.is_empty()) && self.rows_left() > size.rows()
     }
 
     /// The part that goes before `next`, if one does. Until [`Self::pass`], the same `next` gives the
     /// same part.
-    pub fn part_before(&mut self, next: &Delivery, size: &PartSize) -> Result<Option<Transaction>> {
+    pub fn part_before(&mut self, next: &Delivery, size: &PartSize) -> Result<Option<Delivery>> {
         // To acknowledge the start of a commit record does not pass that commit.
         let first = next.transactions().first().and_then(Transaction::changes);
         let lsn = first.map_or(next.through, |changes| changes.commit_lsn);
         let is_due = self.earliest().is_some_and(|earliest| lsn >= earliest);
-        let Some(chunk) = self.chunk.as_mut().filter(|_| is_due) else { return Ok(None) };
+        if !is_due {
+            return Ok(None);
+        }
+        self.take_back_rows()?;
+        let Some(chunk) = &mut self.chunk else { return Ok(None) };
         self.recent.apply_to(chunk)?;
         let usual = if chunk.key.is_empty() { u64::MAX } else { size.rows() };
         let most = size.after_rejection().unwrap_or(usual);
-        let mut changes = Changes::new(self.spill_folder.clone());
-        changes.is_backfill = true;
-        chunk.rows.for_each(|row| {
-            if changes.count() == most {
-                return Ok(());
-            }
-            let new = Tuple::parse(&mut Cursor(row))?;
-            changes.push(chunk.restart_lsn, Change::Read { table: &chunk.table, new })
-        })?;
-        Ok(Some(Transaction { lsn, commit: None, body: Body::Changes(changes) }))
+        let mut rows = Changes::for_backfill(self.spill_folder.clone());
+        let takes_all = chunk.rows.count() <= most;
+        if takes_all {
+            std::mem::swap(&mut rows, &mut chunk.rows);
+        } else {
+            for_each_row(&chunk.rows, |row| {
+                if rows.count() < most { chunk.push_to(&mut rows, row) } else { Ok(()) }
+            })?;
+        }
+        let part = Transaction { lsn, commit: None, body: Body::Changes(rows) };
+        let part = Delivery::new(vec![part], lsn, true);
+        self.borrower = takes_all.then(|| part.clone());
+        Ok(Some(part))
+    }
+
+    fn rows_left(&self) -> u64 {
+        let kept = self.chunk.as_ref().map_or(0, |chunk| chunk.rows.count());
+        self.borrower.as_ref().map_or(kept, Delivery::count)
+    }
+
+    /// For a part that the sink has not taken whole.
+    fn take_back_rows(&mut self) -> Result<()> {
+        let (Some(part), Some(chunk)) = (self.borrower.take(), &mut self.chunk) else {
+            return Ok(());
+        };
+        let mut rows = Changes::for_backfill(self.spill_folder.clone());
+        for lent in part.transactions().iter().filter_map(Transaction::changes) {
+            for_each_row(lent, |row| chunk.push_to(&mut rows, row))?;
+        }
+        chunk.rows = rows;
+        Ok(())
     }
 
     /// The sink has finished with the first `count` rows of the part at `lsn`. Gives the cursor after
@@ -134,6 +167,11 @@ impl BackfillParts {
         cursor: &BackfillCursor,
     ) -> Result<BackfillCursor> {
         self.mark = None;
+        let has_more = count < self.rows_left();
+        if has_more {
+            self.take_back_rows()?;
+        }
+        self.borrower = None;
         let Some(mut chunk) = self.chunk.take() else { return Ok(cursor.clone()) };
         let BackfillChunk { table_index, key_digest, .. } = chunk;
         let mut cursor = if (cursor.table, cursor.key_digest) == (table_index, key_digest) {
@@ -144,7 +182,7 @@ impl BackfillParts {
         cursor.rows += count;
         cursor.estimated_rows = chunk.estimated_rows;
         cursor.lsn = lsn;
-        if count < chunk.count {
+        if has_more {
             cursor.after = self.remove_first(count, &mut chunk)?.or(cursor.after);
             self.chunk = Some(chunk);
         } else if chunk.through.is_some() {
@@ -159,21 +197,21 @@ impl BackfillParts {
 
     /// Gives the key of the last row that was removed, if the rows are in the order of a key.
     fn remove_first(&self, count: u64, chunk: &mut BackfillChunk) -> Result<Option<Key>> {
-        let mut rest = Spill::small(self.spill_folder.clone());
+        let mut rest = Changes::for_backfill(self.spill_folder.clone());
         let (mut index, mut last_key) = (0, None);
-        chunk.rows.for_each(|row| {
+        for_each_row(&chunk.rows, |row| {
             index += 1;
             if index == count && !chunk.key.is_empty() {
-                let cells = Vec::from_iter(Tuple::parse(&mut Cursor(row))?.cells());
+                let cells = Vec::from_iter(row.cells());
                 let text = |&place: &usize| match cells.get(place) {
                     Some(Cell::Text(text)) => String::from_utf8(text.to_vec()).ok(),
                     _ => None,
                 };
                 last_key = chunk.key.iter().map(text).collect();
             }
-            if index > count { rest.push(&[row]) } else { Ok(()) }
+            if index > count { chunk.push_to(&mut rest, row) } else { Ok(()) }
         })?;
-        (chunk.rows, chunk.count) = (rest, chunk.count - count);
+        chunk.rows = rest;
         Ok(last_key)
     }
 

@@ -16,7 +16,7 @@ use crate::model::{Cell, Change, Old, Tuple, WalRecord, filled};
 use crate::protocol::Cursor;
 use crate::runtime::digest::digest;
 use crate::runtime::memory;
-use crate::source::backfill::BackfillChunk;
+use crate::source::backfill::{BackfillChunk, for_each_row};
 use crate::source::chunks::was_altered;
 use crate::source::row_snapshot::{CommitRecord, RowSnapshot};
 
@@ -87,12 +87,9 @@ impl Recent {
             }
             patch.add(change)
         })?;
-        let (mut rows, mut count) = (Spill::small(self.spill_folder.clone()), 0);
-        patch.apply(&chunk.rows, |row| {
-            count += 1;
-            rows.push(&[row])
-        })?;
-        (chunk.rows, chunk.count, self.applied) = (rows, count, index);
+        let mut rows = Changes::for_backfill(self.spill_folder.clone());
+        patch.apply(&chunk.rows, |row| chunk.push_to(&mut rows, row))?;
+        (chunk.rows, self.applied) = (rows, index);
         Ok(())
     }
 
@@ -146,7 +143,7 @@ impl<'a> Patch<'a> {
             Change::Delete { table, old } | Change::Update { table, old: Some(old), .. }
                 if self.has_key && table.deferrable_key && old.whole =>
             {
-                self.replaced.insert(digest(encode(old.tuple.width(), old.tuple.cells())));
+                self.replaced.insert(whole_id(old.tuple));
                 self.bytes += BYTES_FOR_AN_ENTRY;
             }
             Change::Insert { new, .. } => self.insert(encode(new.width(), new.cells()))?,
@@ -185,7 +182,7 @@ impl<'a> Patch<'a> {
                     // The row that was read has gone, and another has its key.
                     Some(Edit::Remove(_)) => {}
                     Some(Edit::Update(earlier)) => {
-                        self.set(id, Edit::Update(merge(earlier, &row)?))
+                        self.set(id, Edit::Update(merge(parse(earlier)?, parse(&row)?)))
                     }
                     None => self.set(id, Edit::Update(row)),
                 }
@@ -203,27 +200,31 @@ impl<'a> Patch<'a> {
         self.bytes -= self.edits.insert(id, edit).as_ref().map_or(0, size);
     }
 
-    fn apply(&mut self, rows: &Spill, mut keep: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    fn apply(
+        &mut self,
+        rows: &Changes,
+        mut keep: impl FnMut(Tuple<'_>) -> Result<()>,
+    ) -> Result<()> {
         let mut edits = std::mem::take(&mut self.edits);
-        let mut keep = |row: &[u8]| {
-            let is_replaced = !self.replaced.is_empty() && self.replaced.contains(&digest(row));
+        let mut keep = |row: Tuple<'_>| {
+            let is_replaced = !self.replaced.is_empty() && self.replaced.contains(&whole_id(row));
             if is_replaced { Ok(()) } else { keep(row) }
         };
-        let mut patch = |row: &[u8]| {
+        let mut patch = |row: Tuple<'_>| {
             if edits.is_empty() {
                 return keep(row);
             }
-            match edits.get_mut(&self.id(Tuple::parse(&mut Cursor(row))?.cells())) {
+            match edits.get_mut(&self.id(row.cells())) {
                 None | Some(Edit::Remove(0)) => keep(row),
-                Some(Edit::Update(new)) => keep(&merge(row, new)?),
+                Some(Edit::Update(new)) => keep(parse(&merge(row, parse(new)?))?),
                 Some(Edit::Remove(count)) => {
                     *count -= 1;
                     Ok(())
                 }
             }
         };
-        rows.for_each(&mut patch)?;
-        self.added.for_each(&mut patch)
+        for_each_row(rows, &mut patch)?;
+        self.added.for_each(|row| patch(parse(row)?))
     }
 
     fn id_of_old(&self, old: Old<'_>) -> Result<u64> {
@@ -254,9 +255,16 @@ fn has_same_key(one: &Table, other: &Table) -> bool {
 }
 
 /// The `later` row, with each unchanged value taken from the `earlier`.
-fn merge(earlier: &[u8], later: &[u8]) -> Result<Vec<u8>> {
-    let [earlier, later] = [Tuple::parse(&mut Cursor(earlier))?, Tuple::parse(&mut Cursor(later))?];
-    Ok(encode(later.width(), filled(later, Some(Old { tuple: earlier, whole: true }))))
+fn merge(earlier: Tuple<'_>, later: Tuple<'_>) -> Vec<u8> {
+    encode(later.width(), filled(later, Some(Old { tuple: earlier, whole: true })))
+}
+
+fn whole_id(row: Tuple<'_>) -> u64 {
+    digest(encode(0, row.cells()))
+}
+
+fn parse(row: &[u8]) -> Result<Tuple<'_>> {
+    Tuple::parse(&mut Cursor(row))
 }
 
 fn encode<'a>(width: usize, cells: impl Iterator<Item = Cell<'a>>) -> Vec<u8> {

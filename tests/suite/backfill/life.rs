@@ -52,7 +52,7 @@ fn a_request_waits_for_run_and_can_be_narrowed_cancelled_or_followed() {
         let (index, release) = held_receiver();
         let mut running = rig.start(&["run", "--sink", &index.url()]);
         running.wait_for_log("delivering");
-        let waiter = rig.start(&["backfill", "--wait"]);
+        let mut waiter = rig.start(&["backfill", "--wait"]);
         index.wait_for_requests(1);
         waiter.signal(libc::SIGSTOP);
         if is_cancelled {
