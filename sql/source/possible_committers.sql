@@ -10,3 +10,13 @@ WHERE written.granted AND written.mode = 'RowExclusiveLock'
   AND (written.relation = ANY ($1)
        OR EXISTS (SELECT FROM pg_partition_ancestors(written.relation) WHERE relid = ANY ($1)))
   AND session.state IS DISTINCT FROM 'idle in transaction'
+  -- A prepared transaction has no session, and is committed by another's COMMIT PREPARED.
+  AND (written.pid IS NOT NULL OR EXISTS (
+      SELECT FROM pg_stat_activity other
+      WHERE other.datname = current_database() AND other.pid <> pg_backend_pid()
+        AND coalesce(other.state, '') NOT LIKE 'idle%'
+        AND (other.state IS DISTINCT FROM 'active' OR other.query ~* 'prepared|^$'
+             -- The text may have been cut short.
+             OR octet_length(other.query) + 4
+                >= pg_size_bytes(current_setting('track_activity_query_size')))
+        AND other.backend_type IS DISTINCT FROM 'walsender'))

@@ -206,6 +206,9 @@ impl<'a> Reader<'a> {
             let (name, patience) = (&table.name, units::duration(patience));
             Err(Error::temporary(format!(
                 "transaction {xid} has written to {name}, and has not ended within {patience}"
+            )).fix(format!(
+                "End it. If it is idle or prepared, this lets walstep see so: GRANT pg_read_all_stats TO {};",
+                quote::identifier(&self.source.info.user)
             )))
         })
     }

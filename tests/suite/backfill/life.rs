@@ -285,27 +285,39 @@ fn a_swapped_table_that_is_published_whole_is_not_read_until_its_column_list_is_
 
 #[test]
 fn a_commit_that_was_delivered_and_is_not_visible_yet_holds_the_first_part_back() {
-    let source = Pg::start();
+    let source = Pg::with(&[("max_prepared_transactions", "1")]);
     let rig = table_of(&source, 3);
     let standby = |name: &str| {
         let set = format!("ALTER SYSTEM SET synchronous_standby_names = '{name}'");
         source.each(&[&set, "SELECT pg_reload_conf()"]);
     };
-    standby("absent");
-    let mut running = rig.start(&["run"]);
-    running.wait_for_log("delivering");
-    std::thread::scope(|scope| {
-        scope.spawn(|| source.sql("UPDATE t SET note = 'new' WHERE id = 2"));
-        source.wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'");
-        running.wait_for_events(1);
-        rig.ok(&["backfill"]);
-        source.wait_until(
-            "SELECT count(*) > 0 FROM pg_stat_activity \
-             WHERE query ~ 'may be in their commit' AND pid <> pg_backend_pid()",
-        );
-        standby("");
-    });
-    assert_eq!(running.wait_for_events(4)[2]["after"]["note"], "new");
+    // A transaction that is only prepared holds nothing back.
+    source.sql("BEGIN; UPDATE t SET note = 'prepared' WHERE id = 2; PREPARE TRANSACTION 'p'");
+    assert_eq!(read_ids(&rig.ok(&["backfill", "--wait"]).events()), [1, 2, 3]);
+
+    let commits =
+        [("COMMIT PREPARED 'p'", "prepared"), ("UPDATE t SET note = 'new' WHERE id = 2", "new")];
+    for (commit, note) in commits {
+        standby("absent");
+        let mut running = rig.start(&["run"]);
+        running.wait_for_log("delivering");
+        std::thread::scope(|scope| {
+            scope.spawn(|| source.sql(commit));
+            source.wait_until(
+                "SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'",
+            );
+            running.wait_for_events(1);
+            rig.ok(&["backfill"]);
+            source.wait_until(
+                "SELECT count(*) > 0 FROM pg_stat_activity \
+                 WHERE query ~ 'may be in their commit' AND pid <> pg_backend_pid()",
+            );
+            standby("");
+        });
+        assert_eq!(running.wait_for_events(4)[2]["after"]["note"], note);
+        wait_for("the end", || loads(&rig) == json!([]));
+        running.stop();
+    }
 }
 
 #[test]
