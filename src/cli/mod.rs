@@ -17,6 +17,7 @@ mod reload;
 mod replay;
 mod report;
 mod run;
+mod settings;
 mod snapshot;
 mod status;
 mod supervisor;
@@ -27,15 +28,14 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::ArgMatches;
-use nix::unistd::{User, geteuid};
 
 use crate::config::{Files, Settings};
 use crate::error::{Error, Kind, Result};
 use crate::pipeline::Goal;
-use crate::runtime::env::Env;
 use crate::runtime::{shutdown, watchdog};
 use crate::{demo, state};
 use reload::handover;
+use settings::{environment, settings_of};
 
 pub fn main() -> ExitCode {
     let matches = match args::command().try_get_matches() {
@@ -150,23 +150,6 @@ fn gather(matches: &ArgMatches, files: Files) -> Settings {
     let settings = settings_of(matches, files);
     logging::start(settings.env().get("RUST_LOG"));
     settings
-}
-
-fn settings_of(matches: &ArgMatches, files: Files) -> Settings {
-    let flags = |name: &str| Some(matches.get_many::<String>(name)?.cloned().collect());
-    Settings::gather(flags, environment(), files)
-}
-
-/// The environment. As in libpq, a missing `USER` or `HOME` comes from the user's account.
-fn environment() -> Env {
-    let text = |name: std::ffi::OsString| name.to_string_lossy().into_owned();
-    let variables = std::env::vars_os().filter(|(name, _)| name != handover::VARIABLE);
-    let mut env: Env = variables.map(|(name, value)| (text(name), text(value))).collect();
-    if let Ok(Some(account)) = User::from_uid(geteuid()) {
-        env.set_default("USER", &account.name);
-        env.set_default("HOME", &account.dir.to_string_lossy());
-    }
-    env
 }
 
 /// Prints clap's help or error. clap quotes an unexpected argument, which may be a URL with a

@@ -4,25 +4,45 @@
 
 use std::collections::BTreeMap;
 
-use super::references::References;
+use super::exclusions::ColumnName;
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
+use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::protocol::pgoutput::Oid;
 use crate::source::present_table::{PresentTable, advise_privileges};
 use crate::source::table_checks::identity::{self, advise_full};
 use crate::source::{Source, table_checks};
+use crate::template::Uses;
+
+/// The settings of a route that may read a large value.
+pub struct Readers<'a> {
+    /// The name of each template's setting, with what that template reads.
+    pub uses: &'a [(&'static str, Uses)],
+    /// `--rows` or `--whole-rows`, if the route reads every large value that an update leaves out.
+    pub reads_whole_rows: Option<&'static str>,
+    pub excluded: &'a [ColumnName],
+    /// Whether `--when` drops every event of the table.
+    pub ignores: &'a dyn Fn(&Name) -> bool,
+}
+
+#[derive(Default)]
+pub struct Findings {
+    pub warnings: Vec<Error>,
+    /// What only `doctor` reports.
+    pub advice: Vec<Error>,
+}
 
 pub fn check(
     sql: &mut Client,
     source: &Source,
     published: &[Definition],
-    references: &mut References,
-) -> Result<()> {
-    let References { uses, lookups, reads_whole_rows, .. } = &*references;
+    readers: Readers<'_>,
+) -> Result<Findings> {
+    let Readers { uses, reads_whole_rows, excluded, ignores } = readers;
     let (mut keyless, mut stored) = (Vec::new(), Vec::new());
     let setting_that_reads = |table: &Definition, column: &str| {
-        let is_excluded = lookups.rules.excluded.iter().any(|it| it.is(&table.name, column));
+        let is_excluded = excluded.iter().any(|it| it.is(&table.name, column));
         let is_shown = table.column(column).is_some() && !is_excluded;
         let is_in_key = table.identity.iter().any(|name| name == column);
         let reader = uses.iter().find(|(_, uses)| uses.may_read_after(column));
@@ -30,11 +50,11 @@ pub fn check(
     };
     let is_read = |table: &&Definition| {
         table.columns.iter().any(|column| setting_that_reads(table, &column.name).is_some())
-            && !references.ignores(&table.name)
+            && !ignores(&table.name)
     };
     let oids: Vec<Oid> = published.iter().filter(is_read).map(|table| table.oid).collect();
     if oids.is_empty() {
-        return Ok(());
+        return Ok(Findings::default());
     }
     let present = PresentTable::read(sql, source, &oids, None)?;
     let mut unreadable = Vec::new();
@@ -59,7 +79,7 @@ pub fn check(
             continue;
         }
         let is_matched_on = |column: &&String| {
-            let is_excluded = lookups.rules.excluded.iter().any(|it| it.is(&table.name, column));
+            let is_excluded = excluded.iter().any(|it| it.is(&table.name, column));
             let is_read =
                 uses.iter().any(|(by, uses)| *by == "--rows" && uses.may_read_row(column));
             is_read && !is_excluded && !key.contains(column) && !columns.contains(column)
@@ -84,7 +104,7 @@ pub fn check(
     let present_value = ". A large value that an update left unchanged is read from the table, so \
                          it is the present value. Only REPLICA IDENTITY FULL gives the value at the \
                          commit";
-    let mut advice = findings(sql, stored, present_value)?;
+    let advice = findings(sql, stored, present_value)?;
     if !unreadable.is_empty() {
         let cause = format!(
             "the role {} may not read {}, so an update is a rejection if {} reads a large value \
@@ -95,9 +115,7 @@ pub fn check(
         );
         warnings.push(Error::usage(cause).fix(advise_privileges(&statements)));
     }
-    references.warnings.append(&mut warnings);
-    references.advice.append(&mut advice);
-    Ok(())
+    Ok(Findings { warnings, advice })
 }
 
 /// A setting that reads a large column.

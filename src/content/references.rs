@@ -3,8 +3,9 @@
 
 use std::sync::Arc;
 
+use super::large_values::{self, Findings, Readers};
 use super::lookups::{LookupCall, Lookups};
-use super::{large_values, matching_rows, template_names};
+use super::{matching_rows, template_names};
 use crate::error::{Error, Result};
 use crate::model::id::Origin;
 use crate::model::table::Name;
@@ -96,12 +97,16 @@ impl References {
             if self.needs_keys {
                 matching_rows::check(&published, |table| self.ignores(table))?;
             }
-            self.warnings.clear();
-            self.advice.clear();
-            rules.queries.ask(|sql, _| {
-                large_values::check(sql, source, &published, self)?;
-                template_names::check(sql, &published, self)
+            let (uses, excluded) = (&self.uses[..], &rules.excluded[..]);
+            let ignores = &|table: &Name| self.ignores(table);
+            let readers =
+                Readers { uses, reads_whole_rows: self.reads_whole_rows, excluded, ignores };
+            let Findings { warnings, advice } = rules.queries.ask(|sql, _| {
+                let mut findings = large_values::check(sql, source, &published, readers)?;
+                findings.warnings.extend(template_names::check(sql, &published, uses, excluded)?);
+                Ok(findings)
             })?;
+            (self.warnings, self.advice) = (warnings, advice);
         }
         // Most routes make no more queries, so the connection is closed.
         rules.queries.reconnect_to(source);

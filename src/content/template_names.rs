@@ -4,24 +4,26 @@
 //! that has gone.
 
 use super::exclusions::ColumnName;
-use super::references::References;
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
 use crate::pg::client::Client;
 use crate::pg::quote;
 use crate::source::table_checks::identity::advise_full;
+use crate::template::Uses;
 
 const OPERATIONS: [&str; 6] = ["insert", "update", "delete", "truncate", "read", "message"];
 
+/// `uses` has the name of each template's setting, with what that template reads.
 pub fn check(
     sql: &mut Client,
     published: &[Definition],
-    references: &mut References,
-) -> Result<()> {
-    let References { uses, lookups, warnings, .. } = references;
+    uses: &[(&'static str, Uses)],
+    excluded: &[ColumnName],
+) -> Result<Vec<Error>> {
+    let mut warnings = Vec::new();
     let tables = || published.iter().map(|it| it.name.table.as_str());
     let schemas = || published.iter().map(|it| it.name.schema.as_str());
-    for (setting, uses) in uses.iter() {
+    for (setting, uses) in uses {
         let mut warn = |cause: String, fix: String| {
             warnings.push(Error::usage(format!("{setting} {cause}")).fix(fix));
         };
@@ -43,14 +45,12 @@ pub fn check(
             warn(cause, format!("Use one of {}", OPERATIONS.join(", ")));
         }
         for &(row, column) in &uses.columns {
-            if let Some((fault, fix)) =
-                check_column(sql, published, &lookups.rules.excluded, row, column)?
-            {
+            if let Some((fault, fix)) = check_column(sql, published, excluded, row, column)? {
                 warn(format!("uses {row}.{column}, {fault}"), fix);
             }
         }
     }
-    Ok(())
+    Ok(warnings)
 }
 
 /// Gives why no event has `column` in `row` (`key`, `before` or `after`), and the fix.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::followed::{Followed, LapsedNames};
 use super::publication::{self, Member, Publication};
-use super::table_checks;
+use super::table_checks::{self, flags, listed};
 use crate::error::{Error, Result};
 use crate::model::table::Name;
 use crate::pg::client::Client;
@@ -82,4 +82,22 @@ impl Published {
             log::warn!("{risk}");
         }
     }
+}
+
+pub fn refuse_widened(tables: &[Name]) -> Result<()> {
+    if tables.is_empty() {
+        return Ok(());
+    }
+    Err(Error::fatal(format!(
+        "{} was swapped or made anew, and the new table is published without the column list or \
+         row filter of the old table",
+        listed(tables)
+    ))
+    .fix(format!(
+        "Restore them with `walstep init {0}`. The table's changes until then are cut to the list, or \
+         withheld if it has a filter: a copy loads it, and `walstep snapshot {0}` gives any other \
+         sink its rows. Or, to send all of it, drop it from the publication and add it with \
+         WHERE (true), in one transaction",
+        flags(tables)
+    )))
 }

@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::published::Published;
-use crate::error::{Error, Result};
+use super::published::{Published, refuse_widened};
+use crate::error::Result;
 use crate::model::table::{Name, Table};
 use crate::model::transaction::Changes;
 use crate::model::{Change, Tuple};
@@ -20,7 +20,6 @@ use crate::protocol::Cursor;
 use crate::protocol::lsn::Lsn;
 use crate::protocol::pgoutput::Oid;
 use crate::source::followed::Followed;
-use crate::source::table_checks::{flags, listed};
 use crate::source::{Source, visibility};
 use crate::state::Storage;
 
@@ -202,22 +201,4 @@ pub fn check_table(sql: &mut Client, source: &Source, folder: &Path, name: &Name
     let (_, mut lapsed) = Published::read(sql, &source.publication)?.followed(sql, folder)?;
     lapsed.widened.retain(|widened| widened == name);
     refuse_widened(&lapsed.widened)
-}
-
-pub fn refuse_widened(tables: &[Name]) -> Result<()> {
-    if tables.is_empty() {
-        return Ok(());
-    }
-    Err(Error::fatal(format!(
-        "{} was swapped or made anew, and the new table is published without the column list or \
-         row filter of the old table",
-        listed(tables)
-    ))
-    .fix(format!(
-        "Restore them with `walstep init {0}`. The table's changes until then are cut to the list, or \
-         withheld if it has a filter: a copy loads it, and `walstep snapshot {0}` gives any other \
-         sink its rows. Or, to send all of it, drop it from the publication and add it with \
-         WHERE (true), in one transaction",
-        flags(tables)
-    )))
 }

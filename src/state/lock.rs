@@ -16,7 +16,6 @@ use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -29,6 +28,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub use super::note::Note;
+use super::{files, record};
 use crate::error::{Error, Kind, Result};
 use crate::runtime::wait::{poll_until, wait_until};
 use crate::runtime::{shutdown, watchdog};
@@ -36,7 +36,6 @@ use crate::runtime::{shutdown, watchdog};
 pub const FILE: &str = "lock";
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
-static RESTORATIONS: AtomicU32 = AtomicU32::new(0);
 static KEPT: OnceLock<Lock> = OnceLock::new();
 
 pub struct Lock {
@@ -123,15 +122,9 @@ fn set_flags(file: &File, socket: Option<&UnixDatagram>, flags: FdFlag) -> nix::
     fcntl(file, FcntlArg::F_SETFD(flags)).map(drop)
 }
 
-/// How often the lock file was restored. A state file that was opened before the
-/// latest restoration may have been deleted.
-pub fn restorations() -> u32 {
-    RESTORATIONS.load(Ordering::Relaxed)
-}
-
 pub fn holder(folder: &Path) -> Result<Option<Holder>> {
     let look = |path| holder_of(&File::open(path)?);
-    Ok(super::if_present(&folder.join(FILE), look)?.flatten())
+    Ok(files::if_present(&folder.join(FILE), look)?.flatten())
 }
 
 /// Gives the note of the present holder, or else of the last. The holder itself must not call this,
@@ -157,7 +150,7 @@ pub fn open(path: &Path) -> io::Result<File> {
 }
 
 fn take_file(folder: &Path) -> Result<Option<File>> {
-    super::create_folder(folder)?;
+    files::create_folder(folder)?;
     let path = folder.join(FILE);
     let failed = |error| Error::disk(format!("lock {}", path.display()), &error);
     let file = open(&path).map_err(failed)?;
@@ -166,13 +159,13 @@ fn take_file(folder: &Path) -> Result<Option<File>> {
         Err(Errno::EAGAIN | Errno::EACCES) => return Ok(None),
         Err(error) => return Err(failed(error.into())),
     }
-    super::make_private(&file);
+    files::make_private(&file);
     Ok(Some(file))
 }
 
 /// Gives whether the note was written. The lock works without it, so a full disk need not stop us.
 fn write_note(file: &File, note: &Note) -> bool {
-    super::record::set_content(file, &serde_json::to_vec(note).unwrap_or_default()).is_ok()
+    record::set_content(file, &serde_json::to_vec(note).unwrap_or_default()).is_ok()
 }
 
 /// Binds an abstract socket that is named for the stream. The name ends with this process.
@@ -207,7 +200,7 @@ fn keep_in_place(file: &Arc<Mutex<File>>, folder: PathBuf, note: Note) -> Result
                 Ok(Some(restored)) => {
                     has_note = write_note(&restored, &note);
                     *file = restored;
-                    RESTORATIONS.fetch_add(1, Ordering::Relaxed);
+                    files::count_restoration();
                     log::warn!("the lock in {} was deleted; restored the lock", folder.display());
                 }
                 Ok(None) => {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::if_present;
+use super::files::{self, if_present};
 use crate::error::{Error, Result};
 use crate::pg::quote;
 use crate::runtime::digest::digest;
@@ -136,7 +136,7 @@ pub struct Writer {
     folder: PathBuf,
     /// The open file, and its size.
     file: Option<(Arc<File>, u64)>,
-    /// The value of [`super::lock::restorations`] when `file` was opened.
+    /// The value of [`files::restorations`] when `file` was opened.
     restorations: u32,
 }
 
@@ -160,14 +160,14 @@ impl Writer {
     }
 
     fn overwrite(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let restorations = super::lock::restorations();
+        let restorations = files::restorations();
         if std::mem::replace(&mut self.restorations, restorations) != restorations {
             self.file = None;
         }
         if self.file.is_none()
             && let Ok(file) = File::options().write(true).open(self.folder.join(name))
         {
-            super::make_private(&file);
+            files::make_private(&file);
             let size = file.metadata()?.len();
             self.file = Some((Arc::new(file), size));
         }
@@ -185,6 +185,6 @@ impl Writer {
         file.sync_all()?;
         fs::rename(&draft, path)?;
         self.file = Some((Arc::new(file), bytes.len() as u64));
-        super::sync_parent(path)
+        files::sync_parent(path)
     }
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::if_present;
+use super::files::if_present;
 use super::position::Position;
 use super::record::Record;
 use crate::error::Result;

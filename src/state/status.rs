@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Storage;
-use super::lock;
+use super::files;
 use super::record::{self, Record, Writer};
 use crate::error::{Error, Kind, Result};
 use crate::protocol::lsn::Lsn;
@@ -162,7 +162,7 @@ struct Inner {
     /// The errors of earlier processes, for the routes that have yet to pass where they failed.
     inherited: BTreeMap<String, StoredError>,
     current: Status,
-    /// The status in the file, and the value of [`lock::restorations`] at its write.
+    /// The status in the file, and the value of [`files::restorations`] at its write.
     written: Option<(Status, u32)>,
     /// `None` if the status is kept in memory only.
     writer: Option<Writer>,
@@ -262,7 +262,7 @@ impl StatusFile {
     pub fn update(&self, change: impl FnOnce(&mut Status)) -> Status {
         let Inner { folder, current, written, writer, .. } = &mut *self.0.lock();
         change(current);
-        let restorations = lock::restorations();
+        let restorations = files::restorations();
         if written.as_ref().is_some_and(|(status, at)| status == current && *at == restorations) {
             return current.clone();
         }

@@ -18,6 +18,7 @@ use serde::de::IgnoredAny;
 
 use super::budget::{self, Result, failure};
 use super::document;
+use super::measure;
 use super::number::{as_decimal, from_decimal};
 use super::print::is_missing;
 use crate::format::decimal::Decimal;
@@ -53,7 +54,7 @@ fn date(value: &Value, format: Option<&str>, zone: Option<&str>, named: Kwargs) 
     let zone = zone.or(named.get("zone")?).unwrap_or("UTC");
     named.assert_all_used()?;
     let zone = if zone == "UTC" { TimeZone::UTC } else { find_zone(zone)? };
-    budget::read_value(value)?;
+    measure::read_value(value)?;
     let time = read_time(value, &zone);
     let shown = time.clone().unwrap_or_else(|| Timestamp::UNIX_EPOCH.to_zoned(zone));
     let mut format_error = None;
@@ -116,7 +117,7 @@ fn fixed(value: &Value, places: Option<Value>, named: Kwargs) -> Result<Value> {
     let places = places.ok_or_else(|| {
         bad_argument(format!("fixed needs a whole number of places, up to {MOST_PLACES}"))
     })?;
-    budget::read_value(value)?;
+    measure::read_value(value)?;
     let text = value.as_str().map(str::trim);
     match as_decimal(value).or_else(|| Decimal::parse(text?)) {
         Some(number) => {

@@ -10,11 +10,11 @@ use base64::engine::general_purpose::STANDARD;
 use minijinja::Value;
 use minijinja::value::Object;
 
+use super::cell::of_text;
+use super::document;
 use super::unchanged::{LazyRow, TemplateRun, Unchanged};
 use super::uses::Members;
-use super::{document, number};
 use crate::format::row::{self, Row};
-use crate::format::value;
 use crate::model::table::ValueType;
 use crate::model::{Change, Event};
 use crate::runtime::clock;
@@ -193,20 +193,4 @@ fn of_row<'a>(row: impl Row<'a>, wanted: &Members) -> Value {
         Some((*name, of_cell(&column.format, text)))
     });
     Value::from_object(NamedValues(cells.collect()))
-}
-
-/// A value from the text that Postgres prints for it.
-pub(super) fn of_text(format: &ValueType, text: &[u8]) -> Value {
-    let as_text = || Value::from(&*String::from_utf8_lossy(text));
-    match format {
-        ValueType::Text => as_text(),
-        ValueType::Number => {
-            str::from_utf8(text).ok().and_then(number::parse).unwrap_or_else(as_text)
-        }
-        _ => {
-            let mut json = Vec::new();
-            value::write(format, text, &mut json);
-            String::from_utf8(json).map_or_else(|_| as_text(), document::parse)
-        }
-    }
 }

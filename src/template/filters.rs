@@ -7,6 +7,7 @@ use minijinja::value::{Kwargs, Rest, ValueKind};
 use minijinja::{Environment, State, Value, filters, functions};
 
 use super::budget::{self, ITEM_SIZE, Result, failure};
+use super::measure;
 use super::number::{approximate, as_decimal, from_decimal};
 use super::operators::{PLAIN_JINJA, calculate, order};
 use super::print::{is_missing, to_json, to_text};
@@ -66,13 +67,13 @@ pub fn install(environment: &mut Environment<'static>) {
     ];
     for (name, builtin) in on_maps {
         environment.add_function(name, move |state: &State<'_, '_>, arguments: Rest<Value>| {
-            arguments.iter().try_for_each(budget::build_list_of)?;
+            arguments.iter().try_for_each(measure::build_list_of)?;
             builtin.call(state, &arguments)
         });
     }
     for name in ["endingwith", "lower", "startingwith", "upper"] {
         environment.add_test(name, move |arguments: Rest<Value>| {
-            arguments.iter().try_for_each(budget::read_value)?;
+            arguments.iter().try_for_each(measure::read_value)?;
             PLAIN_JINJA.empty_state().perform_test(name, &arguments)
         });
     }
@@ -87,12 +88,12 @@ pub fn install(environment: &mut Environment<'static>) {
     }
     environment.add_filter("tojson", |value: &Value| to_json(value).map(Value::from_safe_string));
     environment.add_filter("pprint", |value: &Value| {
-        budget::size_of(value)?;
+        measure::size_of(value)?;
         budget::text(|out| write!(out, "{value:#?}"))
     });
     environment.add_filter("join", join);
     environment.add_filter("sum", |values: &Value| {
-        budget::items(values)?.try_fold(Value::from(0), |sum, item| calculate(&sum, &item?, "+"))
+        measure::items(values)?.try_fold(Value::from(0), |sum, item| calculate(&sum, &item?, "+"))
     });
     environment.add_filter("min", |values: &Value| extreme(values, std::cmp::Ordering::Less));
     environment.add_filter("max", |values: &Value| extreme(values, std::cmp::Ordering::Greater));
@@ -112,7 +113,7 @@ fn filter_text(name: &str, value: &Value, rest: &[Value]) -> Result<Value> {
         let is_text = matches!(name, "replace" | "trim");
         arguments.push(if is_text { as_text(argument)? } else { approximate(argument) });
     }
-    arguments.iter().try_for_each(budget::read_value)?;
+    arguments.iter().try_for_each(measure::read_value)?;
     budget::allow(size_of_result(name, &arguments)?)?;
     if name == "format" {
         let (format, left) = printf::print_decimals(&to_text(value)?, rest);
@@ -160,7 +161,7 @@ fn size_of_fields(format: &str, values: &[Value]) -> Result<usize> {
     for value in values {
         // A field such as `%(name)s` can use a value again.
         let uses = format.matches("%(").count() + 1;
-        size = size.saturating_add(budget::size_of(value)?.saturating_mul(uses));
+        size = size.saturating_add(measure::size_of(value)?.saturating_mul(uses));
     }
     for field in format.split('%').skip(1) {
         // The name in `%(name)5s` may itself hold `%`, so the width may follow a `)` in any piece.
@@ -185,16 +186,16 @@ fn size_of_fields(format: &str, values: &[Value]) -> Result<usize> {
 fn account_for_list(name: &str, arguments: &[Value]) -> Result<()> {
     let Some((list, rest)) = arguments.split_first() else { return Ok(()) };
     match name {
-        "reverse" if list.as_str().is_some() => return budget::read_value(list),
-        "chain" | "zip" => rest.iter().try_for_each(budget::build_list_of)?,
-        "groupby" | "unique" => budget::read_value(list)?,
+        "reverse" if list.as_str().is_some() => return measure::read_value(list),
+        "chain" | "zip" => rest.iter().try_for_each(measure::build_list_of)?,
+        "groupby" | "unique" => measure::read_value(list)?,
         "batch" | "slice" => {
             let count = rest.first().and_then(Value::as_usize).unwrap_or(0);
             budget::build(count.saturating_mul(4 * ITEM_SIZE))?;
         }
         _ => {}
     }
-    budget::build_list_of(list)
+    measure::build_list_of(list)
 }
 
 /// Counts a filter's result against the budget. Text loses any mark as safe from escaping. A lazy
@@ -204,7 +205,7 @@ fn account_for_result(result: Value) -> Result<Value> {
         budget::build(text.len())?;
         return Ok(if result.is_safe() { Value::from(text) } else { result });
     }
-    budget::size_of(&result)?;
+    measure::size_of(&result)?;
     let pairs = result.as_object().and_then(|object| object.try_iter_pairs());
     Ok(match (result.kind(), pairs) {
         (ValueKind::Map, Some(pairs)) => pairs.collect(),
@@ -214,7 +215,7 @@ fn account_for_result(result: Value) -> Result<Value> {
 }
 
 fn filter_number(name: &str, arguments: &[Value]) -> Result<Value> {
-    arguments.iter().try_for_each(budget::read_value)?;
+    arguments.iter().try_for_each(measure::read_value)?;
     let exact = match (name, arguments) {
         ("abs", [value]) => value.downcast_object_ref().map(Decimal::abs),
         ("int", [value]) => match value.as_str() {
@@ -244,7 +245,7 @@ fn round(value: &Value, places: &Value) -> Option<Decimal> {
 fn join(values: &Value, separator: Option<Value>) -> Result<String> {
     let separator = separator.as_ref().map_or(Ok(Cow::from("")), to_text)?;
     let mut joined = String::new();
-    for (place, item) in budget::items(values)?.enumerate() {
+    for (place, item) in measure::items(values)?.enumerate() {
         for piece in [if place == 0 { "" } else { &separator }, &to_text(&item?)?] {
             budget::allow(joined.len() + piece.len())?;
             joined += piece;
@@ -255,9 +256,9 @@ fn join(values: &Value, separator: Option<Value>) -> Result<String> {
 
 /// The least or the greatest value. As in SQL, null is passed over.
 fn extreme(values: &Value, wanted: std::cmp::Ordering) -> Result<Value> {
-    budget::items(values)?.try_fold(Value::UNDEFINED, |best, item| {
+    measure::items(values)?.try_fold(Value::UNDEFINED, |best, item| {
         let item = item?;
-        budget::read_value(&item)?;
+        measure::read_value(&item)?;
         let wins = !is_missing(&item) && (best.is_undefined() || order(&item, &best) == wanted);
         Ok(if wins { item } else { best })
     })
@@ -265,7 +266,7 @@ fn extreme(values: &Value, wanted: std::cmp::Ordering) -> Result<Value> {
 
 fn sort(values: &Value, options: Kwargs) -> Result<Value> {
     let paths = options.get::<Option<&str>>("attribute")?;
-    sort_by(budget::collect(values)?, &options, |item| match paths {
+    sort_by(measure::collect(values)?, &options, |item| match paths {
         Some(paths) => paths.split(',').map(|path| follow(item, path.trim())).collect(),
         None => vec![item.clone()],
     })
@@ -273,7 +274,7 @@ fn sort(values: &Value, options: Kwargs) -> Result<Value> {
 
 fn dictsort(map: &Value, options: Kwargs) -> Result<Value> {
     let place = usize::from(options.get::<Option<&str>>("by")? == Some("value"));
-    let pairs = budget::collect(&filters::items(map)?)?;
+    let pairs = measure::collect(&filters::items(map)?)?;
     sort_by(pairs, &options, |pair| vec![pair.get_item_by_index(place).unwrap_or_default()])
 }
 
@@ -292,7 +293,7 @@ fn sort_by(
             _ => key,
         };
         let key: Value = keys(&item).into_iter().map(folded).collect();
-        budget::build(budget::size_of(&key)? + 2 * ITEM_SIZE)?;
+        budget::build(measure::size_of(&key)? + 2 * ITEM_SIZE)?;
         keyed.push((key, item));
     }
     keyed.sort_by(|(a, _), (b, _)| if reverse { order(b, a) } else { order(a, b) });

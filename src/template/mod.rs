@@ -9,10 +9,14 @@
 
 mod added_filters;
 mod budget;
+mod cell;
 mod check;
 mod context;
 mod document;
+mod errors;
 mod filters;
+mod lookups;
+mod measure;
 mod number;
 mod operators;
 mod partial;
@@ -33,18 +37,16 @@ use serde::de::IgnoredAny;
 
 use crate::error::{Error, Kind, Result};
 use crate::format::json;
-use crate::model::unchanged::{IncompleteRow, PresentValue};
 use crate::source::lookup::Argument;
 pub use budget::HEADROOM;
 pub use context::Context;
 use context::NamedValues;
+use errors::{describe, rejection};
+pub use lookups::Lookups;
 use unchanged::TemplateRun;
 pub use unchanged::Unchanged;
 use uses::Members;
 pub use uses::Uses;
-
-/// An error may quote a value, so it is cut to this length.
-const LONGEST_CAUSE: usize = 300;
 
 /// A lookup counts as reading this many bytes, which allows some 16,000 lookups for an event.
 const COST_OF_A_LOOKUP: usize = 32 << 10;
@@ -61,23 +63,6 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     rewrite::install(&mut environment);
     environment
 });
-
-/// The queries that a template can run on the source database.
-pub trait Lookups: Send + Sync {
-    /// Whether `--lookup` defines a function of this name.
-    fn has(&self, name: &str) -> bool;
-
-    /// Gives the lookup's row as JSON, if there is a row. The query must see the transaction `xid`.
-    fn call(
-        &self,
-        name: &str,
-        arguments: Vec<Argument>,
-        xid: Option<u32>,
-    ) -> Result<Option<String>>;
-
-    /// Reads from the source the current values of the row's columns at `indexes`.
-    fn read_unchanged(&self, row: &IncompleteRow, indexes: &[usize]) -> Result<Vec<PresentValue>>;
-}
 
 /// What a template is rendered for. A digest is a count and a summary of many events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -318,7 +303,7 @@ fn generate(
 
 fn as_function(lookups: Arc<dyn Lookups>, name: &'static str, xid: Option<u32>) -> Value {
     let argument = |value: &Value| -> budget::Result<_> {
-        budget::read_value(value)?;
+        measure::read_value(value)?;
         Ok(match print::to_text(value)?.into_owned() {
             _ if print::is_missing(value) => Argument::Null,
             text if value.as_object().is_none() || number::is_number(value) => Argument::Text(text),
@@ -333,17 +318,6 @@ fn as_function(lookups: Arc<dyn Lookups>, name: &'static str, xid: Option<u32>) 
         budget::build(row.as_ref().map_or(0, String::len))?;
         Ok(row.map(document::parse).into())
     })
-}
-
-fn rejection(setting: &str, error: &minijinja::Error) -> Error {
-    Error::rejected(format!("{setting} failed")).quoting(&describe(error))
-}
-
-fn describe(error: &minijinja::Error) -> String {
-    match error.detail() {
-        Some(detail) => format!("{}: {detail:.LONGEST_CAUSE$}", error.kind()),
-        None => error.kind().to_string(),
-    }
 }
 
 fn invalid(name: &str, cause: &str) -> Error {

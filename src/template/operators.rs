@@ -10,7 +10,8 @@ use std::sync::LazyLock;
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Value, context};
 
-use super::budget::{self, ITEM_SIZE, Result, failure, is_list};
+use super::budget::{self, ITEM_SIZE, Result, failure};
+use super::measure::{self, is_list};
 use super::number::{approximate, as_decimal, from_decimal, is_number};
 use super::print::{is_missing, to_text};
 use crate::format::decimal::Decimal;
@@ -64,16 +65,16 @@ pub fn calculate(a: &Value, b: &Value, symbol: &str) -> Result<Value> {
     match (symbol, a.as_str(), b.as_str()) {
         ("+", Some(a), Some(b)) => return concatenate(a, b),
         ("+", ..) if is_list(a) && is_list(b) => {
-            let mut items = budget::collect(a)?;
-            items.extend(budget::collect(b)?);
+            let mut items = measure::collect(a)?;
+            items.extend(measure::collect(b)?);
             return Ok(items.into());
         }
         ("*", text, _) if text.is_some() || is_list(a) => return repeat(a, b),
         ("*", _, text) if text.is_some() || is_list(b) => return repeat(b, a),
         _ => {}
     }
-    budget::read_value(a)?;
-    budget::read_value(b)?;
+    measure::read_value(a)?;
+    measure::read_value(b)?;
     if let Some((a, b)) = as_decimal(a).zip(as_decimal(b))
         && let Some(exact) = calculate_exactly(&a, &b, symbol)?
     {
@@ -116,11 +117,11 @@ fn concatenate(a: &str, b: &str) -> Result<Value> {
 fn repeat(value: &Value, times: &Value) -> Result<Value> {
     let times = approximate(times).as_usize();
     let times = times.ok_or_else(|| failure("a text or a list repeats a whole number of times"))?;
-    budget::build(budget::size_of(value)?.saturating_mul(times))?;
+    budget::build(measure::size_of(value)?.saturating_mul(times))?;
     if let Some(text) = value.as_str() {
         return Ok(text.repeat(times).into());
     }
-    let items = budget::collect(value)?;
+    let items = measure::collect(value)?;
     let count = items.len().saturating_mul(times);
     budget::allow(count.saturating_mul(ITEM_SIZE))?;
     Ok(items.iter().cycle().take(count).cloned().collect())
@@ -132,10 +133,10 @@ fn is_in(item: &Value, container: &Value) -> Result<bool> {
         return Ok(!is_missing(item) && text.contains(&*to_text(item)?));
     }
     if container.kind() == ValueKind::Map {
-        budget::read_value(item)?;
+        measure::read_value(item)?;
         return Ok(!container.get_item(item)?.is_undefined());
     }
-    for candidate in budget::items(container)? {
+    for candidate in measure::items(container)? {
         if compare(item, &candidate?, "==")? {
             return Ok(true);
         }
@@ -170,7 +171,7 @@ fn slice(value: &Value, start: Option<i64>, stop: Option<i64>, step: Option<i64>
     let list = match value.kind() {
         ValueKind::Seq => value.clone(),
         ValueKind::Iterable | ValueKind::None | ValueKind::Undefined => {
-            budget::collect(value)?.into()
+            measure::collect(value)?.into()
         }
         kind => return Err(failure(format!("a {kind} cannot be sliced"))),
     };
@@ -182,13 +183,13 @@ fn slice(value: &Value, start: Option<i64>, stop: Option<i64>, step: Option<i64>
         let list = list.clone();
         places.clone().map(move |place| list.get_item_by_index(place).unwrap_or_default())
     });
-    budget::collect(&part).map(Value::from)
+    measure::collect(&part).map(Value::from)
 }
 
 fn compare(a: &Value, b: &Value, symbol: &str) -> Result<bool> {
     let comparable = rank(a) == rank(b) && !is_missing(a);
     if comparable {
-        budget::read_value(a)?;
+        measure::read_value(a)?;
     }
     let order = comparable.then(|| order(a, b));
     let equal = order == Some(Ordering::Equal) || (is_missing(a) && is_missing(b));

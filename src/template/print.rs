@@ -10,6 +10,7 @@ use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Output, State, Value};
 
 use super::budget::{self, Result};
+use super::measure;
 use super::number::as_decimal;
 
 pub const JSON_STRING: AutoEscape = AutoEscape::Custom("a JSON string");
@@ -28,7 +29,7 @@ pub fn to_text(value: &Value) -> Result<Cow<'_, str>> {
 }
 
 pub fn to_json(value: &Value) -> Result<String> {
-    budget::size_of(value)?;
+    measure::size_of(value)?;
     budget::text(|out| write_json(value, out))
 }
 

@@ -4,7 +4,8 @@
 use minijinja::machinery::{self, Instruction, Instructions, Token};
 use minijinja::{Environment, Value};
 
-use super::budget::{self, failure};
+use super::budget::failure;
+use super::measure;
 use super::number;
 
 /// The function that replaces a literal with a fraction: `19.90` becomes `_exact('19.90')`.
@@ -29,9 +30,9 @@ pub fn install(environment: &mut Environment<'static>) {
     environment.add_function(EXACT, |text: &str| {
         number::parse(text).ok_or_else(|| failure(format!("{text:.40} is out of range")))
     });
-    environment.add_filter("(measured)", |value: Value| budget::size_of(&value).map(|_| value));
+    environment.add_filter("(measured)", |value: Value| measure::size_of(&value).map(|_| value));
     environment
-        .add_filter("(listed)", |value: Value| budget::build_list_of(&value).map(|()| value));
+        .add_filter("(listed)", |value: Value| measure::build_list_of(&value).map(|()| value));
 }
 
 /// Rewrites the parts of a template's text that minijinja's parser would get wrong.

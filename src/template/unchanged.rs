@@ -13,7 +13,8 @@ use minijinja::Value;
 use minijinja::value::{Enumerator, Object};
 use parking_lot::Mutex;
 
-use super::{Lookups, budget, context};
+use super::lookups::Lookups;
+use super::{budget, cell, errors};
 use crate::error::{Error, Result};
 use crate::model::Event;
 use crate::model::unchanged::{IncompleteRow, PresentValue};
@@ -49,7 +50,7 @@ impl From<PresentValue> for FetchedValue {
         match present {
             PresentValue::Null => FetchedValue::Known { value: Value::from(()), size: 0 },
             PresentValue::Text(format, text) => {
-                FetchedValue::Known { value: context::of_text(&format, &text), size: text.len() }
+                FetchedValue::Known { value: cell::of_text(&format, &text), size: text.len() }
             }
             PresentValue::Unknown(cause) => FetchedValue::Unknown { cause, logged_for: Vec::new() },
         }
@@ -133,7 +134,7 @@ impl LazyRow {
         }
         *row_size += size;
         budget::grow(row_size.saturating_sub(self.run.largest_row.fetch_max(*row_size, Relaxed)));
-        budget::build(size).map_err(|error| super::rejection(self.run.setting, &error))
+        budget::build(size).map_err(|error| errors::rejection(self.run.setting, &error))
     }
 }
 

@@ -17,13 +17,11 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use serde::{Deserialize, Serialize};
 
+use crate::cli::settings::HANDOVER_VARIABLE;
 use crate::config::Files;
 use crate::error::{Error, Result};
 use crate::runtime::shutdown;
 use crate::state::lock::{self, Descriptors};
-
-/// Holds `PID:DESCRIPTOR`. The pid keeps a child process from taking the variable as its own.
-pub const VARIABLE: &str = "WALSTEP_HANDOVER";
 
 /// A reload whose settings have passed their trial.
 #[derive(Serialize, Deserialize)]
@@ -63,7 +61,7 @@ pub fn exec(accepted: AcceptedReload) -> Error {
         let mut arguments = env::args_os();
         let mut command = Command::new(program()?);
         command.arg0(arguments.next().unwrap_or_default()).args(arguments);
-        command.env(VARIABLE, format!("{}:{}", process::id(), file.as_raw_fd()));
+        command.env(HANDOVER_VARIABLE, format!("{}:{}", process::id(), file.as_raw_fd()));
         shutdown::stop_catching_signals()?;
         Ok(failed(command.exec()))
     };
@@ -72,7 +70,7 @@ pub fn exec(accepted: AcceptedReload) -> Error {
 
 /// Gives the handover if this start is a reload. Call once, before any child process is started.
 pub fn receive() -> Result<Option<Handover>> {
-    let descriptor = env::var(VARIABLE)
+    let descriptor = env::var(HANDOVER_VARIABLE)
         .ok()
         .and_then(|text| text.strip_prefix(&format!("{}:", process::id()))?.parse::<RawFd>().ok());
     let Some(descriptor) = descriptor else { return Ok(None) };

@@ -136,7 +136,7 @@ impl Service {
     /// The settings that this process's flags and variables give with the files as they are now.
     fn read_again(&self) -> Settings {
         let pipes = self.in_force.settings.files.pipes();
-        crate::cli::settings_of(&self.arguments, pipes).with_ca_files()
+        crate::cli::settings::settings_of(&self.arguments, pipes).with_ca_files()
     }
 
     fn compare(&self) -> Result<()> {

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::{Events, Item, Outcome, each_line};
+use super::item::{Events, Item, Outcome, each_line};
 use crate::format::decode::Line;
 use crate::model::id::Mark;
 use crate::protocol::lsn::Lsn;

@@ -1,6 +1,6 @@
 //! `tail` in a pipe: each event's JSON, plus its `route` and any `rendered` or `error` field.
 
-use super::{Events, Item, Outcome, each_line};
+use super::item::{Events, Item, Outcome, each_line};
 use crate::format::json::{ending, escape_controls};
 use crate::format::value::write_string;
 

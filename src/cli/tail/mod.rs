@@ -5,6 +5,7 @@
 //! each sink only renders: it is never opened, and nothing is sent to it.
 
 mod gather;
+mod item;
 mod json;
 mod screen;
 mod terminal;
@@ -14,15 +15,15 @@ use std::sync::Arc;
 
 use super::guards;
 use crate::config::{Config, Settings};
-use crate::error::{Error, Result};
-use crate::model::id::Id;
+use crate::error::Result;
 use crate::pipeline::{Goal, Pipeline, Shared};
 use crate::protocol::lsn::Lsn;
 use crate::route::config::{RouteConfig, Target};
-use crate::sink::{Inspect, Request, Sink, Subject, Unit};
+use crate::sink::{Inspect, Request, Sink, Unit};
 use crate::source::slot::SlotLink;
 use crate::state::position::Position;
 use crate::state::{record, routes};
+use item::{Events, Item, Outcome, RouteLabel};
 use screen::Screen;
 
 pub fn run(settings: &Settings, route: Option<&str>, goal: Goal) -> Result<ExitCode> {
@@ -89,58 +90,6 @@ fn divert(route: RouteConfig, index: usize, screen: &Arc<Screen>) -> RouteConfig
     }));
     // With one transaction at a time, the lines of all routes appear in commit order.
     RouteConfig { target: Target::Events(events), batch: 1, ..route }
-}
-
-struct RouteLabel {
-    /// `None` if the stream has only the default route.
-    name: Option<String>,
-    /// The route has one result for a whole transaction, and none for each row.
-    is_per_transaction: bool,
-}
-
-impl RouteLabel {
-    fn of(route: &RouteConfig, is_named: bool) -> Self {
-        let is_per_transaction =
-            matches!(&route.target, Target::Events(it) if it.sink.unit() == Unit::Transaction);
-        RouteLabel { name: is_named.then(|| route.name.clone()), is_per_transaction }
-    }
-}
-
-/// Some events to show, and what `run` would do with them.
-struct Item<'a> {
-    route: usize,
-    events: Events<'a>,
-    outcome: Outcome,
-}
-
-enum Events<'a> {
-    /// JSON, each line with its newline.
-    Lines(&'a [u8]),
-    /// One notification for a whole transaction, or the digest of what `--limit` held back.
-    Counted { first: Id, count: u64, subject: &'a Subject<'a> },
-}
-
-#[derive(Clone)]
-enum Outcome {
-    /// The events would be sent unchanged, with no template.
-    AsItIs,
-    /// The JSON that the sink's templates give.
-    Rendered(Vec<u8>),
-    Rejected(Error),
-}
-
-impl Outcome {
-    fn size(&self) -> usize {
-        match self {
-            Outcome::AsItIs => 0,
-            Outcome::Rendered(json) => json.len(),
-            Outcome::Rejected(error) => error.cause().len(),
-        }
-    }
-}
-
-fn each_line(lines: &[u8]) -> impl Iterator<Item = &[u8]> {
-    lines.split(|&byte| byte == b'\n').filter(|line| !line.is_empty())
 }
 
 /// Stands in for a sink, and shows each request as that sink renders it.

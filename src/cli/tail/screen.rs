@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::gather::Gatherer;
+use super::item::{Item, RouteLabel};
+use super::json;
 use super::terminal::Terminal;
-use super::{Item, RouteLabel, json};
 use crate::error::{Error, Result};
 use crate::model::id::Mark;
 use crate::pipeline::Shared;

@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 
 use super::gather::{Entry, Gathered, RouteResult};
-use super::{Outcome, RouteLabel, each_line};
+use super::item::{Outcome, RouteLabel, each_line};
 use crate::cli::logging::one_line;
 use crate::format::decode::{JsonRow, Line, Op, is_debezium_record};
 use crate::model::table::Name;

@@ -3,57 +3,15 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use serde::Deserialize;
-
 use super::ColumnName;
 use super::family::Family;
+use super::layout::{Layout, Layouts};
 use crate::content::queries::Queries;
 use crate::error::Result;
 use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::protocol::pgoutput::Oid;
 use crate::source::migration_names;
-
-/// A table as the catalog shows it now (`sql/content/excluded_columns.sql`).
-#[derive(Deserialize)]
-pub struct Layout {
-    pub oid: Oid,
-    pub name: Name,
-    /// The exclusion names the table, or the table descends from a table of the family.
-    pub is_in_family: bool,
-    pub is_parent: bool,
-    /// The tables of which this table is a partition.
-    pub ancestors: Vec<Oid>,
-    pub columns: Vec<LayoutColumn>,
-}
-
-#[derive(Default, Deserialize)]
-pub struct LayoutColumn {
-    /// `None` if the column was dropped.
-    pub name: Option<String>,
-    pub is_generated: bool,
-    pub is_key: bool,
-    /// The transaction that last added, altered or dropped the column. `None` if that was so long
-    /// ago that the transaction's id has wrapped around.
-    pub altered_by: Option<u32>,
-    /// That transaction may have committed after rows that the slot still holds, whatever its id.
-    pub may_be_in_backlog: bool,
-}
-
-pub type Layouts = HashMap<Oid, Layout>;
-
-impl Layout {
-    pub fn column_names(&self) -> impl Iterator<Item = &str> {
-        self.columns.iter().filter_map(|column| column.name.as_deref())
-    }
-}
-
-impl LayoutColumn {
-    /// Transaction `xid` itself counts, since the stream does not say where in it the DDL stood.
-    pub fn may_be_altered_since(&self, xid: u32) -> bool {
-        self.altered_by.is_some_and(|altered_by| altered_by.wrapping_sub(xid).cast_signed() >= 0)
-    }
-}
 
 /// Updates the family from the catalog. Gives the layouts of its tables and of `others`.
 pub fn read_family(queries: &Queries, family: &mut Family, others: &[Oid]) -> Result<Layouts> {

@@ -2,8 +2,9 @@
 //! applies, and a suspect is a column that is hidden because it may hold excluded values.
 
 use super::ColumnName;
-use super::catalog::{self, Layouts};
+use super::catalog;
 use super::family::Family;
+use super::layout::Layouts;
 use super::row::RowLayout;
 use super::rules::Rules;
 use crate::error::{Error, Result};

@@ -10,7 +10,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::ColumnName;
-use super::catalog::{Layout, Layouts};
+use super::layout::{Layout, Layouts};
 use crate::model::table::Name;
 use crate::protocol::pgoutput::Oid;
 use crate::source::migration_names::{

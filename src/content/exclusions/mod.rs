@@ -8,6 +8,7 @@ mod catalog;
 mod check;
 mod definitions;
 mod family;
+mod layout;
 mod name;
 mod row;
 mod rules;

@@ -4,8 +4,8 @@
 //! The row may be older than any number of migrations, and so have column names that the catalog
 //! never showed. Nothing here touches a socket.
 
-use super::catalog::Layout;
 use super::family::{Family, NewName, Verdict, recorded_verdict};
+use super::layout::Layout;
 use crate::protocol::pgoutput::Oid;
 use crate::state::columns::ColumnHistory;
 
@@ -175,7 +175,7 @@ fn heirs_of_dropped_columns(
 #[cfg(test)]
 mod tests {
     use super::super::ColumnName;
-    use super::super::catalog::{LayoutColumn, Layouts};
+    use super::super::layout::{LayoutColumn, Layouts};
     use super::*;
     use crate::model::table::Name;
 

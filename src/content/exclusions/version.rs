@@ -4,8 +4,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::catalog::{self, Layouts};
+use super::catalog;
 use super::family::{Family, Resemblance, Verdict};
+use super::layout::Layouts;
 use super::row::RowLayout;
 use super::rules::{ColumnInfo, Rules};
 use crate::error::Result;

@@ -67,9 +67,13 @@ impl Address {
         })
     }
 
+    pub(super) fn discord(&self) -> Option<Discord> {
+        Discord::at(self.path.expose(), self.is_local())
+    }
+
     pub fn uri(&self) -> Result<Uri> {
         let path = self.path.expose();
-        let path = if Discord::at(self).is_some() { Discord::with_wait(path) } else { path.into() };
+        let path = if self.discord().is_some() { Discord::with_wait(path) } else { path.into() };
         format!("{self}{path}").parse().map_err(|_| Error::usage("the URL is malformed"))
     }
 

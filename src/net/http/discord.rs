@@ -10,8 +10,6 @@ use std::collections::BTreeMap;
 use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::address::Address;
-
 /// Discord's limit in characters. Counting UTF-16 code units, as here, never undercounts.
 const LONGEST_TEXT: usize = 2000;
 /// The fewest digits in a real webhook id. An id's upper 42 bits are the milliseconds since the
@@ -25,11 +23,11 @@ pub enum Discord {
 }
 
 impl Discord {
-    /// The Discord endpoint at this address, if any. Another service may have such a path too, so
+    /// The Discord endpoint at this path and query, if any. Another service may have such a path too, so
     /// the id must be as long as a real Discord id. On localhost any number will do, which allows
     /// for test servers.
-    pub fn at(address: &Address) -> Option<Self> {
-        let path = address.path.expose().split('?').next()?;
+    pub fn at(path: &str, is_local: bool) -> Option<Self> {
+        let path = path.split('?').next()?;
         let mut parts: Vec<&str> = path.trim_matches('/').split('/').collect();
         if parts.get(1).and_then(|part| part.strip_prefix('v')).is_some_and(is_number) {
             parts.remove(1);
@@ -39,7 +37,7 @@ impl Discord {
             ["api", "webhooks", id, _token, "slack"] => (id, Discord::SlackCompatible),
             _ => return None,
         };
-        (is_number(id) && (id.len() >= FEWEST_ID_DIGITS || address.is_local())).then_some(endpoint)
+        (is_number(id) && (id.len() >= FEWEST_ID_DIGITS || is_local)).then_some(endpoint)
     }
 
     /// Adds `wait=true` to a path and query, so that a 2xx means that the message is saved.
@@ -103,8 +101,7 @@ mod tests {
 
     #[test]
     fn only_the_path_of_a_discord_webhook_is_taken_for_one() {
-        let at =
-            |path: &str| Discord::at(&Address::parse(&format!("https://a.example{path}")).unwrap());
+        let at = |path: &str| Discord::at(path, false);
         let id = "223704706495545344";
         assert_eq!(at(&format!("/api/webhooks/{id}/t?thread_id=1")), Some(Discord::Native));
         assert_eq!(at(&format!("/api/v10/webhooks/{id}/t/slack")), Some(Discord::SlackCompatible));

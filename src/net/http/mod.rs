@@ -29,7 +29,6 @@ use crate::runtime::env::Env;
 use crate::runtime::secret::Secret;
 use crate::runtime::watchdog::{self, timed_out};
 use address::Address;
-use discord::Discord;
 use resolver::CachingResolver;
 use transport::Dialer;
 
@@ -118,12 +117,12 @@ impl Endpoint {
     }
 
     pub fn is_discord(&self) -> bool {
-        Discord::at(&self.address).is_some()
+        self.address.discord().is_some()
     }
 
     /// A chat message, such as `{"text":…}`, in the form that this server takes.
     pub fn adapt_message(&self, json: String) -> String {
-        Discord::at(&self.address).and_then(|discord| discord.adapt(&json)).unwrap_or(json)
+        self.address.discord().and_then(|discord| discord.adapt(&json)).unwrap_or(json)
     }
 
     pub fn post_json(&self, body: &[u8], extra: &[(&'static str, String)]) -> Result<()> {

@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use super::Published;
+use super::{Published, refuse_widened};
 use crate::error::{Error, Result};
 use crate::model::table::Name;
 use crate::pg::client::Client;
@@ -33,7 +33,7 @@ impl Published {
     /// published without the name's column list or row filter.
     pub fn check_replaced(&self, sql: &mut Client, folder: &Path) -> Result<()> {
         let LapsedNames { replaced, widened, .. } = self.followed(sql, folder)?.1;
-        crate::source::restriction_guard::refuse_widened(&widened)?;
+        refuse_widened(&widened)?;
         if replaced.is_empty() {
             return Ok(());
         }
