@@ -10,23 +10,22 @@
 //!      └───────────────────────── its rows may have changed with no event ────────────────────┘
 //! ```
 
+mod batches;
 mod catch_up;
 mod rounds;
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::apply::missed::Missed;
-use super::apply::{Failure, Pass};
 use super::background::Background;
 use super::connection::Connection;
 use super::hiding::{Hiding, Purpose};
-use super::load::{FailedLoad, Loads};
+use super::load::Loads;
 use super::pg_copy::{self, PgCopy};
-use super::record::{self, CopyRecord};
-use super::schema::{Hints, RefusedRow, SchemaFollower, Start, Turn};
+use super::record;
+use super::schema::{Hints, SchemaFollower, Start, Turn};
 use super::target::Target;
 use super::verify::{Share, Verifier};
 use crate::content::exclusions::Rules;
@@ -45,12 +44,8 @@ use crate::state::Storage;
 use crate::state::last_commit::LastCommit;
 use crate::state::requests::Inbox;
 use crate::state::status::{self, Load, Stage};
+use batches::blocked_positions;
 
-/// The stream waits this long for work on a table's schema. Then it leaves that table behind.
-const PATIENCE: Duration = Duration::from_millis(700);
-/// With this many tables, the dumps would outlast [`PATIENCE`], so the wait is a short one.
-const MANY_TABLES: usize = 1000;
-const SHORT_PATIENCE: Duration = Duration::from_millis(50);
 /// How often a longer wait looks for a request to stop.
 const TICK: Duration = Duration::from_millis(100);
 
@@ -235,23 +230,6 @@ impl Follower {
         Ok(finished)
     }
 
-    fn apply_and_note(
-        &mut self,
-        batch: &[Transaction],
-        through: Lsn,
-        move_if_idle: bool,
-    ) -> Result<()> {
-        self.apply(batch, through, move_if_idle)?;
-        for transaction in batch {
-            for table in transaction.changes().iter().flat_map(|changes| &changes.tables) {
-                self.missed.note(table.oid, transaction.lsn);
-                self.last_change = self.last_change.max(transaction.lsn);
-            }
-        }
-        self.cursor = through;
-        Ok(())
-    }
-
     /// The run is about to end. So nothing waits for the stream any longer, and this waits for a
     /// mirror's work on its schema.
     pub fn settle(&mut self) -> Result<()> {
@@ -389,119 +367,6 @@ impl Follower {
         self.with_turn(self.cursor, None, |schema, turn| schema.take_turn(turn, batch))
     }
 
-    /// Applies in bulk. If a lone transaction is rejected, goes through the part that failed row by
-    /// row, which finds the row to blame.
-    fn apply(&mut self, batch: &[Transaction], through: Lsn, move_if_idle: bool) -> Result<()> {
-        let hidden = &self.hiding()?.examine(batch)?;
-        let ends_a_wait = self.schema.new_columns.note_examined(through);
-        if ends_a_wait || hidden.is_news_to(self.schema.published()) {
-            self.look_again();
-        }
-        let mut failure = Failure::default();
-        loop {
-            if !(shutdown::requested() && batch.is_empty()) {
-                self.take_turn(batch)?;
-                self.leave_blocked_behind(batch)?;
-            }
-            let Follower { connection, stream: Some(stream), loads, schema, missed, .. } = self
-            else {
-                return Err(Error::fatal("the copy was not opened"));
-            };
-            let outcome = connection.attempt(stream, loads, Some(through), |target, _| {
-                target.record.last_commit = self.last_commit;
-                let waiting =
-                    &missed.waiting(&target.record) | &blocked_positions(&target.record, schema);
-                target.apply(
-                    &Pass {
-                        batch,
-                        through,
-                        move_if_idle,
-                        is_comparing: self.verifier.round.is_some(),
-                        waiting,
-                        tables: schema.tables(),
-                        hidden,
-                    },
-                    &mut failure,
-                )
-            });
-            let error = match outcome {
-                Err(error) if error.kind() == Kind::Rejected && batch.len() == 1 => error,
-                outcome => return outcome,
-            };
-            if !std::mem::replace(&mut failure.row_by_row, true) {
-                continue;
-            }
-            let Failure { table, amid_migration, .. } = std::mem::take(&mut failure);
-            let is_answered = match table.clone() {
-                Some(table) => self.answer_refusal(table, &error, amid_migration)?,
-                None => false,
-            };
-            if !is_answered && !self.repair_stopped(table, &error)? {
-                return Err(error);
-            }
-        }
-    }
-
-    /// Waits a moment for the tables in `batch` whose schema is being worked on. Those that are not
-    /// ready by then get a position of their own, and the others go on.
-    fn leave_blocked_behind(&mut self, batch: &[Transaction]) -> Result<()> {
-        loop {
-            let record = &self.target()?.record;
-            let Some(position) = record.lsn().filter(|_| !self.schema.blocked().is_empty()) else {
-                return Ok(());
-            };
-            let new = batch.iter().filter(|it| it.lsn > position).filter_map(Transaction::changes);
-            let written = new
-                .flat_map(|changes| &changes.tables)
-                .filter_map(|table| record.present_name(table));
-            let is_stuck = |name: &&Name| {
-                self.schema.blocked().contains(name) && !record.positions.contains_key(name)
-            };
-            let stuck: HashSet<_> = written.filter(is_stuck).cloned().collect();
-            if stuck.is_empty() {
-                return Ok(());
-            }
-            let patience =
-                if record.tables.len() < MANY_TABLES { PATIENCE } else { SHORT_PATIENCE };
-            let deadline = self.schema.blocked_since() + patience;
-            if Instant::now() < deadline
-                && self.schema.mirror().is_some_and(|it| it.await_job(deadline))
-            {
-                self.take_turn(batch)?;
-                continue;
-            }
-            return self.with_turn(self.cursor, None, |_, turn| {
-                let Target { sql, record, .. } = turn.target;
-                record.begin(sql)?;
-                record.place(sql, &Vec::from_iter(stuck), position)?;
-                sql.commit()
-            });
-        }
-    }
-
-    /// Gives whether the row or the load that the copy has refused is worth another try.
-    fn answer_refusal(&mut self, table: Name, error: &Error, amid_migration: bool) -> Result<bool> {
-        let row = RefusedRow { table, error: error.clone(), amid_migration, drop_rule: None };
-        self.with_turn(self.cursor, None, |schema, turn| schema.answer_refusal(turn, row))
-    }
-
-    /// Fails if a load has, unless that load is worth ordering again. Its snapshot may be much later
-    /// than the schema that was made for it.
-    fn answer_refused_load(&mut self) -> Result<()> {
-        let Some(FailedLoad { table, version, error }) = self.loads.take_failure() else {
-            return Ok(());
-        };
-        let is_refusal = error.kind() == Kind::Fatal && error.sqlstate().is_some();
-        let is_worth_it = is_refusal
-            && (self.answer_refusal(table.name.clone(), &error, false)?
-                || self.schema.version_for(table.oid) != version);
-        if !is_worth_it {
-            return Err(error);
-        }
-        log::info!("{}; it is loaded again", error.cause());
-        Ok(())
-    }
-
     fn start_loads(&mut self) -> Result<()> {
         if self.loads.is_empty() {
             return Ok(());
@@ -520,15 +385,4 @@ impl Follower {
         let position = record.lsn().unwrap_or(self.cursor);
         self.loads.start(&self.background()?, position, *shares_cluster)
     }
-}
-
-/// The positions at which tables are left behind until the work on their schema, or a round, has ended.
-fn blocked_positions(record: &CopyRecord, schema: &SchemaFollower) -> HashSet<Lsn> {
-    schema
-        .blocked()
-        .iter()
-        .chain(&schema.held)
-        .filter_map(|name| record.positions.get(name))
-        .copied()
-        .collect()
 }

@@ -3,12 +3,13 @@
 
 use std::time::Instant;
 
-use super::{Follower, PATIENCE};
+use super::Follower;
+use super::batches::PATIENCE;
 use crate::copy::record::CopyRecord;
 use crate::copy::target::Target;
 use crate::copy::verify::Standing;
 use crate::copy::verify::round::{Fixed, Reaching, Stage};
-use crate::error::{Error, Result, SqlState};
+use crate::error::Result;
 use crate::model::comparison::Exception;
 use crate::model::table::Name;
 use crate::model::transaction::Transaction;
@@ -181,40 +182,5 @@ impl Follower {
             kept.extend(names.filter(was_never_loaded).map(|name| (name.clone(), except.to_vec())));
         }
         kept
-    }
-
-    /// The stream has stopped at a row that shows the copy to be wrong. If someone has asked for that
-    /// table's repair, it is resynced. Gives whether the row is worth another try.
-    pub(super) fn repair_stopped(&mut self, table: Option<Name>, error: &Error) -> Result<bool> {
-        // A deferred constraint fails at the commit, when only the server can name the table.
-        let named = error.object().schema.clone().zip(error.object().table.clone());
-        let Some(table) = table.or(named.map(|(schema, table)| Name { schema, table })) else {
-            return Ok(false);
-        };
-        let is_about_rows = matches!(
-            error.sqlstate(),
-            None | Some(&SqlState::UNIQUE_VIOLATION | &SqlState::EXCLUSION_VIOLATION)
-        );
-        self.poll_verifier(true);
-        // No exception can keep a table out at which the stream has stopped.
-        let mut orders = self.inbox.orders().map(|(_, order)| order);
-        let is_asked_for =
-            orders.any(|it| it.repair && (it.tables.is_empty() || it.covers(&table)));
-        drop(orders);
-        if !is_about_rows || !is_asked_for {
-            return Ok(false);
-        }
-        self.verifier.stopped_at.push(table.clone());
-        self.with_turn(self.cursor, None, |_, turn| {
-            let Target { sql, record, .. } = turn.target;
-            let is_followed = record.following(&table).is_some();
-            record.begin(sql)?;
-            record.mark_stale(
-                sql,
-                &table,
-                "the stream has stopped at it, and its repair was asked for",
-            )?;
-            sql.commit().map(|()| is_followed)
-        })
     }
 }
