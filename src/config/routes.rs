@@ -273,7 +273,7 @@ impl RawRoute<'_> {
                         .transpose()?,
                     paths: paths.clone(),
                     on_rejection: None,
-                    on_message: None,
+                    message_numbers: None,
                     limit: values.parse("limit", Limit::parse)?,
                     references: templates.references,
                 }))

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::continuity::AcceptedGaps;
+use super::message_numbers::MessageNumbers;
 use crate::content::matching_rows::MatchingRows;
 use crate::content::references::References;
 use crate::copy::PgCopy;
 use crate::error::{Error, Result};
 use crate::format::lines::Format;
-use crate::model::id::{Mark, Tag};
+use crate::model::id::Tag;
 use crate::protocol::lsn::Lsn;
 use crate::sink::Sink;
 use crate::sink::kinds::SinkKind;
@@ -56,10 +57,6 @@ pub enum Target {
 /// Takes rejected events as JSON lines, in place of the dead-letter file. The route goes on.
 pub type OnRejection = Box<dyn Fn(&[u8], &Error) -> Result<()> + Send>;
 
-/// Takes the mark that the route gives a message of its outbox, and the message's number among all
-/// events of its transaction. By these, `tail` matches the events of routes with other outboxes.
-pub type OnMessage = Box<dyn Fn(Mark, u64) + Send>;
-
 pub struct EventsConfig {
     pub sink: Box<dyn Sink>,
     pub format: Format,
@@ -71,7 +68,7 @@ pub struct EventsConfig {
     pub dead_letter: Option<PathBuf>,
     pub paths: Arc<RelativePaths>,
     pub on_rejection: Option<OnRejection>,
-    pub on_message: Option<OnMessage>,
+    pub message_numbers: Option<Arc<MessageNumbers>>,
     pub limit: Option<Limit>,
     pub references: References,
 }

@@ -54,7 +54,7 @@ impl EventsDestination {
                 lookups: config.references.lookups.clone(),
                 incomplete_rows: 0,
                 outbox: config.outbox,
-                on_message: config.on_message,
+                message_numbers: config.message_numbers,
                 encoding: Encoding { with_keys, ..Encoding::new(config.format, clock::now) },
                 exclusions: Exclusions::new(config.references.lookups.rules.clone()),
                 spill_folder,

@@ -14,7 +14,7 @@ use std::cell::Cell;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::config::OnMessage;
+use super::message_numbers::MessageNumbers;
 use super::rejections::{Rejected, Rejections};
 use super::{requests, trace};
 use crate::content::exclusions::Exclusions;
@@ -42,7 +42,7 @@ pub struct Filter {
     /// How many rows have lacked a value that the source no longer had.
     pub incomplete_rows: u64,
     pub outbox: Option<String>,
-    pub on_message: Option<OnMessage>,
+    pub message_numbers: Option<Arc<MessageNumbers>>,
     /// The route's event format, which its dead letters use too.
     pub encoding: Encoding,
     pub exclusions: Exclusions,
@@ -151,8 +151,8 @@ impl Filter {
             };
             seq = event.replay_of.map_or(seq + 1, |original| original.mark.seq);
             let number_among_all = std::mem::replace(&mut event.id.mark.seq, seq);
-            if let (Change::Message { .. }, Some(on_message)) = (event.change, &self.on_message) {
-                on_message(event.id.mark, number_among_all);
+            if let (Change::Message { .. }, Some(numbers)) = (event.change, &self.message_numbers) {
+                numbers.note(event.id.mark, number_among_all);
             }
             if let Some(row) = self.row_to_read(&event) {
                 choosing.queue.push(event.id.mark, row);

@@ -15,6 +15,7 @@ mod events;
 pub mod files;
 mod filter;
 mod limit;
+pub mod message_numbers;
 mod open;
 pub mod opening;
 mod pace;

@@ -5,12 +5,14 @@
 //! and the other routes' follow under the same rows again.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::item::{Events, Item, Outcome, each_line};
 use crate::format::decode::Line;
 use crate::model::id::Mark;
 use crate::protocol::lsn::Lsn;
+use crate::route::message_numbers::{MessageNumbers, Place};
 
 const MOST_BYTES: usize = 16 << 20;
 /// How long a transaction waits for a route that makes no progress, such as a route whose lookup fails.
@@ -34,10 +36,6 @@ pub(super) enum Entry {
     },
 }
 
-/// An event's place in its transaction, the same for all routes: how many changes of rows reach up
-/// to the event, and for a message its number among all of the transaction's events.
-type Place = (u64, u64);
-
 #[derive(Default)]
 pub struct Gathered {
     changes: BTreeMap<Place, Vec<RouteResult>>,
@@ -54,18 +52,11 @@ impl Gathered {
     }
 }
 
-/// The outbox messages that one route has numbered in its current transaction.
-#[derive(Default)]
-struct Messages {
-    lsn: Option<Lsn>,
-    /// Each message's number in the route, and its number among all of the transaction's events.
-    numbers: Vec<(u64, u64)>,
-}
-
 #[derive(Default)]
 pub struct Gatherer {
     waiting: BTreeMap<Lsn, Gathered>,
-    messages: BTreeMap<usize, Messages>,
+    /// By route.
+    messages: BTreeMap<usize, Arc<MessageNumbers>>,
     /// The size of all that is waiting.
     bytes: usize,
     /// The latest transaction of which anything has been given out.
@@ -73,23 +64,9 @@ pub struct Gatherer {
 }
 
 impl Gatherer {
-    /// A route numbers only its own outbox's messages, so each one shifts that route's later ids.
-    pub fn note_message(&mut self, route: usize, mark: Mark, number_among_all: u64) {
-        let Messages { lsn, numbers } = self.messages.entry(route).or_default();
-        // A transaction may be offered again, and is then numbered from its start.
-        if lsn.replace(mark.lsn) != Some(mark.lsn) {
-            numbers.clear();
-        }
-        numbers.truncate(numbers.partition_point(|(seq, _)| *seq < mark.seq));
-        numbers.push((mark.seq, number_among_all));
-    }
-
-    fn place(&self, route: usize, Mark { lsn, seq }: Mark) -> Place {
-        let messages = self.messages.get(&route).filter(|messages| messages.lsn == Some(lsn));
-        let numbers = messages.map_or(&[][..], |messages| &messages.numbers);
-        let so_far = &numbers[..numbers.partition_point(|(message, _)| *message <= seq)];
-        let itself = so_far.last().filter(|(message, _)| *message == seq);
-        (seq.saturating_sub(so_far.len() as u64), itself.map_or(0, |(_, number)| *number))
+    /// Gives the record in which the route is to note its messages.
+    pub fn message_numbers(&mut self, route: usize) -> Arc<MessageNumbers> {
+        self.messages.entry(route).or_default().clone()
     }
 
     fn make_room(&mut self, lsn: Lsn, bytes: usize, now: Instant) -> &mut Gathered {
@@ -106,11 +83,12 @@ impl Gatherer {
         let size = item.outcome.size() + size_of::<RouteResult>();
         match item.events {
             Events::Lines(lines) => {
+                let numbers = self.message_numbers(route);
                 let mut mark = Mark { lsn: Lsn(0), seq: 0 };
                 for line in each_line(lines) {
                     // Debezium's tombstone has no id, and belongs to the line before it.
                     mark = Line::parse(line).map_or(mark, |event| event.id.mark);
-                    let place = self.place(route, mark);
+                    let place = numbers.place(mark);
                     let gathered = self.make_room(mark.lsn, line.len() + size, now);
                     let results = gathered.changes.entry(place).or_default();
                     let line = [line, b"\n"].concat();

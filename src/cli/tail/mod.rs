@@ -74,9 +74,7 @@ fn divert(route: RouteConfig, index: usize, screen: &Arc<Screen>) -> RouteConfig
     let Target::Events(mut events) = route.target else { return route };
     let would_stop = events.dead_letter.is_none();
     events.sink = Box::new(Preview { sink: events.sink, route: index, screen: screen.clone() });
-    let numbering = screen.clone();
-    events.on_message =
-        Some(Box::new(move |mark, number| numbering.note_message(index, mark, number)));
+    events.message_numbers = screen.message_numbers(index);
     let screen = screen.clone();
     events.on_rejection = Some(Box::new(move |lines, error| {
         if would_stop {

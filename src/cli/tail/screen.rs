@@ -13,9 +13,9 @@ use super::item::{Item, RouteLabel};
 use super::json;
 use super::terminal::Terminal;
 use crate::error::{Error, Result};
-use crate::model::id::Mark;
 use crate::pipeline::Shared;
 use crate::protocol::lsn::Lsn;
+use crate::route::message_numbers::MessageNumbers;
 use crate::runtime::env::Env;
 use crate::runtime::{units, watchdog};
 
@@ -59,10 +59,10 @@ impl Screen {
         })
     }
 
-    pub fn note_message(&self, route: usize, mark: Mark, number_among_all: u64) {
-        if let Some(terminal) = self.terminal.as_ref().filter(|_| self.routes.len() > 1) {
-            terminal.lock().0.note_message(route, mark, number_among_all);
-        }
+    /// `None` unless the route's events must be matched with those of other routes.
+    pub fn message_numbers(&self, route: usize) -> Option<Arc<MessageNumbers>> {
+        let terminal = self.terminal.as_ref().filter(|_| self.routes.len() > 1)?;
+        Some(terminal.lock().0.message_numbers(route))
     }
 
     pub fn count_stop(&self) {
