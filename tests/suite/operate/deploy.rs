@@ -5,7 +5,8 @@ use std::fs;
 use standardwebhooks::Webhook;
 use ureq::http::{HeaderMap, HeaderName};
 
-use crate::support::{self, Done, Pg, Receiver, Rig, assert_mentions, binary};
+use super::assert_systemd_accepts;
+use crate::support::{Done, Pg, Receiver, Rig, assert_mentions, binary};
 
 const OLD: &str = "whsec_b2xkIG9sZCBvbGQgb2xkIG9sZCBvbGQgb2xkIG9sZCA=";
 const NEW: &str = "whsec_bmV3IG5ldyBuZXcgbmV3IG5ldyBuZXcgbmV3IG5ldyA=";
@@ -89,13 +90,7 @@ fn systemd_accepts_the_unit_that_make_prints() {
         &unit,
         &[r#"/my \"shop\" 100%%.toml""#, "\nRestart=always\n", "\" reload --config "],
     );
-    let Some(analyze) = support::program("systemd-analyze") else { return };
-    rig.write("walstep.service", unit);
-    // Every service needs it, and a machine that runs no systemd has none.
-    rig.write("sysinit.target", "[Unit]\nDefaultDependencies=no\n");
-    let args = ["verify", "--man=no", "./walstep.service"];
-    let verified = rig.start_program(analyze, &args, |_| {}).wait().exits(0);
-    assert!(!verified.stderr.contains("walstep.service"), "{}", verified.stderr);
+    assert_systemd_accepts(&rig, unit);
 }
 
 #[test]

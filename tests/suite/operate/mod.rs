@@ -23,7 +23,7 @@ mod watch;
 
 use serde_json::Value;
 
-use crate::support::{Db, Done, Pg, Rig, SHOP, row_ids};
+use crate::support::{self, Db, Done, Pg, Rig, SHOP, row_ids};
 
 /// What follows `marker` in `text`, up to `end` or the end of the line.
 #[track_caller]
@@ -46,6 +46,17 @@ fn status(rig: &Rig, args: &[&str]) -> Value {
 #[track_caller]
 fn problems(rig: &Rig, args: &[&str]) -> String {
     status(rig, args)["problems"].to_string()
+}
+
+#[track_caller]
+fn assert_systemd_accepts(rig: &Rig, unit: String) {
+    let Some(analyze) = support::program("systemd-analyze") else { return };
+    rig.write("walstep.service", unit);
+    // Every service needs it, and a machine that runs no systemd has none.
+    rig.write("sysinit.target", "[Unit]\nDefaultDependencies=no\n");
+    let args = ["verify", "--man=no", "./walstep.service"];
+    let verified = rig.start_program(analyze, &args, |_| {}).wait().exits(0);
+    assert!(!verified.stderr.contains("walstep.service"), "{}", verified.stderr);
 }
 
 /// The psql that came with the server, in the rig's home and with its variables.

@@ -4,7 +4,8 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::Command;
 
-use crate::support::{self, Done, Pg, Rig, assert_mentions, binary, row_ids};
+use super::assert_systemd_accepts;
+use crate::support::{Done, Pg, Rig, assert_mentions, binary, row_ids};
 
 const FOLDER: &str = r"it's 100% \\ $HOME";
 const CONFIG: &str = r#"my "shop" $x %d.env"#;
@@ -77,10 +78,5 @@ fn the_unit_names_the_installed_binary_and_refuses_a_path_that_would_add_a_line(
     rig.write("walstep.toml", "sorce = 'x'");
     rig.ok(&["systemd"]).prints(&["--config \"walstep.toml\""]).says(&["line 1"]);
 
-    let Some(analyze) = support::program("systemd-analyze") else { return };
-    rig.write("walstep.service", unit);
-    rig.write("sysinit.target", "[Unit]\nDefaultDependencies=no\n");
-    let args = ["verify", "--man=no", "./walstep.service"];
-    let verified = rig.start_program(analyze, &args, |_| {}).wait().exits(0);
-    assert!(!verified.stderr.contains("walstep.service"), "{}", verified.stderr);
+    assert_systemd_accepts(&rig, unit);
 }
