@@ -1,4 +1,4 @@
-//! What work beside the stream needs: a load, a comparison, or a mirror's work on its schema.
+//! What work beside the stream needs: a load, a comparison, a search, or a mirror's schema.
 
 use std::path::Path;
 use std::sync::Arc;

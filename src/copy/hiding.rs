@@ -40,6 +40,8 @@ pub struct Hiding {
     /// `None` if nothing is excluded.
     exclusions: Option<Arc<Mutex<Exclusions>>>,
     purpose: Purpose,
+    /// The exclusions have changed, and `run` has yet to [search](super::search) the copied tables.
+    pub owes_search: bool,
 }
 
 /// The tables of a batch that have hidden columns, and for each column, whether it is shown.
@@ -74,12 +76,15 @@ impl Hiding {
                 rules.queries.save_columns()?;
             }
         }
+        let mut owes_search = false;
         if purpose.holds_the_lock() {
-            rules.save_as_in_force()?;
+            let is_searched = rules.save_as_in_force()?;
+            owes_search = has_exclusions && !is_searched && purpose == Purpose::Run;
             rules.save_answers()?;
         }
         let new = if purpose.holds_the_lock() { Exclusions::new } else { Exclusions::read_only };
-        Ok(Hiding { exclusions: has_exclusions.then(|| Arc::new(Mutex::new(new(rules)))), purpose })
+        let exclusions = has_exclusions.then(|| Arc::new(Mutex::new(new(rules))));
+        Ok(Hiding { exclusions, purpose, owes_search })
     }
 
     pub fn is_active(&self) -> bool {

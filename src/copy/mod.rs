@@ -14,6 +14,7 @@ mod survey;
 
 pub mod cutover;
 mod schema;
+mod search;
 mod verify;
 
 mod apply;

@@ -46,7 +46,7 @@ impl Rules {
 
     /// These rules, and also those that the route was last run with.
     pub fn with_those_in_force(&self) -> Result<Rules> {
-        let ExclusionsInForce { excluded, kept } =
+        let ExclusionsInForce { excluded, kept, .. } =
             record::read(&self.folder())?.unwrap_or_default();
         let mut rules = self.clone();
         for (names, texts) in [(&mut rules.excluded, excluded), (&mut rules.kept, kept)] {
@@ -59,18 +59,34 @@ impl Rules {
         Ok(rules)
     }
 
-    /// The caller must hold the stream's lock.
-    pub fn save_as_in_force(&self) -> Result<()> {
-        let texts = |names: &[ColumnName]| names.iter().map(ColumnName::to_string).collect();
-        let in_force =
-            ExclusionsInForce { excluded: texts(&self.excluded), kept: texts(&self.kept) };
+    /// Gives whether the copy has been searched under these rules. The caller must hold the stream's lock.
+    pub fn save_as_in_force(&self) -> Result<bool> {
+        let in_force = self.in_force();
+        let is_same = |a: &[String], b: &[String]| BTreeSet::from_iter(a) == BTreeSet::from_iter(b);
         // `run` must be able to replace a record that cannot be read.
-        if record::read::<ExclusionsInForce>(&self.folder())
-            .is_ok_and(|it| it.unwrap_or_default() == in_force)
+        if let Ok(saved) =
+            record::read::<ExclusionsInForce>(&self.folder()).map(Option::unwrap_or_default)
+            && is_same(&saved.excluded, &in_force.excluded)
+            && is_same(&saved.kept, &in_force.kept)
         {
-            return Ok(());
+            return Ok(saved.is_searched);
         }
+        self.queries.storage.write(&self.folder(), &in_force).map(|()| false)
+    }
+
+    /// The caller must hold the stream's lock.
+    pub fn save_as_searched(&self) -> Result<()> {
+        let in_force = ExclusionsInForce { is_searched: true, ..self.in_force() };
         self.queries.storage.write(&self.folder(), &in_force)
+    }
+
+    fn in_force(&self) -> ExclusionsInForce {
+        let texts = |names: &[ColumnName]| names.iter().map(ColumnName::to_string).collect();
+        ExclusionsInForce {
+            excluded: texts(&self.excluded),
+            kept: texts(&self.kept),
+            is_searched: false,
+        }
     }
 
     /// Gives the verdict after `--keep-column`, which can show a suspect or the column of a

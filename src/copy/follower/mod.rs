@@ -26,6 +26,7 @@ use super::load::Loads;
 use super::pg_copy::{self, PgCopy};
 use super::record;
 use super::schema::{Hints, SchemaFollower, Start, Turn};
+use super::search::Search;
 use super::target::Target;
 use super::verify::{Share, Verifier};
 use crate::content::exclusions::Rules;
@@ -73,6 +74,7 @@ pub struct Follower {
     rules: Rules,
     /// Known once the stream has resumed.
     hiding: Option<Hiding>,
+    search: Option<Search>,
     /// The stream's state folder.
     folder: Arc<Path>,
     /// Known once the copy has been opened.
@@ -112,6 +114,7 @@ impl Follower {
             hints: copy.hints,
             rules: copy.rules,
             hiding: None,
+            search: None,
             source,
             folder: folders.stream.clone(),
             verifier: Verifier::new(copy.verify, folders.route),
@@ -154,6 +157,7 @@ impl Follower {
         self.loads = Loads::default();
         self.verifier.round = None;
         self.hiding = None;
+        self.search = None;
         self.schema = SchemaFollower::new(self.hints.clone());
         self.connection.target = None;
     }
@@ -209,6 +213,7 @@ impl Follower {
         let rest = self.meet_round(batch, through)?;
         self.apply_and_note(rest, through, move_if_idle)?;
         if !shutdown::requested() {
+            self.advance_search()?;
             if self.schema.needs_plan(self.target()?, through) {
                 self.take_turn(&[])?;
             }
@@ -265,7 +270,12 @@ impl Follower {
         let is_level = self.loads.is_empty() && record.positions.is_empty();
         let is_planned = !target.needs_look && !record.has_changed && !self.schema.is_working();
         let is_asked = self.verifier.is_busy() || !self.inbox.requests().is_empty();
-        if is_level && is_planned && !is_asked { Pending::Nothing } else { Pending::Stream }
+        let is_searched = self.hiding.as_ref().is_none_or(|hiding| !hiding.owes_search);
+        if is_level && is_planned && is_searched && !is_asked {
+            Pending::Nothing
+        } else {
+            Pending::Stream
+        }
     }
 
     /// The stream's position, which tables that are catching up have yet to reach.
@@ -365,6 +375,26 @@ impl Follower {
 
     fn take_turn(&mut self, batch: &[Transaction]) -> Result<()> {
         self.with_turn(self.cursor, None, |schema, turn| schema.take_turn(turn, batch))
+    }
+
+    /// Starts the search that new exclusions call for, or has the next look hide what it has found.
+    fn advance_search(&mut self) -> Result<()> {
+        if !self.hiding()?.owes_search {
+            return Ok(());
+        }
+        if let Some(search) = &self.search {
+            let Some(outcome) = search.poll() else { return Ok(()) };
+            self.search = None;
+            self.look_again();
+            outcome?;
+        } else {
+            self.search = Search::start(&self.background()?, &self.target()?.record)?;
+        }
+        if let (None, Some(hiding)) = (&self.search, &mut self.hiding) {
+            self.rules.save_as_searched()?;
+            hiding.owes_search = false;
+        }
+        Ok(())
     }
 
     fn start_loads(&mut self) -> Result<()> {

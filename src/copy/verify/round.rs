@@ -189,7 +189,7 @@ fn run(
         }
     };
     definitions.retain(|table| fixed.iter().any(|fixed| fixed.definition.oid == table.oid));
-    // The background check has only a short time in each round, too short to scan whole tables.
+    // The background check's rounds are too short to scan whole tables, and `run` has searched them.
     if order.lasts.is_some() {
         background.hiding.hide(&mut definitions)?;
     } else {

@@ -13,6 +13,9 @@ pub struct ExclusionsInForce {
     pub excluded: Vec<String>,
     /// The values of `--keep-column`.
     pub kept: Vec<String>,
+    /// The tables that the copy held have been searched for whole rows, under these very values.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_searched: bool,
 }
 
 impl Record for ExclusionsInForce {

@@ -190,10 +190,44 @@ fn a_copy_hides_partitions_suspects_and_logged_rows_as_events_do() {
 }
 
 #[test]
+fn a_new_exclusion_takes_rows_that_were_logged_long_ago_out_of_a_copy() {
+    const SEARCHING: &str = "searching the copied tables";
+    let schema = format!(
+        "{USERS}; {ANN}; CREATE TABLE trail (id int PRIMARY KEY, old_row jsonb, note text);
+         INSERT INTO trail SELECT 1, to_jsonb(users), 'signed up' FROM users"
+    );
+    let mut pair = Pair::loaded(&schema, &["users", "trail"]);
+    pair.rig.set_env(EXCLUDE, "users.email");
+    pair.after(&[]).exits(1).says(&["--exclude-column public.trail.old_row"]);
+    pair.holds("trail", &["(1,\"signed up\")"]);
+    pair.after(&[]).exits(1).hides(&[SEARCHING]);
+
+    pair.rig.ok(&["run", "--once", "--keep-column", "trail.old_row"]);
+    assert_eq!(columns(&pair.target, "trail"), "id note old_row");
+    // With no record of the suspect, only another search can tell what the column holds.
+    std::fs::remove_file(pair.rig.state("suspects")).unwrap();
+
+    // A locked index holds up only a query on its table, so the kill leaves the search owed.
+    let mut migration = pair.source.session();
+    migration.sql("BEGIN; REINDEX INDEX trail_pkey");
+    let mut run = pair.rig.start(&["run"]);
+    run.wait_for_log(SEARCHING);
+    run.kill();
+    migration.sql("COMMIT");
+    let mut run = pair.rig.start(&["run"]);
+    run.wait_for_log("was dropped from the copy");
+    run.stop().hides(&["hush"]);
+    assert_eq!(columns(&pair.target, "trail"), "id note");
+}
+
+#[test]
 fn what_a_copy_stores_of_its_exclusions_opens_whole() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v3/content");
     let in_force: ExclusionsInForce = record::read(&folder).unwrap().unwrap();
     assert!(in_force.excluded == ["users.email"] && in_force.kept == ["users.email_kind"]);
+    let searched = record::read(&folder.join("../searched")).unwrap();
+    assert!(!in_force.is_searched);
+    assert_eq!(searched, Some(ExclusionsInForce { is_searched: true, ..in_force }));
     let stored = std::fs::read_to_string(folder.join("definition.json")).unwrap();
     assert_eq!(serde_json::from_str::<Definition>(&stored).unwrap().hidden_numbers(), [2]);
 }
