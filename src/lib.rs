@@ -17,9 +17,9 @@ pub mod pipeline;
 
 pub mod route;
 
-pub mod content;
-
 pub mod copy;
+
+pub mod content;
 
 pub mod sink;
 

@@ -5,8 +5,9 @@
 use crate::error::{Error, Result};
 use crate::model::table::Name;
 use crate::pg::client::{Client, field};
-use crate::pg::quote;
 use identity::Part;
+use names::quoted;
+pub use names::{flags, listed, removal_flags};
 
 /// A query about some tables and their partitions.
 macro_rules! with_partitions {
@@ -22,6 +23,7 @@ macro_rules! with_partitions {
 }
 
 pub mod identity;
+mod names;
 
 const WITHOUT_IDENTITY: &str = with_partitions!("tables_without_identity.sql");
 
@@ -152,28 +154,4 @@ pub fn unlogged_partitions(sql: &mut Client, published: &[Name]) -> Result<Vec<N
 /// publication of the parent does not carry them.
 pub fn unpublished_children(sql: &mut Client, published: &[Name]) -> Result<Vec<Name>> {
     sql.json_rows(with_partitions!("unpublished_children.sql"), &[&quoted(published)])
-}
-
-/// Lists the first tables, for a sentence. A command that fixes them must name them all.
-pub fn listed(tables: &[impl ToString]) -> String {
-    const MOST_NAMED: usize = 20;
-    let names: Vec<_> = tables.iter().take(MOST_NAMED).map(ToString::to_string).collect();
-    match tables.len() - names.len() {
-        0 => names.join(", "),
-        more => format!("{} and {more} more", names.join(", ")),
-    }
-}
-
-/// `--table NAME` for each table, quoted for a shell.
-pub fn flags(tables: &[Name]) -> String {
-    tables.iter().map(Name::flag).collect::<Vec<_>>().join(" ")
-}
-
-pub fn removal_flags(tables: &[Name]) -> String {
-    let flag = |name: &Name| format!("--remove-table {}", quote::shell_word(&name.to_string()));
-    tables.iter().map(flag).collect::<Vec<_>>().join(" ")
-}
-
-fn quoted(tables: &[Name]) -> Vec<String> {
-    tables.iter().map(Name::sql).collect()
 }

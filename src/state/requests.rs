@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::files::if_present;
 use super::note::ConfigFile;
 use super::record::{self, Record};
 use crate::error::{Error, Kind, Result};
@@ -249,7 +250,7 @@ pub enum BackfillState {
 impl OpenBackfill {
     /// Gives `None` if the request has gone.
     pub fn of(request: Request) -> Result<Option<Self>> {
-        let file = super::if_present(&request.path, File::open)?;
+        let file = if_present(&request.path, File::open)?;
         Ok(file.map(|file| OpenBackfill { path: request.path, file }))
     }
 

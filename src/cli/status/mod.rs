@@ -1,79 +1,23 @@
 //! `status`: the health checks, with figures from the state folder and from the slot.
 
+mod report;
 mod text;
 
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use serde::Serialize;
-
 use super::report::{exit_code, say};
 use crate::config::Settings;
 use crate::error::Result;
 use crate::health::checks;
 use crate::health::evidence::{Caller, Evidence};
-use crate::protocol::lsn::Lsn;
 use crate::runtime::{clock, watchdog};
 use crate::state::comparisons::Comparisons;
 use crate::state::position::Position;
 use crate::state::status::{Load, Status};
 use crate::state::{backfill, record, routes};
-
-/// The JSON is a contract: fields may be added, and never changed.
-#[derive(Default, Serialize)]
-struct Report {
-    healthy: bool,
-    running: bool,
-    pid: Option<i32>,
-    command: Option<String>,
-    slot: String,
-    sink: Option<String>,
-    confirmed_lsn: Option<Lsn>,
-    lag_bytes: Option<u64>,
-    lag_seconds: f64,
-    behind_seconds: Option<u64>,
-    retained_bytes: Option<u64>,
-    last_delivery_at: Option<String>,
-    dead_lettered: u64,
-    last_error: Option<String>,
-    problems: Vec<String>,
-    routes: Vec<RouteReport>,
-    loads: Vec<Load>,
-    cutover: Option<CutoverReport>,
-    #[serde(skip)]
-    delivered_at: Option<i64>,
-    #[serde(skip)]
-    caught_up_at: Option<i64>,
-}
-
-/// A mirror has replaced the source.
-#[derive(Serialize)]
-struct CutoverReport {
-    route: String,
-    target: String,
-    at: String,
-}
-
-#[derive(Serialize)]
-struct RouteReport {
-    name: String,
-    sink: Option<String>,
-    delivered_lsn: Option<Lsn>,
-    lag_bytes: Option<u64>,
-    dead_lettered: u64,
-    last_error: Option<String>,
-    verified_at: Option<String>,
-    #[serde(skip)]
-    verified_since: Option<i64>,
-    #[serde(skip)]
-    delivered_at: Option<i64>,
-    #[serde(skip)]
-    needs_person: bool,
-    #[serde(skip)]
-    /// The route gets no events until the command that holds the lock, such as `snapshot`, ends.
-    is_waiting: bool,
-}
+use report::{CutoverReport, Report, RouteReport};
 
 pub fn run(settings: &Settings, json: bool) -> Result<ExitCode> {
     let report = gather(settings);

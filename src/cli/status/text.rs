@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{CutoverReport, Report, RouteReport};
+use super::report::{CutoverReport, Report, RouteReport};
 use crate::cli::report::say;
 use crate::runtime::{clock, units};
 use crate::state::routes;

@@ -3,6 +3,17 @@
 use crate::error::{Kind, Result};
 use crate::pg::quote;
 
+/// In what circumstances a cutover is judged.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// The application has been stopped.
+    Stopped,
+    /// It is writing, and will be paused.
+    Live,
+    /// As `Live`, but nothing is to be changed.
+    Rehearsal,
+}
+
 /// One line of the checklist.
 pub struct Item {
     pub topic: &'static str,

@@ -28,7 +28,7 @@ use crate::pg::client::Client;
 use crate::pg::conninfo::ConnInfo;
 use crate::protocol::lsn::Lsn;
 use crate::source::Source;
-pub use item::{Item, Verdict, Waivers};
+pub use item::{Item, Mode, Verdict, Waivers};
 pub use marks::{Marks, SourceAtRecord};
 use rows::{Digest, OtherData};
 pub use writes::{await_flush, judge as judge_writes};
@@ -47,17 +47,6 @@ pub struct Cutover {
     set_sequences: Vec<String>,
     /// What the mirror's schema gains together with the record.
     withheld: String,
-}
-
-/// In what circumstances a cutover is judged.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
-    /// The application has been stopped.
-    Stopped,
-    /// It is writing, and will be paused.
-    Live,
-    /// As `Live`, but nothing is to be changed.
-    Rehearsal,
 }
 
 /// For `doctor`: what is known already to stand in a cutover's way, or to need care before it.

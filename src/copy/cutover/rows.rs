@@ -5,8 +5,7 @@
 
 use postgres::Row;
 
-use super::Mode;
-use super::item::{Item, Waivers, refused};
+use super::item::{Item, Mode, Waivers, refused};
 use crate::copy::record::is_own_table;
 use crate::error::Result;
 use crate::model::comparison::Exception;

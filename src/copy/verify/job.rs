@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::round::{Ended, Round, RoundOrder};
+use super::round::{Ended, MOST_SETBACKS, Round, RoundOrder, Standing};
 use super::work::{Outcome, Task};
-use super::{MOST_SETBACKS, Standing};
 use crate::error::Result;
 use crate::model::comparison::Comparison;
 use crate::model::definition::Definition;

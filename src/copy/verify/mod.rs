@@ -10,7 +10,6 @@ mod schedule;
 pub mod work;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::background::Background;
@@ -18,34 +17,17 @@ use super::load::FinishedLoad;
 use super::target::Connector;
 use crate::error::{Kind, Result};
 use crate::model::comparison::Exception;
-use crate::model::definition::Definition;
 use crate::model::table::Name;
 use crate::state::requests::{Answer, Inbox};
 use job::Job;
-use round::{Ended, Round, RoundOrder};
+pub use round::Standing;
+use round::{Ended, MOST_SETBACKS, Round, RoundOrder};
 use schedule::Schedule;
-pub use schedule::Share;
+pub use schedule::{Share, VerifyOptions};
 use work::Outcome;
 
 const BETWEEN_POLLS: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// After this many rounds in a row that got nowhere, the compared tables are left behind meanwhile.
-const MOST_SETBACKS: u32 = 3;
-
-#[derive(Clone, Default)]
-pub struct VerifyOptions {
-    /// `None` turns the background check off.
-    pub every: Option<Duration>,
-    pub except: Vec<Exception>,
-}
-
-/// How the copy's tables stand.
-pub struct Standing<'a> {
-    pub published: &'a [Arc<Definition>],
-    /// Whether the table is level with the stream, and awaits no other work.
-    pub is_ready: &'a dyn Fn(&Name) -> bool,
-    pub has_loads: bool,
-}
 
 pub struct Verifier {
     /// For the oldest request.

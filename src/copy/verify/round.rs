@@ -32,6 +32,16 @@ use crate::runtime::{memory, units};
 use crate::source::snapshot::{self, Exported, Step};
 
 const TICK: Duration = Duration::from_millis(100);
+/// After this many rounds in a row that got nowhere, the compared tables are left behind meanwhile.
+pub const MOST_SETBACKS: u32 = 3;
+
+/// How the copy's tables stand when a round is ordered.
+pub struct Standing<'a> {
+    pub published: &'a [Arc<Definition>],
+    /// Whether the table is level with the stream, and awaits no other work.
+    pub is_ready: &'a dyn Fn(&Name) -> bool,
+    pub has_loads: bool,
+}
 
 #[derive(Default)]
 pub struct RoundOrder {

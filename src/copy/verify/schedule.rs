@@ -7,9 +7,8 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use super::round::{Ended, RoundOrder};
+use super::round::{Ended, MOST_SETBACKS, RoundOrder, Standing};
 use super::work::Task;
-use super::{MOST_SETBACKS, Standing, VerifyOptions};
 use crate::error::{Error, Result};
 use crate::model::comparison::Exception;
 use crate::model::table::Name;
@@ -24,6 +23,13 @@ const SHARE_OF_TIME: i64 = 20;
 const ROUND: Duration = Duration::from_secs(3);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
 const PERIODS_UNTIL_OVERDUE: i64 = 3;
+
+#[derive(Clone, Default)]
+pub struct VerifyOptions {
+    /// `None` turns the background check off.
+    pub every: Option<Duration>,
+    pub except: Vec<Exception>,
+}
 
 /// What time the background check may use.
 #[derive(Clone, Copy, PartialEq, Eq)]

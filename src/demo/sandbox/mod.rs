@@ -12,6 +12,7 @@ mod port;
 mod postgres;
 mod process;
 mod programs;
+mod random;
 
 pub use self::folder::Folder;
 pub use self::ntfy::Ntfy;
@@ -19,12 +20,3 @@ pub use self::port::{free_port, until_port_is_ours};
 pub use self::postgres::{Postgres, PostgresOptions, give_to_server};
 pub use self::process::{Process, output, signal, unprivileged};
 pub use self::programs::{candidates, find_ntfy, find_postgres};
-
-/// The bound on starting or stopping a server. Generous, for a small and busy machine.
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(90);
-
-fn random() -> std::io::Result<u128> {
-    let mut bytes = [0; 16];
-    let filled = crate::net::provider::PROVIDER.secure_random.fill(&mut bytes);
-    filled.map(|()| u128::from_ne_bytes(bytes)).map_err(|_| std::io::Error::other("no randomness"))
-}

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::random;
+use super::random::random;
 
 const MOST_LAUNCH_ATTEMPTS: u32 = 8;
 

@@ -12,9 +12,9 @@ use nix::sys::signal::Signal;
 
 use super::folder::Folder;
 use super::port::{free_port, until_port_is_ours};
-use super::process::{Process, output, server_user, unprivileged};
+use super::process::{PATIENCE, Process, output, server_user, unprivileged};
 use super::programs::find_postgres;
-use super::{PATIENCE, random};
+use super::random::random;
 
 /// Defaults for a small, fast server that is not crash-safe. [`PostgresOptions::set`] overrides.
 const SETTINGS: [(&str, &str); 7] = [

@@ -11,8 +11,10 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
 
-use super::PATIENCE;
 use crate::runtime::wait::poll_until;
+
+/// The bound on starting or stopping a server. Generous, for a small and busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(90);
 
 /// A child in its own process group, which a Ctrl-C on our terminal does not reach.
 pub struct Process {

@@ -7,7 +7,7 @@
 
 use serde::Deserialize;
 
-use super::{listed, quoted};
+use super::names::{listed, quoted};
 use crate::error::Result;
 use crate::model::table::Name;
 use crate::pg::client::Client;

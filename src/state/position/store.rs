@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
-use super::Position;
 use super::lsns::RouteLsns;
+use super::record::Position;
 use crate::error::{Error, Kind, Result};
 use crate::model::id::Mark;
 use crate::protocol::lsn::Lsn;
