@@ -116,7 +116,7 @@ fn filter_text(name: &str, value: &Value, rest: &[Value]) -> Result<Value> {
     arguments.iter().try_for_each(measure::read_value)?;
     budget::allow(size_of_result(name, &arguments)?)?;
     if name == "format" {
-        let (format, left) = printf::print_decimals(&to_text(value)?, rest);
+        let (format, left) = printf::print_decimals(&to_text(value)?, rest)?;
         arguments = [Value::from(format)].into_iter().chain(left).collect();
     }
     account_for_result(PLAIN_JINJA.empty_state().apply_filter(name, &arguments)?)

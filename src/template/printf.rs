@@ -2,33 +2,45 @@
 
 use minijinja::Value;
 
+use super::budget::{Result, failure};
 use super::number::{approximate, as_decimal};
 
 /// Replaces each `%f`, `%d` and `%s` whose argument is a decimal by the printed number. Gives the
-/// new format string, and the arguments that are left for minijinja.
-pub fn print_decimals(format: &str, arguments: &[Value]) -> (String, Vec<Value>) {
+/// new format string, and the arguments that are left for minijinja. No field keeps its name, since
+/// minijinja panics at a name that is not ASCII.
+pub fn print_decimals(format: &str, arguments: &[Value]) -> Result<(String, Vec<Value>)> {
     let mut printed = String::new();
     let mut left = Vec::new();
     let mut positional = arguments.iter();
     let mut rest = format;
-    while let Some(start) = rest.find('%') {
-        let Some((field, later)) = Field::parse(&rest[start + 1..]) else { break };
-        let value = match (field.conversion, field.name) {
-            ('%', _) => None,
-            (_, Some(name)) => arguments.first().and_then(|map| map.get_attr(name).ok()),
-            (_, None) => positional.next().cloned(),
+    while let Some((before, text)) = rest.split_once('%') {
+        let (field, later) = Field::parse(text).ok_or_else(|| {
+            failure("format has a % that starts no whole field; write %% for a %")
+        })?;
+        let value = match field.name {
+            Some(name) => Some(named(arguments, name)?),
+            None if field.conversion == '%' => None,
+            None => positional.next().cloned(),
         };
+        printed += before;
         match value.as_ref().and_then(|value| field.print(value)) {
-            Some(number) => printed.extend([&rest[..start], &number]),
+            Some(number) => printed += &number,
             None => {
-                printed += &rest[..rest.len() - later.len()];
-                left.extend(value.filter(|_| field.name.is_none()).as_ref().map(approximate));
+                let after_name = field.name.map_or(0, |name| name.len() + "()".len());
+                printed.extend(["%", &text[after_name..text.len() - later.len()]]);
+                left.extend(value.as_ref().map(approximate));
             }
         }
         rest = later;
     }
-    left.extend(positional.map(approximate));
-    (printed + rest, left)
+    Ok((printed + rest, left))
+}
+
+fn named(arguments: &[Value], name: &str) -> Result<Value> {
+    let value = arguments.first().and_then(|map| map.get_attr(name).ok());
+    value.filter(|value| !value.is_undefined()).ok_or_else(|| {
+        failure(format!("format needs a mapping with a value for %({name:.40}) as its argument"))
+    })
 }
 
 /// One field of a format, such as `%(name)-08.2f`.
@@ -54,12 +66,13 @@ impl<'a> Field<'a> {
         let (numbers, text) = take(text, "0123456789.");
         let (width, precision) = numbers.split_once('.').unwrap_or((numbers, ""));
         let mut letters = text.strip_prefix(['h', 'l', 'L']).unwrap_or(text).chars();
+        let is_conversion = |it: &char| it.is_ascii_alphabetic() || (*it == '%' && name.is_none());
         let field = Field {
             name,
             flags,
             width: if width.is_empty() { 0 } else { width.parse().ok()? },
             precision: if precision.is_empty() { None } else { Some(precision.parse().ok()?) },
-            conversion: letters.next()?,
+            conversion: letters.next().filter(is_conversion)?,
         };
         Some((field, letters.as_str()))
     }

@@ -106,6 +106,23 @@ fn division_rounding_and_format_pass_through_no_float() {
 }
 
 #[test]
+fn format_finds_a_column_by_any_name_and_rejects_a_name_that_is_missing_or_unclosed() {
+    let after = r#"{"größe":"XL","prix €":2.675,"n":7}"#;
+    check(
+        after,
+        &[
+            ("'%(größe)3s|%(prix €).2f|%(n)02x%%|%(größe)s' | format(after)", " XL|2.68|07%|XL"),
+            ("'%(a)s %(b)d' | format(a='é', b=1)", "é 1"),
+        ],
+    );
+    let broken = ["%(größe", "%(größe)%", "%(n)(größe)s"].map(|format| (format, "%%"));
+    for (format, cause) in broken.into_iter().chain([("%(höhe)s", "%(höhe)")]) {
+        let error = render(&format!("{{{{ '{format}' | format(after) }}}}"), after).unwrap_err();
+        assert!(error.to_string().contains(cause), "{format}: {error}");
+    }
+}
+
+#[test]
 fn a_minus_applies_after_attributes_subscripts_and_calls_and_before_filters() {
     check(
         r#"{"unit price":2.50,"list":[1,{"n":2}],"name":"unit price","n":1}"#,
