@@ -34,6 +34,7 @@ mod table;
 
 pub use follower::{Folders, Follower, Pending};
 pub use hiding::{Purpose, exclusion_in_a_mirror};
+pub use mirror::script;
 pub use pg_copy::PgCopy;
 pub use survey::Survey;
 pub use verify::{Share, VerifyOptions};

@@ -1,4 +1,5 @@
 //! Feeds libFuzzer's input to the parser that `PARSER` names, after seeding the folder `CORPUS`.
+//! Without `PARSER`, prints the names of all parsers.
 
 #![no_main]
 
@@ -8,12 +9,16 @@ mod parsers;
 mod samples;
 
 use std::sync::OnceLock;
-use std::{env, fs};
+use std::{env, fs, process};
 
 static PARSER: OnceLock<parsers::Parser> = OnceLock::new();
 
 fn prepare() {
-    let (name, corpus) = (env::var("PARSER").unwrap(), env::var("CORPUS").unwrap());
+    let Ok(name) = env::var("PARSER") else {
+        println!("{}", parsers::PARSERS.map(|parser| parser.0).join(" "));
+        process::exit(0);
+    };
+    let corpus = env::var("CORPUS").unwrap();
     for (index, sample) in samples::of(&name).iter().enumerate() {
         fs::write(format!("{corpus}/seed-{index}"), sample).unwrap();
     }

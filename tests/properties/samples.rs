@@ -45,6 +45,7 @@ pub fn of(parser: &str) -> Vec<Vec<u8>> {
             "postgres://u%40x:p%2Fw@[::1]:5433,db.example.com/shop?sslmode=verify-full&options=-c%20a",
             r"host=/tmp,b port = 1,2 user=u password='it\'s' dbname=shop hostaddr=,127.0.0.1",
             "psql 'postgresql://u:p@h/d?sslrootcert=system&channel_binding=require'",
+            "jdbc:postgresql://h/d?ssl=true&user=u&target_session_attrs=read-write",
         ]),
         "config" => {
             let text = "\u{feff}# shop\r\nexport WALSTEP_SLOT = \"shop\"\nWALSTEP_HEADER=A: #1\r\
@@ -71,9 +72,77 @@ pub fn of(parser: &str) -> Vec<Vec<u8>> {
                 "content_base64":"/wA=","last":true}"#,
             r#"{"source":{"version":"3.6.3.walstep-0000000a","sequence":"[\"11\",\"2\"]","ts_us":5,
                 "txId":7,"lsn":11,"schema":"s","table":"t"},"before":{"a":1},"op":"d","ts_ns":5001}"#,
+            first_line(include_str!("../fixtures/v3/debezium/dead-letters-with-keys.jsonl")),
+            first_line(include_str!("../fixtures/v3/debezium/change-lsn-replayed.jsonl")),
         ]),
+        "faulty_config" => texts(&["export PGHOST=a\r\n# é\nslto b\n[a]"]),
+        "names" => texts(&["Users.hash", r#""my shop"."a""b.é".c_1"#]),
+        "xid_snapshot" => texts(&["10:20:10,14", "4294967294:4294967301:4294967294", "10:10:"]),
+        "audit_values" => texts(&[
+            r#"[{"new": {"id": 1, "name": "é", "city": null, "hash": "x"}}]"#,
+            r#"{"row": "{\"name\": \"a\", \"hash\": \"x\"}"}"#,
+            r#""name"=>"a", "city"=>NULL, "hash"=>"x""#,
+            r#"{NULL,"(1,a,\"b c\",x)"}"#,
+        ]),
+        "layouts" => texts(&[
+            "+id name hash\nid name hash\n+id name - hash new_hash\nid hash name\nid name old hash",
+            "+id hash =g a\n+id secret =g hash\nid b a\nid hash_tmp hash\n id c hash d e",
+        ]),
+        "template" => texts(&[
+            "{{ -after['n'] / 3 + 1_0.5 * -(after.list | last) | fixed(2) }} é {{ -'a' 'b' }}",
+            "{% for n in after.list if 0 < n <= 1e1 %}{{ n // 0.3 ~ after.text[::-1] }}{% endfor %}",
+            "{% macro m(a) %}{{ -a.b ** 2 }}{% endmacro %}{% set x = {'b': 2} %}{{ m(x) | round }}",
+        ]),
+        "printf" => {
+            texts(&["%+7.2f%% é %#.0lf %-5s %03d", "%(n) 8.1f %(text)s %(n)i %(n).3e %(é)s"])
+        }
+        "dump" => {
+            let header = "\\restrict k\n-- TOC entry 1 (class 1255 OID 7)\n-- Dependencies: 1 5\n\
+                          -- Name: f(); Type: FUNCTION; Schema: s; Owner: o\n";
+            let statements = [
+                r#"CREATE FUNCTION s."é"() SECURITY DEFINER AS $_$ ';$_$; ALTER f OWNER TO "o""";"#,
+                r#"GRANT ALL,SELECT(a) ON s.t TO "r" WITH GRANT OPTION; REVOKE ALL ON s FROM r;"#,
+                "ALTER TABLE s.t ALTER COLUMN c SET (pg_a=3, b='it''s');",
+                "ALTER TABLE s.t ATTACH PARTITION s.p DEFAULT; CREATE TABLE s.t (a pg_catalog.int4);",
+                "CREATE EXTENSION IF NOT EXISTS e WITH SCHEMA s; ALTER t ENABLE ALWAYS RULE r;",
+            ];
+            statements.map(|statements| format!("{header}{statements}").into_bytes()).into()
+        }
+        "comment" => texts(&[concat!(
+            "Created by walstep init for slot a\nwalstep follows: ",
+            r#"{"format":2,"publication":1,"schemas":{"s":2},"tables":[{"oid":3,"schema":"s","#,
+            r#""table":"é","columns":["a"],"filter":{"condition":"(a > '1')","reads":["a"]}}],"#,
+            r#""withheld":[{"oid":4,"until":5}],"predecessors":[6]}"#,
+        )]),
+        "records" => {
+            let sealed = [
+                include_str!("../fixtures/v3/backfill/backfill"),
+                include_str!("../fixtures/v3/backfill/requests/00001798772400000000-4242.request"),
+                include_str!("../fixtures/v3/comparisons"),
+                include_str!("../fixtures/v3/content/columns"),
+                include_str!("../fixtures/v3/content/suspects"),
+                include_str!("../fixtures/v3/cutover"),
+                include_str!("../fixtures/v3/file"),
+                include_str!("../fixtures/v3/followed/tables"),
+                include_str!("../fixtures/v3/paths"),
+            ];
+            let note = include_str!("../fixtures/v3/reload/lock").trim();
+            texts(&[&sealed.map(|record| record[16..].trim())[..], &[note]].concat())
+        }
+        "event_file" => texts(&[concat!(
+            "{\"id\":\"0000000a-000000000000000b-0000000001\",\"last\":true}\n",
+            "{\"id\":\"0000000a-000000000000000c-0000000001\",\"last\":false}\nforeign\n",
+            "{\"id\":\"0000000a-000000000000000c-0000000002\",\"last\":false}\n",
+            r#"{"source":{"version":"3.6.3.walstep-0000000a","sequence":"[\"12\",\"3\"]""#,
+        )]),
+        "command" => texts(&[r#"MODE='a b' exec "~/é run" -c a\; "$HOME" 2>&1"#, "a $(b) | `c`"]),
+        "discord" => texts(&[r#"{"text":"é @here <@1> \ud83d\ude00","n":1.10}"#, "/a?wait=0&b"]),
         other => panic!("no samples for {other}"),
     }
+}
+
+fn first_line(text: &str) -> &str {
+    text.lines().next().unwrap()
 }
 
 /// One pgoutput message of each kind.

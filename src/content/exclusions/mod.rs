@@ -25,10 +25,11 @@ use crate::model::transaction::{Body, Transaction};
 use crate::model::{Cell, Change, Event};
 use crate::protocol::pgoutput::Oid;
 use crate::state::columns::suspects::{Suspect, Suspects, Suspicion};
-use family::{Family, Verdict};
+pub use family::{Family, Verdict};
 pub use name::ColumnName;
+pub use row::RowLayout;
 pub use rules::{Rules, question};
-use values::RowPattern;
+pub use values::RowPattern;
 use version::TableVersion;
 
 pub struct Exclusions {

@@ -2,7 +2,7 @@
 //! each reply means.
 
 pub mod address;
-mod discord;
+pub mod discord;
 mod resolver;
 mod transport;
 pub mod trust;

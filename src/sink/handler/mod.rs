@@ -10,4 +10,4 @@ pub mod hook;
 mod output;
 pub mod pipe;
 mod process;
-mod program;
+pub mod program;
