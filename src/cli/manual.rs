@@ -1,18 +1,17 @@
 //! `completions` and `man`, both generated from the same definitions as `--help`.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-use super::args;
+use super::{args, report};
 use crate::error::{Error, Result};
 
 pub fn completions(shell: Shell) -> Result<ExitCode> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut args::command(), "walstep", &mut script);
-    print(&script)
+    report::print(&script).map(|()| ExitCode::SUCCESS)
 }
 
 /// Prints the man page of one command, or the page that lists the commands.
@@ -25,15 +24,5 @@ pub fn page(name: Option<&str>) -> Result<ExitCode> {
     let mut page = Vec::new();
     let source = concat!("walstep ", env!("CARGO_PKG_VERSION"));
     let _cannot_fail = Man::new(command.clone()).source(source).render(&mut page);
-    print(&page)
-}
-
-/// A closed pipe is no error, but a full disk is.
-fn print(text: &[u8]) -> Result<ExitCode> {
-    match io::stdout().write_all(text) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::disk("write to stdout", &error))
-        }
-        _ => Ok(ExitCode::SUCCESS),
-    }
+    report::print(&page).map(|()| ExitCode::SUCCESS)
 }

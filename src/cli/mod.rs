@@ -43,7 +43,11 @@ pub fn main() -> ExitCode {
         Err(complaint) => return usage(&complaint),
     };
     let Some((command, matches)) = matches.subcommand() else { return ExitCode::SUCCESS };
-    dispatch(command, matches).unwrap_or_else(|error| {
+    let only_reports = matches!(command, "cron" | "systemd" | "status" | "doctor" | "verify");
+    let outcome = dispatch(command, matches).and_then(|code| {
+        if only_reports { report::require_printed().map(|()| code) } else { Ok(code) }
+    });
+    outcome.unwrap_or_else(|error| {
         // The settings may have failed before the log could start.
         logging::start(None);
         if error.kind() != Kind::Stopped {

@@ -2,13 +2,33 @@
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::OnceLock;
 
 use super::logging;
-use crate::error::Kind;
+use crate::error::{Error, Kind, Result};
 
-/// Prints one line of a report. A closed pipe is no error.
+static FIRST_FAILURE: OnceLock<Error> = OnceLock::new();
+
+/// Prints one line of a report. A failure ends no work, and is kept for [`require_printed`].
 pub fn say(line: impl std::fmt::Display) {
-    let _ = writeln!(io::stdout(), "{}", logging::one_line(&line.to_string()));
+    if let Err(error) = print((logging::one_line(&line.to_string()) + "\n").as_bytes()) {
+        FIRST_FAILURE.get_or_init(|| error);
+    }
+}
+
+/// For a command whose report is all that it gives.
+pub fn require_printed() -> Result<()> {
+    FIRST_FAILURE.get().cloned().map_or(Ok(()), Err)
+}
+
+/// A closed pipe is no error, but a full disk is.
+pub fn print(text: &[u8]) -> Result<()> {
+    match io::stdout().write_all(text) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::disk("write to stdout", &error))
+        }
+        _ => Ok(()),
+    }
 }
 
 pub fn exit_code(good: bool) -> ExitCode {

@@ -13,6 +13,7 @@ use super::report::say;
 use crate::config::setting::SETTINGS;
 use crate::config::{Files, Settings};
 use crate::error::{Error, Result};
+use crate::pg::conninfo;
 use crate::pg::quote::shell_word;
 use crate::runtime::env::Env;
 
@@ -151,7 +152,8 @@ fn warn_of_surprises(config: &str, next_step: &str, env: &Env) {
         log::warn!("{config} names no source. Add one before you {next_step}");
     }
     let variables = SETTINGS.iter().map(|setting| setting.variable());
-    let mut lost = Vec::from_iter(variables.chain(["XDG_STATE_HOME".into(), "PGPASSWORD".into()]));
+    let others = conninfo::variables().chain(["XDG_STATE_HOME"]).map(String::from);
+    let mut lost = Vec::from_iter(variables.chain(others));
     lost.retain(|name| env.get(name).is_some_and(|value| settings.env().get(name) != Some(value)));
     if !lost.is_empty() {
         log::warn!(

@@ -56,6 +56,11 @@ const IGNORED: &str = "connect_timeout keepalives keepalives_idle keepalives_int
     gssencmode sslcompression sslnegotiation load_balance_hosts pgbouncer supa schema \
     connection_limit pool_timeout uselibpqcompat";
 
+/// The variables of libpq that change how walstep connects.
+pub fn variables() -> impl Iterator<Item = &'static str> {
+    KEYWORDS.into_iter().map(|(_, variable)| variable)
+}
+
 #[derive(Clone, Debug)]
 pub struct ConnInfo {
     pub servers: Vec<Server>,

@@ -45,6 +45,10 @@ fn the_crontab_line_starts_the_stream_whatever_its_paths_hold() {
     rig.write(&config, format!("WALSTEP_SINK=file:events\nWALSTEP_SOURCE={}", source.url()));
     let installed = shell(&rig, print).exits(0).prints(&["/bin/walstep run"]);
     assert_eq!(installed.stderr, "");
+    shell(&rig, &format!("PGSSLMODE=require {print}")).exits(0).says(&["this shell's PGSSLMODE"]);
+    if cfg!(target_os = "linux") {
+        shell(&rig, &format!("{print} >/dev/full")).exits(75).says(&["cannot write to stdout"]);
+    }
     rig.unset_env("WALSTEP_SOURCE");
 
     fs::copy(concat!(env!("CARGO_MANIFEST_DIR"), "/Makefile"), rig.path(FOLDER).join("Makefile"))
