@@ -52,6 +52,8 @@ struct Contents {
     /// `None` if the file has no event for this route.
     tag: Option<Tag>,
     events: u64,
+    /// The last event is not its transaction's last. Dead letters do not count, as they often are not.
+    ends_within_transaction: bool,
     /// How many dead letters each other route has.
     others: BTreeMap<String, u64>,
 }
@@ -112,6 +114,10 @@ impl Replay {
         }
         let events = count(self.contents.events, "event");
         log::info!("replaying {events} from {} to {}", self.input.name, view.destination);
+        if self.contents.ends_within_transaction {
+            let name = &self.input.name;
+            log::warn!("{name} ends within a transaction, of which only that much is sent");
+        }
 
         let sections = self.sections(tag, &options.folder, skip)?;
         let stream = route.open_for_replay(&options.source, tag);
@@ -158,6 +164,7 @@ impl Replay {
                     check_format(event, *format).map_err(|error| error.context(&name))?;
                     found.tag.get_or_insert_with(|| Tag::of_replay(route, *when, event.text));
                     found.events += 1;
+                    found.ends_within_transaction = !event.line.last && event.line.route.is_none();
                 }
             }
             Ok(())

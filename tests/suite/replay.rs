@@ -267,7 +267,10 @@ fn files_that_start_alike_lose_no_event_and_repeat_none() {
             (&[0, 2], "replayed 0 events; 2 passed over"),
         ] {
             let input: Vec<_> = chosen.iter().map(|&index| lines[index]).collect();
-            replay(&rig, input.join("\n")).exits(0).says(&[outcome]).hides(&["WARN"]);
+            replay(&rig, input.join("\n"))
+                .exits(0)
+                .says(&[outcome])
+                .hides(&["no record of the earlier replay"]);
         }
         let held = if sink == "file:out" { rig.json_lines("out") } else { redis.events("walstep") };
         assert_eq!(row_ids(&held), [1, 2, 4, 3]);
@@ -288,6 +291,15 @@ fn a_line_that_differs_from_the_stored_digests_or_was_skipped_gets_another_tag()
     rig.ok(&["replay", "events", "--skip", "0/502B2C8"]);
     rig.ok(&["replay", "events"]);
     assert_eq!(row_ids(&rig.json_lines("out"))[..4], [1, 4, 2, 3]);
+}
+
+#[test]
+fn a_file_that_ends_within_a_transaction_is_said_to() {
+    const WARNING: &str = "ends within a transaction";
+    let rig = offline();
+    let first = EVENTS.lines().next().unwrap();
+    replay(&rig, first.replace(r#""last":true"#, r#""last":false"#)).exits(0).says(&[WARNING]);
+    replay(&rig, first.replace(r#""last":false"#, r#""last":true"#)).exits(0).hides(&[WARNING]);
 }
 
 #[test]
