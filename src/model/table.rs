@@ -61,6 +61,16 @@ impl Table {
         self.partial_key && self.columns.iter().any(Column::is_from_a_file)
     }
 
+    pub fn has_whole_key(&self) -> bool {
+        !self.partial_key && self.columns.iter().any(|column| column.key)
+    }
+
+    /// The columns that tell a change's row from all others: the key, unless rows may share it.
+    pub fn identifying_columns(&self) -> impl Iterator<Item = &Column> {
+        let is_unique = self.has_whole_key() && !self.deferrable_key;
+        self.columns.iter().filter(move |column| column.key || !is_unique)
+    }
+
     /// Orders the key's columns like the first of `indexes` that has the most of them. The catalog
     /// may be ahead of the stream, so a column that was renamed since takes the place left over.
     pub fn with_key_order(mut self, indexes: &[&[String]]) -> Self {

@@ -9,6 +9,9 @@ use crate::error::Result;
 
 pub type Oid = u32;
 
+/// Postgres's `FirstNormalObjectId`. The types below it come with Postgres.
+pub const FIRST_USER_OID: Oid = 16384;
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum Message<'a> {
     /// `commit_lsn` is where the commit record starts. It is never a position to acknowledge.

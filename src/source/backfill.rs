@@ -15,6 +15,7 @@ use super::chunks::{self, Scan, Session, Stride};
 use super::row_snapshot::RowSnapshot;
 use super::rows::{CopyFormat, Reading, Rows};
 use super::table_checks::identity;
+use super::type_versions::TypeVersions;
 use super::{Source, condition, publication, restriction_guard};
 use crate::error::{Error, Result, SqlState};
 use crate::model::definition::{ColumnDefinition, Definition};
@@ -44,6 +45,8 @@ pub struct BackfillChunk {
     /// The end of the chunk's range. `None` is the end of the table.
     pub through: Option<Key>,
     pub snapshot: RowSnapshot,
+    /// From before the rows were read.
+    pub types: Option<TypeVersions>,
     /// Serves as each row's LSN, since no change that is still to come lies before it.
     pub restart_lsn: Lsn,
     /// A [`mark`] that is later than the snapshot, and when it was made.
@@ -137,6 +140,19 @@ struct TablePlan {
     wanted: Reading,
     /// As [`BackfillChunk::key`].
     key: Vec<usize>,
+    types: Option<TypeVersions>,
+}
+
+impl TablePlan {
+    /// A cursor means nothing in another table, or once the key has other columns, types, collations or
+    /// labels.
+    fn key_digest(&self) -> u64 {
+        let table = &self.definition;
+        let columns = table.event_key().iter().filter_map(|name| table.column(name));
+        let key = Vec::from_iter(columns.map(|it| (it.number, it.type_oid, &it.collation)));
+        let types = self.types.as_ref().map(|types| &types.text);
+        digest(serde_json::json!([table.oid, key, types]).to_string())
+    }
 }
 
 impl<'a> Reader<'a> {
@@ -159,10 +175,10 @@ impl<'a> Reader<'a> {
             let sql = &mut self.catalog.sql;
             restriction_guard::check_table(sql, &self.source, &self.stream_folder, &table.name)?;
             check_changes_name_rows(sql, &self.source, &table)?;
-            self.await_committers(&table)?;
-            let goes_on = index == cursor.table && cursor.key_digest == key_digest(&table);
-            let mut after = cursor.after.clone().filter(|_| goes_on);
             let mut plan = self.plan(index, table)?;
+            self.await_committers(&plan)?;
+            let goes_on = index == cursor.table && cursor.key_digest == plan.key_digest();
+            let mut after = cursor.after.clone().filter(|_| goes_on);
             let mut stride = Stride::default();
             loop {
                 let started = Instant::now();
@@ -188,10 +204,13 @@ impl<'a> Reader<'a> {
     }
 
     /// The stream has a commit before any snapshot sees it. The route keeps such changes only from the
-    /// start of this reading on, so the first snapshot must see all that were delivered earlier.
-    fn await_committers(&mut self, table: &Definition) -> Result<()> {
+    /// start of this reading on, so the first snapshot must see all that were delivered earlier. It must
+    /// also see all that were made before the plan's types, since those come with the labels of their time.
+    fn await_committers(&mut self, plan: &TablePlan) -> Result<()> {
+        let (table, awaits_all) = (&plan.definition, plan.types.is_some());
         let query = include_str!("../../sql/source/possible_committers.sql");
-        let mut committers = || self.catalog.sql.column::<String>(query, &[&&[table.oid][..]]);
+        let mut committers =
+            || self.catalog.sql.column::<String>(query, &[&&[table.oid][..], &awaits_all]);
         let mut awaited = committers()?;
         let patience = self.source.stall_limit();
         wait_until(patience, || -> Result<bool> {
@@ -204,11 +223,16 @@ impl<'a> Reader<'a> {
         })?;
         awaited.first().map_or(Ok(()), |xid| {
             let (name, patience) = (&table.name, units::duration(patience));
-            Err(Error::temporary(format!(
+            let error = Error::temporary(format!(
                 "transaction {xid} has written to {name}, and has not ended within {patience}"
-            )).fix(format!(
-                "End it. If it is idle or prepared, this lets walstep see so: GRANT pg_read_all_stats TO {};",
-                quote::identifier(&self.source.info.user)
+            ));
+            if awaits_all {
+                return Err(error.fix("End it"));
+            }
+            let user = quote::identifier(&self.source.info.user);
+            Err(error.fix(format!(
+                "End it. If it is idle or prepared, this lets walstep see so: \
+                 GRANT pg_read_all_stats TO {user};"
             )))
         })
     }
@@ -253,7 +277,9 @@ impl<'a> Reader<'a> {
         let place = |name: &String| table.columns.iter().position(|column| column.name == *name);
         let places: Option<Vec<usize>> = key.iter().map(place).collect();
         let key = places.filter(|_| self.rows.speaks_utf8() || is_ascii).unwrap_or_default();
-        Ok(TablePlan { index, definition, table, all, wanted: Reading { scan, columns }, key })
+        let types = TypeVersions::read(&mut self.catalog.sql, &table)?;
+        let wanted = Reading { scan, columns };
+        Ok(TablePlan { index, definition, table, all, wanted, key, types })
     }
 
     fn read_chunk(
@@ -269,10 +295,11 @@ impl<'a> Reader<'a> {
             key: plan.key.clone(),
             through: None,
             snapshot,
+            types: plan.types.clone(),
             restart_lsn,
             mark: None,
             table_index: plan.index,
-            key_digest: key_digest(&plan.definition),
+            key_digest: plan.key_digest(),
             estimated_rows: plan.all.layout.rows,
         };
         let Reader { source, catalog, rows, .. } = self;
@@ -289,6 +316,9 @@ impl<'a> Reader<'a> {
         // The plan's definition is older than the snapshot, and the present one is newer.
         if present.as_ref() != Some(&plan.definition) {
             return Err(chunks::was_altered(&plan.definition.name));
+        }
+        if let Some(types) = &plan.types {
+            types.require_unaltered(&mut catalog.sql, &plan.table)?;
         }
         read.and_then(|()| rows.end()).map(|()| chunk)
     }
@@ -326,11 +356,4 @@ fn read_rows(
 
 fn describe(sql: &mut Client, source: &Source, oid: Oid) -> Result<Option<Definition>> {
     Ok(publication::tables_among(sql, &source.publication, Some(&[oid]))?.pop())
-}
-
-/// A cursor means nothing in another table, or once the key has other columns, types or collations.
-fn key_digest(table: &Definition) -> u64 {
-    let columns = table.event_key().iter().filter_map(|name| table.column(name));
-    let key = Vec::from_iter(columns.map(|it| (it.number, it.type_oid, &it.collation)));
-    digest(serde_json::json!([table.oid, key]).to_string())
 }

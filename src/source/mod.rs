@@ -23,6 +23,7 @@ pub mod sink_note;
 pub mod slot;
 pub mod snapshot;
 pub mod table_checks;
+pub mod type_versions;
 pub mod unchanged;
 pub mod visibility;
 pub mod xid_snapshot;

@@ -11,13 +11,13 @@ use postgres::types::Type;
 
 use super::Exclusions;
 use super::values::RowPattern;
-use super::version::{FIRST_USER_OID, TableVersion};
+use super::version::TableVersion;
 use crate::error::Result;
 use crate::model::definition::{ColumnDefinition, Definition};
 use crate::model::table::{BaseType, Column, Table, ValueType};
 use crate::model::{Cell, Tuple};
 use crate::pg::quote;
-use crate::protocol::pgoutput::{Attribute, Oid};
+use crate::protocol::pgoutput::{Attribute, FIRST_USER_OID, Oid};
 use crate::protocol::{Cursor, copy_text};
 use crate::source::chunks::Scan;
 use crate::source::rows::{Reading, Rows};
@@ -40,12 +40,20 @@ const TEXTUAL: [Type; 10] = [
 pub struct HolderSearch {
     patterns: Vec<RowPattern>,
     /// See [`Exclusions::row_holders`].
-    holders: HashSet<(Oid, String, String)>,
+    known: HashSet<(Oid, String, String)>,
+    /// See [`Exclusions::found_holders`].
+    found: HashSet<(Oid, i16, String)>,
 }
 
 impl Exclusions {
     /// Gives the numbers of the columns to hide in each table.
     pub fn hidden_in(&mut self, definitions: &[&Definition]) -> Result<Vec<Vec<i16>>> {
+        for (oid, number, exclusion) in &self.found_holders {
+            let columns =
+                definitions.iter().filter(|it| it.oid == *oid).flat_map(|it| it.streamed());
+            let found = columns.filter(|column| column.number == *number);
+            self.row_holders.extend(found.map(|it| (*oid, it.name.clone(), exclusion.clone())));
+        }
         let tables = Vec::from_iter(definitions.iter().map(|it| Arc::new(version_of(it))));
         self.decide(tables.iter().map(|table| TableVersion::new(table, None)).collect())?;
         let hidden = |(definition, table): (&&Definition, &Arc<Table>)| {
@@ -57,11 +65,15 @@ impl Exclusions {
 
     /// Comes after [`Self::hidden_in`], which makes the patterns.
     pub fn start_search(&self) -> HolderSearch {
-        HolderSearch { patterns: self.patterns.clone(), holders: self.row_holders.clone() }
+        HolderSearch {
+            patterns: self.patterns.clone(),
+            known: self.row_holders.clone(),
+            found: HashSet::new(),
+        }
     }
 
     pub fn end_search(&mut self, search: HolderSearch) {
-        self.row_holders.extend(search.holders);
+        self.found_holders.extend(search.found);
     }
 }
 
@@ -108,7 +120,7 @@ impl HolderSearch {
     }
 
     fn is_known(&self, table: &Definition, column: &ColumnDefinition, of: &RowPattern) -> bool {
-        self.holders.contains(&(table.oid, column.name.clone(), of.exclusion.clone()))
+        self.known.contains(&(table.oid, column.name.clone(), of.exclusion.clone()))
     }
 
     fn examine(&mut self, table: &Definition, row: Tuple<'_>) {
@@ -117,7 +129,7 @@ impl HolderSearch {
             for pattern in
                 self.patterns.iter().filter(|it| it.matches(value, &table.name, row, false))
             {
-                self.holders.insert((table.oid, column.name.clone(), pattern.exclusion.clone()));
+                self.found.insert((table.oid, column.number, pattern.exclusion.clone()));
             }
         }
     }

@@ -40,6 +40,8 @@ pub struct Exclusions {
     patterns: Vec<RowPattern>,
     /// The columns in which a value has looked like a row: the table, the column and the exclusion.
     row_holders: HashSet<(Oid, String, String)>,
+    /// Those that a search has found, by their numbers, since a copy follows a rename in place.
+    found_holders: HashSet<(Oid, i16, String)>,
     /// What is learned goes to the state folder, for which the caller holds the stream's lock.
     saves: bool,
 }
@@ -68,8 +70,8 @@ struct Verdicts {
 
 impl Exclusions {
     pub fn new(rules: Rules) -> Self {
-        let (decisions, patterns, row_holders) = Default::default();
-        Exclusions { rules, decisions, patterns, row_holders, saves: true }
+        let (decisions, patterns, row_holders, found_holders) = Default::default();
+        Exclusions { rules, decisions, patterns, row_holders, found_holders, saves: true }
     }
 
     /// For a command that does not hold the stream's lock.

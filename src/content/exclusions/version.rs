@@ -12,14 +12,12 @@ use super::rules::{ColumnInfo, Rules};
 use crate::error::Result;
 use crate::model::table::{Column, Table};
 use crate::pg::client::Client;
-use crate::protocol::pgoutput::Oid;
+use crate::protocol::pgoutput::{FIRST_USER_OID, Oid};
 use crate::state::columns::ColumnHistory;
 use crate::state::columns::suspects::Suspicion;
 
 /// The oid of a table or a type in a file of events, which has only names.
 const NO_OID: Oid = 0;
-/// Postgres's `FirstNormalObjectId`. No type below it holds a row of a user's table.
-pub const FIRST_USER_OID: Oid = 16384;
 
 pub struct TableVersion<'a> {
     pub table: &'a Arc<Table>,

@@ -122,7 +122,7 @@ impl BackfillParts {
         }
         self.take_back_rows()?;
         let Some(chunk) = &mut self.chunk else { return Ok(None) };
-        self.recent.apply_to(chunk)?;
+        self.recent.apply_to(chunk, &mut self.sql)?;
         let usual = if chunk.key.is_empty() { u64::MAX } else { size.rows() };
         let most = size.after_rejection().unwrap_or(usual);
         let mut rows = Changes::for_backfill(self.spill_folder.clone());

@@ -1,9 +1,9 @@
 //! Brings a chunk's rows up to the stream's position, with the changes that its snapshot has not seen.
 //!
 //! Those changes have gone to the route already, so the rows as they were read would be stale. A row with
-//! a key may safely get a change that the snapshot has seen, as long as all later changes follow.
+//! a unique key may safely get a change that the snapshot has seen, as long as all later changes follow.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,11 +13,12 @@ use crate::model::spill::Spill;
 use crate::model::table::Table;
 use crate::model::transaction::{Changes, Transaction};
 use crate::model::{Cell, Change, Old, Tuple, WalRecord, filled};
+use crate::pg::client::Client;
 use crate::protocol::Cursor;
 use crate::runtime::digest::digest;
 use crate::runtime::memory;
 use crate::source::backfill::{BackfillChunk, for_each_row};
-use crate::source::chunks::was_altered;
+use crate::source::chunks::{names_objects, was_altered};
 use crate::source::row_snapshot::{CommitRecord, RowSnapshot};
 
 /// A chunk is read again if its changes would take more memory than this.
@@ -70,9 +71,12 @@ impl Recent {
     }
 
     /// Fails with `Busy` if the chunk has to be read again.
-    pub fn apply_to(&mut self, chunk: &mut BackfillChunk) -> Result<()> {
+    pub fn apply_to(&mut self, chunk: &mut BackfillChunk, sql: &mut Client) -> Result<()> {
         if self.applied == self.changes.count() {
             return Ok(());
+        }
+        if let Some(types) = &chunk.types {
+            types.require_unaltered(sql, &chunk.table)?;
         }
         let mut patch = Patch::new(&chunk.table, Spill::small(self.spill_folder.clone()));
         let mut index = 0;
@@ -82,7 +86,8 @@ impl Recent {
             if !is_ours || index <= self.applied {
                 return Ok(());
             }
-            if !patch.has_key && chunk.snapshot.may_see(commit) {
+            let is_deferrable = change.table().is_some_and(|table| table.deferrable_key);
+            if (!patch.has_key || is_deferrable) && chunk.snapshot.may_see(commit) {
                 return Err(patch.outdated());
             }
             patch.add(change)
@@ -116,9 +121,11 @@ struct Patch<'a> {
     /// The rows that a table with no key has gained. Its one part must be the whole table, while a
     /// receiver can tell a new row with a key by that row's own event.
     added: Spill,
-    /// The digests of whole rows that have been updated or deleted under a deferrable key, which may
-    /// have been another row's key too. An updated row comes whole by its own event.
-    replaced: HashSet<u64>,
+    /// Under a deferrable key, which rows may share for a moment: by the digest of each whole row, how
+    /// many more such rows have gone than come. A new one comes whole by its own event.
+    departures: HashMap<u64, i64>,
+    /// A row is known by an object's name, which a rename may have changed since the reading.
+    names_objects: bool,
     bytes: usize,
 }
 
@@ -131,8 +138,15 @@ enum Edit {
 
 impl<'a> Patch<'a> {
     fn new(table: &'a Table, added: Spill) -> Self {
-        let has_key = !table.partial_key && table.columns.iter().any(|column| column.key);
-        Patch { table, has_key, edits: HashMap::new(), added, replaced: HashSet::new(), bytes: 0 }
+        Patch {
+            table,
+            has_key: table.has_whole_key(),
+            edits: HashMap::new(),
+            added,
+            departures: HashMap::new(),
+            names_objects: table.identifying_columns().any(|it| names_objects(it.base.oid)),
+            bytes: 0,
+        }
     }
 
     fn add(&mut self, change: Change<'_>) -> Result<()> {
@@ -140,11 +154,19 @@ impl<'a> Patch<'a> {
             return Err(was_altered(&self.table.name));
         }
         match change {
+            Change::Update { .. } | Change::Delete { .. } if self.names_objects => {
+                return Err(self.outdated());
+            }
+            Change::Insert { table, new } if self.has_key && table.deferrable_key => {
+                self.count(new.cells(), -1);
+            }
             Change::Delete { table, old } | Change::Update { table, old: Some(old), .. }
                 if self.has_key && table.deferrable_key && old.whole =>
             {
-                self.replaced.insert(whole_id(old.tuple));
-                self.bytes += BYTES_FOR_AN_ENTRY;
+                self.count(old.tuple.cells(), 1);
+                if let Change::Update { new, .. } = change {
+                    self.count(filled(new, Some(old)), -1);
+                }
             }
             Change::Insert { new, .. } => self.insert(encode(new.width(), new.cells()))?,
             Change::Delete { old, .. } => self.remove(old)?,
@@ -156,6 +178,11 @@ impl<'a> Patch<'a> {
             _ => return Err(self.outdated()),
         }
         if self.bytes > MOST_BYTES { Err(self.outdated()) } else { Ok(()) }
+    }
+
+    fn count<'c>(&mut self, row: impl Iterator<Item = Cell<'c>>, departures: i64) {
+        *self.departures.entry(whole_id(row)).or_default() += departures;
+        self.bytes += BYTES_FOR_AN_ENTRY / 2;
     }
 
     fn insert(&mut self, row: Vec<u8>) -> Result<()> {
@@ -207,8 +234,9 @@ impl<'a> Patch<'a> {
     ) -> Result<()> {
         let mut edits = std::mem::take(&mut self.edits);
         let mut keep = |row: Tuple<'_>| {
-            let is_replaced = !self.replaced.is_empty() && self.replaced.contains(&whole_id(row));
-            if is_replaced { Ok(()) } else { keep(row) }
+            let has_gone = !self.departures.is_empty()
+                && self.departures.get(&whole_id(row.cells())) > Some(&0);
+            if has_gone { Ok(()) } else { keep(row) }
         };
         let mut patch = |row: Tuple<'_>| {
             if edits.is_empty() {
@@ -259,8 +287,8 @@ fn merge(earlier: Tuple<'_>, later: Tuple<'_>) -> Vec<u8> {
     encode(later.width(), filled(later, Some(Old { tuple: earlier, whole: true })))
 }
 
-fn whole_id(row: Tuple<'_>) -> u64 {
-    digest(encode(0, row.cells()))
+fn whole_id<'a>(row: impl Iterator<Item = Cell<'a>>) -> u64 {
+    digest(encode(0, row))
 }
 
 fn parse(row: &[u8]) -> Result<Tuple<'_>> {

@@ -192,6 +192,33 @@ fn a_row_that_changes_under_a_new_replica_identity_is_not_stale() {
 }
 
 #[test]
+fn rows_are_recognised_after_a_label_is_renamed_and_after_equal_rows_take_each_others_keys() {
+    let source = Pg::start();
+    let schema = "CREATE TYPE mood AS ENUM ('glad');
+        CREATE TABLE labelled(id int, mood mood, PRIMARY KEY (mood, id));
+        INSERT INTO labelled SELECT generate_series(1, 40), 'glad';
+        CREATE TABLE shifted(id int PRIMARY KEY DEFERRABLE); ALTER TABLE shifted REPLICA IDENTITY FULL;
+        INSERT INTO shifted SELECT generate_series(1, 40)";
+    let rig = Rig::follow(&source, schema, &["labelled", "shifted"]);
+    // Gives the rows that are read after the first event of the change.
+    let read_after = |table: &str, change: &str| {
+        let (index, release) = held_receiver();
+        rig.ok(&["backfill", "--table", table]);
+        let running = rig.start(&["run", "--once", "--sink", &index.url()]);
+        index.wait_for_requests(1);
+        source.sql(change);
+        drop(release);
+        running.wait().exits(0);
+        read_ids(&Vec::from_iter(index.events().into_iter().skip_while(|it| it["op"] == "read")))
+    };
+    let rename =
+        "ALTER TYPE mood RENAME VALUE 'glad' TO 'happy'; DELETE FROM labelled WHERE id = 40";
+    assert_eq!(read_after("labelled", rename), Vec::from_iter(1..40));
+    let shift = "UPDATE shifted SET id = id + 1 WHERE id >= 37";
+    assert!(read_after("shifted", shift).ends_with(&[35, 36, 38, 39, 40]));
+}
+
+#[test]
 fn a_bad_row_is_a_dead_letter_and_its_neighbours_arrive_once() {
     let source = Pg::start();
     let rig = table_of(&source, 2000);
