@@ -4,16 +4,20 @@
 //! trail's does. The stream and the loads examine the rows that they bring, but nothing would bring an
 //! old row again. So a thread scans the source's tables, and the next plan drops what it has found.
 //!
-//! The search is recorded as done only after its suspects are. After a crash it starts again.
+//! The search is recorded as done only after its suspects have been dropped. After a crash it starts again.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use crossbeam_channel::{Receiver, bounded};
+use parking_lot::Mutex;
 
 use super::background::{Background, check_wanted};
 use super::record::CopyRecord;
 use crate::error::{Error, Kind, Result};
+use crate::model::definition::Definition;
+use crate::model::table::Name;
 use crate::protocol::pgoutput::Oid;
 use crate::runtime::retry::Retry;
 use crate::source::chunks::{self, MOST_TABLES};
@@ -24,26 +28,24 @@ use crate::source::rows::Rows;
 pub struct Search {
     cancelled: Arc<AtomicBool>,
     outcome: Receiver<Result<()>>,
+    /// The first of the tables whose scan has failed last, and why.
+    trouble: Arc<Mutex<Option<(Name, Error)>>>,
 }
 
 impl Search {
     /// Gives `None` if the copy holds no table yet.
     pub fn start(background: &Background, record: &CopyRecord) -> Result<Option<Self>> {
         let held = record.tables.keys().filter_map(|name| record.own(name)?.definition.as_ref());
-        let tables = Vec::from_iter(held.map(|table| table.oid));
+        let tables = Vec::from_iter(held.map(|table| (table.oid, table.name.clone())));
         if tables.is_empty() {
             return Ok(None);
         }
         log::info!("searching the copied tables for whole rows that have an excluded column");
         let (tell, outcome) = bounded(1);
-        let search = Search { cancelled: Arc::default(), outcome };
-        let cancelled = search.cancelled.clone();
+        let search = Search { cancelled: Arc::default(), outcome, trouble: Arc::default() };
+        let (cancelled, trouble) = (search.cancelled.clone(), search.trouble.clone());
         background.spawn("search", move |background| {
-            let mut retry = Retry::new(background.retry_for);
-            let outcome = tables.chunks(MOST_TABLES).try_for_each(|tables| {
-                retry.run_long(|_| attempt(&background, tables, &cancelled).map_err(failed))
-            });
-            drop(tell.send(outcome));
+            drop(tell.send(scan_all(&background, &tables, &cancelled, &trouble)));
         })?;
         Ok(Some(search))
     }
@@ -51,6 +53,10 @@ impl Search {
     /// Gives the outcome, once it has come.
     pub fn poll(&self) -> Option<Result<()>> {
         self.outcome.try_recv().ok()
+    }
+
+    pub fn trouble(&self) -> Option<(Name, Error)> {
+        self.trouble.lock().clone()
     }
 }
 
@@ -60,17 +66,47 @@ impl Drop for Search {
     }
 }
 
-/// Any present snapshot will do, and so the search needs no slot: the stream examines all later rows.
-fn attempt(background: &Background, tables: &[Oid], cancelled: &AtomicBool) -> Result<()> {
+/// Tables that fail together are tried again in halves, after the others. So one table holds up no other.
+fn scan_all(
+    background: &Background,
+    tables: &[(Oid, Name)],
+    cancelled: &AtomicBool,
+    trouble: &Mutex<Option<(Name, Error)>>,
+) -> Result<()> {
+    let mut left = VecDeque::from_iter(tables.chunks(MOST_TABLES));
+    let mut retry = Retry::new(background.retry_for);
+    while !left.is_empty() {
+        retry.run(|| {
+            let Some(some) = left.pop_front() else { return Ok(()) };
+            let outcome = scan(background, some, cancelled).map_err(failed);
+            if let Err(error) = &outcome {
+                *trouble.lock() = Some((some[0].1.clone(), error.clone()));
+                left.extend(some.chunks(some.len().div_ceil(2)));
+            }
+            outcome
+        })?;
+        *trouble.lock() = None;
+    }
+    Ok(())
+}
+
+/// The scan needs no slot and no one snapshot, since the stream examines all later rows.
+fn scan(background: &Background, tables: &[(Oid, Name)], cancelled: &AtomicBool) -> Result<()> {
     check_wanted(cancelled)?;
     let Background { source, spill_folder, hiding, .. } = background;
-    let mut tables =
-        publication::tables_among(&mut source.sql()?, &source.publication, Some(tables))?;
+    let oids = Vec::from_iter(tables.iter().map(|(oid, _)| *oid));
+    let describe =
+        || publication::tables_among(&mut source.sql()?, &source.publication, Some(&oids));
+    let before = describe()?;
     let mut rows = Rows::connect(source, spill_folder.clone())?;
-    rows.begin_own_snapshot()?;
-    rows.check_readable(&tables)?;
-    hiding.search_and_hide(&mut tables, &mut rows, &mut || check_wanted(cancelled))?;
-    rows.end()
+    rows.begin_without_snapshot()?;
+    rows.check_readable(&before)?;
+    hiding.search_and_hide(&mut before.clone(), &mut rows, &mut || check_wanted(cancelled))?;
+    rows.end()?;
+    // The scan went by the columns' names.
+    let is_altered =
+        |now: &Definition| before.iter().any(|it| it.oid == now.oid && it.is_altered_in(now));
+    describe()?.into_iter().find(is_altered).map_or(Ok(()), |it| Err(chunks::was_altered(&it.name)))
 }
 
 fn failed(error: Error) -> Error {

@@ -138,7 +138,10 @@ impl CopyDestination {
 
 /// One line for all the tables that have yet to be read or indexed. It names the first table.
 fn progress_bar(loads: &[Load]) -> Option<String> {
-    let loads: Vec<_> = loads.iter().filter(|load| load.stage != Stage::CatchingUp).collect();
+    let loads: Vec<_> = loads
+        .iter()
+        .filter(|load| !matches!(load.stage, Stage::CatchingUp | Stage::Searching))
+        .collect();
     let first = &loads.first()?.table;
     let rows: u64 = loads.iter().map(|load| load.rows).sum();
     let expected = |load: &&Load| match load.stage {

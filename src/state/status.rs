@@ -95,6 +95,8 @@ pub enum Stage {
     Indexing,
     /// The load is committed, and the table is not yet level with the stream.
     CatchingUp,
+    /// The table is level, but the search of its rows for excluded values has failed.
+    Searching,
 }
 
 impl fmt::Display for Load {
@@ -108,6 +110,7 @@ impl fmt::Display for Load {
             Stage::Reading => write!(f, "{table}: {} so far", count(*rows, "row")),
             Stage::Indexing => write!(f, "{table}: indexing {}", count(*rows, "row")),
             Stage::CatchingUp => write!(f, "{table}: catching up with the stream"),
+            Stage::Searching => write!(f, "{table}: searching for excluded values"),
         }
     }
 }

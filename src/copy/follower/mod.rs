@@ -307,6 +307,10 @@ impl Follower {
         let blocked = self.schema.blocked().iter().filter(|_| error.is_some());
         let waiting = self.schema.due().iter().chain(blocked);
         loads.extend(waiting.map(|name| Load { error: error.clone(), ..load(name) }));
+        if let Some((table, error)) = self.search.as_ref().and_then(Search::trouble) {
+            let error = Some(status::summary(&error));
+            loads.push(Load { stage: Stage::Searching, error, ..load(&table) });
+        }
         loads
     }
 
@@ -377,7 +381,7 @@ impl Follower {
         self.with_turn(self.cursor, None, |schema, turn| schema.take_turn(turn, batch))
     }
 
-    /// Starts the search that new exclusions call for, or has the next look hide what it has found.
+    /// Starts the search that new exclusions call for, or drops what it has found.
     fn advance_search(&mut self) -> Result<()> {
         if !self.hiding()?.owes_search {
             return Ok(());
@@ -386,6 +390,7 @@ impl Follower {
             let Some(outcome) = search.poll() else { return Ok(()) };
             self.search = None;
             self.look_again();
+            self.take_turn(&[])?;
             outcome?;
         } else {
             self.search = Search::start(&self.background()?, &self.target()?.record)?;

@@ -15,7 +15,7 @@ use crate::state::health::HealthRecord;
 use crate::state::position::Position;
 use crate::state::record::Record;
 use crate::state::snapshots::{self, SnapshotRequest};
-use crate::state::status::{Load, Status};
+use crate::state::status::{Load, Stage, Status};
 use crate::state::{lock, record, routes};
 
 /// A `run` that cannot write to the folder cannot record that fault, so `status` tests the folder.
@@ -87,7 +87,8 @@ pub fn last_errors(evidence: &mut Evidence<'_>) -> Outcomes {
 /// Reports a copy's failing table loads. Other tables go on meanwhile, so no route shows the error.
 pub fn loads(evidence: &mut Evidence<'_>) -> Outcomes {
     let failure = |load: &Load| {
-        let cause = format!("the load of {} is being tried again", load.table);
+        let work = if load.stage == Stage::Searching { "search" } else { "load" };
+        let cause = format!("the {work} of {} is being tried again", load.table);
         Some(Error::temporary(cause).quoting(load.error.as_deref()?))
     };
     failures(evidence.status.loads.iter().filter(|_| evidence.is_running()).filter_map(failure))

@@ -7,7 +7,7 @@ use walstep::state::columns::in_force::ExclusionsInForce;
 use walstep::state::record;
 
 use super::{LOADED, Pair};
-use crate::support::{Db, Done, Pg, Rig, binary, manual};
+use crate::support::{Db, Done, Pg, Rig, binary, manual, wait_for};
 
 const EXCLUDE: &str = "WALSTEP_EXCLUDE_COLUMN";
 const USERS: &str = "CREATE TABLE users (id int PRIMARY KEY, email text, name text)";
@@ -209,12 +209,18 @@ fn a_new_exclusion_takes_rows_that_were_logged_long_ago_out_of_a_copy() {
 
     // A locked index holds up only a query on its table, so the kill leaves the search owed.
     let mut migration = pair.source.session();
-    migration.sql("BEGIN; REINDEX INDEX trail_pkey");
+    migration.sql("BEGIN; REINDEX INDEX users_pkey");
     let mut run = pair.rig.start(&["run"]);
     run.wait_for_log(SEARCHING);
     run.kill();
-    migration.sql("COMMIT");
-    let mut run = pair.rig.start(&["run"]);
+    let mut run = pair.rig.start(&["run", "--timeout", "500ms"]);
+    wait_for("status tells of the search", || {
+        let status = pair.rig.run(&["status"]);
+        status.code == Some(1)
+            && status.stdout.contains("the search of public.users is being tried")
+    });
+    // The other table has been searched meanwhile.
+    migration.sql("ALTER TABLE trail RENAME old_row TO row_data; COMMIT");
     run.wait_for_log("was dropped from the copy");
     run.stop().hides(&["hush"]);
     assert_eq!(columns(&pair.target, "trail"), "id note");
