@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use super::background::{Background, check_wanted};
 use super::record::CopyRecord;
+use super::table;
 use crate::error::{Error, Kind, Result};
 use crate::model::definition::Definition;
 use crate::model::table::Name;
@@ -23,6 +24,9 @@ use crate::runtime::retry::Retry;
 use crate::source::chunks::{self, MOST_TABLES};
 use crate::source::publication;
 use crate::source::rows::Rows;
+
+/// A snapshot holds back vacuum, so only tables of less than this many bytes share one.
+const SMALL: u64 = 16 << 20;
 
 /// The route's end. Dropping it cancels the search.
 pub struct Search {
@@ -90,23 +94,27 @@ fn scan_all(
     Ok(())
 }
 
-/// The scan needs no slot and no one snapshot, since the stream examines all later rows.
+/// Any present snapshot will do, and so the scan needs no slot: the stream examines all later values.
 fn scan(background: &Background, tables: &[(Oid, Name)], cancelled: &AtomicBool) -> Result<()> {
     check_wanted(cancelled)?;
     let Background { source, spill_folder, hiding, .. } = background;
     let oids = Vec::from_iter(tables.iter().map(|(oid, _)| *oid));
-    let describe =
-        || publication::tables_among(&mut source.sql()?, &source.publication, Some(&oids));
-    let before = describe()?;
+    let sql = &mut source.sql()?;
+    let before = publication::tables_among(sql, &source.publication, Some(&oids))?;
+    let sizes = table::sizes(sql, &oids)?;
+    let is_small = |table: &Definition| sizes.get(&table.oid).is_none_or(|it| it.bytes < SMALL);
     let mut rows = Rows::connect(source, spill_folder.clone())?;
-    rows.begin_without_snapshot()?;
-    rows.check_readable(&before)?;
-    hiding.search_and_hide(&mut before.clone(), &mut rows, &mut || check_wanted(cancelled))?;
-    rows.end()?;
+    for some in before.chunk_by(|one, next| is_small(one) && is_small(next)) {
+        rows.begin_own_snapshot()?;
+        rows.check_readable(some)?;
+        hiding.search_and_hide(&mut some.to_vec(), &mut rows, &mut || check_wanted(cancelled))?;
+        rows.end()?;
+    }
+    let after = publication::tables_among(&mut source.sql()?, &source.publication, Some(&oids))?;
     // The scan went by the columns' names.
     let is_altered =
         |now: &Definition| before.iter().any(|it| it.oid == now.oid && it.is_altered_in(now));
-    describe()?.into_iter().find(is_altered).map_or(Ok(()), |it| Err(chunks::was_altered(&it.name)))
+    after.into_iter().find(is_altered).map_or(Ok(()), |it| Err(chunks::was_altered(&it.name)))
 }
 
 fn failed(error: Error) -> Error {

@@ -110,11 +110,6 @@ impl Rows {
         Ok((RowSnapshot { xids, replayed }, restart_lsn))
     }
 
-    /// Begins a transaction in which each chunk has a snapshot of its own, so that none is held for long.
-    pub fn begin_without_snapshot(&mut self) -> Result<()> {
-        self.connection.ask("BEGIN ISOLATION LEVEL READ COMMITTED READ ONLY").map(|[]| ())
-    }
-
     /// Gives a name by which another connection can import the same snapshot, while this one has it.
     pub fn export(&mut self) -> Result<String> {
         self.connection.ask("SELECT pg_export_snapshot()").map(|[name]| name)
