@@ -1,9 +1,9 @@
 //! Notices when the text by which a table's rows are known changes with no event.
 //!
-//! Renaming an enum's label changes every row that has it. A row that was read before the rename would
-//! not be recognised in a change that comes after it.
+//! Renaming an enum's label changes every row that has it, and so does renaming a table that a
+//! `regclass` names. A row that was read before the rename would not be recognised in a later change.
 
-use super::chunks::was_altered;
+use super::chunks::{names_objects, was_altered};
 use crate::error::Result;
 use crate::model::table::Table;
 use crate::pg::client::Client;
@@ -20,7 +20,8 @@ impl TypeVersions {
     /// Gives `None` if no migration can change how those types print.
     pub fn read(sql: &mut Client, table: &Table) -> Result<Option<Self>> {
         let types = table.identifying_columns().map(|column| column.type_oid);
-        let types = Vec::from_iter(types.filter(|&oid| oid >= FIRST_USER_OID));
+        let types =
+            Vec::from_iter(types.filter(|&oid| oid >= FIRST_USER_OID || names_objects(oid)));
         if types.is_empty() {
             return Ok(None);
         }

@@ -18,7 +18,7 @@ use crate::protocol::Cursor;
 use crate::runtime::digest::digest;
 use crate::runtime::memory;
 use crate::source::backfill::{BackfillChunk, for_each_row};
-use crate::source::chunks::{names_objects, was_altered};
+use crate::source::chunks::was_altered;
 use crate::source::row_snapshot::{CommitRecord, RowSnapshot};
 
 /// A chunk is read again if its changes would take more memory than this.
@@ -124,8 +124,6 @@ struct Patch<'a> {
     /// Under a deferrable key, which rows may share for a moment: by the digest of each whole row, how
     /// many more such rows have gone than come. A new one comes whole by its own event.
     departures: HashMap<u64, i64>,
-    /// A row is known by an object's name, which a rename may have changed since the reading.
-    names_objects: bool,
     bytes: usize,
 }
 
@@ -144,7 +142,6 @@ impl<'a> Patch<'a> {
             edits: HashMap::new(),
             added,
             departures: HashMap::new(),
-            names_objects: table.identifying_columns().any(|it| names_objects(it.base.oid)),
             bytes: 0,
         }
     }
@@ -154,9 +151,6 @@ impl<'a> Patch<'a> {
             return Err(was_altered(&self.table.name));
         }
         match change {
-            Change::Update { .. } | Change::Delete { .. } if self.names_objects => {
-                return Err(self.outdated());
-            }
             Change::Insert { table, new } if self.has_key && table.deferrable_key => {
                 self.count(new.cells(), -1);
             }

@@ -192,14 +192,16 @@ fn a_row_that_changes_under_a_new_replica_identity_is_not_stale() {
 }
 
 #[test]
-fn rows_are_recognised_after_a_label_is_renamed_and_after_equal_rows_take_each_others_keys() {
+fn rows_are_recognised_after_a_rename_and_after_equal_rows_take_each_others_keys() {
     let source = Pg::start();
     let schema = "CREATE TYPE mood AS ENUM ('glad');
         CREATE TABLE labelled(id int, mood mood, PRIMARY KEY (mood, id));
         INSERT INTO labelled SELECT generate_series(1, 40), 'glad';
+        CREATE TABLE naming(id int PRIMARY KEY DEFERRABLE, relation regclass); CREATE TABLE named();
+        INSERT INTO naming SELECT generate_series(1, 40), 'named'; ALTER TABLE naming REPLICA IDENTITY FULL;
         CREATE TABLE shifted(id int PRIMARY KEY DEFERRABLE); ALTER TABLE shifted REPLICA IDENTITY FULL;
         INSERT INTO shifted SELECT generate_series(1, 40)";
-    let rig = Rig::follow(&source, schema, &["labelled", "shifted"]);
+    let rig = Rig::follow(&source, schema, &["labelled", "naming", "shifted"]);
     // Gives the rows that are read after the first event of the change.
     let read_after = |table: &str, change: &str| {
         let (index, release) = held_receiver();
@@ -214,6 +216,8 @@ fn rows_are_recognised_after_a_label_is_renamed_and_after_equal_rows_take_each_o
     let rename =
         "ALTER TYPE mood RENAME VALUE 'glad' TO 'happy'; DELETE FROM labelled WHERE id = 40";
     assert_eq!(read_after("labelled", rename), Vec::from_iter(1..40));
+    let rename = "ALTER TABLE named RENAME TO renamed; DELETE FROM naming WHERE id = 40";
+    assert_eq!(read_after("naming", rename), Vec::from_iter(1..40));
     let shift = "UPDATE shifted SET id = id + 1 WHERE id >= 37";
     assert!(read_after("shifted", shift).ends_with(&[35, 36, 38, 39, 40]));
 }
