@@ -1,19 +1,25 @@
 //! Runs the `pg_dump` on PATH, for a database's schema alone.
 //!
-//! It logs in as we do, through libpq's variables, so no password shows in its arguments.
+//! It logs in as we do, through libpq's variables, so no password shows in its arguments. It prints
+//! into pipes: before 16, it succeeds even if a full disk has swallowed the end of its output.
 
-use std::fs::File;
-use std::io::{self, Read, Seek};
-use std::process::{Child, Command, Stdio};
+use std::io::{self, PipeReader, Read};
+use std::os::fd::AsFd;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, poll};
 
 use super::script;
 use crate::error::{Error, Result};
 use crate::pg::conninfo::ConnInfo;
+use crate::runtime::wait::poll_until;
 use crate::runtime::{shutdown, units, watchdog};
 
 /// Less than `deadlock_timeout`, so that in a deadlock with a migration it is we who give way.
 pub const LOCK_WAIT_MILLIS: u32 = 500;
+
+const TICK_MILLIS: u8 = 50;
 
 const ARGUMENTS: [&str; 9] = [
     "--schema-only",
@@ -44,8 +50,9 @@ pub fn check(server_version: i32, timeout: Duration) -> Result<()> {
         "Install PostgreSQL's client programs, version {needed} or later, and put their folder \
          first on PATH, in the crontab too"
     );
-    let printed = run(Command::new("pg_dump").arg("--version"), timeout)
-        .map_err(|error| error.fix(&advice))?;
+    let mut command = Command::new("pg_dump");
+    command.arg("--version");
+    let printed = run(command, timeout).map_err(|error| error.fix(&advice))?;
     // Such as "pg_dump (PostgreSQL) 15.18 (Debian 15.18-1)" or "pg_dump (PostgreSQL) 19beta1".
     let mut numbers = printed.split(|sign: char| !sign.is_ascii_digit());
     match numbers.find_map(|number| number.parse::<i32>().ok()) {
@@ -64,43 +71,45 @@ pub fn schema(info: &ConnInfo, timeout: Duration) -> Result<String> {
     let mut command = Command::new("pg_dump");
     command.args(ARGUMENTS).arg(format!("--lock-wait-timeout={LOCK_WAIT_MILLIS}"));
     command.env("PGCONNECT_TIMEOUT", timeout.as_secs().max(2).to_string());
-    let dump = run(command.envs(info.libpq_variables()), timeout)?;
-    // Before 16, pg_dump succeeds even if it cannot write its last bytes. The objects in those
-    // would seem to have been dropped.
+    command.envs(info.libpq_variables());
+    let dump = run(command, timeout)?;
+    // The objects that a script lacks would seem to have been dropped.
     if !script::is_whole(&dump) {
-        let folder = std::env::temp_dir();
         return Err(Error::temporary("pg_dump's output is cut short")
-            .fix(format!("Free some space in {}", folder.display())));
+            .fix("If the pg_dump on PATH is a script, see that it passes on all output"));
     }
     Ok(dump)
 }
 
-fn run(command: &mut Command, timeout: Duration) -> Result<String> {
-    let disk = |error: io::Error| Error::disk("keep pg_dump's output in a temporary file", &error);
-    let stdout = tempfile::tempfile().map_err(disk)?;
-    let stderr = tempfile::tempfile().map_err(disk)?;
+fn run(mut command: Command, timeout: Duration) -> Result<String> {
+    let cannot_start = |error| Error::cannot_start("pg_dump", &error);
+    let (stdout, stdout_end) = io::pipe().map_err(cannot_start)?;
+    let (stderr, stderr_end) = io::pipe().map_err(cannot_start)?;
     for (name, _) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"WALSTEP_") {
             command.env_remove(name);
         }
     }
-    command.env("LC_ALL", "C").stdin(Stdio::null());
-    command.stdout(stdout.try_clone().map_err(disk)?).stderr(stderr.try_clone().map_err(disk)?);
+    command.env("LC_ALL", "C").stdin(Stdio::null()).stdout(stdout_end).stderr(stderr_end);
     #[cfg(target_os = "linux")]
-    end_with_this_thread(command);
-    let mut child = command.spawn().map_err(|error| {
-        Error::cannot_start("pg_dump", &error).context("--mirror needs pg_dump on PATH")
-    })?;
-    let succeeded = wait(&mut child, [&stdout, &stderr], timeout * watchdog::LONG);
-    if succeeded.is_err() {
-        let _ = child.kill().and_then(|()| child.wait());
-    }
-    if succeeded? {
-        return text(stdout).map_err(disk);
+    end_with_this_thread(&mut command);
+    let mut child = command
+        .spawn()
+        .map_err(|error| cannot_start(error).context("--mirror needs pg_dump on PATH"))?;
+    // The pipes end only once our own copies of their writing ends are closed.
+    drop(command);
+    let limit = timeout * watchdog::LONG;
+    let ended = read_to_end([stdout, stderr], limit).and_then(|printed| {
+        let status = poll_until(limit, || child.try_wait().map_err(lost))?;
+        Ok((status.ok_or_else(|| stalled(limit))?, printed))
+    });
+    let (status, [script, log]) =
+        ended.inspect_err(|_| drop(child.kill().and_then(|()| child.wait())))?;
+    if status.success() {
+        return Ok(script);
     }
     shutdown::check()?;
     // Its exit code does not tell a lock or a restart from a lasting failure, so all are retried.
-    let log = text(stderr).map_err(disk)?;
     let errors = log.find("pg_dump: error: ").map(|at| &log[at..]).or(log.lines().last());
     let cause: String = errors.unwrap_or("pg_dump failed").trim().chars().take(400).collect();
     Err(Error::temporary(cause.replace('\n', " ")))
@@ -115,31 +124,40 @@ fn end_with_this_thread(command: &mut Command) {
     unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
 }
 
-/// Whether the child succeeded. It may take any time, so long as its output grows.
-fn wait(child: &mut Child, outputs: [&File; 2], limit: Duration) -> Result<bool> {
-    let mut sizes = [0; 2];
+/// This may take any time, so long as either pipe brings something within each `limit`.
+fn read_to_end(pipes: [PipeReader; 2], limit: Duration) -> Result<[String; 2]> {
+    let mut printed = [Vec::new(), Vec::new()];
+    let mut open = Vec::from_iter(pipes.iter().zip(&mut printed));
+    let mut buffer = [0; 16 << 10];
     let mut progressed = Instant::now();
-    loop {
-        let status = child.try_wait();
-        match status.map_err(|error| Error::temporary(format!("lost pg_dump: {error}")))? {
-            Some(status) => return Ok(status.success()),
-            None => shutdown::sleep(Duration::from_millis(5))?,
+    while !open.is_empty() {
+        shutdown::check()?;
+        let requests = open.iter().map(|(pipe, _)| PollFd::new(pipe.as_fd(), PollFlags::POLLIN));
+        let mut requests = Vec::from_iter(requests);
+        let _none_if_interrupted = poll(&mut requests, TICK_MILLIS);
+        let Some(ready) = requests.iter().position(|it| it.any() == Some(true)) else {
+            if progressed.elapsed() > limit {
+                return Err(stalled(limit));
+            }
+            continue;
+        };
+        let (pipe, bytes) = &mut open[ready];
+        match pipe.read(&mut buffer).map_err(lost)? {
+            0 => drop(open.remove(ready)),
+            count => bytes.extend_from_slice(&buffer[..count]),
         }
-        let now = outputs.map(|file| file.metadata().map_or(0, |facts| facts.len()));
-        if now != sizes {
-            sizes = now;
-            progressed = Instant::now();
-        } else if progressed.elapsed() > limit {
-            let cause = format!("pg_dump made no progress for {}", units::duration(limit));
-            return Err(Error::temporary(cause));
-        }
+        progressed = Instant::now();
     }
+    Ok(printed.map(|bytes| {
+        String::from_utf8(bytes)
+            .unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into_owned())
+    }))
 }
 
-fn text(mut file: File) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    file.rewind()?;
-    file.read_to_end(&mut bytes)?;
-    Ok(String::from_utf8(bytes)
-        .unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into_owned()))
+fn stalled(limit: Duration) -> Error {
+    Error::temporary(format!("pg_dump made no progress for {}", units::duration(limit)))
+}
+
+fn lost(error: io::Error) -> Error {
+    Error::temporary(format!("lost pg_dump: {error}"))
 }

@@ -138,7 +138,8 @@ fn a_dump_that_is_cut_short_drops_nothing_and_no_dump_outlives_walstep() {
         pair.source.wait_until(&format!("SELECT ({waiting}) = 0"));
     }
 
-    pair.wrap_pg_dump("");
+    // To pg_dump, the disk is full.
+    pair.wrap_pg_dump("trap '' XFSZ; ulimit -f 0");
     pair.follows(&[]);
     assert_eq!(pair.target.value(objects), before);
 }
