@@ -41,7 +41,8 @@ pub fn run(settings: &Settings, flags: &Flags<'_>) -> Result<ExitCode> {
         }
     }
     let verified = ask(&mut asker, &order);
-    let ended = asker.finish(Duration::MAX);
+    // Another table's load may last for hours, and the next `run` goes on with it.
+    let ended = asker.finish(stream.source.stall_limit());
     let verified = match verified {
         Err(error) if error.kind() == Kind::Rejected && !flags.repair => {
             let tables = survey(stream, copy, |survey| survey.compare(&order))?;

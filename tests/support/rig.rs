@@ -163,7 +163,10 @@ impl Rig {
 impl Drop for Rig {
     fn drop(&mut self) {
         let runs = *self.runs.get_mut();
-        for number in runs.saturating_sub(4)..runs {
+        // A `run` that finds the stream taken says nothing, and would crowd out the one that has it.
+        let has_a_log = |number: &_| !self.read(&format!(".run-{number}.err")).is_empty();
+        let latest = (0..runs).rev().filter(|_| std::thread::panicking()).filter(has_a_log).take(4);
+        for number in Vec::from_iter(latest).into_iter().rev() {
             let title = self.read(&format!(".run-{number}.title"));
             show_on_failure(&title, || self.read(&format!(".run-{number}.err")));
         }

@@ -303,8 +303,12 @@ impl Follower {
         let own_positions = self.target().into_iter().flat_map(|it| it.record.positions.keys());
         loads.extend(own_positions.map(|name| Load { stage: Stage::CatchingUp, ..load(name) }));
         let error = self.schema.obstacle().map(|error| status::summary(&error));
-        // A table that is blocked for a moment is no news.
-        let blocked = self.schema.blocked().iter().filter(|_| error.is_some());
+        // A loaded table that is blocked for a moment is no news.
+        let is_stale = |name: &Name| {
+            let record = self.target().map(|target| &target.record);
+            record.is_ok_and(|it| it.own(name).is_some() && it.following(name).is_none())
+        };
+        let blocked = self.schema.blocked().iter().filter(|it| error.is_some() || is_stale(it));
         let waiting = self.schema.due().iter().chain(blocked);
         loads.extend(waiting.map(|name| Load { error: error.clone(), ..load(name) }));
         if let Some((table, error)) = self.search.as_ref().and_then(Search::trouble) {

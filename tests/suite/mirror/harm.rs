@@ -136,6 +136,8 @@ fn a_dump_that_is_cut_short_drops_nothing_and_no_dump_outlives_walstep() {
         });
         run.kill();
         pair.source.wait_until(&format!("SELECT ({waiting}) = 0"));
+        // With no `run`, this takes the stream, and does not stay for the other table.
+        pair.rig.ok(&["verify", "--table", "t", "--timeout", "500ms"]).prints(&["1 table equal"]);
     }
 
     // To pg_dump, the disk is full.
