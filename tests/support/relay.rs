@@ -23,6 +23,8 @@ pub enum Fault {
     Lag,
     /// The server does the work, and the connection is closed in place of its word of success.
     AcceptThenDrop,
+    /// Turns into [`Self::AcceptThenDrop`] once the client sends these bytes.
+    AcceptThenDropAt(&'static [u8]),
 }
 
 #[derive(Default)]
@@ -116,13 +118,20 @@ impl Shared {
             let bytes = &buffer[..length];
             let fault = self.fault.lock().unwrap().filter(|fault| match fault {
                 Fault::Refuse | Fault::Hang => !is_answer,
-                Fault::RefuseAt(part) | Fault::HangAt(part) => !is_answer && has(bytes, part),
+                Fault::RefuseAt(part) | Fault::HangAt(part) | Fault::AcceptThenDropAt(part) => {
+                    !is_answer && has(bytes, part)
+                }
                 Fault::Drip | Fault::Lag => is_answer,
                 Fault::AcceptThenDrop => is_answer && tells_of_success(bytes),
             });
-            self.strikes.fetch_add(usize::from(fault.is_some()), SeqCst);
+            let strikes = fault.is_some_and(|it| !matches!(it, Fault::AcceptThenDropAt(_)));
+            self.strikes.fetch_add(usize::from(strikes), SeqCst);
             match fault {
                 None => to.write_all(bytes)?,
+                Some(Fault::AcceptThenDropAt(_)) => {
+                    *self.fault.lock().unwrap() = Some(Fault::AcceptThenDrop);
+                    to.write_all(bytes)?;
+                }
                 Some(Fault::Refuse | Fault::RefuseAt(_) | Fault::AcceptThenDrop) => break,
                 Some(Fault::Hang | Fault::HangAt(_)) => {
                     return io::copy(&mut from, &mut io::sink()).map(drop);

@@ -193,7 +193,10 @@ impl Fault {
                 let span = backfill::strike(lane, at, rng);
                 lane.backfills[at].push(span);
             }
-            Self::Reload => lane.command(None, &["reload"]),
+            Self::Reload => {
+                lane.wait("the stream has run on this host", RECOVERY, |lane| lane.has_run_here());
+                lane.command(None, &["reload"]);
+            }
             Self::HostCutOff | Self::HostFreezes => {
                 let mut former = lane.move_to_another_host();
                 if matches!(self, Self::HostFreezes) {

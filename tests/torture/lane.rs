@@ -5,8 +5,11 @@
 
 use std::ops::RangeInclusive;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
+
+use walstep::state::routes;
 
 use crate::fault::{RECOVERY, TIMEOUT};
 use crate::judge::{Evidence, Look};
@@ -125,9 +128,19 @@ impl<'a> Lane<'a> {
         });
     }
 
+    fn state_folder(&self) -> PathBuf {
+        self.rig.path(&format!(".local/state/walstep/{}", self.name))
+    }
+
+    pub fn has_run_here(&self) -> bool {
+        routes::known(&self.state_folder()).is_ok_and(|routes| !routes.is_empty())
+    }
+
     pub fn has_requests(&self) -> bool {
-        let folder = self.rig.path(&format!(".local/state/walstep/{}/requests", self.name));
-        folder.read_dir().is_ok_and(|mut entries| entries.next().is_some())
+        self.state_folder()
+            .join("requests")
+            .read_dir()
+            .is_ok_and(|mut entries| entries.next().is_some())
     }
 
     pub fn await_wal_end(&mut self) -> u64 {

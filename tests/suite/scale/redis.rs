@@ -28,7 +28,7 @@ fn redis_holds_each_event_once_across_kills_lost_replies_and_a_lost_state_folder
     let mut run = rig.start(&["run"]);
     source.buy(1..=1);
     source.wait_for_ack(&source.flushed_lsn());
-    relay.inflict(Some(Fault::AcceptThenDrop));
+    relay.inflict(Some(Fault::AcceptThenDropAt(br#""op":"insert""#)));
     source.sql("INSERT INTO purchases (id) SELECT generate_series(2, 6000)");
     run.wait_for("a part is taken and its reply lost", |_| redis.length("walstep") > 1);
     wait_for("the reply is dropped", || relay.strikes() > 0);
