@@ -28,7 +28,8 @@ SELECT jsonb_build_object(
                   UNION
                     SELECT part FROM types JOIN pg_type kind USING (oid) CROSS JOIN LATERAL (
                         SELECT greatest(typelem, typbasetype) UNION ALL
-                        SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid) parts (part)
+                        SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid UNION ALL
+                        SELECT rngsubtype FROM pg_range WHERE kind.oid IN (rngtypid, rngmultitypid)) parts (part)
                     WHERE part >= 16384)
                 SELECT string_agg(concat(attrelid, '.', attnum), ' ' ORDER BY attrelid, attnum)
                 FROM types JOIN pg_type kind USING (oid) JOIN pg_attribute ON attrelid = typrelid

@@ -92,13 +92,16 @@ fn routine_work_writes_no_row_and_partitions_that_came_and_went_leave_none() {
 
 #[test]
 fn a_listed_table_follows_a_partition_that_came_and_went_and_an_altered_composite_type() {
-    const SPOT: &str = "CREATE TYPE spot AS (x int, y int)";
+    const SPOT: &str =
+        "CREATE TYPE spot AS (x int, y int); CREATE TYPE stretch AS RANGE (subtype = spot)";
     let schema = format!(
         "{MONTHS}; CREATE TABLE views (LIKE hits INCLUDING ALL) PARTITION BY RANGE (id);
          {SPOT}; CREATE TABLE places (id int PRIMARY KEY, at spot);
-         INSERT INTO places VALUES (1, (1, 2)), (2, NULL)"
+         INSERT INTO places VALUES (1, (1, 2)), (2, NULL);
+         CREATE TABLE walks (id int PRIMARY KEY, along stretch);
+         INSERT INTO walks VALUES (1, stretch((1, 2), (3, 4)))"
     );
-    let tables = ["hits", "views", "places"];
+    let tables = ["hits", "views", "places", "walks"];
     let pair = Pair::new(&schema, &tables);
     pair.target.sql(SPOT);
     pair.catch_up();
@@ -110,7 +113,7 @@ fn a_listed_table_follows_a_partition_that_came_and_went_and_an_altered_composit
         "ALTER TYPE spot DROP ATTRIBUTE y, ADD ATTRIBUTE y int",
     ];
     let written = pair.written_by(&tables, || pair.follows(&history, &tables));
-    assert_eq!(written, [&NO_ROWS[..], &NO_ROWS, &[1]]);
+    assert_eq!(written, [&NO_ROWS[..], &NO_ROWS, &[1], &[1]]);
 }
 
 #[test]
