@@ -37,21 +37,22 @@ pub struct Search {
 }
 
 impl Search {
-    /// Gives `None` if the copy holds no table yet.
-    pub fn start(background: &Background, record: &CopyRecord) -> Result<Option<Self>> {
+    /// If the copy holds no table yet, the search has ended at once.
+    pub fn start(background: &Background, record: &CopyRecord) -> Result<Self> {
         let held = record.tables.keys().filter_map(|name| record.own(name)?.definition.as_ref());
         let tables = Vec::from_iter(held.map(|table| (table.oid, table.name.clone())));
-        if tables.is_empty() {
-            return Ok(None);
-        }
-        log::info!("searching the copied tables for whole rows that have an excluded column");
         let (tell, outcome) = bounded(1);
         let search = Search { cancelled: Arc::default(), outcome, trouble: Arc::default() };
+        if tables.is_empty() {
+            drop(tell.send(Ok(())));
+            return Ok(search);
+        }
+        log::info!("searching the copied tables for whole rows that have an excluded column");
         let (cancelled, trouble) = (search.cancelled.clone(), search.trouble.clone());
         background.spawn("search", move |background| {
             drop(tell.send(scan_all(&background, &tables, &cancelled, &trouble)));
         })?;
-        Ok(Some(search))
+        Ok(search)
     }
 
     /// Gives the outcome, once it has come.
@@ -99,9 +100,11 @@ fn scan(background: &Background, tables: &[(Oid, Name)], cancelled: &AtomicBool)
     check_wanted(cancelled)?;
     let Background { source, spill_folder, hiding, .. } = background;
     let oids = Vec::from_iter(tables.iter().map(|(oid, _)| *oid));
-    let sql = &mut source.sql()?;
-    let before = publication::tables_among(sql, &source.publication, Some(&oids))?;
-    let sizes = table::sizes(sql, &oids)?;
+    let mut sql = source.sql()?;
+    let before = publication::tables_among(&mut sql, &source.publication, Some(&oids))?;
+    let sizes = table::sizes(&mut sql, &oids)?;
+    // It would be idle for as long as the scan takes.
+    drop(sql);
     let is_small = |table: &Definition| sizes.get(&table.oid).is_none_or(|it| it.bytes < SMALL);
     let mut rows = Rows::connect(source, spill_folder.clone())?;
     for some in before.chunk_by(|one, next| is_small(one) && is_small(next)) {
@@ -118,10 +121,11 @@ fn scan(background: &Background, tables: &[(Oid, Name)], cancelled: &AtomicBool)
 }
 
 fn failed(error: Error) -> Error {
+    let error = chunks::blame_migration(error);
     let kind = match error.kind() {
         Kind::Stopped => return error,
         // A migration has passed.
-        kind if kind == Kind::Busy || chunks::is_missing_name(&error) => Kind::Temporary,
+        Kind::Busy => Kind::Temporary,
         // No transaction is to blame, and none could be skipped.
         Kind::Rejected => Kind::Fatal,
         kind => kind,

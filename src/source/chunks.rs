@@ -339,6 +339,11 @@ pub fn is_missing_name(error: &Error) -> bool {
     matches!(error.sqlstate(), Some(&SqlState::UNDEFINED_TABLE | &SqlState::UNDEFINED_COLUMN))
 }
 
+/// Makes the error `Busy` if a name that the catalog gave has gone since.
+pub fn blame_migration(error: Error) -> Error {
+    if is_missing_name(&error) { error.with_kind(Kind::Busy) } else { error }
+}
+
 pub fn was_altered(table: &Name) -> Error {
     Error::new(Kind::Busy, format!("{table} was altered while it was being read"))
 }

@@ -275,18 +275,17 @@ fn sharing_a_chunk(tables: &[Reading], room: u64) -> usize {
 
 /// The SQLSTATE is dropped, so that a copy does not take this for the target's error.
 fn failed(error: Error, query: &Query) -> Error {
-    let kind = match error.sqlstate() {
+    let error = match error.sqlstate() {
         _ if error.kind() == Kind::Stopped => return error,
         // Elsewhere this code means a standby, which may yet be promoted.
         Some(&SqlState::READ_ONLY_SQL_TRANSACTION) => {
             return Error::fatal(format!("--where tries to write: {}", error.cause()));
         }
-        _ if chunks::is_missing_name(&error) => Kind::Busy,
-        _ => error.kind(),
+        _ => chunks::blame_migration(error),
     };
     let what = query.table.as_ref().map_or("the catalog".to_owned(), ToString::to_string);
     let word = |error: &Error| format!("cannot read {what} from the source: {error}");
-    Error::new(kind, word(&error)).with_redacted(word(&error.redacted()))
+    Error::new(error.kind(), word(&error)).with_redacted(word(&error.redacted()))
 }
 
 /// Fails unless a snapshot could read every row of the tables.

@@ -390,19 +390,16 @@ impl Follower {
         if !self.hiding()?.owes_search {
             return Ok(());
         }
-        if let Some(search) = &self.search {
-            let Some(outcome) = search.poll() else { return Ok(()) };
-            self.search = None;
-            self.look_again();
-            self.take_turn(&[])?;
-            outcome?;
-        } else {
-            self.search = Search::start(&self.background()?, &self.target()?.record)?;
+        if self.search.is_none() {
+            self.search = Some(Search::start(&self.background()?, &self.target()?.record)?);
         }
-        if let (None, Some(hiding)) = (&self.search, &mut self.hiding) {
-            self.rules.save_as_searched()?;
-            hiding.owes_search = false;
-        }
+        let Some(outcome) = self.search.as_ref().and_then(Search::poll) else { return Ok(()) };
+        self.search = None;
+        self.look_again();
+        self.take_turn(&[])?;
+        outcome?;
+        self.rules.save_as_searched()?;
+        self.hiding.iter_mut().for_each(|hiding| hiding.owes_search = false);
         Ok(())
     }
 
