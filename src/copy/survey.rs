@@ -15,6 +15,7 @@ use crate::model::wanted_tables::WantedTables;
 use crate::pg::client::{Client, field};
 use crate::pg::quote;
 use crate::protocol::lsn::Lsn;
+use crate::source::chunks;
 use crate::source::snapshot::{self, Exported};
 use crate::state::requests::VerifyOrder;
 
@@ -77,7 +78,7 @@ impl Survey {
                 Work { background: &self.background, except: &order.except, shared, until: None };
             work.compare(&mut rows, copy, tables.collect(), 1)
         };
-        let outcome = compare();
+        let outcome = compare().map_err(chunks::blame_migration);
         self.background.connector.conclude(outcome)?;
         Ok(tasks.into_iter().filter_map(|task| Some(task.outcome?.comparison)).collect())
     }

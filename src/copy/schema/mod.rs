@@ -144,14 +144,16 @@ impl SchemaFollower {
         wanted: impl Fn(&Name) -> bool,
     ) -> Result<Vec<Name>> {
         self.take_look(turn, &[])?;
-        self.catalog.refresh(turn.target, &self.look, &HashSet::new())?;
-        let names = self.look.tables.iter().map(|table| &table.name).filter(|name| wanted(name));
+        let names = self.look.tables.iter().map(|table| &table.name);
+        // A running process may keep the others locked.
+        let others = names.clone().filter(|name| !wanted(name)).cloned().collect();
+        self.catalog.refresh(turn.target, &self.look, &others)?;
         let judge = |name: &Name| {
             let is_foreign =
                 plan::tables::has_foreign_rows(&turn.target.record, &self.catalog, name);
             is_foreign.map(|is_foreign| is_foreign.then(|| name.clone())).transpose()
         };
-        names.filter_map(judge).collect()
+        names.filter(|name| wanted(name)).filter_map(judge).collect()
     }
 
     /// The first turn on a link. It also puts the copy at its position.

@@ -15,6 +15,7 @@ use crate::pg::client::{Client, field};
 use crate::pg::quote;
 use crate::protocol::pgoutput::Oid;
 use crate::runtime::shutdown;
+use crate::source::chunks;
 
 /// A transaction keeps several locks for each table that it touches, and a server has a few thousand.
 pub const MOST_LOCKED: usize = 250;
@@ -148,7 +149,8 @@ pub fn with_rows(sql: &mut Client, tables: &[&TargetTable]) -> Result<HashSet<Na
         shutdown::check()?;
         let probe = |table: &&TargetTable| format!("SELECT FROM {} LIMIT 1;", table.rows());
         let script: String = some.iter().map(probe).collect();
-        let counts = sql.with_own_search_path(|sql| sql.counts(&script))?;
+        let counts = sql.with_own_search_path(|sql| sql.counts(&script));
+        let counts = counts.map_err(chunks::blame_migration)?;
         let found = some.iter().zip(counts).filter(|(_, count)| *count > 0);
         occupied.extend(found.map(|(table, _)| table.name.clone()));
     }

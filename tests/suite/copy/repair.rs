@@ -53,6 +53,24 @@ fn tables_that_hold_rows_are_taken_over_only_with_yes() {
 }
 
 #[test]
+fn a_repair_outlasts_a_table_that_the_copy_drops_meanwhile_and_waits_for_no_other() {
+    let schema = format!("{T}; {ROWS}; CREATE TABLE u (LIKE t INCLUDING ALL)");
+    let pair = Pair::new(&schema, &["t", "u"]);
+    pair.target.sql(&schema);
+    let mut migration = pair.target.session();
+    migration.sql("BEGIN; DROP TABLE u");
+    pair.rig.run(&["verify", "--repair", "--table", "t"]).exits(2).says(&["public.t", "--yes"]);
+
+    let repairing = pair.rig.start(&["verify", "--repair", "--yes"]);
+    pair.target.wait_until(
+        "SELECT count(*) > 0 FROM pg_locks WHERE relation = 'u'::regclass AND NOT granted",
+    );
+    migration.sql("COMMIT");
+    repairing.wait().exits(0);
+    pair.assert_equal(&["t", "u"]);
+}
+
+#[test]
 fn a_table_that_another_stream_or_an_enabled_subscription_feeds_is_refused() {
     let pair = Pair::loaded(&format!("{T}; {ROWS}"), &["t"]);
     pair.target.sql("UPDATE t SET n = 0 WHERE id = 1");
