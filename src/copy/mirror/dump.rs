@@ -5,7 +5,7 @@
 
 use std::io::{self, PipeReader, Read};
 use std::os::fd::AsFd;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
@@ -99,7 +99,7 @@ fn run(mut command: Command, timeout: Duration) -> Result<String> {
     // The pipes end only once our own copies of their writing ends are closed.
     drop(command);
     let limit = timeout * watchdog::LONG;
-    let ended = read_to_end([stdout, stderr], limit).and_then(|printed| {
+    let ended = read_to_end(&mut child, [stdout, stderr], limit).and_then(|printed| {
         let status = poll_until(limit, || child.try_wait().map_err(lost))?;
         Ok((status.ok_or_else(|| stalled(limit))?, printed))
     });
@@ -125,17 +125,22 @@ fn end_with_this_thread(command: &mut Command) {
 }
 
 /// This may take any time, so long as either pipe brings something within each `limit`.
-fn read_to_end(pipes: [PipeReader; 2], limit: Duration) -> Result<[String; 2]> {
+fn read_to_end(child: &mut Child, pipes: [PipeReader; 2], limit: Duration) -> Result<[String; 2]> {
     let mut printed = [Vec::new(), Vec::new()];
     let mut open = Vec::from_iter(pipes.iter().zip(&mut printed));
     let mut buffer = [0; 16 << 10];
     let mut progressed = Instant::now();
     while !open.is_empty() {
         shutdown::check()?;
+        let has_exited = child.try_wait().map_err(lost)?.is_some();
         let requests = open.iter().map(|(pipe, _)| PollFd::new(pipe.as_fd(), PollFlags::POLLIN));
         let mut requests = Vec::from_iter(requests);
         let _none_if_interrupted = poll(&mut requests, TICK_MILLIS);
         let Some(ready) = requests.iter().position(|it| it.any() == Some(true)) else {
+            // A script may leave a helper behind, such as a tunnel, that keeps the pipes open.
+            if has_exited {
+                break;
+            }
             if progressed.elapsed() > limit {
                 return Err(stalled(limit));
             }

@@ -140,8 +140,8 @@ fn a_dump_that_is_cut_short_drops_nothing_and_no_dump_outlives_walstep() {
         pair.rig.ok(&["verify", "--table", "t", "--timeout", "500ms"]).prints(&["1 table equal"]);
     }
 
-    // To pg_dump, the disk is full.
-    pair.wrap_pg_dump("trap '' XFSZ; ulimit -f 0");
+    // To pg_dump, the disk is full. A helper keeps its output open for as long as walstep runs.
+    pair.wrap_pg_dump("trap '' XFSZ; ulimit -f 0; while kill -0 $PPID 2>&-; do sleep 1; done &");
     pair.follows(&[]);
     assert_eq!(pair.target.value(objects), before);
 }
