@@ -117,6 +117,11 @@ fn refuse_to_take_over(stream: &StreamOptions, copy: &PgCopy, order: VerifyOrder
     for table in survey(stream, copy, |survey| survey.compare(&order))? {
         let rows = count(table.copy_rows, "row");
         say(format!("{} holds {rows}. Taking it over means {}", table.name, table.writes()));
+        for column in &table.lacking {
+            say(format!(
+                "  It lacks the column {column}, which would be added and filled in every row"
+            ));
+        }
     }
     let names = Vec::from_iter(order.tables.iter().take(3).map(Name::to_string)).join(", ");
     let more = if order.tables.len() > 3 { " and others" } else { "" };
@@ -170,6 +175,9 @@ pub fn describe(table: &Comparison) -> Vec<String> {
             table.key.join(", "),
             rows.examples.join("), (")
         ));
+    }
+    for column in &table.lacking {
+        lines.push(format!("  the copy lacks the column {column}"));
     }
     lines
 }

@@ -57,7 +57,7 @@ impl Survey {
         self.background.hiding.hide(&mut definitions)?;
         let mut tasks = Vec::from_iter(definitions.iter().map(Task::new));
         let copy = &mut self.background.connect()?.sql;
-        let mut compare = || {
+        let compare = || {
             copy.begin_snapshot(None)?;
             let mut existing = HashMap::new();
             for some in definitions.chunks(table::MOST_LOCKED) {
@@ -76,11 +76,19 @@ impl Survey {
             let shared = &Shared::default();
             let work =
                 Work { background: &self.background, except: &order.except, shared, until: None };
-            work.compare(&mut rows, copy, tables.collect(), 1)
+            work.compare(&mut rows, copy, tables.collect(), 1)?;
+            let comparisons = tasks.into_iter().zip(&definitions).filter_map(|(task, table)| {
+                let copy = existing.get(&table.name)?;
+                let is_lacking =
+                    |name: &String| copy.column(name).is_none() && !work.excepts(table, name);
+                let lacking =
+                    table.columns.iter().map(|it| it.name.clone()).filter(is_lacking).collect();
+                Some(Comparison { lacking, ..task.outcome?.comparison })
+            });
+            Ok(comparisons.collect())
         };
         let outcome = compare().map_err(chunks::blame_migration);
-        self.background.connector.conclude(outcome)?;
-        Ok(tasks.into_iter().filter_map(|task| Some(task.outcome?.comparison)).collect())
+        self.background.connector.conclude(outcome)
     }
 }
 

@@ -21,6 +21,9 @@ pub struct Comparison {
     pub extra: Rows,
     /// The rows that both have under the same key, but with different values.
     pub changed: Rows,
+    /// The published columns that the copy lacks, and that the counts leave out.
+    #[serde(default)]
+    pub lacking: Vec<String>,
 }
 
 impl Comparison {
@@ -35,6 +38,7 @@ impl Comparison {
             missing,
             extra,
             changed,
+            lacking: Vec::new(),
         }
     }
 
@@ -43,7 +47,7 @@ impl Comparison {
     }
 
     pub fn is_equal(&self) -> bool {
-        self.differing() == 0
+        self.differing() == 0 && self.lacking.is_empty()
     }
 
     /// What it takes to make the copy equal, such as "2 added, 0 changed and 1 deleted".

@@ -209,16 +209,18 @@ impl Work<'_> {
     }
 
     fn pair(&self, Table { definition, copy, .. }: &Table<'_>) -> Pair {
-        let is_left_out = |column: &str| {
-            copy.column(column).is_none()
-                || self.except.iter().any(|it| it.names(&definition.name, Some(column)))
-        };
+        let is_left_out =
+            |column: &str| copy.column(column).is_none() || self.excepts(definition, column);
         // A mirror computes these itself, and must get the source's values.
         let stored = definition
             .stored
             .iter()
             .filter(|it| self.background.connector.mirror && !is_left_out(it));
         Pair::new(definition, copy, is_left_out).including(stored)
+    }
+
+    pub fn excepts(&self, table: &Definition, column: &str) -> bool {
+        self.except.iter().any(|it| it.names(&table.name, Some(column)))
     }
 
     fn control<'c>(&'c self, may_go_on: &'c dyn Fn() -> Result<()>) -> Control<'c> {

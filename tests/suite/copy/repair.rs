@@ -39,12 +39,13 @@ fn tables_that_hold_rows_are_taken_over_only_with_yes() {
     let pair = Pair::new(&schema, &tables);
     pair.target.sql(&schema);
     pair.source.sql("UPDATE t SET n = 0 WHERE id = 1; DELETE FROM t WHERE id IN (2, 3)");
-    pair.source.sql("INSERT INTO u VALUES (101)");
+    pair.source.sql("INSERT INTO u VALUES (101); ALTER TABLE u ADD note text");
     let before = tables.map(|table| pair.target.digest(table));
     pair.rig.run(&["run", "--once"]).exits(1).says(&["`walstep verify --repair`"]);
     pair.rig.run(&REPAIR).exits(2).says(&["--yes"]).prints(&[
         "public.t holds 100 rows. Taking it over means 0 added, 1 changed and 2 deleted",
         "public.u holds 100 rows. Taking it over means 1 added, 0 changed and 0 deleted",
+        "It lacks the column note, which would be added and filled in every row",
     ]);
     assert_eq!(tables.map(|table| pair.target.digest(table)), before);
     let take_over = || pair.rig.ok(&["verify", "--repair", "--yes"]);
