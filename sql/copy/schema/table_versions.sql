@@ -4,7 +4,14 @@ WITH RECURSIVE family (root, oid) AS (
     SELECT oid, oid FROM ({tables}) chosen
   UNION ALL
     SELECT root, inhrelid FROM family JOIN pg_inherits ON inhparent = family.oid
-    JOIN pg_class child ON child.oid = inhrelid AND child.relispartition)
+    JOIN pg_class child ON child.oid = inhrelid AND child.relispartition),
+-- The relations whose row type, or an array of it, is in a column or in another type. Tables are among them.
+used_composites AS (
+    SELECT composite.typrelid
+    FROM pg_depend JOIN pg_type used ON used.oid = refobjid
+    JOIN pg_type composite ON composite.oid = coalesce(nullif(used.typelem, 0), used.oid)
+    WHERE refclassid = 'pg_type'::regclass AND deptype = 'n'
+      AND classid IN ('pg_class'::regclass, 'pg_type'::regclass))
 SELECT root AS oid,
        min(n.nspname::text) FILTER (WHERE c.oid = root) AS schema,
        min(c.relname::text) FILTER (WHERE c.oid = root) AS table,
@@ -12,8 +19,8 @@ SELECT root AS oid,
            c.oid, c.xmin, n.nspname, c.relhassubclass, length(c.relpages::text),
            -- A type or a collation can be renamed, and a composite type altered, with no change to the columns that use it.
            ARRAY(SELECT concat(xmin, CASE WHEN atttypid >= 16384 THEN concat(atttypid::regtype, (
-                                   SELECT sum(a.xmin::text::int8) FROM pg_class composite
-                                   JOIN pg_attribute a ON a.attrelid = composite.oid WHERE relkind = 'c')) END,
+                                   SELECT sum(xmin::text::int8) FROM pg_attribute
+                                   WHERE attrelid IN (TABLE used_composites))) END,
                                CASE WHEN attcollation >= 16384 THEN attcollation::regcollation END)
                  FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),
            (SELECT sum(xmin::text::int8) FROM pg_index WHERE indrelid = c.oid),

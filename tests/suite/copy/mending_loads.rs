@@ -91,6 +91,24 @@ fn routine_work_writes_no_row_and_partitions_that_came_and_went_leave_none() {
 }
 
 #[test]
+fn a_running_copy_notices_that_a_table_whose_rows_a_column_holds_was_altered() {
+    const ADDRESS: &str = "CREATE TABLE address (street text, town text)";
+    let schema = format!(
+        "{ADDRESS}; CREATE TABLE people (id int PRIMARY KEY, homes address[]);
+         INSERT INTO people VALUES (1, ARRAY[('a', 'b')::address])"
+    );
+    let pair = Pair::new(&schema, &["people"]);
+    pair.target.sql(ADDRESS);
+    pair.catch_up();
+    let run = pair.rig.start(&["run"]);
+    pair.source.sql("INSERT INTO people VALUES (2)");
+    pair.target.wait_until("SELECT count(*) = 2 FROM people");
+    pair.source.sql("ALTER TABLE address DROP street, ADD country text");
+    pair.target.wait_until("SELECT homes[1]::text = '(b,)' FROM people WHERE id = 1");
+    run.stop();
+}
+
+#[test]
 fn a_listed_table_follows_a_partition_that_came_and_went_and_an_altered_composite_type() {
     const SPOT: &str =
         "CREATE TYPE spot AS (x int, y int); CREATE TYPE stretch AS RANGE (subtype = spot)";
