@@ -54,7 +54,14 @@ THEN 'null' ELSE jsonb_strip_nulls(jsonb_build_object(
         WHEN entry.kind <> 'SHELL TYPE' THEN format('DROP %s %s CASCADE;', entry.kind, it.identity) END,
     'rename', CASE
         WHEN con.oid IS NOT NULL THEN format('ALTER TABLE %s RENAME CONSTRAINT %I TO ', con.conrelid::regclass, con.conname)
-        WHEN entry.kind IN ('INDEX', 'TYPE', 'DOMAIN', 'COLLATION') THEN format('ALTER %s %s RENAME TO ', entry.kind, it.identity) END
+        WHEN entry.kind IN ('INDEX', 'TYPE', 'DOMAIN', 'COLLATION') THEN format('ALTER %s %s RENAME TO ', entry.kind, it.identity) END,
+    'renames_of_parts', CASE WHEN entry.kind = 'TYPE' THEN ARRAY(
+        SELECT format('ALTER %s %s RENAME TO ', part.type, part.identity)
+        FROM pg_range JOIN pg_depend ON refclassid = entry.class AND refobjid IN (rngtypid, rngmultitypid)
+        CROSS JOIN pg_identify_object(classid, objid, 0) part
+        WHERE rngtypid = entry.oid AND deptype = 'i' AND (classid = 'pg_proc'::regclass OR objid = rngmultitypid)
+        -- A constructor's arguments name the multirange, so that comes last.
+        ORDER BY part.type, part.identity) END
 ))::text END
 FROM unnest($1::oid[], $2::oid[], $3::text[]) WITH ORDINALITY entry (class, oid, kind, place)
 CROSS JOIN pg_identify_object(nullif(entry.class, 0), entry.oid, 0) it

@@ -61,6 +61,8 @@ pub struct Extras {
     pub is_permissive: bool,
     /// The statement that takes it from every role but its owner, unless no other role has it.
     pub revoke: Option<String>,
+    /// As [`Object::rename`], for a range's constructors and its multirange.
+    pub renames_of_parts: Vec<String>,
     /// This role may not read all of it.
     pub is_hidden: bool,
     /// What a person can do if the mirror cannot follow it.
@@ -73,6 +75,7 @@ static NO_EXTRAS: Extras = Extras {
     runs_as_owner: false,
     is_permissive: false,
     revoke: None,
+    renames_of_parts: Vec::new(),
     is_hidden: false,
     advice: None,
 };

@@ -67,6 +67,7 @@ struct Described {
     create: Option<String>,
     drop: Option<Box<str>>,
     rename: Option<Box<str>>,
+    renames_of_parts: Vec<String>,
     /// An extension's.
     version: Option<String>,
     /// A table's NOT NULL constraints, as items of its list of columns.
@@ -238,6 +239,7 @@ impl<'a> Builder<'a> {
         object.set_extras(Extras {
             search_path,
             revoke,
+            renames_of_parts: described.renames_of_parts,
             refers_to,
             runs_as_owner,
             is_permissive,

@@ -116,7 +116,9 @@ pub fn create(theirs: &Object) -> String {
 /// are resynced.
 fn set_aside(ours: &Object, successor: &str) -> Option<String> {
     let name = format!("{SET_ASIDE}{:x}", digest(&*ours.text) ^ digest(successor));
-    rename(ours, &name).filter(|_| ours.is(&["TYPE", "DOMAIN", "COLLATION"]))
+    let own = rename(ours, &name).filter(|_| ours.is(&["TYPE", "DOMAIN", "COLLATION"]))?;
+    let parts = ours.extras().renames_of_parts.iter().map(|lead| format!("{lead}{name}_part;"));
+    Some(parts.chain([own]).collect())
 }
 
 fn rename(ours: &Object, name: &str) -> Option<String> {
