@@ -20,9 +20,9 @@ SELECT jsonb_build_object(
             'collation', (SELECT a.attcollation::regcollation::text FROM pg_type
                           WHERE oid = a.atttypid AND typcollation <> a.attcollation),
             'has_missing', coalesce(missing.by_name ? a.attname, false),
-            'missing', missing.by_name -> a.attname,
+            'missing', missing.by_name -> a.attname)
             -- Types below this OID come with Postgres.
-            'composites', CASE WHEN a.atttypid >= 16384 THEN (
+            || CASE WHEN a.atttypid >= 16384 OR a.atttypid::regtype::text ~ '^(reg|aclitem)' THEN (
                 WITH RECURSIVE types (oid) AS (
                     SELECT a.atttypid
                   UNION
@@ -30,10 +30,16 @@ SELECT jsonb_build_object(
                         SELECT greatest(typelem, typbasetype) UNION ALL
                         SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid UNION ALL
                         SELECT rngsubtype FROM pg_range WHERE kind.oid IN (rngtypid, rngmultitypid)) parts (part)
-                    WHERE part >= 16384)
-                SELECT string_agg(concat(attrelid, '.', attnum), ' ' ORDER BY attrelid, attnum)
-                FROM types JOIN pg_type kind USING (oid) JOIN pg_attribute ON attrelid = typrelid
-                WHERE attnum > 0 AND NOT attisdropped) END)
+                    WHERE part > 0)
+                SELECT jsonb_build_object(
+                    'composites', (
+                        SELECT string_agg(concat(attrelid, '.', attnum), ' ' ORDER BY attrelid, attnum)
+                        FROM types JOIN pg_type USING (oid) JOIN pg_attribute ON attrelid = typrelid
+                        WHERE oid >= 16384 AND attnum > 0 AND NOT attisdropped),
+                    'naming_types', ARRAY(
+                        SELECT oid::regtype::text FROM types
+                        WHERE oid < 16384 AND oid::regtype::text ~ '^(reg[a-z]+|aclitem)$' ORDER BY types.oid)))
+               ELSE '{}' END
         FROM pg_attribute a
         WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
           AND coalesce(listed -> 'attnames' ? a.attname, true)

@@ -18,7 +18,7 @@ objects (shown_by, oid, name, namespace) AS (
     UNION ALL SELECT '{regdictionary}', oid, dictname, dictnamespace FROM pg_ts_dict
     UNION ALL SELECT '{regcollation}', oid, collname, collnamespace FROM pg_collation
     UNION ALL SELECT '{regnamespace}', oid, nspname, oid FROM pg_namespace
-    UNION ALL SELECT '{regrole}', oid, rolname, 'pg_catalog'::regnamespace::oid FROM pg_roles),
+    UNION ALL SELECT '{regrole,aclitem}', oid, rolname, 'pg_catalog'::regnamespace::oid FROM pg_roles),
 versions (version) AS (
     SELECT concat(e.oid, ':', e.xmin) FROM types JOIN pg_enum e ON enumtypid = types.oid
   UNION ALL

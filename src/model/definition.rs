@@ -103,6 +103,15 @@ pub struct ColumnDefinition {
     /// Changes when an attribute of a composite type in the column's type is added or dropped.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub composites: Option<String>,
+    /// The types in the column's type that store an object's OID and print its name, as `regclass` does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub naming_types: Vec<String>,
+}
+
+impl ColumnDefinition {
+    pub fn names_objects(&self) -> bool {
+        !self.naming_types.is_empty()
+    }
 }
 
 impl Definition {

@@ -244,7 +244,7 @@ impl<'a> Reader<'a> {
         let key = table.event_key();
         // A composite's text has no type of its own, and an object's name may change at any time.
         let has_odd_text = |(defined, column): (&ColumnDefinition, &Column)| {
-            column.key && (defined.composites.is_some() || chunks::names_objects(column.base.oid))
+            column.key && (defined.composites.is_some() || defined.names_objects())
         };
         if key.is_empty() || table.columns.iter().zip(&shape.columns).any(has_odd_text) {
             return &[];
@@ -277,7 +277,7 @@ impl<'a> Reader<'a> {
         let place = |name: &String| table.columns.iter().position(|column| column.name == *name);
         let places: Option<Vec<usize>> = key.iter().map(place).collect();
         let key = places.filter(|_| self.rows.speaks_utf8() || is_ascii).unwrap_or_default();
-        let types = TypeVersions::read(&mut self.catalog.sql, &table)?;
+        let types = TypeVersions::read(&mut self.catalog.sql, &table, &definition)?;
         let wanted = Reading { scan, columns };
         Ok(TablePlan { index, definition, table, all, wanted, key, types })
     }

@@ -148,9 +148,9 @@ impl Scan {
         let mut scan = Scan::new(table.oid, &table.name, table.partitions.is_some(), table.key());
         let filter = table.row_filter.as_deref().unwrap_or("true");
         scan.condition = format!("({filter}) AND {}", condition.unwrap_or(&scan.condition));
-        let mut types = table.columns.iter().map(|column| column.type_oid);
+        let mut columns = table.columns.iter();
         scan.empties_path_late = condition.is_some()
-            && types.any(|oid| Type::from_oid(oid).is_none() || names_objects(oid));
+            && columns.any(|it| Type::from_oid(it.type_oid).is_none() || it.names_objects());
         if table.parts.iter().any(|part| part.is_foreign) {
             let local = table.parts.iter().filter(|it| it.file != 0).flat_map(|it| &it.name);
             let alias = quote::identifier(&table.name.table);
@@ -327,11 +327,6 @@ pub fn altered(session: &mut dyn Session, scans: &[&Scan]) -> Result<Vec<bool>> 
 pub fn require_unaltered(session: &mut dyn Session, scans: &[&Scan]) -> Result<()> {
     let first = scans.iter().zip(altered(session, scans)?).find(|(_, is_altered)| *is_altered);
     first.map_or(Ok(()), |(scan, _)| Err(was_altered(&scan.name)))
-}
-
-/// Whether this is `regclass` or a type like it, or an array of such.
-pub fn names_objects(type_oid: Oid) -> bool {
-    Type::from_oid(type_oid).is_some_and(|it| it.name().trim_start_matches('_').starts_with("reg"))
 }
 
 /// Whether a query has failed as it would after a rename or a drop.

@@ -3,8 +3,9 @@
 //! Renaming an enum's label changes every row that has it, and so does renaming a table that a
 //! `regclass` names. A row that was read before the rename would not be recognised in a later change.
 
-use super::chunks::{names_objects, was_altered};
+use super::chunks::was_altered;
 use crate::error::Result;
+use crate::model::definition::Definition;
 use crate::model::table::Table;
 use crate::pg::client::Client;
 use crate::protocol::pgoutput::{FIRST_USER_OID, Oid};
@@ -14,19 +15,22 @@ use crate::protocol::pgoutput::{FIRST_USER_OID, Oid};
 pub struct TypeVersions {
     types: Vec<Oid>,
     pub text: String,
+    /// A name may also change and change back, or come and go, which `text` does not show.
+    pub names_objects: bool,
 }
 
 impl TypeVersions {
     /// Gives `None` if no migration can change how those types print.
-    pub fn read(sql: &mut Client, table: &Table) -> Result<Option<Self>> {
-        let types = table.identifying_columns().map(|column| column.type_oid);
-        let types =
-            Vec::from_iter(types.filter(|&oid| oid >= FIRST_USER_OID || names_objects(oid)));
+    pub fn read(sql: &mut Client, table: &Table, definition: &Definition) -> Result<Option<Self>> {
+        let columns = || table.identifying_columns().filter_map(|it| definition.column(&it.name));
+        let changeable = columns().filter(|it| it.type_oid >= FIRST_USER_OID || it.names_objects());
+        let types = Vec::from_iter(changeable.map(|column| column.type_oid));
         if types.is_empty() {
             return Ok(None);
         }
         let text = present_text(sql, &types)?;
-        Ok((!text.is_empty()).then_some(TypeVersions { types, text }))
+        let names_objects = columns().any(|column| column.names_objects());
+        Ok((!text.is_empty()).then_some(TypeVersions { types, text, names_objects }))
     }
 
     pub fn require_unaltered(&self, sql: &mut Client, table: &Table) -> Result<()> {

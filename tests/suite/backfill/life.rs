@@ -218,8 +218,34 @@ fn rows_are_recognised_after_a_rename_and_after_equal_rows_take_each_others_keys
     assert_eq!(read_after("labelled", rename), Vec::from_iter(1..40));
     let rename = "ALTER TABLE named RENAME TO renamed; DELETE FROM naming WHERE id = 40";
     assert_eq!(read_after("naming", rename), Vec::from_iter(1..40));
+    let and_back = "ALTER TABLE renamed RENAME TO named; DELETE FROM naming WHERE id = 39;
+        ALTER TABLE named RENAME TO renamed";
+    assert!(read_after("naming", and_back).ends_with(&[37, 38]));
     let shift = "UPDATE shifted SET id = id + 1 WHERE id >= 37";
     assert!(read_after("shifted", shift).ends_with(&[35, 36, 38, 39, 40]));
+}
+
+#[test]
+fn a_deleted_row_with_no_key_is_not_read_though_its_delete_shows_another_name() {
+    let source = Pg::start();
+    let schema = "CREATE TABLE first(id int PRIMARY KEY); INSERT INTO first VALUES (0);
+        CREATE DOMAIN relation AS regclass; CREATE TABLE jobs(id int, relation relation);
+        ALTER TABLE jobs REPLICA IDENTITY FULL; INSERT INTO jobs VALUES (1, 'first')";
+    let rig = Rig::follow(&source, schema, &["first", "jobs"]);
+    let (index, release) = held_receiver();
+    rig.ok(&["backfill", "--table", "first", "--table", "jobs"]);
+    let mut running = rig.start(&["run", "--once", "--sink", &index.url()]);
+    running.wait_for_log("read 1 row of public.jobs");
+    source.each(&[
+        "CREATE TABLE staging(); INSERT INTO jobs VALUES (2, 'staging')",
+        "DROP TABLE staging",
+        "DELETE FROM jobs WHERE id = 2",
+        // While the chunk's mark is fresh, its part would go before these changes.
+        "SELECT pg_sleep(0.2)",
+    ]);
+    drop(release);
+    running.wait().exits(0);
+    assert_eq!(read_ids(&index.events()), [0, 1]);
 }
 
 #[test]

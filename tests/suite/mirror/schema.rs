@@ -267,6 +267,11 @@ fn a_name_may_pass_to_another_kind_of_object_and_values_that_name_objects_stay_r
         CREATE AGGREGATE tally(*) (sfunc = int8inc, stype = int8, initcond = '0');
         CREATE TEXT SEARCH CONFIGURATION words (COPY = english);
         CREATE TABLE texts (id int PRIMARY KEY, language regconfig); INSERT INTO texts VALUES (1, 'words');
+        CREATE TYPE text_in AS (languages regconfig[]); CREATE TABLE nested (id int PRIMARY KEY, v text_in);
+        INSERT INTO nested VALUES (1, ROW('{words}'));
+        CREATE TYPE spot AS (x int, y int); CREATE TYPE stretch AS RANGE (subtype = spot);
+        CREATE TABLE walks (id int PRIMARY KEY, along stretch_multirange);
+        INSERT INTO walks VALUES (1, stretch_multirange(stretch((1, 2), (3, 4))));
         CREATE ROLE a; CREATE ROLE b; GRANT SELECT ON u TO a WITH GRANT OPTION; GRANT INSERT ON u TO b;
         SET ROLE a; GRANT SELECT ON u TO b; RESET ROLE";
     let pair = Pair::new(schema, ALL);
@@ -278,6 +283,7 @@ fn a_name_may_pass_to_another_kind_of_object_and_values_that_name_objects_stay_r
         "ALTER DOMAIN d RENAME TO old; CREATE TYPE d AS ENUM ('a'); ALTER TABLE n ALTER d TYPE d USING d::text::d",
         "DROP DOMAIN old; DROP VIEW v; ALTER TABLE u RENAME TO u2; DROP FUNCTION g; CREATE TABLE v (id int PRIMARY KEY)",
         "ALTER TEXT SEARCH CONFIGURATION words ALTER MAPPING FOR word WITH simple",
+        "ALTER TYPE spot DROP ATTRIBUTE y",
     ]);
     pair.catch_up();
     pair.assert_same_rows();

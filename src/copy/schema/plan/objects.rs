@@ -11,7 +11,7 @@ use crate::copy::mirror::plan::{
 use crate::copy::mirror::{Compared, Knowledge};
 use crate::copy::record::TableRecord;
 use crate::error::{Error, Result};
-use crate::model::definition::{ColumnDefinition, Definition};
+use crate::model::definition::Definition;
 use crate::model::table::Name;
 use crate::protocol::pgoutput::Oid;
 
@@ -112,16 +112,18 @@ fn release(
 
 /// A value of `regclass`, `regconfig` and their kin is stored as the OID of the object that it names.
 fn names_replaced_objects(table: &Definition, compared: &Compared) -> bool {
-    let may_name =
-        |column: &ColumnDefinition, kind: &str| match column.type_name.trim_end_matches("[]") {
-            "regconfig" | "regdictionary" => kind.starts_with("TEXT SEARCH"),
-            "regproc" | "regprocedure" | "regoper" | "regoperator" => {
-                ["FUNCTION", "PROCEDURE", "AGGREGATE", "OPERATOR"].contains(&kind)
-            }
-            "regclass" | "regtype" => NAMED_LIKE_TABLES.contains(&kind),
-            _ => false,
-        };
-    compared.replaced.iter().any(|kind| table.columns.iter().any(|column| may_name(column, kind)))
+    let may_name = |naming_type: &str, kind: &str| match naming_type {
+        "regconfig" | "regdictionary" => kind.starts_with("TEXT SEARCH"),
+        "regproc" | "regprocedure" | "regoper" | "regoperator" => {
+            ["FUNCTION", "PROCEDURE", "AGGREGATE", "OPERATOR"].contains(&kind)
+        }
+        "regclass" | "regtype" => NAMED_LIKE_TABLES.contains(&kind),
+        "regnamespace" => kind == "SCHEMA",
+        "regcollation" => kind == "COLLATION",
+        _ => false,
+    };
+    let mut types = table.columns.iter().flat_map(|column| &column.naming_types);
+    types.any(|naming_type| compared.replaced.iter().any(|kind| may_name(naming_type, kind)))
 }
 
 fn left_out_of_dumps(name: &Name) -> Error {
