@@ -94,6 +94,7 @@ fn a_table_that_another_stream_or_an_enabled_subscription_feeds_is_refused() {
     assert_eq!(pair.written_by(&["t"], || pair.rig.ok(&REPAIR)), [[1]]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_repair_outlasts_retry_for_after_one_failure_but_not_if_it_keeps_failing() {
     const END_THE_WAITER: &str = "SELECT bool_or(pg_terminate_backend(pid, 10000))

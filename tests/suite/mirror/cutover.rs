@@ -47,6 +47,7 @@ fn after_a_cutover_the_application_can_move_and_walstep_writes_no_more() {
     assert!(connected.try_rows("UPDATE walstep.streams SET lsn = lsn").is_err());
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_cutover_lists_what_stands_in_its_way_and_passes_once_that_is_mended() {
     let rest = "CREATE TABLE private (id int); CREATE UNLOGGED TABLE cache (id int)";

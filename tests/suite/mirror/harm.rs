@@ -70,6 +70,7 @@ fn at_no_commit_can_a_role_read_more_in_the_mirror_or_gain_walsteps_rights() {
     assert_eq!(pair.target.value("TABLE watch.leaks"), "ledger", "the watch is blind");
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn nothing_is_read_or_written_through_a_foreign_partition_until_the_cutover_attaches_it() {
     let mut pair = Pair::new("CREATE TABLE sales (id int, note text) PARTITION BY RANGE (id)", ALL);

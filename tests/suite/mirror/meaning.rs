@@ -46,6 +46,7 @@ fn names_operators_constants_and_settings_keep_their_meaning_on_the_newest_postg
     assert!(pair.target.session().try_rows("INSERT INTO b VALUES ('root')").is_err());
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_cutover_fails_with_the_statement_for_each_role_or_setting_that_would_behave_otherwise() {
     let schema = "CREATE ROLE app; CREATE ROLE web LOGIN IN ROLE app; ALTER ROLE web SET app.key = 'hunter2';
@@ -94,6 +95,7 @@ fn a_setting_of_walsteps_role_stands_in_the_way_only_if_another_role_gets_the_se
     pair.rig.ok(&["cutover"]);
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_granted_membership_is_noticed_and_a_drop_spares_the_users_own_namesake() {
     let schema = "CREATE ROLE app; CREATE FUNCTION g(int) RETURNS int RETURN 1;

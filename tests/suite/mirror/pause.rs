@@ -86,6 +86,7 @@ fn psql(url: &str, statement: &str) -> String {
     format!("psql -qX '{url}' -c \"{statement}\"")
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn a_rehearsal_lists_all_that_is_in_the_way_and_stops_nothing() {
     let pair = Pair::shop();
@@ -261,6 +262,7 @@ fn a_signal_gives_up_before_the_record_and_waits_after_it() {
     assert_eq!(pair.steps(), "pause switch resume");
 }
 
+#[ignore = "runs in make test-long"]
 #[test]
 fn after_a_kill_or_a_failed_command_every_command_says_what_to_type() {
     let pair = Pair::new("CREATE TABLE orders (id serial PRIMARY KEY)", "ALL TABLES");
