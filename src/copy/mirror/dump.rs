@@ -20,6 +20,8 @@ use crate::runtime::{shutdown, units, watchdog};
 pub const LOCK_WAIT_MILLIS: u32 = 500;
 
 const TICK_MILLIS: u8 = 50;
+/// A script's filter may still be passing on output for a moment.
+const SILENCE_AFTER_EXIT: Duration = Duration::from_secs(1);
 
 const ARGUMENTS: [&str; 9] = [
     "--schema-only",
@@ -138,7 +140,7 @@ fn read_to_end(child: &mut Child, pipes: [PipeReader; 2], limit: Duration) -> Re
         let _none_if_interrupted = poll(&mut requests, TICK_MILLIS);
         let Some(ready) = requests.iter().position(|it| it.any() == Some(true)) else {
             // A script may leave a helper behind, such as a tunnel, that keeps the pipes open.
-            if has_exited {
+            if has_exited && progressed.elapsed() > SILENCE_AFTER_EXIT {
                 break;
             }
             if progressed.elapsed() > limit {

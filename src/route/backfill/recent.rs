@@ -93,12 +93,7 @@ impl Recent {
             patch.add(change)
         })?;
         let mut rows = Changes::for_backfill(self.spill_folder.clone());
-        let sought = patch.rows_sought();
-        let found = patch.apply(&chunk.rows, |row| chunk.push_to(&mut rows, row))?;
-        // A change that found no row may have shown it with another name.
-        if found < sought && chunk.types.as_ref().is_some_and(|types| types.names_objects) {
-            return Err(patch.outdated());
-        }
+        patch.apply(&chunk.rows, |row| chunk.push_to(&mut rows, row))?;
         (chunk.rows, self.applied) = (rows, index);
         Ok(())
     }
@@ -226,27 +221,15 @@ impl<'a> Patch<'a> {
         self.bytes -= self.edits.insert(id, edit).as_ref().map_or(0, size);
     }
 
-    /// How many rows the changes update or remove.
-    fn rows_sought(&self) -> u64 {
-        let edited = self.edits.values().map(|edit| match edit {
-            Edit::Update(_) => 1,
-            Edit::Remove(count) => *count,
-        });
-        edited.sum::<u64>() + self.departures.values().filter(|count| **count > 0).count() as u64
-    }
-
-    /// Gives the number of rows that were updated or removed.
     fn apply(
         &mut self,
         rows: &Changes,
         mut keep: impl FnMut(Tuple<'_>) -> Result<()>,
-    ) -> Result<u64> {
+    ) -> Result<()> {
         let mut edits = std::mem::take(&mut self.edits);
-        let (mut edited, mut departed) = (0, 0);
         let mut keep = |row: Tuple<'_>| {
             let has_gone = !self.departures.is_empty()
                 && self.departures.get(&whole_id(row.cells())) > Some(&0);
-            departed += u64::from(has_gone);
             if has_gone { Ok(()) } else { keep(row) }
         };
         let mut patch = |row: Tuple<'_>| {
@@ -254,16 +237,16 @@ impl<'a> Patch<'a> {
                 return keep(row);
             }
             match edits.get_mut(&self.id(row.cells())) {
-                None | Some(Edit::Remove(0)) => return keep(row),
-                Some(Edit::Update(new)) => keep(parse(&merge(row, parse(new)?))?)?,
-                Some(Edit::Remove(count)) => *count -= 1,
+                None | Some(Edit::Remove(0)) => keep(row),
+                Some(Edit::Update(new)) => keep(parse(&merge(row, parse(new)?))?),
+                Some(Edit::Remove(count)) => {
+                    *count -= 1;
+                    Ok(())
+                }
             }
-            edited += 1;
-            Ok(())
         };
         for_each_row(rows, &mut patch)?;
-        self.added.for_each(|row| patch(parse(row)?))?;
-        Ok(edited + departed)
+        self.added.for_each(|row| patch(parse(row)?))
     }
 
     fn id_of_old(&self, old: Old<'_>) -> Result<u64> {
