@@ -78,8 +78,8 @@ impl ObjectChange {
             _ => None,
         };
         let anew = format!("{}{create}", ours.drop.as_deref().unwrap_or_default());
-        let beside = set_aside(ours, &create).map(|script| script + &create);
-        let scripts = [in_place, Some(anew), beside].into_iter().flatten().collect();
+        let beside = set_aside(ours, &create).into_iter().map(|script| script + &create);
+        let scripts = in_place.into_iter().chain([anew]).chain(beside).collect();
         ObjectChange::new(theirs, Action::Alter, scripts)
     }
 
@@ -112,13 +112,17 @@ pub fn create(theirs: &Object) -> String {
     if theirs.parent.is_some() { script } else { format!("{script}\n{}", record::made(theirs)) }
 }
 
-/// Gives a type a name that is free. The tables that use the type then differ from the source's, and
-/// are resynced.
-fn set_aside(ours: &Object, successor: &str) -> Option<String> {
+/// The ways to give a type a name that is free. The tables that use the type then differ from the
+/// source's, and are resynced.
+fn set_aside(ours: &Object, successor: &str) -> Vec<String> {
     let name = format!("{SET_ASIDE}{:x}", digest(&*ours.text) ^ digest(successor));
-    let own = rename(ours, &name).filter(|_| ours.is(&["TYPE", "DOMAIN", "COLLATION"]))?;
+    let alone = rename(ours, &name).filter(|_| ours.is(&["TYPE", "DOMAIN", "COLLATION"]));
+    let Some(alone) = alone else { return Vec::new() };
     let parts = ours.extras().renames_of_parts.iter().map(|lead| format!("{lead}{name}_part;"));
-    Some(parts.chain([own]).collect())
+    // Only a superuser may rename a range's constructors.
+    let mut scripts = vec![String::from_iter(parts) + &alone, alone];
+    scripts.dedup();
+    scripts
 }
 
 fn rename(ours: &Object, name: &str) -> Option<String> {
