@@ -15,8 +15,8 @@ use crate::protocol::pgoutput::{FIRST_USER_OID, Oid};
 pub struct TypeVersions {
     types: Vec<Oid>,
     pub text: String,
-    /// A name may also change and change back, or come and go, which `text` does not show.
-    pub names_objects: bool,
+    /// Those of the columns that name objects.
+    pub naming_columns: Vec<String>,
 }
 
 impl TypeVersions {
@@ -29,8 +29,9 @@ impl TypeVersions {
             return Ok(None);
         }
         let text = present_text(sql, &types)?;
-        let names_objects = columns().any(|column| column.names_objects());
-        Ok((!text.is_empty()).then_some(TypeVersions { types, text, names_objects }))
+        let naming_columns =
+            columns().filter(|it| it.names_objects()).map(|it| it.name.clone()).collect();
+        Ok((!text.is_empty()).then_some(TypeVersions { types, text, naming_columns }))
     }
 
     pub fn require_unaltered(&self, sql: &mut Client, table: &Table) -> Result<()> {

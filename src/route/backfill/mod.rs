@@ -7,6 +7,7 @@
 mod parts;
 mod recent;
 mod size;
+mod unmatched;
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::unmatched::Unmatched;
 use crate::error::{Error, Kind, Result};
 use crate::model::id::Tag;
 use crate::model::spill::Spill;
@@ -78,6 +79,8 @@ impl Recent {
         if let Some(types) = &chunk.types {
             types.require_unaltered(sql, &chunk.table)?;
         }
+        let naming = chunk.types.as_ref().map_or(&[][..], |types| &types.naming_columns);
+        let mut unmatched = Unmatched::new(&chunk.table, naming);
         let mut patch = Patch::new(&chunk.table, Spill::small(self.spill_folder.clone()));
         let mut index = 0;
         self.for_each(|commit, change| {
@@ -90,10 +93,14 @@ impl Recent {
             if (!patch.has_key || is_deferrable) && chunk.snapshot.may_see(commit) {
                 return Err(patch.outdated());
             }
+            unmatched.add(change);
             patch.add(change)
         })?;
         let mut rows = Changes::for_backfill(self.spill_folder.clone());
-        patch.apply(&chunk.rows, |row| chunk.push_to(&mut rows, row))?;
+        patch.apply(&chunk.rows, &mut unmatched, |row| chunk.push_to(&mut rows, row))?;
+        if unmatched.resembles_any(&rows)? {
+            return Err(patch.outdated());
+        }
         (chunk.rows, self.applied) = (rows, index);
         Ok(())
     }
@@ -224,6 +231,7 @@ impl<'a> Patch<'a> {
     fn apply(
         &mut self,
         rows: &Changes,
+        unmatched: &mut Unmatched,
         mut keep: impl FnMut(Tuple<'_>) -> Result<()>,
     ) -> Result<()> {
         let mut edits = std::mem::take(&mut self.edits);
@@ -233,6 +241,7 @@ impl<'a> Patch<'a> {
             if has_gone { Ok(()) } else { keep(row) }
         };
         let mut patch = |row: Tuple<'_>| {
+            unmatched.remove(row);
             if edits.is_empty() {
                 return keep(row);
             }

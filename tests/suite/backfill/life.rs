@@ -225,6 +225,9 @@ fn rows_are_recognised_after_a_rename_and_after_equal_rows_take_each_others_keys
     assert!(read_after("shifted", shift).ends_with(&[35, 36, 38, 39, 40]));
 }
 
+/// While a chunk's mark is fresh, its part goes before the changes that follow the reading.
+const STALE_MARK: &str = "SELECT pg_sleep(0.2)";
+
 #[test]
 fn a_deleted_row_with_no_key_is_not_read_though_its_delete_shows_another_name() {
     let source = Pg::start();
@@ -240,11 +243,28 @@ fn a_deleted_row_with_no_key_is_not_read_though_its_delete_shows_another_name() 
         "CREATE TABLE staging(); INSERT INTO jobs VALUES (2, 'staging')",
         "DROP TABLE staging",
         "DELETE FROM jobs WHERE id = 2",
-        // While the chunk's mark is fresh, its part would go before these changes.
-        "SELECT pg_sleep(0.2)",
+        STALE_MARK,
     ]);
     drop(release);
     running.wait().exits(0);
+    assert_eq!(read_ids(&index.events()), [0, 1]);
+}
+
+#[test]
+fn a_table_whose_key_names_objects_is_read_once_while_new_rows_are_updated() {
+    let source = Pg::start();
+    let schema = "CREATE TABLE first(id int PRIMARY KEY); INSERT INTO first VALUES (0);
+        CREATE TABLE jobs(id int, relation regclass, tries int, PRIMARY KEY (id, relation));
+        INSERT INTO jobs VALUES (1, 'first')";
+    let rig = Rig::follow(&source, schema, &["first", "jobs"]);
+    let (index, release) = held_receiver();
+    rig.ok(&["backfill", "--table", "first", "--table", "jobs"]);
+    let mut running = rig.start(&["run", "--once", "--sink", &index.url()]);
+    running.wait_for_log("read 1 row of public.jobs");
+    source.each(&["INSERT INTO jobs VALUES (2, 'first'); UPDATE jobs SET tries = 1", STALE_MARK]);
+    drop(release);
+    running.wait().exits(0);
+    // A second reading would have had the new row.
     assert_eq!(read_ids(&index.events()), [0, 1]);
 }
 
