@@ -276,7 +276,8 @@ fn fill_disk(lane: &mut Lane, rng: &mut Rng, outage: Duration) {
     let room = rng.below(LARGE as usize / 2) as u64;
     let (limit, awaits_large) =
         *rng.pick(&[(0, false), (used + room % 2000, false), (used + room, true)]);
-    lane.tend().limit_file_size(limit);
+    // A disk fills by whole sectors, while this limit would cut even an overwrite within one.
+    lane.tend().limit_file_size(limit.next_multiple_of(512));
     if awaits_large {
         lane.await_burst(LARGE);
     }
