@@ -1,4 +1,4 @@
-//! The connection that the stream writes through. It is kept until an attempt fails.
+//! The connection that the stream writes through. It is kept until an attempt fails, or the link ends.
 
 use super::load::Loads;
 use super::record::Lock;
@@ -20,8 +20,10 @@ impl Connection {
         Connection { connector, target: None, committed: None, attempted: None }
     }
 
-    /// For a new link, on which the stream will go on from wherever the copy stands.
-    pub fn forget_position(&mut self) {
+    /// For a new link, on which the stream will go on from wherever the copy stands. Another process
+    /// may have had the slot meanwhile, so the record is read again.
+    pub fn forget_record(&mut self) {
+        self.target = None;
         self.committed = None;
     }
 

@@ -139,7 +139,7 @@ impl Follower {
         {
             self.start_afresh();
         }
-        self.connection.forget_position();
+        self.connection.forget_record();
         self.schema.source = None;
         let read_position = || {
             self.connection.attempt(stream, &mut self.loads, None, |target, loads| {
