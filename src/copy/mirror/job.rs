@@ -19,6 +19,7 @@ use super::write::{Writer, Written};
 use crate::copy::background::{Background, check_wanted};
 use crate::copy::target::{BYTES_PER_SECOND, Target};
 use crate::error::Result;
+use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::runtime::digest::digest;
 use crate::runtime::watchdog::LONG;
@@ -132,16 +133,17 @@ pub fn compare(
 pub fn write(
     background: &mut Background,
     changes: &[ObjectChange],
+    due: &[Name],
     cancelled: &Arc<AtomicBool>,
     written: &mut Written,
 ) -> Result<()> {
     let limit = limit(&mut background.source.sql()?, background.source.timeout)?;
-    let Target { ref mut sql, .. } = background.connect()?;
+    let Target { ref mut sql, ref record, .. } = background.connect()?;
     sql.set_limit(limit)?;
     // Otherwise an index would go on being built after a kill, and keep its table locked.
     sql.try_setting("SET LOCAL client_connection_check_interval = 1000;")?;
     let may_go_on = &|| background.await_lease(cancelled);
-    Writer { sql, may_go_on, written }.run(changes)
+    Writer { sql, record, due, may_go_on, written }.run(changes)
 }
 
 /// The limit on a statement that may have to read all that the source holds.

@@ -306,7 +306,13 @@ impl Mirror {
         self.refused.retain(|key, _| self.changes_made.get(key) >= Some(&MOST_CHANGES));
     }
 
-    /// The stream has altered the target, so early changes that had to wait may now be possible.
+    /// Whether the target's schema is no longer the one that was compared.
+    pub fn has_target_changed(&self, target: &mut Client) -> Result<bool> {
+        let now = Fingerprint::read(target)?;
+        Ok(self.compared.as_ref().is_none_or(|it| it.comparison.agreement.target != now))
+    }
+
+    /// The target has been altered, so early changes that had to wait may now be possible.
     pub fn note_alteration(&mut self) {
         self.early_work_done = None;
         self.outdate();
@@ -357,6 +363,7 @@ impl Mirror {
         &mut self,
         background: &Background,
         changes: Vec<ObjectChange>,
+        due: Vec<Name>,
     ) -> Result<()> {
         let objects = changes.iter().map(|change| &change.object);
         let locked = objects
@@ -367,7 +374,7 @@ impl Mirror {
         self.early_work_done = None;
         self.start(background, locked, true, move |mut background| {
             let mut written = Written::default();
-            let ended = job::write(&mut background, &changes, &cancelled, &mut written);
+            let ended = job::write(&mut background, &changes, &due, &cancelled, &mut written);
             Outcome::Written(changes, written, ended)
         })
     }

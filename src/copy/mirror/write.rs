@@ -12,8 +12,9 @@ use std::ops::RangeInclusive;
 use super::object::Key;
 use super::plan::{Action, ObjectChange, Refusals};
 use super::{record, schema};
-use crate::copy::record::cutover;
+use crate::copy::record::{CopyRecord, cutover};
 use crate::error::{Error, Kind, Result, SqlState};
+use crate::model::table::Name;
 use crate::pg::client::{Client, field};
 use crate::pg::search_path;
 
@@ -28,6 +29,9 @@ pub struct Written {
 
 pub struct Writer<'a> {
     pub sql: &'a mut Client,
+    pub record: &'a CopyRecord,
+    /// The tables that awaited a load when the changes were planned.
+    pub due: &'a [Name],
     /// Comes before each transaction, and fails if the work is to end.
     pub may_go_on: &'a dyn Fn() -> Result<()>,
     pub written: &'a mut Written,
@@ -108,13 +112,21 @@ impl Writer<'_> {
     /// body may rely on the role's path, and a check on its time zone.
     fn run_script(&mut self, script: &str, drops: bool) -> Result<()> {
         (self.may_go_on)()?;
-        match self.sql.transaction(|sql| run_guarded(sql, script, drops)) {
+        match self.commit_script(script, drops) {
             Err(error) if needs_usual_settings(&error) => {
-                let script = usual_settings() + script;
-                self.sql.transaction(|sql| run_guarded(sql, &script, drops))
+                self.commit_script(&(usual_settings() + script), drops)
             }
             outcome => outcome,
         }
+    }
+
+    /// This process may freeze at any point, and wake up after a successor has loaded a table that
+    /// was due. So that is checked last, when the script's locks keep any further load out.
+    fn commit_script(&mut self, script: &str, drops: bool) -> Result<()> {
+        self.sql.transaction(|sql| {
+            run_guarded(sql, script, drops)?;
+            if drops { self.record.require_unloaded(sql, self.due) } else { Ok(()) }
+        })
     }
 
     fn note_done(&mut self, change: &ObjectChange) {

@@ -167,6 +167,17 @@ impl CopyRecord {
         self.read_tables(sql, Some(names)).map(|()| claimed == names.len())
     }
 
+    /// Fails if one of these tables has been loaded.
+    pub fn require_unloaded(&self, sql: &mut Client, names: &[Name]) -> Result<()> {
+        let (schemas, tables) = parts(names);
+        let query = "SELECT EXISTS (SELECT FROM walstep.tables WHERE stream = $1 AND state = 'loaded' \
+                     AND (schema_name, table_name) IN (SELECT * FROM unnest($2, $3)))";
+        if !names.is_empty() && sql.value(query, &[&self.stream, &schemas, &tables])? {
+            return Err(Error::temporary("another process has loaded a table meanwhile"));
+        }
+        Ok(())
+    }
+
     /// Fails unless the table is still left behind at `lsn`, and keeps it there until the commit.
     pub fn lock_position(sql: &mut Client, name: &Name, lsn: Lsn) -> Result<()> {
         let query = "SELECT FROM walstep.positions \

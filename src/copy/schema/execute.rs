@@ -77,13 +77,25 @@ impl Executor<'_> {
                         self.loads.names().into_iter().collect(),
                     )?;
                 }
-                (Step::ChangeObjects(changes), Some(mirror)) => {
-                    mirror.start_writing(self.background, changes)?
+                (Step::CompareAgainOrFail(error), Some(mirror)) => {
+                    if !mirror.has_target_changed(&mut self.target.sql)? {
+                        return Err(error);
+                    }
+                    mirror.note_alteration();
+                }
+                (Step::ChangeObjects { changes, due }, Some(mirror)) => {
+                    mirror.start_writing(self.background, changes, due)?
                 }
                 (Step::Conclude { problems, is_complete }, Some(mirror)) => {
                     mirror.conclude(self.target, problems, is_complete)?;
                 }
-                (Step::CompareObjects | Step::ChangeObjects(_) | Step::Conclude { .. }, None) => {}
+                (
+                    Step::CompareObjects
+                    | Step::CompareAgainOrFail(_)
+                    | Step::ChangeObjects { .. }
+                    | Step::Conclude { .. },
+                    None,
+                ) => {}
             }
         }
         Ok(self.outcome)

@@ -38,7 +38,7 @@ use crate::copy::mirror::plan::{ObjectChange, Refusals};
 use crate::copy::mirror::record::Problem;
 use crate::copy::record::types::TypeRecord;
 use crate::copy::record::{CopyRecord, TableRecord};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::definition::Definition;
 use crate::model::table::Name;
 use crate::model::wanted_tables::WantedTables;
@@ -105,8 +105,14 @@ pub enum Step {
     Load(Vec<Unit>),
     /// For a mirror: find how the schemas differ, beside the stream.
     CompareObjects,
-    /// For a mirror: make these changes, beside the stream.
-    ChangeObjects(Vec<ObjectChange>),
+    /// For a mirror: compare again if the target has changed since the comparison, or else fail.
+    CompareAgainOrFail(Error),
+    /// For a mirror: make these changes, beside the stream. They assume that the `due` tables hold
+    /// no rows that count.
+    ChangeObjects {
+        changes: Vec<ObjectChange>,
+        due: Vec<Name>,
+    },
     /// For a mirror: record that nothing is left to do.
     Conclude {
         problems: Vec<Problem>,

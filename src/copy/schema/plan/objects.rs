@@ -43,7 +43,7 @@ pub fn plan(input: &PlanInput<'_>, without_type: &HashSet<Oid>, plan: &mut Plan)
     };
     let standings = standings(input, compared, without_type);
     let has_caught_up = has_caught_up && compared.loading.is_empty();
-    let mut objects = plan::plan(&ObjectsInput {
+    let objects = plan::plan(&ObjectsInput {
         differences: &compared.comparison.differences,
         dropped_at_source: &compared.comparison.dropped_at_source,
         refused,
@@ -57,7 +57,7 @@ pub fn plan(input: &PlanInput<'_>, without_type: &HashSet<Oid>, plan: &mut Plan)
     if let Some(resyncs) = Step::resync(resyncs) {
         plan.steps.push(resyncs);
     } else if !objects.changes.is_empty() {
-        plan.steps.push(Step::ChangeObjects(std::mem::take(&mut objects.changes)));
+        plan.steps.push(Step::ChangeObjects { changes: objects.changes, due: plan.due.clone() });
     } else if !has_caught_up {
         let steps = release(input, &standings, without_type, objects, plan)?;
         plan.steps.extend(steps);
@@ -103,8 +103,9 @@ fn release(
     }
     for Definition { name, .. } in due.clone().map(|table| &**table) {
         obstacles::check_partitions(input, name)?;
+        // No change makes it, so it was dropped after the comparison, or no dump shows it.
         if !input.target.tables.contains_key(name) {
-            return Err(left_out_of_dumps(name));
+            return Ok(vec![Step::CompareAgainOrFail(left_out_of_dumps(name))]);
         }
     }
     Ok(vec![loads::order(input, due, objects.keys)])
