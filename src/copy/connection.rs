@@ -20,8 +20,7 @@ impl Connection {
         Connection { connector, target: None, committed: None, attempted: None }
     }
 
-    /// For a new link, on which the stream will go on from wherever the copy stands. Another process
-    /// may have had the slot meanwhile, so the record is read again.
+    /// The next attempt takes the copy's position as it finds it.
     pub fn forget_record(&mut self) {
         self.target = None;
         self.committed = None;

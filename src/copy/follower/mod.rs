@@ -139,7 +139,18 @@ impl Follower {
         {
             self.start_afresh();
         }
-        self.connection.forget_record();
+        // Another process may have had the slot since the last link, and moved the copy on.
+        self.connection.target = None;
+        match self.read_position(stream, source) {
+            Err(error) if error.kind() == Kind::GaveUp => {
+                self.start_afresh();
+                self.read_position(stream, source)
+            }
+            position => position,
+        }
+    }
+
+    fn read_position(&mut self, stream: &Stream, source: &Source) -> Result<SinkPosition> {
         self.schema.source = None;
         let read_position = || {
             self.connection.attempt(stream, &mut self.loads, None, |target, loads| {
@@ -159,7 +170,7 @@ impl Follower {
         self.hiding = None;
         self.search = None;
         self.schema = SchemaFollower::new(self.hints.clone());
-        self.connection.target = None;
+        self.connection.forget_record();
     }
 
     /// The stream starts at `from`. `gap` is the history in which changes were lost, and `forks` says
