@@ -17,9 +17,9 @@ use super::schema::{Schema, TargetFacts};
 use super::trial;
 use super::write::{Writer, Written};
 use crate::copy::background::{Background, check_wanted};
+use crate::copy::record::LoadedAs;
 use crate::copy::target::{BYTES_PER_SECOND, Target};
 use crate::error::Result;
-use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::runtime::digest::digest;
 use crate::runtime::watchdog::LONG;
@@ -133,7 +133,7 @@ pub fn compare(
 pub fn write(
     background: &mut Background,
     changes: &[ObjectChange],
-    due: &[Name],
+    at_stake: &LoadedAs,
     cancelled: &Arc<AtomicBool>,
     written: &mut Written,
 ) -> Result<()> {
@@ -143,7 +143,7 @@ pub fn write(
     // Otherwise an index would go on being built after a kill, and keep its table locked.
     sql.try_setting("SET LOCAL client_connection_check_interval = 1000;")?;
     let may_go_on = &|| background.await_lease(cancelled);
-    Writer { sql, record, due, may_go_on, written }.run(changes)
+    Writer { sql, record, at_stake, may_go_on, written }.run(changes)
 }
 
 /// The limit on a statement that may have to read all that the source holds.

@@ -34,6 +34,7 @@ use crossbeam_channel::{Receiver, Select};
 use parking_lot::Mutex;
 
 use super::background::Background;
+use super::record::LoadedAs;
 use super::target::Target;
 use crate::error::{Error, Kind, Result, SqlState};
 use crate::model::table::Name;
@@ -363,7 +364,7 @@ impl Mirror {
         &mut self,
         background: &Background,
         changes: Vec<ObjectChange>,
-        due: Vec<Name>,
+        at_stake: LoadedAs,
     ) -> Result<()> {
         let objects = changes.iter().map(|change| &change.object);
         let locked = objects
@@ -374,7 +375,7 @@ impl Mirror {
         self.early_work_done = None;
         self.start(background, locked, true, move |mut background| {
             let mut written = Written::default();
-            let ended = job::write(&mut background, &changes, &due, &cancelled, &mut written);
+            let ended = job::write(&mut background, &changes, &at_stake, &cancelled, &mut written);
             Outcome::Written(changes, written, ended)
         })
     }

@@ -12,9 +12,8 @@ use std::ops::RangeInclusive;
 use super::object::Key;
 use super::plan::{Action, ObjectChange, Refusals};
 use super::{record, schema};
-use crate::copy::record::{CopyRecord, cutover};
+use crate::copy::record::{CopyRecord, LoadedAs, cutover};
 use crate::error::{Error, Kind, Result, SqlState};
-use crate::model::table::Name;
 use crate::pg::client::{Client, field};
 use crate::pg::search_path;
 
@@ -30,8 +29,8 @@ pub struct Written {
 pub struct Writer<'a> {
     pub sql: &'a mut Client,
     pub record: &'a CopyRecord,
-    /// The tables that awaited a load when the changes were planned.
-    pub due: &'a [Name],
+    /// The tables that a drop may empty, as they were when the changes were planned.
+    pub at_stake: &'a LoadedAs,
     /// Comes before each transaction, and fails if the work is to end.
     pub may_go_on: &'a dyn Fn() -> Result<()>,
     pub written: &'a mut Written,
@@ -120,12 +119,12 @@ impl Writer<'_> {
         }
     }
 
-    /// This process may freeze at any point, and wake up after a successor has loaded a table that
-    /// was due. So that is checked last, when the script's locks keep any further load out.
+    /// This process may freeze at any point, and wake up after a successor has loaded a table.
+    /// So that is checked last, when the script's locks keep any further load out.
     fn commit_script(&mut self, script: &str, drops: bool) -> Result<()> {
         self.sql.transaction(|sql| {
             run_guarded(sql, script, drops)?;
-            if drops { self.record.require_unloaded(sql, self.due) } else { Ok(()) }
+            if drops { self.record.refuse_newly_loaded(sql, self.at_stake) } else { Ok(()) }
         })
     }
 

@@ -80,6 +80,9 @@ pub fn is_own_table(name: &Name) -> bool {
     name.schema == "walstep" && OWN_TABLES.contains(&name.table.as_str())
 }
 
+/// Tables, each with the source's OID for the table that is loaded into it, if one is.
+pub type LoadedAs = Vec<(Name, Option<Oid>)>;
+
 /// What to wait for before the record is read.
 #[derive(Clone, Copy)]
 pub enum Lock<'a> {
@@ -167,12 +170,12 @@ impl CopyRecord {
         self.read_tables(sql, Some(names)).map(|()| claimed == names.len())
     }
 
-    /// Fails if one of these tables has been loaded.
-    pub fn require_unloaded(&self, sql: &mut Client, names: &[Name]) -> Result<()> {
-        let (schemas, tables) = parts(names);
-        let query = "SELECT EXISTS (SELECT FROM walstep.tables WHERE stream = $1 AND state = 'loaded' \
-                     AND (schema_name, table_name) IN (SELECT * FROM unnest($2, $3)))";
-        if !names.is_empty() && sql.value(query, &[&self.stream, &schemas, &tables])? {
+    /// Fails if one of these tables is loaded, and not as is `known`.
+    pub fn refuse_newly_loaded(&self, sql: &mut Client, known: &LoadedAs) -> Result<()> {
+        let (names, oids): (Vec<_>, Vec<_>) = known.iter().cloned().unzip();
+        let (schemas, tables) = parts(&names);
+        let query = include_str!("../../../sql/copy/record/newly_loaded.sql");
+        if !known.is_empty() && sql.value(query, &[&self.stream, &schemas, &tables, &oids])? {
             return Err(Error::temporary("another process has loaded a table meanwhile"));
         }
         Ok(())

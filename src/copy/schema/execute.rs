@@ -83,8 +83,8 @@ impl Executor<'_> {
                     }
                     mirror.note_alteration();
                 }
-                (Step::ChangeObjects { changes, due }, Some(mirror)) => {
-                    mirror.start_writing(self.background, changes, due)?
+                (Step::ChangeObjects { changes, at_stake }, Some(mirror)) => {
+                    mirror.start_writing(self.background, changes, at_stake)?
                 }
                 (Step::Conclude { problems, is_complete }, Some(mirror)) => {
                     mirror.conclude(self.target, problems, is_complete)?;

@@ -214,6 +214,8 @@ impl SchemaFollower {
     /// Takes a turn for a row or a load that the copy has refused. Gives whether that is worth another try.
     pub fn answer_refusal(&mut self, turn: &mut Turn<'_>, mut row: RefusedRow) -> Result<bool> {
         self.take_look(turn, &[])?;
+        // Someone may have changed the mirror itself.
+        self.compare_again();
         if self.plan_and_execute(turn, &WantedTables::Nothing, None)?
             || self.waits.blocked.contains(&row.table)
         {

@@ -2,7 +2,7 @@
 //! that the source has.
 
 use super::Pair;
-use crate::support::{Db, freeze, wait_for};
+use crate::support::{Db, wait_for};
 
 const ALL: &str = "ALL TABLES";
 
@@ -154,51 +154,4 @@ fn a_plain_copy_takes_no_foreign_table_or_view_for_its_table() {
     pair.target.sql("CREATE TABLE mine AS SELECT 7 AS id; CREATE VIEW t AS TABLE mine");
     pair.rig.run(&["snapshot", "--table", "t"]).exits(1).says(&["public.t is a view there"]);
     assert_eq!(pair.target.value("TABLE mine"), "7");
-}
-
-#[test]
-fn a_table_that_is_dropped_in_a_running_mirror_is_made_and_loaded_again() {
-    let pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)", ALL);
-    let mut running = pair.rig.start(&["run"]);
-    running.wait_for_log("all tables are loaded");
-    pair.target.wait_until("SELECT count(*) = 1 FROM walstep.mirror");
-    pair.target.sql("DROP TABLE t");
-    pair.source.sql("INSERT INTO t VALUES (2)");
-    let rows =
-        || pair.target.session().try_rows("SELECT id FROM t ORDER BY id").unwrap_or_default();
-    running.wait_for("the table is back", |_| rows() == ["1", "2"]);
-    running.stop().exits(0);
-}
-
-#[test]
-fn a_process_that_wakes_up_does_not_drop_a_table_that_its_successor_has_loaded() {
-    const IS_AT_THE_GATE: &str = "FROM pg_locks WHERE locktype = 'advisory' AND objid = 1";
-    let pair =
-        Pair::new("CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t VALUES (1)", ALL);
-    pair.catch_up();
-    // The first DROP TABLE waits here, before it has locked the table. Any other passes.
-    pair.target.sql(
-        "CREATE SCHEMA gate; CREATE FUNCTION gate.hold() RETURNS event_trigger LANGUAGE plpgsql AS $$
-         BEGIN IF pg_try_advisory_xact_lock(1) THEN PERFORM pg_advisory_xact_lock(2); END IF; END $$;
-         CREATE EVENT TRIGGER hold ON ddl_command_start WHEN TAG IN ('DROP TABLE') EXECUTE FUNCTION gate.hold();
-         ALTER EVENT TRIGGER hold ENABLE ALWAYS",
-    );
-    let mut gate = pair.target.session();
-    gate.sql("SELECT pg_advisory_lock(2)");
-    pair.source.sql("ALTER TABLE t ALTER v TYPE bigint USING 7");
-    let former = pair.rig.start(&["run", "--sink-timeout", "2m", "--state-dir", "former"]);
-    pair.target.wait_until(&format!("SELECT count(*) = 1 {IS_AT_THE_GATE}"));
-    let writer = pair.target.number(&format!("SELECT pid {IS_AT_THE_GATE}"));
-    let frozen = freeze([former.pid()]);
-    pair.source.sql("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots");
-    pair.catch_up();
-    let loaded = pair.target.value("SELECT 't'::regclass::oid");
-
-    gate.sql("SELECT pg_advisory_unlock(2)");
-    frozen.thaw();
-    pair.target.wait_until(&format!("SELECT count(*) = 0 FROM pg_locks WHERE pid = {writer}"));
-    assert_eq!(pair.target.value("SELECT to_regclass('t')::oid"), loaded);
-    pair.source.sql("INSERT INTO t VALUES (2, 8)");
-    pair.target.wait_until("SELECT sum(v) = 15 FROM t");
-    former.stop().exits(0);
 }

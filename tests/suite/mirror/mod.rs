@@ -5,6 +5,7 @@ mod cutover;
 mod harm;
 mod meaning;
 mod moving;
+mod others;
 mod pace;
 mod pause;
 mod random;

@@ -37,7 +37,7 @@ use crate::copy::mirror::Knowledge;
 use crate::copy::mirror::plan::{ObjectChange, Refusals};
 use crate::copy::mirror::record::Problem;
 use crate::copy::record::types::TypeRecord;
-use crate::copy::record::{CopyRecord, TableRecord};
+use crate::copy::record::{CopyRecord, LoadedAs, TableRecord};
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
 use crate::model::table::Name;
@@ -107,11 +107,10 @@ pub enum Step {
     CompareObjects,
     /// For a mirror: compare again if the target has changed since the comparison, or else fail.
     CompareAgainOrFail(Error),
-    /// For a mirror: make these changes, beside the stream. They assume that the `due` tables hold
-    /// no rows that count.
+    /// For a mirror: make these changes, beside the stream.
     ChangeObjects {
         changes: Vec<ObjectChange>,
-        due: Vec<Name>,
+        at_stake: LoadedAs,
     },
     /// For a mirror: record that nothing is left to do.
     Conclude {

@@ -5,11 +5,12 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::{Alteration, Note, Plan, PlanInput, Step, loads, obstacles};
+use crate::copy::mirror::compare::Difference;
 use crate::copy::mirror::plan::{
-    self, NAMED_LIKE_TABLES, ObjectsInput, ObjectsPlan, Standing, Standings,
+    self, Action, NAMED_LIKE_TABLES, ObjectChange, ObjectsInput, ObjectsPlan, Standing, Standings,
 };
 use crate::copy::mirror::{Compared, Knowledge};
-use crate::copy::record::TableRecord;
+use crate::copy::record::{LoadedAs, TableRecord};
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
 use crate::model::table::Name;
@@ -54,10 +55,19 @@ pub fn plan(input: &PlanInput<'_>, without_type: &HashSet<Oid>, plan: &mut Plan)
     let dangling = input.published().filter(|table| names_replaced_objects(table, compared));
     let reason = "a column names objects of the schema, and one of those was made anew";
     let resyncs = resyncs.chain(dangling.filter_map(|table| input.resync(&table.name, reason)));
+    let missing = missing_tables(compared);
+    // A table that is not blocked has had all its partitions, so this one went with its rows.
+    let holed = input.published().filter(|table| {
+        !plan.blocked.contains(&table.name)
+            && table.parts.iter().flat_map(|it| &it.name).any(|name| missing.contains(name))
+    });
+    let reason = "the mirror has lost one of its partitions";
+    let resyncs = resyncs.chain(holed.filter_map(|table| input.resync(&table.name, reason)));
     if let Some(resyncs) = Step::resync(resyncs) {
         plan.steps.push(resyncs);
     } else if !objects.changes.is_empty() {
-        plan.steps.push(Step::ChangeObjects { changes: objects.changes, due: plan.due.clone() });
+        let at_stake = at_stake(input, &objects.changes);
+        plan.steps.push(Step::ChangeObjects { changes: objects.changes, at_stake });
     } else if !has_caught_up {
         let steps = release(input, &standings, without_type, objects, plan)?;
         plan.steps.extend(steps);
@@ -109,6 +119,23 @@ fn release(
         }
     }
     Ok(vec![loads::order(input, due, objects.keys)])
+}
+
+/// The source's tables that the mirror lacks.
+fn missing_tables(compared: &Compared) -> HashSet<&Name> {
+    let differences = compared.comparison.differences.list.iter();
+    let missing =
+        differences.filter(|it| matches!(it, Difference::Missing(_))).map(Difference::object);
+    missing.filter(|it| it.is(&["TABLE"])).filter_map(|it| it.tables.first()).collect()
+}
+
+/// Each table whose rows the `changes` may take, with the source's table that is loaded into it.
+fn at_stake(input: &PlanInput<'_>, changes: &[ObjectChange]) -> LoadedAs {
+    let dropped =
+        changes.iter().filter(|it| it.object.is(&["TABLE"]) && it.action != Action::Create);
+    let names =
+        dropped.flat_map(|it| it.object.tables.iter()).chain(input.due().map(|it| &it.name));
+    names.map(|name| (name.clone(), input.record.following(name).map(|it| it.oid))).collect()
 }
 
 /// A value of `regclass`, `regconfig` and their kin is stored as the OID of the object that it names.

@@ -1,0 +1,100 @@
+//! Others write to a mirror too: a person, or a successor while this process is frozen.
+
+use super::Pair;
+use crate::support::{Frozen, Running, freeze};
+
+const ALL: &str = "ALL TABLES";
+
+#[test]
+fn a_table_that_is_dropped_in_a_running_mirror_is_made_and_loaded_again() {
+    let schema = "CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE p (id int PRIMARY KEY) PARTITION BY RANGE (id);
+        CREATE TABLE low PARTITION OF p FOR VALUES FROM (0) TO (9); CREATE TABLE high PARTITION OF p DEFAULT;
+        INSERT INTO t VALUES (1); INSERT INTO p VALUES (1), (10)";
+    let pair = Pair::new(schema, ALL);
+    pair.catch_up();
+    for (dropped, next, root, sum) in [
+        ("t", "INSERT INTO t VALUES (2)", "t", "3"),
+        ("high", "CREATE VIEW unrelated AS SELECT 1", "p", "11"),
+        ("high", "INSERT INTO p VALUES (20)", "p", "31"),
+    ] {
+        pair.target.sql("DELETE FROM walstep.mirror");
+        let mut running = pair.rig.start(&["run"]);
+        // The schemas have been compared, and will not be again for a minute.
+        pair.target.wait_until("SELECT count(*) = 1 FROM walstep.mirror");
+        pair.target.sql(&format!("DROP TABLE {dropped}"));
+        pair.source.sql(next);
+        let found = || pair.target.session().try_rows(&format!("SELECT sum(id) FROM {root}"));
+        running.wait_for(next, |_| found().is_ok_and(|rows| rows == [sum]));
+        running.stop().exits(0);
+    }
+}
+
+/// Freezes `former` until the result is dropped. After `meanwhile`, a successor catches up.
+fn take_over(pair: &Pair, former: &Running, meanwhile: impl FnOnce()) -> Frozen {
+    let frozen = freeze([former.pid()]);
+    pair.source.sql("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots");
+    // It may have been caught in a write to the record, which would keep the successor waiting.
+    pair.target.sql(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+         WHERE backend_xid IS NOT NULL AND wait_event IS DISTINCT FROM 'advisory'",
+    );
+    meanwhile();
+    pair.catch_up();
+    frozen
+}
+
+#[test]
+fn a_process_that_wakes_up_does_not_drop_a_table_that_its_successor_has_loaded() {
+    const AT_THE_GATE: &str = "FROM pg_locks WHERE locktype = 'advisory' AND objid = 1";
+    let pair =
+        Pair::new("CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t VALUES (1)", ALL);
+    pair.catch_up();
+    // The first DROP TABLE waits here, before it has locked the table. Any other passes.
+    pair.target.sql(
+        "CREATE SCHEMA gate; CREATE FUNCTION gate.hold() RETURNS event_trigger LANGUAGE plpgsql AS $$
+         BEGIN IF pg_try_advisory_xact_lock(1) THEN PERFORM pg_advisory_xact_lock(2); END IF; END $$;
+         CREATE EVENT TRIGGER hold ON ddl_command_start WHEN TAG IN ('DROP TABLE') EXECUTE FUNCTION gate.hold();
+         ALTER EVENT TRIGGER hold ENABLE ALWAYS",
+    );
+    for (first, meanwhile) in [
+        ("ALTER TABLE t ALTER v TYPE bigint USING 7", ""),
+        (
+            "DROP TABLE t",
+            "CREATE TABLE t (id int PRIMARY KEY, v bigint); INSERT INTO t VALUES (1, 7)",
+        ),
+    ] {
+        let mut gate = pair.target.session();
+        gate.sql("SELECT pg_advisory_lock(2)");
+        pair.source.sql(first);
+        let former = pair.rig.start(&["run", "--sink-timeout", "2m", "--state-dir", "former"]);
+        pair.target.wait_until(&format!("SELECT count(*) = 1 {AT_THE_GATE}"));
+        let writer = pair.target.number(&format!("SELECT pid {AT_THE_GATE}"));
+        let frozen = take_over(&pair, &former, || pair.source.sql(meanwhile));
+        let loaded = pair.target.value("SELECT 't'::regclass::oid");
+
+        gate.sql("SELECT pg_advisory_unlock(2)");
+        drop(frozen);
+        pair.target.wait_until(&format!("SELECT count(*) = 0 FROM pg_locks WHERE pid = {writer}"));
+        assert_eq!(pair.target.value("SELECT to_regclass('t')::oid"), loaded, "{first}");
+        pair.source.sql("INSERT INTO t VALUES (2, 8)");
+        pair.target.wait_until("SELECT sum(v) = 15 FROM t");
+        former.stop().exits(0);
+    }
+}
+
+#[test]
+fn a_process_that_wakes_up_in_a_load_goes_on_from_where_its_successor_left_the_copy() {
+    let pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY)", ALL);
+    pair.catch_up();
+    let mut open = pair.source.session();
+    // No load gets its snapshot while this is open.
+    open.sql("BEGIN; SELECT pg_current_xact_id()");
+    pair.source.sql("CREATE TABLE new (id int PRIMARY KEY); INSERT INTO new VALUES (1)");
+    let mut former = pair.rig.start(&["run", "--state-dir", "former"]);
+    pair.source.wait_until("SELECT count(*) = 1 FROM pg_replication_slots WHERE temporary");
+    drop(take_over(&pair, &former, || open.sql("INSERT INTO t VALUES (1); COMMIT")));
+    pair.source.sql("INSERT INTO new VALUES (2)");
+    former.wait_for("the next row", |_| pair.target.value("SELECT count(*) FROM new") == "2");
+    former.stop().exits(0);
+    pair.assert_same_rows();
+}
