@@ -41,7 +41,11 @@ pub struct Mending<'a> {
 }
 
 /// The scratch tables, for a table with columns whose values are kept.
+///
+/// They are temporary if the role may make such tables. Postgres can fail its first start after a
+/// crash that closely follows the rollback of a new unlogged table, and a logged one may be published.
 struct Scratch {
+    persistence: &'static str,
     old: Name,
     new: Name,
     key: Vec<String>,
@@ -79,7 +83,7 @@ impl Comparer<'_> {
         let Comparison { changed, missing, extra, .. } = &comparison;
         let replaces_rows = changed.count + missing.count.min(extra.count) > 0;
         let may_keep = replaces_rows && !key.is_empty() && key.iter().all(is_written);
-        let scratch = Scratch::new(pair, copy, key).filter(|_| may_keep);
+        let scratch = if may_keep { Scratch::new(self.copy, pair, copy, key)? } else { None };
         if let Some(scratch) = &scratch {
             self.copy.with_own_search_path(|sql| sql.execute(&scratch.create(copy, &written)))?;
         }
@@ -178,15 +182,24 @@ impl Comparer<'_> {
 
 impl Scratch {
     /// `None` if there is nothing to keep.
-    fn new(pair: &Pair, copy: &TargetTable, key: &[String]) -> Option<Self> {
+    fn new(
+        sql: &mut Client,
+        pair: &Pair,
+        copy: &TargetTable,
+        key: &[String],
+    ) -> Result<Option<Self>> {
         let kept =
             copy.columns.iter().filter(|own| !own.generated && !pair.columns.contains(&own.name));
         let kept = Vec::from_iter(kept.map(|own| own.name.clone()));
-        let [old, new] = ["old", "new"].map(|age| Name {
-            schema: "walstep".into(),
-            table: format!("{age}_rows_{}", copy.oid),
-        });
-        (!kept.is_empty()).then_some(Scratch { old, new, key: key.to_vec(), kept })
+        if kept.is_empty() {
+            return Ok(None);
+        }
+        let query = "SELECT has_database_privilege(current_database(), 'TEMPORARY')";
+        let (persistence, schema) =
+            if sql.value(query, &[])? { ("TEMPORARY", "pg_temp") } else { ("UNLOGGED", "walstep") };
+        let [old, new] = ["old", "new"]
+            .map(|age| Name { schema: schema.into(), table: format!("{age}_rows_{}", copy.oid) });
+        Ok(Some(Scratch { persistence, old, new, key: key.to_vec(), kept }))
     }
 
     fn old_columns(&self) -> String {
@@ -197,7 +210,8 @@ impl Scratch {
         let tables = [(&self.old, self.old_columns()), (&self.new, quote::identifiers(written))];
         let create = |(name, columns): (&Name, String)| {
             format!(
-                "CREATE UNLOGGED TABLE {} AS SELECT {columns} FROM {} WITH NO DATA;",
+                "CREATE {} TABLE {} AS SELECT {columns} FROM {} WITH NO DATA;",
+                self.persistence,
                 name.sql(),
                 copy.rows()
             )

@@ -212,3 +212,30 @@ fn many_tables_are_loaded_in_several_transactions() {
     pair.follows(&[], &["t", "t1", "t99", "t300"]);
     assert_eq!(pair.target.value("SELECT count(DISTINCT xmin::text) FROM walstep.tables"), "2");
 }
+
+#[test]
+fn a_repair_makes_an_unlogged_table_only_for_a_role_that_may_not_make_a_temporary_one() {
+    let mut pair = Pair::new(
+        "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 1)",
+        &["t"],
+    );
+    pair.target.sql("CREATE ROLE keeper LOGIN; GRANT CREATE ON DATABASE postgres TO keeper; GRANT ALL ON SCHEMA public TO keeper");
+    as_role(&mut pair, "keeper");
+    pair.catch_up();
+    pair.target.sql(
+        "ALTER TABLE t ADD own text; UPDATE t SET own = 'kept';
+         CREATE TABLE made (persistence text); GRANT ALL ON made TO keeper;
+         CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
+             INSERT INTO public.made SELECT relpersistence FROM pg_class WHERE relname ~ '^(old|new)_rows_';
+         END $$;
+         CREATE EVENT TRIGGER note ON ddl_command_end EXECUTE FUNCTION note()",
+    );
+    for (rights, persistence) in
+        [("", "t"), ("REVOKE TEMPORARY ON DATABASE postgres FROM PUBLIC", "u")]
+    {
+        pair.target.sql(&format!("TRUNCATE made; UPDATE t SET n = 0; {rights}"));
+        pair.rig.ok(&["verify", "--repair"]);
+        assert_eq!(pair.target.value("SELECT n || own FROM t"), "1kept");
+        assert_eq!(pair.target.rows("SELECT DISTINCT persistence FROM made"), [persistence]);
+    }
+}
