@@ -20,7 +20,7 @@ impl Connection {
         Connection { connector, target: None, committed: None, attempted: None }
     }
 
-    /// The next attempt takes the copy's position as it finds it.
+    /// Closes the connection. The next attempt takes the copy's position as it finds it.
     pub fn forget_record(&mut self) {
         self.target = None;
         self.committed = None;

@@ -120,7 +120,7 @@ impl Writer<'_> {
     }
 
     /// This process may freeze at any point, and wake up after a successor has loaded a table.
-    /// So that is checked last, when the script's locks keep any further load out.
+    /// So the record is checked last, when the script's locks keep any further load out.
     fn commit_script(&mut self, script: &str, drops: bool) -> Result<()> {
         self.sql.transaction(|sql| {
             run_guarded(sql, script, drops)?;

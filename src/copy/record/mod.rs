@@ -170,7 +170,7 @@ impl CopyRecord {
         self.read_tables(sql, Some(names)).map(|()| claimed == names.len())
     }
 
-    /// Fails if one of these tables is loaded, and not as is `known`.
+    /// Fails if one of the `known` tables has since been loaded, or holds another table of the source.
     pub fn refuse_newly_loaded(&self, sql: &mut Client, known: &LoadedAs) -> Result<()> {
         let (names, oids): (Vec<_>, Vec<_>) = known.iter().cloned().unzip();
         let (schemas, tables) = parts(&names);

@@ -56,13 +56,14 @@ pub fn plan(input: &PlanInput<'_>, without_type: &HashSet<Oid>, plan: &mut Plan)
     let reason = "a column names objects of the schema, and one of those was made anew";
     let resyncs = resyncs.chain(dangling.filter_map(|table| input.resync(&table.name, reason)));
     let missing = missing_tables(compared);
-    // A table that is not blocked has had all its partitions, so this one went with its rows.
-    let holed = input.published().filter(|table| {
+    // A table that is not blocked has had all its partitions, so a missing one was dropped with its rows.
+    let lacking_partitions = input.published().filter(|table| {
         !plan.blocked.contains(&table.name)
             && table.parts.iter().flat_map(|it| &it.name).any(|name| missing.contains(name))
     });
     let reason = "the mirror has lost one of its partitions";
-    let resyncs = resyncs.chain(holed.filter_map(|table| input.resync(&table.name, reason)));
+    let resyncs =
+        resyncs.chain(lacking_partitions.filter_map(|table| input.resync(&table.name, reason)));
     if let Some(resyncs) = Step::resync(resyncs) {
         plan.steps.push(resyncs);
     } else if !objects.changes.is_empty() {
@@ -113,7 +114,7 @@ fn release(
     }
     for Definition { name, .. } in due.clone().map(|table| &**table) {
         obstacles::check_partitions(input, name)?;
-        // No change makes it, so it was dropped after the comparison, or no dump shows it.
+        // No change creates the table, so it was dropped after the comparison, or no dump shows it.
         if !input.target.tables.contains_key(name) {
             return Ok(vec![Step::CompareAgainOrFail(left_out_of_dumps(name))]);
         }
