@@ -13,17 +13,26 @@ pub struct Connection {
     /// The position that we know to be committed, and one whose commit may have gone unanswered.
     committed: Option<Lsn>,
     attempted: Option<Lsn>,
+    /// An attempt has failed, since the copy was at neither of those.
+    pub has_copy_moved: bool,
 }
 
 impl Connection {
     pub fn new(connector: Connector) -> Self {
-        Connection { connector, target: None, committed: None, attempted: None }
+        Connection {
+            connector,
+            target: None,
+            committed: None,
+            attempted: None,
+            has_copy_moved: false,
+        }
     }
 
     /// Closes the connection. The next attempt takes the copy's position as it finds it.
     pub fn forget_record(&mut self) {
         self.target = None;
         self.committed = None;
+        self.has_copy_moved = false;
     }
 
     /// Runs one attempt at some work, which may take the stream's position to `destination`.
@@ -64,7 +73,8 @@ impl Connection {
         loads.release();
         let found = target.record.lsn();
         let arrived = found.is_some() && found == self.attempted;
-        if self.committed.is_some() && found != self.committed && !arrived {
+        self.has_copy_moved = self.committed.is_some() && found != self.committed && !arrived;
+        if self.has_copy_moved {
             return Err(Error::new(Kind::GaveUp, "its position is not where we left it").fix(
                 "It may have been restored from a backup. The next run goes on from its position, \
                  or reports the gap",

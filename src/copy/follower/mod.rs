@@ -142,7 +142,7 @@ impl Follower {
         // Another process may have had the slot since the last link, and moved the copy on.
         self.connection.target = None;
         match self.read_position(stream, source) {
-            Err(error) if error.kind() == Kind::GaveUp => {
+            Err(_) if self.connection.has_copy_moved => {
                 self.start_afresh();
                 self.read_position(stream, source)
             }
