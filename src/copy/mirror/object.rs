@@ -95,6 +95,11 @@ impl Object {
         kinds.contains(&&*self.key.kind)
     }
 
+    /// If it is a partition, the table at the top of its tree.
+    pub fn partition_root(&self) -> Option<&Name> {
+        self.tables.iter().skip(1).next_back().filter(|_| self.is(&["TABLE"]))
+    }
+
     pub fn extras(&self) -> &Extras {
         self.extras.as_deref().unwrap_or(&NO_EXTRAS)
     }

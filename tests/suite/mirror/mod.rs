@@ -7,6 +7,7 @@ mod meaning;
 mod moving;
 mod others;
 mod pace;
+mod partitions;
 mod pause;
 mod random;
 mod schema;
@@ -17,6 +18,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use crate::support::{Db, Done, Pg, Rig, sandbox};
+
+const PARTITIONED: &str = "CREATE TABLE p (id int PRIMARY KEY) PARTITION BY RANGE (id);
+    CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10);
+    CREATE TABLE p2 PARTITION OF p FOR VALUES FROM (10) TO (30) PARTITION BY RANGE (id);
+    CREATE TABLE p21 PARTITION OF p2 DEFAULT; INSERT INTO p VALUES (1), (11)";
 
 /// A source, an empty cluster, and a rig that mirrors the one into the other.
 struct Pair {

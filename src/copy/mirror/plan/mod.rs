@@ -95,6 +95,8 @@ struct Planner<'a> {
     unguarded: HashMap<Key, bool>,
     /// The names of the relations and types that the target lacks.
     needed_names: HashSet<&'a str>,
+    /// The partitioned tables to which the target has refused to add a partition, at any level.
+    refusing_roots: HashSet<&'a Name>,
     planned: HashSet<Key>,
     plan: ObjectsPlan,
 }
@@ -121,12 +123,13 @@ impl<'a> Planner<'a> {
         }
         let missing =
             list.iter().filter(|it| matches!(it, Difference::Missing(_))).map(Difference::object);
-        let needed_names =
-            missing.filter(|it| it.is(&NAMED_LIKE_TABLES)).map(|it| &*it.key.identity).collect();
+        let named = missing.clone().filter(|it| it.is(&NAMED_LIKE_TABLES));
+        let refused = missing.filter(|it| input.refused.contains_key(&it.key));
         Planner {
             input,
             owners,
-            needed_names,
+            needed_names: named.map(|it| &*it.key.identity).collect(),
+            refusing_roots: refused.filter_map(|it| it.partition_root()).collect(),
             unguarded,
             planned: HashSet::new(),
             plan: ObjectsPlan::default(),
@@ -174,10 +177,13 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Whether this is an extra object whose name is needed, or a view that has the wrong owner.
+    /// Whether this is an extra object whose name is needed, a partition whose bounds may be, or a view
+    /// that has the wrong owner.
     fn must_go_early(&self, difference: &Difference) -> bool {
         let Difference::Extra(ours) = difference else { return false };
-        self.has_needed_name(ours) || self.input.differences.without_owner.contains(&ours.key)
+        self.has_needed_name(ours)
+            || ours.partition_root().is_some_and(|root| self.refusing_roots.contains(root))
+            || self.input.differences.without_owner.contains(&ours.key)
     }
 
     fn has_needed_name(&self, ours: &Object) -> bool {
@@ -219,7 +225,7 @@ impl<'a> Planner<'a> {
         for difference in self.input.differences.list.iter().filter(|_| self.input.has_caught_up) {
             let object = difference.object();
             match difference {
-                _ if !self.is(object, Standing::Following) || object.is(&["NOT NULL"]) => {}
+                _ if self.is(object, Standing::Busy) || object.is(&["NOT NULL"]) => {}
                 Difference::Extra(ours) if ours.rename.is_some() => {
                     spare.insert(nameless(ours), ours);
                 }
