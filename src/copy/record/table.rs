@@ -1,5 +1,6 @@
 //! What the copy's record says of one table: a row of `walstep.tables`, and so a stored format.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use postgres::Row;
@@ -12,6 +13,7 @@ use crate::model::definition::Definition;
 use crate::model::table::Name;
 use crate::pg::client::field;
 use crate::protocol::lsn::Lsn;
+use crate::protocol::pgoutput::Oid;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TableState {
@@ -38,6 +40,9 @@ pub struct TableRecord {
     pub hidden_as: Option<String>,
     /// In a mirror, the [`Definition::prerequisites`] that are known to be in place.
     pub prepared_for: u64,
+    /// In a mirror, the source's partitions that have come since those were in place, and so have
+    /// taken no rows here.
+    pub new_parts: Vec<Oid>,
     /// The table holds a part of its first load, and has no keys yet. This is that load's point.
     pub partial: Option<Lsn>,
     /// The hidden columns that could not be dropped, and were emptied. This is not stored: it only
@@ -56,6 +61,8 @@ struct StoredDefinition {
     hidden_as: Option<String>,
     #[serde(default)]
     prepared_for: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    new_parts: Vec<Oid>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     partial: Option<Lsn>,
 }
@@ -71,6 +78,7 @@ impl TableRecord {
             history: Vec::new(),
             hidden_as: None,
             prepared_for: 0,
+            new_parts: Vec::new(),
             partial: None,
             emptied: Vec::new(),
         }
@@ -81,6 +89,7 @@ impl TableRecord {
         let stored = json.and_then(|json| serde_json::from_str::<StoredDefinition>(&json).ok());
         let hidden_as = stored.as_ref().and_then(|it| it.hidden_as.clone());
         let prepared_for = stored.as_ref().map_or(0, |it| it.prepared_for);
+        let new_parts = stored.as_ref().map(|it| it.new_parts.clone()).unwrap_or_default();
         let partial = stored.as_ref().and_then(|it| it.partial);
         let (definition, history) = stored.map(|it| (Arc::new(it.definition), it.history)).unzip();
         Ok(TableRecord {
@@ -96,6 +105,7 @@ impl TableRecord {
             history: history.unwrap_or_default(),
             hidden_as,
             prepared_for,
+            new_parts,
             partial,
             emptied: Vec::new(),
         })
@@ -106,6 +116,7 @@ impl TableRecord {
         let stored = self.definition.as_deref().map(|definition| StoredDefinition {
             definition: definition.clone(),
             prepared_for: self.prepared_for,
+            new_parts: self.new_parts.clone(),
             partial: self.partial,
             history: self.history.clone(),
             hidden_as: self.hidden_as.clone(),
@@ -128,6 +139,17 @@ impl TableRecord {
     /// This record, for a table that needs a resync.
     pub fn stale(&self) -> Self {
         TableRecord { state: TableState::Stale, ..self.clone() }
+    }
+
+    /// This record, once a mirror has the prerequisites of `table`.
+    pub fn prepared(&self, table: &Definition) -> Self {
+        TableRecord { prepared_for: table.prerequisites(), new_parts: Vec::new(), ..self.clone() }
+    }
+
+    /// The partitions that may have taken rows in a mirror, by their OIDs at the source.
+    pub fn filled_parts(&self) -> HashSet<Oid> {
+        let parts = self.definition.iter().flat_map(|table| &table.parts);
+        parts.map(|part| part.oid).filter(|oid| !self.new_parts.contains(oid)).collect()
     }
 
     pub fn stop_following(&mut self) {

@@ -1,6 +1,6 @@
 //! Others write to a mirror too: a person, or a successor while this process is frozen.
 
-use super::Pair;
+use super::{PARTITIONED, Pair};
 use crate::support::{Frozen, Running, freeze};
 
 const ALL: &str = "ALL TABLES";
@@ -27,6 +27,49 @@ fn a_table_that_is_dropped_in_a_running_mirror_is_made_and_loaded_again() {
         running.wait_for(next, |_| found().is_ok_and(|rows| rows == [sum]));
         running.stop().exits(0);
     }
+}
+
+#[test]
+fn a_dropped_partition_gets_its_rows_back_whatever_else_the_source_has_done_to_its_table() {
+    let pair = Pair::new(PARTITIONED, ALL);
+    pair.catch_up();
+    for (dropped, change) in [
+        ("p1", "GRANT SELECT ON p TO PUBLIC"),
+        (
+            "p2",
+            "CREATE TABLE p3 PARTITION OF p FOR VALUES FROM (30) TO (40); INSERT INTO p VALUES (31)",
+        ),
+        ("p3", "ALTER TABLE p3 RENAME TO late; REVOKE SELECT ON p FROM PUBLIC"),
+    ] {
+        pair.target.sql(&format!("DROP TABLE {dropped}"));
+        pair.follows(&[change]);
+    }
+}
+
+#[test]
+fn a_partition_that_is_dropped_while_a_new_one_waits_to_be_made_gets_its_rows_back() {
+    let mut pair = Pair::new(PARTITIONED, ALL);
+    pair.catch_up();
+    let refuse = pair.rig.path("refuse");
+    pair.wrap_pg_dump(&format!("[ \"$1\" != --version ] && [ -e {} ] && exit 1", refuse.display()));
+    // The run records the new partition, and is killed before it has made it.
+    let add = |n| {
+        pair.source.sql(&format!(
+            "CREATE TABLE p{n} PARTITION OF p FOR VALUES FROM ({n}0) TO ({n}9); INSERT INTO p VALUES ({n}1)"
+        ));
+        pair.rig.write("refuse", "");
+        let running = pair.rig.start(&["run"]);
+        pair.target.wait_until(&format!("SELECT definition::text ~ 'p{n}' FROM walstep.tables"));
+        running.kill();
+        std::fs::remove_file(&refuse).unwrap();
+    };
+    pair.without_resync(&["p"], || {
+        add(3);
+        pair.follows(&[]);
+    });
+    add(4);
+    pair.target.sql("DROP TABLE p3");
+    pair.follows(&[]);
 }
 
 /// Freezes `former` until the result is dropped. After `meanwhile`, a successor catches up.

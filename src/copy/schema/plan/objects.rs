@@ -10,7 +10,7 @@ use crate::copy::mirror::plan::{
     self, Action, NAMED_LIKE_TABLES, ObjectChange, ObjectsInput, ObjectsPlan, Standing, Standings,
 };
 use crate::copy::mirror::{Compared, Knowledge};
-use crate::copy::record::{LoadedAs, TableRecord};
+use crate::copy::record::LoadedAs;
 use crate::error::{Error, Result};
 use crate::model::definition::Definition;
 use crate::model::table::Name;
@@ -56,11 +56,8 @@ pub fn plan(input: &PlanInput<'_>, without_type: &HashSet<Oid>, plan: &mut Plan)
     let reason = "a column names objects of the schema, and one of those was made anew";
     let resyncs = resyncs.chain(dangling.filter_map(|table| input.resync(&table.name, reason)));
     let missing = missing_tables(compared);
-    // A table that is not blocked has had all its partitions, so a missing one was dropped with its rows.
-    let lacking_partitions = input.published().filter(|table| {
-        !plan.blocked.contains(&table.name)
-            && table.parts.iter().flat_map(|it| &it.name).any(|name| missing.contains(name))
-    });
+    let lacking_partitions =
+        input.published().filter(|table| has_lost_partition(input, table, &missing));
     let reason = "the mirror has lost one of its partitions";
     let resyncs =
         resyncs.chain(lacking_partitions.filter_map(|table| input.resync(&table.name, reason)));
@@ -102,8 +99,7 @@ fn release(
             input.record.own(name).filter(|_| is_ready(name, Standing::Following))
         {
             obstacles::check_partitions(input, name)?;
-            let prepared = TableRecord { prepared_for: table.prerequisites(), ..entry.clone() };
-            notes.push(Note::Table(name.clone(), prepared));
+            notes.push(Note::Table(name.clone(), entry.prepared(table)));
         }
     }
     let mut steps = Vec::from_iter(Step::resync(resyncs));
@@ -128,6 +124,14 @@ fn missing_tables(compared: &Compared) -> HashSet<&Name> {
     let missing =
         differences.filter(|it| matches!(it, Difference::Missing(_))).map(Difference::object);
     missing.filter(|it| it.is(&["TABLE"])).filter_map(|it| it.tables.first()).collect()
+}
+
+/// Whether a partition that may have taken rows is `missing`. To make it again would leave it empty.
+fn has_lost_partition(input: &PlanInput<'_>, table: &Definition, missing: &HashSet<&Name>) -> bool {
+    let Some(entry) = input.record.own(&table.name) else { return false };
+    let filled = entry.filled_parts();
+    let parts = table.parts.iter().filter(|part| filled.contains(&part.oid));
+    parts.flat_map(|part| &part.name).any(|name| missing.contains(name))
 }
 
 /// Each table whose rows the `changes` may take, with the source's table that is loaded into it.

@@ -143,8 +143,16 @@ fn migrate(
             Arc::make_mut(&mut definition).columns[place].missing.clone_from(&old.missing);
         }
     }
-    let (definition, copy_oid) = (Some(definition), Some(existing.oid));
-    Ok(Decision::Follow(TableRecord { definition, history, copy_oid, ..entry.clone() }, script))
+    let filled = entry.filled_parts();
+    let parts = table.parts.iter().map(|part| part.oid);
+    let after = TableRecord {
+        definition: Some(definition),
+        history,
+        copy_oid: Some(existing.oid),
+        new_parts: parts.filter(|oid| facts.is_mirror && !filled.contains(oid)).collect(),
+        ..entry.clone()
+    };
+    Ok(Decision::Follow(after, script))
 }
 
 /// A table that is published no longer stays loaded, as its backlog may still arrive, unless the
