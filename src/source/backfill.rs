@@ -12,6 +12,7 @@ use crossbeam_channel::{Receiver, bounded};
 
 use super::catalog::Catalog;
 use super::chunks::{self, Scan, Session, Stride};
+use super::condition::RowCondition;
 use super::row_snapshot::RowSnapshot;
 use super::rows::{CopyFormat, Reading, Rows};
 use super::table_checks::identity;
@@ -47,6 +48,8 @@ pub struct BackfillChunk {
     pub snapshot: RowSnapshot,
     /// From before the rows were read.
     pub types: Option<TypeVersions>,
+    /// What the rows were chosen by.
+    pub condition: Option<RowCondition>,
     /// Serves as each row's LSN, since no change that is still to come lies before it.
     pub restart_lsn: Lsn,
     /// A [`mark`] that is later than the snapshot, and when it was made.
@@ -289,6 +292,7 @@ impl<'a> Reader<'a> {
         bytes: u64,
     ) -> Result<BackfillChunk> {
         let (snapshot, restart_lsn) = self.rows.begin_own_snapshot()?;
+        let condition = self.order.condition.as_deref();
         let mut chunk = BackfillChunk {
             table: plan.table.clone(),
             rows: Changes::for_backfill(self.rows.spill_folder.clone()),
@@ -296,6 +300,7 @@ impl<'a> Reader<'a> {
             through: None,
             snapshot,
             types: plan.types.clone(),
+            condition: condition.map(|it| RowCondition::new(&plan.definition, it)),
             restart_lsn,
             mark: None,
             table_index: plan.index,

@@ -1,4 +1,4 @@
-//! The condition of `snapshot --where`.
+//! The condition of `--where`.
 //!
 //! The condition is the user's own SQL. It is read under the role's own `search_path`, so that a
 //! function, a type or an extension's operator means what it means in psql. It can only narrow a
@@ -6,8 +6,10 @@
 
 use super::{Source, publication};
 use crate::error::{Error, Kind, Result};
+use crate::model::definition::{ColumnDefinition, Definition};
 use crate::model::table::Name;
 use crate::pg::client::Client;
+use crate::pg::{quote, search_path};
 
 /// Refuses a condition that Postgres cannot apply to each of these tables.
 pub fn check(source: &Source, typed_tables: &[String], condition: &str) -> Result<()> {
@@ -27,6 +29,43 @@ pub fn check(source: &Source, typed_tables: &[String], condition: &str) -> Resul
 /// The condition in parentheses, so that it may follow `AND`. The line break ends a `--` comment.
 pub fn enclosed(condition: &str) -> String {
     format!("({condition}\n)")
+}
+
+/// The condition, for rows that come from the stream. It knows only the published columns.
+#[derive(Clone)]
+pub struct RowCondition {
+    query: String,
+}
+
+impl RowCondition {
+    pub fn new(table: &Definition, condition: &str) -> Self {
+        let column = |(place, column): (usize, &ColumnDefinition)| {
+            let collate = column.collation.as_ref().map(|name| format!(" COLLATE {name}"));
+            format!(
+                "(walstep_cells ->> {place})::{}{} AS {}",
+                column.type_name,
+                collate.unwrap_or_default(),
+                quote::identifier(&column.name)
+            )
+        };
+        let query = format!(
+            "SELECT EXISTS (SELECT FROM (SELECT {}) {} WHERE {}) \
+             FROM json_array_elements($1::text::json) WITH ORDINALITY \
+             walstep_rows (walstep_cells, walstep_place) ORDER BY walstep_place",
+            Vec::from_iter(table.columns.iter().enumerate().map(column)).join(", "),
+            quote::identifier(&table.name.table),
+            enclosed(condition),
+        );
+        RowCondition { query }
+    }
+
+    /// Whether it holds, for each of the `rows`.
+    pub fn holds(&self, sql: &mut Client, rows: &[Vec<Option<&str>>]) -> Result<Vec<bool>> {
+        sql.rolled_back(|sql| {
+            sql.execute(&format!("SET TRANSACTION READ ONLY; {}", search_path::OWN))?;
+            sql.column(&self.query, &[&serde_json::json!(rows).to_string()])
+        })
+    }
 }
 
 /// Plans the condition with and without parentheses. A condition that parses both ways cannot close

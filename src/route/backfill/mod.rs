@@ -4,6 +4,7 @@
 //! concerns only the backfill: it is shown and retried, while the route's changes go on. A crash leaves the
 //! request and the cursor of the last whole part.
 
+mod matching;
 mod parts;
 mod recent;
 mod size;

@@ -251,6 +251,37 @@ fn a_deleted_row_with_no_key_is_not_read_though_its_delete_shows_another_name() 
 }
 
 #[test]
+fn where_also_holds_for_the_rows_that_a_table_with_no_key_gains_while_it_is_read() {
+    let source = Pg::start();
+    let schema = "CREATE TABLE first(id int PRIMARY KEY, tag text, size int); INSERT INTO first VALUES (0, 'in', 2);
+        CREATE FUNCTION wanted(text) RETURNS bool LANGUAGE sql RETURN $1 = 'in';
+        CREATE TABLE jobs(id int, tag text, size int GENERATED ALWAYS AS (length(tag)) STORED);
+        ALTER TABLE jobs REPLICA IDENTITY FULL";
+    let rig = Rig::follow(&source, schema, &["first", "jobs"]);
+    // The stream's rows lack the generated column, so for that one the table is read again.
+    for (condition, readings) in [("wanted(tag) -- a comment", 1), ("size = 2", 2)] {
+        source.sql("DELETE FROM jobs; INSERT INTO jobs VALUES (1, 'in'), (2, 'in'), (3, 'out')");
+        rig.drain(&[]);
+        let (index, release) = held_receiver();
+        rig.ok(&["backfill", "--table", "first", "--table", "jobs", "--where", condition]);
+        let mut running = rig.start(&["run", "--once", "--sink", &index.url()]);
+        running.wait_for_log("read 2 rows of public.jobs");
+        source.each(&[
+            "INSERT INTO jobs SELECT 9, repeat('out', 100) FROM generate_series(1, 1000)",
+            "INSERT INTO jobs VALUES (4, 'in'), (5, NULL)",
+            "UPDATE jobs SET tag = CASE id WHEN 2 THEN 'out' ELSE 'in' END WHERE id IN (2, 3)",
+            STALE_MARK,
+        ]);
+        drop(release);
+        let log = running.wait().exits(0).stderr;
+        let mut ids = read_ids(&index.events());
+        ids.sort();
+        assert_eq!(ids, [0, 1, 3, 4], "{condition}");
+        assert_eq!(log.matches("rows of public.jobs in").count(), readings, "{log}");
+    }
+}
+
+#[test]
 fn a_table_whose_key_names_objects_is_read_once_while_new_rows_are_updated() {
     let source = Pg::start();
     let schema = "CREATE TABLE first(id int PRIMARY KEY); INSERT INTO first VALUES (0);
