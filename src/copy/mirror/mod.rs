@@ -366,9 +366,9 @@ impl Mirror {
         changes: Vec<ObjectChange>,
         at_stake: LoadedAs,
     ) -> Result<()> {
-        let objects = changes.iter().map(|change| &change.object);
-        let locked = objects
-            .flat_map(|it| it.tables.iter().chain(&it.extras().refers_to))
+        let locked = changes
+            .iter()
+            .flat_map(|it| it.tables().chain(&it.object.extras().refers_to))
             .cloned()
             .collect();
         let cancelled = self.cancelled.clone();

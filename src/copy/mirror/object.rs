@@ -95,9 +95,9 @@ impl Object {
         kinds.contains(&&*self.key.kind)
     }
 
-    /// If it is a partition, the table at the top of its tree.
-    pub fn partition_root(&self) -> Option<&Name> {
-        self.tables.iter().skip(1).next_back().filter(|_| self.is(&["TABLE"]))
+    /// If its table is a partition, the table at the top of that tree.
+    pub fn root(&self) -> Option<&Name> {
+        if let [_, .., root] = &*self.tables { Some(root) } else { None }
     }
 
     pub fn extras(&self) -> &Extras {

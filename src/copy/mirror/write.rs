@@ -14,6 +14,7 @@ use super::plan::{Action, ObjectChange, Refusals};
 use super::{record, schema};
 use crate::copy::record::{CopyRecord, LoadedAs, cutover};
 use crate::error::{Error, Kind, Result, SqlState};
+use crate::model::table::Name;
 use crate::pg::client::{Client, field};
 use crate::pg::search_path;
 
@@ -88,7 +89,8 @@ impl Writer<'_> {
         if let (Action::DropIfEmpty, Some(table)) = (change.action, change.object.tables.first()) {
             // Table by table, since a query on the parent would reach its foreign children.
             let query = include_str!("../../../sql/copy/mirror/local_family.sql");
-            let probes = self.sql.column::<String>(query, &[&table.sql()])?.concat();
+            let loaded = Vec::from_iter(change.partitions.iter().map(Name::sql));
+            let probes = self.sql.column::<String>(query, &[&table.sql(), &loaded])?.concat();
             if self.sql.with_own_search_path(|sql| sql.counts(&probes))?.contains(&1) {
                 return Err(Error::fatal("it holds rows that walstep does not follow")
                     .with_sqlstate(SqlState::DEPENDENT_OBJECTS_STILL_EXIST));

@@ -1,19 +1,69 @@
-//! A mirror of partitions that are published one by one, so that no record covers their parents.
+//! A mirror's partitions that the user has added, or that are published one by one.
 
 use super::{PARTITIONED, Pair};
 
-#[test]
-fn a_partition_may_take_the_bounds_of_one_that_the_source_has_dropped_or_renamed() {
-    let pair = Pair::new(PARTITIONED, "ALL TABLES");
+const OWN_PARTITION: &str =
+    "CREATE TABLE own PARTITION OF p FOR VALUES FROM (100) TO (200); INSERT INTO own VALUES (100)";
+
+/// No record covers the tables above the leaves.
+fn published_by_leaves(published: &str) -> Pair {
+    let pair = Pair::new(PARTITIONED, published);
     pair.source.sql("ALTER PUBLICATION walstep SET (publish_via_partition_root = false)");
     pair.catch_up();
+    pair
+}
+
+#[test]
+fn a_partition_may_take_the_bounds_of_one_that_the_source_has_dropped_or_renamed() {
+    let pair = published_by_leaves("ALL TABLES");
     for change in [
         "DROP TABLE p1; CREATE TABLE low PARTITION OF p FOR VALUES FROM (0) TO (10)",
         "ALTER TABLE p2 RENAME TO high",
-        "CREATE SCHEMA s; ALTER TABLE high SET SCHEMA s",
+        "CREATE SCHEMA s; ALTER TABLE high SET SCHEMA s;
+         CREATE TABLE p22 PARTITION OF s.high FOR VALUES FROM (20) TO (30)",
         "DROP TABLE s.high; CREATE TABLE flat PARTITION OF p FOR VALUES FROM (10) TO (30)",
     ] {
         let done = pair.follows(&["DELETE FROM p", change, "INSERT INTO p VALUES (2), (12)"]);
         assert!(!done.stderr.contains("WARN"), "{change}: {}", done.stderr);
     }
+}
+
+#[test]
+fn a_tree_follows_its_roots_new_name_and_a_detached_partition_leaves_it() {
+    let pair = published_by_leaves("TABLE p");
+    pair.follows(&["ALTER TABLE p RENAME TO q"]);
+    pair.source.sql(
+        "ALTER TABLE q DETACH PARTITION p1; CREATE TABLE low PARTITION OF q FOR VALUES FROM (0) TO (10);
+         INSERT INTO q VALUES (2)",
+    );
+    pair.catch_up();
+    pair.assert_same_schema();
+    assert_eq!(pair.target.rows("SELECT id FROM q ORDER BY id"), ["2", "11"]);
+}
+
+#[test]
+fn a_tree_is_not_made_anew_while_a_users_own_partition_holds_rows() {
+    let pair = published_by_leaves("ALL TABLES");
+    pair.target.sql(OWN_PARTITION);
+    pair.source.sql("ALTER TABLE p RENAME TO q");
+    let log = pair.catch_up().stderr;
+    assert!(log.contains("it holds rows that walstep does not follow"), "{log}");
+    assert_eq!(pair.target.rows("SELECT id FROM own"), ["100"]);
+    assert_eq!(pair.target.digest("q"), pair.source.digest("q"));
+}
+
+#[test]
+fn a_users_own_partition_stays_and_so_does_an_index_on_an_unpublished_table() {
+    let pair = Pair::new(&format!("{PARTITIONED}; CREATE TABLE u (a int)"), "TABLE p");
+    pair.catch_up();
+    pair.target.sql(&format!("{OWN_PARTITION}; CREATE INDEX mine ON u (a)"));
+    for change in ["CREATE INDEX theirs ON u (a)", "DROP INDEX theirs"] {
+        pair.source.sql(change);
+        pair.catch_up();
+    }
+    assert_eq!(pair.target.rows("SELECT id FROM own"), ["100"]);
+    assert_eq!(
+        pair.target.rows("SELECT indexname FROM pg_indexes WHERE tablename = 'u'"),
+        ["mine"]
+    );
 }

@@ -7,6 +7,7 @@ use crate::copy::mirror::object::{Key, Object};
 use crate::copy::mirror::{record, script};
 use crate::copy::table::SET_ASIDE;
 use crate::error::Error;
+use crate::model::table::Name;
 use crate::runtime::digest::digest;
 
 pub struct ObjectChange {
@@ -16,6 +17,8 @@ pub struct ObjectChange {
     pub scripts: Vec<String>,
     /// It comes ahead of the rows, and so is quick enough to share a transaction with other changes.
     pub is_early: bool,
+    /// For a table's drop: the partitions that go with it, and whose rows came from us.
+    pub partitions: Vec<Name>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +26,7 @@ pub enum Action {
     Create,
     Alter,
     Drop,
-    /// Drops a table whose rows did not come from us, provided that it has none.
+    /// Drops a table, provided that it has no rows but those of [`ObjectChange::partitions`].
     DropIfEmpty,
 }
 
@@ -48,8 +51,19 @@ impl ObjectChange {
         (refusal.scripts == digest(self.scripts.concat())).then_some(&refusal.error)
     }
 
+    /// The tables that it alters, or takes along.
+    pub fn tables(&self) -> impl Iterator<Item = &Name> {
+        self.object.tables.iter().chain(&self.partitions)
+    }
+
     fn new(object: &Arc<Object>, action: Action, scripts: Vec<String>) -> Self {
-        ObjectChange { object: object.clone(), action, scripts, is_early: false }
+        ObjectChange {
+            object: object.clone(),
+            action,
+            scripts,
+            is_early: false,
+            partitions: Vec::new(),
+        }
     }
 
     /// `owner` is the statement that gives the object its owner.

@@ -95,7 +95,7 @@ struct Planner<'a> {
     unguarded: HashMap<Key, bool>,
     /// The names of the relations and types that the target lacks.
     needed_names: HashSet<&'a str>,
-    /// The partitioned tables to which the target has refused to add a partition, at any level.
+    /// The tables to which the target has refused to add a partition. An old one may have its bounds.
     refusing_roots: HashSet<&'a Name>,
     planned: HashSet<Key>,
     plan: ObjectsPlan,
@@ -124,12 +124,12 @@ impl<'a> Planner<'a> {
         let missing =
             list.iter().filter(|it| matches!(it, Difference::Missing(_))).map(Difference::object);
         let named = missing.clone().filter(|it| it.is(&NAMED_LIKE_TABLES));
-        let refused = missing.filter(|it| input.refused.contains_key(&it.key));
+        let refused = missing.filter(|it| it.is(&["TABLE"]) && input.refused.contains_key(&it.key));
         Planner {
             input,
             owners,
             needed_names: named.map(|it| &*it.key.identity).collect(),
-            refusing_roots: refused.filter_map(|it| it.partition_root()).collect(),
+            refusing_roots: refused.filter_map(|it| it.root()).collect(),
             unguarded,
             planned: HashSet::new(),
             plan: ObjectsPlan::default(),
@@ -177,12 +177,12 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Whether this is an extra object whose name is needed, a partition whose bounds may be, or a view
-    /// that has the wrong owner.
+    /// Whether this is an extra object that is in a new one's way, or a view that has the wrong owner.
     fn must_go_early(&self, difference: &Difference) -> bool {
         let Difference::Extra(ours) = difference else { return false };
+        let is_in_refusing_root = ours.root().is_some_and(|it| self.refusing_roots.contains(it));
         self.has_needed_name(ours)
-            || ours.partition_root().is_some_and(|root| self.refusing_roots.contains(root))
+            || (ours.is(&["TABLE"]) && is_in_refusing_root)
             || self.input.differences.without_owner.contains(&ours.key)
     }
 
@@ -226,7 +226,7 @@ impl<'a> Planner<'a> {
             let object = difference.object();
             match difference {
                 _ if self.is(object, Standing::Busy) || object.is(&["NOT NULL"]) => {}
-                Difference::Extra(ours) if ours.rename.is_some() => {
+                Difference::Extra(ours) if self.may_rename(ours) => {
                     spare.insert(nameless(ours), ours);
                 }
                 Difference::Missing(theirs) => {
@@ -240,6 +240,14 @@ impl<'a> Planner<'a> {
         renamed
     }
 
+    /// Postgres chooses the names of a new partition's keys, whether or not the partition is followed.
+    fn may_rename(&self, ours: &Arc<Object>) -> bool {
+        let is_ours = self.is(ours, Standing::Following)
+            || ours.root().is_some()
+            || self.came_from_source(ours);
+        ours.rename.is_some() && is_ours
+    }
+
     /// A difference in a table itself, or in a detail that only comes with a new table.
     fn plan_table(&mut self, difference: &Difference) {
         let ObjectsInput { differences, has_caught_up, .. } = *self.input;
@@ -247,6 +255,7 @@ impl<'a> Planner<'a> {
         let Some(name) = object.tables.first() else { return };
         let is_table = object.is(&["TABLE"]);
         let is_gone = is_table && matches!(difference, Difference::Extra(_));
+        let is_users = is_gone && !self.input.dropped_at_source.contains(&object.key);
         if is_table && matches!(difference, Difference::Missing(_)) {
             return self.plan_new_table(difference, name);
         }
@@ -255,21 +264,23 @@ impl<'a> Planner<'a> {
         }
         let (name, action) = match self.followed(object) {
             Some((root, Standing::Due)) => (root, Action::Drop),
-            Some((root, Standing::Following)) if has_caught_up => {
+            Some((root, Standing::Following)) if has_caught_up && !is_users => {
                 return self.resync(root, format!("the {} cannot be altered in place", object.key));
             }
             Some((_, Standing::Following | Standing::Busy)) => return,
             _ if is_gone && !has_caught_up && !self.must_go_early(difference) => return,
             Some((_, Standing::Unpublished)) if is_gone => (name, Action::Drop),
+            // Its rows would show in a table that they have left at the source.
+            Some((table, Standing::Unpublished)) if table == name && object.root().is_some() => {
+                (name, Action::Drop)
+            }
             // It has become a partition of a table that is about to be loaded.
             Some((_, Standing::Unpublished))
                 if difference.theirs().is_some_and(|theirs| self.is(theirs, Standing::Due)) =>
             {
                 (name, Action::Drop)
             }
-            _ if is_gone && !self.input.dropped_at_source.contains(&object.key) => return,
-            // Its partitions may be followed one by one. Those that go with it are loaded anew.
-            _ if self.has_due_partition(name) => (name, Action::Drop),
+            _ if is_users => return,
             _ => (name, Action::DropIfEmpty),
         };
         let Some(table) = differences.tables.get(name) else { return };
@@ -286,7 +297,13 @@ impl<'a> Planner<'a> {
                 _ => {}
             }
         }
-        self.add(ObjectChange::dropping(table).map(|change| ObjectChange { action, ..change }));
+        // Its partitions may be followed one by one. They go with it, and are loaded anew.
+        let partitions = self.loaded_partitions(name);
+        if partitions.iter().any(|it| self.input.standings.get(it) == Some(&Standing::Busy)) {
+            self.plan.is_unfinished = true;
+            return self.plan.not_ready.extend([name.clone()]);
+        }
+        self.add(ObjectChange::dropping(table).map(|it| ObjectChange { action, partitions, ..it }));
     }
 
     fn plan_new_table(&mut self, difference: &Difference, name: &Name) {
@@ -309,11 +326,12 @@ impl<'a> Planner<'a> {
         self.plan.resyncs.insert(table.clone(), reason);
     }
 
-    fn has_due_partition(&self, table: &Name) -> bool {
+    /// The table's partitions in the target, at any level, whose rows came from us.
+    fn loaded_partitions(&self, table: &Name) -> Vec<Name> {
         let tables = self.input.differences.tables.iter();
-        let family = tables.filter(|(_, member)| member.tables.contains(table));
-        let found: Vec<_> = family.filter_map(|(name, _)| self.input.standings.get(name)).collect();
-        found.contains(&&Standing::Due) && !found.contains(&&Standing::Busy)
+        let partitions = tables.filter(|(name, it)| *name != table && it.tables.contains(table));
+        let names = partitions.map(|(name, _)| name);
+        names.filter(|name| self.input.standings.contains_key(name)).cloned().collect()
     }
 
     /// Before a load, what is out of date goes, as it might refuse the rows. Keys come after them.

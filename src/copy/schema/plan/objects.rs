@@ -138,8 +138,7 @@ fn has_lost_partition(input: &PlanInput<'_>, table: &Definition, missing: &HashS
 fn at_stake(input: &PlanInput<'_>, changes: &[ObjectChange]) -> LoadedAs {
     let dropped =
         changes.iter().filter(|it| it.object.is(&["TABLE"]) && it.action != Action::Create);
-    let names =
-        dropped.flat_map(|it| it.object.tables.iter()).chain(input.due().map(|it| &it.name));
+    let names = dropped.flat_map(ObjectChange::tables).chain(input.due().map(|it| &it.name));
     names.map(|name| (name.clone(), input.record.following(name).map(|it| it.oid))).collect()
 }
 

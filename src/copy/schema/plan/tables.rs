@@ -145,11 +145,12 @@ fn migrate(
     }
     let filled = entry.filled_parts();
     let parts = table.parts.iter().map(|part| part.oid);
+    let new_parts = parts.filter(|oid| !filled.contains(oid));
     let after = TableRecord {
         definition: Some(definition),
         history,
         copy_oid: Some(existing.oid),
-        new_parts: parts.filter(|oid| facts.is_mirror && !filled.contains(oid)).collect(),
+        new_parts: if facts.is_mirror { new_parts.collect() } else { Vec::new() },
         ..entry.clone()
     };
     Ok(Decision::Follow(after, script))
