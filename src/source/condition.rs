@@ -4,12 +4,15 @@
 //! function, a type or an extension's operator means what it means in psql. It can only narrow a
 //! table: it must be one whole expression, and it runs in a read-only transaction.
 
+use std::collections::HashSet;
+
 use super::{Source, publication};
 use crate::error::{Error, Kind, Result};
 use crate::model::definition::{ColumnDefinition, Definition};
 use crate::model::table::Name;
 use crate::pg::client::Client;
 use crate::pg::{quote, search_path};
+use crate::runtime::watchdog::LONG;
 
 /// Refuses a condition that Postgres cannot apply to each of these tables.
 pub fn check(source: &Source, typed_tables: &[String], condition: &str) -> Result<()> {
@@ -49,9 +52,9 @@ impl RowCondition {
             )
         };
         let query = format!(
-            "SELECT EXISTS (SELECT FROM (SELECT {}) {} WHERE {}) \
-             FROM json_array_elements($1::text::json) WITH ORDINALITY \
-             walstep_rows (walstep_cells, walstep_place) ORDER BY walstep_place",
+            "SELECT walstep_place::int - 1 FROM json_array_elements($1::text::json) \
+             WITH ORDINALITY walstep_rows (walstep_cells, walstep_place), \
+             LATERAL (SELECT {}) {} WHERE {}",
             Vec::from_iter(table.columns.iter().enumerate().map(column)).join(", "),
             quote::identifier(&table.name.table),
             enclosed(condition),
@@ -59,12 +62,13 @@ impl RowCondition {
         RowCondition { query }
     }
 
-    /// Whether it holds, for each of the `rows`.
-    pub fn holds(&self, sql: &mut Client, rows: &[Vec<Option<&str>>]) -> Result<Vec<bool>> {
-        sql.rolled_back(|sql| {
+    /// The indexes of the `rows` for which it holds. It may take as long as a reading of the table.
+    pub fn matches(&self, sql: &mut Client, rows: &[Vec<Option<&str>>]) -> Result<HashSet<i32>> {
+        let ask = |sql: &mut Client| {
             sql.execute(&format!("SET TRANSACTION READ ONLY; {}", search_path::OWN))?;
             sql.column(&self.query, &[&serde_json::json!(rows).to_string()])
-        })
+        };
+        sql.with_limit(sql.limit() * LONG, |sql| sql.rolled_back(ask)).map(HashSet::from_iter)
     }
 }
 

@@ -1,7 +1,8 @@
 //! Applies `--where` to the rows that a table with no key has gained while it was read.
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::model::spill::Spill;
+use crate::model::table::Name;
 use crate::model::{Cell, Tuple};
 use crate::pg::client::Client;
 use crate::protocol::Cursor;
@@ -19,8 +20,9 @@ pub fn keep_matching(
 ) -> Result<()> {
     let mut ask = |batch: Vec<Vec<u8>>| {
         let texts = batch.iter().map(|row| texts(row)).collect::<Result<Vec<_>>>()?;
-        let mut answers = batch.iter().zip(condition.holds(sql, &texts)?);
-        answers.try_for_each(|(row, holds)| if holds { matching.push(&[row]) } else { Ok(()) })
+        let matches = condition.matches(sql, &texts)?;
+        let mut kept = (0..).zip(&batch).filter(|(index, _)| matches.contains(index));
+        kept.try_for_each(|(_, row)| matching.push(&[row]))
     };
     let (mut batch, mut bytes) = (Vec::new(), 0);
     rows.for_each(|row| {
@@ -33,6 +35,16 @@ pub fn keep_matching(
         ask(std::mem::take(&mut batch))
     })?;
     if batch.is_empty() { Ok(()) } else { ask(batch) }
+}
+
+/// Has the table read again if only the table can tell, as when the condition names a generated column.
+pub fn undecided(error: Error, table: &Name) -> Error {
+    if error.kind() != Kind::Fatal {
+        return error;
+    }
+    let context =
+        format!("--where cannot be applied to the rows that {table} gained while it was read");
+    error.context(context).with_kind(Kind::Busy)
 }
 
 fn texts(row: &[u8]) -> Result<Vec<Option<&str>>> {

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::matching::keep_matching;
+use super::matching::{keep_matching, undecided};
 use super::unmatched::Unmatched;
 use crate::error::{Error, Kind, Result};
 use crate::model::id::Tag;
@@ -99,11 +99,8 @@ impl Recent {
         })?;
         if let Some(condition) = &chunk.condition {
             let mut matching = Spill::small(self.spill_folder.clone());
-            match keep_matching(sql, condition, &patch.added, &mut matching) {
-                // Only the table itself can tell, as when the condition names a generated column.
-                Err(error) if error.kind() == Kind::Fatal => return Err(patch.outdated()),
-                outcome => outcome?,
-            }
+            keep_matching(sql, condition, &patch.added, &mut matching)
+                .map_err(|error| undecided(error, &chunk.table.name))?;
             patch.added = matching;
         }
         let mut rows = Changes::for_backfill(self.spill_folder.clone());
