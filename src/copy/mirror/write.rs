@@ -86,15 +86,8 @@ impl Writer<'_> {
     }
 
     fn try_scripts(&mut self, change: &ObjectChange) -> Result<()> {
-        if let (Action::DropIfEmpty, Some(table)) = (change.action, change.object.tables.first()) {
-            // Table by table, since a query on the parent would reach its foreign children.
-            let query = include_str!("../../../sql/copy/mirror/local_family.sql");
-            let loaded = Vec::from_iter(change.partitions.iter().map(Name::sql));
-            let probes = self.sql.column::<String>(query, &[&table.sql(), &loaded])?.concat();
-            if self.sql.with_own_search_path(|sql| sql.counts(&probes))?.contains(&1) {
-                return Err(Error::fatal("it holds rows that walstep does not follow")
-                    .with_sqlstate(SqlState::DEPENDENT_OBJECTS_STILL_EXIST));
-            }
+        if change.action == Action::DropUnlessOccupied {
+            self.refuse_if_occupied(change)?;
         }
         let mut outcome = Ok(());
         let forget = (change.action == Action::Drop).then(|| record::dropped(&change.object));
@@ -107,6 +100,22 @@ impl Writer<'_> {
             }
         }
         outcome
+    }
+
+    /// Looks table by table, since a query on the parent would reach its foreign children.
+    fn refuse_if_occupied(&mut self, change: &ObjectChange) -> Result<()> {
+        let Some(table) = change.object.tables.first() else { return Ok(()) };
+        let query = include_str!("../../../sql/copy/mirror/local_family.sql");
+        let published = Vec::from_iter(change.partitions.iter().map(Name::sql));
+        let family: Vec<String> = self.sql.column(query, &[&table.sql(), &published])?;
+        let probes: String =
+            family.iter().map(|member| format!("SELECT FROM ONLY {member} LIMIT 1;")).collect();
+        let counts = self.sql.with_own_search_path(|sql| sql.counts(&probes))?;
+        let Some((occupied, _)) = family.iter().zip(counts).find(|(_, count)| *count > 0) else {
+            return Ok(());
+        };
+        Err(Error::fatal(format!("it holds rows that walstep does not follow, in {occupied}"))
+            .with_sqlstate(SqlState::DEPENDENT_OBJECTS_STILL_EXIST))
     }
 
     /// Only under our own settings is each name sure to mean what pg_dump meant. But a function's
@@ -136,7 +145,7 @@ impl Writer<'_> {
             Action::Create => log::debug!("the mirror gains the {key}"),
             Action::Alter => log::debug!("the mirror follows a change of the {key}"),
             _ if change.object.is(&["TABLE"]) => log::info!("the mirror drops the {key}"),
-            Action::Drop | Action::DropIfEmpty => log::debug!("the mirror drops the {key}"),
+            Action::Drop | Action::DropUnlessOccupied => log::debug!("the mirror drops the {key}"),
         }
         self.written.refused.remove(key);
         self.written.done.insert(key.clone());

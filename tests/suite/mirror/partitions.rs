@@ -21,6 +21,7 @@ fn a_partition_may_take_the_bounds_of_one_that_the_source_has_dropped_or_renamed
         "ALTER TABLE p2 RENAME TO high",
         "CREATE SCHEMA s; ALTER TABLE high SET SCHEMA s;
          CREATE TABLE p22 PARTITION OF s.high FOR VALUES FROM (20) TO (30)",
+        "DROP TABLE p22; ALTER TABLE p ADD note text",
         "DROP TABLE s.high; CREATE TABLE flat PARTITION OF p FOR VALUES FROM (10) TO (30)",
     ] {
         let done = pair.follows(&["DELETE FROM p", change, "INSERT INTO p VALUES (2), (12)"]);
@@ -39,6 +40,7 @@ fn a_tree_follows_its_roots_new_name_and_a_detached_partition_leaves_it() {
     pair.catch_up();
     pair.assert_same_schema();
     assert_eq!(pair.target.rows("SELECT id FROM q ORDER BY id"), ["2", "11"]);
+    assert_eq!(pair.target.rows("SELECT id FROM p1"), ["1"]);
 }
 
 #[test]
@@ -47,9 +49,19 @@ fn a_tree_is_not_made_anew_while_a_users_own_partition_holds_rows() {
     pair.target.sql(OWN_PARTITION);
     pair.source.sql("ALTER TABLE p RENAME TO q");
     let log = pair.catch_up().stderr;
-    assert!(log.contains("it holds rows that walstep does not follow"), "{log}");
+    assert!(log.contains("it holds rows that walstep does not follow, in public.own"), "{log}");
     assert_eq!(pair.target.rows("SELECT id FROM own"), ["100"]);
     assert_eq!(pair.target.digest("q"), pair.source.digest("q"));
+}
+
+#[test]
+fn a_tree_that_is_published_no_longer_keeps_its_rows_when_its_root_is_renamed() {
+    let pair = published_by_leaves("TABLE p");
+    pair.source.sql("CREATE TABLE u (id int PRIMARY KEY); ALTER PUBLICATION walstep SET TABLE u");
+    pair.catch_up();
+    pair.source.sql("ALTER TABLE p RENAME TO q");
+    pair.catch_up();
+    assert_eq!(pair.target.rows("SELECT id FROM p ORDER BY id"), ["1", "11"]);
 }
 
 #[test]

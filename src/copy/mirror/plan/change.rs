@@ -17,7 +17,7 @@ pub struct ObjectChange {
     pub scripts: Vec<String>,
     /// It comes ahead of the rows, and so is quick enough to share a transaction with other changes.
     pub is_early: bool,
-    /// For a table's drop: the partitions that go with it, and whose rows came from us.
+    /// For a table's drop: the partitions that go with it, and are then loaded anew.
     pub partitions: Vec<Name>,
 }
 
@@ -27,7 +27,7 @@ pub enum Action {
     Alter,
     Drop,
     /// Drops a table, provided that it has no rows but those of [`ObjectChange::partitions`].
-    DropIfEmpty,
+    DropUnlessOccupied,
 }
 
 /// Why the target has refused a change. Another change to the same object is worth a try.
@@ -104,6 +104,12 @@ impl ObjectChange {
 
     pub fn dropping(ours: &Arc<Object>) -> Option<Self> {
         Some(ObjectChange::new(ours, Action::Drop, vec![ours.drop.as_deref()?.to_owned()]))
+    }
+
+    pub fn detaching(ours: &Arc<Object>) -> Option<Self> {
+        let [partition, parent, ..] = &*ours.tables else { return None };
+        let script = format!("ALTER TABLE {} DETACH PARTITION {};", parent.sql(), partition.sql());
+        Some(ObjectChange::new(ours, Action::Alter, vec![script]))
     }
 
     /// For a drop that is to free a name: a type that is still in use takes another name instead.

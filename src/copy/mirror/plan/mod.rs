@@ -270,9 +270,8 @@ impl<'a> Planner<'a> {
             Some((_, Standing::Following | Standing::Busy)) => return,
             _ if is_gone && !has_caught_up && !self.must_go_early(difference) => return,
             Some((_, Standing::Unpublished)) if is_gone => (name, Action::Drop),
-            // Its rows would show in a table that they have left at the source.
-            Some((table, Standing::Unpublished)) if table == name && object.root().is_some() => {
-                (name, Action::Drop)
+            _ if is_table && is_detached(difference) => {
+                return self.add(ObjectChange::detaching(object));
             }
             // It has become a partition of a table that is about to be loaded.
             Some((_, Standing::Unpublished))
@@ -281,7 +280,7 @@ impl<'a> Planner<'a> {
                 (name, Action::Drop)
             }
             _ if is_users => return,
-            _ => (name, Action::DropIfEmpty),
+            _ => (name, Action::DropUnlessOccupied),
         };
         let Some(table) = differences.tables.get(name) else { return };
         // Here it is still a partition, whose rows belong to a table that has kept them at the source.
@@ -298,7 +297,7 @@ impl<'a> Planner<'a> {
             }
         }
         // Its partitions may be followed one by one. They go with it, and are loaded anew.
-        let partitions = self.loaded_partitions(name);
+        let partitions = self.published_partitions(name);
         if partitions.iter().any(|it| self.input.standings.get(it) == Some(&Standing::Busy)) {
             self.plan.is_unfinished = true;
             return self.plan.not_ready.extend([name.clone()]);
@@ -326,12 +325,14 @@ impl<'a> Planner<'a> {
         self.plan.resyncs.insert(table.clone(), reason);
     }
 
-    /// The table's partitions in the target, at any level, whose rows came from us.
-    fn loaded_partitions(&self, table: &Name) -> Vec<Name> {
+    /// The table's partitions in the target, at any level, that are published.
+    fn published_partitions(&self, table: &Name) -> Vec<Name> {
+        let is_published = |name: &&Name| {
+            self.input.standings.get(name).is_some_and(|it| *it != Standing::Unpublished)
+        };
         let tables = self.input.differences.tables.iter();
         let partitions = tables.filter(|(name, it)| *name != table && it.tables.contains(table));
-        let names = partitions.map(|(name, _)| name);
-        names.filter(|name| self.input.standings.contains_key(name)).cloned().collect()
+        partitions.map(|(name, _)| name).filter(is_published).cloned().collect()
     }
 
     /// Before a load, what is out of date goes, as it might refuse the rows. Keys come after them.
@@ -414,6 +415,12 @@ impl<'a> Planner<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether the object's table is a partition in the target alone.
+fn is_detached(difference: &Difference) -> bool {
+    difference.object().root().is_some()
+        && difference.theirs().is_some_and(|it| it.root().is_none())
 }
 
 /// Whether a role could read less once this difference is gone.
