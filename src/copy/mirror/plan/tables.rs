@@ -1,0 +1,99 @@
+//! Decides which of a mirror's tables are made, detached or dropped.
+//!
+//! Rows are never at stake: a table is dropped only if its rows will be loaded anew, or the source has
+//! dropped it. A followed table that cannot be altered to match is handed back for a resync.
+
+use super::{Action, ObjectChange, ObjectsInput, Planner, Standing};
+use crate::copy::mirror::compare::Difference;
+use crate::model::table::Name;
+
+impl Planner<'_> {
+    /// A difference in a table itself, or in a detail that only comes with a new table.
+    pub(super) fn plan_table(&mut self, difference: &Difference) {
+        let ObjectsInput { differences, has_caught_up, .. } = *self.input;
+        let object = difference.object();
+        let Some(name) = object.tables.first() else { return };
+        let is_table = object.is(&["TABLE"]);
+        let is_gone = is_table && matches!(difference, Difference::Extra(_));
+        let is_users = is_gone && !self.input.dropped_at_source.contains(&object.key);
+        if is_table && matches!(difference, Difference::Missing(_)) {
+            return self.plan_new_table(difference, name);
+        }
+        if differences.is_implied(difference) {
+            return;
+        }
+        let (name, action) = match self.followed(object) {
+            Some((root, Standing::Due)) => (root, Action::Drop),
+            Some((root, Standing::Following)) if has_caught_up && !is_users => {
+                return self.resync(root, format!("the {} cannot be altered in place", object.key));
+            }
+            Some((_, Standing::Following | Standing::Busy)) => return,
+            _ if is_gone && !has_caught_up && !self.must_go_early(difference) => return,
+            Some((_, Standing::Unpublished)) if is_gone => (name, Action::Drop),
+            _ if is_table && is_detached(difference) => {
+                return self.add(ObjectChange::detaching(object));
+            }
+            // It has become a partition of a table that is about to be loaded.
+            Some((_, Standing::Unpublished))
+                if difference.theirs().is_some_and(|theirs| self.is(theirs, Standing::Due)) =>
+            {
+                (name, Action::Drop)
+            }
+            _ if is_users => return,
+            _ => (name, Action::DropUnlessOccupied),
+        };
+        let Some(table) = differences.tables.get(name) else { return };
+        // Here it is still a partition, whose rows belong to a table that has kept them at the source.
+        for root in table.tables.iter().skip(1) {
+            match self.input.standings.get(root) {
+                Some(Standing::Busy) => return self.plan.not_ready.extend([name.clone()]),
+                Some(Standing::Following) => {
+                    self.resync(
+                        root,
+                        format!("another table has the name of its partition {name}"),
+                    );
+                }
+                _ => {}
+            }
+        }
+        // Its partitions may be followed one by one. They go with it, and are loaded anew.
+        let partitions = self.published_partitions(name);
+        if partitions.iter().any(|it| self.input.standings.get(it) == Some(&Standing::Busy)) {
+            self.plan.is_unfinished = true;
+            return self.plan.not_ready.extend([name.clone()]);
+        }
+        self.add(ObjectChange::dropping(table).map(|it| ObjectChange { action, partitions, ..it }));
+    }
+
+    fn plan_new_table(&mut self, difference: &Difference, name: &Name) {
+        let mut change = self.change(difference);
+        match (&mut change, self.followed(difference.object())) {
+            // The rows of a new partition may still lie in the default one.
+            (Some(change), Some((root, Standing::Due))) if root != name => {
+                let last = change.scripts.last().cloned().unwrap_or_default();
+                change.scripts.push(format!("DELETE FROM {}; {last}", root.sql()));
+            }
+            (_, Some((root, Standing::Following))) if root == name => {
+                self.resync(root, "the mirror lacks it".into());
+            }
+            _ => {}
+        }
+        self.add(change);
+    }
+
+    /// The table's partitions in the target, at any level, that are published.
+    fn published_partitions(&self, table: &Name) -> Vec<Name> {
+        let is_published = |name: &&Name| {
+            self.input.standings.get(name).is_some_and(|it| *it != Standing::Unpublished)
+        };
+        let tables = self.input.differences.tables.iter();
+        let partitions = tables.filter(|(name, it)| *name != table && it.tables.contains(table));
+        partitions.map(|(name, _)| name).filter(is_published).cloned().collect()
+    }
+}
+
+/// Whether the object's table is a partition in the target alone.
+fn is_detached(difference: &Difference) -> bool {
+    difference.object().root().is_some()
+        && difference.theirs().is_some_and(|it| it.root().is_none())
+}
