@@ -106,8 +106,8 @@ impl Writer<'_> {
     fn refuse_if_occupied(&mut self, change: &ObjectChange) -> Result<()> {
         let Some(table) = change.object.tables.first() else { return Ok(()) };
         let query = include_str!("../../../sql/copy/mirror/local_family.sql");
-        let published = Vec::from_iter(change.partitions.iter().map(Name::sql));
-        let family: Vec<String> = self.sql.column(query, &[&table.sql(), &published])?;
+        let replaceable = Vec::from_iter(change.partitions.iter().map(Name::sql));
+        let family: Vec<String> = self.sql.column(query, &[&table.sql(), &replaceable])?;
         let probes: String =
             family.iter().map(|member| format!("SELECT FROM ONLY {member} LIMIT 1;")).collect();
         let counts = self.sql.with_own_search_path(|sql| sql.counts(&probes))?;

@@ -44,6 +44,16 @@ fn a_tree_follows_its_roots_new_name_and_a_detached_partition_leaves_it() {
 }
 
 #[test]
+fn a_detached_branch_gives_up_its_old_rows_when_it_returns_to_a_published_root() {
+    let pair = published_by_leaves("TABLE p");
+    pair.follows(&["ALTER TABLE p DETACH PARTITION p2"]);
+    pair.follows(&[
+        "UPDATE p2 SET id = 12; ALTER TABLE p ATTACH PARTITION p2 FOR VALUES FROM (10) TO (30)",
+        "ALTER PUBLICATION walstep SET (publish_via_partition_root)",
+    ]);
+}
+
+#[test]
 fn a_tree_is_not_made_anew_while_a_users_own_partition_holds_rows() {
     let pair = published_by_leaves("ALL TABLES");
     pair.target.sql(OWN_PARTITION);

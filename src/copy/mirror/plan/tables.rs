@@ -22,6 +22,8 @@ impl Planner<'_> {
         if differences.is_implied(difference) {
             return;
         }
+        // It has become a partition of a table that is about to be loaded.
+        let joins_a_load = difference.theirs().is_some_and(|it| self.is(it, Standing::Due));
         let (name, action) = match self.followed(object) {
             Some((root, Standing::Due)) => (root, Action::Drop),
             Some((root, Standing::Following)) if has_caught_up && !is_users => {
@@ -33,12 +35,7 @@ impl Planner<'_> {
             _ if is_table && is_detached(difference) => {
                 return self.add(ObjectChange::detaching(object));
             }
-            // It has become a partition of a table that is about to be loaded.
-            Some((_, Standing::Unpublished))
-                if difference.theirs().is_some_and(|theirs| self.is(theirs, Standing::Due)) =>
-            {
-                (name, Action::Drop)
-            }
+            Some((_, Standing::Unpublished)) if joins_a_load => (name, Action::Drop),
             _ if is_users => return,
             _ => (name, Action::DropUnlessOccupied),
         };
@@ -57,7 +54,7 @@ impl Planner<'_> {
             }
         }
         // Its partitions may be followed one by one. They go with it, and are loaded anew.
-        let partitions = self.published_partitions(name);
+        let partitions = self.replaceable_partitions(name, joins_a_load);
         if partitions.iter().any(|it| self.input.standings.get(it) == Some(&Standing::Busy)) {
             self.plan.is_unfinished = true;
             return self.plan.not_ready.extend([name.clone()]);
@@ -81,14 +78,17 @@ impl Planner<'_> {
         self.add(change);
     }
 
-    /// The table's partitions in the target, at any level, that are published.
-    fn published_partitions(&self, table: &Name) -> Vec<Name> {
-        let is_published = |name: &&Name| {
-            self.input.standings.get(name).is_some_and(|it| *it != Standing::Unpublished)
+    /// The table's partitions in the target, at any level, whose rows a load has brought and would again.
+    fn replaceable_partitions(&self, table: &Name, joins_a_load: bool) -> Vec<Name> {
+        let is_replaceable = |name: &&Name| {
+            self.input
+                .standings
+                .get(name)
+                .is_some_and(|it| *it != Standing::Unpublished || joins_a_load)
         };
         let tables = self.input.differences.tables.iter();
         let partitions = tables.filter(|(name, it)| *name != table && it.tables.contains(table));
-        partitions.map(|(name, _)| name).filter(is_published).cloned().collect()
+        partitions.map(|(name, _)| name).filter(is_replaceable).cloned().collect()
     }
 }
 
