@@ -1,5 +1,8 @@
 //! A real Redis server for one test.
 
+use std::sync::mpsc;
+use std::thread;
+
 use redis::{Connection, FromRedisValue};
 use serde_json::Value;
 
@@ -38,9 +41,17 @@ impl Redis {
 
     /// Runs a command, whose words are split at spaces, on a connection of its own.
     #[track_caller]
-    pub fn ask<T: FromRedisValue>(&self, command: &str) -> T {
+    pub fn ask<T: FromRedisValue + Send + 'static>(&self, command: &str) -> T {
         let words: Vec<_> = command.split(' ').collect();
-        match redis::cmd(words[0]).arg(&words[1..]).query(&mut self.connect()) {
+        let mut request = redis::cmd(words[0]);
+        request.arg(&words[1..]);
+        // A read with a timeout fails if this process is paused, so a thread keeps the time instead.
+        let mut connection = self.connect();
+        connection.set_read_timeout(None).unwrap();
+        let (sender, reply) = mpsc::channel();
+        thread::spawn(move || sender.send(request.query(&mut connection)));
+        let Ok(reply) = reply.recv_timeout(PATIENCE) else { panic!("{command}: no answer") };
+        match reply {
             Ok(reply) => reply,
             Err(error) => panic!("{command}: {error}"),
         }
