@@ -252,11 +252,19 @@ impl Follower {
         self.look_again();
         loop {
             self.with_turn(Lsn(u64::MAX), None, |schema, turn| schema.take_turn(turn, &[]))?;
-            let Some(mirror) =
-                self.schema.mirror().filter(|it| it.is_working() && self.loads.is_empty())
-            else {
+            let Some(mirror) = self.schema.mirror().filter(|_| self.loads.is_empty()) else {
                 return self.start_loads();
             };
+            if !mirror.is_working() {
+                // Work that has met a lock or a migration is tried again after a rest.
+                if let Some(error) = self.schema.obstacle() {
+                    log::warn!("the mirror's schema may be behind until the next run: {error}");
+                } else if mirror.obstacle().is_some() {
+                    shutdown::sleep(TICK)?;
+                    continue;
+                }
+                return Ok(());
+            }
             while !mirror.await_job(Instant::now() + TICK) {
                 shutdown::check()?;
                 self.lease.check()?;

@@ -72,6 +72,21 @@ fn a_partition_that_is_dropped_while_a_new_one_waits_to_be_made_gets_its_rows_ba
     pair.follows(&[]);
 }
 
+#[test]
+fn a_single_run_waits_out_a_brief_lock_and_leaves_the_schemas_equal() {
+    let pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY)", ALL);
+    pair.target.sql("CREATE TABLE own ()");
+    pair.catch_up();
+    pair.source.sql("CREATE INDEX late ON t (id)");
+    let mut holder = pair.target.session();
+    holder.sql("BEGIN; LOCK own");
+    let mut running = pair.rig.start_with(&["run", "--once"], |it| _ = it.env("RUST_LOG", "debug"));
+    running.wait_for_log("the mirror's schema has to wait");
+    holder.sql("COMMIT");
+    running.wait().exits(0);
+    assert_eq!(pair.target.value("SELECT to_regclass('late') IS NOT NULL"), "t");
+}
+
 /// Freezes `former` until the result is dropped. After `meanwhile`, a successor catches up.
 fn take_over(pair: &Pair, former: &Running, meanwhile: impl FnOnce()) -> Frozen {
     let frozen = freeze([former.pid()]);
