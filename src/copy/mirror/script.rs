@@ -145,6 +145,18 @@ pub fn as_invoker(create: &str) -> Option<String> {
     Some(format!("{}{}", create[..words.start].trim_end(), &create[words.end..]))
 }
 
+/// The statement that makes an index or a key, changed so that it covers the table's partitions too.
+pub fn with_partitions(create: &str) -> String {
+    match find(create, &["ONLY"]) {
+        Some(only) => format!("{}{}", &create[..only.start], &create[only.end..]),
+        None => create.to_owned(),
+    }
+}
+
+pub fn is_primary_key(create: &str) -> bool {
+    find(create, &["PRIMARY"]).is_some()
+}
+
 /// What some GRANTs and REVOKEs come to, one privilege a line, whoever made them and in whatever order.
 pub fn privileges(statements: &[&str]) -> String {
     let mut all = BTreeSet::new();

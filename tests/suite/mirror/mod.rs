@@ -12,6 +12,7 @@ mod pause;
 mod random;
 mod schema;
 mod types;
+mod users_own;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

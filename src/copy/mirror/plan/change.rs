@@ -102,6 +102,14 @@ impl ObjectChange {
         Some(ObjectChange::new(theirs, Action::Alter, vec![script]))
     }
 
+    /// For a rename of a user's key: makes it again, so that it outlasts the source's. To make the
+    /// source's instead would fail on partitions, where Postgres gives the parts of both the same names.
+    pub fn keeping(mut self, ours: &Object) -> Self {
+        let again = ours.under_its_path(&script::with_partitions(&ours.text));
+        self.scripts.iter_mut().for_each(|script| *script += &again);
+        self
+    }
+
     pub fn dropping(ours: &Arc<Object>) -> Option<Self> {
         Some(ObjectChange::new(ours, Action::Drop, vec![ours.drop.as_deref()?.to_owned()]))
     }

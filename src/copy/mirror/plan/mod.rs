@@ -4,6 +4,7 @@
 //! who may read them. All else could refuse a row, and waits until the stream has caught up.
 
 mod change;
+mod renames;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -210,40 +211,6 @@ impl<'a> Planner<'a> {
             let key = difference.object().key.clone();
             self.plan.problems.push(Problem { key, cause: advice.to_owned() });
         }
-    }
-
-    /// An index or a constraint that only has another name is renamed, which saves building it.
-    fn plan_renames(&mut self) -> HashSet<Key> {
-        let nameless = |object: &'a Object| {
-            let text = object.text.replacen(&format!(" {} ", object.name), " ", 1);
-            (&object.key.kind, &object.tables, text)
-        };
-        let mut spare = HashMap::new();
-        let mut renamed = HashSet::new();
-        for difference in self.input.differences.list.iter().filter(|_| self.input.has_caught_up) {
-            let object = difference.object();
-            match difference {
-                _ if self.is(object, Standing::Busy) || object.is(&["NOT NULL"]) => {}
-                Difference::Extra(ours) if self.may_rename(ours) => {
-                    spare.insert(nameless(ours), ours);
-                }
-                Difference::Missing(theirs) => {
-                    let Some(ours) = spare.remove(&nameless(theirs)) else { continue };
-                    renamed.extend([ours.key.clone(), theirs.key.clone()]);
-                    self.add(ObjectChange::renaming(ours, theirs));
-                }
-                _ => {}
-            }
-        }
-        renamed
-    }
-
-    /// Postgres chooses the names of a new partition's keys, whether or not the partition is followed.
-    fn may_rename(&self, ours: &Arc<Object>) -> bool {
-        let is_ours = self.is(ours, Standing::Following)
-            || ours.root().is_some()
-            || self.came_from_source(ours);
-        ours.rename.is_some() && is_ours
     }
 
     fn resync(&mut self, table: &Name, reason: String) {
