@@ -48,6 +48,10 @@ THEN 'null' ELSE jsonb_strip_nulls(jsonb_build_object(
             SELECT format('ALTER TABLE %s %s TRIGGER %I;', tg.tgrelid::regclass,
                           CASE tgenabled WHEN 'D' THEN 'DISABLE' ELSE 'ENABLE' END, tg.tgname)
             FROM pg_trigger WHERE oid = tg.tgparentid)
+        -- A table's inheritance children keep their rows.
+        WHEN entry.kind = 'TABLE' AND rel.relkind = 'r' THEN format('%sDROP TABLE %s CASCADE;', (
+            SELECT string_agg(format('ALTER TABLE IF EXISTS %s NO INHERIT %s; ', inhrelid::regclass, it.identity), '')
+            FROM pg_inherits WHERE inhparent = rel.oid), it.identity)
         -- With CASCADE, these would take columns and their values along.
         WHEN entry.kind IN ('SCHEMA', 'EXTENSION', 'TYPE', 'DOMAIN', 'COLLATION') THEN format('DROP %s %s;', entry.kind, it.identity)
         WHEN entry.kind = 'AGGREGATE' THEN format('DROP ROUTINE %s CASCADE;', it.identity)

@@ -50,3 +50,58 @@ fn a_plain_copys_primary_key_takes_the_sources_name() {
     pair.rig.set_env("WALSTEP_MIRROR", "true");
     pair.follows(&["INSERT INTO t VALUES (1)"]);
 }
+
+const OWN_BRANCH: &str = "CREATE TABLE own PARTITION OF p FOR VALUES FROM (100) TO (200)
+        PARTITION BY RANGE (id);
+    CREATE TABLE own_leaf PARTITION OF own DEFAULT; INSERT INTO own VALUES (100)";
+
+#[test]
+fn a_partition_is_detached_with_its_rows_whatever_the_source_does_to_its_table() {
+    let pair = Pair::new(PARTITIONED, "ALL TABLES");
+    pair.catch_up();
+    for change in [
+        "INSERT INTO p VALUES (2)",
+        "ALTER TABLE p ADD drawn float DEFAULT random()",
+        "CREATE TABLE p3 PARTITION OF p FOR VALUES FROM (150) TO (160); INSERT INTO p VALUES (150)",
+        "DROP TABLE p3",
+        "DROP TABLE p",
+    ] {
+        // Its bounds are taken while the source has p3.
+        let own = if change == "DROP TABLE p3" { "(101)" } else { "(200)" };
+        pair.target.sql(&OWN_BRANCH.replace("(200)", own));
+        pair.source.sql(change);
+        let log = pair.catch_up().stderr;
+        assert!(log.contains("the mirror detaches the table public.own,"), "{change}: {log}");
+        assert_eq!(pair.target.rows("SELECT id FROM own"), ["100"], "{change}");
+        pair.assert_same_rows();
+        pair.target.sql("DROP TABLE own");
+        pair.assert_same_schema();
+    }
+}
+
+#[test]
+fn a_partition_stays_in_a_table_that_is_published_no_longer() {
+    let pair = Pair::new(&format!("{PARTITIONED}; CREATE TABLE u (id int PRIMARY KEY)"), "TABLE p");
+    pair.catch_up();
+    pair.follows(&["ALTER PUBLICATION walstep SET TABLE u"]);
+    pair.target.sql(OWN_BRANCH);
+    pair.catch_up();
+    assert_eq!(pair.target.rows("SELECT id FROM p ORDER BY id"), ["1", "11", "100"]);
+}
+
+#[test]
+fn an_inheritance_child_keeps_its_rows_when_its_parent_is_made_anew() {
+    let pair = Pair::new(
+        "CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE child (PRIMARY KEY (id)) INHERITS (t);
+         INSERT INTO t VALUES (1); INSERT INTO child VALUES (2)",
+        "ALL TABLES",
+    );
+    pair.catch_up();
+    pair.target.sql("CREATE TABLE own () INHERITS (t, child); INSERT INTO own VALUES (100)");
+    pair.source.sql("ALTER TABLE t ADD twice int GENERATED ALWAYS AS (id * 2) STORED");
+    pair.catch_up();
+    assert_eq!(pair.target.rows("SELECT id FROM own"), ["100"]);
+    pair.target.sql("DROP TABLE own");
+    pair.assert_same_schema();
+    pair.assert_same_rows();
+}

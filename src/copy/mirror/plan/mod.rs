@@ -15,6 +15,7 @@ use std::sync::Arc;
 use super::compare::{Difference, Differences};
 use super::object::{COMMENTS, GRANTS, KEYS, Key, LATE, Object, ROW_SECURITY};
 use super::record::Problem;
+use crate::copy::record::CopyRecord;
 use crate::copy::table::SET_ASIDE;
 use crate::error::{Kind, Result};
 use crate::model::table::Name;
@@ -45,6 +46,7 @@ pub struct ObjectsInput<'a> {
     pub dropped_at_source: &'a HashSet<Key>,
     /// The changes that the target has refused.
     pub refused: &'a Refusals,
+    pub record: &'a CopyRecord,
     pub standings: &'a Standings,
     /// Every table has all rows from before this schema, so nothing has to wait.
     pub has_caught_up: bool,
@@ -96,6 +98,8 @@ struct Planner<'a> {
     needed_names: HashSet<&'a str>,
     /// The tables to which the target has refused to add a partition. An old one may have its bounds.
     refusing_roots: HashSet<&'a Name>,
+    /// The partitions that a user has added to the source's tables.
+    added_partitions: Vec<&'a Arc<Object>>,
     planned: HashSet<Key>,
     plan: ObjectsPlan,
 }
@@ -129,6 +133,7 @@ impl<'a> Planner<'a> {
             owners,
             needed_names: named.map(|it| &*it.key.identity).collect(),
             refusing_roots: refused.filter_map(|it| it.root()).collect(),
+            added_partitions: input.added_partitions(),
             unguarded,
             planned: HashSet::new(),
             plan: ObjectsPlan::default(),
@@ -263,7 +268,7 @@ impl<'a> Planner<'a> {
             changes.into_iter().partition(|change| change.refusal_in(refused).is_some());
         self.plan.changes = left;
         let failures = || failed.iter().filter_map(|it| Some((it, it.refusal_in(refused)?)));
-        for (ObjectChange { object, .. }, error) in failures() {
+        for (ObjectChange { object, action, .. }, error) in failures() {
             let key = &object.key;
             self.plan.is_unfinished = true;
             match self.followed(object) {
@@ -287,7 +292,9 @@ impl<'a> Planner<'a> {
                             .context(format!("the {}: {}; then", first.object.key, cause.cause())),
                         _ => error.clone(),
                     };
-                    return Err(error.context(format!("cannot make the {key}")));
+                    let is_detach = *action == Action::Alter && object.is(&["TABLE"]);
+                    let verb = if is_detach { "detach" } else { "make" };
+                    return Err(error.context(format!("cannot {verb} the {key}")));
                 }
                 _ => self
                     .plan

@@ -1,11 +1,40 @@
 //! Decides which of a mirror's tables are made, detached or dropped.
 //!
 //! Rows are never at stake: a table is dropped only if its rows will be loaded anew, or the source has
-//! dropped it. A followed table that cannot be altered to match is handed back for a resync.
+//! dropped it. A followed table that cannot be altered to match is handed back for a resync. A
+//! partition that a user has added is detached first, and keeps its rows.
+
+use std::collections::HashSet;
+use std::sync::Arc;
 
 use super::{Action, ObjectChange, ObjectsInput, Planner, Standing};
 use crate::copy::mirror::compare::Difference;
+use crate::copy::mirror::object::Object;
 use crate::model::table::Name;
+
+impl<'a> ObjectsInput<'a> {
+    /// Whether a table that only the target has is a user's own. A partition that was renamed and then
+    /// dropped may be known to the copy's record alone.
+    fn is_users_table(&self, table: &Object) -> bool {
+        let Some((name, ancestors)) = table.tables.split_first() else { return false };
+        let loaded = ancestors.iter().filter_map(|it| self.record.own(it)?.definition.as_ref());
+        let mut parts = loaded.flat_map(|it| &it.parts).flat_map(|part| &part.name);
+        !self.dropped_at_source.contains(&table.key)
+            && !self.standings.contains_key(name)
+            && !parts.any(|it| it == name)
+    }
+
+    /// A user's own partitions, but for those that lie below another one.
+    pub(super) fn added_partitions(&self) -> Vec<&'a Arc<Object>> {
+        let extra = self.differences.list.iter().filter(|it| matches!(it, Difference::Extra(_)));
+        let partitions =
+            extra.map(Difference::object).filter(|it| it.is(&["TABLE"]) && it.root().is_some());
+        let added = Vec::from_iter(partitions.filter(|it| self.is_users_table(it)));
+        let names: HashSet<_> = added.iter().flat_map(|it| it.tables.first()).collect();
+        let is_topmost = |it: &&Arc<Object>| !it.tables.iter().skip(1).any(|it| names.contains(it));
+        added.iter().copied().filter(is_topmost).collect()
+    }
+}
 
 impl Planner<'_> {
     /// A difference in a table itself, or in a detail that only comes with a new table.
@@ -15,7 +44,7 @@ impl Planner<'_> {
         let Some(name) = object.tables.first() else { return };
         let is_table = object.is(&["TABLE"]);
         let is_gone = is_table && matches!(difference, Difference::Extra(_));
-        let is_users = is_gone && !self.input.dropped_at_source.contains(&object.key);
+        let is_users_table = is_gone && self.input.is_users_table(object);
         if is_table && matches!(difference, Difference::Missing(_)) {
             return self.plan_new_table(difference, name);
         }
@@ -26,20 +55,28 @@ impl Planner<'_> {
         let joins_a_load = difference.theirs().is_some_and(|it| self.is(it, Standing::Due));
         let (name, action) = match self.followed(object) {
             Some((root, Standing::Due)) => (root, Action::Drop),
-            Some((root, Standing::Following)) if has_caught_up && !is_users => {
-                return self.resync(root, format!("the {} cannot be altered in place", object.key));
+            Some((root, Standing::Following)) if has_caught_up => {
+                let fault = if is_users_table {
+                    "is not the source's"
+                } else {
+                    "cannot be altered in place"
+                };
+                return self.resync(root, format!("the {} {fault}", object.key));
             }
             Some((_, Standing::Following | Standing::Busy)) => return,
+            _ if is_users_table => return,
             _ if is_gone && !has_caught_up && !self.must_go_early(difference) => return,
             Some((_, Standing::Unpublished)) if is_gone => (name, Action::Drop),
             _ if is_table && is_detached(difference) => {
                 return self.add(ObjectChange::detaching(object));
             }
             Some((_, Standing::Unpublished)) if joins_a_load => (name, Action::Drop),
-            _ if is_users => return,
             _ => (name, Action::DropUnlessOccupied),
         };
         let Some(table) = differences.tables.get(name) else { return };
+        if action == Action::Drop && self.detach_added_partitions(name) {
+            return;
+        }
         // Here it is still a partition, whose rows belong to a table that has kept them at the source.
         for root in table.tables.iter().skip(1) {
             match self.input.standings.get(root) {
@@ -67,6 +104,9 @@ impl Planner<'_> {
         match (&mut change, self.followed(difference.object())) {
             // The rows of a new partition may still lie in the default one.
             (Some(change), Some((root, Standing::Due))) if root != name => {
+                if self.detach_added_partitions(root) {
+                    return;
+                }
                 let last = change.scripts.last().cloned().unwrap_or_default();
                 change.scripts.push(format!("DELETE FROM {}; {last}", root.sql()));
             }
@@ -76,6 +116,15 @@ impl Planner<'_> {
             _ => {}
         }
         self.add(change);
+    }
+
+    /// Gives true if the table has any. All else then waits for the next round, as a detach may fail.
+    fn detach_added_partitions(&mut self, table: &Name) -> bool {
+        let added = self.added_partitions.iter().filter(|it| it.tables.contains(table));
+        let changes = Vec::from_iter(added.map(|it| ObjectChange::detaching(it)));
+        let has_any = !changes.is_empty();
+        changes.into_iter().for_each(|change| self.add(change));
+        has_any
     }
 
     /// The table's partitions in the target, at any level, whose rows a load has brought and would again.

@@ -52,6 +52,7 @@ impl Case {
             differences: &Differences::between(&source, &target, |_, _| Ok(false)).unwrap(),
             dropped_at_source: &HashSet::new(),
             refused: &refused.collect(),
+            record: &CopyRecord::default(),
             standings: &self.standings.iter().map(|(table, it)| (name(table), *it)).collect(),
             has_caught_up: self.has_caught_up,
         };

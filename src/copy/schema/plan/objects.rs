@@ -48,6 +48,7 @@ pub fn plan(input: &PlanInput<'_>, without_type: &HashSet<Oid>, plan: &mut Plan)
         differences: &compared.comparison.differences,
         dropped_at_source: &compared.comparison.dropped_at_source,
         refused,
+        record: input.record,
         standings: &standings,
         has_caught_up,
     })?;
