@@ -1,10 +1,8 @@
 //! A real Redis server for one test.
 
-use std::sync::mpsc;
-use std::thread;
-
 use redis::{Connection, FromRedisValue};
 use serde_json::Value;
+use walstep::runtime::watchdog;
 
 use super::PATIENCE;
 use super::{Program, Server};
@@ -48,11 +46,9 @@ impl Redis {
         // A read with a timeout fails if this process is paused, so a thread keeps the time instead.
         let mut connection = self.connect();
         connection.set_read_timeout(None).unwrap();
-        let (sender, reply) = mpsc::channel();
-        thread::spawn(move || sender.send(request.query(&mut connection)));
-        let Ok(reply) = reply.recv_timeout(PATIENCE) else { panic!("{command}: no answer") };
-        match reply {
-            Ok(reply) => reply,
+        match watchdog::abandon_after(PATIENCE, move || Ok(request.query(&mut connection))) {
+            Ok(Ok(reply)) => reply,
+            Ok(Err(error)) => panic!("{command}: {error}"),
             Err(error) => panic!("{command}: {error}"),
         }
     }
