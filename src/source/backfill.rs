@@ -48,8 +48,8 @@ pub struct BackfillChunk {
     pub snapshot: RowSnapshot,
     /// From before the rows were read.
     pub types: Option<TypeVersions>,
-    /// What the rows were chosen by.
-    pub condition: Option<RowCondition>,
+    /// What the rows were chosen by, if the table has no key.
+    pub condition: Option<Arc<RowCondition>>,
     /// Serves as each row's LSN, since no change that is still to come lies before it.
     pub restart_lsn: Lsn,
     /// A [`mark`] that is later than the snapshot, and when it was made.
@@ -144,6 +144,7 @@ struct TablePlan {
     /// As [`BackfillChunk::key`].
     key: Vec<usize>,
     types: Option<TypeVersions>,
+    condition: Option<Arc<RowCondition>>,
 }
 
 impl TablePlan {
@@ -282,7 +283,9 @@ impl<'a> Reader<'a> {
         let key = places.filter(|_| self.rows.speaks_utf8() || is_ascii).unwrap_or_default();
         let types = TypeVersions::read(&mut self.catalog.sql, &table, &definition)?;
         let wanted = Reading { scan, columns };
-        Ok(TablePlan { index, definition, table, all, wanted, key, types })
+        let condition = self.order.condition.as_deref().filter(|_| !table.has_whole_key());
+        let condition = condition.map(|it| Arc::new(RowCondition::new(&definition, it)));
+        Ok(TablePlan { index, definition, table, all, wanted, key, types, condition })
     }
 
     fn read_chunk(
@@ -292,7 +295,6 @@ impl<'a> Reader<'a> {
         bytes: u64,
     ) -> Result<BackfillChunk> {
         let (snapshot, restart_lsn) = self.rows.begin_own_snapshot()?;
-        let condition = self.order.condition.as_deref();
         let mut chunk = BackfillChunk {
             table: plan.table.clone(),
             rows: Changes::for_backfill(self.rows.spill_folder.clone()),
@@ -300,7 +302,7 @@ impl<'a> Reader<'a> {
             through: None,
             snapshot,
             types: plan.types.clone(),
-            condition: condition.map(|it| RowCondition::new(&plan.definition, it)),
+            condition: plan.condition.clone(),
             restart_lsn,
             mark: None,
             table_index: plan.index,

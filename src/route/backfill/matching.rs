@@ -38,7 +38,7 @@ pub fn keep_matching(
 }
 
 /// Has the table read again if only the table can tell, as when the condition names a generated column.
-pub fn undecided(error: Error, table: &Name) -> Error {
+pub fn ask_for_rereading(error: Error, table: &Name) -> Error {
     if error.kind() != Kind::Fatal {
         return error;
     }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::matching::{keep_matching, undecided};
+use super::matching::{ask_for_rereading, keep_matching};
 use super::unmatched::Unmatched;
 use crate::error::{Error, Kind, Result};
 use crate::model::id::Tag;
@@ -100,7 +100,7 @@ impl Recent {
         if let Some(condition) = &chunk.condition {
             let mut matching = Spill::small(self.spill_folder.clone());
             keep_matching(sql, condition, &patch.added, &mut matching)
-                .map_err(|error| undecided(error, &chunk.table.name))?;
+                .map_err(|error| ask_for_rereading(error, &chunk.table.name))?;
             patch.added = matching;
         }
         let mut rows = Changes::for_backfill(self.spill_folder.clone());
