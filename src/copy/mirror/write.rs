@@ -106,7 +106,7 @@ impl Writer<'_> {
     fn refuse_if_occupied(&mut self, change: &ObjectChange) -> Result<()> {
         let Some(table) = change.object.tables.first() else { return Ok(()) };
         let query = include_str!("../../../sql/copy/mirror/local_family.sql");
-        let replaceable = Vec::from_iter(change.partitions.iter().map(Name::sql));
+        let replaceable = Vec::from_iter(change.dropped_partitions.iter().map(Name::sql));
         let family: Vec<String> = self.sql.column(query, &[&table.sql(), &replaceable])?;
         let probes: String =
             family.iter().map(|member| format!("SELECT FROM ONLY {member} LIMIT 1;")).collect();

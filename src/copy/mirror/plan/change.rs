@@ -18,7 +18,7 @@ pub struct ObjectChange {
     /// It comes ahead of the rows, and so is quick enough to share a transaction with other changes.
     pub is_early: bool,
     /// For a table's drop: the partitions that go with it, and are then loaded anew.
-    pub partitions: Vec<Name>,
+    pub dropped_partitions: Vec<Name>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +26,7 @@ pub enum Action {
     Create,
     Alter,
     Drop,
-    /// Drops a table, provided that it has no rows but those of [`ObjectChange::partitions`].
+    /// Drops a table, provided that it has no rows but those of [`ObjectChange::dropped_partitions`].
     DropUnlessOccupied,
 }
 
@@ -53,7 +53,7 @@ impl ObjectChange {
 
     /// The tables that it alters, or takes along.
     pub fn tables(&self) -> impl Iterator<Item = &Name> {
-        self.object.tables.iter().chain(&self.partitions)
+        self.object.tables.iter().chain(&self.dropped_partitions)
     }
 
     fn new(object: &Arc<Object>, action: Action, scripts: Vec<String>) -> Self {
@@ -62,7 +62,7 @@ impl ObjectChange {
             action,
             scripts,
             is_early: false,
-            partitions: Vec::new(),
+            dropped_partitions: Vec::new(),
         }
     }
 

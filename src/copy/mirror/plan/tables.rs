@@ -91,12 +91,17 @@ impl Planner<'_> {
             }
         }
         // Its partitions may be followed one by one. They go with it, and are loaded anew.
-        let partitions = self.replaceable_partitions(name, joins_a_load);
-        if partitions.iter().any(|it| self.input.standings.get(it) == Some(&Standing::Busy)) {
+        let dropped_partitions = self.replaceable_partitions(name, joins_a_load);
+        if dropped_partitions.iter().any(|it| self.input.standings.get(it) == Some(&Standing::Busy))
+        {
             self.plan.is_unfinished = true;
             return self.plan.not_ready.extend([name.clone()]);
         }
-        self.add(ObjectChange::dropping(table).map(|it| ObjectChange { action, partitions, ..it }));
+        self.add(ObjectChange::dropping(table).map(|it| ObjectChange {
+            action,
+            dropped_partitions,
+            ..it
+        }));
     }
 
     fn plan_new_table(&mut self, difference: &Difference, name: &Name) {

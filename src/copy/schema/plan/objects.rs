@@ -129,7 +129,9 @@ fn missing_tables(compared: &Compared) -> HashSet<&Name> {
 
 /// Whether a partition that may have taken rows is `missing`. To make it again would leave it empty.
 fn has_lost_partition(input: &PlanInput<'_>, table: &Definition, missing: &HashSet<&Name>) -> bool {
-    let Some(entry) = input.record.own(&table.name) else { return false };
+    let Some(entry) = input.record.own(&table.name).filter(|_| !missing.is_empty()) else {
+        return false;
+    };
     let filled = entry.filled_parts();
     let parts = table.parts.iter().filter(|part| filled.contains(&part.oid));
     parts.flat_map(|part| &part.name).any(|name| missing.contains(name))
