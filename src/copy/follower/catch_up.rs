@@ -28,7 +28,7 @@ impl Follower {
         behind.extend(self.schema.due().iter().chain(self.schema.blocked()).cloned());
         if depth == Depth::Schema && !(behind.is_empty() && self.schema.is_concluded()) {
             let obstacle = self.schema.mirror().and_then(|mirror| mirror.obstacle());
-            let trouble = obstacle.map(|(_, error)| status::summary(&error));
+            let trouble = obstacle.map(|it| status::summary(&it.error));
             self.inbox.report(&request, None, trouble);
             return Ok(());
         }

@@ -256,22 +256,22 @@ impl Follower {
                 return self.start_loads();
             };
             if !mirror.is_working() {
-                // Work that has met a lock or a migration is tried again after a rest.
-                if let Some(error) = self.schema.obstacle() {
+                let Some(obstacle) = mirror.obstacle() else { return Ok(()) };
+                if !obstacle.is_brief() {
+                    let error = obstacle.error;
                     log::warn!("the mirror's schema may be behind until the next run: {error}");
-                } else if mirror.obstacle().is_some() {
-                    shutdown::sleep(TICK)?;
-                    continue;
+                    return Ok(());
                 }
-                return Ok(());
+                shutdown::sleep(TICK)?;
+                continue;
             }
             while !mirror.await_job(Instant::now() + TICK) {
                 shutdown::check()?;
                 self.lease.check()?;
-                if let Some((_, error)) =
-                    mirror.obstacle().filter(|(_, error)| error.kind() == Kind::Temporary)
+                if let Some(obstacle) =
+                    mirror.obstacle().filter(|it| it.error.kind() == Kind::Temporary)
                 {
-                    return Err(error);
+                    return Err(obstacle.error);
                 }
             }
         }

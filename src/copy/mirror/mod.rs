@@ -55,6 +55,8 @@ const BETWEEN_COMPARISONS: Duration = Duration::from_secs(60);
 const SHARE_OF_TIME: u32 = 20;
 /// How soon work that has met a lock or a migration is tried again.
 const AFTER_A_LOCK: Duration = Duration::from_secs(1);
+/// Any migration may keep a table waiting this long, and that is no trouble to report.
+const BRIEF_WAIT: Duration = Duration::from_secs(10);
 /// An object that differs after this many changes to it will always differ.
 const MOST_CHANGES: u32 = 8;
 
@@ -79,6 +81,20 @@ pub struct Compared {
     /// The plan that found nothing left to do has been recorded.
     pub is_concluded: bool,
     expires_at: Instant,
+}
+
+/// Why the schemas cannot be compared.
+#[derive(Clone)]
+pub struct Obstacle {
+    pub error: Error,
+    since: Instant,
+}
+
+impl Obstacle {
+    /// Whether it is a lock or a migration that may well end by itself.
+    pub fn is_brief(&self) -> bool {
+        self.error.kind() == Kind::Busy && self.since.elapsed() < BRIEF_WAIT
+    }
 }
 
 enum Outcome {
@@ -110,8 +126,7 @@ pub struct Mirror {
     replaced: HashSet<Arc<str>>,
     /// As recorded in the target.
     problems: Vec<Problem>,
-    /// Since when, and why, the schemas cannot be compared.
-    obstacle: Arc<Mutex<Option<(Instant, Error)>>>,
+    obstacle: Arc<Mutex<Option<Obstacle>>>,
     cache: Arc<Mutex<Cache>>,
     cancelled: Arc<AtomicBool>,
 }
@@ -187,9 +202,8 @@ impl Mirror {
         Some(Error::fatal(cause).fix("`walstep doctor` says why"))
     }
 
-    /// Why the schemas cannot be compared, and for how long that has been so.
-    pub fn obstacle(&self) -> Option<(Duration, Error)> {
-        self.obstacle.lock().as_ref().map(|(since, error)| (since.elapsed(), error.clone()))
+    pub fn obstacle(&self) -> Option<Obstacle> {
+        self.obstacle.lock().clone()
     }
 
     /// Whether the latest comparison has left nothing that can be done now.
@@ -440,8 +454,8 @@ impl Drop for Mirror {
     }
 }
 
-fn note_obstacle(obstacle: &Mutex<Option<(Instant, Error)>>, error: &Error) {
+fn note_obstacle(obstacle: &Mutex<Option<Obstacle>>, error: &Error) {
     let obstacle = &mut *obstacle.lock();
-    let since = obstacle.take().map_or_else(Instant::now, |(since, _)| since);
-    *obstacle = Some((since, error.clone()));
+    let since = obstacle.take().map_or_else(Instant::now, |it| it.since);
+    *obstacle = Some(Obstacle { error: error.clone(), since });
 }

@@ -26,7 +26,7 @@ use super::load::Loads;
 use super::mirror::{self, Database, Fingerprint, Mirror};
 use super::table::TargetTable;
 use super::target::Target;
-use crate::error::{Error, ErrorObject, Kind, Result};
+use crate::error::{Error, ErrorObject, Result};
 use crate::model::definition::Definition;
 use crate::model::table::Name;
 use crate::model::transaction::Transaction;
@@ -47,8 +47,6 @@ const BETWEEN_POLLS: Duration = Duration::from_secs(1);
 /// On a large catalog, those polls get one part in this of the time, and so do the looks that follow
 /// one load after another.
 const SHARE_OF_TIME: u32 = 20;
-/// Any migration may keep a table waiting this long, and that is no trouble to report.
-const BRIEF_WAIT: Duration = Duration::from_secs(10);
 
 pub struct SchemaFollower {
     hints: Hints,
@@ -411,8 +409,7 @@ impl SchemaFollower {
 
     /// Why a mirror's schema keeps tables waiting, if that has gone on for a while.
     pub fn obstacle(&self) -> Option<Error> {
-        let (lasted, error) = self.mirror.as_ref()?.obstacle()?;
-        (lasted >= BRIEF_WAIT || error.kind() != Kind::Busy).then_some(error)
+        self.mirror.as_ref()?.obstacle().filter(|it| !it.is_brief()).map(|it| it.error)
     }
 
     /// See [`Look::version_for`].

@@ -87,6 +87,21 @@ fn a_single_run_waits_out_a_brief_lock_and_leaves_the_schemas_equal() {
     assert_eq!(pair.target.value("SELECT to_regclass('late') IS NOT NULL"), "t");
 }
 
+#[ignore = "runs in make test-long"]
+#[test]
+fn a_single_run_ends_with_a_warning_under_a_lasting_lock() {
+    let pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY)", ALL);
+    pair.target.sql("CREATE TABLE own ()");
+    pair.catch_up();
+    pair.source.sql("CREATE INDEX late ON t (id)");
+    let mut holder = pair.target.session();
+    holder.sql("BEGIN; LOCK own");
+    let log = pair.catch_up().stderr;
+    assert!(log.contains("the mirror's schema may be behind until the next run"), "{log}");
+    holder.sql("DROP TABLE own; COMMIT");
+    pair.follows(&[]);
+}
+
 /// Freezes `former` until the result is dropped. After `meanwhile`, a successor catches up.
 fn take_over(pair: &Pair, former: &Running, meanwhile: impl FnOnce()) -> Frozen {
     let frozen = freeze([former.pid()]);
