@@ -2,43 +2,54 @@
 
 use super::{PARTITIONED, Pair};
 
+fn publishing(via_root: bool) -> String {
+    format!("ALTER PUBLICATION walstep SET (publish_via_partition_root = {via_root})")
+}
+
 #[test]
 fn an_index_or_a_constraint_outlasts_an_equal_one_of_the_sources() {
-    let schema = format!(
-        "{PARTITIONED}; ALTER TABLE p ADD a int; CREATE TABLE t (id int PRIMARY KEY, a int)"
-    );
-    let pair = Pair::new(&schema, "ALL TABLES");
-    pair.catch_up();
     let keys = |owner: &str| {
         format!(
-            "CREATE INDEX {owner}_t ON t (a); CREATE INDEX {owner}_p ON p (a);
+            "CREATE UNIQUE INDEX {owner}_t ON t (a); CREATE INDEX {owner}_p ON p (a);
              CREATE INDEX {owner}_p1 ON p1 (id, a);
              ALTER TABLE p ADD CONSTRAINT {owner}_key UNIQUE (a, id);
              ALTER TABLE t ADD CONSTRAINT {owner}_link FOREIGN KEY (id) REFERENCES p"
         )
     };
-    pair.target.sql(&keys("mine"));
-    let valid = |owner: &str| {
-        pair.target.number(&format!(
-            "SELECT (SELECT count(*) FROM pg_index WHERE indexrelid::regclass::text ~ '^{owner}' AND indisvalid)
-                  + (SELECT count(*) FROM pg_constraint WHERE conname = '{owner}_link')"
-        ))
-    };
-    for (change, theirs) in [
-        ("CREATE INDEX leaf ON p1 (a)", 0),
-        ("DROP INDEX leaf", 0),
-        (&keys("theirs"), 5),
-        ("CREATE TABLE p3 PARTITION OF p FOR VALUES FROM (30) TO (40)", 5),
-        (
-            "DROP INDEX theirs_t, theirs_p, theirs_p1; ALTER TABLE p DROP CONSTRAINT theirs_key;
-             ALTER TABLE t DROP CONSTRAINT theirs_link",
-            0,
-        ),
-    ] {
-        pair.source.sql(change);
-        let log = pair.catch_up().stderr;
-        assert!(!log.contains("WARN"), "{change}: {log}");
-        assert_eq!([valid("mine"), valid("theirs")], [5, theirs], "{change}");
+    for via_root in [true, false] {
+        let others = "ALTER TABLE p ADD a int; CREATE TABLE t (id int PRIMARY KEY, a int)";
+        let pair = Pair::new(&format!("{PARTITIONED}; {others}"), "ALL TABLES");
+        pair.source.sql(&publishing(via_root));
+        pair.catch_up();
+        pair.target.sql(&keys("mine"));
+        pair.target.sql(
+            "CREATE TABLE own (id int, a int CONSTRAINT mine_to_t REFERENCES t (a),
+                               CONSTRAINT mine_to_p FOREIGN KEY (a, id) REFERENCES p (a, id))",
+        );
+        let valid = |owner: &str| {
+            pair.target.number(&format!(
+                "SELECT (SELECT count(*) FROM pg_index
+                         WHERE indexrelid::regclass::text ~ '^{owner}' AND indisvalid)
+                      + (SELECT count(*) FROM pg_constraint
+                         WHERE conname ~ '^{owner}_(link|to_.)$' AND conparentid = 0)"
+            ))
+        };
+        for (change, theirs) in [
+            ("CREATE INDEX ON p1 (a)", 0),
+            ("DROP INDEX p1_a_idx", 0),
+            (&keys("theirs"), 5),
+            ("CREATE TABLE p3 PARTITION OF p FOR VALUES FROM (30) TO (40)", 5),
+            (
+                "DROP INDEX theirs_t, theirs_p, theirs_p1; ALTER TABLE p DROP CONSTRAINT theirs_key;
+                 ALTER TABLE t DROP CONSTRAINT theirs_link",
+                0,
+            ),
+        ] {
+            pair.source.sql(change);
+            let log = pair.catch_up().stderr;
+            assert!(!log.contains("WARN"), "{via_root}, {change}: {log}");
+            assert_eq!([valid("mine"), valid("theirs")], [7, theirs], "{via_root}, {change}");
+        }
     }
 }
 

@@ -102,12 +102,11 @@ impl ObjectChange {
         Some(ObjectChange::new(theirs, Action::Alter, vec![script]))
     }
 
-    /// For a rename of a user's key: makes it again, so that it outlasts the source's. To make the
-    /// source's instead would fail on partitions, where Postgres gives the parts of both the same names.
-    pub fn keeping(mut self, ours: &Object) -> Self {
-        let again = ours.under_its_path(&script::with_partitions(&ours.text));
-        self.scripts.iter_mut().for_each(|script| *script += &again);
-        self
+    /// Frees the name of the index `part`, which `attachment` ties to a user's index.
+    pub fn vacating(attachment: &Arc<Object>, part: &str) -> Self {
+        let name = format!("walstep_renamed_{:x}", digest(&*attachment.text));
+        let script = format!("ALTER INDEX {part} RENAME TO {name};");
+        ObjectChange::new(attachment, Action::Alter, vec![script])
     }
 
     pub fn dropping(ours: &Arc<Object>) -> Option<Self> {
