@@ -247,9 +247,11 @@ impl Alteration {
 }
 
 impl Step {
-    /// `None` if there are no resyncs.
+    /// `None` if there are no resyncs. Of several for one table, the first counts.
     fn resync(resyncs: impl IntoIterator<Item = TableResync>) -> Option<Step> {
-        let resyncs = Vec::from_iter(resyncs);
+        let mut tables = HashSet::new();
+        let resyncs =
+            Vec::from_iter(resyncs.into_iter().filter(|it| tables.insert(it.name.clone())));
         (!resyncs.is_empty()).then_some(Step::Resync(resyncs))
     }
 }
