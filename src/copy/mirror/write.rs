@@ -143,9 +143,7 @@ impl Writer<'_> {
         let key = &change.object.key;
         match change.action {
             Action::Create => log::debug!("the mirror gains the {key}"),
-            Action::Alter if change.object.is(&["TABLE"]) => {
-                log::info!("the mirror detaches the {key}, which keeps its rows")
-            }
+            Action::Detach => log::info!("the mirror detaches the {key}"),
             Action::Alter => log::debug!("the mirror follows a change of the {key}"),
             _ if change.object.is(&["TABLE"]) => log::info!("the mirror drops the {key}"),
             Action::Drop | Action::DropUnlessOccupied => log::debug!("the mirror drops the {key}"),

@@ -1,9 +1,6 @@
-//! A mirror's partitions that the user has added, or that are published one by one.
+//! A mirror's partitions that are published one by one.
 
 use super::{PARTITIONED, Pair};
-
-const OWN_PARTITION: &str =
-    "CREATE TABLE own PARTITION OF p FOR VALUES FROM (100) TO (200); INSERT INTO own VALUES (100)";
 
 /// No record covers the tables above the leaves.
 fn published_by_leaves(published: &str) -> Pair {
@@ -54,14 +51,13 @@ fn a_detached_branch_gives_up_its_old_rows_when_it_returns_to_a_published_root()
 }
 
 #[test]
-fn a_tree_is_not_made_anew_while_a_users_own_partition_holds_rows() {
-    let pair = published_by_leaves("ALL TABLES");
-    pair.target.sql(OWN_PARTITION);
+fn a_tree_is_not_made_anew_while_a_partition_that_is_not_published_holds_rows() {
+    let pair = published_by_leaves("TABLE p2");
+    pair.target.sql("INSERT INTO p1 VALUES (5)");
     pair.source.sql("ALTER TABLE p RENAME TO q");
-    let log = pair.catch_up().stderr;
-    assert!(log.contains("it holds rows that walstep does not follow, in public.own"), "{log}");
-    assert_eq!(pair.target.rows("SELECT id FROM own"), ["100"]);
-    assert_eq!(pair.target.digest("q"), pair.source.digest("q"));
+    let log = pair.rig.run(&["run", "--once"]).stderr;
+    assert!(log.contains("it holds rows that walstep does not follow, in public.p1"), "{log}");
+    assert_eq!(pair.target.rows("SELECT id FROM p1"), ["5"]);
 }
 
 #[test]
@@ -72,20 +68,4 @@ fn a_tree_that_is_published_no_longer_keeps_its_rows_when_its_root_is_renamed() 
     pair.source.sql("ALTER TABLE p RENAME TO q");
     pair.catch_up();
     assert_eq!(pair.target.rows("SELECT id FROM p ORDER BY id"), ["1", "11"]);
-}
-
-#[test]
-fn a_users_own_partition_stays_and_so_does_an_index_on_an_unpublished_table() {
-    let pair = Pair::new(&format!("{PARTITIONED}; CREATE TABLE u (a int)"), "TABLE p");
-    pair.catch_up();
-    pair.target.sql(&format!("{OWN_PARTITION}; CREATE INDEX mine ON u (a)"));
-    for change in ["CREATE INDEX theirs ON u (a)", "DROP INDEX theirs"] {
-        pair.source.sql(change);
-        pair.catch_up();
-    }
-    assert_eq!(pair.target.rows("SELECT id FROM own"), ["100"]);
-    assert_eq!(
-        pair.target.rows("SELECT indexname FROM pg_indexes WHERE tablename = 'u'"),
-        ["mine"]
-    );
 }

@@ -75,14 +75,17 @@ fn a_partition_is_detached_with_its_rows_whatever_the_source_does_to_its_table()
         "ALTER TABLE p ADD drawn float DEFAULT random()",
         "CREATE TABLE p3 PARTITION OF p FOR VALUES FROM (150) TO (160); INSERT INTO p VALUES (150)",
         "DROP TABLE p3",
+        &format!("{}; ALTER TABLE p ALTER drawn TYPE text USING 'a'", publishing(false)),
+        "INSERT INTO p VALUES (3)",
+        &publishing(true),
         "DROP TABLE p",
     ] {
         // Its bounds are taken while the source has p3.
-        let own = if change == "DROP TABLE p3" { "(101)" } else { "(200)" };
-        pair.target.sql(&OWN_BRANCH.replace("(200)", own));
+        let end = if change == "DROP TABLE p3" { "(101)" } else { "(200)" };
+        pair.target.sql(&OWN_BRANCH.replace("(200)", end));
         pair.source.sql(change);
         let log = pair.catch_up().stderr;
-        assert!(log.contains("the mirror detaches the table public.own,"), "{change}: {log}");
+        assert!(log.contains("the mirror detaches the table public.own\n"), "{change}: {log}");
         assert_eq!(pair.target.rows("SELECT id FROM own"), ["100"], "{change}");
         pair.assert_same_rows();
         pair.target.sql("DROP TABLE own");
@@ -91,13 +94,63 @@ fn a_partition_is_detached_with_its_rows_whatever_the_source_does_to_its_table()
 }
 
 #[test]
-fn a_partition_stays_in_a_table_that_is_published_no_longer() {
-    let pair = Pair::new(&format!("{PARTITIONED}; CREATE TABLE u (id int PRIMARY KEY)"), "TABLE p");
+fn a_partition_that_cannot_be_detached_keeps_its_rows_and_holds_up_nothing() {
+    let pair = Pair::new(PARTITIONED, "ALL TABLES");
     pair.catch_up();
-    pair.follows(&["ALTER PUBLICATION walstep SET TABLE u"]);
-    pair.target.sql(OWN_BRANCH);
+    pair.target.sql(&format!(
+        "{OWN_BRANCH}; CREATE TABLE link (id int REFERENCES p); INSERT INTO link VALUES (100)"
+    ));
+    pair.source.sql("INSERT INTO p VALUES (2)");
+    let log = pair.catch_up().stderr;
+    assert!(log.contains("the mirror cannot follow the table public.own"), "{log}");
+    assert_eq!(pair.target.rows("SELECT id FROM p ORDER BY id"), ["1", "2", "11", "100"]);
+}
+
+#[test]
+fn a_partition_that_is_renamed_and_dropped_between_two_comparisons_is_no_users() {
+    let pair = Pair::new(PARTITIONED, "ALL TABLES");
+    pair.target.sql("CREATE TABLE own ()");
     pair.catch_up();
-    assert_eq!(pair.target.rows("SELECT id FROM p ORDER BY id"), ["1", "11", "100"]);
+    let mut holder = pair.target.session();
+    holder.sql("BEGIN; LOCK own");
+    pair.source.sql("ALTER TABLE p1 RENAME TO low");
+    let mut running = pair.rig.start(&["run", "--once"]);
+    running.wait_for_log("public.p1 is now public.low");
+    drop(running);
+    holder.sql("DROP TABLE own; COMMIT");
+    pair.follows(&["DROP TABLE low"]);
+}
+
+#[test]
+fn a_partitioned_table_keeps_its_own_partitions() {
+    let pair = Pair::new(PARTITIONED, "ALL TABLES");
+    pair.target.sql(
+        "CREATE TABLE own (id int) PARTITION BY LIST (id);
+         CREATE TABLE own_leaf PARTITION OF own DEFAULT; INSERT INTO own VALUES (100)",
+    );
+    pair.catch_up();
+    pair.target.sql("ALTER TABLE own_leaf ALTER id SET DEFAULT 1");
+    pair.catch_up();
+    assert_eq!(pair.target.rows("SELECT id FROM own"), ["100"]);
+}
+
+#[test]
+fn a_plain_copy_that_is_partitioned_otherwise_has_all_its_rows_as_a_mirror() {
+    let flat = "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)";
+    let mut pair = Pair::new(&format!("{PARTITIONED}; {flat}"), "ALL TABLES");
+    for table in ["p", "t"] {
+        pair.target.sql(&format!(
+            "CREATE TABLE {table} (id int PRIMARY KEY) PARTITION BY RANGE (id);
+             CREATE TABLE own_{table} PARTITION OF {table} DEFAULT"
+        ));
+    }
+    pair.rig.set_env("WALSTEP_MIRROR", "false");
+    pair.catch_up();
+    pair.rig.set_env("WALSTEP_MIRROR", "true");
+    pair.source.sql("INSERT INTO t VALUES (2)");
+    pair.catch_up();
+    pair.assert_same_rows();
+    assert_eq!(pair.target.rows("SELECT id FROM own_p ORDER BY id"), ["1", "11"]);
 }
 
 #[test]

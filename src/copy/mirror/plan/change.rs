@@ -25,6 +25,7 @@ pub struct ObjectChange {
 pub enum Action {
     Create,
     Alter,
+    Detach,
     Drop,
     /// Drops a table, provided that it has no rows but those of [`ObjectChange::dropped_partitions`].
     DropUnlessOccupied,
@@ -116,7 +117,7 @@ impl ObjectChange {
     pub fn detaching(ours: &Arc<Object>) -> Option<Self> {
         let [partition, parent, ..] = &*ours.tables else { return None };
         let script = format!("ALTER TABLE {} DETACH PARTITION {};", parent.sql(), partition.sql());
-        Some(ObjectChange::new(ours, Action::Alter, vec![script]))
+        Some(ObjectChange::new(ours, Action::Detach, vec![script]))
     }
 
     /// For a drop that is to free a name: a type that is still in use takes another name instead.

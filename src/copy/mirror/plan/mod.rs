@@ -280,7 +280,9 @@ impl<'a> Planner<'a> {
                     self.plan.not_ready.insert(table.clone());
                 }
                 Some((table, Standing::Following))
-                    if object.is(&["TABLE"]) && error.kind() != Kind::Temporary =>
+                    if object.is(&["TABLE"])
+                        && *action != Action::Detach
+                        && error.kind() != Kind::Temporary =>
                 {
                     self.resync(table, format!("the {key} cannot be added: {}", error.cause()));
                 }
@@ -292,8 +294,7 @@ impl<'a> Planner<'a> {
                             .context(format!("the {}: {}; then", first.object.key, cause.cause())),
                         _ => error.clone(),
                     };
-                    let is_detach = *action == Action::Alter && object.is(&["TABLE"]);
-                    let verb = if is_detach { "detach" } else { "make" };
+                    let verb = if *action == Action::Detach { "detach" } else { "make" };
                     return Err(error.context(format!("cannot {verb} the {key}")));
                 }
                 _ => self

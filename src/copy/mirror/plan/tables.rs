@@ -1,8 +1,8 @@
 //! Decides which of a mirror's tables are made, detached or dropped.
 //!
-//! Rows are never at stake: a table is dropped only if its rows will be loaded anew, or the source has
-//! dropped it. A followed table that cannot be altered to match is handed back for a resync. A
-//! partition that a user has added is detached first, and keeps its rows.
+//! A table is dropped only if its rows will be loaded anew, or the source has dropped it. A followed
+//! table that cannot be altered to match is handed back for a resync. A partition that a user has added
+//! is detached at once, since a resync, a TRUNCATE or a drop of its parent would take its rows.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -24,15 +24,17 @@ impl<'a> ObjectsInput<'a> {
             && !parts.any(|it| it == name)
     }
 
-    /// A user's own partitions, but for those that lie below another one.
+    /// A user's own partitions whose parents came from the source.
     pub(super) fn added_partitions(&self) -> Vec<&'a Arc<Object>> {
         let extra = self.differences.list.iter().filter(|it| matches!(it, Difference::Extra(_)));
-        let partitions =
-            extra.map(Difference::object).filter(|it| it.is(&["TABLE"]) && it.root().is_some());
-        let added = Vec::from_iter(partitions.filter(|it| self.is_users_table(it)));
-        let names: HashSet<_> = added.iter().flat_map(|it| it.tables.first()).collect();
-        let is_topmost = |it: &&Arc<Object>| !it.tables.iter().skip(1).any(|it| names.contains(it));
-        added.iter().copied().filter(is_topmost).collect()
+        let tables = extra.map(Difference::object).filter(|it| it.is(&["TABLE"]));
+        let mut users_tables = Vec::from_iter(tables.filter(|it| self.is_users_table(it)));
+        let names: HashSet<_> = users_tables.iter().flat_map(|it| it.tables.first()).collect();
+        // A comparison of some tables may have left the parent out.
+        let is_mirrored =
+            |it: &Name| self.differences.tables.contains_key(it) && !names.contains(it);
+        users_tables.retain(|it| it.tables.get(1).is_some_and(is_mirrored));
+        users_tables
     }
 }
 
@@ -44,7 +46,10 @@ impl Planner<'_> {
         let Some(name) = object.tables.first() else { return };
         let is_table = object.is(&["TABLE"]);
         let is_gone = is_table && matches!(difference, Difference::Extra(_));
-        let is_users_table = is_gone && self.input.is_users_table(object);
+        if is_gone && self.input.is_users_table(object) {
+            let is_added = self.added_partitions.iter().any(|it| it.key == object.key);
+            return self.add(ObjectChange::detaching(object).filter(|_| is_added));
+        }
         if is_table && matches!(difference, Difference::Missing(_)) {
             return self.plan_new_table(difference, name);
         }
@@ -55,16 +60,10 @@ impl Planner<'_> {
         let joins_a_load = difference.theirs().is_some_and(|it| self.is(it, Standing::Due));
         let (name, action) = match self.followed(object) {
             Some((root, Standing::Due)) => (root, Action::Drop),
-            Some((root, Standing::Following)) if has_caught_up => {
-                let fault = if is_users_table {
-                    "is not the source's"
-                } else {
-                    "cannot be altered in place"
-                };
-                return self.resync(root, format!("the {} {fault}", object.key));
+            Some((root, Standing::Following)) if has_caught_up || self.awaits_detach(root) => {
+                return self.resync(root, format!("the {} cannot be altered in place", object.key));
             }
             Some((_, Standing::Following | Standing::Busy)) => return,
-            _ if is_users_table => return,
             _ if is_gone && !has_caught_up && !self.must_go_early(difference) => return,
             Some((_, Standing::Unpublished)) if is_gone => (name, Action::Drop),
             _ if is_table && is_detached(difference) => {
@@ -74,7 +73,7 @@ impl Planner<'_> {
             _ => (name, Action::DropUnlessOccupied),
         };
         let Some(table) = differences.tables.get(name) else { return };
-        if action == Action::Drop && self.detach_added_partitions(name) {
+        if self.awaits_detach(name) {
             return;
         }
         // Here it is still a partition, whose rows belong to a table that has kept them at the source.
@@ -91,45 +90,38 @@ impl Planner<'_> {
             }
         }
         // Its partitions may be followed one by one. They go with it, and are loaded anew.
-        let dropped_partitions = self.replaceable_partitions(name, joins_a_load);
-        if dropped_partitions.iter().any(|it| self.input.standings.get(it) == Some(&Standing::Busy))
-        {
+        let partitions = self.replaceable_partitions(name, joins_a_load);
+        if partitions.iter().any(|it| self.input.standings.get(it) == Some(&Standing::Busy)) {
             self.plan.is_unfinished = true;
             return self.plan.not_ready.extend([name.clone()]);
         }
-        self.add(ObjectChange::dropping(table).map(|it| ObjectChange {
-            action,
-            dropped_partitions,
-            ..it
-        }));
+        let change = ObjectChange::dropping(table);
+        self.add(change.map(|it| ObjectChange { action, dropped_partitions: partitions, ..it }));
     }
 
     fn plan_new_table(&mut self, difference: &Difference, name: &Name) {
         let mut change = self.change(difference);
         match (&mut change, self.followed(difference.object())) {
+            (_, Some((root, Standing::Due))) if self.awaits_detach(root) => return,
             // The rows of a new partition may still lie in the default one.
             (Some(change), Some((root, Standing::Due))) if root != name => {
-                if self.detach_added_partitions(root) {
-                    return;
-                }
                 let last = change.scripts.last().cloned().unwrap_or_default();
                 change.scripts.push(format!("DELETE FROM {}; {last}", root.sql()));
             }
             (_, Some((root, Standing::Following))) if root == name => {
                 self.resync(root, "the mirror lacks it".into());
             }
+            (_, Some((root, Standing::Following))) if self.awaits_detach(root) => {
+                self.resync(root, format!("the rows of {name} may lie in another partition"));
+            }
             _ => {}
         }
         self.add(change);
     }
 
-    /// Gives true if the table has any. All else then waits for the next round, as a detach may fail.
-    fn detach_added_partitions(&mut self, table: &Name) -> bool {
-        let added = self.added_partitions.iter().filter(|it| it.tables.contains(table));
-        let changes = Vec::from_iter(added.map(|it| ObjectChange::detaching(it)));
-        let has_any = !changes.is_empty();
-        changes.into_iter().for_each(|change| self.add(change));
-        has_any
+    /// Whether a user's partition has yet to leave the table.
+    fn awaits_detach(&self, table: &Name) -> bool {
+        self.added_partitions.iter().any(|it| it.tables.contains(table))
     }
 
     /// The table's partitions in the target, at any level, whose rows a load has brought and would again.
