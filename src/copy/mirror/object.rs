@@ -43,7 +43,7 @@ pub struct Object {
     /// `None` if it only comes with a new table, or is for a person to make.
     pub create: Option<Arc<str>>,
     pub drop: Option<Box<str>>,
-    /// The statement that renames it, up to the new name.
+    /// The statement that renames it, or an `INDEX ATTACH`'s part, up to the new name.
     pub rename: Option<Box<str>>,
     extras: Option<Box<Extras>>,
 }

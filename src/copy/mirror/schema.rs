@@ -350,6 +350,12 @@ impl<'a> Builder<'a> {
                 let create = format!("{}{text}", table.create.as_deref().unwrap_or_default());
                 return Arc::make_mut(table).create = Some(create.into());
             }
+            // A primary key must keep its name, since its table cannot have a second one.
+            ("INDEX ATTACH", Some(part)) if !script::is_primary_key(&part.text) => {
+                let mut attachment = part.child(key);
+                attachment.rename = part.rename.clone();
+                attachment
+            }
             (_, Some(parent)) => parent.child(key),
             (_, None) => Object::new(key),
         };

@@ -152,7 +152,7 @@ pub fn parent_and_part(attach: &str) -> Option<(&str, &str)> {
     Some((parent.trim(), attach[partition?.end..].trim().trim_end_matches(';')))
 }
 
-/// Whether this statement adds a primary key.
+/// Whether this statement adds a primary key. No name can pass for the keyword, as all are quoted.
 pub fn is_primary_key(create: &str) -> bool {
     find(create, &["PRIMARY"]).is_some()
 }

@@ -27,6 +27,22 @@ fn a_partition_may_take_the_bounds_of_one_that_the_source_has_dropped_or_renamed
 }
 
 #[test]
+fn a_new_partitions_indexes_get_the_sources_names_in_whatever_order_they_were_made() {
+    let pair = Pair::new(
+        &format!(
+            "{PARTITIONED}; CREATE INDEX c ON p (id DESC); CREATE INDEX b ON p (id DESC);
+             CREATE INDEX a ON p (id) WHERE id > 5"
+        ),
+        "ALL TABLES",
+    );
+    pair.catch_up();
+    pair.follows(&[
+        "CREATE TABLE p3 PARTITION OF p FOR VALUES FROM (30) TO (50) PARTITION BY RANGE (id);
+                    CREATE TABLE p31 PARTITION OF p3 DEFAULT",
+    ]);
+}
+
+#[test]
 fn a_tree_follows_its_roots_new_name_and_a_detached_partition_leaves_it() {
     let pair = published_by_leaves("TABLE p");
     pair.follows(&["ALTER TABLE p RENAME TO q"]);

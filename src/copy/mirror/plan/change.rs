@@ -103,11 +103,8 @@ impl ObjectChange {
         Some(ObjectChange::new(theirs, Action::Alter, vec![script]))
     }
 
-    /// Frees the name of the index `part`, which `attachment` ties to a user's index.
-    pub fn vacating(attachment: &Arc<Object>, part: &str) -> Self {
-        let name = format!("walstep_renamed_{:x}", digest(&*attachment.text));
-        let script = format!("ALTER INDEX {part} RENAME TO {name};");
-        ObjectChange::new(attachment, Action::Alter, vec![script])
+    pub fn renaming_part(attachment: &Arc<Object>, name: &str) -> Option<Self> {
+        Some(ObjectChange::new(attachment, Action::Alter, vec![rename(attachment, name)?]))
     }
 
     pub fn dropping(ours: &Arc<Object>) -> Option<Self> {
