@@ -2,7 +2,7 @@
 //! the target refused, and when the two schemas last agreed.
 //!
 //! None of it says that two objects are equal. Losing a row costs no data: its object is left
-//! standing for `cutover` to list.
+//! standing for `cutover` to list. A row too many would let a user's object be dropped.
 
 use std::collections::{HashMap, HashSet};
 
@@ -95,41 +95,56 @@ pub fn dropped(object: &Object) -> String {
 /// and that only the target still has.
 pub fn update(sql: &mut Client, source: &Schema, target: &Schema) -> Result<HashSet<Key>> {
     let theirs: HashSet<_> = source.objects.iter().map(|object| &object.key).collect();
-    let ours: HashSet<_> = target.objects.iter().map(|object| &object.key).collect();
+    let ours: HashMap<_, _> = target.objects.iter().map(|object| (&object.key, object)).collect();
     let mut recorded = HashSet::new();
     // An object's key changes when its table, or the type of one of its arguments, is renamed.
     let mut former_names = HashSet::new();
     // An earlier release wrote keys as its servers quoted them.
     let mut requoted: HashMap<Key, Option<i64>> = HashMap::new();
     let mut outdated = Vec::new();
-    for row in
-        sql.query("SELECT kind, identity, name, made_from, problem FROM walstep.objects", &[])?
-    {
+    let rows = sql.query("SELECT * FROM walstep.objects", &[])?;
+    let is_first_comparison = rows.is_empty();
+    for row in rows {
         let stored = key_in(&row)?;
         let key = Key::new(&stored.kind, &stored.identity);
-        if let Some(&key) = ours.get(&stored) {
-            recorded.insert(key);
+        let (name, made_from): (String, Option<i64>) =
+            (field(&row, "name")?, field(&row, "made_from")?);
+        if let Some(object) = ours.get(&stored) {
+            // A row that was added for a problem has no name, and does not say whose the object is.
+            let is_for_a_problem =
+                name.is_empty() && !object.name.is_empty() && made_from.is_none();
+            recorded.extend((!is_for_a_problem).then_some(&object.key));
         } else if field::<Option<String>>(&row, "problem")?.is_none() || key != stored {
-            former_names.insert((key.kind.clone(), unquoted(&field::<String>(&row, "name")?)));
+            former_names.insert((key.kind.clone(), unquoted(&name)));
             former_names.extend(name_before_arguments(&key).map(|name| (key.kind.clone(), name)));
-            requoted.insert(key, field(&row, "made_from")?);
+            requoted.insert(key, made_from);
             outdated.push(stored);
         }
     }
+    let their_tables: HashSet<_> = source.objects.iter().flat_map(|it| it.tables.first()).collect();
     let had_its_name = |object: &Object| {
-        let in_a_table = !object.tables.is_empty() && !object.name.is_empty();
-        let name = if in_a_table {
-            Some(unquoted(&object.name))
-        } else {
-            name_before_arguments(&object.key)
+        let name = match object.tables.first().filter(|_| !object.name.is_empty()) {
+            Some(table) => their_tables.contains(table).then(|| unquoted(&object.name)),
+            None => name_before_arguments(&object.key),
         };
         name.is_some_and(|name| former_names.contains(&(object.key.kind.clone(), name)))
+    };
+    // In a plain copy or a restored dump, any partition of the source's table holds the source's rows.
+    let is_taken_over = |object: &Object| {
+        is_first_comparison
+            && object.is(&["TABLE"])
+            && object.root().is_some_and(|root| their_tables.contains(root))
     };
     // A detail goes with its parent, and needs no row.
     let unrecorded =
         target.objects.iter().filter(|it| it.parent.is_none() && !recorded.contains(&it.key));
     let news: Vec<_> = unrecorded
-        .filter(|it| theirs.contains(&it.key) || requoted.contains_key(&it.key) || had_its_name(it))
+        .filter(|it| {
+            theirs.contains(&it.key)
+                || requoted.contains_key(&it.key)
+                || had_its_name(it)
+                || is_taken_over(it)
+        })
         .collect();
     if !news.is_empty() || !outdated.is_empty() {
         sql.transaction(|sql| {

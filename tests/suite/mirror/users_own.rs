@@ -54,6 +54,58 @@ fn an_index_or_a_constraint_outlasts_an_equal_one_of_the_sources() {
 }
 
 #[test]
+fn an_index_may_adopt_a_partitions_primary_key_and_outlasts_partitions_of_one_name() {
+    let partition = |from: u32| {
+        let bounds = format!("FOR VALUES FROM ({from}) TO ({})", from + 10);
+        format!("CREATE TABLE new PARTITION OF p (PRIMARY KEY (id)) {bounds}")
+    };
+    let root = "CREATE TABLE p (id int NOT NULL, a int) PARTITION BY RANGE (id)";
+    let pair = Pair::new(&format!("{root}; {}", partition(0)), "ALL TABLES");
+    pair.catch_up();
+    pair.target.sql("CREATE UNIQUE INDEX adopting ON p (id)");
+    pair.catch_up();
+    assert_eq!(pair.target.value("SELECT to_regclass('new_pkey')"), "new_pkey");
+    pair.target.sql("CREATE INDEX mine ON p (a)");
+    for change in [
+        "CREATE INDEX theirs ON p (a); CREATE INDEX twin ON p (a)",
+        "ALTER TABLE new RENAME TO old; ALTER INDEX new_pkey RENAME TO old_pkey;
+         ALTER INDEX new_a_idx RENAME TO first; ALTER INDEX new_a_idx1 RENAME TO second",
+        &partition(10),
+    ] {
+        pair.source.sql(change);
+        let log = pair.catch_up().stderr;
+        assert!(!log.contains("cannot follow"), "{change}: {log}");
+    }
+    pair.target.sql("DROP INDEX mine");
+    let parts = "SELECT inhrelid::regclass || ' ' || inhparent::regclass FROM pg_inherits
+                 WHERE inhparent::regclass::text IN ('theirs', 'twin') ORDER BY 1";
+    assert_eq!(pair.target.rows(parts), pair.source.rows(parts));
+}
+
+#[test]
+fn a_rename_at_the_source_spares_namesakes_and_the_keys_that_point_at_it() {
+    let pair = Pair::new(
+        &format!(
+            "{PARTITIONED}; ALTER TABLE p ADD a int; ALTER TABLE p1 ADD CONSTRAINT k UNIQUE (a, id)"
+        ),
+        "ALL TABLES",
+    );
+    pair.catch_up();
+    pair.target.sql(
+        "CREATE SCHEMA mine; CREATE TABLE mine.p1 (id int PRIMARY KEY);
+         CREATE TABLE link (id int, a int, CONSTRAINT k FOREIGN KEY (a, id) REFERENCES p1 (a, id))",
+    );
+    pair.source.sql(
+        "ALTER TABLE p1 RENAME TO low; ALTER TABLE low RENAME CONSTRAINT k TO renamed;
+         ALTER TABLE p ADD UNIQUE (a, id)",
+    );
+    pair.catch_up();
+    let own = "SELECT conname FROM pg_constraint
+               WHERE conrelid::regclass::text IN ('mine.p1', 'link') AND contype <> 'n' ORDER BY 1";
+    assert_eq!(pair.target.rows(own), ["k", "p1_pkey"]);
+}
+
+#[test]
 fn a_plain_copys_primary_key_takes_the_sources_name() {
     let mut pair = Pair::new("CREATE TABLE t (id int CONSTRAINT named PRIMARY KEY)", "ALL TABLES");
     pair.rig.set_env("WALSTEP_MIRROR", "false");
@@ -104,6 +156,11 @@ fn a_partition_that_cannot_be_detached_keeps_its_rows_and_holds_up_nothing() {
     let log = pair.catch_up().stderr;
     assert!(log.contains("the mirror cannot follow the table public.own"), "{log}");
     assert_eq!(pair.target.rows("SELECT id FROM p ORDER BY id"), ["1", "2", "11", "100"]);
+    pair.catch_up();
+    pair.target.sql("DROP TABLE link");
+    pair.catch_up();
+    pair.assert_same_rows();
+    assert_eq!(pair.target.rows("SELECT id FROM own"), ["100"]);
 }
 
 #[test]
@@ -147,10 +204,7 @@ fn a_plain_copy_that_is_partitioned_otherwise_has_all_its_rows_as_a_mirror() {
     pair.rig.set_env("WALSTEP_MIRROR", "false");
     pair.catch_up();
     pair.rig.set_env("WALSTEP_MIRROR", "true");
-    pair.source.sql("INSERT INTO t VALUES (2)");
-    pair.catch_up();
-    pair.assert_same_rows();
-    assert_eq!(pair.target.rows("SELECT id FROM own_p ORDER BY id"), ["1", "11"]);
+    pair.follows(&["INSERT INTO t VALUES (2)"]);
 }
 
 #[test]

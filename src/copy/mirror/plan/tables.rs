@@ -13,15 +13,18 @@ use crate::copy::mirror::object::Object;
 use crate::model::table::Name;
 
 impl<'a> ObjectsInput<'a> {
-    /// Whether a table that only the target has is a user's own. A partition that was renamed and then
-    /// dropped may be known to the copy's record alone.
+    /// For a table that only the target has.
     fn is_users_table(&self, table: &Object) -> bool {
+        !self.dropped_at_source.contains(&table.key) && !self.was_followed(table)
+    }
+
+    /// Whether the copy's record has the table, by itself or as a partition. It alone knows of one that
+    /// was renamed and then dropped between two comparisons.
+    fn was_followed(&self, table: &Object) -> bool {
         let Some((name, ancestors)) = table.tables.split_first() else { return false };
         let loaded = ancestors.iter().filter_map(|it| self.record.own(it)?.definition.as_ref());
         let mut parts = loaded.flat_map(|it| &it.parts).flat_map(|part| &part.name);
-        !self.dropped_at_source.contains(&table.key)
-            && !self.standings.contains_key(name)
-            && !parts.any(|it| it == name)
+        self.standings.contains_key(name) || parts.any(|it| it == name)
     }
 
     /// A user's own partitions whose parents came from the source.
@@ -30,7 +33,7 @@ impl<'a> ObjectsInput<'a> {
         let tables = extra.map(Difference::object).filter(|it| it.is(&["TABLE"]));
         let mut users_tables = Vec::from_iter(tables.filter(|it| self.is_users_table(it)));
         let names: HashSet<_> = users_tables.iter().flat_map(|it| it.tables.first()).collect();
-        // A comparison of some tables may have left the parent out.
+        // A comparison of some tables may have left out a parent that is the user's too.
         let is_mirrored =
             |it: &Name| self.differences.tables.contains_key(it) && !names.contains(it);
         users_tables.retain(|it| it.tables.get(1).is_some_and(is_mirrored));
@@ -60,12 +63,14 @@ impl Planner<'_> {
         let joins_a_load = difference.theirs().is_some_and(|it| self.is(it, Standing::Due));
         let (name, action) = match self.followed(object) {
             Some((root, Standing::Due)) => (root, Action::Drop),
-            Some((root, Standing::Following)) if has_caught_up || self.awaits_detach(root) => {
+            Some((root, Standing::Following)) if has_caught_up => {
                 return self.resync(root, format!("the {} cannot be altered in place", object.key));
             }
             Some((_, Standing::Following | Standing::Busy)) => return,
             _ if is_gone && !has_caught_up && !self.must_go_early(difference) => return,
-            Some((_, Standing::Unpublished)) if is_gone => (name, Action::Drop),
+            Some((_, Standing::Unpublished)) if is_gone && self.input.was_followed(object) => {
+                (name, Action::Drop)
+            }
             _ if is_table && is_detached(difference) => {
                 return self.add(ObjectChange::detaching(object));
             }
@@ -110,9 +115,6 @@ impl Planner<'_> {
             }
             (_, Some((root, Standing::Following))) if root == name => {
                 self.resync(root, "the mirror lacks it".into());
-            }
-            (_, Some((root, Standing::Following))) if self.awaits_detach(root) => {
-                self.resync(root, format!("the rows of {name} may lie in another partition"));
             }
             _ => {}
         }
