@@ -129,12 +129,11 @@ pub fn update(sql: &mut Client, source: &Schema, target: &Schema) -> Result<Hash
         };
         name.is_some_and(|name| former_names.contains(&(object.key.kind.clone(), name)))
     };
-    // In a plain copy or a restored dump, any partition of the source's table holds the source's rows.
-    let is_taken_over = |object: &Object| {
-        is_first_comparison
-            && object.is(&["TABLE"])
-            && object.root().is_some_and(|root| their_tables.contains(root))
-    };
+    // A plain copy or a restored dump may have a partition under a former name. Its text has its bounds.
+    let lacking =
+        source.objects.iter().filter(|it| is_first_comparison && !ours.contains_key(&it.key));
+    let partitions = lacking.filter(|it| it.is(&["TABLE"]) && it.root().is_some());
+    let lacking_partitions: HashSet<_> = partitions.map(|it| &it.text).collect();
     // A detail goes with its parent, and needs no row.
     let unrecorded =
         target.objects.iter().filter(|it| it.parent.is_none() && !recorded.contains(&it.key));
@@ -143,7 +142,7 @@ pub fn update(sql: &mut Client, source: &Schema, target: &Schema) -> Result<Hash
             theirs.contains(&it.key)
                 || requoted.contains_key(&it.key)
                 || had_its_name(it)
-                || is_taken_over(it)
+                || lacking_partitions.contains(&it.text)
         })
         .collect();
     if !news.is_empty() || !outdated.is_empty() {

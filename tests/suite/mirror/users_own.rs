@@ -204,7 +204,26 @@ fn a_plain_copy_that_is_partitioned_otherwise_has_all_its_rows_as_a_mirror() {
     pair.rig.set_env("WALSTEP_MIRROR", "false");
     pair.catch_up();
     pair.rig.set_env("WALSTEP_MIRROR", "true");
-    pair.follows(&["INSERT INTO t VALUES (2)"]);
+    pair.source.sql("INSERT INTO t VALUES (2)");
+    pair.catch_up();
+    pair.assert_same_rows();
+    assert_eq!(pair.target.rows("SELECT id FROM own_p ORDER BY id"), ["1", "11"]);
+}
+
+#[test]
+fn a_plain_copys_partition_is_the_sources_under_a_former_name_or_else_the_users() {
+    let mut pair = Pair::new(PARTITIONED, "ALL TABLES");
+    pair.target.sql(&format!("{PARTITIONED}; TRUNCATE p"));
+    pair.rig.set_env("WALSTEP_MIRROR", "false");
+    pair.catch_up();
+    pair.target.sql(OWN_BRANCH);
+    pair.source.sql("ALTER TABLE p1 RENAME TO low; ALTER TABLE p2 RENAME TO high");
+    pair.rig.set_env("WALSTEP_MIRROR", "true");
+    pair.catch_up();
+    assert_eq!(pair.target.rows("SELECT id FROM own"), ["100"]);
+    pair.target.sql("DROP TABLE own");
+    pair.assert_same_schema();
+    pair.assert_same_rows();
 }
 
 #[test]

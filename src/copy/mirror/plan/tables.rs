@@ -13,7 +13,7 @@ use crate::copy::mirror::object::Object;
 use crate::model::table::Name;
 
 impl<'a> ObjectsInput<'a> {
-    /// For a table that only the target has.
+    /// Whether a user has made this table, which the source lacks.
     fn is_users_table(&self, table: &Object) -> bool {
         !self.dropped_at_source.contains(&table.key) && !self.was_followed(table)
     }
@@ -63,7 +63,8 @@ impl Planner<'_> {
         let joins_a_load = difference.theirs().is_some_and(|it| self.is(it, Standing::Due));
         let (name, action) = match self.followed(object) {
             Some((root, Standing::Due)) => (root, Action::Drop),
-            Some((root, Standing::Following)) if has_caught_up => {
+            // The table would lack the rows that leave with a user's partition.
+            Some((root, Standing::Following)) if has_caught_up || self.awaits_detach(root) => {
                 return self.resync(root, format!("the {} cannot be altered in place", object.key));
             }
             Some((_, Standing::Following | Standing::Busy)) => return,
@@ -115,6 +116,9 @@ impl Planner<'_> {
             }
             (_, Some((root, Standing::Following))) if root == name => {
                 self.resync(root, "the mirror lacks it".into());
+            }
+            (_, Some((root, Standing::Following))) if self.awaits_detach(root) => {
+                self.resync(root, format!("the rows of {name} may lie in another partition"));
             }
             _ => {}
         }
