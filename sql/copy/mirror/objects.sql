@@ -19,6 +19,9 @@ THEN 'null' ELSE jsonb_strip_nulls(jsonb_build_object(
         SELECT jsonb_build_object('schema', n.nspname, 'table', c.relname)
         FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
         WHERE c.oid IN (con.confrelid, pg_partition_root(con.confrelid))) END,
+    'root_index', (
+        SELECT pg_partition_root(oid)::text FROM pg_class
+        WHERE relispartition AND oid = CASE WHEN con.contype IN ('u', 'x') THEN con.conindid ELSE ind.indexrelid END),
     'runs_as_owner', nullif(coalesce(proc.prosecdef, rel.relkind IN ('v', 'm')), false),
     -- pg_dump leaves out a name that is the default, but the target would choose another if it is taken.
     'named_not_nulls', (

@@ -52,6 +52,13 @@ impl Difference {
         }
     }
 
+    pub fn ours(&self) -> Option<&Arc<Object>> {
+        match self {
+            Difference::Extra(ours) | Difference::Changed { ours, .. } => Some(ours),
+            Difference::Missing(_) => None,
+        }
+    }
+
     /// One of the two roles may not read all of the object.
     pub fn is_hidden(&self) -> bool {
         self.theirs().into_iter().chain([self.object()]).any(|object| object.extras().is_hidden)
@@ -139,7 +146,8 @@ fn are_equal(
     // The operators of a table or a domain belong to its details.
     let has_same_operators =
         their_extras.search_path == our_extras.search_path || theirs.is(&["TABLE", "DOMAIN"]);
-    if !has_same_operators || their_extras.is_hidden || our_extras.is_hidden {
+    let has_other_root = their_extras.root_index != our_extras.root_index;
+    if !has_same_operators || has_other_root || their_extras.is_hidden || our_extras.is_hidden {
         return Ok(false);
     }
     Ok(theirs.text == ours.text

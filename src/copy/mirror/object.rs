@@ -43,7 +43,7 @@ pub struct Object {
     /// `None` if it only comes with a new table, or is for a person to make.
     pub create: Option<Arc<str>>,
     pub drop: Option<Box<str>>,
-    /// The statement that renames it, or an `INDEX ATTACH`'s part, up to the new name.
+    /// The statement that renames it, up to the new name.
     pub rename: Option<Box<str>>,
     extras: Option<Box<Extras>>,
 }
@@ -63,6 +63,8 @@ pub struct Extras {
     pub revoke: Option<String>,
     /// As [`Object::rename`], for a range's constructors and its multirange.
     pub renames_of_parts: Vec<String>,
+    /// The partitioned index at the top, if it is a part of one. A primary key needs none to be known.
+    pub root_index: Option<String>,
     /// This role may not read all of it.
     pub is_hidden: bool,
     /// What a person can do if the mirror cannot follow it.
@@ -76,6 +78,7 @@ static NO_EXTRAS: Extras = Extras {
     is_permissive: false,
     revoke: None,
     renames_of_parts: Vec::new(),
+    root_index: None,
     is_hidden: false,
     advice: None,
 };

@@ -68,6 +68,7 @@ struct Described {
     drop: Option<Box<str>>,
     rename: Option<Box<str>>,
     renames_of_parts: Vec<String>,
+    root_index: Option<String>,
     /// An extension's.
     version: Option<String>,
     /// A table's NOT NULL constraints, as items of its list of columns.
@@ -240,6 +241,7 @@ impl<'a> Builder<'a> {
             search_path,
             revoke,
             renames_of_parts: described.renames_of_parts,
+            root_index: described.root_index,
             refers_to,
             runs_as_owner,
             is_permissive,
@@ -349,12 +351,6 @@ impl<'a> Builder<'a> {
             ("TABLE ATTACH", Some(table)) if table.is(&["TABLE"]) => {
                 let create = format!("{}{text}", table.create.as_deref().unwrap_or_default());
                 return Arc::make_mut(table).create = Some(create.into());
-            }
-            // A primary key must keep its name, since its table cannot have a second one.
-            ("INDEX ATTACH", Some(part)) if !script::is_primary_key(&part.text) => {
-                let mut attachment = part.child(key);
-                attachment.rename = part.rename.clone();
-                attachment
             }
             (_, Some(parent)) => parent.child(key),
             (_, None) => Object::new(key),

@@ -145,13 +145,6 @@ pub fn as_invoker(create: &str) -> Option<String> {
     Some(format!("{}{}", create[..words.start].trim_end(), &create[words.end..]))
 }
 
-/// The two indexes that an `ALTER INDEX … ATTACH PARTITION` names.
-pub fn parent_and_part(attach: &str) -> Option<(&str, &str)> {
-    let [index, verb, partition] = ["INDEX", "ATTACH", "PARTITION"].map(|it| find(attach, &[it]));
-    let parent = attach.get(index?.end..verb?.start)?;
-    Some((parent.trim(), attach[partition?.end..].trim().trim_end_matches(';')))
-}
-
 /// Whether this statement adds a primary key. No name can pass for the keyword, as all are quoted.
 pub fn is_primary_key(create: &str) -> bool {
     find(create, &["PRIMARY"]).is_some()

@@ -43,9 +43,39 @@ fn a_new_partitions_indexes_get_the_sources_names_in_whatever_order_they_were_ma
 }
 
 #[test]
+fn the_parts_of_indexes_follow_whatever_frees_or_takes_their_names() {
+    let indexes =
+        "ALTER TABLE p ADD v int; CREATE INDEX a ON p (v); CREATE INDEX b ON p (v) WHERE v > 0";
+    let pair = Pair::new(&format!("{PARTITIONED}; {indexes}"), "ALL TABLES");
+    pair.catch_up();
+    for change in [
+        "DROP INDEX a; CREATE INDEX c ON p (v) WHERE v > 5; CREATE INDEX a ON p (v)",
+        "ALTER INDEX a RENAME TO z; ALTER INDEX p1_v_idx2 RENAME TO spare;
+         ALTER INDEX p21_v_idx2 RENAME TO p1_v_idx2",
+        "ALTER TABLE p1 RENAME TO old; ALTER INDEX p1_v_idx RENAME TO old_v_idx;
+         ALTER INDEX p1_pkey RENAME TO old_pkey;
+         CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (30) TO (40); INSERT INTO p VALUES (30)",
+        "CREATE INDEX leaf ON old (v)",
+        "DROP INDEX z; CREATE INDEX z ON p (v)",
+    ] {
+        let done = pair.follows(&[change]);
+        assert!(!done.stderr.contains("WARN"), "{change}: {}", done.stderr);
+    }
+}
+
+#[test]
+fn a_part_of_an_index_becomes_a_partitions_replica_identity_and_its_order() {
+    let pair = Pair::new(&format!("{PARTITIONED}; CREATE UNIQUE INDEX u ON p (id)"), "ALL TABLES");
+    pair.catch_up();
+    pair.follows(&["CREATE TABLE p3 PARTITION OF p FOR VALUES FROM (30) TO (40);
+         ALTER TABLE p3 REPLICA IDENTITY USING INDEX p3_id_idx, CLUSTER ON p3_pkey"]);
+    pair.follows(&["ALTER TABLE p3 REPLICA IDENTITY DEFAULT, SET WITHOUT CLUSTER"]);
+}
+
+#[test]
 fn a_tree_follows_its_roots_new_name_and_a_detached_partition_leaves_it() {
     let pair = published_by_leaves("TABLE p");
-    pair.follows(&["ALTER TABLE p RENAME TO q"]);
+    pair.follows(&["ALTER TABLE p RENAME TO q; CREATE INDEX ON q (id DESC)"]);
     pair.source.sql(
         "ALTER TABLE q DETACH PARTITION p1; CREATE TABLE low PARTITION OF q FOR VALUES FROM (0) TO (10);
          INSERT INTO q VALUES (2)",
@@ -59,6 +89,7 @@ fn a_tree_follows_its_roots_new_name_and_a_detached_partition_leaves_it() {
 #[test]
 fn a_detached_branch_gives_up_its_old_rows_when_it_returns_to_a_published_root() {
     let pair = published_by_leaves("TABLE p");
+    pair.follows(&["CREATE INDEX ON p (id DESC); ALTER TABLE p ADD UNIQUE (id)"]);
     pair.follows(&["ALTER TABLE p DETACH PARTITION p2"]);
     pair.follows(&[
         "UPDATE p2 SET id = 12; ALTER TABLE p ATTACH PARTITION p2 FOR VALUES FROM (10) TO (30)",

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::copy::mirror::object::{Key, Object};
+use crate::copy::mirror::object::{KEYS, Key, Object};
 use crate::copy::mirror::{record, script};
 use crate::copy::table::SET_ASIDE;
 use crate::error::Error;
@@ -94,7 +94,12 @@ impl ObjectChange {
         };
         let anew = format!("{}{create}", ours.drop.as_deref().unwrap_or_default());
         let beside = set_aside(ours, &create).into_iter().map(|script| script + &create);
-        let scripts = in_place.into_iter().chain([anew]).chain(beside).collect();
+        let scripts = in_place
+            .into_iter()
+            .chain([anew])
+            .chain(beside)
+            .chain(amend_part(theirs, ours))
+            .collect();
         ObjectChange::new(theirs, Action::Alter, scripts)
     }
 
@@ -103,8 +108,8 @@ impl ObjectChange {
         Some(ObjectChange::new(theirs, Action::Alter, vec![script]))
     }
 
-    pub fn renaming_part(attachment: &Arc<Object>, name: &str) -> Option<Self> {
-        Some(ObjectChange::new(attachment, Action::Alter, vec![rename(attachment, name)?]))
+    pub fn moving_aside(ours: &Arc<Object>, name: &str) -> Option<Self> {
+        Some(ObjectChange::new(ours, Action::Alter, vec![rename(ours, name)?]))
     }
 
     pub fn dropping(ours: &Arc<Object>) -> Option<Self> {
@@ -135,6 +140,18 @@ impl ObjectChange {
 pub fn create(theirs: &Object) -> String {
     let script = theirs.under_its_path(theirs.create.as_deref().unwrap_or_default());
     if theirs.parent.is_some() { script } else { format!("{script}\n{}", record::made(theirs)) }
+}
+
+/// A part of a partitioned index cannot be dropped. But what its table uses it for can be altered.
+fn amend_part(theirs: &Object, ours: &Object) -> Option<String> {
+    let table = ours.tables.first().filter(|_| ours.is(&KEYS) && ours.root().is_some())?.sql();
+    let [(definition, wanted), (our_definition, present)] =
+        [theirs, ours].map(|it| script::split_definition(&it.text));
+    let undoings = [("CLUSTER", "SET WITHOUT CLUSTER"), ("REPLICA", "REPLICA IDENTITY DEFAULT")];
+    let needed = undoings.iter().filter(|(keyword, _)| script::through(present, keyword).is_some());
+    let script: String =
+        needed.map(|(_, action)| format!("ALTER TABLE {table} {action};")).collect();
+    (definition.trim() == our_definition.trim() && wanted != present).then(|| script + wanted)
 }
 
 /// The ways to give a type a name that is free. The tables that use the type then differ from the

@@ -70,9 +70,10 @@ pub struct ObjectsPlan {
 /// Fails if a table that is due cannot be made.
 pub fn plan(input: &ObjectsInput<'_>) -> Result<ObjectsPlan> {
     let mut planner = Planner::new(input);
-    let renamed = planner.plan_renames();
+    let settled = planner.plan_renames();
     for difference in &input.differences.list {
-        if !renamed.contains(&difference.object().key) {
+        let Object { key, parent, .. } = &**difference.object();
+        if !parent.iter().chain([key]).any(|it| settled.contains(it)) {
             planner.plan_difference(difference);
         }
     }
@@ -241,6 +242,7 @@ impl<'a> Planner<'a> {
             Difference::Missing(theirs) => {
                 Some(ObjectChange::creating(theirs, self.owners.get(&theirs.key).copied()))
             }
+            Difference::Changed { theirs, ours } if is_only_unattached(theirs, ours) => None,
             Difference::Changed { theirs, ours } => Some(ObjectChange::replacing(theirs, ours)),
             Difference::Extra(ours) => {
                 let may_go =
@@ -305,6 +307,12 @@ impl<'a> Planner<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether our index needs no more than the `INDEX ATTACH` that makes theirs a part.
+fn is_only_unattached(theirs: &Object, ours: &Object) -> bool {
+    let [is_their_part, is_our_part] = [theirs, ours].map(|it| it.extras().root_index.is_some());
+    is_their_part && !is_our_part && theirs.text == ours.text
 }
 
 /// Whether a role could read less once this difference is gone.
