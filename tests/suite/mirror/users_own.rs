@@ -152,10 +152,12 @@ fn a_partition_that_cannot_be_detached_keeps_its_rows_and_holds_up_nothing() {
     pair.target.sql(&format!(
         "{OWN_BRANCH}; CREATE TABLE link (id int REFERENCES p); INSERT INTO link VALUES (100)"
     ));
-    pair.source.sql("INSERT INTO p VALUES (2)");
+    pair.source.sql(
+        "CREATE TABLE p3 PARTITION OF p FOR VALUES FROM (30) TO (40); INSERT INTO p VALUES (2), (30)",
+    );
     let log = pair.catch_up().stderr;
     assert!(log.contains("the mirror cannot follow the table public.own"), "{log}");
-    assert_eq!(pair.target.rows("SELECT id FROM p ORDER BY id"), ["1", "2", "11", "100"]);
+    assert_eq!(pair.target.rows("SELECT id FROM p ORDER BY id"), ["1", "2", "11", "30", "100"]);
     pair.catch_up();
     pair.target.sql("DROP TABLE link");
     pair.catch_up();

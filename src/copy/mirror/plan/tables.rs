@@ -117,7 +117,15 @@ impl Planner<'_> {
             (_, Some((root, Standing::Following))) if root == name => {
                 self.resync(root, "the mirror lacks it".into());
             }
-            (_, Some((root, Standing::Following))) if self.awaits_detach(root) => {
+            // With no partitions on record, nothing else would notice that rows are missing.
+            (_, Some((root, Standing::Following)))
+                if self.awaits_detach(root)
+                    && self
+                        .input
+                        .record
+                        .own(root)
+                        .is_some_and(|it| it.filled_parts().is_empty()) =>
+            {
                 self.resync(root, format!("the rows of {name} may lie in another partition"));
             }
             _ => {}
