@@ -63,7 +63,7 @@ pub struct Extras {
     pub revoke: Option<String>,
     /// As [`Object::rename`], for a range's constructors and its multirange.
     pub renames_of_parts: Vec<String>,
-    /// The partitioned index at the top, if it is a part of one. A primary key needs none to be known.
+    /// The partitioned index at the top, if it is a part of one. `None` for a primary key.
     pub root_index: Option<String>,
     /// This role may not read all of it.
     pub is_hidden: bool,

@@ -55,6 +55,9 @@ fn the_parts_of_indexes_follow_whatever_frees_or_takes_their_names() {
         "ALTER TABLE p1 RENAME TO old; ALTER INDEX p1_v_idx RENAME TO old_v_idx;
          ALTER INDEX p1_pkey RENAME TO old_pkey;
          CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (30) TO (40); INSERT INTO p VALUES (30)",
+        "CREATE UNIQUE INDEX u ON p (v, id)",
+        "CREATE TABLE p4 (id int PRIMARY KEY, v int, UNIQUE (v, id));
+         ALTER TABLE p ATTACH PARTITION p4 FOR VALUES FROM (40) TO (50)",
         "CREATE INDEX leaf ON old (v)",
         "DROP INDEX z; CREATE INDEX z ON p (v)",
     ] {

@@ -95,11 +95,18 @@ fn a_rename_at_the_source_spares_namesakes_and_the_keys_that_point_at_it() {
         "CREATE SCHEMA mine; CREATE TABLE mine.p1 (id int PRIMARY KEY);
          CREATE TABLE link (id int, a int, CONSTRAINT k FOREIGN KEY (a, id) REFERENCES p1 (a, id))",
     );
+    pair.target.sql("CREATE TABLE own (id int CONSTRAINT wanted PRIMARY KEY)");
     pair.source.sql(
         "ALTER TABLE p1 RENAME TO low; ALTER TABLE low RENAME CONSTRAINT k TO renamed;
+         ALTER TABLE low ADD CONSTRAINT wanted UNIQUE (id, a);
          ALTER TABLE p ADD UNIQUE (a, id)",
     );
-    pair.catch_up();
+    let log = pair.catch_up().stderr;
+    assert!(!log.contains("WARN"), "{log}");
+    assert_eq!(
+        pair.target.number("SELECT count(*) FROM pg_index WHERE indrelid = 'own'::regclass"),
+        1
+    );
     let own = "SELECT conname FROM pg_constraint
                WHERE conrelid::regclass::text IN ('mine.p1', 'link') AND contype <> 'n' ORDER BY 1";
     assert_eq!(pair.target.rows(own), ["k", "p1_pkey"]);

@@ -104,7 +104,16 @@ impl ObjectChange {
     }
 
     pub fn renaming(ours: &Object, theirs: &Arc<Object>) -> Option<Self> {
-        let script = rename(ours, &theirs.name)? + &record::made(theirs);
+        let script = match ours.tables.first() {
+            // A unique index may have a part that is a constraint.
+            Some(table) if ours.is(&["INDEX"]) && theirs.is(&["CONSTRAINT"]) => format!(
+                "ALTER TABLE {} ADD CONSTRAINT {} UNIQUE USING INDEX {};",
+                table.sql(),
+                theirs.name,
+                ours.name
+            ),
+            _ => rename(ours, &theirs.name)?,
+        } + &record::made(theirs);
         Some(ObjectChange::new(theirs, Action::Alter, vec![script]))
     }
 

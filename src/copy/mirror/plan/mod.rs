@@ -70,10 +70,10 @@ pub struct ObjectsPlan {
 /// Fails if a table that is due cannot be made.
 pub fn plan(input: &ObjectsInput<'_>) -> Result<ObjectsPlan> {
     let mut planner = Planner::new(input);
-    let settled = planner.plan_renames();
+    let skipped = planner.plan_renames();
     for difference in &input.differences.list {
         let Object { key, parent, .. } = &**difference.object();
-        if !parent.iter().chain([key]).any(|it| settled.contains(it)) {
+        if !parent.iter().chain([key]).any(|it| skipped.contains(it)) {
             planner.plan_difference(difference);
         }
     }
