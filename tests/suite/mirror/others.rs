@@ -1,7 +1,7 @@
 //! Others write to a mirror too: a person, or a successor while this process is frozen.
 
 use super::{PARTITIONED, Pair};
-use crate::support::{Frozen, Running, freeze};
+use crate::support::{Frozen, Running, Session, freeze};
 
 const ALL: &str = "ALL TABLES";
 
@@ -72,14 +72,20 @@ fn a_partition_that_is_dropped_while_a_new_one_waits_to_be_made_gets_its_rows_ba
     pair.follows(&[]);
 }
 
-#[test]
-fn a_single_run_waits_out_a_brief_lock_and_leaves_the_schemas_equal() {
+/// The source has a new index, and the session holds a lock that keeps the mirror from being dumped.
+fn with_an_index_behind_a_lock() -> (Pair, Session) {
     let pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY)", ALL);
     pair.target.sql("CREATE TABLE own ()");
     pair.catch_up();
     pair.source.sql("CREATE INDEX late ON t (id)");
     let mut holder = pair.target.session();
     holder.sql("BEGIN; LOCK own");
+    (pair, holder)
+}
+
+#[test]
+fn a_single_run_waits_out_a_brief_lock_and_leaves_the_schemas_equal() {
+    let (pair, mut holder) = with_an_index_behind_a_lock();
     let mut running = pair.rig.start_with(&["run", "--once"], |it| _ = it.env("RUST_LOG", "debug"));
     running.wait_for_log("the mirror's schema has to wait");
     holder.sql("COMMIT");
@@ -90,12 +96,7 @@ fn a_single_run_waits_out_a_brief_lock_and_leaves_the_schemas_equal() {
 #[ignore = "runs in make test-long"]
 #[test]
 fn a_single_run_ends_with_a_warning_under_a_lasting_lock() {
-    let pair = Pair::new("CREATE TABLE t (id int PRIMARY KEY)", ALL);
-    pair.target.sql("CREATE TABLE own ()");
-    pair.catch_up();
-    pair.source.sql("CREATE INDEX late ON t (id)");
-    let mut holder = pair.target.session();
-    holder.sql("BEGIN; LOCK own");
+    let (pair, mut holder) = with_an_index_behind_a_lock();
     let log = pair.catch_up().stderr;
     assert!(log.contains("the mirror's schema may be behind until the next run"), "{log}");
     holder.sql("DROP TABLE own; COMMIT");
