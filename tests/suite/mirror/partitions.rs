@@ -1,4 +1,4 @@
-//! A mirror's partitions that are published one by one.
+//! A mirror's partitions that are published one by one, and the parts of partitioned indexes.
 
 use super::{PARTITIONED, Pair};
 
@@ -38,7 +38,7 @@ fn a_new_partitions_indexes_get_the_sources_names_in_whatever_order_they_were_ma
     pair.catch_up();
     pair.follows(&[
         "CREATE TABLE p3 PARTITION OF p FOR VALUES FROM (30) TO (50) PARTITION BY RANGE (id);
-                    CREATE TABLE p31 PARTITION OF p3 DEFAULT",
+         CREATE TABLE p31 PARTITION OF p3 DEFAULT",
     ]);
 }
 

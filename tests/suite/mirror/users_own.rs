@@ -54,6 +54,21 @@ fn an_index_or_a_constraint_outlasts_an_equal_one_of_the_sources() {
 }
 
 #[test]
+fn an_index_on_an_unpublished_table_outlasts_an_equal_one_of_the_sources() {
+    let pair = Pair::new(&format!("{PARTITIONED}; CREATE TABLE u (a int)"), "TABLE p");
+    pair.catch_up();
+    pair.target.sql("CREATE INDEX mine ON u (a)");
+    for change in ["CREATE INDEX theirs ON u (a)", "DROP INDEX theirs"] {
+        pair.source.sql(change);
+        pair.catch_up();
+    }
+    assert_eq!(
+        pair.target.rows("SELECT indexname FROM pg_indexes WHERE tablename = 'u'"),
+        ["mine"]
+    );
+}
+
+#[test]
 fn an_index_may_adopt_a_partitions_primary_key_and_outlasts_partitions_of_one_name() {
     let partition = |from: u32| {
         let bounds = format!("FOR VALUES FROM ({from}) TO ({})", from + 10);
